@@ -1,0 +1,77 @@
+"""The whole step, timed for each contender in one interleaved run."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from .contenders import BareFusedAdamW, Halfstep, TorchWithMasters
+from .stream import Stream
+from .timing import time_interleaved
+from .workloads import Workload, copy_parameters, gradients_of, random_parameters
+
+
+@dataclass(frozen=True)
+class Row:
+    step: Callable[[], None]
+    state_bytes: Callable[[], int] | None = None
+
+
+def peak_bytes(workload: Workload, brief: bool) -> int:
+    """Weights, gradients and state of all contenders at once, in fp16, which takes the most."""
+    ours, with_masters, bare, stream = 16, 20, 16, 18
+    return workload.size * (ours + with_masters + (0 if brief else bare + stream))
+
+
+def memory_limit(ours: Halfstep, device: str) -> Stream:
+    ours.step()  # The state may not exist before the first step.
+    gradients = sum(gradient.nbytes for gradient in gradients_of(ours.parameters))
+    weights = sum(weight.nbytes for weight in ours.parameters)
+    # The gradients are read twice: once for the norm and once for the update.
+    return Stream(2 * gradients, weights + ours.state_bytes(), device)
+
+
+def make_rows(ours: Halfstep, device: str, brief: bool) -> dict[str, Row]:
+    peer = TorchWithMasters(copy_parameters(ours.parameters))
+    rows = {
+        "halfstep": Row(ours.step, ours.state_bytes),
+        "PyTorch, usual recipe": Row(peer.usual_step, peer.state_bytes),
+    }
+    if peer.scale == 1 and not brief:
+        # With no loss scale that pass only looks for overflow, and some trainers leave it out.
+        unchecked_step = partial(peer.usual_step, unscale=False)
+        rows["PyTorch, usual less the unscale"] = Row(unchecked_step, peer.state_bytes)
+    rows["PyTorch, best its kernels allow"] = Row(peer.best_step, peer.state_bytes)
+    if not brief:
+        bare = BareFusedAdamW(ours.parameters)
+        rows["bare fused AdamW on fp32"] = Row(bare.step, bare.state_bytes)
+        rows["in-place stream (memory limit)"] = Row(memory_limit(ours, device).step)
+    return rows
+
+
+def print_table(rows: dict[str, Row], seconds: dict[str, list[float]], size: int) -> None:
+    layout = "  {:<32}{:>10}{:>19}{:>13}{:>15}"
+    print(layout.format("", "median ms", "middle half, ms", "/ halfstep", "state B/param"))
+    reference = statistics.median(seconds["halfstep"])
+    for name, row in rows.items():
+        low, median, high = statistics.quantiles(seconds[name], n=4, method="inclusive")
+        spread = f"{1e3 * low:.1f} to {1e3 * high:.1f}"
+        state = f"{row.state_bytes() / size:.1f}" if row.state_bytes else "-"
+        print(
+            layout.format(name, f"{1e3 * median:.1f}", spread, f"{median / reference:.2f}x", state)
+        )
+
+
+def compare(workload: Workload, dtype: torch.dtype, device: str, rounds: int, brief: bool) -> None:
+    ours = Halfstep(random_parameters(workload.shapes, dtype, device))
+    rows = make_rows(ours, device, brief)
+    seconds = time_interleaved({name: row.step for name, row in rows.items()}, rounds, device)
+    print_table(rows, seconds, workload.size)
+    if not brief:
+        phases = (
+            f"{phase} {1e3 * statistics.median(values[-rounds:]):.2f}"
+            for phase, values in ours.phase_seconds.items()
+        )
+        print(f"  halfstep's phases, ms: {', '.join(phases)}")
