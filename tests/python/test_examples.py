@@ -1,0 +1,119 @@
+"""The example learns, reads the user's text sensibly, and the benchmark compares like with like."""
+
+import codecs
+import importlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).resolve().parents[2]
+PROSE = "Café society, in short: the naïve reader\nwill not notice.\n" * 40
+
+
+def run_python(*arguments):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+
+
+@pytest.fixture
+def load(monkeypatch):
+    """Import a module of the examples or the benchmarks, which are not installed."""
+    monkeypatch.syspath_prepend(ROOT)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    return importlib.import_module
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_the_example_learns(dtype):
+    result = run_python("examples/train_gpt.py", "--dtype", dtype, "--steps", "40", "--no-timing")
+    assert result.returncode == 0, result.stderr
+
+    first, last = map(float, re.search(r"Loss: (\S+) -> (\S+)", result.stdout).groups())
+    assert last < 0.6 * first
+    assert "A sample:" in result.stdout
+    if dtype == "fp16":
+        assert 0 < int(re.search(r"with (\d+) steps skipped", result.stdout)[1]) < 20
+        assert "halfstep: " in result.stderr
+    else:
+        assert "Loss scale" not in result.stdout
+
+
+def test_the_example_explains_a_missing_file_in_one_line(tmp_path):
+    result = run_python("examples/train_gpt.py", "--text", tmp_path / "absent.txt")
+    assert result.returncode == 1
+    assert re.fullmatch(r"error: cannot read .*absent\.txt: .*", result.stderr.splitlines()[-1])
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_common_encodings_give_the_same_text(load, tmp_path, encoding, line_end):
+    path = tmp_path / "text.txt"
+    path.write_bytes(PROSE.replace("\n", line_end).encode(encoding))
+    assert load("corpus").read_text(path, min_bytes=100) == PROSE
+
+
+def test_one_bad_byte_does_not_spoil_a_utf8_file(load, tmp_path, capsys):
+    path = tmp_path / "text.txt"
+    path.write_bytes(PROSE.encode() + b"\xff")
+    assert load("corpus").read_text(path, min_bytes=100).startswith(PROSE)
+    assert "1 unreadable" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("data", "complaint"),
+    [
+        pytest.param(b"", "is empty", id="empty"),
+        pytest.param(codecs.BOM_UTF8 + b" \r\n", "is empty", id="blank"),
+        pytest.param(b"Too little.", "too short: 11 bytes", id="short"),
+        pytest.param(bytes(range(256)) * 4, "binary", id="binary"),
+        pytest.param(bytes(1000), "binary", id="zeros"),
+    ],
+)
+def test_unusable_text_is_refused(load, tmp_path, data, complaint):
+    corpus = load("corpus")
+    path = tmp_path / "text.txt"
+    path.write_bytes(data)
+    with pytest.raises(corpus.TextError, match=complaint):
+        corpus.read_text(path, min_bytes=100)
+
+
+def test_the_benchmark_has_the_shapes_of_gpt2(load):
+    workload = load("benchmarks.workloads").WORKLOADS["gpt2"]
+    assert (len(workload.shapes), workload.size) == (148, 124_439_808)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("recipe", ["usual_step", "best_step"])
+def test_the_benchmarks_recipes_take_the_same_step_as_halfstep(load, recipe, dtype):
+    workloads, contenders = load("benchmarks.workloads"), load("benchmarks.contenders")
+    parameters = workloads.random_parameters(workloads.WORKLOADS["tiny"].shapes, dtype, "cpu")
+    peer = contenders.TorchWithMasters(workloads.copy_parameters(parameters))
+    ours = contenders.Halfstep(parameters)
+    for _ in range(3):
+        ours.step()
+        getattr(peer, recipe)()
+
+    assert ours.optimizer.report.clip_coef < 1
+    for parameter, master, weight in zip(parameters, peer.masters, peer.parameters, strict=True):
+        torch.testing.assert_close(ours.optimizer.master(parameter), master, rtol=0, atol=1e-7)
+        assert torch.equal(weight, master.to(dtype))
+        # Adam's update hides a wrong multiplier, and its first moment does not.
+        moment = ours.optimizer.state[parameter]["exp_avg"]
+        expected = peer.optimizer.state[master]["exp_avg"]
+        torch.testing.assert_close(moment, expected, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize(("options", "rows"), [([], 11), (["--brief", "--dtype", "fp16"], 3)])
+def test_the_benchmark_runs(options, rows):
+    result = run_python("-m", "benchmarks", "--workload", "tiny", "--rounds", "2", *options)
+    assert result.returncode == 0, result.stderr
+    assert len(re.findall(r" to [\d.]+ +[\d.]+x", result.stdout)) == rows
+    if not options:
+        assert result.stdout.count("100% of moments end at zero") == 2
