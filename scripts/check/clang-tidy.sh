@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Static analysis of the library, the bindings, the tests and the examples.
+source "$(dirname "$0")/../common.sh"
+
+need_linters
+need_googletest
+
+# A folder of its own, so that the dev preset's builds do not gain the bindings.
+cmake --preset dev -B build/tidy --log-level=WARNING -DCMAKE_CXX_SCAN_FOR_MODULES=OFF \
+  -DHALFSTEP_PYTHON=ON -DPython_EXECUTABLE="$VENV/bin/python"
+
+compiled_project_files() {
+  cpp_files | sed "s|^|$PWD/|" |
+    grep -Fx -f <(sed -n 's/^ *"file": "\(.*\)".*/\1/p' build/tidy/compile_commands.json)
+}
+
+# clang-tidy comes without omp.h, so it borrows the compiler's.
+compiler_headers="$("${CXX:-c++}" -print-file-name=include)"
+compiled_project_files | xargs -d '\n' -n 1 -P "$JOBS" \
+  clang-tidy -p build/tidy --quiet --warnings-as-errors='*' \
+  --extra-arg="-idirafter$compiler_headers" --extra-arg=-Wno-unknown-warning-option

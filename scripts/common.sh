@@ -1,0 +1,79 @@
+# shellcheck shell=bash
+# Sourced by every script: strict mode, the repository root as the working folder, .venv on PATH.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+export VENV="$PWD/.venv"
+export JOBS="${JOBS:-$(nproc)}"
+export CMAKE_BUILD_PARALLEL_LEVEL="$JOBS"
+export CTEST_PARALLEL_LEVEL="$JOBS"
+export PIP_DISABLE_PIP_VERSION_CHECK=1
+export OUTER_PATH="${OUTER_PATH:-$PATH}"
+export PATH="$VENV/bin:$OUTER_PATH"
+
+# Exit statuses that run_suite.sh tells apart from a failure.
+export TOOL_MISSING=77
+export NOT_APPLICABLE=78
+
+die() {
+  echo "error: $*" >&2
+  exit 1
+}
+
+skip() {
+  echo "skipped: $*" >&2
+  exit "$TOOL_MISSING"
+}
+
+# Installs Debian packages, where that needs no password.
+apt_install() {
+  command -v apt-get >/dev/null || return 1
+  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
+  if ((EUID != 0)); then
+    sudo -n true 2>/dev/null || return 1
+    apt=(sudo -n "${apt[@]}")
+  fi
+  echo "Installing from Debian: $*"
+  # One unreachable source fails the update, yet the others may well have the package.
+  "${apt[@]}" update || true
+  "${apt[@]}" install -y --no-install-recommends "$@" >/dev/null
+}
+
+# need_program PROGRAM DEBIAN_PACKAGE: has the program afterwards, or skips the calling script.
+need_program() {
+  command -v "$1" >/dev/null || apt_install "$2" || skip "$1 is missing (Debian package $2)"
+}
+
+need_googletest() {
+  echo '#include <gtest/gtest.h>' | "${CXX:-c++}" -std=c++20 -E -x c++ - >/dev/null 2>&1 ||
+    apt_install libgtest-dev || skip "GoogleTest is missing (Debian package libgtest-dev)"
+}
+
+# Installs a requirements file into .venv, unless that very file was installed before.
+install_requirements() {
+  local installed="$VENV/installed-$1"
+  cmp -s "$1" "$installed" && return
+  echo "Installing from PyPI: $1"
+  # Shared packages are hidden meanwhile, or pip would count a tool whose program is not in .venv.
+  HALFSTEP_HIDE_SHARED_PACKAGES=1 python -m pip install --quiet -r "$1" && cp "$1" "$installed"
+}
+
+need_linters() {
+  install_requirements requirements-lint.txt || skip "requirements-lint.txt could not be installed"
+}
+
+# build_preset PRESET [OPTIONS OF cmake --build]
+build_preset() {
+  cmake --preset "$1" --log-level=WARNING
+  cmake --build --preset "$@"
+}
+
+test_preset() {
+  build_preset "$1"
+  ctest --preset "$1" --output-on-failure --no-tests=error
+}
+
+cpp_files() {
+  find include src python tests examples benchmarks -type f \
+    \( -name '*.cpp' -o -name '*.hpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) | sort
+}

@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Builds halfstep and installs it into .venv, if its sources changed since the last time.
+source "$(dirname "$0")/common.sh"
+
+# Contents rather than dates, so that a deleted file counts as a change and a touched one does not.
+sources_digest() {
+  find CMakeLists.txt pyproject.toml cmake include src python -type f -not -name '*.pyc' -print0 |
+    sort -z | xargs -0 sha256sum | sha256sum
+}
+
+is_installed() {
+  python -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("halfstep"))'
+}
+
+stamp="$VENV/installed-sources"
+digest="$(sources_digest)"
+if [[ -f "$stamp" && "$(<"$stamp")" == "$digest" ]] && is_installed; then
+  exit 0
+fi
+
+echo "Building halfstep"
+python -m pip install --quiet --no-build-isolation -Cbuild-dir=build/python .
+echo "$digest" >"$stamp"
