@@ -1,0 +1,57 @@
+cmake_minimum_required(VERSION 3.24)
+project(halfstep VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "The mixed-precision optimizer step in two passes over memory")
+
+option(HALFSTEP_PYTHON "Build the Python extension" ${SKBUILD})
+option(HALFSTEP_TESTS "Build the C++ tests and examples" OFF)
+set(HALFSTEP_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+include(GNUInstallDirs)
+include(cmake/flags.cmake)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+add_library(halfstep STATIC
+  src/core/strides.cpp
+  src/core/tensor.cpp
+  src/core/text.cpp
+  src/math/convert.cpp
+  src/math/loss_scale.cpp
+  src/backend/backend.cpp
+  src/backend/cpu/cpu_backend.cpp
+  src/backend/cpu/dispatch.cpp
+  src/backend/cpu/host_memory.cpp
+  src/backend/cpu/passes.cpp
+  src/backend/cpu/staging.cpp
+  src/backend/cpu/threads.cpp
+  src/step/adamw.cpp
+  src/step/loss_scaling.cpp
+  src/step/options.cpp
+  src/step/parameters.cpp
+  src/step/plan.cpp
+  src/step/reporting.cpp
+  src/step/state.cpp)
+add_library(halfstep::halfstep ALIAS halfstep)
+halfstep_internal(halfstep)
+target_compile_features(halfstep PUBLIC cxx_std_20)
+target_compile_definitions(halfstep PRIVATE HALFSTEP_VERSION="${PROJECT_VERSION}")
+target_include_directories(halfstep PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(halfstep PRIVATE OpenMP::OpenMP_CXX)
+
+include(cmake/cpu_kernels.cmake)
+
+if(HALFSTEP_PYTHON)
+  add_subdirectory(python/bindings)
+endif()
+if(NOT SKBUILD)
+  include(cmake/install.cmake)
+endif()
+if(HALFSTEP_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+  add_subdirectory(examples/cpp)
+endif()

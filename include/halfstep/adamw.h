@@ -1,0 +1,104 @@
+// The optimizer: unscale, overflow check, norm, clip and AdamW on float32 masters, in two passes.
+#pragma once
+
+#include <halfstep/loss_scale.h>
+#include <halfstep/options.h>
+#include <halfstep/report.h>
+#include <halfstep/tensor.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+namespace halfstep {
+
+/// One parameter's state, live: what is written here, the next step reads. The tensors have the
+/// weight's shape, and the order in memory that it had when they were made.
+struct ParameterState {
+  Tensor step;        ///< An int64 scalar: the updates taken.
+  Tensor exp_avg;     ///< float32, or float64 for a float64 weight.
+  Tensor exp_avg_sq;  ///< Likewise.
+  /// For float16 the float32 master, for bfloat16 the int16 that the weight lacks, else absent.
+  std::optional<Tensor> master;
+};
+
+/// What a resumed run needs beside hyperparameters and each parameter's state.
+struct RunState {
+  std::int64_t steps = 0;
+  std::int64_t hopeless_skips = 0;  ///< The count that `max_skipped_steps` limits.
+  std::optional<DynamicLossScale> loss_scale{};
+  std::optional<double> loss_scale_override{};
+};
+
+/// Parameters are numbered from 0 across the groups, in the order given. The caller keeps their
+/// memory alive. Use an optimizer from one thread at a time; separate ones are independent.
+class AdamW {
+ public:
+  /// Throws ArgumentError for a bad option, hyperparameter or tensor.
+  explicit AdamW(std::vector<Group> groups, Options options = {});
+  AdamW(AdamW&&) noexcept;
+  AdamW& operator=(AdamW&&) noexcept;
+  ~AdamW();
+
+  // Taking a step.
+
+  /// The factor to multiply the loss by. With a loss scale, `step` refuses gradients unless this
+  /// was called since the last step. The factor stays the same until that step.
+  [[nodiscard]] double begin_backward();
+  /// Holds until changed. Any strides and floating dtype will do; gradients are never written.
+  void set_gradient(std::size_t parameter, const TensorView& gradient);
+  void clear_gradient(std::size_t parameter);
+  /// Follows a weight that moved in memory. Its dtype, shape and device must be as before.
+  void set_weight(std::size_t parameter, const TensorView& weight);
+  /// Makes a step's checks and the state of parameters that need one. `step` does so itself.
+  void prepare(const StepOptions& options = {});
+  /// Updates every parameter that has a gradient, or none. Throws StepError or ArgumentError
+  /// before changing anything, and NonFiniteError after a skip.
+  void step(const StepOptions& options = {});
+  /// Of the last step. Empty before the first.
+  [[nodiscard]] std::optional<Report> report();
+
+  // Settings.
+
+  [[nodiscard]] const Hyperparameters& hyperparameters(std::size_t group) const;
+  void set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters);
+  /// The first group's.
+  [[nodiscard]] double lr() const;
+  /// All groups'.
+  void set_lr(double lr);
+  [[nodiscard]] double loss_scale();
+  /// Pins the scale until given nothing. After `begin_backward` it waits for that step to end.
+  void override_loss_scale(std::optional<double> scale);
+
+  // Parameters and state.
+
+  [[nodiscard]] std::size_t size() const;
+  [[nodiscard]] const Parameter& parameter(std::size_t parameter) const;
+  /// Replaces the groups. New parameter i keeps the state of old parameter `previous[i]`; if that
+  /// is empty or past the end, it starts afresh. The loss scale and counters carry on.
+  void regroup(std::vector<Group> groups, std::span<const std::optional<std::size_t>> previous);
+  /// Null until the parameter's first step with a gradient.
+  [[nodiscard]] const ParameterState* state(std::size_t parameter) const;
+  /// Gives these parameters new state, all zero, for instance to copy a saved one into.
+  void make_state(std::span<const std::size_t> parameters);
+  [[nodiscard]] RunState run_state();
+  /// A saved dynamic scale is taken only if this optimizer has one.
+  void set_run_state(const RunState& state);
+  /// A copy of the master weight: float32, or float64 for a float64 weight.
+  [[nodiscard]] Tensor master(std::size_t parameter);
+  /// Sets every master to its weight.
+  void refresh_masters();
+  [[nodiscard]] MemoryUse memory() const;
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+/// Throws ArgumentError for a counter or scale out of range.
+void validate(const RunState& state);
+
+}  // namespace halfstep

@@ -1,0 +1,11 @@
+// The whole public API.
+#pragma once
+
+#include <halfstep/adamw.h>
+#include <halfstep/backends.h>
+#include <halfstep/communicator.h>
+#include <halfstep/error.h>
+#include <halfstep/loss_scale.h>
+#include <halfstep/options.h>
+#include <halfstep/report.h>
+#include <halfstep/tensor.h>

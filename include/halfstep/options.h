@@ -1,0 +1,67 @@
+// What an optimizer is built from.
+#pragma once
+
+#include <halfstep/loss_scale.h>
+#include <halfstep/tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace halfstep {
+
+/// As in torch.optim.AdamW. They may change between steps.
+struct Hyperparameters {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 1e-2;
+  bool maximize = false;
+};
+
+/// Throws ArgumentError for a value out of range.
+void validate(const Hyperparameters& hyperparameters);
+
+struct Parameter {
+  std::string name{};  ///< For reports and errors. Empty gives "param_groups[0][3]".
+  TensorView weight{};
+  std::optional<TensorView> gradient{};  ///< Without one, steps leave the parameter alone.
+};
+
+struct Group {
+  std::string name{};
+  Hyperparameters hyperparameters{};
+  std::vector<Parameter> parameters{};
+};
+
+/// A dynamic scale if any parameter is float16, and otherwise none.
+struct AutoLossScale {};
+
+/// A number is a static scale, and 1 is none. A DynamicLossScale gives the optimizer its
+/// settings and first state, and from then on shows the optimizer's scale.
+using LossScale = std::variant<AutoLossScale, double, std::shared_ptr<DynamicLossScale>>;
+
+enum class LogLevel : std::uint8_t { info, warning };
+
+struct Options {
+  std::optional<double> max_grad_norm{};  ///< Clip to this norm.
+  double norm_type = 2;                   ///< Any p >= 1, or infinity.
+  bool clip_per_group = false;            ///< Clip each group by its own norm.
+  LossScale loss_scale{};
+  /// NonFiniteError after this many skips in a row that a lower scale cannot cure.
+  std::optional<std::int64_t> max_skipped_steps = 100;
+  /// Hears of skips and scale changes.
+  std::function<void(LogLevel, const std::string&)> log{};
+};
+
+struct StepOptions {
+  double grad_multiplier = 1;  ///< Applied with the unscaling, before the norm is taken.
+  int threads = 0;             ///< 0 takes OpenMP's number. Results do not depend on it.
+};
+
+}  // namespace halfstep

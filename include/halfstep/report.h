@@ -1,0 +1,59 @@
+// What a step found and did.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace halfstep {
+
+enum class SkipReason : std::uint8_t { none, non_finite };
+
+/// A gradient that made a step skip, with counts of its elements.
+struct NonFinite {
+  std::string name;
+  int rank = 0;
+  std::int64_t nans = 0;
+  std::int64_t infs = 0;
+  std::int64_t too_large = 0;  ///< Finite, but the square would overflow float32.
+};
+
+/// Seconds in each phase.
+struct Timings {
+  double prepare = 0;
+  double measure = 0;
+  double combine = 0;
+  double decide = 0;
+  double update = 0;
+};
+
+struct GroupReport {
+  std::string name;
+  double grad_norm = 0;
+  double clip_coef = 1;
+};
+
+struct Report {
+  std::int64_t step = 0;  ///< Counts from 1, skipped steps included.
+  bool skipped = false;
+  SkipReason reason = SkipReason::none;
+  double grad_norm = 0;   ///< Unscaled, before clipping. Not finite if a gradient is not.
+  double clip_coef = 1;   ///< The smallest of the groups'.
+  double loss_scale = 1;  ///< The one that this step's gradients carried.
+  double next_loss_scale = 1;
+  std::vector<GroupReport> groups;
+  std::vector<NonFinite> non_finite;
+  Timings timings;
+};
+
+/// Bytes on this rank.
+struct MemoryUse {
+  std::size_t weights = 0;
+  std::size_t gradients = 0;
+  std::size_t masters = 0;
+  std::size_t moments = 0;
+  std::size_t buffers = 0;  ///< Work tables and step counts.
+};
+
+}  // namespace halfstep

@@ -1,0 +1,87 @@
+#include "backend/cpu/cpu_backend.h"
+
+#include "backend/cpu/host_memory.h"
+#include "backend/cpu/passes.h"
+#include "core/float_mode.h"
+#include "core/stopwatch.h"
+
+namespace halfstep::cpu {
+namespace {
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const Kernels& kernels) : passes_(kernels) {}
+
+  std::shared_ptr<void> allocate(std::size_t bytes, Paging paging, int threads) override {
+    return allocate_host(bytes, paging, threads);
+  }
+
+  [[nodiscard]] std::size_t buffer_bytes() const override {
+    return passes_.buffer_bytes() + std::span(slots_).size_bytes() +
+           std::span(merged_).size_bytes() + std::span(record_.faults).size_bytes();
+  }
+
+  math::Control control() override { return control_; }
+  void set_control(const math::Control& control) override { control_ = control; }
+
+  Slots measure(const Work& work) override {
+    watch_.lap();
+    const auto& settings = work.settings;
+    const auto bytes = static_cast<std::size_t>(math::bytes_per_rank(settings));
+    slots_.resize(bytes / sizeof(u64) * settings.ranks);
+    merged_.resize(settings.groups);
+    record_.groups.resize(settings.groups);
+    record_.faults.reserve(work.segments.size());
+    math::header_of(slots_.data(), settings, settings.rank)->has_gradients = work.has_gradients;
+    passes_.measure(work, math::totals_of(slots_.data(), settings, settings.rank));
+    record_.timings.measure = watch_.lap();
+    return {.data = slots_.data(), .bytes_per_rank = bytes};
+  }
+
+  void decide(const Work& work) override {
+    record_.timings.combine = watch_.lap();
+    const DefaultFloatMode mode;
+    for (i32 g = 0; g < work.settings.groups; ++g) {
+      merged_[g] = math::merge_ranks(slots_.data(), work.settings, g);
+    }
+    record_.decision =
+        math::decide(work.settings, slots_.data(), merged_.data(), control_, record_.groups.data());
+    record_.timings.decide = watch_.lap();
+  }
+
+  void update(const Work& work) override {
+    record_.faults.clear();
+    if (record_.decision.verdict == math::Verdict::update) {
+      passes_.update(work, record_.groups);
+    } else if (record_.decision.verdict == math::Verdict::non_finite) {
+      passes_.count_faults(work, record_.groups, record_.faults);
+    }
+    record_.timings.update = watch_.lap();
+  }
+
+  const StepRecord& record() override { return record_; }
+
+  void read_master(const Segment& segment, std::span<const Walk> walks, void* out) override {
+    cpu::read_master(segment, walks, out);
+  }
+
+  void reset_master(const Segment& segment, std::span<const Walk> walks) override {
+    cpu::reset_master(segment, walks);
+  }
+
+ private:
+  Passes passes_;
+  math::Control control_;
+  std::vector<u64> slots_;
+  std::vector<math::Merged> merged_;
+  StepRecord record_;
+  Stopwatch watch_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const Kernels& kernels) {
+  return std::make_unique<CpuBackend>(kernels);
+}
+
+}  // namespace halfstep::cpu

@@ -1,0 +1,13 @@
+// The step on the host. Each phase has finished when its call returns.
+#pragma once
+
+#include <memory>
+
+#include "backend/backend.h"
+#include "backend/cpu/kernels.h"
+
+namespace halfstep::cpu {
+
+std::unique_ptr<Backend> make_backend(const Kernels& kernels);
+
+}  // namespace halfstep::cpu

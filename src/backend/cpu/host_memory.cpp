@@ -1,0 +1,46 @@
+#include "backend/cpu/host_memory.h"
+
+#include <sys/mman.h>
+
+#include <cstring>
+#include <new>
+
+#include "backend/cpu/threads.h"
+
+namespace halfstep::cpu {
+namespace {
+
+constexpr std::size_t kHugePage = std::size_t{2} << 20;
+constexpr std::size_t kSmallPage = 4096;
+constexpr std::align_val_t kAlignment{64};
+
+// A page that is read first maps the shared zero page, and the write after it then gets small
+// pages on many kernels. Writing first, from all threads, also spreads them over NUMA nodes.
+void touch(char* start, std::size_t bytes, int threads) {
+  const auto size = static_cast<i64>(bytes);
+  parallel_for(divide_up(size, kHugePage), team_size(threads, size), [&](i64 page, int) {
+    const std::size_t first = static_cast<std::size_t>(page) * kHugePage;
+    for (std::size_t at = first; at < smaller(first + kHugePage, bytes); at += kSmallPage) {
+      static_cast<volatile char*>(start)[at] = 0;
+    }
+  });
+}
+
+}  // namespace
+
+std::shared_ptr<void> allocate_host(std::size_t bytes, Paging paging, int threads) {
+  if (bytes < kHugePage) {
+    return {std::memset(::operator new(bytes, kAlignment), 0, bytes),
+            [](void* p) { ::operator delete(p, kAlignment); }};
+  }
+  std::size_t room = bytes + kHugePage;
+  void* start = mmap(nullptr, room, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) throw std::bad_alloc();
+  const std::shared_ptr<void> mapping(start, [room](void* p) { munmap(p, room); });
+  std::align(kHugePage, bytes, start, room);
+  madvise(start, bytes, MADV_HUGEPAGE);  // Only advice: small pages work too.
+  if (paging == Paging::now) touch(static_cast<char*>(start), bytes, threads);
+  return {mapping, start};
+}
+
+}  // namespace halfstep::cpu

@@ -1,0 +1,49 @@
+// The functions that are compiled once for each instruction set. All work on adjacent elements.
+#pragma once
+
+#include <halfstep/options.h>
+#include <halfstep/tensor.h>
+
+#include "math/decision.h"
+#include "math/norm.h"
+
+namespace halfstep::cpu {
+
+/// A run of gradient elements that starts at a block's border.
+struct Run {
+  const void* data;
+  i64 count;
+  DType dtype;
+};
+
+struct UpdateRun {
+  Run gradient;
+  void* weight;
+  DType weight_dtype;
+  void* extra;
+  void* exp_avg;
+  void* exp_avg_sq;
+  const Hyperparameters* hyperparameters;
+  double multiplier;
+  i64 step;
+};
+
+struct Kernels {
+  const char* name;
+  /// Returns the largest magnitude's bits. For the 1- and 2-norm, adds the run's terms to `sum`.
+  u64 (*measure)(const Run& run, math::NormKind kind, math::ExactSum& sum);
+  /// Adds the terms of any other norm.
+  void (*add_powers)(const Run& run, double largest, double p, math::ExactSum& sum);
+  math::Faults (*count_faults)(const Run& run, double limit);
+  void (*update)(const UpdateRun& run);
+};
+
+// Each build of kernels.cpp exports its table and nothing else.
+extern const Kernels kernels_baseline;
+extern const Kernels kernels_avx2;
+extern const Kernels kernels_avx512;
+extern const Kernels kernels_neon;
+/// The AVX-512 body at its own width, on baseline instructions. Only the tests build it.
+extern const Kernels kernels_wide;
+
+}  // namespace halfstep::cpu

@@ -1,0 +1,168 @@
+#include "backend/cpu/passes.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "backend/cpu/staging.h"
+#include "backend/cpu/threads.h"
+#include "math/master.h"
+
+namespace halfstep::cpu {
+namespace {
+
+constexpr i64 kChunk = 8 * math::kBlock;
+
+/// A run of gradient elements, and where it belongs.
+struct Piece {
+  Run run;
+  const Segment& segment;
+  std::size_t segment_index;
+  std::size_t chunk_index;
+  std::size_t group;
+  i64 first;  // From the segment's start.
+  std::size_t thread;
+};
+
+}  // namespace
+
+void Passes::plan(const Work& work) {
+  if (revision_ != work.revision) {
+    chunks_ = cut_into_chunks(work.segments, kChunk);
+    largest_.resize(chunks_.size());
+    elements_ = 0;
+    for (const auto& segment : work.segments) elements_ += segment.count;
+    revision_ = work.revision;
+  }
+  team_ = team_size(work.threads, elements_);
+}
+
+template <class Visit>
+void Passes::for_each_run(const Work& work, const Visit& visit) {
+  parallel_for(std::ssize(chunks_), team_, [&](i64 index, int thread) {
+    const Chunk& chunk = chunks_[index];
+    const Segment& segment = work.segments[chunk.segment];
+    const Operand& gradient = work.gradients[chunk.segment];
+    if (!gradient.present) return;
+    const bool in_place = gradient.walk == kNoWalk && segment.weight.walk == kNoWalk;
+    const i64 length = in_place ? kChunk : math::kBlock;
+    const i64 end = chunk.first + chunk.count;
+    for (i64 first = chunk.first; first < end; first += length) {
+      const i64 count = std::min(length, end - first);
+      const Staged staged(gradient, work.walks, segment.begin + first, count);
+      visit(Piece{{staged.data(), count, gradient.dtype},
+                  segment,
+                  static_cast<std::size_t>(chunk.segment),
+                  static_cast<std::size_t>(index),
+                  static_cast<std::size_t>(segment.group),
+                  first,
+                  static_cast<std::size_t>(thread)});
+    }
+  });
+}
+
+void Passes::measure(const Work& work, math::Totals* totals) {
+  plan(work);
+  const auto groups = static_cast<std::size_t>(work.settings.groups);
+  const double p = work.settings.norm_type;
+  const auto kind = math::kind_of_norm(p);
+  partial_.assign(groups * static_cast<std::size_t>(team_), {});
+  std::fill(largest_.begin(), largest_.end(), 0);
+  std::fill_n(totals, groups, math::Totals{});
+
+  for_each_run(work, [&](const Piece& piece) {
+    math::Totals& mine = partial_[piece.thread * groups + piece.group];
+    const bool counted = piece.segment.counted;
+    const u64 largest =
+        kernels_.measure(piece.run, counted ? kind : math::NormKind::infinity, mine.sum);
+    if (counted) mine.largest = larger(mine.largest, largest);
+    mine.largest_seen = larger(mine.largest_seen, largest);
+    largest_[piece.chunk_index] = larger(largest_[piece.chunk_index], largest);
+  });
+  for (std::size_t i = 0; i < partial_.size(); ++i) {
+    math::Totals& total = totals[i % groups];
+    total.largest = larger(total.largest, partial_[i].largest);
+    total.largest_seen = larger(total.largest_seen, partial_[i].largest_seen);
+  }
+
+  if (kind == math::NormKind::other) {
+    for_each_run(work, [&](const Piece& piece) {
+      const u64 largest = totals[piece.group].largest;
+      if (!piece.segment.counted || !math::has_relative_powers(largest)) return;
+      kernels_.add_powers(piece.run, bit_cast<double>(largest), p,
+                          partial_[piece.thread * groups + piece.group].sum);
+    });
+  }
+  for (std::size_t i = 0; i < partial_.size(); ++i) {
+    math::add(totals[i % groups].sum, partial_[i].sum);
+  }
+}
+
+void Passes::count_faults(const Work& work, std::span<const math::GroupDecision> groups,
+                          std::vector<math::Faults>& faults) {
+  faults.assign(work.segments.size(), {});
+  for_each_run(work, [&](const Piece& piece) {
+    const double limit = groups[piece.group].limit;
+    if (largest_[piece.chunk_index] <= math::magnitude_bits(limit)) return;
+    const math::Faults found = kernels_.count_faults(piece.run, limit);
+    math::Faults& total = faults[piece.segment_index];
+    __atomic_fetch_add(&total.nans, found.nans, __ATOMIC_RELAXED);
+    __atomic_fetch_add(&total.infs, found.infs, __ATOMIC_RELAXED);
+    __atomic_fetch_add(&total.too_large, found.too_large, __ATOMIC_RELAXED);
+  });
+}
+
+void Passes::update(const Work& work, std::span<const math::GroupDecision> groups) {
+  plan(work);
+  for (std::size_t s = 0; s < work.segments.size(); ++s) {
+    if (work.gradients[s].present) ++*work.segments[s].step;
+  }
+  for_each_run(work, [&](const Piece& piece) {
+    const Segment& segment = piece.segment;
+    const DType dtype = segment.weight.dtype;
+    const std::size_t real = size_of(real_dtype(dtype));
+    Staged weight(segment.weight, work.walks, segment.begin + piece.first, piece.run.count);
+    kernels_.update({.gradient = piece.run,
+                     .weight = weight.data(),
+                     .weight_dtype = dtype,
+                     .extra = advanced(segment.extra, piece.first, extra_size(dtype)),
+                     .exp_avg = advanced(segment.exp_avg, piece.first, real),
+                     .exp_avg_sq = advanced(segment.exp_avg_sq, piece.first, real),
+                     .hyperparameters = &work.hyperparameters[piece.group],
+                     .multiplier = groups[piece.group].multiplier,
+                     .step = *segment.step});
+    weight.write_back();
+  });
+}
+
+std::size_t Passes::buffer_bytes() const {
+  return std::span(chunks_).size_bytes() + std::span(largest_).size_bytes() +
+         std::span(partial_).size_bytes();
+}
+
+void read_master(const Segment& segment, std::span<const Walk> walks, void* out) {
+  const i64 blocks = divide_up(segment.count, math::kBlock);
+  parallel_for(blocks, team_size(0, segment.count), [&](i64 block, int) {
+    const i64 first = block * math::kBlock;
+    const i64 count = std::min(math::kBlock, segment.count - first);
+    const Staged staged(segment.weight, walks, segment.begin + first, count);
+    math::with_element(segment.weight.dtype, [&]<class Weight>(Weight) {
+      using Real = typename math::Master<Weight>::Real;
+      for (i64 i = 0; i < count; ++i) {
+        static_cast<Real*>(out)[first + i] = math::master_at(
+            static_cast<const Weight*>(staged.data()) + i, segment.extra, first + i);
+      }
+    });
+  });
+}
+
+void reset_master(const Segment& segment, std::span<const Walk> walks) {
+  if (segment.weight.dtype == DType::float16) {
+    Segment bare = segment;
+    bare.extra = nullptr;
+    read_master(bare, walks, segment.extra);
+  } else if (segment.extra != nullptr) {
+    std::memset(segment.extra, 0, segment.count * extra_size(segment.weight.dtype));
+  }
+}
+
+}  // namespace halfstep::cpu

@@ -1,0 +1,46 @@
+// The passes over memory, for any strides and on all threads.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backend/cpu/kernels.h"
+#include "backend/work.h"
+
+namespace halfstep::cpu {
+
+class Passes {
+ public:
+  explicit Passes(const Kernels& kernels) : kernels_(kernels) {}
+
+  /// Fills one Totals for each group.
+  void measure(const Work& work, math::Totals* totals);
+  /// After `measure`, fills one Faults for each segment.
+  void count_faults(const Work& work, std::span<const math::GroupDecision> groups,
+                    std::vector<math::Faults>& faults);
+  /// Updates every segment that has a gradient, and counts its step.
+  void update(const Work& work, std::span<const math::GroupDecision> groups);
+
+  [[nodiscard]] std::size_t buffer_bytes() const;
+
+ private:
+  struct alignas(64) ThreadTotals : math::Totals {};
+
+  void plan(const Work& work);
+  template <class Visit>
+  void for_each_run(const Work& work, const Visit& visit);
+
+  const Kernels& kernels_;
+  u64 revision_ = 0;
+  int team_ = 1;
+  i64 elements_ = 0;
+  std::vector<Chunk> chunks_;
+  std::vector<u64> largest_;  // For each chunk, so that a skip reads only those at fault.
+  std::vector<ThreadTotals> partial_;
+};
+
+/// As Backend::read_master and Backend::reset_master.
+void read_master(const Segment& segment, std::span<const Walk> walks, void* out);
+void reset_master(const Segment& segment, std::span<const Walk> walks);
+
+}  // namespace halfstep::cpu

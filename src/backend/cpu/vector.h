@@ -1,0 +1,97 @@
+// The vector types of the target being compiled, and what the compiler can do with them unaided.
+// Each target's header replaces the operations for which it has better instructions.
+#pragma once
+
+#include "math/lanes.h"
+
+namespace halfstep::cpu {
+namespace {  // Each target needs types and functions of its own.
+
+constexpr int kWidth = HALFSTEP_WIDTH;
+
+using Floats = float __attribute__((vector_size(4 * kWidth)));
+using Words = u32 __attribute__((vector_size(4 * kWidth)));
+using Ints = i32 __attribute__((vector_size(4 * kWidth)));
+using Shorts = std::int16_t __attribute__((vector_size(2 * kWidth)));
+/// One register of doubles, so half as many lanes as the rest.
+using Doubles = double __attribute__((vector_size(4 * kWidth)));
+
+template <class Vector>
+HALFSTEP_INLINE Vector load_vector(const void* p) {
+  Vector vector;
+  __builtin_memcpy(&vector, p, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+HALFSTEP_INLINE void store_vector(void* p, Vector vector) {
+  __builtin_memcpy(p, &vector, sizeof vector);
+}
+
+struct PortableLanes {
+  using Bits = Words;
+
+  HALFSTEP_INLINE Floats sqrt(Floats x) {
+    for (int i = 0; i < kWidth; ++i) x[i] = __builtin_sqrtf(x[i]);
+    return x;
+  }
+  HALFSTEP_INLINE Floats abs(Floats x) {
+    return bit_cast<Floats>(bit_cast<Words>(x) & ~math::kSignBit);
+  }
+  HALFSTEP_INLINE bool any_beyond(Floats x, float limit) {
+    const Ints within = abs(x) <= limit;
+    i32 all = -1;
+    for (int i = 0; i < kWidth; ++i) all &= within[i];
+    return all == 0;
+  }
+
+  HALFSTEP_INLINE Words load_signed(const void* p) {
+    return bit_cast<Words>(__builtin_convertvector(load_vector<Shorts>(p), Ints));
+  }
+  HALFSTEP_INLINE Floats load_half(const math::Half* p) {
+    return math::widen_half<Floats>(load_signed(p));
+  }
+  HALFSTEP_INLINE void store_shorts(void* p, Words x) {
+    store_vector(p, __builtin_convertvector(x, Shorts));
+  }
+  HALFSTEP_INLINE void store_half(math::Half* p, Floats x) {
+    store_shorts(p, math::narrow_to_half<Words>(x));
+  }
+  HALFSTEP_INLINE void store_halves(math::BFloat* high, Words upper, u16* low, Words lower) {
+    store_shorts(high, upper >> 16);
+    store_shorts(low, lower);
+  }
+  HALFSTEP_INLINE Floats through_half(Floats x) {
+    return math::widen_half<Floats>(math::narrow_to_half<Words>(x));
+  }
+
+  /// The lower and the upper half of the lanes.
+  HALFSTEP_INLINE void widen(Floats x, Doubles& lower, Doubles& upper) {
+    for (int i = 0; i < kWidth / 2; ++i) {
+      lower[i] = x[i];
+      upper[i] = x[i + kWidth / 2];
+    }
+  }
+  /// A float32's square is exact in float64, so a target may fuse this.
+  HALFSTEP_INLINE Doubles add_square(Doubles sum, Doubles x) { return sum + x * x; }
+};
+
+/// Completes a target's operations into what the formulas expect.
+template <class Target>
+struct VectorLanes : Target {
+  HALFSTEP_INLINE Floats load(const float* p) { return load_vector<Floats>(p); }
+  HALFSTEP_INLINE Floats load(const math::Half* p) { return Target::load_half(p); }
+  HALFSTEP_INLINE Floats load(const math::BFloat* p) {
+    return bit_cast<Floats>(Target::load_signed(p) << 16);
+  }
+  HALFSTEP_INLINE Floats load(const double* p) {
+    Floats x{};
+    for (int i = 0; i < kWidth; ++i) x[i] = static_cast<float>(p[i]);
+    return x;
+  }
+  HALFSTEP_INLINE void store(float* p, Floats x) { store_vector(p, x); }
+  HALFSTEP_INLINE void store(math::Half* p, Floats x) { Target::store_half(p, x); }
+};
+
+}  // namespace
+}  // namespace halfstep::cpu

@@ -1,0 +1,50 @@
+// AVX2, with FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+#include "backend/cpu/vector.h"
+
+namespace halfstep::cpu {
+namespace {
+
+struct Avx2Lanes : PortableLanes {
+  HALFSTEP_INLINE Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
+  HALFSTEP_INLINE bool any_beyond(Floats x, float limit) {
+    return _mm256_movemask_ps(_mm256_cmp_ps(abs(x), _mm256_set1_ps(limit), _CMP_NLE_UQ)) != 0;
+  }
+  HALFSTEP_INLINE Words load_signed(const void* p) {
+    return bit_cast<Words>(_mm256_cvtepi16_epi32(load_vector<__m128i>(p)));
+  }
+  HALFSTEP_INLINE Floats load_half(const math::Half* p) {
+    return _mm256_cvtph_ps(load_vector<__m128i>(p));
+  }
+  HALFSTEP_INLINE void store_half(math::Half* p, Floats x) {
+    store_vector(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+  }
+  HALFSTEP_INLINE void store_halves(math::BFloat* high, Words upper, u16* low, Words lower) {
+    const __m256i pairs =
+        _mm256_blend_epi16(bit_cast<__m256i>(lower), bit_cast<__m256i>(upper), 0xAA);
+    const __m256i lows_first = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+    const __m256i sorted = _mm256_permute4x64_epi64(_mm256_shuffle_epi8(pairs, lows_first), 0xD8);
+    store_vector(low, _mm256_castsi256_si128(sorted));
+    store_vector(high, _mm256_extracti128_si256(sorted, 1));
+  }
+  HALFSTEP_INLINE Floats through_half(Floats x) {
+    return _mm256_cvtph_ps(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+  }
+  HALFSTEP_INLINE void widen(Floats x, Doubles& lower, Doubles& upper) {
+    lower = _mm256_cvtps_pd(_mm256_castps256_ps128(x));
+    upper = _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1));
+  }
+  HALFSTEP_INLINE Doubles add_square(Doubles sum, Doubles x) { return _mm256_fmadd_pd(x, x, sum); }
+};
+
+}  // namespace
+}  // namespace halfstep::cpu
+
+template <>
+struct halfstep::math::LanesOf<halfstep::cpu::Floats> {
+  using Type = cpu::VectorLanes<cpu::Avx2Lanes>;
+};

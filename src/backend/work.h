@@ -1,0 +1,92 @@
+// What a back end is given to do in one step. Plain data, so that it can be copied to a device.
+#pragma once
+
+#include <halfstep/options.h>
+#include <halfstep/tensor.h>
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "core/portable.h"
+#include "core/walk.h"
+#include "math/decision.h"
+
+namespace halfstep {
+
+inline constexpr i32 kNoWalk = -1;
+
+/// A weight or gradient, where its owner keeps it.
+struct Operand {
+  void* data = nullptr;  ///< The whole tensor's start. Null for an absent gradient.
+  i32 walk = kNoWalk;    ///< An index into the walks, unless it is laid out like the state.
+  DType dtype = DType::float32;
+  bool present = false;  ///< A gradient of no elements may be present and have no data.
+
+  bool operator==(const Operand&) const = default;
+};
+
+/// The unit of work: a range of one parameter, with the state for that range.
+struct Segment {
+  i64 begin = 0;  ///< In the state's order of elements; a multiple of the block size.
+  i64 count = 0;
+  Operand weight{};
+  void* extra = nullptr;  ///< See math/master.h.
+  void* exp_avg = nullptr;
+  void* exp_avg_sq = nullptr;
+  i64* step = nullptr;
+  i32 group = 0;
+  bool counted = true;  ///< Whether this rank counts it in the norm.
+
+  bool operator==(const Segment&) const = default;
+};
+
+/// The type of a weight's moments and master.
+inline DType real_dtype(DType weight) {
+  return weight == DType::float64 ? DType::float64 : DType::float32;
+}
+
+/// The type of a weight's extra state, if it has any.
+inline std::optional<DType> extra_dtype(DType weight) {
+  if (weight == DType::float16) return DType::float32;
+  if (weight == DType::bfloat16) return DType::int16;
+  return std::nullopt;
+}
+
+inline std::size_t extra_size(DType weight) {
+  const auto dtype = extra_dtype(weight);
+  return dtype ? size_of(*dtype) : 0;
+}
+
+struct Work {
+  math::StepSettings settings{};
+  std::span<const Hyperparameters> hyperparameters;  ///< One for each group.
+  std::span<const Segment> segments;
+  std::span<const Walk> walks;
+  u64 revision = 0;  ///< Changes whenever segments or walks do.
+  /// One for each segment. They stand apart since they alone change in every step.
+  std::span<const Operand> gradients;
+  bool has_gradients = false;
+  int threads = 0;
+};
+
+/// A piece of a segment for one thread or thread block.
+struct Chunk {
+  i64 first;  ///< From the segment's start.
+  i32 count;
+  i32 segment;
+};
+
+/// Cuts all segments into chunks of at most `size` elements, a multiple of the block size.
+inline std::vector<Chunk> cut_into_chunks(std::span<const Segment> segments, i64 size) {
+  std::vector<Chunk> chunks;
+  for (std::size_t s = 0; s < segments.size(); ++s) {
+    for (i64 first = 0; first < segments[s].count; first += size) {
+      const auto count = static_cast<i32>(smaller(size, segments[s].count - first));
+      chunks.push_back({first, count, static_cast<i32>(s)});
+    }
+  }
+  return chunks;
+}
+
+}  // namespace halfstep

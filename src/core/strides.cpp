@@ -1,0 +1,110 @@
+#include "core/strides.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <numeric>
+
+#include "core/text.h"
+
+namespace halfstep {
+namespace {
+
+// Far past any memory, and far from overflowing when turned into bytes of state.
+constexpr i64 kMaxElements = i64{1} << 48;
+
+DimOrder row_major(std::size_t dims) {
+  DimOrder order(dims);
+  std::iota(order.rbegin(), order.rend(), 0);
+  return order;
+}
+
+std::vector<i64> strides_of(const TensorView& tensor) {
+  if (!tensor.strides.empty()) return tensor.strides;
+  return dense_strides(tensor.shape, row_major(tensor.shape.size()));
+}
+
+}  // namespace
+
+std::string flaw_of(const TensorView& tensor) {
+  if (tensor.dtype > DType::float64) {
+    return cat("is ", tensor.dtype, ", not float16, bfloat16, float32 or float64");
+  }
+  if (!tensor.strides.empty() && tensor.strides.size() != tensor.shape.size()) {
+    return cat("has shape ", tensor.shape, " but strides ", tensor.strides);
+  }
+  i64 extent = 1;
+  for (const i64 size : tensor.shape) {
+    if (size < 0 || __builtin_mul_overflow(extent, larger<i64>(size, 1), &extent) ||
+        extent > kMaxElements) {
+      return cat("has shape ", tensor.shape, ": sizes must be >= 0, with at most 2^48 elements");
+    }
+  }
+  if (tensor.elements() == 0) return {};
+  if (tensor.data == nullptr) return "has elements but no memory";
+  if (reinterpret_cast<std::uintptr_t>(tensor.data) % size_of(tensor.dtype) != 0) {
+    return cat("does not start at a multiple of ", size_of(tensor.dtype), " bytes");
+  }
+  return {};
+}
+
+DimOrder memory_order(const TensorView& tensor) {
+  DimOrder order = row_major(tensor.shape.size());
+  // Where order does not matter, row-major state is what other readers expect.
+  if (!tensor.strides.empty() && tensor.elements() > 0) {
+    const auto spread = [&](std::size_t d) { return tensor.shape[d] > 1; };
+    DimOrder sorted;
+    std::copy_if(order.begin(), order.end(), std::back_inserter(sorted), spread);
+    std::stable_sort(sorted.begin(), sorted.end(), [&](std::size_t a, std::size_t b) {
+      return std::abs(tensor.strides[a]) < std::abs(tensor.strides[b]);
+    });
+    auto next = sorted.begin();
+    for (auto& d : order) d = spread(d) ? *next++ : d;
+  }
+  return order;
+}
+
+std::vector<i64> dense_strides(const std::vector<i64>& shape, const DimOrder& order) {
+  std::vector<i64> strides(shape.size());
+  i64 stride = 1;
+  for (const auto d : order) {
+    strides[d] = stride;
+    stride *= larger<i64>(shape[d], 1);
+  }
+  return strides;
+}
+
+std::optional<Walk> walk_in_order(const TensorView& tensor, const DimOrder& order,
+                                  std::string_view name) {
+  if (tensor.elements() <= 1) return std::nullopt;
+  const auto strides = strides_of(tensor);
+  Walk walk{};
+  for (const auto d : order) {
+    if (tensor.shape[d] == 1) continue;
+    const i64 last = walk.dims - 1;
+    if (last >= 0 && strides[d] == walk.sizes[last] * walk.strides[last]) {
+      walk.sizes[last] *= tensor.shape[d];
+      continue;
+    }
+    require<StepError>(walk.dims < kMaxWalkDims, "'", name, "' or its gradient has shape ",
+                       tensor.shape, " and strides ", strides, ", which is more than ",
+                       kMaxWalkDims, " separate dimensions. Make both contiguous.");
+    walk.sizes[walk.dims] = tensor.shape[d];
+    walk.strides[walk.dims++] = strides[d];
+  }
+  if (walk.dims == 1 && walk.strides[0] == 1) return std::nullopt;
+  return walk;
+}
+
+bool may_overlap_itself(const TensorView& tensor) {
+  if (tensor.strides.empty() || tensor.elements() == 0) return false;
+  i64 reach = 0;
+  for (const auto d : memory_order(tensor)) {
+    if (tensor.shape[d] == 1) continue;
+    const i64 stride = std::abs(tensor.strides[d]);
+    if (stride <= reach) return true;
+    reach += stride * (tensor.shape[d] - 1);
+  }
+  return false;
+}
+
+}  // namespace halfstep

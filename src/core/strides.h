@@ -1,0 +1,32 @@
+// Checks and arithmetic on the shapes and strides of views.
+#pragma once
+
+#include <halfstep/tensor.h>
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "core/walk.h"
+
+namespace halfstep {
+
+/// Dimensions from the fastest to the slowest in memory.
+using DimOrder = std::vector<std::size_t>;
+
+/// What makes this view unfit to be a weight or gradient, such as "has no memory". Empty if fit.
+std::string flaw_of(const TensorView& tensor);
+
+DimOrder memory_order(const TensorView& tensor);
+/// The strides of a tensor without gaps whose dimensions lie in this order.
+std::vector<i64> dense_strides(const std::vector<i64>& shape, const DimOrder& order);
+
+/// How to visit the elements in `order`. Empty if they simply follow each other in memory.
+/// Throws StepError, naming `name`, past kMaxWalkDims.
+std::optional<Walk> walk_in_order(const TensorView& tensor, const DimOrder& order,
+                                  std::string_view name);
+
+/// Whether two elements may lie at one address, as in an expanded tensor.
+bool may_overlap_itself(const TensorView& tensor);
+
+}  // namespace halfstep

@@ -1,0 +1,44 @@
+// Building messages.
+#pragma once
+
+#include <halfstep/error.h>
+#include <halfstep/tensor.h>
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+namespace halfstep {
+
+/// The shortest text that reads back as `value`.
+std::string to_string(double value);
+/// "[2, 3]".
+std::string to_string(const std::vector<std::int64_t>& sizes);
+/// "bfloat16 [2, 3] on cpu".
+std::string describe(const TensorView& tensor);
+
+template <class... Parts>
+std::string cat(const Parts&... parts) {
+  std::string text;
+  const auto add = [&text]<class Part>(const Part& part) {
+    if constexpr (std::is_convertible_v<const Part&, std::string_view>) {
+      text += std::string_view(part);
+    } else if constexpr (std::is_integral_v<Part>) {
+      text += std::to_string(part);
+    } else {
+      text += to_string(part);
+    }
+  };
+  (add(parts), ...);
+  return text;
+}
+
+/// Throws `E` unless `holds`. The message is built only then.
+template <class E = ArgumentError, class... Parts>
+void require(bool holds, const Parts&... parts) {
+  if (!holds) throw E(cat(parts...));
+}
+
+}  // namespace halfstep

@@ -1,0 +1,147 @@
+// From every rank's totals to the step's decision: skip or not, the multipliers, the next scale.
+// It is plain data and arithmetic, so that it runs where the gradients are.
+#pragma once
+
+#include <halfstep/loss_scale.h>
+
+#include "core/portable.h"
+#include "math/norm.h"
+#include "math/scale_rule.h"
+
+namespace halfstep::math {
+
+/// What lasts from step to step, in the back end's memory.
+struct Control {
+  double loss_scale = 1;  ///< The one that the coming gradients carry.
+  bool adapts = false;    ///< Whether it follows `dynamic`.
+  LossScaleState dynamic{};
+  ScaleRule rule{};
+  i64 steps = 0;
+  i64 hopeless_skips = 0;  ///< In a row, and such that a lower scale cannot help.
+};
+
+struct StepSettings {
+  double max_norm;  ///< Infinite for no clipping.
+  double norm_type;
+  double grad_multiplier;
+  i64 max_skipped_steps;
+  i32 groups;
+  i32 ranks;
+  i32 rank;
+  bool clip_per_group;
+};
+
+/// What a rank sends in the combine phase: this, then one Totals for each group.
+struct RankHeader {
+  u64 has_gradients;
+};
+
+HALFSTEP_INLINE i64 bytes_per_rank(const StepSettings& settings) {
+  return static_cast<i64>(sizeof(RankHeader) + sizeof(Totals) * static_cast<u64>(settings.groups));
+}
+
+HALFSTEP_INLINE RankHeader* header_of(void* slots, const StepSettings& settings, i64 rank) {
+  return reinterpret_cast<RankHeader*>(static_cast<char*>(slots) + rank * bytes_per_rank(settings));
+}
+
+HALFSTEP_INLINE Totals* totals_of(void* slots, const StepSettings& settings, i64 rank) {
+  return reinterpret_cast<Totals*>(header_of(slots, settings, rank) + 1);
+}
+
+enum class Verdict : u32 { update, no_gradients, non_finite };
+
+struct GroupDecision {
+  double norm;
+  double clip_coef;
+  double multiplier;
+  double limit;  ///< A raw gradient element past this makes the step skip.
+};
+
+struct Decision {
+  Control control;  ///< As the step leaves it.
+  double loss_scale;
+  double norm;
+  Verdict verdict;
+  bool give_up;
+};
+
+/// Counts of the elements of one gradient that made the step skip.
+struct Faults {
+  u64 nans;
+  u64 infs;
+  u64 too_large;
+};
+
+HALFSTEP_INLINE void count_fault(Faults& faults, double element, double limit) {
+  const double magnitude = Lanes<double>::abs(element);
+  faults.nans += magnitude != magnitude ? 1 : 0;
+  faults.infs += magnitude == kInfinity ? 1 : 0;
+  faults.too_large += magnitude > limit && magnitude < kInfinity ? 1 : 0;
+}
+
+/// One group's totals over all ranks, in rank order.
+HALFSTEP_INLINE Merged merge_ranks(void* slots, const StepSettings& settings, i64 group) {
+  Merged merged{};
+  for (i64 rank = 0; rank < settings.ranks; ++rank) {
+    merge(merged, totals_of(slots, settings, rank)[group], settings.norm_type);
+  }
+  return merged;
+}
+
+HALFSTEP_INLINE GroupDecision decide_group(const StepSettings& settings, double unscale,
+                                           double norm, double global_norm) {
+  constexpr double kLargestToSquare = 1.8e19;  // Just under the root of float32's largest.
+  const double clipped = settings.clip_per_group ? norm : global_norm;
+  const bool finite = clipped < kInfinity;
+  const double clip_coef = finite ? smaller(settings.max_norm / (clipped + 1e-6), 1.0) : 1.0;
+  const double multiplier = clip_coef * unscale;
+  // Without a finite norm the clip is unknown, and finite elements are not to blame.
+  const bool known = finite || settings.max_norm == kInfinity;
+  const double limit = known ? kLargestToSquare / multiplier : kInfinity;
+  return {norm, clip_coef, multiplier, smaller<double>(limit, kLargestFloat)};
+}
+
+/// Moves the loss scale and the counters on. Returns whether to give up.
+HALFSTEP_INLINE bool advance(Control& control, Verdict verdict, i64 max_skipped_steps) {
+  ++control.steps;
+  bool give_up = false;
+  if (verdict == Verdict::update) {
+    control.hopeless_skips = 0;
+    if (control.adapts) after_clean_step(control.rule, control.dynamic);
+  } else if (verdict == Verdict::non_finite) {
+    const bool can_fall =
+        control.adapts && control.loss_scale > larger(control.rule.min_scale, 1.0);
+    control.hopeless_skips = can_fall ? 0 : control.hopeless_skips + 1;
+    give_up = control.hopeless_skips >= max_skipped_steps;
+    if (control.adapts && !after_overflow(control.rule, control.dynamic)) give_up = true;
+  }
+  if (control.adapts) control.loss_scale = control.dynamic.scale;
+  return give_up;
+}
+
+/// `merged` holds `merge_ranks` of each group. Fills `groups` and moves `control` on.
+HALFSTEP_INLINE Decision decide(const StepSettings& settings, void* slots, const Merged* merged,
+                                Control& control, GroupDecision* groups) {
+  const double p = settings.norm_type;
+  const double loss_scale = control.loss_scale;
+  const double unscale = settings.grad_multiplier / loss_scale;
+
+  Merged all{};
+  for (i64 g = 0; g < settings.groups; ++g) merge(all, merged[g], p);
+  const double norm = norm_of(all, p) * unscale;
+
+  Verdict verdict = Verdict::no_gradients;
+  for (i64 rank = 0; rank < settings.ranks; ++rank) {
+    if (header_of(slots, settings, rank)->has_gradients != 0) verdict = Verdict::update;
+  }
+  for (i64 g = 0; g < settings.groups; ++g) {
+    groups[g] = decide_group(settings, unscale, norm_of(merged[g], p) * unscale, norm);
+    if (merged[g].totals.largest_seen > magnitude_bits(groups[g].limit)) {
+      verdict = Verdict::non_finite;
+    }
+  }
+  const bool give_up = advance(control, verdict, settings.max_skipped_steps);
+  return {control, loss_scale, norm, verdict, give_up};
+}
+
+}  // namespace halfstep::math

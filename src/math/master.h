@@ -1,0 +1,94 @@
+// How a weight and its extra state make up the master, for each type of weight.
+// Zeroed extra state always means that the master equals the weight.
+#pragma once
+
+#include "core/portable.h"
+#include "math/lanes.h"
+
+namespace halfstep::math {
+
+/// Finite values past `limit` become `limit`, with their sign. NaNs become one and the same NaN.
+template <class F>
+HALFSTEP_INLINE F saturate(F x, float limit) {
+  using U = typename Lanes<F>::Bits;
+  if (__builtin_expect(!Lanes<F>::any_beyond(x, limit), 1)) return x;
+  const U sign = bit_cast<U>(x) & kSignBit;
+  const U magnitude = bit_cast<U>(x) ^ sign;
+  const U top = U{} + bit_cast<u32>(limit);
+  const U kept = (magnitude == kInfBits ? magnitude : smaller<U>(magnitude, top)) | sign;
+  return bit_cast<F>(magnitude > kInfBits ? U{} + kQuietNanBits : kept);
+}
+
+/// float32 and float64 weights are their own masters.
+template <class Weight>
+struct Master {
+  using Real = Weight;
+  using Extra = Weight;
+  static constexpr bool kHasExtra = false;
+
+  template <class F>
+  HALFSTEP_INLINE F load(const Weight* weight, const Extra* /*none*/) {
+    return Lanes<F>::load(weight);
+  }
+  template <class F>
+  HALFSTEP_INLINE void store(Weight* weight, Extra* /*none*/, F master) {
+    Lanes<F>::store(weight, master);
+  }
+};
+
+/// The weight is the master rounded half away from zero, so that what is left fits an int16.
+template <>
+struct Master<BFloat> {
+  using Real = float;
+  using Extra = u16;
+  static constexpr bool kHasExtra = true;
+
+  template <class F>
+  HALFSTEP_INLINE F load(const BFloat* weight, const u16* remainder) {
+    using U = typename Lanes<F>::Bits;
+    const F rounded = Lanes<F>::load(weight);
+    const F joined = bit_cast<F>(bit_cast<U>(rounded) + Lanes<F>::load_signed(remainder));
+    // A weight that the user set to zero or infinity drops its remainder, which could make NaN.
+    return rounded + rounded == rounded ? rounded : joined;
+  }
+  template <class F>
+  HALFSTEP_INLINE void store(BFloat* weight, u16* remainder, F master) {
+    using U = typename Lanes<F>::Bits;
+    constexpr float kLargestThatRoundsFinite = 0x1.fefffeP127F;
+    const U bits = bit_cast<U>(saturate(master, kLargestThatRoundsFinite));
+    Lanes<F>::store_halves(weight, bits + 0x8000U, remainder, bits);
+  }
+};
+
+/// The master is a separate array. A weight that it does not round to was edited, and wins.
+template <>
+struct Master<Half> {
+  using Real = float;
+  using Extra = float;
+  static constexpr bool kHasExtra = true;
+
+  template <class F>
+  HALFSTEP_INLINE F load(const Half* weight, const float* kept) {
+    using U = typename Lanes<F>::Bits;
+    const F present = Lanes<F>::load(weight);
+    const F master = Lanes<F>::load(kept);
+    const F expected = Lanes<F>::through_half(saturate(master, kLargestHalf));
+    return bit_cast<U>(expected) == bit_cast<U>(present) ? master : present;
+  }
+  template <class F>
+  HALFSTEP_INLINE void store(Half* weight, float* kept, F master) {
+    Lanes<F>::store(kept, master);
+    Lanes<F>::store(weight, saturate(master, kLargestHalf));
+  }
+};
+
+/// One master, from its weight and element `i` of `extra`. With no `extra` it is the weight.
+template <class Weight>
+HALFSTEP_INLINE auto master_at(const Weight* weight, const void* extra, i64 i) {
+  using M = Master<Weight>;
+  using Real = typename M::Real;
+  if (extra == nullptr) return Lanes<Real>::load(weight);
+  return M::template load<Real>(weight, static_cast<const typename M::Extra*>(extra) + i);
+}
+
+}  // namespace halfstep::math

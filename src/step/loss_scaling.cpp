@@ -1,0 +1,85 @@
+#include "step/loss_scaling.h"
+
+#include <utility>
+
+#include "core/float_mode.h"
+#include "core/text.h"
+
+namespace halfstep {
+
+LossScaling::LossScaling(const LossScale& choice)
+    : automatic_(std::holds_alternative<AutoLossScale>(choice)) {
+  if (const auto* scale = std::get_if<double>(&choice)) fixed_ = *scale;
+  if (const auto* scale = std::get_if<std::shared_ptr<DynamicLossScale>>(&choice))
+    dynamic_ = *scale;
+}
+
+void LossScaling::notice_float16() {
+  if (automatic_ && !dynamic_) dynamic_ = std::make_shared<DynamicLossScale>();
+}
+
+void LossScaling::set_override(std::optional<double> scale) {
+  if (scale) math::check_scale("The loss scale", *scale);
+  override_ = scale;
+  stale_ = true;
+}
+
+void LossScaling::apply(Backend& backend) {
+  if (loss_was_scaled_ || !(stale_ || edited())) return;
+  const DefaultFloatMode mode;
+  math::Control control = backend.control();
+  if (edited()) {
+    settings_ = dynamic_->settings();
+    control.rule = math::rule_of(settings_);
+    control.dynamic = dynamic_->state();
+  }
+  control.adapts = dynamic_ && !override_;
+  control.loss_scale = control.adapts ? control.dynamic.scale : override_.value_or(fixed_);
+  backend.set_control(control);
+  if (dynamic_) edits_seen_ = dynamic_->edits_;
+  scales_ = control.adapts || control.loss_scale != 1;
+  stale_ = false;
+}
+
+void LossScaling::begin_backward(Backend& backend) {
+  apply(backend);
+  loss_was_scaled_ = true;
+}
+
+void LossScaling::check_loss_was_scaled() const {
+  require<StepError>(
+      loss_was_scaled_ || !scales_,
+      "A loss scale is on, but the loss did not go through it, so unscaling would make these "
+      "gradients far too small. Call opt.backward(loss) or opt.scale_loss(loss).backward() (in "
+      "C++, begin_backward), or pass loss_scale=None.");
+}
+
+void LossScaling::show(const math::Control& control) {
+  if (dynamic_ && !edited()) dynamic_->state_ = control.dynamic;
+}
+
+RunState LossScaling::save(Backend& backend) const {
+  const math::Control control = backend.control();
+  RunState state{.steps = control.steps,
+                 .hopeless_skips = control.hopeless_skips,
+                 .loss_scale_override = override_};
+  if (dynamic_) {
+    state.loss_scale = edited() ? *dynamic_ : DynamicLossScale(settings_, control.dynamic);
+  }
+  return state;
+}
+
+void LossScaling::restore(const RunState& state, Backend& backend) {
+  math::Control control = backend.control();
+  control.steps = state.steps;
+  control.hopeless_skips = state.hopeless_skips;
+  backend.set_control(control);
+  if (dynamic_ && state.loss_scale) dynamic_->load(*state.loss_scale);
+  set_override(state.loss_scale_override);
+  // Gradients from before the load are good only if the scale is still the one they carry.
+  const bool was_scaled = std::exchange(loss_was_scaled_, false);
+  apply(backend);
+  loss_was_scaled_ = was_scaled && backend.control().loss_scale == control.loss_scale;
+}
+
+}  // namespace halfstep

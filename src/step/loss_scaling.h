@@ -1,0 +1,48 @@
+// Keeps the control block's loss scale in line with the caller's wishes. A wish waits while a
+// scaled loss is on its way, since gradients must be unscaled by the scale that they carry.
+#pragma once
+
+#include <halfstep/adamw.h>
+
+#include <memory>
+#include <optional>
+
+#include "backend/backend.h"
+
+namespace halfstep {
+
+class LossScaling {
+ public:
+  explicit LossScaling(const LossScale& choice);
+
+  /// Turns the automatic choice into a dynamic scale. It then stays one.
+  void notice_float16();
+  void set_override(std::optional<double> scale);
+
+  /// Writes what was asked for into the control block, unless a scaled loss is on its way.
+  void apply(Backend& backend);
+  void begin_backward(Backend& backend);
+  /// Throws StepError if gradients would be unscaled that never were scaled.
+  void check_loss_was_scaled() const;
+  void end_step() { loss_was_scaled_ = false; }
+  /// Shows a step's result in the caller's DynamicLossScale.
+  void show(const math::Control& control);
+
+  [[nodiscard]] RunState save(Backend& backend) const;
+  void restore(const RunState& state, Backend& backend);
+
+ private:
+  [[nodiscard]] bool edited() const { return dynamic_ && dynamic_->edits_ != edits_seen_; }
+
+  bool automatic_;
+  double fixed_ = 1;
+  std::optional<double> override_;
+  std::shared_ptr<DynamicLossScale> dynamic_;
+  LossScaleSettings settings_;  // Of the dynamic scale in force.
+  std::optional<u64> edits_seen_;
+  bool stale_ = true;
+  bool scales_ = false;  // Whether the scale in force can be other than 1.
+  bool loss_was_scaled_ = false;
+};
+
+}  // namespace halfstep

@@ -1,0 +1,137 @@
+#include "step/parameters.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/text.h"
+
+namespace halfstep {
+namespace {
+
+template <class E>
+void check_weight(const std::string& name, const TensorView& weight) {
+  const auto flaw = flaw_of(weight);
+  require<E>(flaw.empty(), "Parameter '", name, "' ", flaw, ".");
+  require<E>(!may_overlap_itself(weight), "Parameter '", name, "' has shape ", weight.shape,
+             " and strides ", weight.strides, ", so its elements share memory. Clone it.");
+}
+
+void check_same_kind(const Entry& entry, const TensorView& weight) {
+  const TensorView& old = entry.weight;
+  if (weight.dtype == old.dtype && weight.shape == old.shape && weight.device == old.device) return;
+  throw StepError(cat("Parameter '", entry.name, "' was ", describe(old), " and is now ",
+                      describe(weight), ", so its state no longer fits. Build a new optimizer,",
+                      " and load this one's state into it if you need it."));
+}
+
+}  // namespace
+
+Parameters::Parameters(std::vector<Group> groups) {
+  for (auto& group : groups) {
+    const std::size_t index = hyper_.size();
+    hyper_.emplace_back();
+    group_names_.push_back(std::move(group.name));
+    set_hyperparameters(index, group.hyperparameters);
+    std::size_t position = 0;
+    for (auto& [name, weight, gradient] : group.parameters) {
+      if (name.empty()) name = cat("param_groups[", index, "][", position, "]");
+      ++position;
+      check_weight<ArgumentError>(name, weight);
+      if (entries_.empty()) device_ = weight.device;
+      if (weight.device != device_) {
+        throw ArgumentError(cat("Parameter '", name, "' is on ", weight.device, " but '",
+                                entries_[0].name, "' is on ", device_,
+                                ". One optimizer steps one device."));
+      }
+      entries_.push_back({{name, weight}, static_cast<i32>(index), memory_order(weight)});
+      if (gradient) set_gradient(entries_.size() - 1, *gradient);
+    }
+  }
+  require(!hyper_.empty(), "The optimizer got an empty parameter list.");
+}
+
+void Parameters::inherit(const Parameters& old,
+                         std::span<const std::optional<std::size_t>> previous) {
+  require(previous.size() <= entries_.size(), "There are ", entries_.size(), " parameters but ",
+          previous.size(), " earlier positions.");
+  std::vector<bool> taken(old.entries_.size());
+  for (std::size_t i = 0; i < previous.size(); ++i) {
+    const auto position = previous[i];
+    if (!position) continue;
+    const Entry& source = old.at(*position);
+    require(!taken[*position], "The state of '", source.name, "' is given to two parameters.");
+    taken[*position] = true;
+    if (!source.state) continue;
+    check_same_kind(source, entries_[i].weight);
+    entries_[i].state = source.state;
+    entries_[i].order = source.order;
+  }
+}
+
+void Parameters::set_weight(std::size_t index, const TensorView& weight) {
+  Entry& e = entry(index);
+  if (weight == e.weight) return;
+  check_same_kind(e, weight);
+  check_weight<StepError>(e.name, weight);
+  e.weight = weight;
+  if (!e.state) e.order = memory_order(weight);
+  needs_plan_ = true;
+}
+
+void Parameters::set_gradient(std::size_t index, const TensorView& gradient) {
+  Entry& e = entry(index);
+  const auto flaw = flaw_of(gradient);
+  require<StepError>(flaw.empty(), "The gradient of '", e.name, "' ", flaw, ".");
+  if (gradient.shape != e.weight.shape || gradient.device != e.weight.device) {
+    throw StepError(cat("Parameter '", e.name, "' is ", describe(e.weight), " but its gradient is ",
+                        describe(gradient), ". Their shapes and devices must match."));
+  }
+  if (e.gradient && e.gradient->dtype == gradient.dtype &&
+      e.gradient->strides == gradient.strides) {
+    e.gradient->data = gradient.data;
+  } else {
+    e.gradient = gradient;
+    needs_plan_ = true;
+  }
+}
+
+void Parameters::clear_gradient(std::size_t index) {
+  Entry& e = entry(index);
+  needs_plan_ = needs_plan_ || e.gradient.has_value();
+  e.gradient.reset();
+}
+
+void Parameters::set_state(std::size_t index, ParameterState state) {
+  entry(index).state = std::move(state);
+  needs_plan_ = true;
+}
+
+void Parameters::set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters) {
+  std::ignore = this->hyperparameters(group);
+  try {
+    validate(hyperparameters);
+  } catch (const ArgumentError& error) {
+    throw ArgumentError(cat("In parameter group ", group, ", ", error.what()));
+  }
+  hyper_[group] = hyperparameters;
+}
+
+const Hyperparameters& Parameters::hyperparameters(std::size_t group) const {
+  require(group < hyper_.size(), "There is no group ", group, " among ", hyper_.size(), ".");
+  return hyper_[group];
+}
+
+const Entry& Parameters::at(std::size_t index) const {
+  require(index < entries_.size(), "There is no parameter ", index, " among ", entries_.size(),
+          ".");
+  return entries_[index];
+}
+
+Entry& Parameters::entry(std::size_t index) { return const_cast<Entry&>(at(index)); }
+
+bool Parameters::any_float16() const {
+  return std::any_of(entries_.begin(), entries_.end(),
+                     [](const Entry& e) { return e.weight.dtype == DType::float16; });
+}
+
+}  // namespace halfstep

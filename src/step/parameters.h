@@ -1,0 +1,58 @@
+// The optimizer's parameters: their checked views, groups and state.
+#pragma once
+
+#include <halfstep/adamw.h>
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/strides.h"
+
+namespace halfstep {
+
+struct Entry : Parameter {
+  i32 group = 0;
+  DimOrder order{};  ///< The state's. It stays when the weight is laid out anew.
+  std::optional<ParameterState> state{};
+};
+
+class Parameters {
+ public:
+  /// Throws ArgumentError.
+  explicit Parameters(std::vector<Group> groups);
+
+  /// Takes over state from `old`, as AdamW::regroup describes. Throws if it does not fit.
+  void inherit(const Parameters& old, std::span<const std::optional<std::size_t>> previous);
+
+  void set_weight(std::size_t index, const TensorView& weight);
+  void set_gradient(std::size_t index, const TensorView& gradient);
+  void clear_gradient(std::size_t index);
+  void set_state(std::size_t index, ParameterState state);
+  void set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters);
+
+  /// Throws ArgumentError for an index out of range.
+  [[nodiscard]] const Entry& at(std::size_t index) const;
+  [[nodiscard]] std::span<const Entry> entries() const { return entries_; }
+  [[nodiscard]] std::span<const Hyperparameters> hyperparameters() const { return hyper_; }
+  [[nodiscard]] const Hyperparameters& hyperparameters(std::size_t group) const;
+  [[nodiscard]] std::span<const std::string> group_names() const { return group_names_; }
+  [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] bool any_float16() const;
+
+  /// Whether anything but a gradient's address has changed since `mark_planned`.
+  [[nodiscard]] bool needs_plan() const { return needs_plan_; }
+  void mark_planned() { needs_plan_ = false; }
+
+ private:
+  Entry& entry(std::size_t index);
+
+  std::vector<Entry> entries_;
+  std::vector<Hyperparameters> hyper_;
+  std::vector<std::string> group_names_;
+  Device device_;
+  bool needs_plan_ = true;
+};
+
+}  // namespace halfstep

@@ -1,0 +1,102 @@
+#include "step/plan.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+
+namespace halfstep {
+namespace {
+
+Operand operand_of(const Entry& entry, const TensorView& tensor, std::vector<Walk>& walks) {
+  Operand operand{.data = tensor.data, .dtype = tensor.dtype, .present = true};
+  if (const auto walk = walk_in_order(tensor, entry.order, entry.name)) {
+    operand.walk = static_cast<i32>(walks.size());
+    walks.push_back(*walk);
+  }
+  return operand;
+}
+
+/// Memory that a weight is sure to cover: all of a dense one, the first element of any other.
+struct Extent {
+  std::uintptr_t begin;
+  std::uintptr_t end;
+  const Entry* entry;
+};
+
+}  // namespace
+
+Segment segment_of(const Entry& entry, std::vector<Walk>& walks) {
+  Segment segment{.count = entry.weight.elements(),
+                  .weight = operand_of(entry, entry.weight, walks),
+                  .group = entry.group};
+  if (const auto& state = entry.state) {
+    segment.extra = state->master ? state->master->data : nullptr;
+    segment.exp_avg = state->exp_avg.data;
+    segment.exp_avg_sq = state->exp_avg_sq.data;
+    segment.step = static_cast<i64*>(state->step.data);
+  }
+  return segment;
+}
+
+void check_steppable(const Parameters& parameters) {
+  std::vector<Extent> extents;
+  for (const Entry& entry : parameters.entries()) {
+    const TensorView& weight = entry.weight;
+    if (!entry.gradient || weight.elements() == 0) continue;
+    walk_in_order(*entry.gradient, entry.order, entry.name);
+    const bool dense = !walk_in_order(weight, entry.order, entry.name);
+    const auto begin = reinterpret_cast<std::uintptr_t>(weight.data);
+    extents.push_back({begin, begin + (dense ? weight.bytes() : size_of(weight.dtype)), &entry});
+  }
+  std::stable_sort(extents.begin(), extents.end(),
+                   [](const Extent& a, const Extent& b) { return a.begin < b.begin; });
+  for (std::size_t i = 1; i < extents.size(); ++i) {
+    require<StepError>(extents[i - 1].end <= extents[i].begin, "Parameters '",
+                       extents[i - 1].entry->name, "' and '", extents[i].entry->name,
+                       "' share memory, and each has a gradient of its own. To tie weights, use ",
+                       "one parameter in both places.");
+  }
+}
+
+void Plan::rebuild(const Parameters& parameters) {
+  std::vector<Segment> segments;
+  std::vector<Walk> walks;
+  std::vector<Operand> gradients;
+  for (const Entry& entry : parameters.entries()) {
+    segments.push_back(entry.state ? segment_of(entry, walks) : Segment{.group = entry.group});
+    gradients.push_back(entry.gradient ? operand_of(entry, *entry.gradient, walks) : Operand{});
+  }
+  // Gradients that come and go leave the back end's tables as they are.
+  if (segments != segments_ || walks != walks_) ++revision_;
+  segments_ = std::move(segments);
+  walks_ = std::move(walks);
+  gradients_ = std::move(gradients);
+}
+
+void Plan::refresh(Parameters& parameters) {
+  if (parameters.needs_plan()) {
+    rebuild(parameters);
+    parameters.mark_planned();
+  }
+  for (std::size_t i = 0; i < gradients_.size(); ++i) {
+    if (const auto& gradient = parameters.entries()[i].gradient)
+      gradients_[i].data = gradient->data;
+  }
+}
+
+Work Plan::work() const {
+  return {.hyperparameters = {},
+          .segments = segments_,
+          .walks = walks_,
+          .revision = revision_,
+          .gradients = gradients_,
+          .has_gradients = std::any_of(gradients_.begin(), gradients_.end(),
+                                       [](const Operand& gradient) { return gradient.present; })};
+}
+
+std::size_t Plan::bytes() const {
+  return std::span(segments_).size_bytes() + std::span(walks_).size_bytes() +
+         std::span(gradients_).size_bytes();
+}
+
+}  // namespace halfstep

@@ -1,0 +1,34 @@
+// Turns parameters into the tables that a back end works from. Segment i is parameter i.
+#pragma once
+
+#include <vector>
+
+#include "backend/work.h"
+#include "step/parameters.h"
+
+namespace halfstep {
+
+/// The whole of a parameter as a segment. Appends to `walks` if its weight needs one.
+Segment segment_of(const Entry& entry, std::vector<Walk>& walks);
+
+/// Throws StepError for gradients that cannot be stepped together, whatever their state.
+void check_steppable(const Parameters& parameters);
+
+class Plan {
+ public:
+  /// Brings the tables up to date. In the steady state that is only the gradients' addresses.
+  void refresh(Parameters& parameters);
+  /// Valid until the next `refresh`. The settings are left to the caller.
+  [[nodiscard]] Work work() const;
+  [[nodiscard]] std::size_t bytes() const;
+
+ private:
+  void rebuild(const Parameters& parameters);
+
+  std::vector<Segment> segments_;
+  std::vector<Walk> walks_;
+  std::vector<Operand> gradients_;
+  u64 revision_ = 0;
+};
+
+}  // namespace halfstep

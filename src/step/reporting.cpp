@@ -1,0 +1,83 @@
+#include "step/reporting.h"
+
+#include "core/text.h"
+
+namespace halfstep {
+namespace {
+
+constexpr std::size_t kMostNamed = 5;
+
+std::string describe(const NonFinite& tensor) {
+  std::string counts;
+  const auto add = [&counts](i64 count, const char* what) {
+    if (count > 0) counts += cat(counts.empty() ? "" : ", ", count, " ", what);
+  };
+  add(tensor.nans, "NaN");
+  add(tensor.infs, "inf");
+  add(tensor.too_large, "too large to square");
+  return cat("'", tensor.name, "' (", counts, ")");
+}
+
+std::string describe(const std::vector<NonFinite>& tensors) {
+  std::string text = "non-finite gradients in ";
+  for (std::size_t i = 0; i < smaller(tensors.size(), kMostNamed); ++i) {
+    text += cat(i == 0 ? "" : ", ", describe(tensors[i]));
+  }
+  if (tensors.size() > kMostNamed) text += cat(" and ", tensors.size() - kMostNamed, " more");
+  return text;
+}
+
+std::string why_giving_up(const Report& report, const math::Control& control) {
+  const i64 skips = larger<i64>(control.hopeless_skips, 1);
+  const std::string scale = control.adapts ? cat("the loss scale down to ", report.loss_scale)
+                            : report.loss_scale == 1
+                                ? "no loss scale"
+                                : cat("a fixed loss scale of ", report.loss_scale);
+  const bool may_be_the_scale = !control.adapts && report.loss_scale > 1;
+  return cat("Skipped ", skips, skips == 1 ? " step" : " steps in a row", " with ", scale,
+             ". Step ", report.step, " had ", describe(report.non_finite), ". ",
+             may_be_the_scale ? "Use a dynamic or lower loss scale, or look" : "Look",
+             " for a NaN or inf in the data, the loss or the weights.");
+}
+
+}  // namespace
+
+Report make_report(const StepRecord& record, const Parameters& parameters, int rank) {
+  const math::Decision& decision = record.decision;
+  Report report;
+  report.step = decision.control.steps;
+  report.skipped = decision.verdict == math::Verdict::non_finite;
+  report.reason = report.skipped ? SkipReason::non_finite : SkipReason::none;
+  report.grad_norm = decision.norm;
+  report.loss_scale = decision.loss_scale;
+  report.next_loss_scale = decision.control.loss_scale;
+  report.timings = record.timings;
+  for (std::size_t g = 0; g < record.groups.size(); ++g) {
+    const auto& group = record.groups[g];
+    report.groups.push_back({parameters.group_names()[g], group.norm, group.clip_coef});
+    report.clip_coef = smaller(report.clip_coef, group.clip_coef);
+  }
+  for (std::size_t i = 0; i < record.faults.size(); ++i) {
+    const auto [nans, infs, too_large] = record.faults[i];
+    if (nans + infs + too_large == 0) continue;
+    report.non_finite.push_back({parameters.at(i).name, rank, static_cast<i64>(nans),
+                                 static_cast<i64>(infs), static_cast<i64>(too_large)});
+  }
+  return report;
+}
+
+void announce(const Report& report, const math::Decision& decision, const Options& options) {
+  if (options.log && report.skipped) {
+    // Overflow is how a dynamic scale finds its level, and no cause for alarm.
+    const bool routine = decision.control.hopeless_skips == 0 && !decision.give_up;
+    options.log(routine ? LogLevel::info : LogLevel::warning,
+                cat("Step ", report.step, " skipped: ", describe(report.non_finite), "."));
+  }
+  if (options.log && report.next_loss_scale != report.loss_scale) {
+    options.log(LogLevel::info, cat("Step ", report.step, ": the loss scale goes from ",
+                                    report.loss_scale, " to ", report.next_loss_scale, "."));
+  }
+  if (decision.give_up) throw NonFiniteError(why_giving_up(report, decision.control));
+}
+
+}  // namespace halfstep

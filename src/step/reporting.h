@@ -1,0 +1,17 @@
+// Tells what a step found: as a report, as log lines, and as an error when the run is lost.
+#pragma once
+
+#include <halfstep/options.h>
+#include <halfstep/report.h>
+
+#include "backend/backend.h"
+#include "step/parameters.h"
+
+namespace halfstep {
+
+Report make_report(const StepRecord& record, const Parameters& parameters, int rank);
+
+/// Logs a skip or a change of scale. Throws NonFiniteError if the decision was to give up.
+void announce(const Report& report, const math::Decision& decision, const Options& options);
+
+}  // namespace halfstep

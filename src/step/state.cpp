@@ -1,0 +1,71 @@
+#include "step/state.h"
+
+namespace halfstep {
+namespace {
+
+constexpr std::size_t kAlignment = 64;
+
+/// Hands out offsets, each on a cache line of its own.
+class Cursor {
+ public:
+  std::size_t take(std::size_t bytes) {
+    const std::size_t start = end_;
+    end_ += (bytes + kAlignment - 1) / kAlignment * kAlignment;
+    return start;
+  }
+  [[nodiscard]] std::size_t end() const { return end_; }
+
+ private:
+  std::size_t end_ = 0;
+};
+
+struct Offsets {
+  std::size_t exp_avg, exp_avg_sq, extra;
+};
+
+}  // namespace
+
+Tensor tensor_like(const Entry& entry, DType dtype, const std::shared_ptr<void>& memory,
+                   std::size_t offset) {
+  const auto& shape = entry.weight.shape;
+  return {{static_cast<char*>(memory.get()) + offset, dtype, shape,
+           dense_strides(shape, entry.order), entry.weight.device},
+          memory};
+}
+
+void allocate_state(Parameters& parameters, std::span<const std::size_t> indices, Backend& backend,
+                    Paging paging, int threads) {
+  if (indices.empty()) return;
+  // Each kind of state lies in one run, so that a step streams through many small tensors as
+  // through one large one.
+  Cursor cursor;
+  cursor.take(indices.size() * sizeof(i64));
+  std::vector<Offsets> offsets(indices.size());
+  for (const auto kind : {&Offsets::exp_avg, &Offsets::exp_avg_sq, &Offsets::extra}) {
+    for (std::size_t i = 0; i < indices.size(); ++i) {
+      const TensorView& weight = parameters.at(indices[i]).weight;
+      const std::size_t size =
+          kind == &Offsets::extra ? extra_size(weight.dtype) : size_of(real_dtype(weight.dtype));
+      offsets[i].*kind = cursor.take(size * static_cast<std::size_t>(weight.elements()));
+    }
+  }
+
+  const auto memory = backend.allocate(cursor.end(), paging, threads);
+  for (std::size_t i = 0; i < indices.size(); ++i) {
+    const Entry& entry = parameters.at(indices[i]);
+    const DType real = real_dtype(entry.weight.dtype);
+    ParameterState state;
+    state.step.data = static_cast<i64*>(memory.get()) + i;
+    state.step.dtype = DType::int64;
+    state.step.device = entry.weight.device;
+    state.step.owner = memory;
+    state.exp_avg = tensor_like(entry, real, memory, offsets[i].exp_avg);
+    state.exp_avg_sq = tensor_like(entry, real, memory, offsets[i].exp_avg_sq);
+    if (const auto extra = extra_dtype(entry.weight.dtype)) {
+      state.master = tensor_like(entry, *extra, memory, offsets[i].extra);
+    }
+    parameters.set_state(indices[i], std::move(state));
+  }
+}
+
+}  // namespace halfstep

@@ -1,0 +1,19 @@
+// Lays out parameters' state in the back end's memory.
+#pragma once
+
+#include <span>
+
+#include "backend/backend.h"
+#include "step/parameters.h"
+
+namespace halfstep {
+
+/// Gives these parameters zeroed state, all in one allocation.
+void allocate_state(Parameters& parameters, std::span<const std::size_t> indices, Backend& backend,
+                    Paging paging, int threads);
+
+/// A tensor with the weight's shape in the state's order, at `offset` bytes into `memory`.
+Tensor tensor_like(const Entry& entry, DType dtype, const std::shared_ptr<void>& memory,
+                   std::size_t offset);
+
+}  // namespace halfstep
