@@ -1,0 +1,15 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
+  dlpack.cpp engine.cpp engine_api.cpp loss_scale.cpp module.cpp)
+halfstep_internal(_native)
+target_link_libraries(_native PRIVATE halfstep::halfstep)
+# The library's symbols stay inside, clear of any other copy in the process.
+target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+
+if(SKBUILD)
+  install(TARGETS _native LIBRARY DESTINATION halfstep)
+endif()

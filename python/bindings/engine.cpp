@@ -1,0 +1,206 @@
+#include "engine.h"
+
+#include <utility>
+
+#include "core/stopwatch.h"
+#include "core/text.h"
+
+namespace halfstep::python {
+
+Engine::Engine(const std::vector<GroupSpec>& groups, Options options)
+    : optimizer_(read_groups(groups), with_log(std::move(options))) {
+  remember(groups);
+}
+
+Options Engine::with_log(Options options) {
+  options.log = [this](LogLevel level, const std::string& text) {
+    log_.emplace_back(level == LogLevel::warning, text);
+  };
+  return options;
+}
+
+AdamW& Engine::optimizer() {
+  require<StepError>(!stepping_, "This optimizer is in the middle of a step on another thread.");
+  return optimizer_;
+}
+
+std::vector<Group> Engine::read_groups(const std::vector<GroupSpec>& specs) {
+  std::vector<Group> groups;
+  for (const auto& [group_name, hyperparameters, params] : specs) {
+    Group& group = groups.emplace_back(Group{group_name, hyperparameters});
+    for (const auto& [name, param] : params) {
+      try {
+        group.parameters.push_back({name, reader_.view(param)});
+      } catch (const ArgumentError& cause) {
+        throw ArgumentError(cat("Parameter '", name, "' ", cause.what(), "."));
+      }
+    }
+  }
+  return groups;
+}
+
+void Engine::remember(const std::vector<GroupSpec>& specs) {
+  params_.clear();
+  group_sizes_.clear();
+  indices_.clear();
+  for (const auto& spec : specs) {
+    group_sizes_.push_back(std::get<2>(spec).size());
+    for (const auto& [name, param] : std::get<2>(spec)) {
+      indices_.emplace(param.ptr(), params_.size());
+      params_.push_back(param);
+    }
+  }
+}
+
+void Engine::regroup(const std::vector<GroupSpec>& groups,
+                     const std::vector<std::optional<std::size_t>>& previous) {
+  optimizer().regroup(read_groups(groups), previous);
+  remember(groups);
+}
+
+std::optional<std::size_t> Engine::index_of(nb::handle param) const {
+  const auto found = indices_.find(param.ptr());
+  return found == indices_.end() ? std::nullopt : std::optional(found->second);
+}
+
+const nb::object& Engine::master_key(const Tensor& master) const {
+  return master.dtype == DType::int16 ? keys_.master_remainder : keys_.master;
+}
+
+bool Engine::views(PyObject* entry, const nb::object& key, const Tensor& tensor) {
+  PyObject* value = PyDict_GetItem(entry, key.ptr());
+  if (value == nullptr || !nb::isinstance(value, tensor_type_)) return false;
+  try {
+    const TensorView& view = reader_.view(value);
+    if (view.dtype != tensor.dtype || view.shape != tensor.shape) return false;
+    for (std::size_t d = 0; d < view.strides.size(); ++d) {
+      if (view.shape[d] > 1 && view.strides[d] != tensor.strides[d]) return tensor.elements() == 0;
+    }
+    return view.data == tensor.data || tensor.elements() == 0;
+  } catch (const ArgumentError&) {
+    return false;
+  }
+}
+
+bool Engine::owns(std::size_t index, nb::handle entry) {
+  const ParameterState* state = optimizer().state(index);
+  PyObject* dict = entry.ptr();
+  return state != nullptr && PyDict_Check(dict) && views(dict, keys_.step, state->step) &&
+         views(dict, keys_.exp_avg, state->exp_avg) &&
+         views(dict, keys_.exp_avg_sq, state->exp_avg_sq) &&
+         (!state->master || views(dict, master_key(*state->master), *state->master));
+}
+
+bool Engine::matches(const nb::list& param_groups, const nb::dict& state) {
+  Stopwatch watch;
+  if (param_groups.size() != group_sizes_.size()) return false;
+  std::size_t next = 0;
+  for (std::size_t g = 0; g < group_sizes_.size(); ++g) {
+    const nb::object params = param_groups[g][keys_.params];
+    if (!nb::isinstance<nb::list>(params) || nb::len(params) != group_sizes_[g]) return false;
+    for (const nb::handle param : nb::borrow<nb::list>(params)) {
+      if (!param.is(params_[next++])) return false;
+    }
+  }
+  // Walking the dict spares a call of the tensors' __hash__, which is written in Python.
+  std::size_t owned = 0;
+  for (const auto [param, entry] : state) {
+    const auto index = index_of(param);
+    if (!index || (PyDict_Check(entry.ptr()) && PyDict_Size(entry.ptr()) == 0)) continue;
+    if (!owns(*index, entry)) return false;
+    ++owned;
+  }
+  std::size_t expected = 0;
+  for (std::size_t i = 0; i < params_.size(); ++i) expected += optimizer_.state(i) != nullptr;
+  handover_seconds_ = watch.lap();
+  return owned == expected;
+}
+
+nb::dict Engine::state(std::size_t index) {
+  nb::dict entry;
+  if (const ParameterState* state = optimizer().state(index)) {
+    entry[keys_.step] = to_torch(state->step);
+    entry[keys_.exp_avg] = to_torch(state->exp_avg);
+    entry[keys_.exp_avg_sq] = to_torch(state->exp_avg_sq);
+    if (state->master) entry[master_key(*state->master)] = to_torch(*state->master);
+  }
+  return entry;
+}
+
+bool Engine::bind_weight(std::size_t index) {
+  const TensorView& old = optimizer().parameter(index).weight;
+  try {
+    const TensorView& now = reader_.view(params_[index]);
+    if (now.dtype != old.dtype || now.shape != old.shape || now.device != old.device) return false;
+    optimizer_.set_weight(index, now);
+    return true;
+  } catch (const ArgumentError&) {
+    return false;  // Regrouping will say what is wrong with it.
+  }
+}
+
+std::optional<nb::list> Engine::bind() {
+  Stopwatch watch;
+  AdamW& adamw = optimizer();
+  nb::list stepped;
+  for (std::size_t i = 0; i < params_.size(); ++i) {
+    const nb::object gradient = nb::getattr(params_[i], keys_.grad);
+    if (gradient.is_none()) {
+      adamw.clear_gradient(i);
+      continue;
+    }
+    if (!bind_weight(i)) return std::nullopt;
+    try {
+      adamw.set_gradient(i, reader_.view(gradient));
+    } catch (const ArgumentError& cause) {
+      throw StepError(cat("The gradient of '", adamw.parameter(i).name, "' ", cause.what(), "."));
+    }
+    stepped.append(params_[i]);
+  }
+  handover_seconds_ += watch.lap();
+  return stepped;
+}
+
+std::vector<std::size_t> Engine::prepare(const StepOptions& options) {
+  AdamW& adamw = optimizer();
+  std::vector<std::size_t> fresh;
+  for (std::size_t i = 0; i < params_.size(); ++i) {
+    if (adamw.parameter(i).gradient && adamw.state(i) == nullptr) fresh.push_back(i);
+  }
+  adamw.prepare(options);
+  return fresh;
+}
+
+void Engine::step(const StepOptions& options) {
+  AdamW& adamw = optimizer();
+  last_handover_seconds_ = handover_seconds_;
+  const struct Busy {
+    explicit Busy(std::atomic<bool>& given) : flag(given) { flag = true; }
+    ~Busy() { flag = false; }
+    std::atomic<bool>& flag;
+  } busy(stepping_);
+  const nb::gil_scoped_release release;
+  adamw.step(options);
+}
+
+std::optional<Report> Engine::report() {
+  auto report = optimizer().report();
+  if (report) report->timings.prepare += last_handover_seconds_;
+  return report;
+}
+
+int Engine::traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  if (!nb::inst_ready(self)) return 0;
+  for (const auto& param : nb::inst_ptr<Engine>(self)->params_) Py_VISIT(param.ptr());
+  return 0;
+}
+
+int Engine::clear(PyObject* self) {
+  if (!nb::inst_ready(self)) return 0;
+  // Releasing a parameter may run code that looks at this engine again.
+  const auto params = std::exchange(nb::inst_ptr<Engine>(self)->params_, {});
+  return 0;
+}
+
+}  // namespace halfstep::python

@@ -1,0 +1,90 @@
+// The C++ optimizer, fed from torch tensors. The loops over tensors are here for their speed.
+#pragma once
+
+#include <halfstep/adamw.h>
+
+#include <atomic>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "dlpack.h"
+
+namespace halfstep::python {
+
+/// A name, hyperparameters, and named parameters.
+using GroupSpec =
+    std::tuple<std::string, Hyperparameters, std::vector<std::pair<std::string, nb::object>>>;
+
+class Engine {
+ public:
+  Engine(const std::vector<GroupSpec>& groups, Options options);
+
+  /// Throws StepError while another thread is in a step.
+  AdamW& optimizer();
+
+  void regroup(const std::vector<GroupSpec>& groups,
+               const std::vector<std::optional<std::size_t>>& previous);
+  [[nodiscard]] const std::vector<nb::object>& params() const { return params_; }
+  [[nodiscard]] std::optional<std::size_t> index_of(nb::handle param) const;
+
+  /// Whether `entry`, a value of `optimizer.state`, still views this parameter's state.
+  bool owns(std::size_t index, nb::handle entry);
+  /// Whether an optimizer's `param_groups` and `state` are still what this engine steps.
+  bool matches(const nb::list& param_groups, const nb::dict& state);
+  nb::dict state(std::size_t index);
+
+  /// Points the optimizer at a weight. False if its dtype, shape or device has changed.
+  bool bind_weight(std::size_t index);
+  /// Does so for all parameters with a gradient, and returns them. Empty if one has changed.
+  std::optional<nb::list> bind();
+  /// Returns the parameters that got their state.
+  std::vector<std::size_t> prepare(const StepOptions& options);
+  void step(const StepOptions& options);
+  std::optional<Report> report();
+  /// Lines to log, and whether each is a warning. They wait here so that a log handler never
+  /// runs in the middle of a step.
+  std::vector<std::pair<bool, std::string>> take_log() {
+    if (stepping_) return {};
+    return std::exchange(log_, {});
+  }
+
+  // For Python's cycle collector: a parameter's hook may refer to the optimizer.
+  static int traverse(PyObject* self, visitproc visit, void* arg);
+  static int clear(PyObject* self);
+
+ private:
+  std::vector<Group> read_groups(const std::vector<GroupSpec>& specs);
+  void remember(const std::vector<GroupSpec>& specs);
+  bool views(PyObject* entry, const nb::object& key, const Tensor& tensor);
+
+  Options with_log(Options options);
+
+  std::vector<std::pair<bool, std::string>> log_;
+  TensorReader reader_;
+  AdamW optimizer_;
+  std::vector<nb::object> params_;
+  std::vector<std::size_t> group_sizes_;
+  std::unordered_map<PyObject*, std::size_t> indices_;
+  std::atomic<bool> stepping_ = false;
+  double handover_seconds_ = 0;
+  double last_handover_seconds_ = 0;
+
+  static nb::object intern(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
+  struct {
+    nb::object grad = intern("grad");
+    nb::object params = intern("params");
+    nb::object step = intern("step");
+    nb::object exp_avg = intern("exp_avg");
+    nb::object exp_avg_sq = intern("exp_avg_sq");
+    nb::object master = intern("master");
+    nb::object master_remainder = intern("master_remainder");
+  } keys_;
+  [[nodiscard]] const nb::object& master_key(const Tensor& master) const;
+  nb::object tensor_type_ = nb::module_::import_("torch").attr("Tensor");
+};
+
+}  // namespace halfstep::python

@@ -1,0 +1,148 @@
+// What Python sees of the engine. python/halfstep/_native.pyi gives the types.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+
+#include "bindings.h"
+#include "engine.h"
+
+namespace halfstep::python {
+namespace {
+
+using namespace nb::literals;
+using std::optional;
+using std::size_t;
+
+void construct(Engine* self, const std::vector<GroupSpec>& groups, optional<double> max_grad_norm,
+               double norm_type, bool clip_per_group, nb::handle loss_scale,
+               optional<std::int64_t> max_skipped_steps) {
+  Options options{.max_grad_norm = max_grad_norm,
+                  .norm_type = norm_type,
+                  .clip_per_group = clip_per_group,
+                  .max_skipped_steps = max_skipped_steps};
+  if (nb::isinstance<DynamicLossScale>(loss_scale)) {
+    options.loss_scale = nb::cast<std::shared_ptr<DynamicLossScale>>(loss_scale);
+  } else if (!loss_scale.is_none()) {
+    options.loss_scale = nb::cast<double>(loss_scale);
+  }
+  new (self) Engine(groups, std::move(options));
+}
+
+nb::dict as_dict(const Report& report) {
+  nb::dict dict;
+  dict["step"] = report.step;
+  dict["skipped"] = report.skipped;
+  dict["reason"] = report.skipped ? nb::object(nb::str("non_finite")) : nb::none();
+  dict["grad_norm"] = report.grad_norm;
+  dict["clip_coef"] = report.clip_coef;
+  dict["loss_scale"] = report.loss_scale;
+  dict["next_loss_scale"] = report.next_loss_scale;
+  nb::list groups;
+  for (const auto& g : report.groups)
+    groups.append(nb::make_tuple(g.name, g.grad_norm, g.clip_coef));
+  dict["groups"] = groups;
+  nb::list non_finite;
+  for (const auto& t : report.non_finite) {
+    non_finite.append(nb::make_tuple(t.name, t.rank, t.nans, t.infs, t.too_large));
+  }
+  dict["non_finite"] = non_finite;
+  nb::dict timings;
+  timings["prepare"] = report.timings.prepare;
+  timings["measure"] = report.timings.measure;
+  timings["combine"] = report.timings.combine;
+  timings["decide"] = report.timings.decide;
+  timings["update"] = report.timings.update;
+  dict["timings"] = timings;
+  return dict;
+}
+
+void bind_values(nb::module_& module) {
+  nb::class_<Hyperparameters>(module, "Hyperparameters")
+      .def("__init__", [](Hyperparameters* self, double lr, double beta1, double beta2, double eps,
+                          double weight_decay, bool maximize) {
+        validate(*new (self) Hyperparameters{lr, beta1, beta2, eps, weight_decay, maximize});
+      });
+
+  nb::class_<RunState>(module, "RunState")
+      .def(
+          "__init__",
+          [](RunState* self, std::int64_t steps, std::int64_t hopeless_skips,
+             const optional<DynamicLossScale>& scale, optional<double> pinned) {
+            const RunState state{steps, hopeless_skips, scale, pinned};
+            validate(state);
+            new (self) RunState(state);
+          },
+          "steps"_a, "hopeless_skips"_a, "loss_scale"_a.none(), "loss_scale_override"_a.none())
+      .def_ro("steps", &RunState::steps)
+      .def_ro("hopeless_skips", &RunState::hopeless_skips)
+      .def_ro("loss_scale", &RunState::loss_scale, nb::rv_policy::copy)
+      .def_ro("loss_scale_override", &RunState::loss_scale_override);
+
+  nb::class_<MemoryUse>(module, "MemoryUse")
+      .def_ro("masters", &MemoryUse::masters)
+      .def_ro("moments", &MemoryUse::moments)
+      .def_ro("buffers", &MemoryUse::buffers);
+}
+
+/// A method of the C++ optimizer as one of the engine.
+template <class Result, class... Args>
+auto forward(Result (AdamW::*method)(Args...)) {
+  return [method](Engine& engine, Args... args) { return (engine.optimizer().*method)(args...); };
+}
+
+}  // namespace
+
+void bind_engine(nb::module_& module) {
+  bind_values(module);
+  static const std::array<PyType_Slot, 3> kSlots{{
+      {Py_tp_traverse, reinterpret_cast<void*>(&Engine::traverse)},
+      {Py_tp_clear, reinterpret_cast<void*>(&Engine::clear)},
+      {0, nullptr},
+  }};
+  nb::class_<Engine>(module, "Engine", nb::type_slots(kSlots.data()))
+      .def("__init__", &construct, "groups"_a, "max_grad_norm"_a.none(), "norm_type"_a,
+           "clip_per_group"_a, "loss_scale"_a.none(), "max_skipped_steps"_a.none())
+      .def("regroup", &Engine::regroup)
+      .def("params", &Engine::params)
+      .def("name", [](Engine& self, size_t i) { return self.optimizer().parameter(i).name; })
+      .def("index_of", &Engine::index_of, "param"_a.none())
+      .def("owns", &Engine::owns, "index"_a, "entry"_a.none())
+      .def("matches", &Engine::matches)
+      .def("state", &Engine::state)
+      .def("make_state",
+           [](Engine& self, const std::vector<size_t>& which) {
+             self.optimizer().make_state(which);
+           })
+      .def("bind_weight", &Engine::bind_weight)
+      .def("bind", &Engine::bind)
+      .def("set_hyperparameters", forward(&AdamW::set_hyperparameters))
+      .def("prepare",
+           [](Engine& self, double multiplier, int threads) {
+             return self.prepare({multiplier, threads});
+           })
+      .def("step",
+           [](Engine& self, double multiplier, int threads) {
+             self.step({multiplier, threads});
+           })
+      .def("take_log", &Engine::take_log)
+      .def("report",
+           [](Engine& self) {
+             const auto report = self.report();
+             return report ? nb::object(as_dict(*report)) : nb::none();
+           })
+      .def("begin_backward", forward(&AdamW::begin_backward))
+      .def("loss_scale", forward(&AdamW::loss_scale))
+      .def("override_loss_scale", forward(&AdamW::override_loss_scale), "scale"_a.none())
+      .def("run_state", forward(&AdamW::run_state))
+      .def("set_run_state", forward(&AdamW::set_run_state))
+      .def("master", [](Engine& self, size_t i) { return to_torch(self.optimizer().master(i)); })
+      .def("refresh_masters", forward(&AdamW::refresh_masters))
+      .def("memory", [](Engine& self) { return self.optimizer().memory(); });
+}
+
+}  // namespace halfstep::python

@@ -1,0 +1,51 @@
+#include <halfstep/halfstep.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+
+namespace nb = nanobind;
+
+namespace {
+
+void raise_as(const char* name, const std::exception& error) {
+  const nb::object type = nb::module_::import_("halfstep.errors").attr(name);
+  PyErr_SetString(type.ptr(), error.what());
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const halfstep::ArgumentError& error) {
+    raise_as("ArgumentError", error);
+  } catch (const halfstep::StepError& error) {
+    raise_as("StepError", error);
+  } catch (const halfstep::NonFiniteError& error) {
+    raise_as("NonFiniteError", error);
+  } catch (const halfstep::Error& error) {
+    raise_as("Error", error);
+  }
+}
+
+nb::dict backends() {
+  const halfstep::Backends found = halfstep::backends();
+  nb::dict dict;
+  dict["cpu"] = found.cpu;
+  dict["cpu_available"] = found.cpu_available;
+  dict["cuda"] = found.cuda;
+  dict["mpi"] = found.mpi;
+  dict["nccl"] = found.nccl;
+  return dict;
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
+  // Optimizers that live until the interpreter exits are no leak.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate);
+  module.def("version", &halfstep::version);
+  module.def("backends", &backends);
+  halfstep::python::bind_loss_scale(module);
+  halfstep::python::bind_engine(module);
+}

@@ -1,0 +1,36 @@
+"""The mixed-precision optimizer step in two passes over memory."""
+
+from typing import Any
+
+# First, so that the extension finds PyTorch's OpenMP runtime loaded and shares its threads.
+import torch  # noqa: F401
+
+from halfstep import _native
+from halfstep.adamw import AdamW
+from halfstep.errors import ArgumentError, ArgumentTypeError, Error, NonFiniteError, StepError
+from halfstep.loss_scale import DynamicLossScale
+from halfstep.report import NonFinite, Report
+
+__version__ = _native.version()
+
+__all__ = [
+    "AdamW",
+    "ArgumentError",
+    "ArgumentTypeError",
+    "DynamicLossScale",
+    "Error",
+    "NonFinite",
+    "NonFiniteError",
+    "Report",
+    "StepError",
+    "backends",
+]
+
+
+def backends() -> dict[str, Any]:
+    """What this build can run here.
+
+    `cpu` is the instruction set in use and `cpu_available` lists those that the variable
+    HALFSTEP_ISA may name. `cuda`, `mpi` and `nccl` say whether each is built in.
+    """
+    return _native.backends()

@@ -1,0 +1,94 @@
+"""From modules, parameters and groups as users give them to torch's `param_groups`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from halfstep.errors import ArgumentError, ArgumentTypeError
+
+Group: TypeAlias = dict[str, Any]
+Models: TypeAlias = nn.Module | Iterable[nn.Module]
+Params: TypeAlias = Models | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
+
+
+def as_modules(model: Models | None) -> list[nn.Module]:
+    if model is None:
+        return []
+    modules = [model] if isinstance(model, nn.Module) else _as_list("model", model)
+    if not all(isinstance(module, nn.Module) for module in modules):
+        raise ArgumentTypeError("model must be a module or a list of modules.")
+    return modules
+
+
+def split(params: Params) -> tuple[list[Group], list[nn.Module]]:
+    """The groups in an optimizer's first argument, and the modules if it is made of them."""
+    items = [params] if isinstance(params, nn.Module) else _as_list("params", params)
+    modules = items if all(isinstance(item, nn.Module) for item in items) else []
+    if modules:
+        items = [param for module in modules for param in module.parameters()]
+    if not items:
+        raise ArgumentError("The optimizer got an empty parameter list.")
+    return (items if isinstance(items[0], dict) else [{"params": items}]), modules
+
+
+def complete(given: Group, defaults: Mapping[str, Any], others: Sequence[Group]) -> Group:
+    """A copy of `given` with its defaults, and each parameter once.
+
+    A parameter that one of `others` holds with equal settings stays there.
+    """
+    if not isinstance(given, dict):
+        raise ArgumentTypeError(f"A parameter group must be a dict, not {type(given).__name__}.")
+    if "params" not in given:
+        raise ArgumentError(f"A parameter group needs the key 'params'; it has {list(given)}.")
+    group = {"params": [], **defaults, **given}
+    items = given["params"]
+    items = [items] if isinstance(items, Tensor) else _as_list("params", items)
+    seen = {id(p) for other in others if _alike(other, group, defaults) for p in other["params"]}
+    params, names = [], []
+    for item in items:
+        name, param = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
+        if id(param) not in seen:
+            seen.add(id(param))
+            params.append(param)
+            names.append(name)
+    group["params"] = params
+    if any(name is not None for name in names):
+        if None in names:
+            raise ArgumentError("In one group, give either all parameters a name or none.")
+        group["param_names"] = names
+    return group
+
+
+def check(named: Iterable[tuple[str, Any]]) -> None:
+    """Refuses what is no leaf tensor, or is listed twice. C++ checks the tensors' contents."""
+    seen: dict[int, str] = {}
+    for name, param in named:
+        if not isinstance(param, Tensor):
+            raise ArgumentTypeError(
+                f"Only tensors can be optimized, but '{name}' is {torch.typename(param)}."
+            )
+        if not (param.is_leaf or param.retains_grad):
+            raise ArgumentError(f"Parameter '{name}' is not a leaf tensor, so gets no gradient.")
+        if id(param) in seen:
+            raise ArgumentError(
+                f"Parameter '{seen[id(param)]}' appears in more than one parameter group, or "
+                "twice in one. List it once."
+            )
+        seen[id(param)] = name
+
+
+def _alike(a: Group, b: Group, keys: Iterable[str]) -> bool:
+    return all(a[key] is b[key] or repr(a[key]) == repr(b[key]) for key in keys)
+
+
+def _as_list(what: str, items: Any) -> list[Any]:
+    if isinstance(items, set | frozenset):
+        raise ArgumentTypeError(f"{what} must be in an ordered collection, not a set. Use a list.")
+    if isinstance(items, Tensor | str | Mapping) or not isinstance(items, Iterable):
+        raise ArgumentTypeError(
+            f"{what} must be a module, or an iterable of modules, tensors or dicts, "
+            f"not {torch.typename(items)}."
+        )
+    return list(items)

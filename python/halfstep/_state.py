@@ -1,0 +1,113 @@
+"""Moves state between torch's dicts and the engine's memory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep import _native
+from halfstep._groups import Group
+from halfstep._values import check_version, fields, integer, number, optional
+from halfstep.errors import ArgumentError
+from halfstep.loss_scale import load_scale, save_scale
+
+FORMAT_VERSION = 1
+# torch.distributed.checkpoint keeps extra keys only in the groups, so the first holds this one.
+RUN_KEY = "halfstep"
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_MASTERS = {"master": torch.float32, "master_remainder": torch.int16}
+
+
+def save_run(run: _native.RunState) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "steps": run.steps,
+        "hopeless_skips": run.hopeless_skips,
+        "loss_scale": None if run.loss_scale is None else save_scale(run.loss_scale),
+        "loss_scale_override": run.loss_scale_override,
+    }
+
+
+def load_run(saved: Any) -> _native.RunState:
+    what = "The optimizer's saved state"
+    check_version(what, saved, FORMAT_VERSION)
+    steps, skips, scale, pinned = fields(
+        what, saved, "steps", "hopeless_skips", "loss_scale", "loss_scale_override"
+    )
+    return _native.RunState(
+        integer("steps", steps),
+        integer("hopeless_skips", skips),
+        None if scale is None else load_scale(scale),
+        optional(number, "loss_scale_override", pinned),
+    )
+
+
+def export_entry(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """The same tensors, but the step count as torch keeps it: a float on the host."""
+    step = int(entry["step"])
+    dtype = torch.float32 if step <= 2**24 else torch.float64
+    return {**entry, "step": torch.tensor(step, dtype=dtype, device="cpu")}
+
+
+def check_entry(name: str, param: Tensor, entry: Any) -> None:
+    """Refuses state that `fill_entry` could not copy, or that is not this parameter's."""
+    what = f"The state of '{name}'"
+    step, *_ = fields(what, entry, "step", *_MOMENTS)
+    if integer(f"The step count of '{name}'", step) < 0:
+        raise ArgumentError(f"{what} has a negative step count, {step}.")
+    for key in (*_MOMENTS, *(key for key in _MASTERS if key in entry)):
+        value = entry[key]
+        if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_meta:
+            raise ArgumentError(f"{what} needs a dense tensor with values as '{key}'.")
+        if value.shape != param.shape:
+            raise ArgumentError(
+                f"{what} has '{key}' of shape {list(value.shape)}, but the parameter's is "
+                f"{list(param.shape)}."
+            )
+        if key in _MOMENTS and not value.is_floating_point():
+            raise ArgumentError(f"{what} has '{key}' of {value.dtype}, not of a floating type.")
+
+
+@torch.no_grad()
+def fill_entry(live: dict[str, Tensor], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Copies checked state into the engine's zeroed tensors. Keys of the user's own are kept."""
+    live["step"].fill_(integer("step", saved["step"]))
+    for key in _MOMENTS:
+        live[key].copy_(saved[key])
+    for key, dtype in _MASTERS.items():
+        if key not in live:
+            continue
+        # One that torch's own loader has cast is no master any more. The weight stands in.
+        if key in saved and saved[key].dtype == dtype:
+            live[key].copy_(saved[key])
+        else:
+            live[key].zero_()
+    return {key: value for key, value in saved.items() if key not in _MASTERS} | live
+
+
+def match_saved(
+    groups: list[Group], saved_groups: Any, saved_state: Any
+) -> dict[Tensor, dict[str, Any]]:
+    """Each parameter's entry in a state dict, which knows them by position."""
+    if not isinstance(saved_groups, list | tuple) or not isinstance(saved_state, Mapping):
+        raise ArgumentError("A state dict needs a list of 'param_groups' and a dict of 'state'.")
+    if len(saved_groups) != len(groups):
+        raise ArgumentError(
+            "The state dict has a different number of parameter groups: "
+            f"{len(saved_groups)}, and the optimizer has {len(groups)}."
+        )
+    state = {}
+    for index, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
+        (listed,) = fields(f"Saved parameter group {index}", saved, "params")
+        keys = list(dict.fromkeys(listed))  # torch keeps a parameter that was listed twice.
+        if len(keys) != len(group["params"]):
+            raise ArgumentError(
+                f"Parameter group {index} has {len(keys)} parameters in the state dict, which "
+                f"doesn't match the size of the optimizer's group, {len(group['params'])}."
+            )
+        for key, param in zip(keys, group["params"], strict=True):
+            if key in saved_state:
+                state[param] = saved_state[key]
+    return state

@@ -1,0 +1,59 @@
+"""Turns users' values into plain numbers, or says which one is of the wrong type.
+
+Ranges are checked in C++.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+
+from halfstep.errors import ArgumentError, ArgumentTypeError
+
+T = TypeVar("T")
+
+
+def number(name: str, value: Any) -> float:
+    if type(value) is float:
+        return value
+    if isinstance(value, torch.Tensor):
+        if value.numel() != 1:
+            raise ArgumentError(f"A tensor {name} must have 1 element, not {value.numel()}.")
+        value = value.detach()
+    if not isinstance(value, str | bytes | bool):
+        try:
+            return float(value)
+        except OverflowError:
+            raise ArgumentError(f"{name} is too large for a float.") from None
+        except (TypeError, ValueError):
+            pass
+    raise ArgumentTypeError(f"{name} must be a number, not {value!r}.")
+
+
+def integer(name: str, value: Any) -> int:
+    real = number(name, value)
+    if not (real.is_integer() and abs(real) < 2**62):
+        raise ArgumentError(f"{name} must be a whole number under 2^62, not {value!r}.")
+    return value if type(value) is int else int(real)
+
+
+def optional(convert: Callable[[str, Any], T], name: str, value: Any) -> T | None:
+    return None if value is None else convert(name, value)
+
+
+def fields(what: str, saved: Any, *keys: str) -> list[Any]:
+    """The values of `keys` in a saved dict that must have them all."""
+    if not isinstance(saved, Mapping):
+        raise ArgumentError(f"{what} must be a dict, not {type(saved).__name__}.")
+    if missing := [key for key in keys if key not in saved]:
+        raise ArgumentError(f"{what} lacks {', '.join(map(repr, missing))}.")
+    return [saved[key] for key in keys]
+
+
+def check_version(what: str, saved: Any, newest: int) -> None:
+    (version,) = fields(what, saved, "format_version")
+    if not 1 <= integer("format_version", version) <= newest:
+        raise ArgumentError(
+            f"{what} has format_version {version}, and this halfstep reads 1 up to {newest}. "
+            "A newer one needs a newer halfstep."
+        )

@@ -1,0 +1,21 @@
+"""halfstep's errors. Each is also the built-in that torch would raise."""
+
+
+class Error(Exception):
+    """The base of all of halfstep's errors."""
+
+
+class ArgumentError(Error, ValueError):
+    """A bad setting, parameter or saved state. Nothing has changed."""
+
+
+class ArgumentTypeError(Error, TypeError):
+    """An argument of the wrong type. Nothing has changed."""
+
+
+class StepError(Error, RuntimeError):
+    """A step that cannot be taken correctly. No weight, moment or step count has changed."""
+
+
+class NonFiniteError(Error, RuntimeError):
+    """Gradients stay non-finite and a lower loss scale cannot help. The step was skipped."""

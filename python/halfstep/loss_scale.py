@@ -1,0 +1,106 @@
+"""The dynamic loss scale."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from halfstep import _native
+from halfstep._values import check_version, fields, integer, number, optional
+
+_FORMAT_VERSION = 1
+_SETTINGS = (
+    "policy",
+    "init_scale",
+    "growth_factor",
+    "backoff_factor",
+    "growth_interval",
+    "hysteresis",
+    "consecutive_hysteresis",
+    "min_scale",
+    "max_scale",
+    "raise_error_at_min_scale",
+)
+
+
+class DynamicLossScale:
+    """A loss scale that is cut on overflow and grows after a run of clean steps.
+
+    `policy` is "torch", "deepspeed_fp16", "deepspeed", "megatron" or "internlm", and the scale
+    follows that peer's bit for bit. A setting left at None takes the peer's default.
+
+    Use it alone, or give it to an optimizer as `loss_scale`. The optimizer then updates it.
+    """
+
+    def __init__(
+        self,
+        policy: str = "torch",
+        *,
+        init_scale: float | None = None,
+        growth_factor: float | None = None,
+        backoff_factor: float | None = None,
+        growth_interval: int | None = None,
+        hysteresis: int | None = None,
+        consecutive_hysteresis: bool = False,
+        min_scale: float | None = None,
+        max_scale: float | None = None,
+        raise_error_at_min_scale: bool | None = None,
+    ) -> None:
+        self._native = _native.DynamicLossScale(
+            str(policy),
+            optional(number, "init_scale", init_scale),
+            optional(number, "growth_factor", growth_factor),
+            optional(number, "backoff_factor", backoff_factor),
+            optional(integer, "growth_interval", growth_interval),
+            optional(integer, "hysteresis", hysteresis),
+            bool(consecutive_hysteresis),
+            optional(number, "min_scale", min_scale),
+            optional(number, "max_scale", max_scale),
+            None if raise_error_at_min_scale is None else bool(raise_error_at_min_scale),
+        )
+
+    @property
+    def scale(self) -> float:
+        return self._native.scale
+
+    @property
+    def inv_scale(self) -> float:
+        return self._native.inv_scale
+
+    @property
+    def policy(self) -> str:
+        return str(self._native.as_dict()["policy"])
+
+    def update(self, overflow: bool) -> None:
+        """Call once a step. Raises NonFiniteError where the policy gives up at its floor."""
+        self._native.update(bool(overflow))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The settings, the scale and its counters, as plain values."""
+        return save_scale(self._native)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._native.load(load_scale(state_dict))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.state_dict()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._native = load_scale(state)
+
+    def __repr__(self) -> str:
+        return f"DynamicLossScale(policy={self.policy!r}, scale={self.scale})"
+
+
+def save_scale(scale: _native.DynamicLossScale) -> dict[str, Any]:
+    return {"format_version": _FORMAT_VERSION, **scale.as_dict()}
+
+
+def load_scale(saved: Mapping[str, Any]) -> _native.DynamicLossScale:
+    what = "The saved loss scale"
+    check_version(what, saved, _FORMAT_VERSION)
+    settings = dict(zip(_SETTINGS, fields(what, saved, *_SETTINGS), strict=True))
+    scale, clean_steps, left = fields(what, saved, "scale", "clean_steps", "hysteresis_left")
+    return DynamicLossScale(**settings)._native.with_state(
+        number("scale", scale),
+        integer("clean_steps", clean_steps),
+        integer("hysteresis_left", left),
+    )
