@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+
+import halfstep
 from helpers import (
     DTYPES,
     FP32,
@@ -23,8 +25,6 @@ from helpers import (
     train,
     with_reference,
 )
-
-import halfstep
 
 SMALL = ((3,), (19, 27))
 

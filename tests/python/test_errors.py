@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+
+import halfstep
 from helpers import (
     BF16,
     FP32,
@@ -17,8 +19,6 @@ from helpers import (
     train,
     with_reference,
 )
-
-import halfstep
 
 BAD_GROUP_SETTINGS = [
     ("lr", -1e-3),

@@ -7,10 +7,10 @@ import pickle
 
 import pytest
 import torch
-from helpers import INF, NAN, TRACES, close_to, every_trace
 
 import halfstep
 from halfstep import DynamicLossScale
+from helpers import INF, NAN, TRACES, close_to, every_trace
 
 POLICIES = ["torch", "deepspeed_fp16", "deepspeed", "megatron", "internlm"]
 every_policy = pytest.mark.parametrize("policy", POLICIES)

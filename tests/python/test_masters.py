@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+
+import halfstep
 from helpers import (
     BF16,
     FP16,
@@ -23,8 +25,6 @@ from helpers import (
     wide,
     with_reference,
 )
-
-import halfstep
 
 
 def filled(values, dtype, device):

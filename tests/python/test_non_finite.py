@@ -5,6 +5,8 @@ import warnings
 
 import pytest
 import torch
+
+import halfstep
 from helpers import (
     BF16,
     FP16,
@@ -27,8 +29,6 @@ from helpers import (
     train,
     with_reference,
 )
-
-import halfstep
 
 
 def culprits(report):

@@ -5,6 +5,8 @@ import weakref
 
 import pytest
 import torch
+
+import halfstep
 from helpers import (
     BF16,
     FP16,
@@ -29,8 +31,6 @@ from helpers import (
     wide,
     with_reference,
 )
-
-import halfstep
 
 
 def test_a_parameter_without_a_gradient_is_left_alone(device, dtype):

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 import torch
+
+import halfstep
 from helpers import (
     BF16,
     adamw,
@@ -28,8 +30,6 @@ from helpers import (
     step,
     train,
 )
-
-import halfstep
 
 LARGE = [(300_001,), (77,)]  # Enough work to be shared among threads.
 

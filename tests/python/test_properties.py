@@ -4,6 +4,10 @@ import copy
 import math
 
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import halfstep
 from helpers import (
     DTYPES,
     HAS_GRAD_DTYPE,
@@ -23,10 +27,6 @@ from helpers import (
     train,
     with_reference,
 )
-from hypothesis import given
-from hypothesis import strategies as st
-
-import halfstep
 
 dtypes = st.sampled_from(DTYPES)
 norm_types = st.sampled_from([1.0, 2.0, INF]) | st.floats(1.0, 8.0)

@@ -4,6 +4,8 @@ import logging
 
 import pytest
 import torch
+
+import halfstep
 from helpers import (
     BF16,
     FP16,
@@ -20,8 +22,6 @@ from helpers import (
     step,
     train,
 )
-
-import halfstep
 
 
 @pytest.fixture

@@ -5,6 +5,8 @@ import platform
 
 import pytest
 import torch
+
+import halfstep
 from helpers import (
     BF16,
     DTYPES,
@@ -20,8 +22,6 @@ from helpers import (
     snapshot,
     step,
 )
-
-import halfstep
 
 NORM_TYPES = [1.0, 2.0, INF]
 AVAILABLE = halfstep.backends()["cpu_available"]

@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+
+import halfstep
+from halfstep import DynamicLossScale
 from helpers import (
     BF16,
     FP16,
@@ -25,9 +28,6 @@ from helpers import (
     train,
     with_reference,
 )
-
-import halfstep
-from halfstep import DynamicLossScale
 
 
 @every_trace
@@ -86,6 +86,19 @@ def test_the_automatic_scale_is_dynamic_only_with_an_fp16_parameter(device, dtyp
     assert opt.loss_scale == (65536.0 if dtype == FP16 else 1.0)
     train(opt, [0], overflow_at={0})
     assert opt.loss_scale == (32768.0 if dtype == FP16 else 1.0)
+
+
+def test_the_automatic_scale_notices_a_model_cast_to_fp16_before_the_first_backward(device):
+    model = make_model(FP32, device)
+    opt = halfstep.AdamW(model)
+    model.half()
+    assert opt.scale_loss(torch.ones((), device=device)).item() == 65536.0
+
+
+def test_the_automatic_scale_notices_an_fp16_group_added_later(device):
+    opt = halfstep.AdamW(make_params(FP32, device))
+    opt.add_param_group({"params": make_params(FP16, device)})
+    assert opt.scale_loss(torch.ones((), device=device)).item() == 65536.0
 
 
 @pytest.mark.parametrize(
@@ -268,10 +281,10 @@ def scaler_run(opt, model, scaler, unscale_first):
         scaler.update()
 
 
-@pytest.mark.parametrize(("dtype", "unscale_first"), [(FP32, False), (FP32, True), (FP16, False)])
-def test_torchs_grad_scaler_can_be_in_charge(device, dtype, unscale_first):
+@pytest.mark.parametrize("unscale_first", [False, True])
+def test_torchs_grad_scaler_on_fp32_weights_gives_the_same_bits(device, unscale_first):
     settings = {"init_scale": 256.0, "growth_interval": 2}
-    model, twin = make_model(dtype, device), make_model(dtype, device)
+    model, twin = make_model(FP32, device), make_model(FP32, device)
     outside = adamw(model, max_grad_norm=0.5, loss_scale="auto")
     scaler = torch.amp.GradScaler(device.type, **settings)
     scaler_run(outside, model, scaler, unscale_first)

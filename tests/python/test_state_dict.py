@@ -5,6 +5,8 @@ import io
 
 import pytest
 import torch
+
+import halfstep
 from helpers import (
     BF16,
     FP16,
@@ -27,9 +29,9 @@ from helpers import (
     with_reference,
 )
 
-import halfstep
-
 OVERFLOWS = {1, 5, 6, 10}
+
+torch_may_cast = pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")
 
 
 def through_a_file(value, map_location=None):
@@ -148,7 +150,8 @@ def test_state_dict_holds_views_not_copies(device, half):
     opt = adamw(params)
     train(opt, [0])
     for (i, key), tensor in state_tensors(opt.state_dict()).items():
-        assert tensor.data_ptr() == opt.state[params[i]][key].data_ptr()
+        if key != "step":  # Which is saved as torch keeps it, a float on the host.
+            assert tensor.data_ptr() == opt.state[params[i]][key].data_ptr()
 
 
 def test_a_loaded_dict_is_neither_changed_nor_shared(device):
@@ -209,9 +212,10 @@ DAMAGE = {
     "transposed_moment": lambda s: s["state"][11].update(exp_avg=torch.zeros(27, 5)),
     "moment_not_a_tensor": lambda s: s["state"][11].update(exp_avg=None),
     "short_master": lambda s: s["state"][2].update(master=torch.zeros(4)),
-    "remainder_cast_to_bf16": lambda s: s["state"][5].update(
-        master_remainder=s["state"][5]["master_remainder"].to(BF16)
-    ),
+    "negative_run_steps": lambda s: s["param_groups"][0]["halfstep"].update(steps=-1),
+    "negative_skips": lambda s: s["param_groups"][0]["halfstep"].update(hopeless_skips=-1),
+    "zero_override": lambda s: s["param_groups"][0]["halfstep"].update(loss_scale_override=0.0),
+    "zero_scale": lambda s: s["param_groups"][0]["halfstep"]["loss_scale"].update(scale=0.0),
 }
 
 
@@ -229,6 +233,27 @@ def test_a_bad_state_dict_is_refused_and_changes_nothing(device, damage):
     train(untouched, range(7), OVERFLOWS)
     assert (target.loss_scale, target.report.step) == (untouched.loss_scale, 7)
     assert not differences(snapshot(target), snapshot(untouched))
+
+
+def test_a_master_that_was_cast_on_the_way_gives_way_to_the_weight(device, half):
+    params = make_params(half, device)
+    opt = adamw(params)
+    train(opt, range(3))
+    saved = through_a_file(opt.state_dict())
+    key = "master" if half == FP16 else "master_remainder"
+    for state in saved["state"].values():
+        state[key] = state[key].to(half)
+    opt.load_state_dict(saved)
+    assert all(same_bits(opt.master(p), p.float()) for p in params)
+
+
+def test_an_override_of_the_scale_is_saved(device):
+    source, target = build(device), build(device)
+    source.override_loss_scale(4.0)
+    target.load_state_dict(through_a_file(source.state_dict()))
+    assert target.loss_scale == 4.0
+    target.override_loss_scale(None)
+    assert target.loss_scale == 64.0
 
 
 def test_a_reshaped_parameter_is_named_on_load(device):
@@ -272,6 +297,7 @@ def test_a_step_count_saved_as_a_plain_number_loads(device):
     assert [state["step"].item() for state in opt.state.values()] == [42] * 3
 
 
+@torch_may_cast
 def test_a_run_of_halfstep_continues_in_torch_adamw_on_the_masters(device, dtype):
     params = make_params(dtype, device)
     opt, reference = with_reference(params, lr=0.02, betas=(0.8, 0.9), weight_decay=0.2)
@@ -291,6 +317,7 @@ def test_a_run_of_halfstep_continues_in_torch_adamw_on_the_masters(device, dtype
         assert_within(theirs.state[master]["exp_avg"], slot.exp_avg, slot.exp_avg_error)
 
 
+@torch_may_cast
 def test_torch_adamw_on_the_16_bit_weights_loads_the_state_and_steps(device, half):
     params = make_params(half, device)
     opt = adamw(params, eps=1e-3)
@@ -298,7 +325,7 @@ def test_torch_adamw_on_the_16_bit_weights_loads_the_state_and_steps(device, hal
     theirs = torch.optim.AdamW(params)
     theirs.load_state_dict(through_a_file(opt.state_dict()))
     for p in params:
-        assert same_bits(theirs.state[p]["exp_avg"], opt.state[p]["exp_avg"].to(half))
+        assert same_bits(theirs.state[p]["exp_avg"].to(half), opt.state[p]["exp_avg"].to(half))
     theirs.step()
     assert all(theirs.state[p]["step"].item() == 4 and p.isfinite().all() for p in params)
 

@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+from torch.optim import lr_scheduler
+
+import halfstep
 from helpers import (
     BF16,
     FP16,
@@ -21,9 +24,6 @@ from helpers import (
     wide,
     with_reference,
 )
-from torch.optim import lr_scheduler
-
-import halfstep
 
 
 def test_it_is_a_torch_optimizer_with_torchs_defaults(device):
