@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(halfstep VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "The mixed-precision optimizer step in two passes over memory")
 
-option(HALFSTEP_PYTHON "Build the Python extension" ${SKBUILD})
+option(HALFSTEP_PYTHON "Build the Python extension" OFF)
 option(HALFSTEP_TESTS "Build the C++ tests and examples" OFF)
 set(HALFSTEP_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 

@@ -24,7 +24,7 @@ def as_modules(model: Models | None) -> list[nn.Module]:
 
 def split(params: Params) -> tuple[list[Group], list[nn.Module]]:
     """The groups in an optimizer's first argument, and the modules if it is made of them."""
-    items = [params] if isinstance(params, nn.Module) else _as_list("params", params)
+    items: list[Any] = [params] if isinstance(params, nn.Module) else _as_list("params", params)
     modules = items if all(isinstance(item, nn.Module) for item in items) else []
     if modules:
         items = [param for module in modules for param in module.parameters()]

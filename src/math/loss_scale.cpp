@@ -83,7 +83,7 @@ math::ScaleRule math::rule_of(const LossScaleSettings& s) {
   const bool deepspeed = is_deepspeed(s.policy);
   const double growth = s.growth_factor.value();
   const double backoff = s.backoff_factor.value();
-  const auto single = [](bool wanted, double x) { return wanted ? static_cast<float>(x) : x; };
+  const auto single = [](bool wanted, double x) { return wanted ? through_float(x) : x; };
   const bool single_factors = !deepspeed && s.policy != ScalePolicy::torch;
   return {.growth = single(single_factors, growth),
           .backoff = single(single_factors, backoff),

@@ -34,8 +34,14 @@ struct ScaleRule {
 /// The rule for settings that a DynamicLossScale has checked and completed.
 ScaleRule rule_of(const LossScaleSettings& settings);
 
+HALFSTEP_INLINE double through_float(double x) {
+  // Without volatile, GCC 12's vectoriser drops such a pair of conversions.
+  const volatile auto narrow = static_cast<float>(x);
+  return narrow;
+}
+
 HALFSTEP_INLINE double rounded_scale(const ScaleRule& rule, double scale) {
-  return rule.single_precision ? static_cast<float>(scale) : scale;
+  return rule.single_precision ? through_float(scale) : scale;
 }
 
 /// Returns false, and leaves `state` alone, where the rule raises an error.
