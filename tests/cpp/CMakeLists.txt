@@ -1,0 +1,65 @@
+# One program. api/ runs through the public API on every Target, kernels/ on every CPU kernel
+# table, and math/ on the formulas alone.
+
+if(NOT CMAKE_CROSSCOMPILING)
+  find_package(GTest QUIET)
+endif()
+if(NOT TARGET GTest::gtest)
+  set(HALFSTEP_GTEST_SOURCE /usr/src/googletest CACHE PATH "GoogleTest's sources")
+  set(gtest ${HALFSTEP_GTEST_SOURCE}/googletest)
+  if(NOT EXISTS ${gtest}/src/gtest-all.cc)
+    message(FATAL_ERROR "The tests need GoogleTest. Install it (on Debian, libgtest-dev), "
+                        "or set HALFSTEP_GTEST_SOURCE to its sources.")
+  endif()
+  find_package(Threads REQUIRED)
+  add_library(halfstep_gtest STATIC ${gtest}/src/gtest-all.cc)
+  target_include_directories(halfstep_gtest SYSTEM PUBLIC ${gtest}/include PRIVATE ${gtest})
+  target_compile_options(halfstep_gtest PRIVATE -O0)
+  target_link_libraries(halfstep_gtest PUBLIC Threads::Threads)
+  add_library(GTest::gtest ALIAS halfstep_gtest)
+endif()
+
+halfstep_kernels(wide vector_portable.h 16)
+
+set(tests
+  api/accuracy_test.cpp
+  api/errors_test.cpp
+  api/non_finite_test.cpp
+  api/parameters_test.cpp
+  api/run_test.cpp
+  kernels/conversions_test.cpp
+  kernels/same_bits_test.cpp
+  kernels/segments_test.cpp
+  math/loss_scale_test.cpp
+  math/sums_test.cpp)
+set(support
+  support/allocations.cpp
+  support/float_modes.cpp
+  support/rig.cpp
+  support/target.cpp
+  support/values.cpp)
+# Optimising GoogleTest's macros takes far longer than running them.
+set_source_files_properties(main.cpp ${tests} PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(${support} PROPERTIES COMPILE_OPTIONS -O1)
+
+add_executable(halfstep_tests main.cpp ${tests} ${support})
+halfstep_internal(halfstep_tests)
+target_include_directories(halfstep_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(halfstep_tests PRIVATE
+  halfstep halfstep_kernels_wide GTest::gtest OpenMP::OpenMP_CXX)
+if(HALFSTEP_SANITIZE MATCHES "address|thread")
+  target_compile_definitions(halfstep_tests PRIVATE HALFSTEP_SANITIZER_OWNS_HEAP)
+endif()
+
+set(arguments --gtest_brief=1)
+if(CMAKE_CROSSCOMPILING_EMULATOR)
+  list(APPEND arguments --gtest_filter=-*Large*)
+endif()
+add_test(NAME halfstep_tests COMMAND halfstep_tests ${arguments})
+
+foreach(name IN LISTS HALFSTEP_CPU_TARGETS)
+  add_test(NAME ${name}_kernels_export_only_their_table
+    COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DTABLE=kernels_${name}
+            -DOBJECT=$<TARGET_OBJECTS:halfstep_kernels_${name}>
+            -P ${CMAKE_CURRENT_SOURCE_DIR}/check_exports.cmake)
+endforeach()
