@@ -38,7 +38,7 @@ class Halfstep:
             self.optimizer.scale_loss(self.loss)
         self.optimizer.step()
         report = self.optimizer.report
-        if report.skipped:
+        if report is None or report.skipped:
             raise RuntimeError(f"a skipped step cannot be timed: {report}")
         for phase, seconds in report.timings.items():
             self.phase_seconds[phase].append(seconds)
@@ -96,7 +96,7 @@ class TorchWithMasters:
 
     def _norm_by_foreach(self) -> Tensor:
         torch._foreach_copy_(self.master_gradients, self.gradients)
-        return torch.stack(torch._foreach_norm(self.master_gradients)).norm()
+        return torch.stack(torch._foreach_norm(self.master_gradients)).square().sum().sqrt()
 
     def _norm_by_dot(self) -> Tensor:
         # On a CPU, dot uses every thread and finds the fresh copy in the cache.

@@ -39,7 +39,8 @@ class Attention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).float().unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        return self.out(mixed.transpose(1, 2).flatten(2).to(x.dtype))
+        x = self.out(mixed.transpose(1, 2).flatten(2).to(x.dtype))
+        return x
 
 
 class Block(nn.Module):
@@ -56,7 +57,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.attention_norm(x))
-        return x + self.mlp(self.mlp_norm(x))
+        x = x + self.mlp(self.mlp_norm(x))
+        return x
 
 
 class GPT(nn.Module):
@@ -76,7 +78,8 @@ class GPT(nn.Module):
         """Map (batch, time) tokens to the fp32 logits of each next token."""
         positions = torch.arange(tokens.size(1), device=tokens.device)
         x = self.blocks(self.tokens(tokens) + self.positions(positions))
-        return self.head(self.norm(x)).float()
+        logits: Tensor = self.head(self.norm(x))
+        return logits.float()
 
     def loss(self, tokens: Tensor) -> Tensor:
         """The mean cross-entropy of each token given those before it."""

@@ -56,6 +56,7 @@ def train(model: GPT, optimizer: halfstep.AdamW, tokens: Tensor, steps: int) -> 
         schedule.step()
 
         report = optimizer.report
+        assert report is not None  # It is None only before the first step.
         losses.append(loss.item())
         scales.append(report.loss_scale)
         skipped += report.skipped
