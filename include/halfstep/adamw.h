@@ -18,7 +18,7 @@ namespace halfstep {
 /// One parameter's state, live: what is written here, the next step reads. The tensors have the
 /// weight's shape, and the order in memory that it had when they were made.
 struct ParameterState {
-  Tensor step;        ///< An int64 scalar: the updates taken.
+  Tensor step;        ///< The updates taken. A float32 scalar, as in torch: it stops at 2^24.
   Tensor exp_avg;     ///< float32, or float64 for a float64 weight.
   Tensor exp_avg_sq;  ///< Likewise.
   /// For float16 the float32 master, for bfloat16 the int16 that the weight lacks, else absent.

@@ -1,5 +1,6 @@
 """Moves state between torch's dicts and the engine's memory."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,13 +45,6 @@ def load_run(saved: Any) -> _native.RunState:
     )
 
 
-def export_entry(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """The same tensors, but the step count as torch keeps it: a float on the host."""
-    step = int(entry["step"])
-    dtype = torch.float32 if step <= 2**24 else torch.float64
-    return {**entry, "step": torch.tensor(step, dtype=dtype, device="cpu")}
-
-
 def check_entry(name: str, param: Tensor, entry: Any) -> None:
     """Refuses state that `fill_entry` could not copy, or that is not this parameter's."""
     what = f"The state of '{name}'"
@@ -79,11 +73,16 @@ def fill_entry(live: dict[str, Tensor], saved: Mapping[str, Any]) -> dict[str, A
     for key, dtype in _MASTERS.items():
         if key not in live:
             continue
-        # One that torch's own loader has cast is no master any more. The weight stands in.
         if key in saved and saved[key].dtype == dtype:
             live[key].copy_(saved[key])
-        else:
-            live[key].zero_()
+            continue
+        live[key].zero_()  # The weight stands in for the master.
+        if key in saved:
+            logging.getLogger("halfstep").warning(
+                "A loaded '%s' was cast to %s on its way, so the weight stands in for it.",
+                key,
+                saved[key].dtype,
+            )
     return {key: value for key, value in saved.items() if key not in _MASTERS} | live
 
 

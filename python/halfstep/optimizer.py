@@ -66,6 +66,9 @@ class Optimizer(torch.optim.Optimizer):
         """`loss` times the loss scale, in float32 or wider."""
         if not isinstance(loss, Tensor):
             raise ArgumentTypeError(f"The loss must be a tensor, not {type(loss).__name__}.")
+        if self._scale is None and not self.state:
+            # "auto" must see a model.half() that came after the constructor.
+            self._rebuild(self.param_groups, self.state)
         scale = self._engine.begin_backward()
         wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
         return wide if scale == 1 else wide * scale
@@ -191,7 +194,7 @@ class Optimizer(torch.optim.Optimizer):
         ]
         groups[0][_state.RUN_KEY] = _state.save_run(engine.run_state())
         entries = enumerate(map(self.state.get, engine.params()))
-        state = {index: _state.export_entry(entry) for index, entry in entries if entry}
+        state = {index: dict(entry) for index, entry in entries if entry}
         saved = {"state": state, "param_groups": groups}
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             saved = post_hook(self, saved) or saved

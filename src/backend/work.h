@@ -34,7 +34,7 @@ struct Segment {
   void* extra = nullptr;  ///< See math/master.h.
   void* exp_avg = nullptr;
   void* exp_avg_sq = nullptr;
-  i64* step = nullptr;
+  float* step = nullptr;
   i32 group = 0;
   bool counted = true;  ///< Whether this rank counts it in the norm.
 

@@ -14,6 +14,11 @@ namespace halfstep::math {
 template <class Real>
 inline constexpr Real kSmallestMoment = sizeof(Real) == 4 ? Real(0x1P-125) : Real(0x1P-1021);
 
+/// The count is a float32, as in torch, and may have been edited to anything.
+HALFSTEP_INLINE void count_step(float& step) {
+  step = smaller(larger(step, 0.0F) + 1, 0x1P24F);
+}
+
 /// The same for all elements of one parameter in one step.
 template <class Real>
 struct Coefficients {

@@ -33,7 +33,7 @@ Segment segment_of(const Entry& entry, std::vector<Walk>& walks) {
     segment.extra = state->master ? state->master->data : nullptr;
     segment.exp_avg = state->exp_avg.data;
     segment.exp_avg_sq = state->exp_avg_sq.data;
-    segment.step = static_cast<i64*>(state->step.data);
+    segment.step = static_cast<float*>(state->step.data);
   }
   return segment;
 }

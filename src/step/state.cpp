@@ -39,7 +39,7 @@ void allocate_state(Parameters& parameters, std::span<const std::size_t> indices
   // Each kind of state lies in one run, so that a step streams through many small tensors as
   // through one large one.
   Cursor cursor;
-  cursor.take(indices.size() * sizeof(i64));
+  cursor.take(indices.size() * sizeof(float));
   std::vector<Offsets> offsets(indices.size());
   for (const auto kind : {&Offsets::exp_avg, &Offsets::exp_avg_sq, &Offsets::extra}) {
     for (std::size_t i = 0; i < indices.size(); ++i) {
@@ -55,8 +55,7 @@ void allocate_state(Parameters& parameters, std::span<const std::size_t> indices
     const Entry& entry = parameters.at(indices[i]);
     const DType real = real_dtype(entry.weight.dtype);
     ParameterState state;
-    state.step.data = static_cast<i64*>(memory.get()) + i;
-    state.step.dtype = DType::int64;
+    state.step.data = static_cast<float*>(memory.get()) + i;
     state.step.device = entry.weight.device;
     state.step.owner = memory;
     state.exp_avg = tensor_like(entry, real, memory, offsets[i].exp_avg);

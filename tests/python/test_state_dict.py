@@ -150,8 +150,7 @@ def test_state_dict_holds_views_not_copies(device, half):
     opt = adamw(params)
     train(opt, [0])
     for (i, key), tensor in state_tensors(opt.state_dict()).items():
-        if key != "step":  # Which is saved as torch keeps it, a float on the host.
-            assert tensor.data_ptr() == opt.state[params[i]][key].data_ptr()
+        assert tensor.data_ptr() == opt.state[params[i]][key].data_ptr()
 
 
 def test_a_loaded_dict_is_neither_changed_nor_shared(device):

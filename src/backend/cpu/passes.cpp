@@ -5,6 +5,7 @@
 
 #include "backend/cpu/staging.h"
 #include "backend/cpu/threads.h"
+#include "math/adamw.h"
 #include "math/master.h"
 
 namespace halfstep::cpu {
@@ -114,7 +115,7 @@ void Passes::count_faults(const Work& work, std::span<const math::GroupDecision>
 void Passes::update(const Work& work, std::span<const math::GroupDecision> groups) {
   plan(work);
   for (std::size_t s = 0; s < work.segments.size(); ++s) {
-    if (work.gradients[s].present) ++*work.segments[s].step;
+    if (work.gradients[s].present) math::count_step(*work.segments[s].step);
   }
   for_each_run(work, [&](const Piece& piece) {
     const Segment& segment = piece.segment;
@@ -129,7 +130,7 @@ void Passes::update(const Work& work, std::span<const math::GroupDecision> group
                      .exp_avg_sq = advanced(segment.exp_avg_sq, piece.first, real),
                      .hyperparameters = &work.hyperparameters[piece.group],
                      .multiplier = groups[piece.group].multiplier,
-                     .step = *segment.step});
+                     .step = static_cast<i64>(*segment.step)});
     weight.write_back();
   });
 }

@@ -67,6 +67,7 @@ struct PortableLanes {
 
   /// The lower and the upper half of the lanes.
   HALFSTEP_INLINE void widen(Floats x, Doubles& lower, Doubles& upper) {
+    lower = upper = Doubles{};
     for (int i = 0; i < kWidth / 2; ++i) {
       lower[i] = x[i];
       upper[i] = x[i + kWidth / 2];

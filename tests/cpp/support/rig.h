@@ -69,7 +69,7 @@ class Rig {
   std::vector<Hyperparameters> hyperparameters_;
   std::vector<Segment> segments_;
   std::vector<Operand> gradients_;
-  std::deque<i64> steps_;
+  std::deque<float> steps_;
 };
 
 /// One step of all ranks together, with their slots gathered as a communicator would.

@@ -39,8 +39,6 @@ void put(DType dtype, std::byte* to, double value) {
       return put(to, value);
     case DType::int16:
       return put(to, static_cast<std::int16_t>(value));
-    case DType::int64:
-      return put(to, static_cast<std::int64_t>(value));
   }
 }
 
@@ -54,10 +52,8 @@ double get(DType dtype, const std::byte* from) {
       return get<float>(from);
     case DType::float64:
       return get<double>(from);
-    case DType::int16:
-      return get<std::int16_t>(from);
     default:
-      return static_cast<double>(get<std::int64_t>(from));
+      return get<std::int16_t>(from);
   }
 }
 
