@@ -39,8 +39,8 @@ class Attention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).float().unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = self.out(mixed.transpose(1, 2).flatten(2).to(x.dtype))
-        return x
+        output: Tensor = self.out(mixed.transpose(1, 2).flatten(2).to(x.dtype))
+        return output
 
 
 class Block(nn.Module):
@@ -57,8 +57,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.attention_norm(x))
-        x = x + self.mlp(self.mlp_norm(x))
-        return x
+        output: Tensor = x + self.mlp(self.mlp_norm(x))
+        return output
 
 
 class GPT(nn.Module):
