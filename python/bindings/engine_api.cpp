@@ -121,14 +121,10 @@ void bind_engine(nb::module_& module) {
       .def("bind_weight", &Engine::bind_weight)
       .def("bind", &Engine::bind)
       .def("set_hyperparameters", forward(&AdamW::set_hyperparameters))
-      .def("prepare",
-           [](Engine& self, double multiplier, int threads) {
-             return self.prepare({multiplier, threads});
-           })
+      .def("prepare", [](Engine& self, double multiplier,
+                         int threads) { return self.prepare({multiplier, threads}); })
       .def("step",
-           [](Engine& self, double multiplier, int threads) {
-             self.step({multiplier, threads});
-           })
+           [](Engine& self, double multiplier, int threads) { self.step({multiplier, threads}); })
       .def("take_log", &Engine::take_log)
       .def("report",
            [](Engine& self) {

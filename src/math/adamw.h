@@ -15,9 +15,7 @@ template <class Real>
 inline constexpr Real kSmallestMoment = sizeof(Real) == 4 ? Real(0x1P-125) : Real(0x1P-1021);
 
 /// The count is a float32, as in torch, and may have been edited to anything.
-HALFSTEP_INLINE void count_step(float& step) {
-  step = smaller(larger(step, 0.0F) + 1, 0x1P24F);
-}
+HALFSTEP_INLINE void count_step(float& step) { step = smaller(larger(step, 0.0F) + 1, 0x1P24F); }
 
 /// The same for all elements of one parameter in one step.
 template <class Real>
@@ -51,19 +49,27 @@ HALFSTEP_INLINE Coefficients<Real> coefficients(const Hyperparameters& h, double
           static_cast<Real>(larger(h.eps, least_eps))};
 }
 
-/// Updates the moments `m` and `v`, and returns the new weight.
+// The update in three stages, so that a kernel can overlap the slow middle one with the others.
+
 template <class F, class Real>
-HALFSTEP_INLINE F adamw(const Coefficients<Real>& c, F weight, F gradient, F& m, F& v) {
-  using L = Lanes<F>;
-  constexpr Real kSmallest = kSmallestMoment<Real>;
+HALFSTEP_INLINE void update_moments(const Coefficients<Real>& c, F gradient, F& m, F& v) {
   const F g = gradient * c.range_shift * c.multiplier;
   m = m * c.beta1 + g * c.rest1;
   v = v * c.beta2 + g * g * c.rest2;
+  m = Lanes<F>::abs(m) < kSmallestMoment<Real> ? F{} : m;
+  v = v < kSmallestMoment<Real> ? F{} : v;
+}
+
+template <class F, class Real>
+HALFSTEP_INLINE F direction(const Coefficients<Real>& c, F m, F v) {
   // A first moment about to vanish moves no weight, so that the step is not subnormal.
-  const F push = L::abs(m) < kSmallest * Real(0x1P25) ? F{} : m;
-  m = L::abs(m) < kSmallest ? F{} : m;
-  v = v < kSmallest ? F{} : v;
-  return weight * c.decay - push / (L::sqrt(v) * c.correction2 + c.eps) * c.step_size;
+  const F push = Lanes<F>::abs(m) < kSmallestMoment<Real> * Real(0x1P25) ? F{} : m;
+  return push / (Lanes<F>::sqrt(v) * c.correction2 + c.eps);
+}
+
+template <class F, class Real>
+HALFSTEP_INLINE F moved(const Coefficients<Real>& c, F weight, F direction) {
+  return weight * c.decay - direction * c.step_size;
 }
 
 }  // namespace halfstep::math

@@ -17,18 +17,34 @@ struct Operands {
   Real* exp_avg_sq;
 };
 
-template <class F, class Weight, class Gradient, class Real>
-HALFSTEP_INLINE void update_at(const Coefficients<Real>& c, const Operands<Weight, Gradient>& x,
-                               i64 i) {
+template <class F, class Real, class... Types>
+HALFSTEP_INLINE void update_moments_at(const Coefficients<Real>& c, const Operands<Types...>& x,
+                                       i64 i) {
   using L = Lanes<F>;
-  using M = Master<Weight>;
-  auto* extra = M::kHasExtra ? x.extra + i : nullptr;
   F m = L::load(x.exp_avg + i);
   F v = L::load(x.exp_avg_sq + i);
-  const F master = M::template load<F>(x.weight + i, extra);
-  M::store(x.weight + i, extra, adamw(c, master, L::load(x.gradient + i), m, v));
+  update_moments(c, L::load(x.gradient + i), m, v);
   L::store(x.exp_avg + i, m);
   L::store(x.exp_avg_sq + i, v);
+}
+
+template <class F, class Real, class... Types>
+HALFSTEP_INLINE F direction_at(const Coefficients<Real>& c, const Operands<Types...>& x, i64 i) {
+  return direction(c, Lanes<F>::load(x.exp_avg + i), Lanes<F>::load(x.exp_avg_sq + i));
+}
+
+template <class F, class Real, class Weight, class Gradient>
+HALFSTEP_INLINE void move_at(const Coefficients<Real>& c, const Operands<Weight, Gradient>& x,
+                             i64 i, F direction) {
+  using M = Master<Weight>;
+  auto* extra = M::kHasExtra ? x.extra + i : nullptr;
+  M::store(x.weight + i, extra, moved(c, M::template load<F>(x.weight + i, extra), direction));
+}
+
+template <class F, class Real, class... Types>
+HALFSTEP_INLINE void update_at(const Coefficients<Real>& c, const Operands<Types...>& x, i64 i) {
+  update_moments_at<F>(c, x, i);
+  move_at(c, x, i, direction_at<F>(c, x, i));
 }
 
 }  // namespace halfstep::math

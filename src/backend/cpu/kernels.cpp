@@ -19,15 +19,18 @@ using Scalar = math::Lanes<double>;
 constexpr i64 kLine = 64;
 // How far ahead to ask for memory. The hardware's own prefetch stops at each 4 KiB page.
 constexpr i64 kMeasureAheadBytes = 4096;
-constexpr i64 kUpdateAheadElements = 512;
+constexpr i64 kUpdateAheadElements = 1024;
+
+/// The update's five streams go to the second-level cache, which can await more lines at once.
+enum Cache { kSecondLevel = 2, kFirstLevel = 3 };
 
 /// Asks for the `count` elements that lie `ahead` elements on. Past the end it does no harm.
-template <class T>
+template <Cache kCache = kSecondLevel, class T>
 HALFSTEP_INLINE void prefetch(const T* p, i64 ahead, i64 count) {
   constexpr auto kSize = static_cast<i64>(sizeof(T));
   for (i64 byte = 0; byte < count * kSize; byte += kLine) {
     const auto address = reinterpret_cast<u64>(p) + static_cast<u64>(ahead * kSize + byte);
-    __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(*-int-to-ptr)
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kCache);  // NOLINT(*-int-to-ptr)
   }
 }
 
@@ -38,7 +41,7 @@ HALFSTEP_INLINE void for_each_row(const T* block, i64 count, const Visit& visit)
   const i64 whole = count - count % kSumLanes;
   for (i64 i = whole; i < count; ++i) last[i - whole] = block[i];
   for (i64 i = 0; i < count; i += kSumLanes) {
-    prefetch(block + i, kMeasureAheadBytes / static_cast<i64>(sizeof(T)), kSumLanes);
+    prefetch<kFirstLevel>(block + i, kMeasureAheadBytes / static_cast<i64>(sizeof(T)), kSumLanes);
     visit(i < whole ? block + i : last);
   }
 }
@@ -68,22 +71,24 @@ u64 measure_as(const double* data, i64 count, math::ExactSum& sum) {
 
 template <NormKind kKind, class T>
 u64 measure_as(const T* data, i64 count, math::ExactSum& sum) {
-  Ints largest{};
+  // Magnitudes order like their bits, and 16-bit ones go twice as many to a register.
+  using Bits = std::conditional_t<sizeof(T) == 2, std::int16_t, i32>;
+  using Raw = std::conditional_t<sizeof(T) == 2, ShortPairs, Ints>;
+  constexpr i64 kRawWidth = sizeof(Raw) / sizeof(T);
+  constexpr Bits kMagnitude = sizeof(T) == 2 ? 0x7FFF : 0x7FFFFFFF;
+  Raw largest{};
   for (i64 first = 0; first < count; first += kBlock) {
     Doubles sums[2 * kSumLanes / kWidth] = {};
     for_each_row(data + first, smaller(kBlock, count - first), [&](const T* row) {
 #pragma GCC unroll 8
-      for (i64 v = 0; v < kSumLanes / kWidth; ++v) {
-        const Floats magnitude = Vector::abs(Vector::load(row + v * kWidth));
-        largest = larger(largest, bit_cast<Ints>(magnitude));
-        Doubles wide[2] = {};
-        Vector::widen(magnitude, wide[0], wide[1]);
-#pragma GCC unroll 2
-        for (i64 half = 0; half < 2; ++half) {
-          Doubles& lanes = sums[2 * v + half];
-          if (kKind == NormKind::two) lanes = Vector::add_square(lanes, wide[half]);
-          if (kKind == NormKind::one) lanes += wide[half];
-        }
+      for (i64 i = 0; i < kSumLanes; i += kRawWidth) {
+        largest = larger<Raw>(largest, load_vector<Raw>(row + i) & kMagnitude);
+      }
+#pragma GCC unroll 16
+      for (i64 v = 0; v < 2 * kSumLanes / kWidth; ++v) {
+        const Doubles x = Vector::load_wide(row + v * kWidth / 2);
+        if (kKind == NormKind::two) sums[v] = Vector::add_square(sums[v], x);
+        if (kKind == NormKind::one) sums[v] += Vector::abs_wide(x);
       }
     });
     double lanes[kSumLanes];
@@ -92,9 +97,10 @@ u64 measure_as(const T* data, i64 count, math::ExactSum& sum) {
     const double total = math::fold_lanes(lanes);
     if (math::fits_exact_sum(total)) math::add(sum, total);
   }
-  i32 top = 0;
-  for (int i = 0; i < kWidth; ++i) top = larger(top, largest[i]);
-  return math::magnitude_bits(bit_cast<float>(top));
+  Bits top = 0;
+  for (int i = 0; i < kRawWidth; ++i) top = larger<Bits>(top, largest[i]);
+  const auto element = bit_cast<T>(top);
+  return math::magnitude_bits(Scalar::load(&element));
 }
 
 u64 measure(const Run& run, NormKind kind, math::ExactSum& sum) {
@@ -124,6 +130,42 @@ math::Faults count_faults(const Run& run, double limit) {
   return faults;
 }
 
+/// The root and the division take so long that the processor cannot hide them by itself: it runs
+/// out of room for the operations that wait on them. So each stage runs a few vectors behind the
+/// one before it, and finds its inputs ready.
+template <class Weight, class Gradient>
+HALFSTEP_INLINE void update_vectors(const math::Coefficients<float>& c,
+                                    const math::Operands<Weight, Gradient>& x, i64 count) {
+  constexpr i64 kLag = 4 * kWidth;
+  constexpr i64 kRing = 4 * kWidth;
+  constexpr i64 kStride = kLine / 2;
+  alignas(kLine) float directions[kRing];
+  const auto stages = [&](i64 i, bool first, bool second, bool third)
+                          __attribute__((always_inline)) {
+                            float* slot = directions + static_cast<u64>(i) % kRing;
+                            if (third) math::move_at(c, x, i - kLag - kRing, Vector::load(slot));
+                            if (second)
+                              Vector::store(slot, math::direction_at<Floats>(c, x, i - kLag));
+                            if (first) math::update_moments_at<Floats>(c, x, i);
+                          };
+  for (i64 i = 0; i < count + kLag + kRing; i += kWidth) {
+    if (i >= kLag + kRing) {
+      for (; i + kStride <= count; i += kStride) {
+        prefetch(x.gradient + i, kUpdateAheadElements, kStride);
+        prefetch(x.weight + i, kUpdateAheadElements, kStride);
+        if constexpr (math::Master<Weight>::kHasExtra) {
+          prefetch(x.extra + i, kUpdateAheadElements, kStride);
+        }
+        prefetch(x.exp_avg + i, kUpdateAheadElements, kStride);
+        prefetch(x.exp_avg_sq + i, kUpdateAheadElements, kStride);
+#pragma GCC unroll 2
+        for (i64 v = 0; v < kStride; v += kWidth) stages(i + v, true, true, true);
+      }
+    }
+    stages(i, i < count, i >= kLag && i < count + kLag, i >= kLag + kRing);
+  }
+}
+
 template <class Weight, class Gradient>
 void update_as(const UpdateRun& run) {
   using Master = math::Master<Weight>;
@@ -136,17 +178,8 @@ void update_as(const UpdateRun& run) {
   const i64 count = run.gradient.count;
   i64 i = 0;
   if constexpr (std::is_same_v<Real, float>) {
-    constexpr i64 kStride = kLine / 2;
-    for (; i + kStride <= count; i += kStride) {
-      prefetch(x.gradient + i, kUpdateAheadElements, kStride);
-      prefetch(x.weight + i, kUpdateAheadElements, kStride);
-      if constexpr (Master::kHasExtra) prefetch(x.extra + i, kUpdateAheadElements, kStride);
-      prefetch(x.exp_avg + i, kUpdateAheadElements, kStride);
-      prefetch(x.exp_avg_sq + i, kUpdateAheadElements, kStride);
-#pragma GCC unroll 2
-      for (i64 v = 0; v < kStride; v += kWidth) math::update_at<Floats>(c, x, i + v);
-    }
-    for (; i + kWidth <= count; i += kWidth) math::update_at<Floats>(c, x, i);
+    i = count - count % kWidth;
+    update_vectors(c, x, i);
   }
   for (; i < count; ++i) math::update_at<Real>(c, x, i);
 }

@@ -13,8 +13,10 @@ using Floats = float __attribute__((vector_size(4 * kWidth)));
 using Words = u32 __attribute__((vector_size(4 * kWidth)));
 using Ints = i32 __attribute__((vector_size(4 * kWidth)));
 using Shorts = std::int16_t __attribute__((vector_size(2 * kWidth)));
+using ShortPairs = std::int16_t __attribute__((vector_size(4 * kWidth)));
 /// One register of doubles, so half as many lanes as the rest.
 using Doubles = double __attribute__((vector_size(4 * kWidth)));
+using Longs = u64 __attribute__((vector_size(4 * kWidth)));
 
 template <class Vector>
 HALFSTEP_INLINE Vector load_vector(const void* p) {
@@ -65,13 +67,14 @@ struct PortableLanes {
     return math::widen_half<Floats>(math::narrow_to_half<Words>(x));
   }
 
-  /// The lower and the upper half of the lanes.
-  HALFSTEP_INLINE void widen(Floats x, Doubles& lower, Doubles& upper) {
-    lower = upper = Doubles{};
-    for (int i = 0; i < kWidth / 2; ++i) {
-      lower[i] = x[i];
-      upper[i] = x[i + kWidth / 2];
-    }
+  template <class T>
+  HALFSTEP_INLINE Doubles load_wide(const T* p) {
+    Doubles x{};
+    for (int i = 0; i < kWidth / 2; ++i) x[i] = math::Lanes<double>::load(p + i);
+    return x;
+  }
+  HALFSTEP_INLINE Doubles abs_wide(Doubles x) {
+    return bit_cast<Doubles>(bit_cast<Longs>(x) & ~(u64{1} << 63));
   }
   /// A float32's square is exact in float64, so a target may fuse this.
   HALFSTEP_INLINE Doubles add_square(Doubles sum, Doubles x) { return sum + x * x; }

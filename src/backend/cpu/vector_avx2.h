@@ -34,9 +34,12 @@ struct Avx2Lanes : PortableLanes {
   HALFSTEP_INLINE Floats through_half(Floats x) {
     return _mm256_cvtph_ps(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
   }
-  HALFSTEP_INLINE void widen(Floats x, Doubles& lower, Doubles& upper) {
-    lower = _mm256_cvtps_pd(_mm256_castps256_ps128(x));
-    upper = _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1));
+  HALFSTEP_INLINE Doubles load_wide(const float* p) { return _mm256_cvtps_pd(_mm_loadu_ps(p)); }
+  HALFSTEP_INLINE Doubles load_wide(const math::Half* p) {
+    return _mm256_cvtps_pd(_mm_cvtph_ps(_mm_loadu_si64(p)));
+  }
+  HALFSTEP_INLINE Doubles load_wide(const math::BFloat* p) {
+    return _mm256_cvtps_pd(_mm_castsi128_ps(_mm_unpacklo_epi16(__m128i{}, _mm_loadu_si64(p))));
   }
   HALFSTEP_INLINE Doubles add_square(Doubles sum, Doubles x) { return _mm256_fmadd_pd(x, x, sum); }
 };

@@ -21,9 +21,14 @@ struct NeonLanes : PortableLanes {
   }
   HALFSTEP_INLINE void store_half(math::Half* p, Floats x) { store_vector(p, vcvt_f16_f32(x)); }
   HALFSTEP_INLINE Floats through_half(Floats x) { return vcvt_f32_f16(vcvt_f16_f32(x)); }
-  HALFSTEP_INLINE void widen(Floats x, Doubles& lower, Doubles& upper) {
-    lower = vcvt_f64_f32(vget_low_f32(x));
-    upper = vcvt_high_f64_f32(x);
+  HALFSTEP_INLINE Doubles load_wide(const float* p) { return vcvt_f64_f32(vld1_f32(p)); }
+  HALFSTEP_INLINE Doubles load_wide(const math::Half* p) {
+    const float16x4_t two = vcreate_f16(load_vector<u32>(p));
+    return vcvt_f64_f32(vget_low_f32(vcvt_f32_f16(two)));
+  }
+  HALFSTEP_INLINE Doubles load_wide(const math::BFloat* p) {
+    const uint16x4_t two = vcreate_u16(load_vector<u32>(p));
+    return vcvt_f64_f32(vreinterpret_f32_u16(vzip1_u16(vdup_n_u16(0), two)));
   }
   HALFSTEP_INLINE Doubles add_square(Doubles sum, Doubles x) { return vfmaq_f64(sum, x, x); }
 };

@@ -61,9 +61,8 @@ TEST_P(Api, UnfitWeightsAreRefusedByName) {
       {"share memory", {data, float32, {2, 2}, {0, 1}, device}},
       {"cuda:7", {data, float32, {2}, {}, {DeviceType::cuda, 7}}}};
   for (const auto& bad : cases) {
-    EXPECT_TRUE(refused({bad.first, "'param_groups[0][1]'"}, [&] {
-      build({{"fit", storage.view()}, {.weight = bad.second}});
-    }));
+    EXPECT_TRUE(refused({bad.first, "'param_groups[0][1]'"},
+                        [&] { build({{"fit", storage.view()}, {.weight = bad.second}}); }));
   }
 }
 
@@ -83,13 +82,11 @@ TEST_P(Api, RefusedCallsLeaveTheRunAsItWas) {
       refused<StepError>({"'a'", "float32"}, [&] { tried.set_weight(0, wider.weight.view()); }));
   EXPECT_TRUE(refused<StepError>({"'a'", "float32"},
                                  [&] { tried.regroup({{.parameters = {wider}}}, Positions{0}); }));
-  EXPECT_TRUE(refused({"'a'", "two"}, [&] {
-    tried.regroup({{.parameters = {a, b}}}, Positions{0, 0});
-  }));
+  EXPECT_TRUE(
+      refused({"'a'", "two"}, [&] { tried.regroup({{.parameters = {a, b}}}, Positions{0, 0}); }));
   EXPECT_TRUE(refused({"no parameter 1"}, [&] { tried.clear_gradient(1); }));
-  EXPECT_TRUE(refused({"no parameter 1"}, [&] {
-    tried.make_state(std::vector<std::size_t>{0, 1});
-  }));
+  EXPECT_TRUE(
+      refused({"no parameter 1"}, [&] { tried.make_state(std::vector<std::size_t>{0, 1}); }));
   EXPECT_TRUE(refused({"no group 1"}, [&] { tried.set_hyperparameters(1, {}); }));
   EXPECT_TRUE(refused({"grad_multiplier"}, [&] { tried.step({.grad_multiplier = kNan}); }));
   EXPECT_TRUE(refused({"threads"}, [&] { tried.step({.threads = -1}); }));
