@@ -139,26 +139,37 @@ bool Engine::bind_weight(std::size_t index) {
   }
 }
 
-std::optional<nb::list> Engine::bind() {
+// Autograd can leave two kinds of gradient whose memory does not hold their values.
+const TensorView& Engine::view_gradient(nb::object& gradient) {
+  if (gradient.attr(keys_.is_neg)().is(Py_True)) gradient = gradient.attr("resolve_neg")();
+  const TensorView& view = reader_.view(gradient);
+  if (view.data != nullptr || !gradient.attr("_is_zerotensor")().is(Py_True)) return view;
+  gradient = nb::module_::import_("torch").attr("zeros_like")(gradient);
+  return reader_.view(gradient);
+}
+
+std::optional<std::pair<nb::list, nb::list>> Engine::bind() {
   Stopwatch watch;
   AdamW& adamw = optimizer();
   nb::list stepped;
+  nb::list gradients;
   for (std::size_t i = 0; i < params_.size(); ++i) {
-    const nb::object gradient = nb::getattr(params_[i], keys_.grad);
+    nb::object gradient = nb::getattr(params_[i], keys_.grad);
     if (gradient.is_none()) {
       adamw.clear_gradient(i);
       continue;
     }
     if (!bind_weight(i)) return std::nullopt;
     try {
-      adamw.set_gradient(i, reader_.view(gradient));
+      adamw.set_gradient(i, view_gradient(gradient));
     } catch (const ArgumentError& cause) {
       throw StepError(cat("The gradient of '", adamw.parameter(i).name, "' ", cause.what(), "."));
     }
     stepped.append(params_[i]);
+    gradients.append(gradient);
   }
   handover_seconds_ += watch.lap();
-  return stepped;
+  return std::pair(stepped, gradients);
 }
 
 std::vector<std::size_t> Engine::prepare(const StepOptions& options) {

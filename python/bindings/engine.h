@@ -39,8 +39,9 @@ class Engine {
 
   /// Points the optimizer at a weight. False if its dtype, shape or device has changed.
   bool bind_weight(std::size_t index);
-  /// Does so for all parameters with a gradient, and returns them. Empty if one has changed.
-  std::optional<nb::list> bind();
+  /// Does so for all parameters with a gradient, and returns them and their gradients, which the
+  /// caller keeps alive during the step. Empty if a parameter has changed.
+  std::optional<std::pair<nb::list, nb::list>> bind();
   /// Returns the parameters that got their state.
   std::vector<std::size_t> prepare(const StepOptions& options);
   void step(const StepOptions& options);
@@ -59,6 +60,7 @@ class Engine {
  private:
   std::vector<Group> read_groups(const std::vector<GroupSpec>& specs);
   void remember(const std::vector<GroupSpec>& specs);
+  const TensorView& view_gradient(nb::object& gradient);
   bool views(PyObject* entry, const nb::object& key, const Tensor& tensor);
 
   Options with_log(Options options);
@@ -76,6 +78,7 @@ class Engine {
   static nb::object intern(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
   struct {
     nb::object grad = intern("grad");
+    nb::object is_neg = intern("is_neg");
     nb::object params = intern("params");
     nb::object step = intern("step");
     nb::object exp_avg = intern("exp_avg");

@@ -45,7 +45,7 @@ def complete(given: Group, defaults: Mapping[str, Any], others: Sequence[Group])
     group = {"params": [], **defaults, **given}
     items = given["params"]
     items = [items] if isinstance(items, Tensor) else _as_list("params", items)
-    seen = {id(p) for other in others if _alike(other, group, defaults) for p in other["params"]}
+    seen = {id(p) for other in others if _alike(other, group) for p in other["params"]}
     params, names = [], []
     for item in items:
         name, param = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
@@ -71,6 +71,8 @@ def check(named: Iterable[tuple[str, Any]]) -> None:
             )
         if not (param.is_leaf or param.retains_grad):
             raise ArgumentError(f"Parameter '{name}' is not a leaf tensor, so gets no gradient.")
+        if param.is_neg():
+            raise ArgumentError(f"Parameter '{name}' is a negated view. Call resolve_neg() on it.")
         if id(param) in seen:
             raise ArgumentError(
                 f"Parameter '{seen[id(param)]}' appears in more than one parameter group, or "
@@ -79,8 +81,15 @@ def check(named: Iterable[tuple[str, Any]]) -> None:
         seen[id(param)] = name
 
 
-def _alike(a: Group, b: Group, keys: Iterable[str]) -> bool:
-    return all(a[key] is b[key] or repr(a[key]) == repr(b[key]) for key in keys)
+def _alike(a: Group, b: Group) -> bool:
+    keys = (a.keys() | b.keys()) - {"params", "param_names", "name"}
+    return all(_plain(a.get(key)) == _plain(b.get(key)) for key in keys)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _as_list(what: str, items: Any) -> list[Any]:

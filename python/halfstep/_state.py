@@ -1,5 +1,6 @@
 """Moves state between torch's dicts and the engine's memory."""
 
+import copy
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +19,9 @@ FORMAT_VERSION = 1
 RUN_KEY = "halfstep"
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-_MASTERS = {"master": torch.float32, "master_remainder": torch.int16}
+_PLAIN = (Tensor, torch.nn.Parameter)
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_MASTERS = ("master", "master_remainder")
 
 
 def save_run(run: _native.RunState) -> dict[str, Any]:
@@ -53,15 +56,17 @@ def check_entry(name: str, param: Tensor, entry: Any) -> None:
         raise ArgumentError(f"{what} has a negative step count, {step}.")
     for key in (*_MOMENTS, *(key for key in _MASTERS if key in entry)):
         value = entry[key]
-        if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_meta:
-            raise ArgumentError(f"{what} needs a dense tensor with values as '{key}'.")
+        if type(value) not in _PLAIN or value.layout != torch.strided or value.is_meta:
+            raise ArgumentError(f"{what} needs a plain dense tensor with values as '{key}'.")
         if value.shape != param.shape:
             raise ArgumentError(
                 f"{what} has '{key}' of shape {list(value.shape)}, but the parameter's is "
                 f"{list(param.shape)}."
             )
-        if key in _MOMENTS and not value.is_floating_point():
-            raise ArgumentError(f"{what} has '{key}' of {value.dtype}, not of a floating type.")
+        if key in _MOMENTS and value.dtype not in _FLOATS:
+            raise ArgumentError(
+                f"{what} has '{key}' of {value.dtype}, not of a floating type of 16 bits or more."
+            )
 
 
 @torch.no_grad()
@@ -70,16 +75,15 @@ def fill_entry(live: dict[str, Tensor], saved: Mapping[str, Any]) -> dict[str, A
     live["step"].fill_(integer("step", saved["step"]))
     for key in _MOMENTS:
         live[key].copy_(saved[key])
-    for key, dtype in _MASTERS.items():
-        if key not in live:
-            continue
-        if key in saved and saved[key].dtype == dtype:
+    for key in _MASTERS:
+        if key in live and key in saved and saved[key].dtype == live[key].dtype:
             live[key].copy_(saved[key])
             continue
-        live[key].zero_()  # The weight stands in for the master.
+        if key in live:
+            live[key].zero_()  # The weight stands in for the master.
         if key in saved:
             logging.getLogger("halfstep").warning(
-                "A loaded '%s' was cast to %s on its way, so the weight stands in for it.",
+                "A loaded '%s' of %s does not suit its parameter, so the weight stands in for it.",
                 key,
                 saved[key].dtype,
             )
@@ -89,7 +93,7 @@ def fill_entry(live: dict[str, Tensor], saved: Mapping[str, Any]) -> dict[str, A
 def match_saved(
     groups: list[Group], saved_groups: Any, saved_state: Any
 ) -> dict[Tensor, dict[str, Any]]:
-    """Each parameter's entry in a state dict, which knows them by position."""
+    """Each parameter's entry in a state dict, by name if both sides have the same ones."""
     if not isinstance(saved_groups, list | tuple) or not isinstance(saved_state, Mapping):
         raise ArgumentError("A state dict needs a list of 'param_groups' and a dict of 'state'.")
     if len(saved_groups) != len(groups):
@@ -106,7 +110,11 @@ def match_saved(
                 f"Parameter group {index} has {len(keys)} parameters in the state dict, which "
                 f"doesn't match the size of the optimizer's group, {len(group['params'])}."
             )
+        names, saved_names = group.get("param_names", ()), saved.get("param_names", ())
+        by_name = dict(zip(saved_names, listed, strict=False))
+        if len(by_name) == len(names) == len(keys) and by_name.keys() == set(names):
+            keys = [by_name[name] for name in names]
         for key, param in zip(keys, group["params"], strict=True):
             if key in saved_state:
-                state[param] = saved_state[key]
+                state[param] = copy.copy(saved_state[key])
     return state

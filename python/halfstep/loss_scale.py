@@ -1,5 +1,7 @@
 """The dynamic loss scale."""
 
+import warnings
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,6 +31,8 @@ class DynamicLossScale:
 
     Use it alone, or give it to an optimizer as `loss_scale`. The optimizer then updates it.
     """
+
+    _holder: "weakref.ref[object] | None" = None
 
     def __init__(
         self,
@@ -79,6 +83,16 @@ class DynamicLossScale:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._native.load(load_scale(state_dict))
+
+    def _attach(self, optimizer: object) -> None:
+        if self._holder is not None and self._holder() is not None:
+            warnings.warn(
+                "Another optimizer holds this DynamicLossScale. Each keeps a scale of its own from "
+                "here, so they cannot step on one backward: for that, use one optimizer with "
+                "several groups.",
+                stacklevel=5,
+            )
+        self._holder = weakref.ref(optimizer)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.state_dict()

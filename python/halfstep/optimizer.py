@@ -55,6 +55,10 @@ class Optimizer(torch.optim.Optimizer):
         for group in groups:
             self.param_groups.append(_groups.complete(group, defaults, self.param_groups))
         self._start_engine()
+        # As in torch, the caller's dicts are the groups, so later edits through them count.
+        for given, group in zip(groups, self.param_groups, strict=True):
+            given.update(group)
+        self.param_groups = groups
 
     def _hyperparameters(self, group: Mapping[str, Any]) -> _native.Hyperparameters:
         """The rule's settings in `group`, checked."""
@@ -68,7 +72,7 @@ class Optimizer(torch.optim.Optimizer):
             raise ArgumentTypeError(f"The loss must be a tensor, not {type(loss).__name__}.")
         if self._scale is None and not self.state:
             # "auto" must see a model.half() that came after the constructor.
-            self._rebuild(self.param_groups, self.state)
+            self._rebuild()
         scale = self._engine.begin_backward()
         wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
         return wide if scale == 1 else wide * scale
@@ -95,8 +99,8 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
 
         engine = self._sync()
-        while (stepped := engine.bind()) is None:
-            self._rebuild(self.param_groups, self.state)
+        while (bound := engine.bind()) is None:
+            self._rebuild()
         for index, group in enumerate(self.param_groups):
             engine.set_hyperparameters(index, self._group_hyperparameters(index, group))
         threads = torch.get_num_threads()
@@ -104,7 +108,7 @@ class Optimizer(torch.optim.Optimizer):
             params = engine.params()
             self.state.update({params[index]: engine.state(index) for index in fresh})
         # All bookkeeping comes first, so that Ctrl-C finds a whole step or none.
-        torch.autograd.graph.increment_version(stepped)
+        torch.autograd.graph.increment_version(bound[0])
         try:
             engine.step(multiplier, threads)
         finally:
@@ -148,8 +152,9 @@ class Optimizer(torch.optim.Optimizer):
         if not hasattr(self, "_engine"):
             return
         group = _groups.complete(param_group, self.defaults, ())
-        self._rebuild([*self.param_groups, group], self.state)
-        self.param_groups.append(group)
+        self._regroup([*self.param_groups, group], self.state)
+        param_group.update(group)
+        self.param_groups.append(param_group)
 
     # Masters and memory.
 
@@ -210,17 +215,20 @@ class Optimizer(torch.optim.Optimizer):
         state = _state.match_saved(self.param_groups, saved_groups, saved_state)
         groups = []
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
-            labels = {key: group[key] for key in ("name", "param_names") if key in group}
-            groups.append(
-                {**self.defaults, **labels, **copy.deepcopy(saved), "params": group["params"]}
-            )
+            own = {key: group[key] for key in ("params", "param_names") if key in group}
+            name = {"name": group["name"]} if "name" in group else {}
+            loaded = {key: value for key, value in saved.items() if key != "param_names"}
+            groups.append({**self.defaults, **name, **copy.deepcopy(loaded), **own})
         runs = [group.pop(_state.RUN_KEY) for group in groups if _state.RUN_KEY in group]
         run = _state.load_run(runs[0]) if runs else None
 
-        self._rebuild(groups, state)
-        self.param_groups = groups
+        self._regroup(groups, state)
+        # The load takes effect here, whole. Should the copying be interrupted, the next call
+        # does it. New memory costs nothing until written, so the old state is gone by then.
+        self.param_groups, self.state = groups, defaultdict(dict, state)
         if run is not None:
             self._engine.set_run_state(run)
+        self._sync()
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
@@ -243,6 +251,8 @@ class Optimizer(torch.optim.Optimizer):
         scale = self._scale._native if isinstance(self._scale, DynamicLossScale) else self._scale
         specs = self._specs(self.param_groups)
         self._engine = _native.Engine(specs, loss_scale=scale, **self._options)
+        if isinstance(self._scale, DynamicLossScale):
+            self._scale._attach(self)
         self._sync()
 
     def _group_hyperparameters(self, index: int, group: Group) -> _native.Hyperparameters:
@@ -263,43 +273,37 @@ class Optimizer(torch.optim.Optimizer):
 
     def _sync(self) -> _native.Engine:
         if not self._engine.matches(self.param_groups, self.state):
-            self._rebuild(self.param_groups, self.state)
+            self._rebuild()
         return self._engine
 
     def _bind_weight(self, index: int) -> None:
         while not self._engine.bind_weight(index):
-            self._rebuild(self.param_groups, self.state)
+            self._rebuild()
 
-    def _rebuild(self, groups: list[Group], state: Mapping[Tensor, Any]) -> None:
-        """Makes the engine step `groups` with `state`, and `self.state` view the engine's."""
+    def _rebuild(self) -> None:
+        """Makes the engine step `param_groups`, and `state` view the engine's memory."""
+        to_copy = self._regroup(self.param_groups, self.state)
+        self._engine.make_state(to_copy)
+        params = self._engine.params()
+        for index in to_copy:
+            param = params[index]
+            self.state[param] = _state.fill_entry(self._engine.state(index), self.state[param])
+
+    def _regroup(self, groups: list[Group], state: Mapping[Tensor, Any]) -> list[int]:
+        """Checks both and hands the engine `groups`. Returns the parameters whose state it lacks."""
         engine = self._engine
         specs = self._specs(groups)
-        named = [pair for _, _, pairs in specs for pair in pairs]
         previous: list[int | None] = []
-        kept, to_copy = {}, {}
-        for index, (name, param) in enumerate(named):
+        to_copy = []
+        for index, (name, param) in enumerate(pair for _, _, pairs in specs for pair in pairs):
             entry, old = state.get(param), engine.index_of(param)
             owned = old is not None and engine.owns(old, entry)
             previous.append(old if owned else None)
-            if owned:
-                kept[param] = entry
-            elif entry:
+            if entry and not owned:
                 _state.check_entry(name, param, entry)
-                to_copy[index] = entry
-
-        # Should this fail from here on, `self.state` still holds the old values.
+                to_copy.append(index)
         engine.regroup(specs, previous)
-        engine.make_state(list(to_copy))
-        live = {index: engine.state(index) for index in to_copy}
-        if state is self.state:
-            filled = {named[i][1]: _state.fill_entry(live[i], to_copy[i]) for i in to_copy}
-            for param, entry in filled.items():
-                self.state[param] = entry
-            return
-        # New memory costs nothing until written, so letting the old go first spares a copy.
-        self.state = defaultdict(dict, kept)
-        for index, entry in to_copy.items():
-            self.state[named[index][1]] = _state.fill_entry(live[index], entry)
+        return to_copy
 
 
 def _choose_scale(choice: float | str | DynamicLossScale | None) -> float | DynamicLossScale | None:

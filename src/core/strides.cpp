@@ -107,4 +107,36 @@ bool may_overlap_itself(const TensorView& tensor) {
   return false;
 }
 
+Hull hull_of(const TensorView& tensor) {
+  const auto size = static_cast<i64>(size_of(tensor.dtype));
+  const auto start = reinterpret_cast<std::uintptr_t>(tensor.data);
+  Hull hull{start, start + size};
+  const auto strides = strides_of(tensor);
+  for (std::size_t d = 0; d < strides.size(); ++d) {
+    (strides[d] < 0 ? hull.begin : hull.end) += strides[d] * (tensor.shape[d] - 1) * size;
+  }
+  return hull;
+}
+
+bool share_memory(const TensorView& a, const TensorView& b) {
+  const std::uintptr_t begin = std::max(hull_of(a).begin, hull_of(b).begin);
+  const std::uintptr_t end = std::min(hull_of(a).end, hull_of(b).end);
+  if (begin >= end) return false;
+  // Elements are aligned, so two overlap exactly if they lie in one cell of the larger size.
+  const std::size_t cell = std::max(size_of(a.dtype), size_of(b.dtype));
+  std::vector<bool> taken((end - 1) / cell - begin / cell + 1);
+  for (const TensorView* tensor : {&a, &b}) {
+    const auto walk = walk_in_order(*tensor, memory_order(*tensor), "A parameter");
+    for (i64 i = 0, count = tensor->elements(); i < count; ++i) {
+      const std::uintptr_t at = reinterpret_cast<std::uintptr_t>(tensor->data) +
+                                (walk ? offset_of(*walk, i) : i) * size_of(tensor->dtype);
+      const std::size_t index = at / cell - begin / cell;
+      if (index >= taken.size()) continue;
+      if (tensor == &a) taken[index] = true;
+      if (tensor == &b && taken[index]) return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace halfstep

@@ -29,4 +29,14 @@ std::optional<Walk> walk_in_order(const TensorView& tensor, const DimOrder& orde
 /// Whether two elements may lie at one address, as in an expanded tensor.
 bool may_overlap_itself(const TensorView& tensor);
 
+/// The addresses from a tensor's lowest byte to just past its highest. It must have elements.
+struct Hull {
+  std::uintptr_t begin;
+  std::uintptr_t end;
+};
+Hull hull_of(const TensorView& tensor);
+
+/// Whether any byte belongs to both. Where their hulls meet, this visits every element.
+bool share_memory(const TensorView& a, const TensorView& b);
+
 }  // namespace halfstep

@@ -51,7 +51,8 @@ void LossScaling::check_loss_was_scaled() const {
       loss_was_scaled_ || !scales_,
       "A loss scale is on, but the loss did not go through it, so unscaling would make these "
       "gradients far too small. Call opt.backward(loss) or opt.scale_loss(loss).backward() (in "
-      "C++, begin_backward), or pass loss_scale=None.");
+      "C++, begin_backward), or pass loss_scale=None if the loss is not scaled. Parameters that "
+      "share one scaled loss belong in one optimizer.");
 }
 
 void LossScaling::show(const math::Control& control) {

@@ -16,10 +16,7 @@ Operand operand_of(const Entry& entry, const TensorView& tensor, std::vector<Wal
   return operand;
 }
 
-/// Memory that a weight is sure to cover: all of a dense one, the first element of any other.
-struct Extent {
-  std::uintptr_t begin;
-  std::uintptr_t end;
+struct Extent : Hull {
   const Entry* entry;
 };
 
@@ -44,17 +41,18 @@ void check_steppable(const Parameters& parameters) {
     const TensorView& weight = entry.weight;
     if (!entry.gradient || weight.elements() == 0) continue;
     walk_in_order(*entry.gradient, entry.order, entry.name);
-    const bool dense = !walk_in_order(weight, entry.order, entry.name);
-    const auto begin = reinterpret_cast<std::uintptr_t>(weight.data);
-    extents.push_back({begin, begin + (dense ? weight.bytes() : size_of(weight.dtype)), &entry});
+    walk_in_order(weight, entry.order, entry.name);
+    extents.push_back({hull_of(weight), &entry});
   }
   std::stable_sort(extents.begin(), extents.end(),
                    [](const Extent& a, const Extent& b) { return a.begin < b.begin; });
-  for (std::size_t i = 1; i < extents.size(); ++i) {
-    require<StepError>(extents[i - 1].end <= extents[i].begin, "Parameters '",
-                       extents[i - 1].entry->name, "' and '", extents[i].entry->name,
-                       "' share memory, and each has a gradient of its own. To tie weights, use ",
-                       "one parameter in both places.");
+  for (auto a = extents.begin(); a != extents.end(); ++a) {
+    for (auto b = a + 1; b != extents.end() && b->begin < a->end; ++b) {
+      require<StepError>(!share_memory(a->entry->weight, b->entry->weight), "Parameters '",
+                         a->entry->name, "' and '", b->entry->name,
+                         "' share memory, and each has a gradient of its own. To tie weights, ",
+                         "use one parameter in both places.");
+    }
   }
 }
 

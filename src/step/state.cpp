@@ -10,7 +10,8 @@ class Cursor {
  public:
   std::size_t take(std::size_t bytes) {
     const std::size_t start = end_;
-    end_ += (bytes + kAlignment - 1) / kAlignment * kAlignment;
+    // Even an empty tensor gets an address of its own, or torch.save takes it for an alias.
+    end_ += (larger<std::size_t>(bytes, 1) + kAlignment - 1) / kAlignment * kAlignment;
     return start;
   }
   [[nodiscard]] std::size_t end() const { return end_; }

@@ -14,15 +14,16 @@ namespace {
 // Less work than this is over before another thread has woken.
 constexpr i64 kLeastToShare = 16384;
 
+// The pool does not survive a fork: a child that entered it would wait forever.
+const pid_t kPoolOwner = getpid();
+
 }  // namespace
 
 int team_size(int wanted, i64 elements) {
   // A smaller team than PyTorch's would make OpenMP stop and restart threads, so it is all or one.
   const int team = wanted > 0 ? wanted : omp_get_max_threads();
   if (team == 1 || elements < kLeastToShare) return 1;
-  // The pool does not survive a fork: a child that entered it would wait forever.
-  static const pid_t pool_owner = getpid();
-  return getpid() == pool_owner ? team : 1;
+  return getpid() == kPoolOwner ? team : 1;
 }
 
 void run_ranges(i64 count, int team, const std::function<void(i64, i64, int)>& body) {

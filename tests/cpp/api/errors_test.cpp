@@ -52,7 +52,7 @@ TEST_P(Api, UnfitWeightsAreRefusedByName) {
   void* data = storage.view().data;
   const Device device = GetParam().device;
   const Cases<TensorView> cases{
-      {"int64", {data, int64, {2}, {}, device}},
+      {"int16", {data, int16, {2}, {}, device}},
       {"no memory", {nullptr, float32, {2}, {}, device}},
       {"multiple of 4", {static_cast<char*>(data) + 2, float32, {2}, {}, device}},
       {"[-1]", {data, float32, {-1}, {}, device}},
