@@ -1,9 +1,10 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.25)
 project(halfstep VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "The mixed-precision optimizer step in two passes over memory")
 
 option(HALFSTEP_PYTHON "Build the Python extension" OFF)
 option(HALFSTEP_TESTS "Build the C++ tests and examples" OFF)
+set(HALFSTEP_CUDA AUTO CACHE STRING "AUTO (if nvcc is found), ON, OFF, or EMULATED for tests")
 set(HALFSTEP_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -28,6 +29,7 @@ add_library(halfstep STATIC
   src/backend/cpu/staging.cpp
   src/backend/cpu/threads.cpp
   src/step/adamw.cpp
+  src/step/journal.cpp
   src/step/loss_scaling.cpp
   src/step/options.cpp
   src/step/parameters.cpp
@@ -43,15 +45,19 @@ target_include_directories(halfstep PUBLIC
 target_link_libraries(halfstep PRIVATE OpenMP::OpenMP_CXX)
 
 include(cmake/cpu_kernels.cmake)
+include(cmake/cuda.cmake)
 
 if(HALFSTEP_PYTHON)
   add_subdirectory(python/bindings)
 endif()
-if(NOT SKBUILD)
+if(NOT SKBUILD AND NOT HALFSTEP_CUDA STREQUAL "EMULATED")
   include(cmake/install.cmake)
 endif()
 if(HALFSTEP_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  if(HALFSTEP_WITH_CUDA)
+    add_subdirectory(tests/cuda)
+  endif()
   add_subdirectory(examples/cpp)
 endif()

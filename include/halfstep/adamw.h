@@ -16,7 +16,8 @@
 namespace halfstep {
 
 /// One parameter's state, live: what is written here, the next step reads. The tensors have the
-/// weight's shape, and the order in memory that it had when they were made.
+/// weight's shape, and the order in memory that it had when they were made. With `offload` they
+/// are on the host.
 struct ParameterState {
   Tensor step;        ///< The updates taken. A float32 scalar, as in torch: it stops at 2^24.
   Tensor exp_avg;     ///< float32, or float64 for a float64 weight.
@@ -48,6 +49,12 @@ class AdamW {
   /// The factor to multiply the loss by. With a loss scale, `step` refuses gradients unless this
   /// was called since the last step. The factor stays the same until that step.
   [[nodiscard]] double begin_backward();
+  /// The same without waiting for a GPU: a live float64 scalar on the parameters' device, or
+  /// nothing if the factor is 1.
+  [[nodiscard]] std::optional<Tensor> begin_backward_on_device();
+  /// The cudaStream_t of all later GPU work, which also waits for the optimizer's earlier work.
+  /// At first it is the default stream.
+  void set_stream(void* stream);
   /// Holds until changed. Any strides and floating dtype will do; gradients are never written.
   void set_gradient(std::size_t parameter, const TensorView& gradient);
   void clear_gradient(std::size_t parameter);
@@ -56,9 +63,11 @@ class AdamW {
   /// Makes a step's checks and the state of parameters that need one. `step` does so itself.
   void prepare(const StepOptions& options = {});
   /// Updates every parameter that has a gradient, or none. Throws StepError or ArgumentError
-  /// before changing anything, and NonFiniteError after a skip.
+  /// before changing anything, and NonFiniteError after a skip. On a GPU it only queues the step,
+  /// and that error and the log lines come from the second call after it.
   void step(const StepOptions& options = {});
-  /// Of the last step. Empty before the first.
+  /// Of the last step, for which it waits. Empty before the first. After replays of a CUDA graph,
+  /// their errors and log lines come from here.
   [[nodiscard]] std::optional<Report> report();
 
   // Settings.
@@ -67,8 +76,10 @@ class AdamW {
   void set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters);
   /// The first group's.
   [[nodiscard]] double lr() const;
-  /// All groups'.
+  /// All groups'. Like `set_hyperparameters`, it reaches later replays of a captured step.
   void set_lr(double lr);
+  /// Makes each step read the group's rate from one element on the parameters' device.
+  void set_lr_source(std::size_t group, const std::optional<TensorView>& lr);
   [[nodiscard]] double loss_scale();
   /// Pins the scale until given nothing. After `begin_backward` it waits for that step to end.
   void override_loss_scale(std::optional<double> scale);

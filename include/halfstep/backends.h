@@ -9,7 +9,8 @@ namespace halfstep {
 struct Backends {
   std::string cpu;                         ///< The instruction set that a new optimizer would use.
   std::vector<std::string> cpu_available;  ///< Those that this processor runs, fastest first.
-  bool cuda = false;
+  bool cuda = false;                       ///< Built in, and a GPU with a driver is there.
+  bool cuda_built = false;
   bool mpi = false;
   bool nccl = false;
 };

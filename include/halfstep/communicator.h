@@ -12,6 +12,7 @@ struct Slots {
   void* data = nullptr;
   std::size_t bytes_per_rank = 0;
   Device device{};
+  void* stream = nullptr;  ///< On a GPU, the cudaStream_t on which to queue the exchange.
 };
 
 class Communicator {

@@ -48,6 +48,9 @@ using LossScale = std::variant<AutoLossScale, double, std::shared_ptr<DynamicLos
 
 enum class LogLevel : std::uint8_t { info, warning };
 
+/// Gives at least `bytes` of GPU memory, aligned to 64, for use on the optimizer's current stream.
+using Allocator = std::function<std::shared_ptr<void>(std::size_t bytes, Device device)>;
+
 struct Options {
   std::optional<double> max_grad_norm{};  ///< Clip to this norm.
   double norm_type = 2;                   ///< Any p >= 1, or infinity.
@@ -55,13 +58,15 @@ struct Options {
   LossScale loss_scale{};
   /// NonFiniteError after this many skips in a row that a lower scale cannot cure.
   std::optional<std::int64_t> max_skipped_steps = 100;
+  bool offload = false;   ///< Keep the state of GPU parameters in pinned host memory.
+  Allocator allocator{};  ///< Without one, cudaMalloc.
   /// Hears of skips and scale changes.
   std::function<void(LogLevel, const std::string&)> log{};
 };
 
 struct StepOptions {
   double grad_multiplier = 1;  ///< Applied with the unscaling, before the norm is taken.
-  int threads = 0;             ///< 0 takes OpenMP's number. Results do not depend on it.
+  int threads = 0;             ///< On the host. 0 chooses. Results do not depend on it.
 };
 
 }  // namespace halfstep

@@ -45,6 +45,7 @@ struct Report {
   std::vector<GroupReport> groups;
   std::vector<NonFinite> non_finite;
   Timings timings;
+  int threads = 0;  ///< Those that the host was given for the update. 0 if a GPU did it.
 };
 
 /// Bytes on this rank.

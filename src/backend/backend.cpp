@@ -4,13 +4,12 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/dispatch.h"
-#include "core/text.h"
+#include "backend/cuda/cuda_backend.h"
 
 namespace halfstep {
 
-std::unique_ptr<Backend> make_backend(Device device) {
-  require(device.type == DeviceType::cpu, "The parameters are on ", device,
-          ", but halfstep steps only tensors on the CPU.");
+std::unique_ptr<Backend> make_backend(Device device, const Options& options) {
+  if (device.type == DeviceType::cuda) return cuda::make_backend(device, options);
   return cpu::make_backend(cpu::chosen_kernels());
 }
 
@@ -20,6 +19,8 @@ Backends backends() {
   for (const auto* kernels : cpu::available_kernels()) {
     found.cpu_available.emplace_back(kernels->name);
   }
+  found.cuda = cuda::available();
+  found.cuda_built = cuda::built();
   return found;
 }
 

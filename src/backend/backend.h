@@ -28,29 +28,47 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  /// Zeroed memory for state, aligned to at least 64 bytes.
+  /// Zeroed memory for state, on `state_device`, aligned to at least 64 bytes.
   virtual std::shared_ptr<void> allocate(std::size_t bytes, Paging paging, int threads) = 0;
+  [[nodiscard]] virtual Device state_device() const { return {}; }
   /// The bytes in its tables.
   [[nodiscard]] virtual std::size_t buffer_bytes() const = 0;
 
   virtual math::Control control() = 0;
   virtual void set_control(const math::Control& control) = 0;
+  /// The control block's loss scale, in place.
+  virtual Tensor loss_scale() = 0;
 
   // The phases of a step, in order. Between the first two, the caller gathers the slots.
   virtual Slots measure(const Work& work) = 0;
   virtual void decide(const Work& work) = 0;
   /// Updates the weights or, if the step is skipped, counts the faults.
   virtual void update(const Work& work) = 0;
-  /// Of the last step.
-  virtual const StepRecord& record() = 0;
+  /// How many later steps may be queued before the host needs a step's record.
+  [[nodiscard]] virtual int lag() const { return 0; }
+  /// Of the step that was `age` steps before the last, up to `lag`. Waits for it.
+  virtual const StepRecord& record(int age) = 0;
 
-  /// Writes the segment's masters to `out`. With no `extra`, they equal the weights.
-  virtual void read_master(const Segment& segment, std::span<const Walk> walks, void* out) = 0;
+  /// A copy of the segment's masters, on the weight's device. With no `extra`, of its weights.
+  virtual std::shared_ptr<void> copy_master(const Segment& segment,
+                                            std::span<const Walk> walks) = 0;
   /// Sets the segment's masters to its weights.
   virtual void reset_master(const Segment& segment, std::span<const Walk> walks) = 0;
+
+  // For devices whose work is queued, and may be recorded as a graph and replayed.
+
+  virtual void set_stream(void* /*stream*/) {}
+  /// Whether work is being recorded rather than run.
+  virtual bool capturing() { return false; }
+  /// If steps were captured, the record of the last one that ran. Waits for it.
+  virtual const StepRecord* replayed_record() { return nullptr; }
+  /// Passes a change on to later replays.
+  virtual void set_hyperparameters(std::size_t /*group*/, const Hyperparameters& /*values*/) {}
+  /// Call before memory that earlier steps used goes away.
+  virtual void release_work() {}
 };
 
 /// Throws ArgumentError if this build or machine cannot step on `device`.
-std::unique_ptr<Backend> make_backend(Device device);
+std::unique_ptr<Backend> make_backend(Device device, const Options& options);
 
 }  // namespace halfstep

@@ -26,6 +26,14 @@ struct Operand {
   bool operator==(const Operand&) const = default;
 };
 
+HALFSTEP_INLINE Hyperparameters with_lr_from(Hyperparameters values, const Operand& source) {
+  if (!source.present) return values;
+  math::with_element(source.dtype, [&]<class T>(T) {
+    values.lr = math::Lanes<double>::load(static_cast<const T*>(source.data));
+  });
+  return values;
+}
+
 /// The unit of work: a range of one parameter, with the state for that range.
 struct Segment {
   i64 begin = 0;  ///< In the state's order of elements; a multiple of the block size.
@@ -58,9 +66,15 @@ inline std::size_t extra_size(DType weight) {
   return dtype ? size_of(*dtype) : 0;
 }
 
+inline std::size_t master_bytes(const Segment& segment) {
+  return static_cast<std::size_t>(segment.count) * size_of(real_dtype(segment.weight.dtype));
+}
+
 struct Work {
   math::StepSettings settings{};
   std::span<const Hyperparameters> hyperparameters;  ///< One for each group.
+  /// For each group, where a GPU reads the rate instead, if present.
+  std::span<const Operand> lr_sources{};
   std::span<const Segment> segments;
   std::span<const Walk> walks;
   u64 revision = 0;  ///< Changes whenever segments or walks do.
@@ -70,6 +84,9 @@ struct Work {
   int threads = 0;
 };
 
+/// The most elements in a chunk.
+inline constexpr i64 kChunk = 8 * math::kBlock;
+
 /// A piece of a segment for one thread or thread block.
 struct Chunk {
   i64 first;  ///< From the segment's start.
@@ -77,12 +94,11 @@ struct Chunk {
   i32 segment;
 };
 
-/// Cuts all segments into chunks of at most `size` elements, a multiple of the block size.
-inline std::vector<Chunk> cut_into_chunks(std::span<const Segment> segments, i64 size) {
+inline std::vector<Chunk> cut_into_chunks(std::span<const Segment> segments) {
   std::vector<Chunk> chunks;
   for (std::size_t s = 0; s < segments.size(); ++s) {
-    for (i64 first = 0; first < segments[s].count; first += size) {
-      const auto count = static_cast<i32>(smaller(size, segments[s].count - first));
+    for (i64 first = 0; first < segments[s].count; first += kChunk) {
+      const auto count = static_cast<i32>(smaller(kChunk, segments[s].count - first));
       chunks.push_back({first, count, static_cast<i32>(s)});
     }
   }

@@ -20,6 +20,9 @@ struct Walk {
 /// Where the walk's element number `index` lies, in elements from the tensor's start.
 HALFSTEP_INLINE i64 offset_of(const Walk& walk, i64 index) {
   i64 offset = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
   for (i64 d = 0; d + 1 < walk.dims; ++d) {
     offset += index % walk.sizes[d] * walk.strides[d];
     index /= walk.sizes[d];

@@ -31,9 +31,13 @@ struct StepSettings {
   bool clip_per_group;
 };
 
+/// Why a rank cannot take the step, where only its device can tell.
+enum class Refusal : u32 { none, bad_lr, stale_graph };
+
 /// What a rank sends in the combine phase: this, then one Totals for each group.
 struct RankHeader {
-  u64 has_gradients;
+  u32 has_gradients;
+  Refusal refusal;
 };
 
 HALFSTEP_INLINE i64 bytes_per_rank(const StepSettings& settings) {
@@ -48,7 +52,7 @@ HALFSTEP_INLINE Totals* totals_of(void* slots, const StepSettings& settings, i64
   return reinterpret_cast<Totals*>(header_of(slots, settings, rank) + 1);
 }
 
-enum class Verdict : u32 { update, no_gradients, non_finite };
+enum class Verdict : u32 { update, no_gradients, non_finite, refused };
 
 struct GroupDecision {
   double norm;
@@ -63,6 +67,8 @@ struct Decision {
   double norm;
   Verdict verdict;
   bool give_up;
+  Refusal refusal;
+  i32 refused_by;  ///< The lowest such rank.
 };
 
 /// Counts of the elements of one gradient that made the step skip.
@@ -132,7 +138,17 @@ HALFSTEP_INLINE Decision decide(const StepSettings& settings, void* slots, const
 
   Verdict verdict = Verdict::no_gradients;
   for (i64 rank = 0; rank < settings.ranks; ++rank) {
-    if (header_of(slots, settings, rank)->has_gradients != 0) verdict = Verdict::update;
+    const RankHeader& header = *header_of(slots, settings, rank);
+    if (header.refusal != Refusal::none) {
+      return {control,
+              loss_scale,
+              norm,
+              Verdict::refused,
+              false,
+              header.refusal,
+              static_cast<i32>(rank)};
+    }
+    if (header.has_gradients != 0) verdict = Verdict::update;
   }
   for (i64 g = 0; g < settings.groups; ++g) {
     groups[g] = decide_group(settings, unscale, norm_of(merged[g], p) * unscale, norm);
@@ -141,7 +157,7 @@ HALFSTEP_INLINE Decision decide(const StepSettings& settings, void* slots, const
     }
   }
   const bool give_up = advance(control, verdict, settings.max_skipped_steps);
-  return {control, loss_scale, norm, verdict, give_up};
+  return {control, loss_scale, norm, verdict, give_up, Refusal::none, 0};
 }
 
 }  // namespace halfstep::math

@@ -54,8 +54,9 @@ HALFSTEP_INLINE bool has_relative_powers(u64 largest) {
   return largest != 0 && in_float_range(largest);
 }
 
+template <int kLanes = kSumLanes>
 HALFSTEP_INLINE double fold_lanes(double* lanes) {
-  for (int half = kSumLanes / 2; half > 0; half /= 2) {
+  for (int half = kLanes / 2; half > 0; half /= 2) {
     for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
   }
   return lanes[0];

@@ -5,22 +5,30 @@
 #include <utility>
 
 #include "backend/backend.h"
+#include "backend/cpu/threads.h"
 #include "comm/alone.h"
 #include "core/stopwatch.h"
+#include "step/journal.h"
 #include "step/loss_scaling.h"
 #include "step/options.h"
 #include "step/parameters.h"
 #include "step/plan.h"
-#include "step/reporting.h"
 #include "step/state.h"
 
 namespace halfstep {
+namespace {
+
+int threads_for(const StepOptions& options) {
+  return options.threads > 0 ? options.threads : cpu::step_threads(0);
+}
+
+}  // namespace
 
 struct AdamW::Parts {
   Parts(std::vector<Group> groups, Options given)
       : options(std::move(given)),
         parameters(std::move(groups)),
-        backend(make_backend(parameters.device())),
+        backend(make_backend(parameters.device(), options)),
         scaling(options.loss_scale) {
     if (parameters.any_float16()) scaling.notice_float16();
     scaling.apply(*backend);
@@ -29,7 +37,8 @@ struct AdamW::Parts {
   [[nodiscard]] Work work(const StepOptions& step) const {
     Work work = plan.work();
     work.hyperparameters = parameters.hyperparameters();
-    work.threads = step.threads;
+    work.lr_sources = parameters.lr_sources();
+    work.threads = threads_for(step);
     work.settings = {
         .max_norm = options.max_grad_norm.value_or(math::kInfinity),
         .norm_type = options.norm_type,
@@ -42,13 +51,17 @@ struct AdamW::Parts {
     return work;
   }
 
+  Journal::Context context() {
+    return {*backend, parameters, scaling, options, communicator->rank()};
+  }
+
   Options options;
   Parameters parameters;
   std::unique_ptr<Backend> backend;
   std::shared_ptr<Communicator> communicator = std::make_shared<Alone>();
   LossScaling scaling;
   Plan plan;
-  std::optional<Report> report;
+  Journal journal;
   double prepare_seconds = 0;
 };
 
@@ -66,6 +79,14 @@ double AdamW::begin_backward() {
   return parts_->backend->control().loss_scale;
 }
 
+std::optional<Tensor> AdamW::begin_backward_on_device() {
+  parts_->scaling.begin_backward(*parts_->backend);
+  if (!parts_->scaling.scales()) return std::nullopt;
+  return parts_->backend->loss_scale();
+}
+
+void AdamW::set_stream(void* stream) { parts_->backend->set_stream(stream); }
+
 void AdamW::set_gradient(std::size_t parameter, const TensorView& gradient) {
   parts_->parameters.set_gradient(parameter, gradient);
 }
@@ -80,6 +101,7 @@ void AdamW::prepare(const StepOptions& options) {
   Stopwatch watch;
   Parts& p = *parts_;
   validate(options);
+  if (p.parameters.device().type == DeviceType::cpu) p.parameters.read_lr_sources();
   p.scaling.apply(*p.backend);
   bool any_gradient = false;
   std::vector<std::size_t> stateless;
@@ -90,7 +112,7 @@ void AdamW::prepare(const StepOptions& options) {
   }
   if (any_gradient) p.scaling.check_loss_was_scaled();
   if (p.parameters.needs_plan()) check_steppable(p.parameters);
-  allocate_state(p.parameters, stateless, *p.backend, Paging::now, options.threads);
+  allocate_state(p.parameters, stateless, *p.backend, Paging::now, threads_for(options));
   p.plan.refresh(p.parameters);
   p.prepare_seconds += watch.lap();
 }
@@ -105,14 +127,13 @@ void AdamW::step(const StepOptions& options) {
   p.backend->update(work);
   p.scaling.end_step();
 
-  const StepRecord& record = p.backend->record();
-  p.scaling.show(record.decision.control);
-  p.report = make_report(record, p.parameters, p.communicator->rank());
-  p.report->timings.prepare = std::exchange(p.prepare_seconds, 0);
-  announce(*p.report, record.decision, p.options);
+  const double seconds = std::exchange(p.prepare_seconds, 0);
+  if (p.backend->capturing()) return;
+  const bool on_host = p.backend->state_device().type == DeviceType::cpu;
+  p.journal.add_step(p.context(), seconds, on_host ? work.threads : 0);
 }
 
-std::optional<Report> AdamW::report() { return parts_->report; }
+std::optional<Report> AdamW::report() { return parts_->journal.latest(parts_->context()); }
 
 const Hyperparameters& AdamW::hyperparameters(std::size_t group) const {
   return parts_->parameters.hyperparameters(group);
@@ -120,6 +141,11 @@ const Hyperparameters& AdamW::hyperparameters(std::size_t group) const {
 
 void AdamW::set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters) {
   parts_->parameters.set_hyperparameters(group, hyperparameters);
+  parts_->backend->set_hyperparameters(group, hyperparameters);
+}
+
+void AdamW::set_lr_source(std::size_t group, const std::optional<TensorView>& lr) {
+  parts_->parameters.set_lr_source(group, lr);
 }
 
 double AdamW::lr() const { return hyperparameters(0).lr; }
@@ -152,8 +178,10 @@ void AdamW::regroup(std::vector<Group> groups,
   Parts& p = *parts_;
   Parameters next(std::move(groups));
   next.inherit(p.parameters, previous);
+  p.journal.fetch_all(p.context());
+  p.backend->release_work();
   if (next.device() != p.parameters.device()) {
-    auto backend = make_backend(next.device());
+    auto backend = make_backend(next.device(), p.options);
     backend->set_control(p.backend->control());
     p.backend = std::move(backend);
   }
@@ -167,6 +195,7 @@ const ParameterState* AdamW::state(std::size_t parameter) const {
 }
 
 void AdamW::make_state(std::span<const std::size_t> parameters) {
+  parts_->backend->release_work();
   allocate_state(parts_->parameters, parameters, *parts_->backend, Paging::on_write, 0);
 }
 
@@ -181,11 +210,8 @@ Tensor AdamW::master(std::size_t parameter) {
   const Entry& entry = parts_->parameters.at(parameter);
   std::vector<Walk> walks;
   const Segment segment = segment_of(entry, walks);
-  const DType dtype = real_dtype(entry.weight.dtype);
-  const std::size_t bytes = static_cast<std::size_t>(segment.count) * size_of(dtype);
-  Tensor copy = tensor_like(entry, dtype, parts_->backend->allocate(bytes, Paging::on_write, 0), 0);
-  parts_->backend->read_master(segment, walks, copy.data);
-  return copy;
+  return tensor_like(entry, real_dtype(entry.weight.dtype), entry.weight.device,
+                     parts_->backend->copy_master(segment, walks), 0);
 }
 
 void AdamW::refresh_masters() {

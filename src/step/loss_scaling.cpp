@@ -36,7 +36,9 @@ void LossScaling::apply(Backend& backend) {
   control.adapts = dynamic_ && !override_;
   control.loss_scale = control.adapts ? control.dynamic.scale : override_.value_or(fixed_);
   backend.set_control(control);
+  ++writes_;
   if (dynamic_) edits_seen_ = dynamic_->edits_;
+  show(control);
   scales_ = control.adapts || control.loss_scale != 1;
   stale_ = false;
 }

@@ -24,9 +24,13 @@ class LossScaling {
   void begin_backward(Backend& backend);
   /// Throws StepError if gradients would be unscaled that never were scaled.
   void check_loss_was_scaled() const;
+  /// Whether the scale in force can be other than 1.
+  [[nodiscard]] bool scales() const { return scales_; }
   void end_step() { loss_was_scaled_ = false; }
   /// Shows a step's result in the caller's DynamicLossScale.
   void show(const math::Control& control);
+  /// Counts the writes to the control block. A step from before one has nothing to show.
+  [[nodiscard]] u64 writes() const { return writes_; }
 
   [[nodiscard]] RunState save(Backend& backend) const;
   void restore(const RunState& state, Backend& backend);
@@ -41,7 +45,8 @@ class LossScaling {
   LossScaleSettings settings_;  // Of the dynamic scale in force.
   std::optional<u64> edits_seen_;
   bool stale_ = true;
-  bool scales_ = false;  // Whether the scale in force can be other than 1.
+  bool scales_ = false;
+  u64 writes_ = 0;
   bool loss_was_scaled_ = false;
 };
 

@@ -30,6 +30,7 @@ Parameters::Parameters(std::vector<Group> groups) {
   for (auto& group : groups) {
     const std::size_t index = hyper_.size();
     hyper_.emplace_back();
+    lr_sources_.emplace_back();
     group_names_.push_back(std::move(group.name));
     set_hyperparameters(index, group.hyperparameters);
     std::size_t position = 0;
@@ -114,6 +115,23 @@ void Parameters::set_hyperparameters(std::size_t group, const Hyperparameters& h
     throw ArgumentError(cat("In parameter group ", group, ", ", error.what()));
   }
   hyper_[group] = hyperparameters;
+}
+
+void Parameters::set_lr_source(std::size_t group, const std::optional<TensorView>& lr) {
+  std::ignore = hyperparameters(group);
+  if (lr && !(flaw_of(*lr).empty() && lr->elements() == 1 && lr->device == device_)) {
+    throw ArgumentError(cat("In parameter group ", group,
+                            ", a tensor lr must be 1 floating element", " on ", device_, ", not ",
+                            describe(*lr), "."));
+  }
+  lr_sources_[group] =
+      lr ? Operand{.data = lr->data, .dtype = lr->dtype, .present = true} : Operand{};
+}
+
+void Parameters::read_lr_sources() {
+  for (std::size_t group = 0; group < hyper_.size(); ++group) {
+    set_hyperparameters(group, with_lr_from(hyper_[group], lr_sources_[group]));
+  }
 }
 
 const Hyperparameters& Parameters::hyperparameters(std::size_t group) const {

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/work.h"
 #include "core/strides.h"
 
 namespace halfstep {
@@ -31,12 +32,16 @@ class Parameters {
   void clear_gradient(std::size_t index);
   void set_state(std::size_t index, ParameterState state);
   void set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters);
+  void set_lr_source(std::size_t group, const std::optional<TensorView>& lr);
+  /// Takes the rates from their sources, which must be on the host.
+  void read_lr_sources();
 
   /// Throws ArgumentError for an index out of range.
   [[nodiscard]] const Entry& at(std::size_t index) const;
   [[nodiscard]] std::span<const Entry> entries() const { return entries_; }
   [[nodiscard]] std::span<const Hyperparameters> hyperparameters() const { return hyper_; }
   [[nodiscard]] const Hyperparameters& hyperparameters(std::size_t group) const;
+  [[nodiscard]] std::span<const Operand> lr_sources() const { return lr_sources_; }
   [[nodiscard]] std::span<const std::string> group_names() const { return group_names_; }
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] bool any_float16() const;
@@ -50,6 +55,7 @@ class Parameters {
 
   std::vector<Entry> entries_;
   std::vector<Hyperparameters> hyper_;
+  std::vector<Operand> lr_sources_;
   std::vector<std::string> group_names_;
   Device device_;
   bool needs_plan_ = true;

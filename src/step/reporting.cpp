@@ -67,6 +67,11 @@ Report make_report(const StepRecord& record, const Parameters& parameters, int r
 }
 
 void announce(const Report& report, const math::Decision& decision, const Options& options) {
+  require(decision.refusal != math::Refusal::bad_lr, "The step after step ", report.step,
+          " was not taken: a tensor lr was negative or not finite.");
+  require<StepError>(decision.refusal != math::Refusal::stale_graph,
+                     "A CUDA graph was replayed after the optimizer's parameters or state had been "
+                     "replaced, and took no step. Capture it again.");
   if (options.log && report.skipped) {
     // Overflow is how a dynamic scale finds its level, and no cause for alarm.
     const bool routine = decision.control.hopeless_skips == 0 && !decision.give_up;

@@ -11,7 +11,7 @@ namespace halfstep {
 
 Report make_report(const StepRecord& record, const Parameters& parameters, int rank);
 
-/// Logs a skip or a change of scale. Throws NonFiniteError if the decision was to give up.
+/// Logs a skip or a change of scale. Throws if the decision was to give up or to refuse.
 void announce(const Report& report, const math::Decision& decision, const Options& options);
 
 }  // namespace halfstep

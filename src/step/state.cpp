@@ -1,24 +1,9 @@
 #include "step/state.h"
 
+#include "core/cursor.h"
+
 namespace halfstep {
 namespace {
-
-constexpr std::size_t kAlignment = 64;
-
-/// Hands out offsets, each on a cache line of its own.
-class Cursor {
- public:
-  std::size_t take(std::size_t bytes) {
-    const std::size_t start = end_;
-    // Even an empty tensor gets an address of its own, or torch.save takes it for an alias.
-    end_ += (larger<std::size_t>(bytes, 1) + kAlignment - 1) / kAlignment * kAlignment;
-    return start;
-  }
-  [[nodiscard]] std::size_t end() const { return end_; }
-
- private:
-  std::size_t end_ = 0;
-};
 
 struct Offsets {
   std::size_t exp_avg, exp_avg_sq, extra;
@@ -26,11 +11,11 @@ struct Offsets {
 
 }  // namespace
 
-Tensor tensor_like(const Entry& entry, DType dtype, const std::shared_ptr<void>& memory,
-                   std::size_t offset) {
+Tensor tensor_like(const Entry& entry, DType dtype, Device device,
+                   const std::shared_ptr<void>& memory, std::size_t offset) {
   const auto& shape = entry.weight.shape;
   return {{static_cast<char*>(memory.get()) + offset, dtype, shape,
-           dense_strides(shape, entry.order), entry.weight.device},
+           dense_strides(shape, entry.order), device},
           memory};
 }
 
@@ -51,18 +36,19 @@ void allocate_state(Parameters& parameters, std::span<const std::size_t> indices
     }
   }
 
+  const Device device = backend.state_device();
   const auto memory = backend.allocate(cursor.end(), paging, threads);
   for (std::size_t i = 0; i < indices.size(); ++i) {
     const Entry& entry = parameters.at(indices[i]);
     const DType real = real_dtype(entry.weight.dtype);
     ParameterState state;
     state.step.data = static_cast<float*>(memory.get()) + i;
-    state.step.device = entry.weight.device;
+    state.step.device = device;
     state.step.owner = memory;
-    state.exp_avg = tensor_like(entry, real, memory, offsets[i].exp_avg);
-    state.exp_avg_sq = tensor_like(entry, real, memory, offsets[i].exp_avg_sq);
+    state.exp_avg = tensor_like(entry, real, device, memory, offsets[i].exp_avg);
+    state.exp_avg_sq = tensor_like(entry, real, device, memory, offsets[i].exp_avg_sq);
     if (const auto extra = extra_dtype(entry.weight.dtype)) {
-      state.master = tensor_like(entry, *extra, memory, offsets[i].extra);
+      state.master = tensor_like(entry, *extra, device, memory, offsets[i].extra);
     }
     parameters.set_state(indices[i], std::move(state));
   }

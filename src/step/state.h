@@ -13,7 +13,7 @@ void allocate_state(Parameters& parameters, std::span<const std::size_t> indices
                     Paging paging, int threads);
 
 /// A tensor with the weight's shape in the state's order, at `offset` bytes into `memory`.
-Tensor tensor_like(const Entry& entry, DType dtype, const std::shared_ptr<void>& memory,
-                   std::size_t offset);
+Tensor tensor_like(const Entry& entry, DType dtype, Device device,
+                   const std::shared_ptr<void>& memory, std::size_t offset);
 
 }  // namespace halfstep

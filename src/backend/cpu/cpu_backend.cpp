@@ -21,8 +21,9 @@ class CpuBackend final : public Backend {
            std::span(merged_).size_bytes() + std::span(record_.faults).size_bytes();
   }
 
-  math::Control control() override { return control_; }
-  void set_control(const math::Control& control) override { control_ = control; }
+  math::Control control() override { return *control_; }
+  void set_control(const math::Control& control) override { *control_ = control; }
+  Tensor loss_scale() override { return {{&control_->loss_scale, DType::float64}, control_}; }
 
   Slots measure(const Work& work) override {
     watch_.lap();
@@ -32,7 +33,8 @@ class CpuBackend final : public Backend {
     merged_.resize(settings.groups);
     record_.groups.resize(settings.groups);
     record_.faults.reserve(work.segments.size());
-    math::header_of(slots_.data(), settings, settings.rank)->has_gradients = work.has_gradients;
+    *math::header_of(slots_.data(), settings, settings.rank) = {work.has_gradients,
+                                                                math::Refusal::none};
     passes_.measure(work, math::totals_of(slots_.data(), settings, settings.rank));
     record_.timings.measure = watch_.lap();
     return {.data = slots_.data(), .bytes_per_rank = bytes};
@@ -44,8 +46,8 @@ class CpuBackend final : public Backend {
     for (i32 g = 0; g < work.settings.groups; ++g) {
       merged_[g] = math::merge_ranks(slots_.data(), work.settings, g);
     }
-    record_.decision =
-        math::decide(work.settings, slots_.data(), merged_.data(), control_, record_.groups.data());
+    record_.decision = math::decide(work.settings, slots_.data(), merged_.data(), *control_,
+                                    record_.groups.data());
     record_.timings.decide = watch_.lap();
   }
 
@@ -59,10 +61,12 @@ class CpuBackend final : public Backend {
     record_.timings.update = watch_.lap();
   }
 
-  const StepRecord& record() override { return record_; }
+  const StepRecord& record(int /*age*/) override { return record_; }
 
-  void read_master(const Segment& segment, std::span<const Walk> walks, void* out) override {
-    cpu::read_master(segment, walks, out);
+  std::shared_ptr<void> copy_master(const Segment& segment, std::span<const Walk> walks) override {
+    auto copy = allocate_host(master_bytes(segment), Paging::on_write, 0);
+    read_master(segment, walks, copy.get());
+    return copy;
   }
 
   void reset_master(const Segment& segment, std::span<const Walk> walks) override {
@@ -71,7 +75,7 @@ class CpuBackend final : public Backend {
 
  private:
   Passes passes_;
-  math::Control control_;
+  std::shared_ptr<math::Control> control_ = std::make_shared<math::Control>();
   std::vector<u64> slots_;
   std::vector<math::Merged> merged_;
   StepRecord record_;

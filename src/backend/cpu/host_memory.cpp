@@ -36,7 +36,7 @@ std::shared_ptr<void> allocate_host(std::size_t bytes, Paging paging, int thread
   std::size_t room = bytes + kHugePage;
   void* start = mmap(nullptr, room, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) throw std::bad_alloc();
-  const std::shared_ptr<void> mapping(start, [room](void* p) { munmap(p, room); });
+  std::shared_ptr<void> mapping(start, [room](void* p) { munmap(p, room); });
   std::align(kHugePage, bytes, start, room);
   madvise(start, bytes, MADV_HUGEPAGE);  // Only advice: small pages work too.
   if (paging == Paging::now) touch(static_cast<char*>(start), bytes, threads);

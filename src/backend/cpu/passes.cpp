@@ -11,8 +11,6 @@
 namespace halfstep::cpu {
 namespace {
 
-constexpr i64 kChunk = 8 * math::kBlock;
-
 /// A run of gradient elements, and where it belongs.
 struct Piece {
   Run run;
@@ -28,7 +26,7 @@ struct Piece {
 
 void Passes::plan(const Work& work) {
   if (revision_ != work.revision) {
-    chunks_ = cut_into_chunks(work.segments, kChunk);
+    chunks_ = cut_into_chunks(work.segments);
     largest_.resize(chunks_.size());
     elements_ = 0;
     for (const auto& segment : work.segments) elements_ += segment.count;
@@ -114,25 +112,35 @@ void Passes::count_faults(const Work& work, std::span<const math::GroupDecision>
 
 void Passes::update(const Work& work, std::span<const math::GroupDecision> groups) {
   plan(work);
+  count_steps(work);
+  for_each_run(work, [&](const Piece& piece) {
+    const Segment& segment = piece.segment;
+    Staged weight(segment.weight, work.walks, segment.begin + piece.first, piece.run.count);
+    kernels_.update(update_run(segment, piece.first, piece.run, weight.data(),
+                               work.hyperparameters[piece.group], groups[piece.group]));
+    weight.write_back();
+  });
+}
+
+void count_steps(const Work& work) {
   for (std::size_t s = 0; s < work.segments.size(); ++s) {
     if (work.gradients[s].present) math::count_step(*work.segments[s].step);
   }
-  for_each_run(work, [&](const Piece& piece) {
-    const Segment& segment = piece.segment;
-    const DType dtype = segment.weight.dtype;
-    const std::size_t real = size_of(real_dtype(dtype));
-    Staged weight(segment.weight, work.walks, segment.begin + piece.first, piece.run.count);
-    kernels_.update({.gradient = piece.run,
-                     .weight = weight.data(),
-                     .weight_dtype = dtype,
-                     .extra = advanced(segment.extra, piece.first, extra_size(dtype)),
-                     .exp_avg = advanced(segment.exp_avg, piece.first, real),
-                     .exp_avg_sq = advanced(segment.exp_avg_sq, piece.first, real),
-                     .hyperparameters = &work.hyperparameters[piece.group],
-                     .multiplier = groups[piece.group].multiplier,
-                     .step = static_cast<i64>(*segment.step)});
-    weight.write_back();
-  });
+}
+
+UpdateRun update_run(const Segment& segment, i64 first, const Run& gradient, void* weight,
+                     const Hyperparameters& hyperparameters, const math::GroupDecision& group) {
+  const DType dtype = segment.weight.dtype;
+  const std::size_t real = size_of(real_dtype(dtype));
+  return {.gradient = gradient,
+          .weight = weight,
+          .weight_dtype = dtype,
+          .extra = advanced(segment.extra, first, extra_size(dtype)),
+          .exp_avg = advanced(segment.exp_avg, first, real),
+          .exp_avg_sq = advanced(segment.exp_avg_sq, first, real),
+          .hyperparameters = &hyperparameters,
+          .multiplier = group.multiplier,
+          .step = static_cast<i64>(*segment.step)};
 }
 
 std::size_t Passes::buffer_bytes() const {

@@ -39,7 +39,13 @@ class Passes {
   std::vector<ThreadTotals> partial_;
 };
 
-/// As Backend::read_master and Backend::reset_master.
+/// Counts a step for each segment that has a gradient. It comes before their updates.
+void count_steps(const Work& work);
+/// The update of a segment's elements from `first` on, whose gradient and weight are at hand.
+UpdateRun update_run(const Segment& segment, i64 first, const Run& gradient, void* weight,
+                     const Hyperparameters& hyperparameters, const math::GroupDecision& group);
+
+/// As Backend::copy_master and Backend::reset_master.
 void read_master(const Segment& segment, std::span<const Walk> walks, void* out);
 void reset_master(const Segment& segment, std::span<const Walk> walks);
 

@@ -1,12 +1,16 @@
 #include "backend/cpu/threads.h"
 
 #include <omp.h>
+#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
+#include <charconv>
+#include <cstdlib>
 
 #include "core/float_mode.h"
+#include "core/text.h"
 
 namespace halfstep::cpu {
 namespace {
@@ -17,7 +21,37 @@ constexpr i64 kLeastToShare = 16384;
 // The pool does not survive a fork: a child that entered it would wait forever.
 const pid_t kPoolOwner = getpid();
 
+constexpr int kMostThreads = 4096;
+
+/// 0 if the text is no whole number.
+int number_in(const char* text) {
+  const std::string_view digits = text == nullptr ? "" : text;
+  int value = 0;
+  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), value);
+  return error == std::errc{} && end == digits.end() ? value : 0;
+}
+
+int usable_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : omp_get_num_procs();
+}
+
 }  // namespace
+
+int step_threads(int pool) {
+  if (const char* text = std::getenv("HALFSTEP_THREADS"); text != nullptr && *text != '\0') {
+    const int asked = number_in(text);
+    require(asked >= 1 && asked <= kMostThreads,
+            "HALFSTEP_THREADS must be a whole number from 1 to ", kMostThreads, ", not '", text,
+            "'.");
+    return asked;
+  }
+  if (pool == 0) pool = omp_get_max_threads();
+  if (pool > 1) return pool;
+  const int ranks = number_in(std::getenv("LOCAL_WORLD_SIZE"));
+  const bool cut_by_launcher = ranks >= 1 && number_in(std::getenv("OMP_NUM_THREADS")) == 1;
+  return cut_by_launcher ? std::max(usable_cores() / ranks, 1) : 1;
+}
 
 int team_size(int wanted, i64 elements) {
   // A smaller team than PyTorch's would make OpenMP stop and restart threads, so it is all or one.

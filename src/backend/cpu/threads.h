@@ -7,6 +7,11 @@
 
 namespace halfstep::cpu {
 
+/// The threads that a step should ask for, given the size of the caller's pool (0: OpenMP's).
+/// That is the pool, unless HALFSTEP_THREADS is set, or torchrun has cut the pool to one: then it
+/// is this rank's share of the cores. Throws ArgumentError for a bad HALFSTEP_THREADS.
+int step_threads(int pool);
+
 /// The threads to use for `elements` of work when the caller asks for `wanted` (0: OpenMP's
 /// number).
 int team_size(int wanted, i64 elements);

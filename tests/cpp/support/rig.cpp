@@ -86,7 +86,7 @@ Slots Rig::measure() { return backend_->measure(work()); }
 const StepRecord& Rig::finish() {
   backend_->decide(work());
   backend_->update(work());
-  return backend_->record();
+  return backend_->record(0);
 }
 
 const StepRecord& Rig::step() {

@@ -1,0 +1,70 @@
+# The CUDA back end: built by nvcc, built against the tests' emulator, or absent.
+# Sets HALFSTEP_WITH_CUDA.
+
+set(folder ${PROJECT_SOURCE_DIR}/src/backend/cuda)
+set(cuda_host_sources cuda_backend.cpp gpu_backend.cpp offload.cpp queue.cpp runtime.cpp
+                      self_test.cpp tables.cpp)
+set(cuda_kernel_sources copy.cu decide.cu measure.cu update.cu)
+list(TRANSFORM cuda_host_sources PREPEND ${folder}/)
+list(TRANSFORM cuda_kernel_sources PREPEND ${folder}/)
+
+set(HALFSTEP_WITH_CUDA OFF)
+if(HALFSTEP_CUDA STREQUAL "EMULATED")
+  set(HALFSTEP_WITH_CUDA ON)
+  add_subdirectory(${PROJECT_SOURCE_DIR}/tests/cuda/emulator)
+  set_source_files_properties(${cuda_kernel_sources} PROPERTIES LANGUAGE CXX
+    COMPILE_OPTIONS "-fno-strict-aliasing;-Wno-unknown-pragmas")
+  target_link_libraries(halfstep PRIVATE halfstep_cuda_emulator)
+elseif(HALFSTEP_CUDA)
+  if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+    find_program(HALFSTEP_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
+                 PATH_SUFFIXES bin)
+  else()
+    set(HALFSTEP_NVCC ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX})
+    list(GET HALFSTEP_NVCC 0 HALFSTEP_NVCC)
+  endif()
+  set(nvcc_version 0)
+  if(HALFSTEP_NVCC)
+    execute_process(COMMAND ${HALFSTEP_NVCC} --version OUTPUT_VARIABLE nvcc_banner)
+    if(nvcc_banner MATCHES "release ([0-9.]+)")
+      set(nvcc_version ${CMAKE_MATCH_1})
+    endif()
+  endif()
+
+  # C++20 came with nvcc 12.
+  if(nvcc_version VERSION_GREATER_EQUAL 12)
+    set(HALFSTEP_WITH_CUDA ON)
+    set(CMAKE_CUDA_COMPILER ${HALFSTEP_NVCC})
+    if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+      # PTX for the oldest, which every newer card can compile.
+      set(CMAKE_CUDA_ARCHITECTURES 80 90-real)
+      if(nvcc_version VERSION_GREATER_EQUAL 12.8)
+        list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
+      endif()
+    endif()
+    enable_language(CUDA)
+    find_package(CUDAToolkit REQUIRED)
+    if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake learnt it in 3.25.2; Debian 12 has 3.25.1.
+      set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+      set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+    endif()
+    set_target_properties(halfstep PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON
+      CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_RUNTIME_LIBRARY None)
+    # The CPU's bits need every operation rounded as written, subnormals included.
+    target_compile_options(halfstep PRIVATE
+      "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--prec-div=true;--prec-sqrt=true;--ftz=false>")
+    # The static runtime looks for the driver only when called, so the build loads without one.
+    target_link_libraries(halfstep PRIVATE CUDA::cudart_static)
+  elseif(HALFSTEP_CUDA STREQUAL "AUTO")
+    message(STATUS "halfstep: no nvcc 12 or later was found, so the CUDA back end is left out")
+  else()
+    message(FATAL_ERROR "HALFSTEP_CUDA is ${HALFSTEP_CUDA}, but no nvcc 12 or later was found. "
+                        "Put it on PATH, or set CUDACXX.")
+  endif()
+endif()
+
+if(HALFSTEP_WITH_CUDA)
+  target_sources(halfstep PRIVATE ${cuda_host_sources} ${cuda_kernel_sources})
+else()
+  target_sources(halfstep PRIVATE ${folder}/absent.cpp)
+endif()

@@ -1,0 +1,17 @@
+#include "backend/cuda/cuda_backend.h"
+#include "core/text.h"
+
+namespace halfstep::cuda {
+
+bool built() { return false; }
+bool available() { return false; }
+
+std::unique_ptr<Backend> make_backend(Device device, const Options& /*options*/) {
+  throw ArgumentError(
+      cat("The parameters are on ", device, ", but this halfstep was built without CUDA. ",
+          "Install the CUDA toolkit (12 or later), put nvcc on PATH, and build it again from its ",
+          "source: pip install --force-reinstall --no-deps --no-cache-dir ",
+          "-Ccmake.define.HALFSTEP_CUDA=ON . (with CMake alone, -DHALFSTEP_CUDA=ON)."));
+}
+
+}  // namespace halfstep::cuda

@@ -1,0 +1,56 @@
+#include "backend/cuda/cuda_backend.h"
+
+#include <mutex>
+#include <set>
+
+#include "backend/cuda/gpu_backend.h"
+#include "backend/cuda/offload.h"
+#include "backend/cuda/self_test.h"
+#include "core/text.h"
+
+namespace halfstep::cuda {
+namespace {
+
+cudaError_t count_devices(int& count) {
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status != cudaSuccess) {
+    count = 0;
+    forget_error();
+  }
+  return status;
+}
+
+void test_once(Device device) {
+  static std::mutex mutex;
+  static std::set<int> passed;
+  const std::scoped_lock lock(mutex);
+  if (passed.contains(device.index)) return;
+  self_test(device);
+  passed.insert(device.index);
+}
+
+}  // namespace
+
+bool built() { return true; }
+
+bool available() {
+  int count = 0;
+  count_devices(count);
+  return count > 0;
+}
+
+std::unique_ptr<Backend> make_backend(Device device, const Options& options) {
+  int count = 0;
+  const cudaError_t status = count_devices(count);
+  require(status == cudaSuccess, "The parameters are on ", device,
+          ", but CUDA does not start: ", cudaGetErrorString(status),
+          ". halfstep was built with CUDA ", CUDART_VERSION / 1000,
+          ", and needs a driver for that or later.");
+  require(device.index >= 0 && device.index < count, "The parameters are on ", device, ", but ",
+          count, " GPUs are visible.");
+  test_once(device);
+  if (options.offload) return make_offload_backend(device, options.allocator);
+  return std::make_unique<GpuBackend>(device, options.allocator);
+}
+
+}  // namespace halfstep::cuda

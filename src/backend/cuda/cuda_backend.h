@@ -1,0 +1,17 @@
+// The way into the CUDA back end. A build without it links absent.cpp instead.
+#pragma once
+
+#include <memory>
+
+#include "backend/backend.h"
+
+namespace halfstep::cuda {
+
+bool built();
+/// Whether there is a driver and a GPU too.
+bool available();
+
+/// The first call for a device runs the self-test there, and throws Error if that fails.
+std::unique_ptr<Backend> make_backend(Device device, const Options& options);
+
+}  // namespace halfstep::cuda

@@ -1,0 +1,46 @@
+// The decision, made on the device by one thread block, so that the host need not wait for it.
+#include "backend/cuda/device.cuh"
+#include "math/adamw.h"
+
+namespace halfstep::cuda {
+namespace {
+
+__global__ void __launch_bounds__(kThreads) decide_kernel(const StepArgs args) {
+  for (i64 g = threadIdx.x; g < args.settings.groups; g += kThreads) {
+    args.merged[g] = math::merge_ranks(args.slots, args.settings, g);
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    *args.decision =
+        math::decide(args.settings, args.slots, args.merged, args.resident->control, args.groups);
+  }
+  __syncthreads();
+
+  const math::Verdict verdict = args.decision->verdict;
+  if (verdict == math::Verdict::refused) return;
+  for (i64 g = threadIdx.x; g < args.settings.groups; g += kThreads) {
+    args.resolved[g] = with_lr_from(args.given[g], args.lr_sources[g]);
+  }
+  for (i64 s = threadIdx.x; s < args.segment_count; s += kThreads) {
+    args.faults[s] = {};
+    if (verdict == math::Verdict::update && args.state_on_device && args.gradients[s].present) {
+      math::count_step(*args.segments[s].step);
+    }
+  }
+}
+
+__global__ void write_kernel(Hyperparameters* to, const Hyperparameters value) {
+  if (threadIdx.x == 0) *to = value;
+}
+
+}  // namespace
+
+void launch_decide(const StepArgs& args, cudaStream_t stream) {
+  launch(decide_kernel, 1, stream, args);
+}
+
+void launch_write(Hyperparameters* to, const Hyperparameters& value, cudaStream_t stream) {
+  launch(write_kernel, 1, stream, to, value);
+}
+
+}  // namespace halfstep::cuda

@@ -1,0 +1,115 @@
+// What the kernels share: launching, and reading and writing eight elements at a time.
+#pragma once
+
+#include "backend/cuda/kernels.h"
+#include "backend/cuda/runtime.h"
+
+namespace halfstep::cuda {
+
+inline constexpr int kThreads = 256;
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
+/// The elements that a thread takes at once: 16 bytes of a 16-bit type.
+inline constexpr int kPack = 8;
+
+using Counter = unsigned long long;  // What the atomics are declared for.
+
+template <class... Params, class... Args>
+void launch(void (*kernel)(Params...), i64 blocks, cudaStream_t stream, const Args&... args) {
+  if (blocks == 0) return;
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(blocks));
+  config.blockDim = dim3(kThreads);
+  config.stream = stream;
+  HALFSTEP_CUDA(cudaLaunchKernelEx(&config, kernel, args...));
+}
+
+/// A pointer read from a table. The compiler cannot know that it leads to global memory.
+template <class T>
+static __device__ __forceinline__ T* in_global(void* p) {
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(p));
+#endif
+  return static_cast<T*>(p);
+}
+
+static __device__ __forceinline__ Counter* as_counter(u64* p) {
+  return reinterpret_cast<Counter*>(p);
+}
+
+/// As math::with_element, less the type that a plain tensor cannot have.
+template <bool kPlain, class Visit>
+static __device__ __forceinline__ void with_type(DType dtype, const Visit& visit) {
+  math::with_element(dtype, [&]<class T>(T element) {
+    if constexpr (!kPlain || sizeof(T) <= 4) visit(element);
+  });
+}
+
+/// The elements of an operand from `first` on.
+template <class T, bool kPlain = false>
+struct Elements {
+  __device__ __forceinline__ Elements(const Operand& operand, const Walk* walks, i64 start)
+      : data(in_global<T>(operand.data)),
+        walk(kPlain || operand.walk == kNoWalk ? nullptr : walks + operand.walk),
+        first(start) {}
+
+  __device__ __forceinline__ T* at(i64 i) const {
+    return data + (walk == nullptr ? first + i : offset_of(*walk, first + i));
+  }
+
+  T* data;
+  const Walk* walk;
+  i64 first;
+};
+
+template <class T>
+struct alignas(16) Pack {
+  T at[kPack];
+};
+
+static __device__ __forceinline__ bool is_wide_aligned(const void* p) {
+  return reinterpret_cast<u64>(p) % sizeof(uint4) == 0;
+}
+
+template <class T>
+static __device__ __forceinline__ Pack<T> load_wide(const T* p) {
+  struct {
+    uint4 at[sizeof(Pack<T>) / sizeof(uint4)];
+  } words;
+#pragma unroll
+  for (unsigned i = 0; i < sizeof words / sizeof(uint4); ++i) {
+    words.at[i] = reinterpret_cast<const uint4*>(p)[i];
+  }
+  return bit_cast<Pack<T>>(words);
+}
+
+template <class T>
+static __device__ __forceinline__ void store_wide(T* p, const Pack<T>& pack) {
+  struct Words {
+    uint4 at[sizeof(Pack<T>) / sizeof(uint4)];
+  };
+  const auto words = bit_cast<Words>(pack);
+#pragma unroll
+  for (unsigned i = 0; i < sizeof words / sizeof(uint4); ++i) {
+    reinterpret_cast<uint4*>(p)[i] = words.at[i];
+  }
+}
+
+/// For the caller's tensors, which may start anywhere.
+template <class T>
+static __device__ __forceinline__ Pack<T> load_pack(const T* p) {
+  if (is_wide_aligned(p)) return load_wide(p);
+  Pack<T> pack;
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) pack.at[i] = p[i];
+  return pack;
+}
+
+template <class T>
+static __device__ __forceinline__ void store_pack(T* p, const Pack<T>& pack) {
+  if (is_wide_aligned(p)) return store_wide(p, pack);
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) p[i] = pack.at[i];
+}
+
+}  // namespace halfstep::cuda

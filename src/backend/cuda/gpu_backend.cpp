@@ -1,0 +1,245 @@
+#include "backend/cuda/gpu_backend.h"
+
+namespace halfstep::cuda {
+namespace {
+
+Walk walk_of(const Segment& segment, std::span<const Walk> walks) {
+  return segment.weight.walk == kNoWalk ? Walk{} : walks[segment.weight.walk];
+}
+
+}  // namespace
+
+GpuBackend::GpuBackend(Device device, const Allocator& allocator)
+    : GpuBackend(device, allocator, DeviceScope(device.index)) {}
+
+// The caller's stream is not known yet, so its allocator cannot serve for the resident block.
+GpuBackend::GpuBackend(Device device, const Allocator& allocator, const DeviceScope& /*scope*/)
+    : queue_(device, allocator), resident_(allocate_device(sizeof(Resident))) {
+  const Resident fresh;
+  queue_.upload(resident(), &fresh, sizeof fresh);
+}
+
+GpuBackend::~GpuBackend() {
+  try {
+    const auto scope = queue_.enter();
+    queue_.wait_idle();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a GPU that failed runs nothing more.
+  }
+}
+
+std::shared_ptr<void> GpuBackend::allocate(std::size_t bytes, Paging /*paging*/, int /*threads*/) {
+  const auto scope = queue_.enter();
+  queue_.refuse_capture("Making a parameter's state");
+  auto memory = queue_.allocate(bytes);
+  HALFSTEP_CUDA(cudaMemsetAsync(memory.get(), 0, bytes, queue_.stream()));
+  queue_.mark();
+  return memory;
+}
+
+std::size_t GpuBackend::buffer_bytes() const {
+  std::size_t bytes = sizeof(Resident) + (tables_ ? tables_->bytes() : 0);
+  for (const Flight& flight : flights_) bytes += flight.capacity;
+  return bytes;
+}
+
+math::Control GpuBackend::control() {
+  const auto scope = queue_.enter();
+  math::Control control;
+  queue_.download(&control, &resident()->control, sizeof control);
+  return control;
+}
+
+void GpuBackend::set_control(const math::Control& control) {
+  const auto scope = queue_.enter();
+  queue_.upload(&resident()->control, &control, sizeof control);
+}
+
+Tensor GpuBackend::loss_scale() {
+  const auto scope = queue_.enter();
+  queue_.stream();  // The caller will read it there.
+  return {{&resident()->control.loss_scale, DType::float64, {}, {}, queue_.device()}, resident_};
+}
+
+std::size_t GpuBackend::flight_index(int age) const {
+  return (launched_ + flights_.size() - 1 - age) % flights_.size();
+}
+
+void GpuBackend::note(Event Flight::* event) {
+  if (!capturing_step_) (next_flight().*event).record(queue_.stream());
+}
+
+// The step that had this flight before is over: its record was read, `kLag` steps after it.
+void GpuBackend::queue_input(const Work& work) {
+  Flight& flight = next_flight();
+  const Packing& packing = tables_->packing();
+  if (const std::size_t bytes = packing.input_bytes + packing.result_bytes;
+      bytes > flight.capacity) {
+    flight.pinned = allocate_pinned(bytes);
+    flight.capacity = bytes;
+  }
+  flight.packing = packing;
+  packing.write_input(work, flight.pinned.get());
+  note(&Flight::started);
+  HALFSTEP_CUDA(cudaMemcpyAsync(tables_->input(), flight.pinned.get(), packing.input_bytes,
+                                cudaMemcpyHostToDevice, queue_.stream()));
+}
+
+// A graph gets gradient addresses of its own, and shares the hyperparameters, which may change.
+void GpuBackend::capture_input(const Work& work) {
+  const Packing& packing = tables_->packing();
+  std::vector<char> input(packing.input_bytes);
+  packing.write_input(work, input.data());
+  const auto own = queue_.allocate(input.size());
+  queue_.upload(own.get(), input.data(), input.size());
+  queue_.upload(tables_->input(), input.data(), packing.lr_sources_at);
+  packing.point_at_input(args_, own.get());
+  graph_memory_.push_back(own);
+  graph_memory_.push_back(tables_);
+  tables_captured_ = true;
+}
+
+Slots GpuBackend::measure(const Work& work) {
+  const auto scope = queue_.enter();
+  capturing_step_ = queue_.capturing();
+  if (!tables_ || !tables_->suits(work)) {
+    release_work();
+    tables_ = std::make_shared<Tables>(work, queue_);
+  }
+  args_ = tables_->args();
+  args_.settings = work.settings;
+  args_.has_gradients = work.has_gradients;
+  args_.all_plain = true;
+  for (std::size_t s = 0; s < work.segments.size(); ++s) {
+    const Operand& gradient = work.gradients[s];
+    if (gradient.present && !(is_plain(gradient) && is_plain(work.segments[s].weight))) {
+      args_.all_plain = false;
+    }
+  }
+  args_.state_on_device = state_device().type == DeviceType::cuda;
+  args_.epoch = epoch_;
+  args_.resident = resident();
+  if (capturing_step_) {
+    capture_input(work);
+  } else {
+    queue_input(work);
+  }
+
+  cudaStream_t stream = queue_.stream();
+  const auto bytes = static_cast<std::size_t>(math::bytes_per_rank(work.settings));
+  void* own_slot = math::header_of(args_.slots, work.settings, work.settings.rank);
+  HALFSTEP_CUDA(cudaMemsetAsync(own_slot, 0, bytes, stream));
+  launch_measure(args_, queue_.multiprocessors(), stream);
+  note(&Flight::measured);
+  return {args_.slots, bytes, queue_.device(), stream};
+}
+
+void GpuBackend::decide(const Work& /*work*/) {
+  const auto scope = queue_.enter();
+  note(&Flight::combined);
+  launch_decide(args_, queue_.stream());
+  note(&Flight::decided);
+}
+
+void GpuBackend::update(const Work& /*work*/) {
+  const auto scope = queue_.enter();
+  launch_update(args_, queue_.stream());
+  if (capturing_step_) return;
+  Flight& flight = next_flight();
+  HALFSTEP_CUDA(cudaMemcpyAsync(flight.result(), tables_->result(), flight.packing.result_bytes,
+                                cudaMemcpyDeviceToHost, queue_.stream()));
+  note(&Flight::finished);
+  queue_.mark();
+  ++launched_;
+}
+
+const StepRecord& GpuBackend::record(int age) {
+  const auto scope = queue_.enter();
+  const Flight& flight = flights_[flight_index(age)];
+  flight.finished.wait_on_host();
+  flight.packing.read_result(flight.result(), record_);
+  record_.timings = {.measure = flight.measured.seconds_since(flight.started),
+                     .combine = flight.combined.seconds_since(flight.measured),
+                     .decide = flight.decided.seconds_since(flight.combined),
+                     .update = flight.finished.seconds_since(flight.decided)};
+  return record_;
+}
+
+StepArgs GpuBackend::last_result() const {
+  const Flight& flight = flights_[flight_index(0)];
+  StepArgs parts{};
+  flight.packing.point_at_result(parts, flight.result());
+  return parts;
+}
+
+const StepRecord* GpuBackend::replayed_record() {
+  if (graph_memory_.empty()) return nullptr;
+  const auto scope = queue_.enter();
+  Resident now;
+  queue_.download(&now, resident(), sizeof now);
+  record_ = {};
+  if (now.stale_replays != 0) {
+    const u64 none = 0;
+    queue_.upload(&resident()->stale_replays, &none, sizeof none);
+    record_.decision.verdict = math::Verdict::refused;
+    record_.decision.refusal = math::Refusal::stale_graph;
+    return &record_;
+  }
+  if (!tables_captured_) return nullptr;
+  std::vector<char> result(tables_->packing().result_bytes);
+  queue_.download(result.data(), tables_->result(), result.size());
+  tables_->packing().read_result(result.data(), record_);
+  const bool any_ran = record_.decision.loss_scale != 0;
+  return any_ran ? &record_ : nullptr;
+}
+
+void GpuBackend::set_hyperparameters(std::size_t group, const Hyperparameters& values) {
+  if (!tables_captured_) return;
+  const auto scope = queue_.enter();
+  // Recorded in a graph, the write would undo every later change. The capture uploads it instead.
+  if (queue_.capturing()) return;
+  launch_write(static_cast<Hyperparameters*>(tables_->input()) + group, values, queue_.stream());
+  queue_.mark();
+}
+
+void GpuBackend::release_work() {
+  const auto scope = queue_.enter();
+  if (tables_captured_) {
+    const u64 next = epoch_ + 1;
+    queue_.upload(&resident()->epoch, &next, sizeof next);
+    epoch_ = next;
+    tables_captured_ = false;
+  }
+  queue_.wait_idle();
+  tables_.reset();
+}
+
+std::shared_ptr<void> GpuBackend::copy_master(const Segment& segment, std::span<const Walk> walks) {
+  const auto scope = queue_.enter();
+  queue_.refuse_capture("Copying a master");
+  auto copy = queue_.allocate(master_bytes(segment));
+  launch_read_master(segment, walk_of(segment, walks), copy.get(), queue_.stream());
+  queue_.mark();
+  return copy;
+}
+
+void GpuBackend::reset_master(const Segment& segment, std::span<const Walk> walks) {
+  const auto scope = queue_.enter();
+  if (segment.weight.dtype == DType::float16) {
+    Segment bare = segment;
+    bare.extra = nullptr;
+    launch_read_master(bare, walk_of(segment, walks), segment.extra, queue_.stream());
+  } else if (segment.extra != nullptr && segment.count > 0) {
+    const std::size_t bytes = segment.count * extra_size(segment.weight.dtype);
+    HALFSTEP_CUDA(cudaMemsetAsync(segment.extra, 0, bytes, queue_.stream()));
+  }
+  queue_.mark();
+}
+
+void GpuBackend::set_stream(void* stream) { queue_.set_stream(static_cast<cudaStream_t>(stream)); }
+
+bool GpuBackend::capturing() {
+  const auto scope = queue_.enter();
+  return queue_.capturing();
+}
+
+}  // namespace halfstep::cuda

@@ -1,0 +1,93 @@
+// The step on a GPU. Each phase is only queued, on the caller's stream.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/cuda/queue.h"
+#include "backend/cuda/tables.h"
+
+namespace halfstep::cuda {
+
+class GpuBackend : public Backend {
+ public:
+  GpuBackend(Device device, const Allocator& allocator);
+  ~GpuBackend() override;
+  GpuBackend(const GpuBackend&) = delete;
+  GpuBackend& operator=(const GpuBackend&) = delete;
+
+  std::shared_ptr<void> allocate(std::size_t bytes, Paging paging, int threads) override;
+  [[nodiscard]] Device state_device() const override { return queue_.device(); }
+  [[nodiscard]] std::size_t buffer_bytes() const override;
+
+  math::Control control() override;
+  void set_control(const math::Control& control) override;
+  Tensor loss_scale() override;
+
+  Slots measure(const Work& work) override;
+  void decide(const Work& work) override;
+  void update(const Work& work) override;
+  [[nodiscard]] int lag() const override { return kLag; }
+  const StepRecord& record(int age) override;
+
+  std::shared_ptr<void> copy_master(const Segment& segment, std::span<const Walk> walks) override;
+  void reset_master(const Segment& segment, std::span<const Walk> walks) override;
+
+  void set_stream(void* stream) override;
+  bool capturing() override;
+  const StepRecord* replayed_record() override;
+  void set_hyperparameters(std::size_t group, const Hyperparameters& values) override;
+  void release_work() override;
+
+ protected:
+  /// `scope` keeps the device current while the members are made.
+  GpuBackend(Device device, const Allocator& allocator, const DeviceScope& scope);
+
+  Queue& queue() { return queue_; }
+  /// Of the step in progress.
+  [[nodiscard]] const StepArgs& args() const { return args_; }
+  [[nodiscard]] const Tables& tables() const { return *tables_; }
+  /// The last step's result as the host got it. Valid after `record(0)`.
+  [[nodiscard]] StepArgs last_result() const;
+
+ private:
+  /// With two steps queued the GPU never idles, and errors still come soon.
+  static constexpr int kLag = 2;
+
+  /// What the host keeps of a step until its record has been read.
+  struct Flight {
+    Packing packing;
+    std::shared_ptr<void> pinned;  // The input, then the result.
+    std::size_t capacity = 0;
+    Event started{Event::kTiming}, measured{Event::kTiming}, combined{Event::kTiming},
+        decided{Event::kTiming}, finished{Event::kTiming};
+
+    [[nodiscard]] void* result() const {
+      return static_cast<char*>(pinned.get()) + packing.input_bytes;
+    }
+  };
+
+  [[nodiscard]] Resident* resident() const { return static_cast<Resident*>(resident_.get()); }
+  [[nodiscard]] std::size_t flight_index(int age) const;
+  Flight& next_flight() { return flights_[flight_index(-1)]; }
+  void note(Event Flight::* event);
+  void queue_input(const Work& work);
+  void capture_input(const Work& work);
+
+  Queue queue_;
+  std::shared_ptr<void> resident_;
+  u64 epoch_ = 0;
+  std::shared_ptr<Tables> tables_;
+  StepArgs args_{};
+  std::array<Flight, kLag + 1> flights_;
+  std::size_t launched_ = 0;
+  StepRecord record_;
+
+  bool capturing_step_ = false;
+  bool tables_captured_ = false;
+  std::vector<std::shared_ptr<void>> graph_memory_;  // A graph may be replayed at any time.
+};
+
+}  // namespace halfstep::cuda

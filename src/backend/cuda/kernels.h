@@ -1,0 +1,76 @@
+// The kernels' arguments, and the functions that queue them.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "backend/work.h"
+
+namespace halfstep::cuda {
+
+/// What stays on the device for the optimizer's whole life.
+struct Resident {
+  math::Control control{};
+  u64 epoch = 0;          ///< Moves on when the tables do, which disarms graphs of the old ones.
+  u64 stale_replays = 0;  ///< Of such graphs.
+};
+
+/// Whether a tensor is of the usual kind, whose kernels need few registers and so run many
+/// threads. Strides and float64 have kernels of their own, launched only if there are any.
+HALFSTEP_INLINE bool is_plain(const Operand& operand) {
+  return operand.walk == kNoWalk && operand.dtype != DType::float64;
+}
+
+/// All pointers are to the device.
+struct StepArgs {
+  math::StepSettings settings;
+  bool has_gradients;
+  bool all_plain;  ///< Of the gradients that are present, and their weights.
+  bool state_on_device;
+  u64 epoch;
+  Resident* resident;
+
+  i64 segment_count;
+  i64 chunk_count;
+  const Segment* segments;
+  const Chunk* chunks;
+  const Walk* walks;
+
+  const Hyperparameters* given;
+  const Operand* lr_sources;
+  const Operand* gradients;
+
+  void* slots;
+  math::Merged* merged;
+
+  math::Decision* decision;
+  math::GroupDecision* groups;
+  Hyperparameters* resolved;  ///< With the rates read from their sources.
+  math::Faults* faults;
+};
+
+/// Adds to this rank's slot, which must be zero. One launch, or two for an unusual norm.
+void launch_measure(const StepArgs& args, int multiprocessors, cudaStream_t stream);
+void launch_decide(const StepArgs& args, cudaStream_t stream);
+void launch_update(const StepArgs& args, cudaStream_t stream);
+
+/// Sets one value, with no host memory that would have to outlive the call.
+void launch_write(Hyperparameters* to, const Hyperparameters& value, cudaStream_t stream);
+
+/// `walk` serves if the segment's weight has one.
+void launch_read_master(const Segment& segment, const Walk& walk, void* out, cudaStream_t stream);
+
+/// Where a chunk's weights and gradients lie in a staging buffer, in bytes.
+struct Transfer {
+  Chunk chunk;
+  i64 weight;
+  i64 gradient;
+};
+
+/// Gathers the transfers' weights and gradients into `staging`.
+void launch_pack(const StepArgs& args, const Transfer* transfers, i64 count, void* staging,
+                 cudaStream_t stream);
+/// Scatters their weights back.
+void launch_unpack(const StepArgs& args, const Transfer* transfers, i64 count, void* staging,
+                   cudaStream_t stream);
+
+}  // namespace halfstep::cuda

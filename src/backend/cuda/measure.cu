@@ -1,0 +1,201 @@
+// The measure pass, in the order of math/norm.h and so with the CPU's bits.
+//
+// A warp takes a chunk. Four threads take each of its eight blocks, and each of those holds eight
+// of the block's 32 lanes, so that its loads are 16 bytes wide.
+#include <type_traits>
+
+#include "backend/cuda/device.cuh"
+
+namespace halfstep::cuda {
+namespace {
+
+using math::kBlock;
+using math::kLimbs;
+using math::kSumLanes;
+using math::NormKind;
+
+constexpr int kTeam = kSumLanes / kPack;
+constexpr int kWarps = kThreads / kWarp;
+constexpr int kBlocksPerMultiprocessor = 4;
+static_assert(kChunk == kBlock * (kWarp / kTeam) && kLimbs <= kWarp);
+
+/// The largest magnitude so far. Up to float32 it is kept in 32 bits, which is twice as fast.
+template <class T>
+struct Largest {
+  using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+  using Bits = std::conditional_t<std::is_same_v<T, double>, u64, u32>;
+
+  __device__ __forceinline__ double note(const T* element) {
+    const Wide x = math::Lanes<Wide>::load(element);
+    bits = larger<Bits>(bits, bit_cast<Bits>(x) & (~Bits{0} >> 1));
+    return x;
+  }
+  __device__ __forceinline__ u64 magnitude() const {
+    return math::magnitude_bits(bit_cast<Wide>(bits));
+  }
+
+  Bits bits = 0;
+};
+
+/// Returns the sum of `term` over this team's block. The whole warp must call it.
+template <class T, bool kPlain, class Term>
+__device__ __forceinline__ double sum_block(const Elements<T, kPlain>& block, int count,
+                                            u64& largest, const Term& term) {
+  // Enough loads in flight to cover the memory's latency.
+  constexpr int kRows = 8 / static_cast<int>(sizeof(T));
+  double lanes[kPack] = {};
+  Largest<T> top;
+  int i = static_cast<int>(threadIdx.x % kTeam) * kPack;
+  if (block.walk == nullptr) {
+    const T* data = block.data + block.first;
+    for (; i + (kRows - 1) * kSumLanes + kPack <= count; i += kRows * kSumLanes) {
+      Pack<T> rows[kRows];
+      if (is_wide_aligned(data)) {
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) rows[r] = load_wide(data + i + r * kSumLanes);
+      } else {
+#pragma unroll
+        for (int k = 0; k < kRows * kPack; ++k) {
+          rows[k / kPack].at[k % kPack] = data[i + k / kPack * kSumLanes + k % kPack];
+        }
+      }
+#pragma unroll
+      for (int k = 0; k < kRows * kPack; ++k) {
+        lanes[k % kPack] += term(top.note(&rows[k / kPack].at[k % kPack]));
+      }
+    }
+  }
+  for (; i < count; i += kSumLanes) {
+#pragma unroll
+    for (int k = 0; k < kPack; ++k) {
+      if (i + k < count) lanes[k] += term(top.note(block.at(i + k)));
+    }
+  }
+  largest = top.magnitude();
+
+#pragma unroll
+  for (int k = 0; k < kPack; ++k) {
+    lanes[k] += __shfl_xor_sync(kWholeWarp, lanes[k], 2);
+    lanes[k] += __shfl_xor_sync(kWholeWarp, lanes[k], 1);
+  }
+  return math::fold_lanes<kPack>(lanes);
+}
+
+/// What a warp has gathered of one group. It goes to global memory only when the group changes,
+/// since atomics from the whole GPU on so few addresses would queue up.
+struct Gathered {
+  __device__ __forceinline__ void add(double block_sum) const {
+    if (threadIdx.x % kTeam != 0 || !math::fits_exact_sum(block_sum)) return;
+    const math::LimbParts cut = math::cut_into_limbs(block_sum);
+#pragma unroll
+    for (int i = 0; i < 3; ++i) atomicAdd(&limbs[cut.first + i], Counter{cut.parts[i]});
+  }
+
+  /// Adds it to `totals`, if any, and starts afresh. The whole warp must call it.
+  __device__ __forceinline__ void flush(math::Totals* totals) {
+    const unsigned lane = threadIdx.x % kWarp;
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+      largest = larger(largest, __shfl_xor_sync(kWholeWarp, largest, distance));
+      largest_seen = larger(largest_seen, __shfl_xor_sync(kWholeWarp, largest_seen, distance));
+    }
+    __syncwarp();
+    if (lane < kLimbs) {
+      if (totals != nullptr && limbs[lane] != 0) {
+        atomicAdd(as_counter(&totals->sum.limbs[lane]), limbs[lane]);
+      }
+      limbs[lane] = 0;
+    }
+    if (lane == 0 && totals != nullptr && largest_seen != 0) {
+      atomicMax(as_counter(&totals->largest), largest);
+      atomicMax(as_counter(&totals->largest_seen), largest_seen);
+    }
+    largest = largest_seen = 0;
+    __syncwarp();
+  }
+
+  Counter* limbs;  // In shared memory.
+  Counter largest = 0;
+  Counter largest_seen = 0;
+};
+
+__device__ void write_header(const StepArgs& args) {
+  math::Refusal refusal = math::Refusal::none;
+  if (args.epoch != args.resident->epoch) {
+    refusal = math::Refusal::stale_graph;
+    ++args.resident->stale_replays;
+  }
+  for (int g = 0; g < args.settings.groups && refusal == math::Refusal::none; ++g) {
+    if (!args.lr_sources[g].present) continue;
+    const double lr = with_lr_from({}, args.lr_sources[g]).lr;
+    if (!(lr >= 0 && lr <= math::kLargestFloat)) refusal = math::Refusal::bad_lr;
+  }
+  *math::header_of(args.slots, args.settings, args.settings.rank) = {args.has_gradients, refusal};
+}
+
+/// Kind `other` is the second launch for such a norm, and sums against the first one's largest.
+template <NormKind kKind, bool kPlain>
+__global__ void __launch_bounds__(kThreads, kPlain ? kBlocksPerMultiprocessor : 1)
+    measure_kernel(const StepArgs args) {
+  constexpr bool kPowers = kKind == NormKind::other;
+  __shared__ Counter limbs[kWarps][kLimbs];
+  if (!kPowers && blockIdx.x == 0 && threadIdx.x == 0) write_header(args);
+  if (args.epoch != args.resident->epoch) return;
+
+  math::Totals* groups = math::totals_of(args.slots, args.settings, args.settings.rank);
+  math::Totals* totals = nullptr;
+  Gathered gathered{limbs[threadIdx.x / kWarp]};
+  const int offset = static_cast<int>(threadIdx.x % kWarp / kTeam * kBlock);
+  for (i64 c = i64{blockIdx.x} * kWarps + threadIdx.x / kWarp; c < args.chunk_count;
+       c += i64{gridDim.x} * kWarps) {
+    const Chunk chunk = args.chunks[c];
+    const Operand gradient = args.gradients[chunk.segment];
+    const Segment& segment = args.segments[chunk.segment];
+    if (!gradient.present) continue;
+    if (totals != groups + segment.group) {
+      gathered.flush(totals);
+      totals = groups + segment.group;
+    }
+    if (kPowers && !(segment.counted && math::has_relative_powers(totals->largest))) continue;
+    const double top = kPowers ? bit_cast<double>(totals->largest) : 0;
+    const auto term = [&](double x) {
+      if (kPowers) return math::relative_power(x, top, args.settings.norm_type);
+      if (kKind == NormKind::two) return x * x;
+      return kKind == NormKind::one ? math::Lanes<double>::abs(x) : 0.0;
+    };
+
+    const int count = smaller(chunk.count - offset, static_cast<int>(kBlock));
+    u64 largest = 0;
+    double sum = 0;
+    with_type<kPlain>(gradient.dtype, [&]<class T>(T) {
+      const Elements<T, kPlain> block(gradient, args.walks, segment.begin + chunk.first + offset);
+      sum = sum_block(block, count, largest, term);
+    });
+    if (segment.counted && kKind != NormKind::infinity) gathered.add(sum);
+    if (!kPowers) {
+      gathered.largest_seen = larger<Counter>(gathered.largest_seen, largest);
+      if (segment.counted) gathered.largest = larger<Counter>(gathered.largest, largest);
+    }
+  }
+  gathered.flush(totals);
+}
+
+template <NormKind kKind>
+auto measure_kernel_for(const StepArgs& args) {
+  return args.all_plain ? measure_kernel<kKind, true> : measure_kernel<kKind, false>;
+}
+
+}  // namespace
+
+void launch_measure(const StepArgs& args, int multiprocessors, cudaStream_t stream) {
+  // As many blocks as can run at once, and at least one, for the header.
+  const i64 most = i64{multiprocessors} * kBlocksPerMultiprocessor;
+  const i64 blocks = larger<i64>(smaller(divide_up(args.chunk_count, kWarps), most), 1);
+  const NormKind kind = math::kind_of_norm(args.settings.norm_type);
+  launch(kind == NormKind::two   ? measure_kernel_for<NormKind::two>(args)
+         : kind == NormKind::one ? measure_kernel_for<NormKind::one>(args)
+                                 : measure_kernel_for<NormKind::infinity>(args),
+         blocks, stream, args);
+  if (kind == NormKind::other) launch(measure_kernel<NormKind::other, false>, blocks, stream, args);
+}
+
+}  // namespace halfstep::cuda

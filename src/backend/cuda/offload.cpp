@@ -1,0 +1,249 @@
+// The GPU measures and decides. The chunks then pass through the host in batches: while one is
+// updated, the next comes down and the last goes up. Weights come down with the gradients, since
+// they are half of a bfloat16 master, and since the user may have edited them.
+#include "backend/cuda/offload.h"
+
+#include <algorithm>
+
+#include "backend/cpu/dispatch.h"
+#include "backend/cpu/host_memory.h"
+#include "backend/cpu/passes.h"
+#include "backend/cpu/threads.h"
+#include "backend/cuda/gpu_backend.h"
+#include "core/cursor.h"
+#include "core/stopwatch.h"
+#include "core/text.h"
+
+namespace halfstep::cuda {
+namespace {
+
+/// Consecutive transfers that travel together. Their weights lie first, to go back in one copy.
+struct Batch {
+  std::size_t first = 0;
+  std::size_t count = 0;
+  std::size_t weight_bytes = 0;
+  std::size_t bytes = 0;
+};
+
+/// A batch's place on both sides.
+struct Berth {
+  std::shared_ptr<void> device;
+  std::shared_ptr<void> host;
+  Event arrived;
+  Event left;
+};
+
+class OffloadBackend final : public GpuBackend {
+ public:
+  OffloadBackend(Device device, const Allocator& allocator, std::size_t batch_bytes,
+                 const DeviceScope& scope)
+      : GpuBackend(device, allocator, scope), batch_bytes_(batch_bytes) {}
+
+  // The base waits too, but only after these members are gone.
+  ~OffloadBackend() override {
+    try {
+      release_work();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a GPU that failed runs nothing more.
+    }
+  }
+
+  std::shared_ptr<void> allocate(std::size_t bytes, Paging /*paging*/, int threads) override {
+    const auto scope = queue().enter();
+    // Whole pages of its own, since a page can be pinned only once.
+    const std::size_t pages = divide_up(static_cast<i64>(bytes), kPage) * kPage;
+    const auto memory = cpu::allocate_host(pages + kPage, Paging::now, threads);
+    void* start = memory.get();
+    std::size_t room = pages + kPage;
+    std::align(kPage, pages, start, room);
+    return pin({memory, start}, pages);
+  }
+
+  [[nodiscard]] Device state_device() const override { return {}; }
+  [[nodiscard]] int lag() const override { return 0; }
+
+  [[nodiscard]] std::size_t buffer_bytes() const override {
+    return GpuBackend::buffer_bytes() +
+           2 * (berths_.size() * berth_bytes_ + most_transfers_ * sizeof(Transfer));
+  }
+
+  Slots measure(const Work& work) override {
+    require<StepError>(!capturing(), "A step with offload cannot be captured in a CUDA graph, ",
+                       "since the host does its update.");
+    const Slots slots = GpuBackend::measure(work);
+    // Before the decision, so that running out of memory changes nothing.
+    const auto scope = queue().enter();
+    plan(work);
+    return slots;
+  }
+
+  void update(const Work& work) override {
+    GpuBackend::update(work);
+    record_ = GpuBackend::record(0);
+    if (record_.decision.verdict != math::Verdict::update) return;
+    Stopwatch watch;
+    const auto scope = queue().enter();
+    run_batches(work);
+    record_.timings.update += watch.lap();
+  }
+
+  const StepRecord& record(int /*age*/) override { return record_; }
+
+  // These two let the GPU reach into the pinned state, and wait, since the host owns it.
+
+  std::shared_ptr<void> copy_master(const Segment& segment, std::span<const Walk> walks) override {
+    const auto scope = queue().enter();
+    auto copy = GpuBackend::copy_master(mapped(segment), walks);
+    queue().wait_idle();
+    return copy;
+  }
+
+  void reset_master(const Segment& segment, std::span<const Walk> walks) override {
+    if (segment.weight.dtype != DType::float16) return cpu::reset_master(segment, walks);
+    const auto scope = queue().enter();
+    GpuBackend::reset_master(mapped(segment), walks);
+    queue().wait_idle();
+  }
+
+ private:
+  static constexpr i64 kPage = 65536;  // The largest base page that Linux has.
+
+  static Segment mapped(Segment segment) {
+    if (segment.extra != nullptr) {
+      HALFSTEP_CUDA(cudaHostGetDevicePointer(&segment.extra, segment.extra, 0));
+    }
+    return segment;
+  }
+
+  void plan(const Work& work) {
+    transfers_.clear();
+    batches_.clear();
+    Cursor weights;
+    Cursor gradients;
+    const auto close_batch = [&] {
+      const std::size_t first =
+          batches_.empty() ? 0 : batches_.back().first + batches_.back().count;
+      if (first == transfers_.size()) return;
+      for (std::size_t t = first; t < transfers_.size(); ++t) {
+        transfers_[t].gradient += static_cast<i64>(weights.end());
+      }
+      batches_.push_back(
+          {first, transfers_.size() - first, weights.end(), weights.end() + gradients.end()});
+      weights = gradients = {};
+    };
+    for (const Chunk& chunk : tables().chunks()) {
+      const Operand& gradient = work.gradients[chunk.segment];
+      if (!gradient.present) continue;
+      const DType dtype = work.segments[chunk.segment].weight.dtype;
+      transfers_.push_back(
+          {chunk, static_cast<i64>(weights.take(chunk.count * size_of(dtype))),
+           static_cast<i64>(gradients.take(chunk.count * size_of(gradient.dtype)))});
+      if (weights.end() + gradients.end() >= batch_bytes_) close_batch();
+    }
+    close_batch();
+    make_room();
+  }
+
+  void make_room() {
+    std::size_t bytes = 0;
+    for (const Batch& batch : batches_) bytes = std::max(bytes, batch.bytes);
+    if (bytes <= berth_bytes_ && transfers_.size() <= most_transfers_) return;
+    queue().wait_idle();
+    bytes = std::max(bytes, berth_bytes_);
+    berth_bytes_ = most_transfers_ = 0;
+    for (Berth& berth : berths_) {
+      berth.device = queue().allocate(bytes);
+      berth.host = allocate_pinned(bytes);
+    }
+    const std::size_t count = tables().chunks().size();
+    device_transfers_ = queue().allocate(count * sizeof(Transfer));
+    pinned_transfers_ = allocate_pinned(count * sizeof(Transfer));
+    berth_bytes_ = bytes;
+    most_transfers_ = count;
+  }
+
+  // The host has seen the decision, so all earlier work on the caller's stream is over: the
+  // gradients are there, and the last step's batches have left.
+  void run_batches(const Work& work) {
+    cpu::count_steps(work);
+    if (batches_.empty()) return;
+    std::ranges::copy(transfers_, static_cast<Transfer*>(pinned_transfers_.get()));
+    HALFSTEP_CUDA(cudaMemcpyAsync(device_transfers_.get(), pinned_transfers_.get(),
+                                  std::span(transfers_).size_bytes(), cudaMemcpyHostToDevice,
+                                  down_.get()));
+    download(0);
+    for (std::size_t b = 0; b < batches_.size(); ++b) {
+      if (b + 1 < batches_.size()) download(b + 1);
+      berth_of(b).arrived.wait_on_host();
+      update_on_host(work, b);
+      upload(b);
+    }
+    berth_of(batches_.size() - 1).left.wait_on(queue().stream());
+    queue().mark();
+  }
+
+  Berth& berth_of(std::size_t batch) { return berths_[batch % berths_.size()]; }
+
+  [[nodiscard]] const Transfer* on_device(const Batch& batch) const {
+    return static_cast<const Transfer*>(device_transfers_.get()) + batch.first;
+  }
+
+  void download(std::size_t b) {
+    const Batch& batch = batches_[b];
+    Berth& berth = berth_of(b);
+    berth.left.wait_on(down_.get());
+    launch_pack(args(), on_device(batch), static_cast<i64>(batch.count), berth.device.get(),
+                down_.get());
+    HALFSTEP_CUDA(cudaMemcpyAsync(berth.host.get(), berth.device.get(), batch.bytes,
+                                  cudaMemcpyDeviceToHost, down_.get()));
+    berth.arrived.record(down_.get());
+  }
+
+  void update_on_host(const Work& work, std::size_t b) {
+    const Batch& batch = batches_[b];
+    const StepArgs result = last_result();
+    void* staged = berth_of(b).host.get();
+    const int team = cpu::team_size(work.threads, static_cast<i64>(batch.weight_bytes) / 2);
+    cpu::parallel_for(static_cast<i64>(batch.count), team, [&](i64 t, int) {
+      const auto& [chunk, weight, gradient] = transfers_[batch.first + t];
+      const Segment& segment = work.segments[chunk.segment];
+      const cpu::Run run{at_offset<char>(staged, gradient), chunk.count,
+                         work.gradients[chunk.segment].dtype};
+      kernels_.update(cpu::update_run(segment, chunk.first, run, at_offset<char>(staged, weight),
+                                      result.resolved[segment.group],
+                                      result.groups[segment.group]));
+    });
+  }
+
+  void upload(std::size_t b) {
+    const Batch& batch = batches_[b];
+    Berth& berth = berth_of(b);
+    HALFSTEP_CUDA(cudaMemcpyAsync(berth.device.get(), berth.host.get(), batch.weight_bytes,
+                                  cudaMemcpyHostToDevice, up_.get()));
+    launch_unpack(args(), on_device(batch), static_cast<i64>(batch.count), berth.device.get(),
+                  up_.get());
+    berth.left.record(up_.get());
+  }
+
+  const cpu::Kernels& kernels_ = cpu::chosen_kernels();
+  std::size_t batch_bytes_;
+  Stream down_;
+  Stream up_;
+  std::array<Berth, 3> berths_;
+  std::size_t berth_bytes_ = 0;
+  std::vector<Transfer> transfers_;
+  std::vector<Batch> batches_;
+  std::shared_ptr<void> device_transfers_;
+  std::shared_ptr<void> pinned_transfers_;
+  std::size_t most_transfers_ = 0;
+  StepRecord record_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_offload_backend(Device device, const Allocator& allocator,
+                                              std::size_t batch_bytes) {
+  return std::make_unique<OffloadBackend>(device, allocator, batch_bytes,
+                                          DeviceScope(device.index));
+}
+
+}  // namespace halfstep::cuda

@@ -1,0 +1,47 @@
+// One optimizer's place on a GPU: the caller's device, stream and allocator.
+#pragma once
+
+#include <halfstep/options.h>
+
+#include "backend/cuda/runtime.h"
+
+namespace halfstep::cuda {
+
+class Queue {
+ public:
+  /// Call within a DeviceScope, like all other members but `enter`.
+  Queue(Device device, Allocator allocator);
+
+  [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
+  void set_stream(cudaStream_t stream) { stream_ = stream; }
+  [[nodiscard]] DeviceScope enter() const { return DeviceScope(device_.index); }
+
+  [[nodiscard]] bool capturing() const;
+  /// Throws StepError, saying that `what` cannot be captured.
+  void refuse_capture(const char* what) const;
+
+  /// The caller's stream, put behind the earlier work if that was on another.
+  cudaStream_t stream();
+  /// Call after queuing work.
+  void mark();
+  /// Waits for the work that was marked.
+  void wait_idle() const { marked_.wait_on_host(); }
+
+  /// Not zeroed.
+  std::shared_ptr<void> allocate(std::size_t bytes);
+  /// Both wait for the copy. An upload during a capture happens now, and is not recorded.
+  void upload(void* to, const void* from, std::size_t bytes);
+  void download(void* to, const void* from, std::size_t bytes);
+
+ private:
+  Device device_;
+  Allocator allocator_;
+  int multiprocessors_ = 0;
+  cudaStream_t stream_ = nullptr;
+  cudaStream_t marked_stream_ = nullptr;
+  Event marked_;
+  Stream aside_;
+};
+
+}  // namespace halfstep::cuda

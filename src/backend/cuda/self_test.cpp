@@ -1,0 +1,160 @@
+#include "backend/cuda/self_test.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <limits>
+#include <random>
+#include <vector>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/dispatch.h"
+#include "backend/cuda/gpu_backend.h"
+#include "core/cursor.h"
+#include "core/text.h"
+
+namespace halfstep::cuda {
+namespace {
+
+struct Case {
+  DType weight;
+  DType gradient;
+  i64 count;
+  i64 shift;   // Of the gradient, in elements, off its alignment.
+  i64 stride;  // Of the gradient.
+};
+
+// Wide loads, several chunks, tails, an unaligned and a strided gradient, and every dtype.
+constexpr std::array kCases{
+    Case{DType::bfloat16, DType::bfloat16, kChunk + math::kBlock + 77, 0, 1},
+    Case{DType::float16, DType::float16, math::kBlock + 203, 0, 1},
+    Case{DType::float32, DType::float32, 1001, 0, 1},
+    Case{DType::float64, DType::float64, 301, 0, 1},
+    Case{DType::float16, DType::bfloat16, 700, 1, 1},
+    Case{DType::bfloat16, DType::float32, 500, 0, 2}};
+
+/// All of the test's tensors at fixed offsets from `base`, so that two sides compare as bytes.
+struct Scene {
+  explicit Scene(void* base) {
+    Cursor cursor;
+    const auto take = [&](i64 count, std::size_t size) -> void* {
+      // NOLINTNEXTLINE(*-int-to-ptr): with a null base, only the size is wanted.
+      return reinterpret_cast<void*>(reinterpret_cast<u64>(base) + cursor.take(count * size));
+    };
+    for (const Case& c : kCases) {
+      const std::size_t real = size_of(real_dtype(c.weight));
+      segments.push_back(
+          {.count = c.count,
+           .weight = {take(c.count, size_of(c.weight)), kNoWalk, c.weight, true},
+           .extra = extra_dtype(c.weight) ? take(c.count, extra_size(c.weight)) : nullptr,
+           .exp_avg = take(c.count, real),
+           .exp_avg_sq = take(c.count, real),
+           .step = static_cast<float*>(take(1, sizeof(float))),
+           .group = static_cast<i32>(segments.size() % hyperparameters.size())});
+      Operand gradient{take(c.count * c.stride + c.shift, size_of(c.gradient)), kNoWalk, c.gradient,
+                       true};
+      gradient.data = at_offset<char>(gradient.data, c.shift * size_of(c.gradient));
+      if (c.stride != 1) {
+        gradient.walk = static_cast<i32>(walks.size());
+        walks.push_back({1, {c.count}, {c.stride}});
+      }
+      gradients.push_back(gradient);
+    }
+    bytes = cursor.end();
+  }
+
+  StepRecord step(Backend& backend, double norm_type) const {
+    const Work work{.settings = {.max_norm = 1,
+                                 .norm_type = norm_type,
+                                 .grad_multiplier = 0.7,
+                                 .max_skipped_steps = 100,
+                                 .groups = static_cast<i32>(hyperparameters.size()),
+                                 .ranks = 1,
+                                 .rank = 0,
+                                 .clip_per_group = false},
+                    .hyperparameters = hyperparameters,
+                    .segments = segments,
+                    .walks = walks,
+                    .revision = 1,
+                    .gradients = gradients,
+                    .has_gradients = true,
+                    .threads = 1};
+    backend.measure(work);
+    backend.decide(work);
+    backend.update(work);
+    return backend.record(0);
+  }
+
+  std::array<Hyperparameters, 2> hyperparameters{{{.lr = 1e-2}, {.beta2 = 0.95}}};
+  std::vector<Segment> segments;
+  std::vector<Operand> gradients;
+  std::vector<Walk> walks;
+  std::size_t bytes = 0;
+};
+
+/// Values over 24 binades, so that the order of a sum shows, and float16 has subnormals.
+void fill(const Operand& tensor, i64 count, std::minstd_rand& random) {
+  math::with_element(tensor.dtype, [&]<class T>(T) {
+    for (i64 i = 0; i < count; ++i) {
+      const auto draw = static_cast<u32>(random());
+      const u32 bits = draw << 31 | (104 + (draw >> 1) % 24) << 23 | draw >> 8;
+      T* element = static_cast<T*>(tensor.data) + i;
+      if constexpr (std::is_same_v<T, math::BFloat>) {
+        element->bits = static_cast<u16>(bits >> 16);
+      } else if constexpr (std::is_same_v<T, math::Half>) {
+        math::Lanes<float>::store(element, bit_cast<float>(bits));
+      } else {
+        *element = bit_cast<float>(bits);
+      }
+    }
+  });
+}
+
+bool same(const StepRecord& a, const StepRecord& b) {
+  const auto same_faults = [](const math::Faults& x, const math::Faults& y) {
+    return x.nans == y.nans && x.infs == y.infs && x.too_large == y.too_large;
+  };
+  return a.decision.verdict == b.decision.verdict &&
+         bit_cast<u64>(a.decision.norm) == bit_cast<u64>(b.decision.norm) &&
+         std::ranges::equal(a.faults, b.faults, same_faults);
+}
+
+}  // namespace
+
+void self_test(Device device) {
+  const DeviceScope scope(device.index);
+  const std::size_t bytes = Scene(nullptr).bytes;
+  std::vector<char> expected(bytes);
+  std::vector<char> found(bytes);
+  const Scene host(expected.data());
+  std::minstd_rand random;
+  for (std::size_t i = 0; i < kCases.size(); ++i) {
+    fill(host.segments[i].weight, kCases[i].count, random);
+    fill(host.gradients[i], kCases[i].count * kCases[i].stride, random);
+  }
+
+  const auto memory = allocate_device(bytes);
+  const Scene gpu(memory.get());
+  Queue copies(device, {});
+  const auto cpu_backend = cpu::make_backend(*cpu::available_kernels().front());
+  GpuBackend gpu_backend(device, {});
+
+  const auto compare = [&](const char* what, double norm_type) {
+    copies.upload(memory.get(), expected.data(), bytes);
+    const StepRecord theirs = host.step(*cpu_backend, norm_type);
+    const StepRecord ours = gpu.step(gpu_backend, norm_type);
+    copies.download(found.data(), memory.get(), bytes);
+    require<Error>(same(ours, theirs) && found == expected, "The self-test failed on ", device,
+                   ": in ", what, ", the GPU's norm is ", ours.decision.norm, " and the CPU's ",
+                   theirs.decision.norm, ", and their weights and state ",
+                   found == expected ? "agree" : "differ", ". halfstep will not train there. ",
+                   "Please report this with the card's name and the versions of driver and nvcc.");
+  };
+  compare("a first step", 2);
+  compare("a step with the 3-norm", 3);
+  static_cast<float*>(host.gradients[2].data)[kCases[2].count - 1] =
+      std::numeric_limits<float>::quiet_NaN();
+  compare("a step with a NaN", 2);
+}
+
+}  // namespace halfstep::cuda

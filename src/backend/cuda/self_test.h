@@ -1,0 +1,11 @@
+// Proves the kernels on the GPU at hand, against the CPU back end.
+#pragma once
+
+#include <halfstep/tensor.h>
+
+namespace halfstep::cuda {
+
+/// Takes a few small steps on both, and throws Error unless every bit agrees.
+void self_test(Device device);
+
+}  // namespace halfstep::cuda

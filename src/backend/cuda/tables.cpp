@@ -1,0 +1,96 @@
+#include "backend/cuda/tables.h"
+
+#include <algorithm>
+
+#include "core/cursor.h"
+
+namespace halfstep::cuda {
+
+Packing::Packing(const Work& work)
+    : groups(work.hyperparameters.size()), segments(work.segments.size()) {
+  Cursor input;
+  input.take(groups * sizeof(Hyperparameters));
+  lr_sources_at = input.take(groups * sizeof(Operand));
+  gradients_at = input.take(segments * sizeof(Operand));
+  input_bytes = input.end();
+
+  Cursor result;
+  result.take(sizeof(math::Decision));
+  groups_at = result.take(groups * sizeof(math::GroupDecision));
+  resolved_at = result.take(groups * sizeof(Hyperparameters));
+  faults_at = result.take(segments * sizeof(math::Faults));
+  result_bytes = result.end();
+}
+
+void Packing::write_input(const Work& work, void* input) const {
+  std::ranges::copy(work.hyperparameters, at_offset<Hyperparameters>(input, 0));
+  std::fill_n(at_offset<Operand>(input, lr_sources_at), groups, Operand{});
+  std::ranges::copy(work.lr_sources, at_offset<Operand>(input, lr_sources_at));
+  std::ranges::copy(work.gradients, at_offset<Operand>(input, gradients_at));
+}
+
+void Packing::point_at_input(StepArgs& args, void* input) const {
+  args.lr_sources = at_offset<Operand>(input, lr_sources_at);
+  args.gradients = at_offset<Operand>(input, gradients_at);
+}
+
+void Packing::point_at_result(StepArgs& args, void* result) const {
+  args.decision = at_offset<math::Decision>(result, 0);
+  args.groups = at_offset<math::GroupDecision>(result, groups_at);
+  args.resolved = at_offset<Hyperparameters>(result, resolved_at);
+  args.faults = at_offset<math::Faults>(result, faults_at);
+}
+
+void Packing::read_result(void* result, StepRecord& record) const {
+  StepArgs parts{};
+  point_at_result(parts, result);
+  record.decision = *parts.decision;
+  const math::Verdict verdict = record.decision.verdict;
+  record.groups.assign(parts.groups,
+                       parts.groups + (verdict == math::Verdict::refused ? 0 : groups));
+  record.faults.assign(parts.faults,
+                       parts.faults + (verdict == math::Verdict::non_finite ? segments : 0));
+}
+
+Tables::Tables(const Work& work, Queue& queue)
+    : revision_(work.revision),
+      ranks_(work.settings.ranks),
+      packing_(work),
+      chunks_(cut_into_chunks(work.segments)) {
+  Cursor cursor;
+  const std::size_t segments = cursor.take(work.segments.size_bytes());
+  const std::size_t chunks = cursor.take(std::span(chunks_).size_bytes());
+  const std::size_t walks = cursor.take(work.walks.size_bytes());
+  const std::size_t result = cursor.take(packing_.result_bytes);
+  std::vector<char> image(cursor.end());
+  const std::size_t input = cursor.take(packing_.input_bytes);
+  const std::size_t slots = cursor.take(math::bytes_per_rank(work.settings) * ranks_);
+  const std::size_t merged = cursor.take(packing_.groups * sizeof(math::Merged));
+  bytes_ = cursor.end();
+
+  std::ranges::copy(work.segments, at_offset<Segment>(image.data(), segments));
+  std::ranges::copy(chunks_, at_offset<Chunk>(image.data(), chunks));
+  std::ranges::copy(work.walks, at_offset<Walk>(image.data(), walks));
+  memory_ = queue.allocate(bytes_);
+  void* base = memory_.get();
+  queue.upload(base, image.data(), image.size());
+
+  input_ = at_offset<char>(base, input);
+  args_.segment_count = std::ssize(work.segments);
+  args_.chunk_count = std::ssize(chunks_);
+  args_.segments = at_offset<Segment>(base, segments);
+  args_.chunks = at_offset<Chunk>(base, chunks);
+  args_.walks = at_offset<Walk>(base, walks);
+  args_.given = at_offset<Hyperparameters>(input_, 0);
+  args_.slots = at_offset<char>(base, slots);
+  args_.merged = at_offset<math::Merged>(base, merged);
+  packing_.point_at_input(args_, input_);
+  packing_.point_at_result(args_, at_offset<char>(base, result));
+}
+
+bool Tables::suits(const Work& work) const {
+  return revision_ == work.revision && ranks_ == work.settings.ranks &&
+         packing_.groups == work.hyperparameters.size();
+}
+
+}  // namespace halfstep::cuda

@@ -1,0 +1,56 @@
+// The device memory that steps work from, for one arrangement of segments.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/cuda/kernels.h"
+#include "backend/cuda/queue.h"
+
+namespace halfstep::cuda {
+
+/// Where the parts of a step's input and result lie in their buffers, on host and device alike.
+struct Packing {
+  Packing() = default;
+  explicit Packing(const Work& work);
+
+  /// Copies the hyperparameters, the rates' sources and the gradients to `input`.
+  void write_input(const Work& work, void* input) const;
+  void point_at_input(StepArgs& args, void* input) const;
+  void point_at_result(StepArgs& args, void* result) const;
+  /// Fills all of `record` but the timings.
+  void read_result(void* result, StepRecord& record) const;
+
+  std::size_t groups = 0;
+  std::size_t segments = 0;
+  std::size_t lr_sources_at = 0, gradients_at = 0, input_bytes = 0;
+  std::size_t groups_at = 0, resolved_at = 0, faults_at = 0, result_bytes = 0;
+};
+
+class Tables {
+ public:
+  /// Waits for its upload.
+  Tables(const Work& work, Queue& queue);
+
+  [[nodiscard]] bool suits(const Work& work) const;
+  [[nodiscard]] const Packing& packing() const { return packing_; }
+  [[nodiscard]] std::span<const Chunk> chunks() const { return chunks_; }
+  /// The pointers and counts. The rest is left to the caller.
+  [[nodiscard]] const StepArgs& args() const { return args_; }
+  [[nodiscard]] void* input() const { return input_; }
+  [[nodiscard]] void* result() const { return args_.decision; }
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+
+ private:
+  u64 revision_;
+  i32 ranks_;
+  Packing packing_;
+  std::vector<Chunk> chunks_;
+  std::shared_ptr<void> memory_;
+  std::size_t bytes_ = 0;
+  StepArgs args_{};
+  void* input_ = nullptr;
+};
+
+}  // namespace halfstep::cuda

@@ -1,0 +1,70 @@
+#include "step/journal.h"
+
+#include <utility>
+
+#include "step/reporting.h"
+
+namespace halfstep {
+
+void Journal::add_step(const Context& context, double prepare_seconds, int threads) {
+  Step& step = unannounced_.emplace_back();
+  step.report.timings.prepare = prepare_seconds;
+  step.report.threads = threads;
+  step.scale_writes = context.scaling.writes();
+  while (std::ssize(unannounced_) > context.backend.lag()) announce_oldest(context);
+}
+
+void Journal::take(const Context& context, const StepRecord& record, Step& step) {
+  Report report = make_report(record, context.parameters, context.rank);
+  report.timings.prepare = step.report.timings.prepare;
+  report.threads = step.report.threads;
+  step.report = std::move(report);
+  step.decision = record.decision;
+  step.fetched = true;
+  if (step.decision.verdict == math::Verdict::refused) return;
+  latest_ = step.report;
+  if (step.scale_writes == context.scaling.writes()) context.scaling.show(step.decision.control);
+}
+
+void Journal::fetch(const Context& context, std::size_t index) {
+  if (unannounced_[index].fetched) return;
+  const auto age = static_cast<int>(unannounced_.size() - 1 - index);
+  take(context, context.backend.record(age), unannounced_[index]);
+}
+
+void Journal::fetch_all(const Context& context) {
+  for (std::size_t i = 0; i < unannounced_.size(); ++i) fetch(context, i);
+}
+
+void Journal::announce_oldest(const Context& context) {
+  fetch(context, 0);
+  Step step = std::move(unannounced_.front());
+  unannounced_.erase(unannounced_.begin());
+  if (step.excused) {
+    step.decision.give_up = false;
+    step.decision.refusal = math::Refusal::none;
+  }
+  // The caller is about to hear of it, and could not have kept the later steps from going alike.
+  if (step.decision.give_up || step.decision.refusal != math::Refusal::none) {
+    for (Step& later : unannounced_) later.excused = true;
+  }
+  announce(step.report, step.decision, context.options);
+}
+
+std::optional<Report> Journal::latest(const Context& context) {
+  fetch_all(context);
+  // Replays pass the host by, so this is the only moment to hear of them.
+  const StepRecord* record = context.backend.replayed_record();
+  if (record == nullptr) return latest_;
+  const bool refused = record->decision.verdict == math::Verdict::refused;
+  if (refused || record->decision.control.steps != (latest_ ? latest_->step : 0)) {
+    while (!unannounced_.empty()) announce_oldest(context);
+    Step& step = unannounced_.emplace_back();
+    step.scale_writes = context.scaling.writes();
+    take(context, *record, step);
+    announce_oldest(context);
+  }
+  return latest_;
+}
+
+}  // namespace halfstep

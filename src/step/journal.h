@@ -1,0 +1,47 @@
+// Follows steps from launch to report. A GPU's results arrive late. They are announced a fixed
+// number of steps later, whenever they were read, so that all ranks raise on the same step.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "backend/backend.h"
+#include "step/loss_scaling.h"
+#include "step/parameters.h"
+
+namespace halfstep {
+
+class Journal {
+ public:
+  struct Context {
+    Backend& backend;
+    const Parameters& parameters;
+    LossScaling& scaling;
+    const Options& options;
+    int rank;
+  };
+
+  /// Notes the step that was just launched, and announces the one that is due.
+  void add_step(const Context& context, double prepare_seconds, int threads);
+  /// Waits for all steps, while the parameters still have the numbers that those knew them by.
+  void fetch_all(const Context& context);
+  std::optional<Report> latest(const Context& context);
+
+ private:
+  struct Step {
+    Report report;
+    math::Decision decision{};
+    u64 scale_writes = 0;
+    bool fetched = false;
+    bool excused = false;  // Its trouble was raised already, by a step before it.
+  };
+
+  void fetch(const Context& context, std::size_t index);
+  void take(const Context& context, const StepRecord& record, Step& step);
+  void announce_oldest(const Context& context);
+
+  std::vector<Step> unannounced_;  // Oldest first.
+  std::optional<Report> latest_;
+};
+
+}  // namespace halfstep
