@@ -87,6 +87,8 @@ class AdamW {
   // Parameters and state.
 
   [[nodiscard]] std::size_t size() const;
+  /// That of the weights.
+  [[nodiscard]] Device device() const;
   [[nodiscard]] const Parameter& parameter(std::size_t parameter) const;
   /// Replaces the groups. New parameter i keeps the state of old parameter `previous[i]`; if that
   /// is empty or past the end, it starts afresh. The loss scale and counters carry on.

@@ -172,6 +172,10 @@ std::optional<std::pair<nb::list, nb::list>> Engine::bind() {
   return std::pair(stepped, gradients);
 }
 
+void Engine::set_lr_source(std::size_t group, nb::handle lr) {
+  optimizer().set_lr_source(group, lr.is_none() ? std::nullopt : std::optional(reader_.view(lr)));
+}
+
 std::vector<std::size_t> Engine::prepare(const StepOptions& options) {
   AdamW& adamw = optimizer();
   std::vector<std::size_t> fresh;

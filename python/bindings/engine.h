@@ -42,6 +42,8 @@ class Engine {
   /// Does so for all parameters with a gradient, and returns them and their gradients, which the
   /// caller keeps alive during the step. Empty if a parameter has changed.
   std::optional<std::pair<nb::list, nb::list>> bind();
+  /// `lr` is a tensor or None.
+  void set_lr_source(std::size_t group, nb::handle lr);
   /// Returns the parameters that got their state.
   std::vector<std::size_t> prepare(const StepOptions& options);
   void step(const StepOptions& options);

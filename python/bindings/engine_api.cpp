@@ -8,6 +8,7 @@
 
 #include <array>
 
+#include "backend/cpu/threads.h"
 #include "bindings.h"
 #include "engine.h"
 
@@ -18,13 +19,31 @@ using namespace nb::literals;
 using std::optional;
 using std::size_t;
 
+/// GPU memory as torch tensors, so that it shares torch's cache and shows in its statistics.
+std::shared_ptr<void> allocate_from_torch(size_t bytes, Device device) {
+  const nb::gil_scoped_acquire gil;
+  nb::object tensor = nb::module_::import_("halfstep._cuda").attr("allocate")(bytes, device.index);
+  void* data = PyLong_AsVoidPtr(tensor.attr("data_ptr")().ptr());
+  return {data, [held = tensor.release()](void*) {
+            if (!nb::is_alive()) return;
+            const nb::gil_scoped_acquire again;
+            held.dec_ref();
+          }};
+}
+
+StepOptions step_options(double multiplier, int pool) {
+  return {multiplier, cpu::step_threads(pool)};
+}
+
 void construct(Engine* self, const std::vector<GroupSpec>& groups, optional<double> max_grad_norm,
                double norm_type, bool clip_per_group, nb::handle loss_scale,
-               optional<std::int64_t> max_skipped_steps) {
+               optional<std::int64_t> max_skipped_steps, bool offload) {
   Options options{.max_grad_norm = max_grad_norm,
                   .norm_type = norm_type,
                   .clip_per_group = clip_per_group,
-                  .max_skipped_steps = max_skipped_steps};
+                  .max_skipped_steps = max_skipped_steps,
+                  .offload = offload,
+                  .allocator = allocate_from_torch};
   if (nb::isinstance<DynamicLossScale>(loss_scale)) {
     options.loss_scale = nb::cast<std::shared_ptr<DynamicLossScale>>(loss_scale);
   } else if (!loss_scale.is_none()) {
@@ -42,6 +61,7 @@ nb::dict as_dict(const Report& report) {
   dict["clip_coef"] = report.clip_coef;
   dict["loss_scale"] = report.loss_scale;
   dict["next_loss_scale"] = report.next_loss_scale;
+  dict["threads"] = report.threads;
   nb::list groups;
   for (const auto& g : report.groups)
     groups.append(nb::make_tuple(g.name, g.grad_norm, g.clip_coef));
@@ -106,7 +126,7 @@ void bind_engine(nb::module_& module) {
   }};
   nb::class_<Engine>(module, "Engine", nb::type_slots(kSlots.data()))
       .def("__init__", &construct, "groups"_a, "max_grad_norm"_a.none(), "norm_type"_a,
-           "clip_per_group"_a, "loss_scale"_a.none(), "max_skipped_steps"_a.none())
+           "clip_per_group"_a, "loss_scale"_a.none(), "max_skipped_steps"_a.none(), "offload"_a)
       .def("regroup", &Engine::regroup)
       .def("params", &Engine::params)
       .def("name", [](Engine& self, size_t i) { return self.optimizer().parameter(i).name; })
@@ -122,16 +142,30 @@ void bind_engine(nb::module_& module) {
       .def("bind", &Engine::bind)
       .def("set_hyperparameters", forward(&AdamW::set_hyperparameters))
       .def("prepare", [](Engine& self, double multiplier,
-                         int threads) { return self.prepare({multiplier, threads}); })
-      .def("step",
-           [](Engine& self, double multiplier, int threads) { self.step({multiplier, threads}); })
+                         int threads) { return self.prepare(step_options(multiplier, threads)); })
+      .def("step", [](Engine& self, double multiplier,
+                      int threads) { self.step(step_options(multiplier, threads)); })
       .def("take_log", &Engine::take_log)
       .def("report",
            [](Engine& self) {
              const auto report = self.report();
              return report ? nb::object(as_dict(*report)) : nb::none();
            })
-      .def("begin_backward", forward(&AdamW::begin_backward))
+      .def("begin_backward",
+           [](Engine& self) {
+             const auto scale = self.optimizer().begin_backward_on_device();
+             return scale ? to_torch(*scale) : nb::none();
+           })
+      .def("cuda_index",
+           [](Engine& self) -> optional<int> {
+             const Device device = self.optimizer().device();
+             return device.type == DeviceType::cuda ? optional(device.index) : std::nullopt;
+           })
+      .def("set_stream",
+           [](Engine& self, const nb::int_& stream) {
+             self.optimizer().set_stream(PyLong_AsVoidPtr(stream.ptr()));
+           })
+      .def("set_lr_source", &Engine::set_lr_source, "group"_a, "lr"_a.none())
       .def("loss_scale", forward(&AdamW::loss_scale))
       .def("override_loss_scale", forward(&AdamW::override_loss_scale), "scale"_a.none())
       .def("run_state", forward(&AdamW::run_state))

@@ -33,6 +33,7 @@ nb::dict backends() {
   dict["cpu"] = found.cpu;
   dict["cpu_available"] = found.cpu_available;
   dict["cuda"] = found.cuda;
+  dict["cuda_built"] = found.cuda_built;
   dict["mpi"] = found.mpi;
   dict["nccl"] = found.nccl;
   return dict;

@@ -31,6 +31,7 @@ def backends() -> dict[str, Any]:
     """What this build can run here.
 
     `cpu` is the instruction set in use and `cpu_available` lists those that the variable
-    HALFSTEP_ISA may name. `cuda`, `mpi` and `nccl` say whether each is built in.
+    HALFSTEP_ISA may name. `cuda` says whether GPU tensors can be stepped here, and `cuda_built`,
+    `mpi` and `nccl` whether each is built in.
     """
     return _native.backends()

@@ -27,6 +27,7 @@ class AdamW(Optimizer):
             None, a number, or a DynamicLossScale.
         max_skipped_steps: raise NonFiniteError after this many skips in a row that a lower loss
             scale cannot cure. None never raises.
+        offload: keep the state of GPU parameters in pinned host memory, and update it there.
         model: gives the parameters' names when `params` does not.
     """
 
@@ -49,6 +50,7 @@ class AdamW(Optimizer):
         clip_per_group: bool = False,
         loss_scale: float | str | DynamicLossScale | None = "auto",
         max_skipped_steps: int | None = 100,
+        offload: bool = False,
         model: Models | None = None,
     ) -> None:
         defaults = {
@@ -72,6 +74,7 @@ class AdamW(Optimizer):
             clip_per_group=clip_per_group,
             loss_scale=loss_scale,
             max_skipped_steps=max_skipped_steps,
+            offload=offload,
             model=model,
         )
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import Tensor
 
-from halfstep import _groups, _native, _state
+from halfstep import _cuda, _groups, _native, _state
 from halfstep._groups import Group, Models, Params
 from halfstep._names import Names
 from halfstep._values import fields, integer, number, optional
@@ -38,6 +38,7 @@ class Optimizer(torch.optim.Optimizer):
         clip_per_group: bool,
         loss_scale: float | str | DynamicLossScale | None,
         max_skipped_steps: int | None,
+        offload: bool,
         model: Models | None,
     ) -> None:
         self._hyperparameters(defaults)
@@ -46,6 +47,7 @@ class Optimizer(torch.optim.Optimizer):
             "norm_type": torch.inf if norm_type == "inf" else number("norm_type", norm_type),
             "clip_per_group": bool(clip_per_group),
             "max_skipped_steps": optional(integer, "max_skipped_steps", max_skipped_steps),
+            "offload": bool(offload),
         }
         self._scale = _choose_scale(loss_scale)
         groups, modules = _groups.split(params)
@@ -73,9 +75,10 @@ class Optimizer(torch.optim.Optimizer):
         if self._scale is None and not self.state:
             # "auto" must see a model.half() that came after the constructor.
             self._rebuild()
-        scale = self._engine.begin_backward()
+        scale = self._on_stream().begin_backward()
         wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
-        return wide if scale == 1 else wide * scale
+        # A copy, since the graph keeps it and the next step changes the scale in place.
+        return wide if scale is None else wide * scale.to(wide.device, wide.dtype, copy=True)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """Backward of the scaled loss. Takes `retain_graph`, `create_graph` and the like."""
@@ -101,8 +104,7 @@ class Optimizer(torch.optim.Optimizer):
         engine = self._sync()
         while (bound := engine.bind()) is None:
             self._rebuild()
-        for index, group in enumerate(self.param_groups):
-            engine.set_hyperparameters(index, self._group_hyperparameters(index, group))
+        self._send_hyperparameters()
         threads = torch.get_num_threads()
         if fresh := engine.prepare(multiplier, threads):
             params = engine.params()
@@ -112,14 +114,16 @@ class Optimizer(torch.optim.Optimizer):
         try:
             engine.step(multiplier, threads)
         finally:
-            for warning, text in engine.take_log():
-                _log.log(logging.WARNING if warning else logging.INFO, "%s", text)
+            self._write_log()
         return loss
 
     @property
     def report(self) -> Report | None:
-        """What the last step found and did. None before the first."""
-        values = self._engine.report()
+        """What the last step found and did. None before the first. Waits for a GPU."""
+        try:
+            values = self._on_stream().report()
+        finally:
+            self._write_log()
         return None if values is None else make_report(values)
 
     # Settings.
@@ -127,7 +131,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def loss_scale(self) -> float:
         """The scale that the next step's gradients carry; 1.0 with none."""
-        return self._engine.loss_scale()
+        return self._on_stream().loss_scale()
 
     def override_loss_scale(self, scale: float | None) -> None:
         """Pins the scale until given None. After `backward`, it waits for that step to end."""
@@ -146,6 +150,8 @@ class Optimizer(torch.optim.Optimizer):
                 group["lr"].detach().fill_(value)
             else:
                 group["lr"] = value
+        self._sync()
+        self._send_hyperparameters()  # For replays of a CUDA graph, which do not come by `step`.
 
     def add_param_group(self, param_group: Group) -> None:
         """As in torch. The first argument's forms of listing parameters work here too."""
@@ -271,8 +277,28 @@ class Optimizer(torch.optim.Optimizer):
             for index, group in enumerate(groups)
         ]
 
+    def _send_hyperparameters(self) -> None:
+        cuda = self._engine.cuda_index()
+        device = torch.device("cpu") if cuda is None else torch.device("cuda", cuda)
+        for index, group in enumerate(self.param_groups):
+            # A rate on the parameters' device is read there, so that the host need not wait.
+            lr = group.get("lr")
+            in_place = isinstance(lr, Tensor) and lr.device == device and lr.is_floating_point()
+            values = self._group_hyperparameters(index, {**group, "lr": 0.0} if in_place else group)
+            self._engine.set_hyperparameters(index, values)
+            self._engine.set_lr_source(index, lr if in_place else None)
+
+    def _write_log(self) -> None:
+        for warning, text in self._engine.take_log():
+            _log.log(logging.WARNING if warning else logging.INFO, "%s", text)
+
+    def _on_stream(self) -> _native.Engine:
+        if (index := self._engine.cuda_index()) is not None:
+            self._engine.set_stream(_cuda.current_stream(index))
+        return self._engine
+
     def _sync(self) -> _native.Engine:
-        if not self._engine.matches(self.param_groups, self.state):
+        if not self._on_stream().matches(self.param_groups, self.state):
             self._rebuild()
         return self._engine
 
@@ -283,7 +309,7 @@ class Optimizer(torch.optim.Optimizer):
     def _rebuild(self) -> None:
         """Makes the engine step `param_groups`, and `state` view the engine's memory."""
         to_copy = self._regroup(self.param_groups, self.state)
-        self._engine.make_state(to_copy)
+        self._on_stream().make_state(to_copy)
         params = self._engine.params()
         for index in to_copy:
             param = params[index]
@@ -291,7 +317,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _regroup(self, groups: list[Group], state: Mapping[Tensor, Any]) -> list[int]:
         """Checks both and hands the engine `groups`. Returns the parameters whose state it lacks."""
-        engine = self._engine
+        engine = self._on_stream()
         specs = self._specs(groups)
         previous: list[int | None] = []
         to_copy = []

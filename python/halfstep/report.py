@@ -37,6 +37,8 @@ class Report:
     non_finite: list[NonFinite]
     timings: dict[str, float]
     """Seconds in each phase."""
+    threads: int
+    """Those that the host was given for the update. 0 if a GPU did it."""
 
 
 def make_report(values: dict[str, Any]) -> Report:

@@ -169,6 +169,8 @@ void AdamW::override_loss_scale(std::optional<double> scale) {
 
 std::size_t AdamW::size() const { return parts_->parameters.entries().size(); }
 
+Device AdamW::device() const { return parts_->parameters.device(); }
+
 const Parameter& AdamW::parameter(std::size_t parameter) const {
   return parts_->parameters.at(parameter);
 }

@@ -71,38 +71,58 @@ static __device__ __forceinline__ bool is_wide_aligned(const void* p) {
   return reinterpret_cast<u64>(p) % sizeof(uint4) == 0;
 }
 
+/// A pack as the registers that hold it.
 template <class T>
-static __device__ __forceinline__ Pack<T> load_wide(const T* p) {
-  struct {
-    uint4 at[sizeof(Pack<T>) / sizeof(uint4)];
-  } words;
-#pragma unroll
-  for (unsigned i = 0; i < sizeof words / sizeof(uint4); ++i) {
-    words.at[i] = reinterpret_cast<const uint4*>(p)[i];
+struct Words {
+  static constexpr int kCount = sizeof(Pack<T>) / sizeof(uint4);
+  uint4 at[kCount];
+};
+
+/// Keeps the compiler from giving each 16-bit element a register of its own until it is used.
+template <class T>
+static __device__ __forceinline__ Pack<T> held_packed(Words<T> words) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 2) {
+    uint4& w = words.at[0];
+    asm volatile("" : "+r"(w.x), "+r"(w.y), "+r"(w.z), "+r"(w.w));
   }
+#endif
   return bit_cast<Pack<T>>(words);
 }
 
 template <class T>
-static __device__ __forceinline__ void store_wide(T* p, const Pack<T>& pack) {
-  struct Words {
-    uint4 at[sizeof(Pack<T>) / sizeof(uint4)];
-  };
-  const auto words = bit_cast<Words>(pack);
+static __device__ __forceinline__ Words<T> load_words(const T* p) {
+  Words<T> words;
 #pragma unroll
-  for (unsigned i = 0; i < sizeof words / sizeof(uint4); ++i) {
-    reinterpret_cast<uint4*>(p)[i] = words.at[i];
-  }
+  for (int i = 0; i < Words<T>::kCount; ++i) words.at[i] = reinterpret_cast<const uint4*>(p)[i];
+  return words;
+}
+
+template <class T>
+static __device__ __forceinline__ Pack<T> load_wide(const T* p) {
+  return held_packed(load_words(p));
+}
+
+template <class T>
+static __device__ __forceinline__ void store_wide(T* p, const Pack<T>& pack) {
+  const auto words = bit_cast<Words<T>>(pack);
+#pragma unroll
+  for (int i = 0; i < Words<T>::kCount; ++i) reinterpret_cast<uint4*>(p)[i] = words.at[i];
 }
 
 /// For the caller's tensors, which may start anywhere.
 template <class T>
 static __device__ __forceinline__ Pack<T> load_pack(const T* p) {
-  if (is_wide_aligned(p)) return load_wide(p);
-  Pack<T> pack;
+  Words<T> words;
+  if (is_wide_aligned(p)) {
+    words = load_words(p);
+  } else {
+    Pack<T> pack;
 #pragma unroll
-  for (int i = 0; i < kPack; ++i) pack.at[i] = p[i];
-  return pack;
+    for (int i = 0; i < kPack; ++i) pack.at[i] = p[i];
+    words = bit_cast<Words<T>>(pack);
+  }
+  return held_packed(words);
 }
 
 template <class T>

@@ -46,25 +46,20 @@ __device__ __forceinline__ double sum_block(const Elements<T, kPlain>& block, in
   double lanes[kPack] = {};
   Largest<T> top;
   int i = static_cast<int>(threadIdx.x % kTeam) * kPack;
-  if (block.walk == nullptr) {
+  if (block.walk == nullptr && is_wide_aligned(block.data + block.first)) {
     const T* data = block.data + block.first;
+#pragma unroll 1
     for (; i + (kRows - 1) * kSumLanes + kPack <= count; i += kRows * kSumLanes) {
       Pack<T> rows[kRows];
-      if (is_wide_aligned(data)) {
 #pragma unroll
-        for (int r = 0; r < kRows; ++r) rows[r] = load_wide(data + i + r * kSumLanes);
-      } else {
-#pragma unroll
-        for (int k = 0; k < kRows * kPack; ++k) {
-          rows[k / kPack].at[k % kPack] = data[i + k / kPack * kSumLanes + k % kPack];
-        }
-      }
+      for (int r = 0; r < kRows; ++r) rows[r] = load_wide(data + i + r * kSumLanes);
 #pragma unroll
       for (int k = 0; k < kRows * kPack; ++k) {
         lanes[k % kPack] += term(top.note(&rows[k / kPack].at[k % kPack]));
       }
     }
   }
+#pragma unroll 1
   for (; i < count; i += kSumLanes) {
 #pragma unroll
     for (int k = 0; k < kPack; ++k) {

@@ -25,15 +25,21 @@ __device__ __forceinline__ void update_packs(const math::Coefficients<float>& c,
     const Pack<Gradient> gradient = load_pack(x.gradient + i);
     Pack<float> m = load_wide(x.exp_avg + i);
     Pack<float> v = load_wide(x.exp_avg_sq + i);
-    Pack<Weight> weight = load_pack(x.weight + i);
+    Pack<Weight> weight{};
     Pack<typename Master::Extra> extra{};
-    if constexpr (Master::kHasExtra) extra = load_wide(x.extra + i);
+    const auto load_master = [&] {
+      weight = load_pack(x.weight + i);
+      if constexpr (Master::kHasExtra) extra = load_wide(x.extra + i);
+    };
+    // All loads go out together, unless a float32 gradient needs the registers first.
+    if (sizeof(Gradient) == 2) load_master();
 
     const math::Operands<Weight, Gradient> held{gradient.at, weight.at, extra.at, m.at, v.at};
 #pragma unroll
     for (int k = 0; k < kPack; ++k) math::update_moments_at<float>(c, held, k);
     store_wide(x.exp_avg + i, m);
     store_wide(x.exp_avg_sq + i, v);
+    if (sizeof(Gradient) != 2) load_master();
 #pragma unroll
     for (int k = 0; k < kPack; ++k)
       math::move_at(c, held, k, math::direction_at<float>(c, held, k));
@@ -58,11 +64,14 @@ __device__ __forceinline__ void update_chunk(const StepArgs& args, const Chunk& 
   };
 
   const int packed = kPlain ? chunk.count - chunk.count % kPack : 0;
-  if constexpr (kPlain) update_packs(c, operands_at(0), packed);
 #pragma unroll 1
   for (int i = packed + static_cast<int>(threadIdx.x); i < chunk.count; i += kThreads) {
+    // Read again each time, the tables and coefficients need no registers in between.
+    asm volatile("" ::: "memory");
     math::update_at<Real>(c, operands_at(i), 0);
   }
+  // Last, so that nothing else is kept in registers meanwhile.
+  if constexpr (kPlain) update_packs(c, operands_at(0), packed);
 }
 
 template <bool kPlain>
