@@ -2,7 +2,7 @@
 # table, and math/ on the formulas alone.
 
 if(NOT CMAKE_CROSSCOMPILING)
-  find_package(GTest QUIET)
+  find_package(GTest QUIET GLOBAL)
 endif()
 if(NOT TARGET GTest::gtest)
   set(HALFSTEP_GTEST_SOURCE /usr/src/googletest CACHE PATH "GoogleTest's sources")
@@ -17,6 +17,23 @@ if(NOT TARGET GTest::gtest)
   target_compile_options(halfstep_gtest PRIVATE -O0)
   target_link_libraries(halfstep_gtest PUBLIC Threads::Threads)
   add_library(GTest::gtest ALIAS halfstep_gtest)
+endif()
+
+# What tests/cuda uses too.
+add_library(halfstep_test_support STATIC support/float_modes.cpp support/target.cpp support/values.cpp)
+halfstep_internal(halfstep_test_support)
+target_compile_options(halfstep_test_support PRIVATE -O1)
+target_include_directories(halfstep_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(halfstep_test_support PUBLIC halfstep GTest::gtest OpenMP::OpenMP_CXX)
+if(NOT HALFSTEP_WITH_CUDA)
+  target_sources(halfstep_test_support PRIVATE support/no_cuda.cpp)
+elseif(HALFSTEP_CUDA STREQUAL "EMULATED")
+  target_sources(halfstep_test_support PRIVATE support/cuda.cpp)
+  target_compile_definitions(halfstep_test_support PUBLIC HALFSTEP_TESTS_EMULATE_CUDA)
+  target_link_libraries(halfstep_test_support PUBLIC halfstep_cuda_emulator)
+else()
+  target_sources(halfstep_test_support PRIVATE support/cuda.cpp)
+  target_link_libraries(halfstep_test_support PUBLIC CUDA::cudart_static)
 endif()
 
 halfstep_kernels(wide vector_portable.h 16)
@@ -34,19 +51,14 @@ set(tests
   math/sums_test.cpp)
 set(support
   support/allocations.cpp
-  support/float_modes.cpp
-  support/rig.cpp
-  support/target.cpp
-  support/values.cpp)
+  support/rig.cpp)
 # Optimising GoogleTest's macros takes far longer than running them.
 set_source_files_properties(main.cpp ${tests} PROPERTIES COMPILE_OPTIONS -O0)
 set_source_files_properties(${support} PROPERTIES COMPILE_OPTIONS -O1)
 
 add_executable(halfstep_tests main.cpp ${tests} ${support})
 halfstep_internal(halfstep_tests)
-target_include_directories(halfstep_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(halfstep_tests PRIVATE
-  halfstep halfstep_kernels_wide GTest::gtest OpenMP::OpenMP_CXX)
+target_link_libraries(halfstep_tests PRIVATE halfstep_test_support halfstep_kernels_wide)
 if(HALFSTEP_SANITIZE MATCHES "address|thread")
   target_compile_definitions(halfstep_tests PRIVATE HALFSTEP_SANITIZER_OWNS_HEAP)
 endif()

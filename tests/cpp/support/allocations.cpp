@@ -5,9 +5,20 @@
 #include <cstdlib>
 #include <new>
 
+#ifdef HALFSTEP_TESTS_EMULATE_CUDA
+#include <emulator/control.h>
+#endif
+
 namespace {
 
 std::atomic<std::size_t> total{0};
+
+void count(std::size_t bytes) {
+#ifdef HALFSTEP_TESTS_EMULATE_CUDA
+  if (emulator::busy()) return;  // Its queues stand for a driver's.
+#endif
+  total += bytes;
+}
 
 }  // namespace
 
@@ -20,7 +31,7 @@ extern "C" int __sanitizer_install_malloc_and_free_hooks(void (*)(const void*, s
 
 std::size_t halfstep::test::bytes_allocated() {
   [[maybe_unused]] static const int installed = __sanitizer_install_malloc_and_free_hooks(
-      [](const void*, std::size_t bytes) { total += bytes; }, [](const void*) {});
+      [](const void*, std::size_t bytes) { count(bytes); }, [](const void*) {});
   return total;
 }
 
@@ -30,7 +41,7 @@ std::size_t halfstep::test::bytes_allocated() { return total; }
 
 // The array and nothrow forms call these.
 void* operator new(std::size_t bytes, std::align_val_t alignment) {
-  total += bytes;
+  count(bytes);
   void* memory = nullptr;
   const std::size_t boundary = std::max(static_cast<std::size_t>(alignment), sizeof memory);
   if (posix_memalign(&memory, boundary, std::max<std::size_t>(bytes, 1)) != 0) {

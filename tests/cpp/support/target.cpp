@@ -17,6 +17,8 @@ std::shared_ptr<void> allocate_on_host(std::size_t bytes) {
 
 void copy_on_host(void* to, const void* from, std::size_t bytes) { std::memcpy(to, from, bytes); }
 
+constexpr Memory kHost{allocate_on_host, copy_on_host, copy_on_host};
+
 /// A host copy of the memory from a view's lowest element to its highest.
 struct Window {
   Window(const Memory& memory, const TensorView& view) : offsets(view.elements()) {
@@ -45,12 +47,12 @@ struct Window {
 
 std::ostream& operator<<(std::ostream& out, const Target& target) { return out << target.name; }
 
+Target cpu_target(const std::string& isa) { return {.name = isa, .memory = kHost, .isa = isa}; }
+
 std::vector<Target> targets() {
-  constexpr Memory kHost{allocate_on_host, copy_on_host, copy_on_host};
   std::vector<Target> found;
-  for (const auto& isa : backends().cpu_available) {
-    found.push_back({.name = isa, .memory = kHost, .isa = isa});
-  }
+  for (const auto& isa : backends().cpu_available) found.push_back(cpu_target(isa));
+  for (Target& target : cuda_targets()) found.push_back(std::move(target));
   return found;
 }
 
@@ -61,7 +63,8 @@ Buffer::Buffer(const Target& target, DType dtype, Sizes shape)
 }
 
 Buffer::Buffer(const Target& target, Tensor tensor)
-    : memory_(target.memory), tensor_(std::move(tensor)) {}
+    : memory_(tensor.device.type == DeviceType::cpu ? kHost : target.memory),
+      tensor_(std::move(tensor)) {}
 
 Buffer Buffer::strided(Sizes shape, Sizes strides, std::int64_t offset) const {
   Buffer other = *this;

@@ -36,6 +36,8 @@ std::ostream& operator<<(std::ostream& out, const Target& target);
 
 /// All that this build can run on this machine.
 std::vector<Target> targets();
+std::vector<Target> cuda_targets();
+Target cpu_target(const std::string& isa = {});
 
 using Sizes = std::vector<std::int64_t>;
 
@@ -44,7 +46,7 @@ class Buffer {
  public:
   /// Zeroed and contiguous.
   Buffer(const Target& target, DType dtype, Sizes shape);
-  /// Reaches a tensor of the optimizer's.
+  /// Reaches a tensor of the optimizer's, which may be on the host whatever the target.
   Buffer(const Target& target, Tensor tensor);
 
   /// Another view of the same memory, starting `offset` elements on.

@@ -80,7 +80,7 @@ void fail_call(std::int64_t n) {
 std::string failed_call() {
   const std::string_view signature = failed_function;
   const std::string_view head = signature.substr(0, signature.find('('));
-  return std::string(head.substr(head.find(' ') + 1));
+  return std::string(head.substr(head.find_last_of(" :") + 1));
 }
 
 bool must_fail(const Site& site) {

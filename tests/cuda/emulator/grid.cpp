@@ -34,6 +34,7 @@ struct Warp {
 struct Block {
   void (*run)(const void*);
   const void* closure;
+  SharedMemory* shared;
   Thread threads[kMostThreads];
   Warp warps[kMostThreads / kLanes];
   unsigned alive, at_barrier;
@@ -120,6 +121,7 @@ void thread_body() {
 }
 
 void run_block() {
+  block.shared->start_block();
   block.alive = blockDim.x;
   std::ranges::fill(block.warps, Warp{});
   for (unsigned t = 0; t < blockDim.x; ++t) {
@@ -131,7 +133,7 @@ void run_block() {
     threadIdx.x = block.ready[--block.ready_count];
     block.threads[threadIdx.x].fiber->resume();
   }
-  if (block.alive == 0) return;
+  if (block.alive == 0) return block.shared->pass_barrier();
   for (unsigned t = 0; t < blockDim.x; ++t) {
     if (has(block.warps[t / kLanes].waiting, t % kLanes)) {
       fault("a lane in the mask never arrives", block.threads[t].site);
@@ -150,6 +152,7 @@ void block_barrier(const Site& site) {
   if (!same(site, block.barrier)) fault("a divergent barrier: threads wait at another", site);
   if (block.at_barrier == blockDim.x) {
     block.at_barrier = 0;
+    block.shared->pass_barrier();
     wake_block();
   }
   block.threads[threadIdx.x].fiber->suspend();
@@ -167,7 +170,18 @@ std::uint64_t exchange(unsigned mask, std::uint64_t value, unsigned source, cons
 }
 
 void warp_barrier(unsigned mask, const Site& site) {
-  if (!dropped(site)) exchange(mask, 0, threadIdx.x % kLanes, site);
+  if (dropped(site)) return;
+  const unsigned lane = threadIdx.x % kLanes;
+  const unsigned arrived = block.warps[threadIdx.x / kLanes].waiting | 1U << lane;
+  if ((arrived & mask) == mask) block.shared->pass_barrier();
+  exchange(mask, 0, lane, site);
+}
+
+unsigned long long replace(unsigned long long* address, unsigned long long value,
+                           const Site& site) {
+  const unsigned long long old = *address;
+  block.shared->store_atomically(address, value, site);
+  return old;
 }
 
 void run_grid(unsigned blocks, unsigned threads, void (*run)(const void*), const void* closure) {
@@ -175,7 +189,8 @@ void run_grid(unsigned blocks, unsigned threads, void (*run)(const void*), const
   std::fenv_t host_mode;
   std::fegetenv(&host_mode);
   std::fesetenv(FE_DFL_ENV);
-  const SharedMemory shared;
+  SharedMemory shared;
+  block.shared = &shared;
   gridDim = blocks;
   blockDim = threads;
   block.run = run;
@@ -183,9 +198,9 @@ void run_grid(unsigned blocks, unsigned threads, void (*run)(const void*), const
   Permutation order(blocks);
   for (unsigned i = 0; i < blocks; ++i) {
     blockIdx.x = order.next();
-    shared.spoil();
     run_block();
   }
+  block.shared = nullptr;
   std::fesetenv(&host_mode);
 }
 

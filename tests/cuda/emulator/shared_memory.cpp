@@ -3,6 +3,7 @@
 #include <link.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "regions.h"
 #include "sanitizer.h"
@@ -40,8 +41,32 @@ SharedMemory::SharedMemory() {
 
 SharedMemory::~SharedMemory() { std::ranges::copy(saved_, storage_.begin()); }
 
-void SharedMemory::spoil() const {
+void SharedMemory::start_block() {
   if (!storage_.empty()) fill_with_garbage(storage_.data(), storage_.size());
+  pass_barrier();
+}
+
+void SharedMemory::check(const Atomic& atomic) const {
+  if (std::memcmp(&storage_[atomic.offset], &expected_[atomic.offset], sizeof(long long)) != 0) {
+    fault("no barrier parts an atomic from a plain store to the same shared word", atomic.site);
+  }
+}
+
+void SharedMemory::store_atomically(unsigned long long* address, unsigned long long value,
+                                    const Site& site) {
+  const std::size_t offset =
+      reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(storage_.data());
+  if (offset < storage_.size()) {
+    check(atomics_.emplace_back(Atomic{offset, site}));
+    std::memcpy(&expected_[offset], &value, sizeof value);
+  }
+  *address = value;
+}
+
+void SharedMemory::pass_barrier() {
+  for (const Atomic& atomic : atomics_) check(atomic);
+  atomics_.clear();
+  expected_.assign(storage_.begin(), storage_.end());
 }
 
 }  // namespace emulator

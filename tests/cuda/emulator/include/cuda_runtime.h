@@ -8,7 +8,7 @@
 #include "emulator/control.h"
 #include "emulator/device_code.h"
 
-#define HALFSTEP_CUDA_EMULATOR 1
+#define CUDART_VERSION 13000
 
 enum cudaError_t : int {
   cudaSuccess = 0,

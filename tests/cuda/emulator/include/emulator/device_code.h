@@ -42,6 +42,8 @@ void block_barrier(const Site& site);
 /// Waits for the lanes in `mask`, and gives the `value` of lane `source`.
 std::uint64_t exchange(unsigned mask, std::uint64_t value, unsigned source, const Site& site);
 void warp_barrier(unsigned mask, const Site& site);
+/// Stores the result of an atomic operation, and gives the old value.
+unsigned long long replace(unsigned long long* address, unsigned long long value, const Site& site);
 
 /// A source beyond the caller's group of `width` lanes gives its own value.
 template <class T>
@@ -91,14 +93,12 @@ T __ldg(const T* address, const emulator::Site& site = emulator::Site::current()
 
 // One thread runs at a time, and only barriers and shuffles switch to another.
 
-inline unsigned long long atomicAdd(unsigned long long* address, unsigned long long value) {
-  const unsigned long long old = *address;
-  *address = old + value;
-  return old;
+inline unsigned long long atomicAdd(unsigned long long* address, unsigned long long value,
+                                    const emulator::Site& site = emulator::Site::current()) {
+  return emulator::replace(address, *address + value, site);
 }
 
-inline unsigned long long atomicMax(unsigned long long* address, unsigned long long value) {
-  const unsigned long long old = *address;
-  if (value > old) *address = value;
-  return old;
+inline unsigned long long atomicMax(unsigned long long* address, unsigned long long value,
+                                    const emulator::Site& site = emulator::Site::current()) {
+  return emulator::replace(address, value > *address ? value : *address, site);
 }

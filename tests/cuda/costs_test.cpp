@@ -1,0 +1,122 @@
+// What a step asks of CUDA, by the emulator's counts.
+#include "backend/cuda/offload.h"
+#include "trial.h"
+
+namespace halfstep::test {
+namespace {
+
+using enum DType;
+using emulator::Activity;
+using emulator::counters;
+
+TEST(Costs, AStepIsThreeLaunchesHoweverManyTensorsAndFourWithAnUnusualNorm) {
+  for (const double p : {2.0, 3.0}) {
+    std::vector<std::int64_t> calls;
+    for (const std::size_t tensors : {1, 100}) {
+      std::vector<Spec> specs;
+      for (std::size_t i = 0; i < tensors; ++i) {
+        specs.push_back({kFloatingTypes.at(i % 4), kFloatingTypes.at(i / 4 % 4), 50, i % 7});
+      }
+      Trial trial(cuda_target(false), specs, 1,
+                  {.max_grad_norm = 1, .norm_type = p, .loss_scale = 2.0});
+      for (int t = 0; t < 3; ++t) trial.step(0);
+      const auto before = counters();
+      trial.step(0);
+      EXPECT_EQ(counters().launches - before.launches, p == 2 ? 3 : 4) << tensors;
+      calls.push_back(counters().calls - before.calls);
+    }
+    EXPECT_EQ(calls[0], calls[1]);
+  }
+}
+
+TEST(Costs, ASteadyStepWaitsNeitherForItselfNorForTheStepBefore) {
+  Trial trial(cuda_target(false), small_model(), 8, {.max_grad_norm = 1});
+  trial.step(0);
+  trial.step(1);
+  auto before = counters();
+  trial.step(2);
+  for (int round = 3; round < 8; ++round) {
+    const auto start = counters();
+    trial.optimizer->set_lr(0.1 * round);
+    trial.step(round);
+    EXPECT_LE(counters().newest_awaited, before.queued) << round;
+    before = start;
+  }
+}
+
+TEST(Costs, ASteadyStepAllocatesNothingAndCopiesNoPageableMemory) {
+  for (const bool offload : {false, true}) {
+    Trial trial(cuda_target(offload), small_model(), 8, {.max_grad_norm = 1});
+    for (int round = 0; round < 3; ++round) trial.step(round);
+    const auto before = counters();
+    for (int round = 3; round < 8; ++round) trial.step(round);
+    EXPECT_EQ(counters().allocations, before.allocations) << offload;
+    EXPECT_EQ(counters().pageable_copies, before.pageable_copies) << offload;
+  }
+}
+
+TEST(Costs, OnlyReadingTheReportWaitsForTheStep) {
+  Trial trial(cuda_target(false), small_model(), 1);
+  trial.step(0);
+  std::ignore = trial.optimizer->report();
+  const auto before = counters();
+  trial.step(0);
+  EXPECT_EQ(counters().host_waits, before.host_waits);
+  EXPECT_EQ(counters().kernels_run, before.kernels_run);
+  EXPECT_EQ(trial.optimizer->report()->step, 2);
+  EXPECT_EQ(counters().kernels_run, before.kernels_run + 3);
+}
+
+TEST(Costs, WithAnAllocatorStepsNeverCallCudaMalloc) {
+  for (const bool offload : {false, true}) {
+    std::int64_t served = 0;
+    const Allocator allocator = [&](std::size_t bytes, Device) {
+      ++served;
+      return kDeviceMemory.allocate_zeroed(bytes);
+    };
+    Trial trial(cuda_target(offload), small_model(), 1, {.allocator = allocator});
+    const std::int64_t own = counters().device_allocations - served;
+    trial.step(0);
+    std::ignore = trial.optimizer->master(0);
+    EXPECT_EQ(counters().device_allocations - served, own) << offload;
+  }
+}
+
+TEST(Costs, AnOptimizerGivesBackAllThatItTook) {
+  for (const bool offload : {false, true}) {
+    const auto before = counters();
+    {
+      Trial trial(cuda_target(offload), small_model(), 1);
+      for (int t = 0; t < 4; ++t) trial.step(0);
+    }
+    EXPECT_EQ(counters().live, before.live) << offload;
+  }
+}
+
+TEST(Costs, EachBatchOfALargeOffloadComesDownWhileTheOneBeforeIsUpdated) {
+  const Target gpu = cuda_target(true);
+  const Sizes shape{4 * static_cast<std::int64_t>(cuda::kOffloadBatchBytes / 16)};
+  const Param p{"p", Buffer(gpu, float64, shape), Buffer(gpu, float64, shape)};
+  AdamW optimizer({{.parameters = {p}}}, {.offload = true});
+  optimizer.step();
+
+  std::string trace;
+  std::vector<const void*> streams;
+  emulator::observe([&](const emulator::Request& request) {
+    const char letter = request.host_wait                        ? 'w'
+                        : request.activity == Activity::download ? 'd'
+                        : request.activity == Activity::upload   ? 'u'
+                                                                 : '\0';
+    if (letter == '\0') return;
+    trace += letter;
+    streams.push_back(request.stream);
+  });
+  optimizer.step();
+  emulator::observe({});
+  // The input and the decision, the list of transfers, and then the four batches.
+  ASSERT_EQ(trace, std::string("udw") + "u" + "d" + "dwu" + "dwu" + "dwu" + "wu");
+  EXPECT_NE(streams[5], streams[7]) << "Downloads and uploads cannot overlap on one stream.";
+}
+
+}  // namespace
+}  // namespace halfstep::test
