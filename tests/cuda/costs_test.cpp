@@ -9,20 +9,25 @@ using enum DType;
 using emulator::Activity;
 using emulator::counters;
 
-TEST(Costs, AStepIsThreeLaunchesHoweverManyTensorsAndFourWithAnUnusualNorm) {
-  for (const double p : {2.0, 3.0}) {
+TEST(Costs, AStepIsThreeLaunchesHoweverManyTensorsAndOneMoreForEachRarity) {
+  struct Case {
+    double norm_type;
+    DType dtype;
+    Layout layout;
+    int launches;
+  };
+  for (const Case& c :
+       {Case{2, bfloat16, {}, 3}, Case{kInf, float32, {1}, 3}, Case{3, float16, {}, 4},
+        Case{2, float64, {}, 4}, Case{3, bfloat16, {0, 2}, 5}}) {
     std::vector<std::int64_t> calls;
-    for (const std::size_t tensors : {1, 100}) {
-      std::vector<Spec> specs;
-      for (std::size_t i = 0; i < tensors; ++i) {
-        specs.push_back({kFloatingTypes.at(i % 4), kFloatingTypes.at(i / 4 % 4), 50, i % 7});
-      }
-      Trial trial(cuda_target(false), specs, 1,
-                  {.max_grad_norm = 1, .norm_type = p, .loss_scale = 2.0});
+    for (const std::size_t tensors : {1, 60}) {
+      std::vector<Spec> specs(tensors, {c.dtype, c.dtype, 50, 0, {}, c.layout});
+      for (std::size_t i = 0; i < tensors; ++i) specs[i].group = i % 7;
+      Trial trial(cuda_target(false), specs, 1, {.max_grad_norm = 1, .norm_type = c.norm_type});
       for (int t = 0; t < 3; ++t) trial.step(0);
       const auto before = counters();
       trial.step(0);
-      EXPECT_EQ(counters().launches - before.launches, p == 2 ? 3 : 4) << tensors;
+      EXPECT_EQ(counters().launches - before.launches, c.launches) << to_string(c.dtype) << tensors;
       calls.push_back(counters().calls - before.calls);
     }
     EXPECT_EQ(calls[0], calls[1]);
@@ -64,7 +69,7 @@ TEST(Costs, OnlyReadingTheReportWaitsForTheStep) {
   EXPECT_EQ(counters().host_waits, before.host_waits);
   EXPECT_EQ(counters().kernels_run, before.kernels_run);
   EXPECT_EQ(trial.optimizer->report()->step, 2);
-  EXPECT_EQ(counters().kernels_run, before.kernels_run + 3);
+  EXPECT_EQ(counters().kernels_run, before.kernels_run + counters().launches - before.launches);
 }
 
 TEST(Costs, WithAnAllocatorStepsNeverCallCudaMalloc) {

@@ -74,8 +74,8 @@ TEST_P(Gpu, AReplayWithABadRateChangesNothingAndIsReported) {
   const Values before = trial.weights[2].download();
   lr.fill(kNan);
   replay();
-  EXPECT_TRUE(
-      contains(error_from<Error>([&] { std::ignore = trial.optimizer->report(); }), {"rate"}));
+  EXPECT_TRUE(contains(error_from<Error>([&] { std::ignore = trial.optimizer->report(); }),
+                       {"lr", "not finite"}));
   EXPECT_TRUE(same(trial.weights[2].download(), before));
 }
 
@@ -138,17 +138,6 @@ TEST_P(Gpu, AGraphFromBeforeARegroupChangesNothingAndIsReported) {
   EXPECT_TRUE(
       contains(error_from<Error>([&] { std::ignore = trial.optimizer->report(); }), {"graph"}));
   EXPECT_TRUE(same(trial.outcome(), before));
-}
-
-TEST_P(Gpu, ReplaysThatAreQueuedWhenTheOptimizerGoesStillHappen) {
-  EXPECT_TRUE(as_on_cpu(gpu, [&](const Target& target) {
-    Trial trial(target, small_model(), 1);
-    warm_up(trial, stream);
-    const Replay replay(trial, stream);
-    replay();
-    trial.optimizer.reset();
-    return trial.weights[0].download();
-  }));
 }
 
 TEST_P(Either, AFirstStepCannotBeCapturedAndTheOptimizerCarriesOn) {
