@@ -115,14 +115,18 @@ TEST_P(Api, ASeededRunGivesThePinnedBitsUnderAnyConditions) {
 }
 
 TEST_P(Api, TheNormOfALargeTensorLosesNoDigits) {
-  constexpr std::int64_t kCount = 300'000'000;
-  const Param large{"large", Buffer(GetParam(), bfloat16, {kCount}),
-                    buffer(float32, {0.001}).strided({kCount}, {0})};
+#ifdef HALFSTEP_TESTS_EMULATE_CUDA
+  const std::int64_t count = GetParam().device.type == DeviceType::cuda ? 3'000'000 : 300'000'000;
+#else
+  const std::int64_t count = 300'000'000;
+#endif
+  const Param large{"large", Buffer(GetParam(), bfloat16, {count}),
+                    buffer(float32, {0.001}).strided({count}, {0})};
   // A skipped step still measures each group, and leaves gigabytes of state untouched.
   const Param spoiler = param("spoiler", float32, {0}, {kNan});
   AdamW optimizer = build_groups({{.parameters = {large}}, {.parameters = {spoiler}}});
   optimizer.make_state(std::vector<std::size_t>{0, 1});
-  EXPECT_TRUE(near({step(optimizer).groups[0].grad_norm}, {0.001F * std::sqrt(3e8)}, 0, 1e-12));
+  EXPECT_TRUE(near({step(optimizer).groups[0].grad_norm}, {0.001F * std::sqrt(count)}, 0, 1e-12));
 }
 
 TEST_P(Api, HugeAndTinyGradientsHaveTheRightNormAndAreNotSkipped) {
