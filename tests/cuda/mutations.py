@@ -54,7 +54,8 @@ def first_failure(program: str, site: str | None) -> str | None:
         check=False,
     )
     started = re.findall(r"\[ RUN +\] (\S+)", result.stdout)
-    return None if result.returncode == 0 else str(["start-up", *started][-1])
+    failed = re.findall(r"\[ +FAILED +\] ([\w./]+)", result.stdout)
+    return None if result.returncode == 0 else str([*failed, *started[-1:], "start-up"][0])
 
 
 def run(program: str, jobs: int) -> None:
