@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# The CUDA back end compiles and links with nvcc, within its registers and with wide loads.
+source "$(dirname "$0")/../common.sh"
+source scripts/nvcc/provide.sh
+
+need_googletest
+need_nvcc
+
+build="${BUILD:-$PWD/build/nvcc}"
+unset CUDAARCHS # The architectures under test are the default ones.
+cmake --preset cuda -B "$build" --log-level=WARNING \
+  -DCMAKE_CUDA_COMPILER_LAUNCHER="$PWD/scripts/nvcc/keep_report.sh;$build/reports"
+cmake --build "$build" --target fit
+"$build/examples/cpp/fit" >/dev/null # It must run with no driver.
+python scripts/nvcc/inspect_kernels.py "$build/reports"
+
+# Compiled only: they are what `make gpu-check` runs on a card.
+cmake --build "$build" --target halfstep_cuda_tests

@@ -1,0 +1,89 @@
+"""Fail unless ptxas's report and the PTX show kernels that are fit to run at memory speed."""
+
+import argparse
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+ARCHITECTURES = (80, 90, 100, 120)
+MOST_REGISTERS = 64
+WIDE = r"(?:\.[\w:]+)*\.(?:v4\.[bfsu]32|v2\.[bfsu]64|b128)\b"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    title: str
+    source: str
+    symbol: str  # A part of its mangled name.
+    most_registers: int | None = None
+    wide: tuple[str, ...] = ()  # Instructions that must appear 16 bytes wide.
+
+
+KERNELS = [
+    Kernel("plain update", "update", "update_kernelILb1E", MOST_REGISTERS, ("ld", "st")),
+    Kernel("general update", "update", "update_kernelILb0E", MOST_REGISTERS),
+    *(
+        Kernel(f"plain measure {kind}", "measure", f"NormKindE{kind}ELb1E", wide=("ld",))
+        for kind in range(3)
+    ),
+    *(Kernel(f"general measure {kind}", "measure", f"NormKindE{kind}ELb0E") for kind in range(4)),
+]
+
+
+def section(text: str, divider: str, *marks: str) -> str:
+    """The part of `text` that starts at a divider, and has all marks in its first line."""
+    parts = text.split(divider)[1:]
+    return next((p for p in parts if all(mark in p.partition("\n")[0] for mark in marks)), "")
+
+
+def resources(folder: Path, kernel: Kernel, architecture: int) -> tuple[int, int] | None:
+    """Registers, and bytes spilled."""
+    report = (folder / kernel.source / "report.txt").read_text()
+    entry = section(report, "Compiling entry function", kernel.symbol, f"'sm_{architecture}'")
+    registers = re.search(r"Used (\d+) registers", entry)
+    spills = re.findall(r"(\d+) bytes spill", entry)
+    return (int(registers[1]), sum(map(int, spills))) if registers and spills else None
+
+
+def complaints(folder: Path, kernel: Kernel, architecture: int) -> Iterator[str]:
+    used = resources(folder, kernel, architecture)
+    if used is None:
+        yield "is not in the compiler's report"
+        return
+    registers, spilled = used
+    if spilled:
+        yield f"spills {spilled} bytes"
+    if kernel.most_registers and registers > kernel.most_registers:
+        yield f"uses {registers} registers, and may use {kernel.most_registers}"
+
+    ptx = (folder / kernel.source / f"{kernel.source}.compute_{architecture}.ptx").read_text()
+    # At least one for each plain dtype. A single one might be the load of a table entry.
+    body = section(ptx, ".entry ", kernel.symbol)
+    for instruction in kernel.wide:
+        if (count := len(re.findall(rf"\b{instruction}\.global{WIDE}", body))) < 3:
+            yield f"has {count} 16-byte {instruction}.global instructions, and needs 3"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="as keep_report.sh filled it")
+    folder = parser.parse_args().folder
+
+    print(f"{'registers':<20}", *(f"{f'sm_{a}':>7}" for a in ARCHITECTURES))
+    for kernel in KERNELS:
+        used = (resources(folder, kernel, a) for a in ARCHITECTURES)
+        print(f"{kernel.title:<20}", *(f"{u[0] if u else '-':>7}" for u in used))
+    errors = [
+        f"error: on sm_{architecture}, {kernel.title} {complaint}"
+        for kernel in KERNELS
+        for architecture in ARCHITECTURES
+        for complaint in complaints(folder, kernel, architecture)
+    ]
+    print("\n".join(errors) or "No spills, and the loads and stores are 16 bytes wide.")
+    return 1 if errors else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
