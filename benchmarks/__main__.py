@@ -6,6 +6,8 @@ import sys
 
 import torch
 
+import halfstep
+
 from . import machine
 from .compare import compare, peak_bytes
 from .idle_rows import time_idle_rows
@@ -18,7 +20,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--workload", choices=WORKLOADS, default="gpt2", help="default: gpt2")
     parser.add_argument("--dtype", choices=DTYPES, help="default: both")
-    parser.add_argument("--device", choices=["cpu"], default="cpu")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
     parser.add_argument("--rounds", type=int, help="default: 21, or 5 with --brief")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--brief", action="store_true", help="only halfstep and PyTorch's recipes")
@@ -29,13 +31,16 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--rounds must be at least 2, not {args.rounds}")
     if args.threads < 1:
         parser.error(f"--threads must be at least 1, not {args.threads}")
+    if args.device == "cuda" and not (torch.cuda.is_available() and halfstep.backends()["cuda"]):
+        parser.error("--device cuda needs a GPU, and PyTorch and halfstep built with CUDA")
     return args
 
 
 def main() -> int:
     args = parse_arguments()
     workload = WORKLOADS[args.workload]
-    needed, available = peak_bytes(workload, args.brief), machine.available_bytes()
+    needed = peak_bytes(workload, args.device, args.brief)
+    available = machine.available_bytes(args.device)
     if needed > available:
         print(
             f"Not timing {workload.title}: that takes {needed / 1e9:.1f} GB of memory, and "
@@ -46,7 +51,7 @@ def main() -> int:
 
     torch.manual_seed(0)
     torch.set_num_threads(args.threads)
-    print(machine.describe())
+    print(machine.describe(args.device))
     for dtype in [args.dtype] if args.dtype else DTYPES:
         print(
             f"\n{workload.title} in {dtype}, one optimizer step: {len(workload.shapes)} tensors, "
@@ -55,7 +60,9 @@ def main() -> int:
         )
         compare(workload, DTYPES[dtype], args.device, args.rounds, args.brief)
         gc.collect()  # Optimizers hold reference cycles, and with them gigabytes.
-        if not args.brief:
+        if args.device == "cuda":
+            torch.cuda.empty_cache()
+        elif not args.brief:
             time_idle_rows(workload.embedding, DTYPES[dtype], args.device)
     return 0
 

@@ -8,9 +8,12 @@ from functools import partial
 import torch
 
 from .contenders import BareFusedAdamW, Halfstep, TorchWithMasters
+from .gpu_targets import COPY_BYTES, copy_bandwidth, describe_targets
 from .stream import Stream
 from .timing import time_interleaved
-from .workloads import Workload, copy_parameters, gradients_of, random_parameters
+from .workloads import Workload, copy_parameters, random_parameters
+
+USUAL = "PyTorch, usual recipe"
 
 
 @dataclass(frozen=True)
@@ -19,35 +22,41 @@ class Row:
     state_bytes: Callable[[], int] | None = None
 
 
-def peak_bytes(workload: Workload, brief: bool) -> int:
+def peak_bytes(workload: Workload, device: str, brief: bool) -> int:
     """Weights, gradients and state of all contenders at once, in fp16, which takes the most."""
-    ours, with_masters, bare, stream = 16, 20, 16, 18
-    return workload.size * (ours + with_masters + (0 if brief else bare + stream))
+    ours, with_masters, bare, stream, offloaded = 16, 20, 16, 18, 4
+    if brief:
+        return workload.size * (ours + with_masters)
+    if device == "cpu":
+        return workload.size * (ours + with_masters + bare + stream)
+    return workload.size * (ours + with_masters + bare + offloaded) + 2 * COPY_BYTES
 
 
-def memory_limit(ours: Halfstep, device: str) -> Stream:
+def memory_limit(ours: Halfstep) -> Stream:
     ours.step()  # The state may not exist before the first step.
-    gradients = sum(gradient.nbytes for gradient in gradients_of(ours.parameters))
-    weights = sum(weight.nbytes for weight in ours.parameters)
-    # The gradients are read twice: once for the norm and once for the update.
-    return Stream(2 * gradients, weights + ours.state_bytes(), device)
+    return Stream(*ours.traffic())
 
 
 def make_rows(ours: Halfstep, device: str, brief: bool) -> dict[str, Row]:
     peer = TorchWithMasters(copy_parameters(ours.parameters))
     rows = {
         "halfstep": Row(ours.step, ours.state_bytes),
-        "PyTorch, usual recipe": Row(peer.usual_step, peer.state_bytes),
+        USUAL: Row(peer.usual_step, peer.state_bytes),
     }
     if peer.scale == 1 and not brief:
         # With no loss scale that pass only looks for overflow, and some trainers leave it out.
         unchecked_step = partial(peer.usual_step, unscale=False)
         rows["PyTorch, usual less the unscale"] = Row(unchecked_step, peer.state_bytes)
     rows["PyTorch, best its kernels allow"] = Row(peer.best_step, peer.state_bytes)
-    if not brief:
-        bare = BareFusedAdamW(ours.parameters)
-        rows["bare fused AdamW on fp32"] = Row(bare.step, bare.state_bytes)
-        rows["in-place stream (memory limit)"] = Row(memory_limit(ours, device).step)
+    if brief:
+        return rows
+    bare = BareFusedAdamW(ours.parameters)
+    rows["bare fused AdamW on fp32"] = Row(bare.step, bare.state_bytes)
+    if device == "cpu":
+        rows["in-place stream (memory limit)"] = Row(memory_limit(ours).step)
+    else:
+        offloaded = Halfstep(copy_parameters(ours.parameters), offload=True)
+        rows["halfstep, state on the host"] = Row(offloaded.step, offloaded.state_bytes)
     return rows
 
 
@@ -69,9 +78,20 @@ def compare(workload: Workload, dtype: torch.dtype, device: str, rounds: int, br
     rows = make_rows(ours, device, brief)
     seconds = time_interleaved({name: row.step for name, row in rows.items()}, rounds, device)
     print_table(rows, seconds, workload.size)
-    if not brief:
-        phases = (
-            f"{phase} {1e3 * statistics.median(values[-rounds:]):.2f}"
-            for phase, values in ours.phase_seconds.items()
+    ours.checked_report()
+    if brief:
+        return
+    phases = ours.phase_seconds(rounds)
+    listed = ", ".join(f"{phase} {1e3 * value:.2f}" for phase, value in phases.items())
+    print(f"  halfstep's phases, ms: {listed}")
+    if device == "cuda":
+        read, rewritten = ours.traffic()
+        medians = {name: statistics.median(values) for name, values in seconds.items()}
+        print(
+            describe_targets(
+                moved_bytes=read + 2 * rewritten,
+                step_seconds=medians["halfstep"],
+                recipe_seconds=medians[USUAL],
+                copy_bandwidth=copy_bandwidth(rounds),
+            )
         )
-        print(f"  halfstep's phases, ms: {', '.join(phases)}")

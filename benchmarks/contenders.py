@@ -1,6 +1,6 @@
 """halfstep's step and PyTorch's. Each works on whichever device its parameters are on."""
 
-from collections import defaultdict
+import statistics
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -23,25 +23,41 @@ def moment_bytes(optimizer: torch.optim.Optimizer) -> int:
 
 
 class Halfstep:
-    def __init__(self, parameters: list[Tensor]) -> None:
+    def __init__(self, parameters: list[Tensor], offload: bool = False) -> None:
         self.parameters = parameters
         scale = loss_scale_for(parameters[0].dtype)
         self.optimizer = halfstep.AdamW(
-            parameters, max_grad_norm=MAX_GRAD_NORM, loss_scale=scale, **ADAMW
+            parameters, max_grad_norm=MAX_GRAD_NORM, loss_scale=scale, offload=offload, **ADAMW
         )
         self.loss = torch.zeros((), device=parameters[0].device) if scale else None
-        self.phase_seconds: dict[str, list[float]] = defaultdict(list)
 
     def step(self) -> None:
         if self.loss is not None:
             # The gradients are scaled already, but halfstep refuses them unless it saw a loss.
             self.optimizer.scale_loss(self.loss)
         self.optimizer.step()
+
+    def checked_report(self) -> halfstep.Report:
+        """Fails if any step so far was skipped. It waits for a GPU, so is never timed."""
         report = self.optimizer.report
-        if report is None or report.skipped:
-            raise RuntimeError(f"a skipped step cannot be timed: {report}")
-        for phase, seconds in report.timings.items():
-            self.phase_seconds[phase].append(seconds)
+        if report is None or report.step != self.optimizer.state[self.parameters[0]]["step"]:
+            raise RuntimeError(f"skipped steps cannot be timed: {report}")
+        return report
+
+    def phase_seconds(self, steps: int) -> dict[str, float]:
+        """Each phase's median over some more steps."""
+        timings = []
+        for _ in range(steps):
+            self.step()
+            timings.append(self.checked_report().timings)
+        return {phase: statistics.median(t[phase] for t in timings) for phase in timings[0]}
+
+    def traffic(self) -> tuple[int, int]:
+        """The bytes that a step only reads, and those that it reads and writes back."""
+        gradients = sum(gradient.nbytes for gradient in gradients_of(self.parameters))
+        weights = sum(weight.nbytes for weight in self.parameters)
+        # The gradients are read twice: once for the norm and once for the update.
+        return 2 * gradients, weights + self.state_bytes()
 
     def state_bytes(self) -> int:
         memory = self.optimizer.memory()

@@ -22,6 +22,8 @@ def time_idle_rows(shape: Shape, dtype: torch.dtype, device: str) -> None:
     before = time_interleaved(steps, WINDOW, device)
     gradients_of(idle.parameters)[0].zero_()
     seconds = time_interleaved(steps, STEPS, device, warmup=0)
+    for contender in (normal, idle):
+        contender.checked_report()
 
     def slowdown(times: dict[str, list[float]], start: int) -> float:
         window = slice(start, start + WINDOW)

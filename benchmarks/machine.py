@@ -18,19 +18,23 @@ def find_in_file(path: str, pattern: str) -> str | None:
     return match[1] if match else None
 
 
-def describe() -> str:
+def describe(device: str) -> str:
+    card = f"{torch.cuda.get_device_name()}, " if device == "cuda" else ""
     processor = find_in_file("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine()
     huge_pages = find_in_file("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]")
     if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1":
         huge_pages = f"{huge_pages} (PyTorch asks for them too)"
     return (
-        f"{processor}, {torch.get_num_threads()} threads, {halfstep.backends()['cpu']} kernels, "
-        f"huge pages: {huge_pages}, PyTorch {torch.__version__}"
+        f"{card}{processor}, {torch.get_num_threads()} threads, "
+        f"{halfstep.backends()['cpu']} kernels, huge pages: {huge_pages}, "
+        f"PyTorch {torch.__version__}"
     )
 
 
-def available_bytes() -> float:
+def available_bytes(device: str) -> float:
     """Free memory, or the container's limit where that is less."""
+    if device == "cuda":
+        return torch.cuda.mem_get_info()[0]
     free_kib = find_in_file("/proc/meminfo", r"MemAvailable:\s*(\d+)")
     limit = find_in_file("/sys/fs/cgroup/memory.max", r"(\d+)")
     return min(1024 * float(free_kib or "inf"), float(limit or "inf"))

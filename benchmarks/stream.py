@@ -1,4 +1,4 @@
-"""The memory limit: the bytes that halfstep's step moves, with next to no arithmetic."""
+"""The memory limit of a CPU: the bytes that halfstep's step moves, with next to no arithmetic."""
 
 import contextlib
 import mmap
@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 
 
-def ones_in_huge_pages(size_bytes: int, device: str) -> Tensor:
+def ones_in_huge_pages(size_bytes: int) -> Tensor:
     """halfstep asks for huge pages for its state, so a stream without them would be no limit."""
     count = size_bytes // 4
-    if device != "cpu":
-        return torch.ones(count, device=device)
     memory = mmap.mmap(-1, 4 * count, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # A kernel without them gives halfstep none either.
         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -19,9 +17,9 @@ def ones_in_huge_pages(size_bytes: int, device: str) -> Tensor:
 
 
 class Stream:
-    def __init__(self, read_bytes: int, rewritten_bytes: int, device: str) -> None:
-        self.read = ones_in_huge_pages(read_bytes, device)
-        rewritten = ones_in_huge_pages(rewritten_bytes, device)
+    def __init__(self, read_bytes: int, rewritten_bytes: int) -> None:
+        self.read = ones_in_huge_pages(read_bytes)
+        rewritten = ones_in_huge_pages(rewritten_bytes)
         self.beside_read, self.rest = rewritten.tensor_split([len(self.read)])
 
     def step(self) -> None:

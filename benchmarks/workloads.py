@@ -31,6 +31,7 @@ class Workload:
 
 WORKLOADS = {
     "gpt2": Workload("GPT-2 124M", gpt2_shapes(12, 768, vocabulary=50257, context=1024)),
+    "1b": Workload("GPT 1B", gpt2_shapes(18, 2048, vocabulary=50257, context=1024)),
     "many-small": Workload("Many small tensors", [(1000,)] * 2000),
     "tiny": Workload("A tiny GPT", gpt2_shapes(2, 32, vocabulary=100, context=16), (64, 32)),
 }

@@ -74,6 +74,10 @@ class GPT(nn.Module):
             if parameter.dim() == 2:
                 nn.init.normal_(parameter, std=0.04)
 
+    @property
+    def device(self) -> torch.device:
+        return self.head.weight.device
+
     def forward(self, tokens: Tensor) -> Tensor:
         """Map (batch, time) tokens to the fp32 logits of each next token."""
         positions = torch.arange(tokens.size(1), device=tokens.device)

@@ -49,7 +49,8 @@ def train(model: GPT, optimizer: halfstep.AdamW, tokens: Tensor, steps: int) -> 
     # A log file should not get ten lines a second.
     progress = tqdm(range(steps), unit="step", mininterval=0.1 if sys.stderr.isatty() else 5)
     for _ in progress:
-        loss = model.loss(corpus.random_batch(tokens, BATCH_ROWS, model.config.context + 1))
+        batch = corpus.random_batch(tokens, BATCH_ROWS, model.config.context + 1)
+        loss = model.loss(batch.to(model.device))
         optimizer.backward(loss)
         optimizer.step()
         optimizer.zero_grad()
@@ -71,20 +72,21 @@ def train(model: GPT, optimizer: halfstep.AdamW, tokens: Tensor, steps: int) -> 
 
 
 def show_sample(model: GPT, text: str) -> None:
-    prompt = corpus.encode(text.lstrip()[:4]).long()
+    prompt = corpus.encode(text.lstrip()[:4]).long().to(model.device)
     sample = corpus.decode(model.generate(prompt, count=400))
     print(f"\nA sample:\n\n{textwrap.indent(sample, '    ')}\n", flush=True)
 
 
-def show_step_time(dtype: str) -> int:
+def show_step_time(dtype: str, device: str) -> int:
     """Run the short form of the benchmark, and return its exit status."""
-    command = [sys.executable, "-m", "benchmarks", "--brief", "--dtype", dtype]
+    command = [sys.executable, "-m", "benchmarks", "--brief", "--dtype", dtype, "--device", device]
     return subprocess.run(command, cwd=Path(__file__).resolve().parents[1], check=False).returncode
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=DTYPES, default="bf16", help="default: %(default)s")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
     parser.add_argument(
         "--text", type=Path, metavar="FILE", help="default: Python's language reference"
     )
@@ -94,6 +96,8 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.steps < 1:
         parser.error(f"--steps must be at least 1, not {args.steps}")
+    if args.device == "cuda" and not (torch.cuda.is_available() and halfstep.backends()["cuda"]):
+        parser.error("--device cuda needs a GPU, and PyTorch and halfstep built with CUDA")
     return args
 
 
@@ -108,7 +112,7 @@ def main() -> int:
 
     torch.manual_seed(args.seed)
     tokens = corpus.encode(text)
-    model = GPT(config).to(DTYPES[args.dtype])
+    model = GPT(config).to(args.device, DTYPES[args.dtype])
     optimizer = make_optimizer(model, DTYPES[args.dtype])
     size = sum(parameter.numel() for parameter in model.parameters())
     source = args.text or "Python's language reference"
@@ -122,7 +126,7 @@ def main() -> int:
         train(model, optimizer, tokens, args.steps)
 
     show_sample(model, text)
-    return 0 if args.no_timing else show_step_time(args.dtype)
+    return 0 if args.no_timing else show_step_time(args.dtype, args.device)
 
 
 if __name__ == "__main__":

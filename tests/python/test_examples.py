@@ -28,8 +28,11 @@ def load(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_the_example_learns(dtype):
-    result = run_python("examples/train_gpt.py", "--dtype", dtype, "--steps", "40", "--no-timing")
+def test_the_example_learns(device, offload, dtype):
+    if offload:
+        pytest.skip("the example does not offload")
+    options = ("--device", device.type, "--dtype", dtype, "--steps", "40", "--no-timing")
+    result = run_python("examples/train_gpt.py", *options)
     assert result.returncode == 0, result.stderr
 
     first, last = map(float, re.search(r"Loss: (\S+) -> (\S+)", result.stdout).groups())
@@ -87,6 +90,41 @@ def test_unusable_text_is_refused(load, tmp_path, data, complaint):
 def test_the_benchmark_has_the_shapes_of_gpt2(load):
     workload = load("benchmarks.workloads").WORKLOADS["gpt2"]
     assert (len(workload.shapes), workload.size) == (148, 124_439_808)
+
+
+def test_the_gpu_benchmark_has_a_billion_parameters_and_fits_in_80_gb(load):
+    workload = load("benchmarks.workloads").WORKLOADS["1b"]
+    assert 1e9 <= workload.size < 1.05e9
+    assert load("benchmarks.compare").peak_bytes(workload, "cuda", brief=False) < 64e9
+
+
+@pytest.mark.parametrize(
+    ("seconds", "verdicts"),
+    [(1.0, ["met", "met"]), (1.2, ["MISSED", "met"]), (1.6, ["MISSED"] * 2)],
+)
+def test_the_gpu_benchmark_says_which_targets_are_met(load, seconds, verdicts):
+    text = load("benchmarks.gpu_targets").describe_targets(
+        moved_bytes=950, step_seconds=seconds, recipe_seconds=3.0, copy_bandwidth=1000.0
+    )
+    assert re.findall(r"met|MISSED", text) == verdicts
+
+
+def test_the_benchmark_notices_a_skipped_step_among_good_ones(load):
+    parameters = load("benchmarks.workloads").random_parameters([(5,)], torch.bfloat16, "cpu")
+    ours = load("benchmarks.contenders").Halfstep(parameters)
+    for value in (1.0, torch.nan, 1.0):
+        parameters[0].grad.fill_(value)
+        ours.step()
+    with pytest.raises(RuntimeError, match="skipped"):
+        ours.checked_report()
+
+
+@pytest.mark.parametrize("program", [["examples/train_gpt.py"], ["-m", "benchmarks"]], ids=str)
+def test_asking_for_an_absent_gpu_is_explained(program, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    result = run_python(*program, "--device", "cuda")
+    assert result.returncode == 2
+    assert "needs a GPU" in result.stderr
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
