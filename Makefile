@@ -1,14 +1,14 @@
-# The logic is in scripts/. Each target installs what it needs into .venv.
+# The logic is in scripts/. Each target but gpu-check installs what it needs into .venv.
 
 # The Python that .venv is made from. Its PyTorch, if it has one, is reused.
 PYTHON ?= python3
 export PYTHON
 
-.PHONY: help run bench test check format install clean
+.PHONY: help run bench test check gpu-stage gpu-check format install clean
 .NOTPARALLEL:
 
 help: ## List these commands
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-8s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
 
 run: install ## Train a small GPT. ARGS="--dtype fp16" or ARGS="--text FILE"
 	@.venv/bin/python examples/train_gpt.py $(ARGS)
@@ -19,8 +19,15 @@ bench: install ## Time the step beside PyTorch's. ARGS="--help" lists the option
 test: install ## Run the C++ and Python tests. ONLY="python" picks from scripts/test/
 	@scripts/run_suite.sh test $(ONLY)
 
-check: install ## Run linters, sanitizers, qemu and installs. ONLY="mypy" picks from scripts/check/
+check: install ## Run linters, sanitizers, nvcc, qemu and installs. ONLY="mypy" picks from scripts/check/
 	@scripts/run_suite.sh check $(ONLY)
+
+gpu-stage: ## Fetch into build/gpu-stage what gpu-check needs on a machine with no network
+	@scripts/create_venv.sh
+	@scripts/gpu_stage.sh
+
+gpu-check: ## Build, test and time on this machine's GPU, without .venv. ARGS="--no-gpu" rehearses
+	@scripts/gpu_check.sh $(ARGS)
 
 format: ## Format the C++ and Python code in place
 	@scripts/create_venv.sh
