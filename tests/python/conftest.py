@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import halfstep
+
 pytest.register_assert_rewrite("helpers")
 
 settings.register_profile(
@@ -16,12 +18,30 @@ settings.register_profile(
 )
 settings.load_profile("halfstep")
 
-DEVICES = ["cpu"]
+HAS_GPU = torch.cuda.is_available() and halfstep.backends()["cuda"]
+DEVICES = ["cpu", "cuda", "cuda_offload"] if HAS_GPU else ["cpu"]
 
 
 @pytest.fixture(scope="session", params=DEVICES)
 def device(request):
-    return torch.device(request.param)
+    return torch.device(request.param.removesuffix("_offload"))
+
+
+@pytest.fixture(autouse=True)
+def offload(request, monkeypatch):
+    """Whether `helpers.adamw` offloads in this test, as it does on the device "cuda_offload"."""
+    call = getattr(request.node, "callspec", None)
+    offloads = call is not None and call.params.get("device") == "cuda_offload"
+    monkeypatch.setattr("helpers.OFFLOAD", offloads)
+    return offloads
+
+
+@pytest.fixture
+def gpu():
+    """For what only a GPU can show."""
+    if not HAS_GPU:
+        pytest.skip("there is no GPU")
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 @pytest.fixture(scope="session", params=["float16", "bfloat16", "float32", "float64"])

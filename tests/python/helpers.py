@@ -27,6 +27,8 @@ every_trace = pytest.mark.parametrize(
 HAS_GRAD_DTYPE = hasattr(torch.Tensor, "grad_dtype")
 needs_grad_dtype = pytest.mark.skipif(not HAS_GRAD_DTYPE, reason="this torch has no grad_dtype")
 
+OFFLOAD = False  # Set for each test by the fixture `offload`.
+
 
 # Synthetic runs
 
@@ -68,7 +70,7 @@ def model_loss(model, seed=0):
 
 def adamw(params, **options):
     """An optimizer whose steps are large enough to see, with no loss scale unless asked for."""
-    return halfstep.AdamW(params, **{"lr": 1e-2, "loss_scale": None, **options})
+    return halfstep.AdamW(params, **{"lr": 1e-2, "loss_scale": None, "offload": OFFLOAD, **options})
 
 
 def params_of(opt):

@@ -192,7 +192,7 @@ def test_zero_grad_drops_gradients_or_zeroes_them(device):
     assert all(p.grad is None for p in params)
 
 
-def test_state_is_made_at_the_first_gradient_with_torchs_keys(device, dtype):
+def test_state_is_made_at_the_first_gradient_with_torchs_keys(device, dtype, offload):
     p, idle, _ = params = make_params(dtype, device)
     opt = adamw(params)
     assert not opt.state
@@ -206,7 +206,8 @@ def test_state_is_made_at_the_first_gradient_with_torchs_keys(device, dtype):
     state = dict(opt.state[p])
     assert state.pop("step").shape == ()
     assert {key: value.dtype for key, value in state.items()} == expected
-    assert all((value.shape, value.device) == (p.shape, p.device) for value in state.values())
+    home = torch.device("cpu") if offload else p.device
+    assert all((value.shape, value.device) == (p.shape, home) for value in state.values())
 
 
 def test_state_tensors_are_live_views(device, dtype):
