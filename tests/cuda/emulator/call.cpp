@@ -23,7 +23,7 @@ struct Drop {
   unsigned long line = 0;
 };
 
-Drop read_drop() {
+Drop read_drop() noexcept {
   const char* variable = std::getenv("HALFSTEP_EMULATOR_DROP");
   if (variable == nullptr) return {};
   const std::string_view text = variable;

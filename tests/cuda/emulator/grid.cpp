@@ -43,7 +43,8 @@ struct Block {
   unsigned ready[kMostThreads], ready_count;
 } block;
 
-std::minstd_rand dice;
+// NOLINTNEXTLINE(bugprone-random-generator-seed,bugprone-throwing-static-initialization)
+std::minstd_rand dice;  // The same orders in every run, so that a failure can be repeated.
 bool corrupt = false;
 
 /// A way to count to `size`: up, down, or scattered.
