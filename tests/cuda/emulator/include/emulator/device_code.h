@@ -25,7 +25,7 @@ struct alignas(16) uint4 {
 };
 
 struct dim3 {
-  constexpr dim3(unsigned width = 1, unsigned height = 1, unsigned depth = 1)
+  constexpr dim3(unsigned width = 1, unsigned height = 1, unsigned depth = 1) noexcept
       : x(width), y(height), z(depth) {}
   unsigned x, y, z;
 };
