@@ -1,8 +1,11 @@
 // The optimizer: unscale, overflow check, norm, clip and AdamW on float32 masters, in two passes.
 #pragma once
 
+#include <halfstep/communicator.h>
+#include <halfstep/error.h>
 #include <halfstep/loss_scale.h>
 #include <halfstep/options.h>
+#include <halfstep/placement.h>
 #include <halfstep/report.h>
 #include <halfstep/tensor.h>
 
@@ -55,12 +58,14 @@ class AdamW {
   /// The cudaStream_t of all later GPU work, which also waits for the optimizer's earlier work.
   /// At first it is the default stream.
   void set_stream(void* stream);
-  /// Holds until changed. Any strides and floating dtype will do; gradients are never written.
+  /// Holds until changed. Any strides and floating dtype will do; only averaging and
+  /// `clip_gradients` write to gradients.
   void set_gradient(std::size_t parameter, const TensorView& gradient);
   void clear_gradient(std::size_t parameter);
   /// Follows a weight that moved in memory. Its dtype, shape and device must be as before.
   void set_weight(std::size_t parameter, const TensorView& weight);
   /// Makes a step's checks and the state of parameters that need one. `step` does so itself.
+  /// It is local, also with several ranks.
   void prepare(const StepOptions& options = {});
   /// Updates every parameter that has a gradient, or none. Throws StepError or ArgumentError
   /// before changing anything, and NonFiniteError after a skip. On a GPU it only queues the step,
@@ -69,6 +74,23 @@ class AdamW {
   /// Of the last step, for which it waits. Empty before the first. After replays of a CUDA graph,
   /// their errors and log lines come from here.
   [[nodiscard]] std::optional<Report> report();
+
+  // Several ranks. These calls are collective, and after `distribute` so is `step`: an error on
+  // one rank is thrown on all.
+
+  /// Compares the ranks' options and placements (one for each parameter, or none for replicas of
+  /// the whole), and finds who counts what. Call it again after `regroup` changes the parameters.
+  void distribute(const Parallel& parallel, std::vector<Placement> placements = {});
+  /// False once `regroup` has changed the parameters of a distributed optimizer.
+  [[nodiscard]] bool knows_layout() const;
+  /// Stands in for `step` on a rank that cannot take it, so that all ranks throw this error.
+  void abort_step(const Error& error);
+  /// The unscaled norm of each parameter's gradient in the unsplit model. Empty where no rank
+  /// has one.
+  [[nodiscard]] std::vector<std::optional<double>> grad_norms(int threads = 0);
+  /// Scales the gradients in place, as torch's `clip_grad_norm_` does, and returns their norm in
+  /// the unsplit model. It takes no step, makes no state, and ignores the loss scale.
+  double clip_gradients(double max_norm, double norm_type = 2, int threads = 0);
 
   // Settings.
 

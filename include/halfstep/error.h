@@ -29,4 +29,10 @@ class NonFiniteError : public Error {
   using Error::Error;
 };
 
+/// Another rank died, never arrived, or could not be reached. The communicator is of no more use.
+class CommunicationError : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace halfstep

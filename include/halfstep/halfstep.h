@@ -7,5 +7,7 @@
 #include <halfstep/error.h>
 #include <halfstep/loss_scale.h>
 #include <halfstep/options.h>
+#include <halfstep/placement.h>
+#include <halfstep/replicas.h>
 #include <halfstep/report.h>
 #include <halfstep/tensor.h>

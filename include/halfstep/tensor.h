@@ -9,8 +9,8 @@
 
 namespace halfstep {
 
-/// Weights and gradients have one of the first four types. int16 appears only in state.
-enum class DType : std::uint8_t { float16, bfloat16, float32, float64, int16 };
+/// Weights and gradients have one of the first four types. The others serve state and messages.
+enum class DType : std::uint8_t { float16, bfloat16, float32, float64, int16, uint8 };
 
 /// The bytes in one element.
 std::size_t size_of(DType dtype);

@@ -7,12 +7,12 @@
 namespace halfstep {
 
 std::size_t size_of(DType dtype) {
-  constexpr std::array<std::size_t, 5> kSizes{2, 2, 4, 8, 2};
+  constexpr std::array<std::size_t, 6> kSizes{2, 2, 4, 8, 2, 1};
   return kSizes.at(static_cast<std::size_t>(dtype));
 }
 
 std::string to_string(DType dtype) {
-  constexpr std::array kNames{"float16", "bfloat16", "float32", "float64", "int16"};
+  constexpr std::array kNames{"float16", "bfloat16", "float32", "float64", "int16", "uint8"};
   return kNames.at(static_cast<std::size_t>(dtype));
 }
 
