@@ -1,0 +1,145 @@
+"""Runs a test on several real processes, joined by gloo on the loopback interface.
+
+The ranks are forked from a server that has imported PyTorch once, so each test gets new processes
+and a new world for a fraction of a second.
+"""
+
+import functools
+import importlib
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+COLLECTIVE_SECONDS = 60
+TEST_SECONDS = 120
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    [
+        "pytest",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.pipelining",
+        "torch.distributed.tensor.parallel",
+        "halfstep",
+    ]
+)
+
+rank, world_size = dist.get_rank, dist.get_world_size
+_to_parent = None
+
+
+def on_ranks(size):
+    """The test's body runs on each rank. `size` is a number, or a function of its arguments."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def launch(**arguments):
+            _run(test, size(**arguments) if callable(size) else size, arguments)
+
+        return launch
+
+    return decorate
+
+
+def die():
+    """Ends this rank at once, with no goodbye to the others. That is not a failure."""
+    _to_parent.send(None)
+    os._exit(0)
+
+
+def from_all(value):
+    values = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def my_group(*groups):
+    """Makes a process group of each list of ranks, and returns this rank's."""
+    timeout = timedelta(seconds=COLLECTIVE_SECONDS)
+    return dist.new_subgroups_by_enumeration(list(groups), timeout=timeout)[0]
+
+
+def collectives():
+    """How many collectives gloo has run for this rank, in all groups."""
+    groups = dist.distributed_c10d._world.pg_map
+    return sum(group._get_sequence_number_for_group() for group in groups)
+
+
+def _run(test, size, arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        processes, waiting = [], {}
+        try:
+            for index in range(size):
+                ours, theirs = CONTEXT.Pipe()
+                job = (test.__module__, test.__name__, arguments, index, size, folder, theirs)
+                process = CONTEXT.Process(target=_be_rank, args=job, daemon=True)
+                process.start()
+                theirs.close()
+                processes.append((process, ours))
+                waiting[ours] = index
+            failures = _collect(waiting)
+        finally:
+            for process, _ in processes:
+                process.kill()
+            for process, pipe in processes:
+                process.join()
+                pipe.close()
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)
+
+
+def _collect(waiting):
+    failures = []
+    deadline = time.monotonic() + TEST_SECONDS
+    while waiting and (ready := wait(waiting, max(0, deadline - time.monotonic()))):
+        for pipe in ready:
+            index = waiting.pop(pipe)
+            try:
+                failure = pipe.recv()
+            except EOFError:
+                failure = "The process crashed."
+            if failure:
+                failures.append(f"Rank {index}: {failure}")
+                deadline = min(deadline, time.monotonic() + 1)  # The others may wait for it.
+    return failures + [f"Rank {index} did not finish." for index in waiting.values()]
+
+
+def _be_rank(module, name, arguments, index, size, folder, pipe):
+    global _to_parent
+    _to_parent = pipe
+    try:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        torch.set_num_threads(1)
+        test = getattr(importlib.import_module(module), name).__wrapped__
+        dist.init_process_group(
+            "gloo",
+            store=dist.FileStore(f"{folder}/store", size),
+            rank=index,
+            world_size=size,
+            timeout=timedelta(seconds=COLLECTIVE_SECONDS),
+        )
+        test(**arguments)
+        pipe.send(None)
+    except BaseException as error:  # pytest's own failures are not Exceptions.
+        pipe.send(_describe(error))
+    # A rank that left now would break the last collective of a slower one.
+    pipe.poll(TEST_SECONDS)
+    os._exit(0)
+
+
+def _describe(error):
+    """The traceback, with the variables of the test's last frame: asserts here are plain."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    ours = [f for f in frames if Path(f.f_code.co_filename).parent == Path(__file__).parent]
+    values = [f"    {name} = {value!r:.300}\n" for name, value in ours[-1].f_locals.items()]
+    return "".join(traceback.format_exception(error) + values)
