@@ -49,6 +49,12 @@ need_googletest() {
     apt_install libgtest-dev || skip "GoogleTest is missing (Debian package libgtest-dev)"
 }
 
+need_mpi() {
+  { command -v mpicxx && command -v mpiexec; } >/dev/null ||
+    apt_install libopenmpi-dev openmpi-bin ||
+    skip "MPI is missing (Debian packages libopenmpi-dev and openmpi-bin)"
+}
+
 # Installs a requirements file into .venv, unless that very file was installed before.
 install_requirements() {
   local installed="$VENV/installed-$1"

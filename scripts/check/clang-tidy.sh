@@ -4,6 +4,7 @@ source "$(dirname "$0")/../common.sh"
 
 need_linters
 need_googletest
+need_mpi
 
 # A folder of its own, so that the dev preset's builds do not gain the bindings.
 cmake --preset dev -B build/tidy --log-level=WARNING -DCMAKE_CXX_SCAN_FOR_MODULES=OFF \

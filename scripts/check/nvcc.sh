@@ -5,14 +5,15 @@ source scripts/nvcc/provide.sh
 
 need_googletest
 need_nvcc
+need_nccl
 
 build="${BUILD:-$PWD/build/nvcc}"
 unset CUDAARCHS # The architectures under test are the default ones.
-cmake --preset cuda -B "$build" --log-level=WARNING \
+cmake --preset cuda -B "$build" --log-level=WARNING -DHALFSTEP_NCCL=ON \
   -DCMAKE_CUDA_COMPILER_LAUNCHER="$PWD/scripts/nvcc/keep_report.sh;$build/reports"
 cmake --build "$build" --target fit
 "$build/examples/cpp/fit" >/dev/null # It must run with no driver.
 python scripts/nvcc/inspect_kernels.py "$build/reports"
 
 # Compiled only: they are what `make gpu-check` runs on a card.
-cmake --build "$build" --target halfstep_cuda_tests
+cmake --build "$build" --target halfstep_cuda_tests halfstep_nccl_tests

@@ -34,3 +34,15 @@ need_nvcc() {
     install_nvcc "$PWD/build/cuda-toolkit" || skip "nvcc 12.8 or later is missing"
   fi
 }
+
+# After need_nvcc. Has NCCL where cmake/find_nccl.cmake looks, or skips the calling script.
+need_nccl() {
+  local root folder="$PWD/build/nccl"
+  for root in "${NCCL_ROOT:-/nowhere}" "$(dirname "$CUDACXX")/.." /usr; do
+    [[ ! -f "$root/include/nccl.h" ]] || return 0
+  done
+  export NCCL_ROOT="$folder/nvidia/nccl"
+  [[ -f "$NCCL_ROOT/include/nccl.h" ]] ||
+    python -m pip install --quiet --no-deps --only-binary :all: --target "$folder" \
+      'nvidia-nccl-cu13==2.28.*' || skip "NCCL is missing"
+}

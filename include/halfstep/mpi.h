@@ -1,0 +1,20 @@
+// Ranks that talk through MPI. Link halfstep::mpi.
+#pragma once
+
+#include <halfstep/communicator.h>
+#include <mpi.h>
+
+#include <chrono>
+#include <memory>
+
+namespace halfstep {
+
+/// Collective. It works on a duplicate of `comm`, whose messages and error handler stay the
+/// caller's. It takes host memory of any size, and calls MPI only from the thread that calls it.
+///
+/// A call that has not ended after `timeout` throws CommunicationError, and so does every later
+/// one. MPI cannot withdraw such a call, so end the job with MPI_Abort.
+std::shared_ptr<Communicator> mpi_communicator(
+    MPI_Comm comm, std::chrono::duration<double> timeout = std::chrono::minutes(10));
+
+}  // namespace halfstep
