@@ -1,0 +1,51 @@
+#include "comm/alone.h"
+#include "conformance.h"
+#include "sites.h"
+
+#ifdef HALFSTEP_TESTS_HAVE_CUDA
+#include "support/cuda.h"
+#endif
+
+namespace halfstep::test {
+
+std::vector<Site> sites() {
+  std::vector<Site> found{{cpu_target()}};
+  found[0].target.name = "cpu";
+#ifdef HALFSTEP_TESTS_HAVE_CUDA
+  if (cuda_devices() == 0) return found;
+  const auto queue_copy = [](void* to, const void* from, std::size_t bytes, void* stream) {
+    must(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice,
+                         static_cast<cudaStream_t>(stream)));
+  };
+  found.push_back({cuda_target(false)});
+  found.push_back({cuda_target(true)});
+  found.push_back({cuda_target(false), queue_copy});
+#endif
+  return found;
+}
+
+std::vector<Transport> transports() {
+  std::vector<Transport> found{
+      {"alone", [](const RankBody& body) { body(std::make_shared<Alone>(), cpu_target()); }}};
+  const auto add = [&found](const Site& site, int count) {
+    const auto run = [site, count](const RankBody& body) {
+      run_ranks(site.ranks(count), [&](const Rank& rank) { body(rank, site.target); });
+    };
+    found.push_back({"threads_" + std::to_string(count) + "_on_" + site.target.name, run});
+  };
+  const std::vector<Site> all = sites();
+  add(all.front(), 1);
+  add(all.front(), 3);
+  if (all.back().queue_copy) add(all.back(), 2);
+  return found;
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Threads, testing::ValuesIn(sites()),
+                         testing::PrintToStringParamName());
+
+}  // namespace halfstep::test
+
+int main(int argc, char** argv) {
+  testing::InitGoogleTest(&argc, argv);
+  return RUN_ALL_TESTS();
+}
