@@ -28,14 +28,25 @@ add_library(halfstep STATIC
   src/backend/cpu/passes.cpp
   src/backend/cpu/staging.cpp
   src/backend/cpu/threads.cpp
+  src/backend/cpu/tools.cpp
+  src/comm/collectives.cpp
+  src/layout/directory.cpp
+  src/layout/layout.cpp
+  src/layout/part.cpp
   src/step/adamw.cpp
+  src/step/averaging.cpp
   src/step/journal.cpp
   src/step/loss_scaling.cpp
+  src/step/norms.cpp
   src/step/options.cpp
   src/step/parameters.cpp
   src/step/plan.cpp
   src/step/reporting.cpp
-  src/step/state.cpp)
+  src/step/state.cpp
+  src/step/stepper.cpp
+  src/step/team.cpp
+  src/step/workbench.cpp
+  src/health/replicas.cpp)
 add_library(halfstep::halfstep ALIAS halfstep)
 halfstep_internal(halfstep)
 target_compile_features(halfstep PUBLIC cxx_std_20)
@@ -46,6 +57,7 @@ target_link_libraries(halfstep PRIVATE OpenMP::OpenMP_CXX)
 
 include(cmake/cpu_kernels.cmake)
 include(cmake/cuda.cmake)
+include(cmake/comm.cmake)
 
 if(HALFSTEP_PYTHON)
   add_subdirectory(python/bindings)
@@ -59,5 +71,6 @@ if(HALFSTEP_TESTS)
   if(HALFSTEP_WITH_CUDA)
     add_subdirectory(tests/cuda)
   endif()
+  add_subdirectory(tests/parallel)
   add_subdirectory(examples/cpp)
 endif()

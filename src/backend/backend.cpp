@@ -13,6 +13,11 @@ std::unique_ptr<Backend> make_backend(Device device, const Options& options) {
   return cpu::make_backend(cpu::chosen_kernels());
 }
 
+std::unique_ptr<Tools> make_tools(Device device, const Allocator& allocator) {
+  if (device.type == DeviceType::cuda) return cuda::make_tools(device, allocator);
+  return cpu::make_tools(cpu::chosen_kernels());
+}
+
 Backends backends() {
   Backends found;
   found.cpu = cpu::chosen_kernels().name;
@@ -21,6 +26,12 @@ Backends backends() {
   }
   found.cuda = cuda::available();
   found.cuda_built = cuda::built();
+#ifdef HALFSTEP_WITH_MPI
+  found.mpi = true;
+#endif
+#ifdef HALFSTEP_WITH_NCCL
+  found.nccl = true;
+#endif
   return found;
 }
 

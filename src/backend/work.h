@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/portable.h"
+#include "core/strides.h"
 #include "core/walk.h"
 #include "math/decision.h"
 
@@ -25,6 +26,17 @@ struct Operand {
 
   bool operator==(const Operand&) const = default;
 };
+
+/// A tensor whose elements are taken in `order`. Appends to `walks` if it needs one.
+inline Operand operand_of(const TensorView& tensor, const DimOrder& order, std::string_view name,
+                          std::vector<Walk>& walks) {
+  Operand operand{.data = tensor.data, .dtype = tensor.dtype, .present = true};
+  if (const auto walk = walk_in_order(tensor, order, name)) {
+    operand.walk = static_cast<i32>(walks.size());
+    walks.push_back(*walk);
+  }
+  return operand;
+}
 
 HALFSTEP_INLINE Hyperparameters with_lr_from(Hyperparameters values, const Operand& source) {
   if (!source.present) return values;
@@ -80,7 +92,7 @@ struct Work {
   u64 revision = 0;  ///< Changes whenever segments or walks do.
   /// One for each segment. They stand apart since they alone change in every step.
   std::span<const Operand> gradients;
-  bool has_gradients = false;
+  math::RankHeader header{};  ///< The back end adds what only the device knows.
   int threads = 0;
 };
 

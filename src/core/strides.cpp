@@ -12,12 +12,6 @@ namespace {
 // Far past any memory, and far from overflowing when turned into bytes of state.
 constexpr i64 kMaxElements = i64{1} << 48;
 
-DimOrder row_major(std::size_t dims) {
-  DimOrder order(dims);
-  std::iota(order.rbegin(), order.rend(), 0);
-  return order;
-}
-
 std::vector<i64> strides_of(const TensorView& tensor) {
   if (!tensor.strides.empty()) return tensor.strides;
   return dense_strides(tensor.shape, row_major(tensor.shape.size()));
@@ -45,6 +39,12 @@ std::string flaw_of(const TensorView& tensor) {
     return cat("does not start at a multiple of ", size_of(tensor.dtype), " bytes");
   }
   return {};
+}
+
+DimOrder row_major(std::size_t dims) {
+  DimOrder order(dims);
+  std::iota(order.rbegin(), order.rend(), 0);
+  return order;
 }
 
 DimOrder memory_order(const TensorView& tensor) {

@@ -17,6 +17,7 @@ using DimOrder = std::vector<std::size_t>;
 /// What makes this view unfit to be a weight or gradient, such as "has no memory". Empty if fit.
 std::string flaw_of(const TensorView& tensor);
 
+DimOrder row_major(std::size_t dims);
 DimOrder memory_order(const TensorView& tensor);
 /// The strides of a tensor without gaps whose dimensions lie in this order.
 std::vector<i64> dense_strides(const std::vector<i64>& shape, const DimOrder& order);

@@ -2,7 +2,7 @@
 #include <halfstep/tensor.h>
 
 #include "core/float_mode.h"
-#include "math/lanes.h"
+#include "math/elementwise.h"
 
 namespace halfstep {
 
@@ -15,11 +15,9 @@ std::uint16_t to_float16(float value) {
 }
 
 std::uint16_t to_bfloat16(float value) {
-  const auto bits = bit_cast<u32>(value);
-  if ((bits & ~math::kSignBit) > math::kInfBits) {
-    return static_cast<u16>((bits | math::kQuietNanBits) >> 16);
-  }
-  return static_cast<u16>((bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16);
+  math::BFloat rounded{};
+  math::store_rounded(&rounded, value);
+  return rounded.bits;
 }
 
 float from_float16(std::uint16_t bits) {

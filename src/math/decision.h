@@ -31,13 +31,15 @@ struct StepSettings {
   bool clip_per_group;
 };
 
-/// Why a rank cannot take the step, where only its device can tell.
-enum class Refusal : u32 { none, bad_lr, stale_graph };
+/// Why the step cannot be taken.
+enum class Refusal : u32 { none, bad_lr, stale_graph, failed, unscaled, scales_differ };
 
 /// What a rank sends in the combine phase: this, then one Totals for each group.
 struct RankHeader {
-  u32 has_gradients;
-  Refusal refusal;
+  bool has_gradients = false;
+  bool loss_was_scaled = true;  ///< Or there is no scale.
+  Refusal refusal = Refusal::none;
+  double unscale = 0;
 };
 
 HALFSTEP_INLINE i64 bytes_per_rank(const StepSettings& settings) {
@@ -107,6 +109,31 @@ HALFSTEP_INLINE GroupDecision decide_group(const StepSettings& settings, double 
   return {norm, clip_coef, multiplier, smaller<double>(limit, kLargestFloat)};
 }
 
+struct Objection {
+  Refusal refusal;
+  i32 rank;
+  bool any_gradients;
+};
+
+/// The same on every rank, since it reads nothing but the gathered headers.
+HALFSTEP_INLINE Objection objection_of(void* slots, const StepSettings& settings) {
+  Objection found{Refusal::none, 0, false};
+  bool scaled = false;
+  for (i32 rank = 0; rank < settings.ranks; ++rank) {
+    const RankHeader& header = *header_of(slots, settings, rank);
+    if (header.refusal != Refusal::none) return {header.refusal, rank, false};
+    if (found.rank == 0 && header.unscale != header_of(slots, settings, 0)->unscale) {
+      found.refusal = Refusal::scales_differ;
+      found.rank = rank;
+    }
+    found.any_gradients = found.any_gradients || header.has_gradients;
+    scaled = scaled || header.loss_was_scaled;
+  }
+  if (found.refusal == Refusal::none && found.any_gradients && !scaled)
+    found.refusal = Refusal::unscaled;
+  return found;
+}
+
 /// Moves the loss scale and the counters on. Returns whether to give up.
 HALFSTEP_INLINE bool advance(Control& control, Verdict verdict, i64 max_skipped_steps) {
   ++control.steps;
@@ -136,20 +163,11 @@ HALFSTEP_INLINE Decision decide(const StepSettings& settings, void* slots, const
   for (i64 g = 0; g < settings.groups; ++g) merge(all, merged[g], p);
   const double norm = norm_of(all, p) * unscale;
 
-  Verdict verdict = Verdict::no_gradients;
-  for (i64 rank = 0; rank < settings.ranks; ++rank) {
-    const RankHeader& header = *header_of(slots, settings, rank);
-    if (header.refusal != Refusal::none) {
-      return {control,
-              loss_scale,
-              norm,
-              Verdict::refused,
-              false,
-              header.refusal,
-              static_cast<i32>(rank)};
-    }
-    if (header.has_gradients != 0) verdict = Verdict::update;
+  const Objection objection = objection_of(slots, settings);
+  if (objection.refusal != Refusal::none) {
+    return {control, loss_scale, norm, Verdict::refused, false, objection.refusal, objection.rank};
   }
+  Verdict verdict = objection.any_gradients ? Verdict::update : Verdict::no_gradients;
   for (i64 g = 0; g < settings.groups; ++g) {
     groups[g] = decide_group(settings, unscale, norm_of(merged[g], p) * unscale, norm);
     if (merged[g].totals.largest_seen > magnitude_bits(groups[g].limit)) {

@@ -1,68 +1,19 @@
-// Runs the phases of a step. The parts it joins know nothing of each other.
+// The public face of the Stepper.
 #include <halfstep/adamw.h>
 
-#include <limits>
+#include <algorithm>
+#include <cmath>
 #include <utility>
 
-#include "backend/backend.h"
-#include "backend/cpu/threads.h"
-#include "comm/alone.h"
-#include "core/stopwatch.h"
-#include "step/journal.h"
-#include "step/loss_scaling.h"
+#include "step/norms.h"
 #include "step/options.h"
-#include "step/parameters.h"
-#include "step/plan.h"
 #include "step/state.h"
+#include "step/stepper.h"
 
 namespace halfstep {
-namespace {
 
-int threads_for(const StepOptions& options) {
-  return options.threads > 0 ? options.threads : cpu::step_threads(0);
-}
-
-}  // namespace
-
-struct AdamW::Parts {
-  Parts(std::vector<Group> groups, Options given)
-      : options(std::move(given)),
-        parameters(std::move(groups)),
-        backend(make_backend(parameters.device(), options)),
-        scaling(options.loss_scale) {
-    if (parameters.any_float16()) scaling.notice_float16();
-    scaling.apply(*backend);
-  }
-
-  [[nodiscard]] Work work(const StepOptions& step) const {
-    Work work = plan.work();
-    work.hyperparameters = parameters.hyperparameters();
-    work.lr_sources = parameters.lr_sources();
-    work.threads = threads_for(step);
-    work.settings = {
-        .max_norm = options.max_grad_norm.value_or(math::kInfinity),
-        .norm_type = options.norm_type,
-        .grad_multiplier = step.grad_multiplier,
-        .max_skipped_steps = options.max_skipped_steps.value_or(std::numeric_limits<i64>::max()),
-        .groups = static_cast<i32>(work.hyperparameters.size()),
-        .ranks = communicator->size(),
-        .rank = communicator->rank(),
-        .clip_per_group = options.clip_per_group};
-    return work;
-  }
-
-  Journal::Context context() {
-    return {*backend, parameters, scaling, options, communicator->rank()};
-  }
-
-  Options options;
-  Parameters parameters;
-  std::unique_ptr<Backend> backend;
-  std::shared_ptr<Communicator> communicator = std::make_shared<Alone>();
-  LossScaling scaling;
-  Plan plan;
-  Journal journal;
-  double prepare_seconds = 0;
+struct AdamW::Parts : Stepper {
+  using Stepper::Stepper;
 };
 
 AdamW::AdamW(std::vector<Group> groups, Options options) {
@@ -85,7 +36,10 @@ std::optional<Tensor> AdamW::begin_backward_on_device() {
   return parts_->backend->loss_scale();
 }
 
-void AdamW::set_stream(void* stream) { parts_->backend->set_stream(stream); }
+void AdamW::set_stream(void* stream) {
+  parts_->backend->set_stream(stream);
+  parts_->bench.set_stream(stream);
+}
 
 void AdamW::set_gradient(std::size_t parameter, const TensorView& gradient) {
   parts_->parameters.set_gradient(parameter, gradient);
@@ -97,40 +51,55 @@ void AdamW::set_weight(std::size_t parameter, const TensorView& weight) {
   parts_->parameters.set_weight(parameter, weight);
 }
 
-void AdamW::prepare(const StepOptions& options) {
-  Stopwatch watch;
+void AdamW::prepare(const StepOptions& options) { parts_->prepare(options); }
+
+void AdamW::step(const StepOptions& options) { parts_->step(options, std::nullopt); }
+
+void AdamW::abort_step(const Error& error) { parts_->step({}, Failure(error)); }
+
+void AdamW::distribute(const Parallel& parallel, std::vector<Placement> placements) {
   Parts& p = *parts_;
-  validate(options);
-  if (p.parameters.device().type == DeviceType::cpu) p.parameters.read_lr_sources();
-  p.scaling.apply(*p.backend);
-  bool any_gradient = false;
-  std::vector<std::size_t> stateless;
-  for (std::size_t i = 0; i < size(); ++i) {
-    const Entry& entry = p.parameters.entries()[i];
-    any_gradient = any_gradient || entry.gradient;
-    if (entry.gradient && !entry.state) stateless.push_back(i);
-  }
-  if (any_gradient) p.scaling.check_loss_was_scaled();
-  if (p.parameters.needs_plan()) check_steppable(p.parameters);
-  allocate_state(p.parameters, stateless, *p.backend, Paging::now, threads_for(options));
-  p.plan.refresh(p.parameters);
-  p.prepare_seconds += watch.lap();
+  Team team(parallel, std::move(placements), p.parameters, p.options, p.scaling);
+  p.lag = std::ranges::max(gather_values(team.group(), p.backend->lag()));
+  p.team = std::move(team);
+  p.knows_layout = true;
+  p.parameters.set_counted([&p](std::size_t i) { return p.team.owns(i); });
 }
 
-void AdamW::step(const StepOptions& options) {
-  prepare(options);
+bool AdamW::knows_layout() const { return parts_->knows_layout; }
+
+std::vector<std::optional<double>> AdamW::grad_norms(int threads) {
   Parts& p = *parts_;
-  const Work work = p.work(options);
+  std::vector<std::optional<double>> norms;
+  p.with_averages(
+      threads, [&] { check_steppable(p.parameters); },
+      [&](int team_size) {
+        norms = norm_of_each(p.team, p.parameters, p.bench, p.options.norm_type, team_size);
+      });
+  const double scale = loss_scale();
+  for (auto& norm : norms) {
+    if (norm) *norm /= scale;
+  }
+  return norms;
+}
 
-  p.communicator->all_gather(p.backend->measure(work));
-  p.backend->decide(work);
-  p.backend->update(work);
-  p.scaling.end_step();
-
-  const double seconds = std::exchange(p.prepare_seconds, 0);
-  if (p.backend->capturing()) return;
-  const bool on_host = p.backend->state_device().type == DeviceType::cpu;
-  p.journal.add_step(p.context(), seconds, on_host ? work.threads : 0);
+double AdamW::clip_gradients(double max_norm, double norm_type, int threads) {
+  Parts& p = *parts_;
+  const auto check = [&] {
+    require(max_norm >= 0, "max_norm must be at least 0, not ", max_norm, ".");
+    validate(Options{.norm_type = norm_type});
+    check_writable(p.parameters);
+  };
+  double norm = 0;
+  p.with_averages(threads, check, [&](int team_size) {
+    threads = team_size;
+    norm = norm_of_all(p.team, p.parameters, p.bench, norm_type, threads);
+  });
+  // As in torch, a NaN norm makes all gradients NaN; but no limit leaves them alone.
+  const double factor = max_norm / (norm + 1e-6);
+  if (!std::isinf(max_norm) && !(factor >= 1))
+    scale_gradients(p.parameters, p.bench, factor, threads);
+  return norm;
 }
 
 std::optional<Report> AdamW::report() { return parts_->journal.latest(parts_->context()); }
@@ -177,18 +146,7 @@ const Parameter& AdamW::parameter(std::size_t parameter) const {
 
 void AdamW::regroup(std::vector<Group> groups,
                     std::span<const std::optional<std::size_t>> previous) {
-  Parts& p = *parts_;
-  Parameters next(std::move(groups));
-  next.inherit(p.parameters, previous);
-  p.journal.fetch_all(p.context());
-  p.backend->release_work();
-  if (next.device() != p.parameters.device()) {
-    auto backend = make_backend(next.device(), p.options);
-    backend->set_control(p.backend->control());
-    p.backend = std::move(backend);
-  }
-  p.parameters = std::move(next);
-  if (p.parameters.any_float16()) p.scaling.notice_float16();
+  parts_->regroup(std::move(groups), previous);
 }
 
 const ParameterState* AdamW::state(std::size_t parameter) const {
@@ -226,7 +184,8 @@ void AdamW::refresh_masters() {
 }
 
 MemoryUse AdamW::memory() const {
-  MemoryUse use{.buffers = parts_->plan.bytes() + parts_->backend->buffer_bytes()};
+  MemoryUse use{.buffers = parts_->plan.bytes() + parts_->backend->buffer_bytes() +
+                           parts_->team.averager().bytes()};
   for (const Entry& entry : parts_->parameters.entries()) {
     use.weights += entry.weight.bytes();
     if (entry.gradient) use.gradients += entry.gradient->bytes();

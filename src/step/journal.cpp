@@ -6,16 +6,20 @@
 
 namespace halfstep {
 
-void Journal::add_step(const Context& context, double prepare_seconds, int threads) {
+void Journal::add_step(const Context& context, double prepare_seconds, int threads,
+                       std::optional<Failure> failure) {
   Step& step = unannounced_.emplace_back();
+  step.failure = std::move(failure);
   step.report.timings.prepare = prepare_seconds;
   step.report.threads = threads;
   step.scale_writes = context.scaling.writes();
-  while (std::ssize(unannounced_) > context.backend.lag()) announce_oldest(context);
+  // A back end with less lag than the others' does not keep its records as long.
+  if (context.backend.lag() < context.lag) fetch_all(context);
+  while (std::ssize(unannounced_) > context.lag) announce_oldest(context);
 }
 
 void Journal::take(const Context& context, const StepRecord& record, Step& step) {
-  Report report = make_report(record, context.parameters, context.rank);
+  Report report = make_report(record, context.parameters, context.group.rank());
   report.timings.prepare = step.report.timings.prepare;
   report.threads = step.report.threads;
   step.report = std::move(report);
@@ -48,7 +52,13 @@ void Journal::announce_oldest(const Context& context) {
   if (step.decision.give_up || step.decision.refusal != math::Refusal::none) {
     for (Step& later : unannounced_) later.excused = true;
   }
-  announce(step.report, step.decision, context.options);
+  Communicator& group = context.group;
+  if (step.decision.refusal == math::Refusal::failed) agree(group, step.failure);
+  if (step.report.skipped && group.size() > 1) {
+    add_other_ranks(step.report, group);
+    if (latest_ && latest_->step == step.report.step) latest_ = step.report;
+  }
+  announce(step.report, step.decision, context.options, group.size() > 1);
 }
 
 std::optional<Report> Journal::latest(const Context& context) {
@@ -58,11 +68,12 @@ std::optional<Report> Journal::latest(const Context& context) {
   if (record == nullptr) return latest_;
   const bool refused = record->decision.verdict == math::Verdict::refused;
   if (refused || record->decision.control.steps != (latest_ ? latest_->step : 0)) {
-    while (!unannounced_.empty()) announce_oldest(context);
-    Step& step = unannounced_.emplace_back();
+    // Announcing an ordinary step is collective, and one rank may read its report alone.
+    while (context.group.size() == 1 && !unannounced_.empty()) announce_oldest(context);
+    Step step;
     step.scale_writes = context.scaling.writes();
     take(context, *record, step);
-    announce_oldest(context);
+    announce(step.report, step.decision, context.options, context.group.size() > 1);
   }
   return latest_;
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "comm/collectives.h"
 #include "step/loss_scaling.h"
 #include "step/parameters.h"
 
@@ -18,11 +19,13 @@ class Journal {
     const Parameters& parameters;
     LossScaling& scaling;
     const Options& options;
-    int rank;
+    Communicator& group;
+    int lag;  ///< The same on all ranks, and at least the back end's.
   };
 
   /// Notes the step that was just launched, and announces the one that is due.
-  void add_step(const Context& context, double prepare_seconds, int threads);
+  void add_step(const Context& context, double prepare_seconds, int threads,
+                std::optional<Failure> failure);
   /// Waits for all steps, while the parameters still have the numbers that those knew them by.
   void fetch_all(const Context& context);
   std::optional<Report> latest(const Context& context);
@@ -31,6 +34,7 @@ class Journal {
   struct Step {
     Report report;
     math::Decision decision{};
+    std::optional<Failure> failure;
     u64 scale_writes = 0;
     bool fetched = false;
     bool excused = false;  // Its trouble was raised already, by a step before it.

@@ -49,12 +49,17 @@ void LossScaling::begin_backward(Backend& backend) {
 }
 
 void LossScaling::check_loss_was_scaled() const {
-  require<StepError>(
-      loss_was_scaled_ || !scales_,
-      "A loss scale is on, but the loss did not go through it, so unscaling would make these "
-      "gradients far too small. Call opt.backward(loss) or opt.scale_loss(loss).backward() (in "
-      "C++, begin_backward), or pass loss_scale=None if the loss is not scaled. Parameters that "
-      "share one scaled loss belong in one optimizer.");
+  require<StepError>(accounted_for(), kLossWasNotScaled);
+}
+
+std::string LossScaling::describe() const {
+  if (!dynamic_) return cat(fixed_);
+  const LossScaleSettings& s = dynamic_->settings();
+  const math::ScaleRule rule = math::rule_of(s);
+  return cat("dynamic (", s.policy, ", from ", s.init_scale.value(), ", factors ", rule.growth,
+             " and ", rule.backoff, ", interval ", rule.interval, ", hysteresis ", rule.hysteresis,
+             rule.consecutive_hysteresis ? " in a row" : "", ", range ", rule.min_scale, " to ",
+             rule.max_scale, rule.raise_at_floor ? ", raising at the floor)" : ")");
 }
 
 void LossScaling::show(const math::Control& control) {

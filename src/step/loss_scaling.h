@@ -11,6 +11,12 @@
 
 namespace halfstep {
 
+inline constexpr const char* kLossWasNotScaled =
+    "A loss scale is on, but the loss did not go through it, so unscaling would make these "
+    "gradients far too small. Call opt.backward(loss) or opt.scale_loss(loss).backward() (in "
+    "C++, begin_backward), or pass loss_scale=None if the loss is not scaled. Parameters that "
+    "share one scaled loss belong in one optimizer.";
+
 class LossScaling {
  public:
   explicit LossScaling(const LossScale& choice);
@@ -26,6 +32,10 @@ class LossScaling {
   void check_loss_was_scaled() const;
   /// Whether the scale in force can be other than 1.
   [[nodiscard]] bool scales() const { return scales_; }
+  /// Whether this rank scaled a loss since the last step, or has no need to.
+  [[nodiscard]] bool accounted_for() const { return loss_was_scaled_ || !scales_; }
+  /// The settings that ranks must agree on.
+  [[nodiscard]] std::string describe() const;
   void end_step() { loss_was_scaled_ = false; }
   /// Shows a step's result in the caller's DynamicLossScale.
   void show(const math::Control& control);

@@ -102,6 +102,25 @@ void Parameters::clear_gradient(std::size_t index) {
   e.gradient.reset();
 }
 
+void Parameters::swap_gradient(std::size_t index, std::optional<TensorView>& gradient) noexcept {
+  entries_[index].gradient.swap(gradient);
+  needs_plan_ = true;
+}
+
+void Parameters::set_counted(const std::function<bool(std::size_t)>& counted) {
+  for (std::size_t i = 0; i < entries_.size(); ++i) entries_[i].counted = counted(i);
+  needs_plan_ = true;
+}
+
+bool Parameters::same_list_as(const Parameters& other) const {
+  const auto alike = [](const Entry& a, const Entry& b) {
+    return a.name == b.name && a.group == b.group && a.weight.shape == b.weight.shape &&
+           a.weight.dtype == b.weight.dtype && a.order == b.order;
+  };
+  return device_ == other.device_ && hyper_.size() == other.hyper_.size() &&
+         std::ranges::equal(entries_, other.entries_, alike);
+}
+
 void Parameters::set_state(std::size_t index, ParameterState state) {
   entry(index).state = std::move(state);
   needs_plan_ = true;

@@ -3,6 +3,7 @@
 
 #include <halfstep/adamw.h>
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -17,6 +18,7 @@ struct Entry : Parameter {
   i32 group = 0;
   DimOrder order{};  ///< The state's. It stays when the weight is laid out anew.
   std::optional<ParameterState> state{};
+  bool counted = true;  ///< In the norm, by this rank.
 };
 
 class Parameters {
@@ -30,6 +32,9 @@ class Parameters {
   void set_weight(std::size_t index, const TensorView& weight);
   void set_gradient(std::size_t index, const TensorView& gradient);
   void clear_gradient(std::size_t index);
+  /// With no checks.
+  void swap_gradient(std::size_t index, std::optional<TensorView>& gradient) noexcept;
+  void set_counted(const std::function<bool(std::size_t)>& counted);
   void set_state(std::size_t index, ParameterState state);
   void set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters);
   void set_lr_source(std::size_t group, const std::optional<TensorView>& lr);
@@ -45,6 +50,8 @@ class Parameters {
   [[nodiscard]] std::span<const std::string> group_names() const { return group_names_; }
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] bool any_float16() const;
+  /// Whether names, groups, shapes, dtypes and device are the same.
+  [[nodiscard]] bool same_list_as(const Parameters& other) const;
 
   /// Whether anything but a gradient's address has changed since `mark_planned`.
   [[nodiscard]] bool needs_plan() const { return needs_plan_; }

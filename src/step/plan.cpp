@@ -7,15 +7,6 @@
 namespace halfstep {
 namespace {
 
-Operand operand_of(const Entry& entry, const TensorView& tensor, std::vector<Walk>& walks) {
-  Operand operand{.data = tensor.data, .dtype = tensor.dtype, .present = true};
-  if (const auto walk = walk_in_order(tensor, entry.order, entry.name)) {
-    operand.walk = static_cast<i32>(walks.size());
-    walks.push_back(*walk);
-  }
-  return operand;
-}
-
 struct Extent : Hull {
   const Entry* entry;
 };
@@ -24,8 +15,9 @@ struct Extent : Hull {
 
 Segment segment_of(const Entry& entry, std::vector<Walk>& walks) {
   Segment segment{.count = entry.weight.elements(),
-                  .weight = operand_of(entry, entry.weight, walks),
-                  .group = entry.group};
+                  .weight = operand_of(entry.weight, entry.order, entry.name, walks),
+                  .group = entry.group,
+                  .counted = entry.counted};
   if (const auto& state = entry.state) {
     segment.extra = state->master ? state->master->data : nullptr;
     segment.exp_avg = state->exp_avg.data;
@@ -33,6 +25,10 @@ Segment segment_of(const Entry& entry, std::vector<Walk>& walks) {
     segment.step = static_cast<float*>(state->step.data);
   }
   return segment;
+}
+
+Operand gradient_of(const Entry& entry, std::vector<Walk>& walks) {
+  return entry.gradient ? operand_of(*entry.gradient, entry.order, entry.name, walks) : Operand{};
 }
 
 void check_steppable(const Parameters& parameters) {
@@ -62,7 +58,7 @@ void Plan::rebuild(const Parameters& parameters) {
   std::vector<Operand> gradients;
   for (const Entry& entry : parameters.entries()) {
     segments.push_back(entry.state ? segment_of(entry, walks) : Segment{.group = entry.group});
-    gradients.push_back(entry.gradient ? operand_of(entry, *entry.gradient, walks) : Operand{});
+    gradients.push_back(gradient_of(entry, walks));
   }
   // Gradients that come and go leave the back end's tables as they are.
   if (segments != segments_ || walks != walks_) ++revision_;
@@ -88,8 +84,7 @@ Work Plan::work() const {
           .walks = walks_,
           .revision = revision_,
           .gradients = gradients_,
-          .has_gradients = std::any_of(gradients_.begin(), gradients_.end(),
-                                       [](const Operand& gradient) { return gradient.present; })};
+          .header = {.has_gradients = std::ranges::any_of(gradients_, &Operand::present)}};
 }
 
 std::size_t Plan::bytes() const {

@@ -10,6 +10,7 @@ namespace halfstep {
 
 /// The whole of a parameter as a segment. Appends to `walks` if its weight needs one.
 Segment segment_of(const Entry& entry, std::vector<Walk>& walks);
+Operand gradient_of(const Entry& entry, std::vector<Walk>& walks);
 
 /// Throws StepError for gradients that cannot be stepped together, whatever their state.
 void check_steppable(const Parameters& parameters);

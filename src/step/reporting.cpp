@@ -1,13 +1,16 @@
 #include "step/reporting.h"
 
+#include "comm/collectives.h"
+#include "comm/wire.h"
 #include "core/text.h"
+#include "step/loss_scaling.h"
 
 namespace halfstep {
 namespace {
 
 constexpr std::size_t kMostNamed = 5;
 
-std::string describe(const NonFinite& tensor) {
+std::string describe(const NonFinite& tensor, bool with_rank) {
   std::string counts;
   const auto add = [&counts](i64 count, const char* what) {
     if (count > 0) counts += cat(counts.empty() ? "" : ", ", count, " ", what);
@@ -15,19 +18,19 @@ std::string describe(const NonFinite& tensor) {
   add(tensor.nans, "NaN");
   add(tensor.infs, "inf");
   add(tensor.too_large, "too large to square");
-  return cat("'", tensor.name, "' (", counts, ")");
+  return cat("'", tensor.name, with_rank ? cat("' on rank ", tensor.rank) : "'", " (", counts, ")");
 }
 
-std::string describe(const std::vector<NonFinite>& tensors) {
+std::string describe(const std::vector<NonFinite>& tensors, bool with_rank) {
   std::string text = "non-finite gradients in ";
   for (std::size_t i = 0; i < smaller(tensors.size(), kMostNamed); ++i) {
-    text += cat(i == 0 ? "" : ", ", describe(tensors[i]));
+    text += cat(i == 0 ? "" : ", ", describe(tensors[i], with_rank));
   }
   if (tensors.size() > kMostNamed) text += cat(" and ", tensors.size() - kMostNamed, " more");
   return text;
 }
 
-std::string why_giving_up(const Report& report, const math::Control& control) {
+std::string why_giving_up(const Report& report, const math::Control& control, bool with_rank) {
   const i64 skips = larger<i64>(control.hopeless_skips, 1);
   const std::string scale = control.adapts ? cat("the loss scale down to ", report.loss_scale)
                             : report.loss_scale == 1
@@ -35,7 +38,7 @@ std::string why_giving_up(const Report& report, const math::Control& control) {
                                 : cat("a fixed loss scale of ", report.loss_scale);
   const bool may_be_the_scale = !control.adapts && report.loss_scale > 1;
   return cat("Skipped ", skips, skips == 1 ? " step" : " steps in a row", " with ", scale,
-             ". Step ", report.step, " had ", describe(report.non_finite), ". ",
+             ". Step ", report.step, " had ", describe(report.non_finite, with_rank), ". ",
              may_be_the_scale ? "Use a dynamic or lower loss scale, or look" : "Look",
              " for a NaN or inf in the data, the loss or the weights.");
 }
@@ -66,23 +69,51 @@ Report make_report(const StepRecord& record, const Parameters& parameters, int r
   return report;
 }
 
-void announce(const Report& report, const math::Decision& decision, const Options& options) {
+void add_other_ranks(Report& report, Communicator& group) {
+  std::string own;
+  for (const NonFinite& tensor : report.non_finite) {
+    Writer item;
+    item.text(tensor.name);
+    for (const i64 count : {tensor.nans, tensor.infs, tensor.too_large}) item.number(count);
+    if (own.size() + item.bytes().size() <= note_limit(group)) own += item.bytes();
+  }
+  const auto notes = gather_cut(group, own, note_limit(group));
+  std::vector<NonFinite> all;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (rank == group.rank()) {
+      all.insert(all.end(), report.non_finite.begin(), report.non_finite.end());
+      continue;
+    }
+    for (Reader note(notes[rank]); !note.done();) {
+      all.push_back({std::string(note.text()), rank, note.number(), note.number(), note.number()});
+    }
+  }
+  report.non_finite = std::move(all);
+}
+
+void announce(const Report& report, const math::Decision& decision, const Options& options,
+              bool with_rank) {
   require(decision.refusal != math::Refusal::bad_lr, "The step after step ", report.step,
           " was not taken: a tensor lr was negative or not finite.");
   require<StepError>(decision.refusal != math::Refusal::stale_graph,
                      "A CUDA graph was replayed after the optimizer's parameters or state had been "
                      "replaced, and took no step. Capture it again.");
+  require<StepError>(decision.refusal != math::Refusal::unscaled, kLossWasNotScaled);
+  require<StepError>(decision.refusal != math::Refusal::scales_differ, "Ranks 0 and ",
+                     decision.refused_by, " differ in their loss scale or grad_multiplier. Give ",
+                     "both the same on all ranks, and load the optimizer's state on all or none.");
   if (options.log && report.skipped) {
     // Overflow is how a dynamic scale finds its level, and no cause for alarm.
     const bool routine = decision.control.hopeless_skips == 0 && !decision.give_up;
-    options.log(routine ? LogLevel::info : LogLevel::warning,
-                cat("Step ", report.step, " skipped: ", describe(report.non_finite), "."));
+    options.log(
+        routine ? LogLevel::info : LogLevel::warning,
+        cat("Step ", report.step, " skipped: ", describe(report.non_finite, with_rank), "."));
   }
   if (options.log && report.next_loss_scale != report.loss_scale) {
     options.log(LogLevel::info, cat("Step ", report.step, ": the loss scale goes from ",
                                     report.loss_scale, " to ", report.next_loss_scale, "."));
   }
-  if (decision.give_up) throw NonFiniteError(why_giving_up(report, decision.control));
+  if (decision.give_up) throw NonFiniteError(why_giving_up(report, decision.control, with_rank));
 }
 
 }  // namespace halfstep

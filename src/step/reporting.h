@@ -11,7 +11,11 @@ namespace halfstep {
 
 Report make_report(const StepRecord& record, const Parameters& parameters, int rank);
 
+/// Collective. Adds the faulty tensors of the others, as many of each rank's as fit a note.
+void add_other_ranks(Report& report, Communicator& group);
+
 /// Logs a skip or a change of scale. Throws if the decision was to give up or to refuse.
-void announce(const Report& report, const math::Decision& decision, const Options& options);
+void announce(const Report& report, const math::Decision& decision, const Options& options,
+              bool with_rank);
 
 }  // namespace halfstep

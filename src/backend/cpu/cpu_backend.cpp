@@ -33,8 +33,12 @@ class CpuBackend final : public Backend {
     merged_.resize(settings.groups);
     record_.groups.resize(settings.groups);
     record_.faults.reserve(work.segments.size());
-    *math::header_of(slots_.data(), settings, settings.rank) = {work.has_gradients,
-                                                                math::Refusal::none};
+    math::RankHeader& header = *math::header_of(slots_.data(), settings, settings.rank);
+    header = work.header;
+    {
+      const DefaultFloatMode mode;
+      header.unscale = settings.grad_multiplier / control_->loss_scale;
+    }
     passes_.measure(work, math::totals_of(slots_.data(), settings, settings.rank));
     record_.timings.measure = watch_.lap();
     return {.data = slots_.data(), .bytes_per_rank = bytes};

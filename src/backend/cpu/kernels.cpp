@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include HALFSTEP_VECTOR_HEADER
+#include "math/elementwise.h"
 #include "math/update.h"
 
 namespace halfstep::cpu {
@@ -191,8 +192,48 @@ void update(const UpdateRun& run) {
   });
 }
 
+// These three are plain loops, which the compiler turns into this target's vector code.
+
+void scale(void* data, i64 count, DType dtype, double factor) {
+  math::with_element(dtype, [=]<class T>(T) {
+    for (i64 i = 0; i < count; ++i) math::scale_element(static_cast<T*>(data) + i, factor);
+  });
+}
+
+void mean(const Run& first_part, i64 stride, int ranks, void* out) {
+  constexpr int kTile = 128;
+  const i64 count = first_part.count;
+  math::with_element(first_part.dtype, [&]<class T>(T) {
+    const auto* parts = static_cast<const T*>(first_part.data);
+    T* means = static_cast<T*>(out);
+    i64 i = 0;
+    for (; i + kTile <= count; i += kTile)
+      math::mean_of<kTile>(parts + i, stride, ranks, means + i);
+    for (; i < count; ++i) math::mean_of<1>(parts + i, stride, ranks, means + i);
+  });
+}
+
+u64 fingerprint(const Run& run, i64 index) {
+  const u32 seed = math::seed_of(index);
+  const auto count = static_cast<i32>(run.count);
+  u64 total = 0;
+  math::with_element(run.dtype, [&]<class T>(T) {
+    using Bits =
+        std::conditional_t<sizeof(T) == 2, u16, std::conditional_t<sizeof(T) == 4, u32, u64>>;
+    const auto* data = static_cast<const char*>(run.data);
+    u64 sum = 0;
+    for (i32 i = 0; i < count; ++i) {
+      const auto bits = load_vector<Bits>(data + i * sizeof(T));
+      sum += math::fingerprint_term(bits, static_cast<u32>(index) + i, seed);
+    }
+    total = sum;
+  });
+  return total;
+}
+
 }  // namespace
 
-const Kernels HALFSTEP_TABLE{HALFSTEP_TARGET, measure, add_powers, count_faults, update};
+const Kernels HALFSTEP_TABLE{HALFSTEP_TARGET, measure, add_powers, count_faults,
+                             update,          scale,   mean,       fingerprint};
 
 }  // namespace halfstep::cpu

@@ -36,6 +36,11 @@ struct Kernels {
   void (*add_powers)(const Run& run, double largest, double p, math::ExactSum& sum);
   math::Faults (*count_faults)(const Run& run, double limit);
   void (*update)(const UpdateRun& run);
+
+  // As in Tools.
+  void (*scale)(void* data, i64 count, DType dtype, double factor);
+  void (*mean)(const Run& first_part, i64 stride, int ranks, void* out);
+  u64 (*fingerprint)(const Run& run, i64 index);
 };
 
 // Each build of kernels.cpp exports its table and nothing else.

@@ -2,16 +2,22 @@
 #include "core/text.h"
 
 namespace halfstep::cuda {
+namespace {
 
-bool built() { return false; }
-bool available() { return false; }
-
-std::unique_ptr<Backend> make_backend(Device device, const Options& /*options*/) {
+[[noreturn]] void refuse(Device device) {
   throw ArgumentError(
       cat("The parameters are on ", device, ", but this halfstep was built without CUDA. ",
           "Install the CUDA toolkit (12 or later), put nvcc on PATH, and build it again from its ",
           "source: pip install --force-reinstall --no-deps --no-cache-dir ",
           "-Ccmake.define.HALFSTEP_CUDA=ON . (with CMake alone, -DHALFSTEP_CUDA=ON)."));
 }
+
+}  // namespace
+
+bool built() { return false; }
+bool available() { return false; }
+
+std::unique_ptr<Backend> make_backend(Device device, const Options& /*options*/) { refuse(device); }
+std::unique_ptr<Tools> make_tools(Device device, const Allocator& /*allocator*/) { refuse(device); }
 
 }  // namespace halfstep::cuda

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "backend/cuda/gpu_backend.h"
+#include "backend/cuda/gpu_tools.h"
 #include "backend/cuda/offload.h"
 #include "backend/cuda/self_test.h"
 #include "core/text.h"
@@ -29,6 +30,18 @@ void test_once(Device device) {
   passed.insert(device.index);
 }
 
+void check_device(Device device) {
+  int count = 0;
+  const cudaError_t status = count_devices(count);
+  require(status == cudaSuccess, "The parameters are on ", device,
+          ", but CUDA does not start: ", cudaGetErrorString(status),
+          ". halfstep was built with CUDA ", CUDART_VERSION / 1000,
+          ", and needs a driver for that or later.");
+  require(device.index >= 0 && device.index < count, "The parameters are on ", device, ", but ",
+          count, " GPUs are visible.");
+  test_once(device);
+}
+
 }  // namespace
 
 bool built() { return true; }
@@ -40,17 +53,14 @@ bool available() {
 }
 
 std::unique_ptr<Backend> make_backend(Device device, const Options& options) {
-  int count = 0;
-  const cudaError_t status = count_devices(count);
-  require(status == cudaSuccess, "The parameters are on ", device,
-          ", but CUDA does not start: ", cudaGetErrorString(status),
-          ". halfstep was built with CUDA ", CUDART_VERSION / 1000,
-          ", and needs a driver for that or later.");
-  require(device.index >= 0 && device.index < count, "The parameters are on ", device, ", but ",
-          count, " GPUs are visible.");
-  test_once(device);
+  check_device(device);
   if (options.offload) return make_offload_backend(device, options.allocator);
   return std::make_unique<GpuBackend>(device, options.allocator);
+}
+
+std::unique_ptr<Tools> make_tools(Device device, const Allocator& allocator) {
+  check_device(device);
+  return make_gpu_tools(device, allocator);
 }
 
 }  // namespace halfstep::cuda

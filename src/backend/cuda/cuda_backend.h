@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "backend/backend.h"
+#include "backend/tools.h"
 
 namespace halfstep::cuda {
 
@@ -13,5 +14,6 @@ bool available();
 
 /// The first call for a device runs the self-test there, and throws Error if that fails.
 std::unique_ptr<Backend> make_backend(Device device, const Options& options);
+std::unique_ptr<Tools> make_tools(Device device, const Allocator& allocator);
 
 }  // namespace halfstep::cuda

@@ -37,6 +37,14 @@ static __device__ __forceinline__ Counter* as_counter(u64* p) {
   return reinterpret_cast<Counter*>(p);
 }
 
+/// Adds all threads' counts with one atomic. The whole warp must call it.
+static __device__ __forceinline__ void add_from_warp(u64* total, Counter count) {
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    count += __shfl_xor_sync(kWholeWarp, count, distance);
+  }
+  if (threadIdx.x % kWarp == 0 && count != 0) atomicAdd(as_counter(total), count);
+}
+
 /// As math::with_element, less the type that a plain tensor cannot have.
 template <bool kPlain, class Visit>
 static __device__ __forceinline__ void with_type(DType dtype, const Visit& visit) {

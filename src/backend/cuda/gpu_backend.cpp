@@ -107,7 +107,7 @@ Slots GpuBackend::measure(const Work& work) {
   }
   args_ = tables_->args();
   args_.settings = work.settings;
-  args_.has_gradients = work.has_gradients;
+  args_.header = work.header;
   args_.all_plain = true;
   for (std::size_t s = 0; s < work.segments.size(); ++s) {
     const Operand& gradient = work.gradients[s];

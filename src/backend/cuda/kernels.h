@@ -23,7 +23,7 @@ HALFSTEP_INLINE bool is_plain(const Operand& operand) {
 /// All pointers are to the device.
 struct StepArgs {
   math::StepSettings settings;
-  bool has_gradients;
+  math::RankHeader header;
   bool all_plain;  ///< Of the gradients that are present, and their weights.
   bool state_on_device;
   u64 epoch;

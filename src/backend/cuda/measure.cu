@@ -114,7 +114,7 @@ struct Gathered {
 };
 
 __device__ void write_header(const StepArgs& args) {
-  math::Refusal refusal = math::Refusal::none;
+  math::Refusal refusal = args.header.refusal;
   if (args.epoch != args.resident->epoch) {
     refusal = math::Refusal::stale_graph;
     ++args.resident->stale_replays;
@@ -124,7 +124,10 @@ __device__ void write_header(const StepArgs& args) {
     const double lr = with_lr_from({}, args.lr_sources[g]).lr;
     if (!(lr >= 0 && lr <= math::kLargestFloat)) refusal = math::Refusal::bad_lr;
   }
-  *math::header_of(args.slots, args.settings, args.settings.rank) = {args.has_gradients, refusal};
+  math::RankHeader& header = *math::header_of(args.slots, args.settings, args.settings.rank);
+  header = args.header;
+  header.refusal = refusal;
+  header.unscale = args.settings.grad_multiplier / args.resident->control.loss_scale;
 }
 
 /// Kind `other` is the second launch for such a norm, and sums against the first one's largest.

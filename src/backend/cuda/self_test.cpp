@@ -77,7 +77,7 @@ struct Scene {
                     .walks = walks,
                     .revision = 1,
                     .gradients = gradients,
-                    .has_gradients = true,
+                    .header = {.has_gradients = true},
                     .threads = 1};
     backend.measure(work);
     backend.decide(work);

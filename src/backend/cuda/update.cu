@@ -87,16 +87,10 @@ __device__ __forceinline__ void count_faults(const StepArgs& args, const Chunk& 
       math::count_fault(found, math::Lanes<double>::load(elements.at(i)), limit);
     }
   });
-  const auto add = [](u64* total, Counter count) {
-    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-      count += __shfl_xor_sync(kWholeWarp, count, distance);
-    }
-    if (threadIdx.x % kWarp == 0 && count != 0) atomicAdd(as_counter(total), count);
-  };
   math::Faults& total = args.faults[chunk.segment];
-  add(&total.nans, found.nans);
-  add(&total.infs, found.infs);
-  add(&total.too_large, found.too_large);
+  add_from_warp(&total.nans, found.nans);
+  add_from_warp(&total.infs, found.infs);
+  add_from_warp(&total.too_large, found.too_large);
 }
 
 template <bool kPlain>

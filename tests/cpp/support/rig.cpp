@@ -77,7 +77,7 @@ Work Rig::work() {
           .walks = {},
           .revision = 1,
           .gradients = gradients_,
-          .has_gradients = !gradients_.empty(),
+          .header = {.has_gradients = !gradients_.empty()},
           .threads = threads};
 }
 

@@ -1,0 +1,94 @@
+#include "backend/tools.h"
+
+#include <atomic>
+#include <cstring>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/host_memory.h"
+#include "backend/cpu/staging.h"
+#include "backend/cpu/threads.h"
+
+namespace halfstep::cpu {
+namespace {
+
+/// Calls `visit(staged, run, place)` on runs of adjacent elements, on all threads.
+template <class Visit>
+void for_each_run(const PieceList& list, const Visit& visit) {
+  i64 elements = 0;
+  for (const Piece& piece : list.pieces) elements += piece.count;
+  parallel_for(std::ssize(list.pieces), team_size(list.threads, elements), [&](i64 index, int) {
+    const Piece& piece = list.pieces[index];
+    const i64 length = piece.tensor.walk == kNoWalk ? kChunk : math::kBlock;
+    for (i64 done = 0; done < piece.count; done += length) {
+      const i64 count = smaller(length, piece.count - done);
+      Staged staged(piece.tensor, list.walks, piece.first + done, count);
+      visit(staged, Run{staged.data(), count, piece.tensor.dtype}, piece.place + done);
+    }
+  });
+}
+
+class CpuTools final : public Tools {
+ public:
+  explicit CpuTools(const Kernels& kernels) : kernels_(kernels) {}
+
+  std::shared_ptr<void> allocate(std::size_t bytes) override {
+    return allocate_host(bytes, Paging::on_write, 0);
+  }
+  void upload(void* to, const void* from, std::size_t bytes) override {
+    std::memcpy(to, from, bytes);
+  }
+  void download(void* to, const void* from, std::size_t bytes) override { upload(to, from, bytes); }
+
+  void pack(const PieceList& list, void* packed) override {
+    for_each_run(list, [&](const Staged&, const Run& run, i64 place) {
+      const std::size_t size = size_of(run.dtype);
+      void* to = static_cast<char*>(packed) + place * size;
+      if (run.data == nullptr) std::memset(to, 0, run.count * size);
+      if (run.data != nullptr) std::memcpy(to, run.data, run.count * size);
+    });
+  }
+
+  void unpack(const PieceList& list, const void* packed) override {
+    for_each_run(list, [&](Staged& staged, const Run& run, i64 place) {
+      const std::size_t size = size_of(run.dtype);
+      std::memcpy(staged.data(), static_cast<const char*>(packed) + place * size, run.count * size);
+      staged.write_back();
+    });
+  }
+
+  void scale(const PieceList& list, double factor) override {
+    for_each_run(list, [&](Staged& staged, const Run& run, i64) {
+      kernels_.scale(staged.data(), run.count, run.dtype, factor);
+      staged.write_back();
+    });
+  }
+
+  u64 fingerprint(const PieceList& list) override {
+    std::atomic<u64> sum = 0;
+    for_each_run(list, [&](const Staged&, const Run& run, i64 place) {
+      sum.fetch_add(kernels_.fingerprint(run, place), std::memory_order_relaxed);
+    });
+    return sum;
+  }
+
+  void mean(const void* parts, int ranks, i64 count, DType dtype, void* out, int threads) override {
+    const std::size_t size = size_of(dtype);
+    parallel_for(divide_up(count, kChunk), team_size(threads, count * ranks), [&](i64 chunk, int) {
+      const i64 first = chunk * kChunk;
+      const Run run{static_cast<const char*>(parts) + first * size, smaller(kChunk, count - first),
+                    dtype};
+      kernels_.mean(run, count, ranks, advanced(out, first, size));
+    });
+  }
+
+ private:
+  const Kernels& kernels_;
+};
+
+}  // namespace
+
+std::unique_ptr<Tools> make_tools(const Kernels& kernels) {
+  return std::make_unique<CpuTools>(kernels);
+}
+
+}  // namespace halfstep::cpu

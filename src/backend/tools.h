@@ -1,0 +1,60 @@
+// What a device does beside the step. Each call has finished when it returns.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "backend/work.h"
+
+namespace halfstep {
+
+/// At most kChunk elements of a tensor.
+struct Piece {
+  Operand tensor;
+  i64 first;
+  i64 count;
+  i64 place;  ///< The first one's index in a packed buffer, or in the unsplit tensor.
+};
+
+/// Appends `whole`, cut to size, and so that no piece's places cross a multiple of 2^32.
+inline void add_pieces(std::vector<Piece>& pieces, Piece whole) {
+  while (whole.count > 0) {
+    const i64 to_border = (i64{1} << 32) - (whole.place & 0xFFFFFFFF);
+    const i64 count = smaller(smaller(whole.count, kChunk), to_border);
+    pieces.push_back({whole.tensor, whole.first, count, whole.place});
+    whole = {whole.tensor, whole.first + count, whole.count - count, whole.place + count};
+  }
+}
+
+struct PieceList {
+  std::vector<Piece> pieces;
+  std::vector<Walk> walks;
+  int threads = 0;
+};
+
+class Tools {
+ public:
+  virtual ~Tools() = default;
+
+  virtual void set_stream(void* /*stream*/) {}
+  [[nodiscard]] virtual void* stream() const { return nullptr; }
+
+  /// Not zeroed.
+  virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
+  virtual void upload(void* to, const void* from, std::size_t bytes) = 0;
+  virtual void download(void* to, const void* from, std::size_t bytes) = 0;
+
+  /// Copies the pieces to their places. A tensor that is not present gives zeros.
+  virtual void pack(const PieceList& list, void* packed) = 0;
+  virtual void unpack(const PieceList& list, const void* packed) = 0;
+  virtual void scale(const PieceList& list, double factor) = 0;
+  virtual u64 fingerprint(const PieceList& list) = 0;
+  /// `parts` holds `ranks` arrays of `count` elements.
+  virtual void mean(const void* parts, int ranks, i64 count, DType dtype, void* out,
+                    int threads) = 0;
+};
+
+/// Throws as `make_backend` does.
+std::unique_ptr<Tools> make_tools(Device device, const Allocator& allocator);
+
+}  // namespace halfstep

@@ -1,0 +1,57 @@
+// Exchanges of host data, built from a communicator's two operations.
+#pragma once
+
+#include <halfstep/communicator.h>
+#include <halfstep/error.h>
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace halfstep {
+
+/// Every rank's plain value, in one collective.
+template <class T>
+std::vector<T> gather_values(Communicator& group, const T& own) {
+  std::vector<T> all(group.size(), own);
+  group.all_gather({all.data(), sizeof(T)});
+  return all;
+}
+
+/// Every rank's text, cut to `limit` bytes, in one collective.
+std::vector<std::string> gather_cut(Communicator& group, std::string_view own, std::size_t limit);
+/// Every rank's whole text. It takes a second collective unless all are empty.
+std::vector<std::string> gather_texts(Communicator& group, std::string_view own);
+/// Sends `out[r]` to rank r, and returns what each rank sent here.
+std::vector<std::string> exchange_texts(Communicator& group, const std::vector<std::string>& out);
+
+struct Difference {
+  std::string first;  ///< Rank 0's item.
+  int rank;
+  std::string other;
+};
+/// Compares all ranks' lists, made of Writer::text. Only hashes travel if they are equal.
+std::optional<Difference> first_difference(Communicator& group, const std::string& list);
+
+/// An error on its way to the other ranks.
+struct Failure {
+  explicit Failure(const Error& error);
+  /// From `bytes`, which `rank` sent.
+  Failure(std::string_view sent, int rank);
+
+  [[noreturn]] void raise() const;
+
+  std::string bytes;  ///< Its kind, then its message.
+};
+
+/// The most of an error's message, or of a list of faulty tensors, that a rank sends.
+std::size_t note_limit(const Communicator& group);
+
+/// If any rank has a failure, all throw the lowest such rank's. `located` adds which rank that is.
+void agree(Communicator& group, const std::optional<Failure>& own, bool located = true);
+/// Runs the local work, and throws on all ranks if it throws on any.
+void together(Communicator& group, const std::function<void()>& work, bool located = true);
+
+}  // namespace halfstep

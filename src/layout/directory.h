@@ -1,0 +1,49 @@
+// What one rank knows of the names that it is in charge of: who holds which part.
+#pragma once
+
+#include <halfstep/placement.h>
+
+#include <string>
+#include <vector>
+
+#include "comm/wire.h"
+#include "layout/part.h"
+
+namespace halfstep {
+
+/// One rank's tensor. Holders are numbered in the order in which they arrived: by rank.
+struct Holder {
+  int rank = 0;
+  bool owner = false;
+  bool duplicate = false;
+  bool instance_guessed = false;
+};
+
+/// The holders of one part of one instance.
+using Replicas = std::vector<std::size_t>;
+
+struct Listing {
+  std::string name;
+  std::vector<std::size_t> holders;
+  std::vector<Replicas> parts;  ///< Those with elements.
+};
+
+struct Directory {
+  std::vector<Holder> holders;
+  std::vector<Listing> listings;
+  std::vector<std::size_t> holders_by_rank;  ///< How many.
+};
+
+/// `traits` is text that must be the same for all holders of a tensor.
+void write_entry(Writer& writer, const Placement& placement, const Part& part,
+                 std::string_view traits);
+
+/// From each rank's entries. Throws ArgumentError for a disagreement, a gap or an overlap.
+Directory read_directory(const std::vector<std::string>& messages);
+
+/// Ends a message about tensors that may merely share a name.
+inline constexpr const char* kHowToName =
+    " If they are different tensors, such as the layers of two pipeline stages, give each a name "
+    "of its own: halfstep.place(p, name=...), or Placement::name in C++.";
+
+}  // namespace halfstep

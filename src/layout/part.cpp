@@ -1,0 +1,242 @@
+#include "layout/part.h"
+
+#include <algorithm>
+#include <map>
+
+#include "comm/wire.h"
+#include "core/text.h"
+
+namespace halfstep {
+namespace {
+
+using Product = std::vector<Ranges>;
+using Corners = std::map<std::vector<i64>, i64>;
+
+// The check of a cover takes time in proportion to the corners of a part's boxes.
+constexpr double kMostCorners = 1 << 20;
+
+i64 size_of(const Ranges& ranges) {
+  i64 size = 0;
+  for (const Range& range : ranges) size += range.size();
+  return size;
+}
+
+i64 elements_from(const Product& product, std::size_t first) {
+  i64 count = 1;
+  for (std::size_t d = first; d < product.size(); ++d) count *= size_of(product[d]);
+  return count;
+}
+
+bool is_whole(const Part& part, std::size_t d) { return size_of(part.indices[d]) == part.shape[d]; }
+
+Ranges checked_and_joined(const Ranges& given, i64 size, const std::string& name, std::size_t d) {
+  Ranges joined;
+  i64 reached = 0;
+  for (const Range& range : given) {
+    require(range.begin >= reached && range.size() >= 0 && range.end <= size, "The placement of '",
+            name, "' holds indices ", range.begin, " to ", range.end, " of dimension ", d,
+            ", whose size is ", size, ". Ranges must rise, and lie inside.");
+    reached = range.end;
+    if (range.size() == 0) continue;
+    if (!joined.empty() && joined.back().end == range.begin) {
+      joined.back().end = range.end;
+    } else {
+      joined.push_back(range);
+    }
+  }
+  return joined;
+}
+
+/// The global indices of local indices [begin, end).
+Ranges slice(const Ranges& ranges, i64 begin, i64 end) {
+  Ranges sliced;
+  i64 start = 0;
+  for (const Range& range : ranges) {
+    const i64 low = std::max<i64>(begin - start, 0);
+    const i64 high = std::min(end - start, range.size());
+    if (low < high) sliced.push_back({range.begin + low, range.begin + high});
+    start += range.size();
+  }
+  return sliced;
+}
+
+/// Cuts a flat range within dimensions `d` and later into products: a head, whole rows, a tail.
+void cut_flat(const Product& product, std::size_t d, Range flat, std::vector<Product>& out) {
+  if (flat.size() == 0) return;
+  const i64 row = elements_from(product, d + 1);
+  const auto rows = [&](i64 begin, i64 end) {
+    Product fewer = product;
+    fewer[d] = slice(product[d], begin, end);
+    return fewer;
+  };
+  const i64 first = divide_up(flat.begin, row);
+  const i64 last = flat.end / row;
+  if (first > last) {
+    return cut_flat(rows(last, first), d + 1, {flat.begin % row, flat.end % row}, out);
+  }
+  if (flat.begin % row != 0) cut_flat(rows(first - 1, first), d + 1, {flat.begin % row, row}, out);
+  if (first < last) out.push_back(rows(first, last));
+  if (flat.end % row != 0) cut_flat(rows(last, last + 1), d + 1, {0, flat.end % row}, out);
+}
+
+std::vector<Product> products_of(const Part& part) {
+  if (part.elements() == 0) return {};
+  if (!part.flat) return {part.indices};
+  std::vector<Product> products;
+  cut_flat(part.indices, 0, *part.flat, products);
+  return products;
+}
+
+/// A box is a signed sum of the orthants at its corners. Those on the far border hold nothing.
+void add_corners(const Product& product, const std::vector<i64>& shape, std::vector<i64>& corner,
+                 i64 sign, Corners& corners) {
+  const std::size_t d = corner.size();
+  if (d == shape.size()) {
+    corners[corner] += sign;
+    return;
+  }
+  for (const Range& range : product[d]) {
+    corner.push_back(range.begin);
+    add_corners(product, shape, corner, sign, corners);
+    corner.back() = range.end;
+    if (range.end < shape[d]) add_corners(product, shape, corner, -sign, corners);
+    corner.pop_back();
+  }
+}
+
+bool holds(const Part& part, const std::vector<i64>& index) {
+  return std::ranges::any_of(products_of(part), [&](const Product& product) {
+    return std::ranges::equal(product, index, [](const Ranges& ranges, i64 i) {
+      return std::ranges::any_of(ranges, [i](Range r) { return r.begin <= i && i < r.end; });
+    });
+  });
+}
+
+Part without_needless_flat(Part part) {
+  if (part.shape_known() && part.flat == Range{0, elements_from(part.indices, 0)})
+    part.flat.reset();
+  return part;
+}
+
+}  // namespace
+
+i64 Part::elements() const { return flat ? flat->size() : elements_from(indices, 0); }
+
+Part part_of(const Placement& placement, const TensorView& local) {
+  const std::string& name = placement.name;
+  Part part{placement.global_shape.value_or(local.shape), {}, placement.flat};
+  i64 room = i64{1} << 56;
+  if (part.shape != std::vector<i64>{-1} || !part.flat || !placement.indices.empty()) {
+    require(placement.indices.empty() || placement.indices.size() == part.shape.size(),
+            "The placement of '", name, "' has the global shape ", part.shape, " but indices for ",
+            placement.indices.size(), " dimensions.");
+    double corners = 1;
+    for (std::size_t d = 0; d < part.shape.size(); ++d) {
+      const i64 size = part.shape[d];
+      require(size >= 0 && size <= room, "The placement of '", name, "' has the global shape ",
+              part.shape, ": sizes must be >= 0, with at most 2^56 elements.");
+      room /= std::max<i64>(size, 1);
+      const bool all = placement.indices.empty() || placement.indices[d].empty();
+      part.indices.push_back(
+          checked_and_joined(all ? Ranges{{0, size}} : placement.indices[d], size, name, d));
+      if (size > 1 && (part.flat || !is_whole(part, d))) corners *= 2.0 * part.indices[d].size();
+    }
+    require(corners <= kMostCorners, "The placement of '", name, "' is cut too finely: its boxes ",
+            "have more than 2^20 corners.");
+    room = elements_from(part.indices, 0);
+  }
+  if (const auto flat = part.flat) {
+    require(flat->begin >= 0 && flat->size() >= 0 && flat->end <= room, "The placement of '", name,
+            "' has the flat range ", flat->begin, " to ", flat->end, ", of ", room, " elements.");
+  }
+  require(part.elements() == local.elements(), "The placement of '", name, "' describes ",
+          part.elements(), " elements, but this rank's tensor has the shape ", local.shape, ".");
+  return without_needless_flat(std::move(part));
+}
+
+Part with_product_of(const Part& part, const Part& known) {
+  return without_needless_flat({known.shape, known.indices, part.flat});
+}
+
+std::string encode(const Part& part) {
+  Writer writer;
+  const auto write = [&writer](const Ranges& ranges) {
+    writer.number(std::ssize(ranges));
+    for (const Range& range : ranges) {
+      writer.number(range.begin);
+      writer.number(range.end);
+    }
+  };
+  write(part.flat ? Ranges{*part.flat} : Ranges{});
+  for (std::size_t d = 0; d < part.shape.size(); ++d) {
+    writer.number(part.shape[d]);
+    if (part.shape_known()) write(part.indices[d]);
+  }
+  return writer.bytes();
+}
+
+Part decode_part(std::string_view bytes) {
+  Reader reader(bytes);
+  const auto read = [&reader] {
+    Ranges ranges;
+    for (i64 count = reader.number(); count > 0; --count) {
+      ranges.push_back({reader.number(), reader.number()});
+    }
+    return ranges;
+  };
+  Part part;
+  if (const Ranges flat = read(); !flat.empty()) part.flat = flat[0];
+  while (!reader.done()) {
+    part.shape.push_back(reader.number());
+    if (part.shape_known()) part.indices.push_back(read());
+  }
+  return part;
+}
+
+void for_each_run(const Part& part, const std::function<void(i64, i64, i64)>& visit) {
+  if (part.elements() == 0) return;
+  const Range held = part.flat.value_or(Range{0, part.elements()});
+  // The whole dimensions at the end merge into the runs of the last one that is split.
+  std::size_t split = part.indices.size();
+  while (split > 0 && is_whole(part, split - 1)) --split;
+  if (split == 0) return visit(0, held.begin, held.size());
+  const i64 row = elements_from(part.indices, split);
+
+  i64 position = 0;
+  const std::function<void(std::size_t, i64)> descend = [&](std::size_t d, i64 outer) {
+    for (const Range& range : part.indices[d]) {
+      if (d + 1 < split) {
+        for (i64 i = range.begin; i < range.end; ++i) descend(d + 1, outer * part.shape[d] + i);
+        continue;
+      }
+      const i64 low = std::max(position, held.begin);
+      const i64 high = std::min(position + range.size() * row, held.end);
+      const i64 global = (outer * part.shape[d] + range.begin) * row;
+      if (low < high) visit(low - held.begin, global + low - position, high - low);
+      position += range.size() * row;
+    }
+  };
+  descend(0, 0);
+}
+
+// The parts cover the whole once exactly if all their corners cancel against its origin. At the
+// first corner that is left over, its count is by how much the cover is off.
+std::optional<Miscovered> find_miscovered(const std::vector<i64>& shape,
+                                          std::span<const Part> parts) {
+  if (std::ranges::count(shape, 0) > 0) return std::nullopt;
+  Corners corners{{std::vector<i64>(shape.size()), -1}};
+  std::vector<i64> corner;
+  for (const Part& part : parts) {
+    for (const Product& product : products_of(part))
+      add_corners(product, shape, corner, 1, corners);
+  }
+  const auto first = std::ranges::find_if(corners, [](const auto& c) { return c.second != 0; });
+  if (first == corners.end()) return std::nullopt;
+  Miscovered found{first->first, {}};
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    if (holds(parts[i], found.index)) found.parts.push_back(i);
+  }
+  return found;
+}
+
+}  // namespace halfstep

@@ -1,0 +1,47 @@
+// The geometry of placements.
+#pragma once
+
+#include <halfstep/placement.h>
+#include <halfstep/tensor.h>
+
+#include <functional>
+#include <span>
+
+#include "core/portable.h"
+
+namespace halfstep {
+
+using Ranges = std::vector<Range>;
+
+/// A placement's elements in one normal form, so that equal parts compare equal.
+struct Part {
+  std::vector<i64> shape;
+  std::vector<Ranges> indices;  ///< For every dimension.
+  std::optional<Range> flat;
+
+  [[nodiscard]] bool shape_known() const { return shape.empty() || shape[0] >= 0; }
+  [[nodiscard]] i64 elements() const;
+  bool operator==(const Part&) const = default;
+};
+
+/// Throws ArgumentError if the placement is malformed, or does not fit the local tensor.
+Part part_of(const Placement& placement, const TensorView& local);
+/// The same flat range, of a product that only another rank knew.
+Part with_product_of(const Part& part, const Part& known);
+
+std::string encode(const Part& part);
+Part decode_part(std::string_view bytes);
+
+/// Calls `visit(local, global, count)` for each run of elements that are adjacent in the row-major
+/// order of both the local and the unsplit tensor.
+void for_each_run(const Part& part, const std::function<void(i64, i64, i64)>& visit);
+
+/// An element that the parts, all of one shape, do not cover exactly once.
+struct Miscovered {
+  std::vector<i64> index;
+  std::vector<std::size_t> parts;  ///< Those that hold it: none, or several.
+};
+std::optional<Miscovered> find_miscovered(const std::vector<i64>& shape,
+                                          std::span<const Part> parts);
+
+}  // namespace halfstep

@@ -1,0 +1,66 @@
+// The formulas beside the step: scaling, averaging over ranks, and fingerprints.
+#pragma once
+
+#include <type_traits>
+
+#include "core/portable.h"
+#include "math/lanes.h"
+
+namespace halfstep::math {
+
+/// A type in which a sum of a few equal elements is exact, and one of float16s cannot overflow.
+template <class T>
+using Wider = std::conditional_t<sizeof(T) == 2, float, double>;
+
+/// To nearest, ties to even. Unlike a weight, a gradient has no remainder.
+HALFSTEP_INLINE void store_rounded(BFloat* p, float x) {
+  const auto bits = bit_cast<u32>(x);
+  const u32 rounded = bits + 0x7FFFU + ((bits >> 16) & 1U);
+  p->bits =
+      static_cast<u16>(((bits & ~kSignBit) > kInfBits ? bits | kQuietNanBits : rounded) >> 16);
+}
+HALFSTEP_INLINE void store_rounded(Half* p, float x) { Lanes<float>::store(p, x); }
+HALFSTEP_INLINE void store_rounded(float* p, double x) { *p = static_cast<float>(x); }
+HALFSTEP_INLINE void store_rounded(double* p, double x) { *p = x; }
+
+template <class T>
+HALFSTEP_INLINE void scale_element(T* p, double factor) {
+  store_rounded(p, Lanes<Wider<T>>::load(p) * static_cast<Wider<T>>(factor));
+}
+
+/// The means of `kCount` adjacent elements over `ranks` arrays that lie `stride` apart. The sum is
+/// in rank order.
+template <int kCount, class T>
+HALFSTEP_INLINE void mean_of(const T* parts, i64 stride, int ranks, T* out) {
+  Wider<T> sums[kCount];
+  for (int i = 0; i < kCount; ++i) sums[i] = Lanes<Wider<T>>::load(parts + i);
+  for (i64 rank = 1; rank < ranks; ++rank) {
+    for (int i = 0; i < kCount; ++i) sums[i] += Lanes<Wider<T>>::load(parts + rank * stride + i);
+  }
+  for (int i = 0; i < kCount; ++i) store_rounded(out + i, sums[i] / static_cast<Wider<T>>(ranks));
+}
+
+/// The bits times an odd key made from the index. The product cannot wrap, so any change of the
+/// bits changes it; and it is cheap enough to run at the memory's speed.
+HALFSTEP_INLINE u64 mix(u32 bits, u32 index, u32 seed) {
+  const u32 spread = index * 0x9E3779B1U + seed;
+  const u32 key = (spread ^ (spread >> 15)) * 0x85EBCA6BU;
+  return u64{bits ^ spread} * (key | 1U);
+}
+
+/// Stands for the upper half of a global index.
+HALFSTEP_INLINE u32 seed_of(i64 index) { return static_cast<u32>(index >> 32) * 0xC2B2AE35U + 1; }
+
+/// One element's term of a fingerprint. `index` is the lower half of its global index.
+template <class T>
+HALFSTEP_INLINE u64 fingerprint_term(T element, u32 index, u32 seed) {
+  if constexpr (sizeof(T) == 8) {
+    const auto bits = bit_cast<u64>(element);
+    return mix(static_cast<u32>(bits), index, seed) +
+           mix(static_cast<u32>(bits >> 32), index, ~seed);
+  } else {
+    return mix(bit_cast<std::conditional_t<sizeof(T) == 2, u16, u32>>(element), index, seed);
+  }
+}
+
+}  // namespace halfstep::math

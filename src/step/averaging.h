@@ -1,0 +1,83 @@
+// Averages gradients over data-parallel ranks.
+//
+// A bucket is cut into one shard for each rank. An all-to-all brings each rank everyone's copy of
+// its shard, it sums them in rank order in a wider type, and an all-gather spreads the means. So
+// 16-bit gradients travel as 16 bits, cannot overflow, and come out the same on every rank.
+#pragma once
+
+#include <halfstep/communicator.h>
+
+#include <optional>
+#include <vector>
+
+#include "comm/collectives.h"
+#include "step/parameters.h"
+#include "step/workbench.h"
+
+namespace halfstep {
+
+/// Gradients that stand in for the caller's, for as long as this lives.
+class StandIns {
+ public:
+  explicit StandIns(Parameters& parameters) : parameters_(parameters) {}
+  ~StandIns();
+  StandIns(const StandIns&) = delete;
+  StandIns& operator=(const StandIns&) = delete;
+
+  void put(std::size_t parameter, Tensor gradient);
+  [[nodiscard]] bool empty() const { return replaced_.empty(); }
+
+ private:
+  struct Replaced {
+    std::size_t parameter;
+    std::optional<TensorView> callers;
+    Tensor ours;
+  };
+
+  Parameters& parameters_;
+  std::vector<Replaced> replaced_;
+};
+
+class Averager {
+ public:
+  static constexpr i64 kBucketBytes = i64{16} << 20;
+
+  Averager() = default;
+  Averager(const Parallel& parallel, const Parameters& parameters,
+           std::span<const Placement> placements);
+
+  /// Collective over the data groups. Throws if the ranks of one hold different parameters.
+  void check(const Parameters& parameters, std::span<const Placement> placements) const;
+
+  /// Collective over the data groups. Averaging twice does no harm: a mean goes in place only
+  /// where all ranks can take it, and otherwise into stand-ins. A rank with a `failure` only lets
+  /// the others know; one that finds a failure sets it.
+  void average(Parameters& parameters, Workbench& bench, int threads, StandIns& stand_ins,
+               std::optional<Failure>& failure);
+
+  [[nodiscard]] bool active() const { return !pools_.empty(); }
+  [[nodiscard]] std::size_t bytes() const { return 2 * buffer_bytes_; }
+
+ private:
+  struct Pool {
+    std::shared_ptr<Communicator> ranks;
+    std::vector<std::size_t> parameters;
+  };
+  struct Move {
+    Operand from;
+    Operand to;
+    i64 count;
+  };
+
+  void average_moves(Communicator& ranks, std::span<const Move> moves, PieceList& list,
+                     Workbench& bench);
+  void average_bucket(Communicator& ranks, i64 count, PieceList& list, std::vector<Piece>& back,
+                      Workbench& bench);
+
+  std::vector<Pool> pools_;
+  std::shared_ptr<void> own_;
+  std::shared_ptr<void> others_;
+  std::size_t buffer_bytes_ = 0;
+};
+
+}  // namespace halfstep

@@ -1,0 +1,102 @@
+#include "step/norms.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "core/float_mode.h"
+#include "step/plan.h"
+
+namespace halfstep {
+namespace {
+
+struct Share {
+  math::Totals totals;
+  u64 present;
+};
+
+std::vector<Share> shares_of(const Team& team, const Parameters& parameters, Workbench& bench,
+                             double norm_type, int threads) {
+  std::vector<Share> shares;
+  for (math::Totals totals : bench.measure_each(parameters, norm_type, threads)) {
+    const std::size_t i = shares.size();
+    if (!team.owns(i)) totals = {{}, 0, totals.largest_seen};
+    shares.push_back({totals, parameters.at(i).gradient ? 1U : 0U});
+  }
+  return shares;
+}
+
+constexpr double kAbsent = -1;
+
+}  // namespace
+
+std::vector<std::optional<double>> norm_of_each(const Team& team, const Parameters& parameters,
+                                                Workbench& bench, double norm_type, int threads) {
+  const DefaultFloatMode mode;
+  const auto norm_of = [norm_type](const std::vector<Share>& shares, const auto& which) {
+    math::Merged merged{};
+    u64 present = 0;
+    for (const std::size_t i : which) {
+      math::merge(merged, shares[i].totals, norm_type);
+      present |= shares[i].present;
+    }
+    return present != 0 ? math::norm_of(merged, norm_type) : kAbsent;
+  };
+
+  const auto own = shares_of(team, parameters, bench, norm_type, threads);
+  std::vector<double> norms;
+  if (const Layout* layout = team.layout()) {
+    const auto arrived = layout->to_directory(team.group(), own);
+    std::vector<double> replies(arrived.size());
+    for (const Listing& listing : layout->directory().listings) {
+      // A duplicate whose original goes by another name is reported under that name alone.
+      const auto is_duplicate = [&](std::size_t h) {
+        return layout->directory().holders[h].duplicate;
+      };
+      const bool elsewhere = std::ranges::all_of(listing.holders, is_duplicate);
+      const double norm = elsewhere ? kAbsent : norm_of(arrived, listing.holders);
+      for (const std::size_t holder : listing.holders) replies[holder] = norm;
+    }
+    norms = layout->from_directory(team.group(), replies);
+  } else {
+    for (std::size_t i = 0; i < own.size(); ++i) norms.push_back(norm_of(own, std::array{i}));
+  }
+  std::vector<std::optional<double>> found;
+  found.reserve(norms.size());
+  for (const double norm : norms)
+    found.push_back(norm == kAbsent ? std::nullopt : std::optional(norm));
+  return found;
+}
+
+double norm_of_all(const Team& team, const Parameters& parameters, Workbench& bench,
+                   double norm_type, int threads) {
+  const DefaultFloatMode mode;
+  math::Merged own{};
+  for (const Share& share : shares_of(team, parameters, bench, norm_type, threads)) {
+    math::merge(own, share.totals, norm_type);
+  }
+  math::Merged all{};
+  for (const math::Merged& rank : gather_values(team.group(), own))
+    math::merge(all, rank, norm_type);
+  return math::norm_of(all, norm_type);
+}
+
+void check_writable(const Parameters& parameters) {
+  for (const Entry& entry : parameters.entries()) {
+    require<StepError>(!entry.gradient || !may_overlap_itself(*entry.gradient), "The gradient of '",
+                       entry.name, "' is expanded, so it cannot be scaled in place. Clone it.");
+  }
+}
+
+void scale_gradients(const Parameters& parameters, Workbench& bench, double factor, int threads) {
+  PieceList list{.pieces = {}, .walks = {}, .threads = threads};
+  std::set<void*> scaled;  // Two parameters may have been given one gradient.
+  for (const Entry& entry : parameters.entries()) {
+    if (!entry.gradient || entry.gradient->elements() == 0) continue;
+    if (!scaled.insert(entry.gradient->data).second) continue;
+    add_pieces(list.pieces, {gradient_of(entry, list.walks), 0, entry.weight.elements(), 0});
+  }
+  bench.tools().scale(list, factor);
+}
+
+}  // namespace halfstep

@@ -1,0 +1,44 @@
+// Runs the phases of a step. The parts that it joins know little of each other.
+#pragma once
+
+#include <functional>
+
+#include "step/journal.h"
+#include "step/plan.h"
+#include "step/team.h"
+
+namespace halfstep {
+
+struct Stepper {
+  Stepper(std::vector<Group> groups, Options given);
+
+  void prepare(const StepOptions& step);
+  /// With a `failure`, this rank only takes part so that all ranks throw it.
+  void step(const StepOptions& step, std::optional<Failure> failure);
+  void regroup(std::vector<Group> groups, std::span<const std::optional<std::size_t>> previous);
+  /// Collective. Calls `check` locally, and then `use` while the gradients are averaged.
+  void with_averages(int threads, const std::function<void()>& check,
+                     const std::function<void(int)>& use);
+  Journal::Context context() {
+    return {*backend, parameters, scaling, options, team.group(), larger(lag, backend->lag())};
+  }
+
+  Options options;
+  Parameters parameters;
+  std::unique_ptr<Backend> backend;
+  Workbench bench;
+  LossScaling scaling;
+  Team team;
+  int lag = 0;  ///< The largest of any rank's back end. A rank without parameters has the CPU's.
+  bool knows_layout = true;
+  Plan plan;
+  Journal journal;
+
+ private:
+  void check_layout() const;
+  [[nodiscard]] Work work(const StepOptions& step, int threads, bool failed) const;
+
+  double prepare_seconds_ = 0;
+};
+
+}  // namespace halfstep

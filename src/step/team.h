@@ -1,0 +1,43 @@
+// The ranks that take a step together, and what they agreed on at set-up.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "comm/alone.h"
+#include "layout/layout.h"
+#include "step/averaging.h"
+#include "step/loss_scaling.h"
+
+namespace halfstep {
+
+class Team {
+ public:
+  /// This rank alone, owning all that it holds.
+  Team() = default;
+  /// Collective. Throws ArgumentError on all ranks if they do not agree.
+  Team(const Parallel& parallel, std::vector<Placement> placements, const Parameters& parameters,
+       const Options& options, LossScaling& scaling);
+
+  [[nodiscard]] Communicator& group() const { return *group_; }
+  [[nodiscard]] bool alone() const { return group_->size() == 1; }
+  /// Null without a set-up.
+  [[nodiscard]] const Layout* layout() const { return layout_ ? &*layout_ : nullptr; }
+  [[nodiscard]] bool owns(std::size_t parameter) const {
+    return !layout_ || layout_->owns(parameter);
+  }
+  [[nodiscard]] Averager& averager() { return averager_; }
+  [[nodiscard]] const Averager& averager() const { return averager_; }
+
+  /// Collective, until it has seen gradients that are finite and not all zero. Throws StepError on
+  /// all ranks if supposed replicas have different gradients.
+  void vet_replicas(const Parameters& parameters, Workbench& bench, int threads, bool failed);
+
+ private:
+  std::shared_ptr<Communicator> group_ = std::make_shared<Alone>();
+  std::optional<Layout> layout_;
+  Averager averager_;
+  bool vetted_ = false;
+};
+
+}  // namespace halfstep
