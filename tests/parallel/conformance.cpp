@@ -103,6 +103,15 @@ TEST_P(Conformance, CallsInARowDoNotMix) {
   });
 }
 
+// A rank without parameters steps on the host, whatever the others do.
+TEST_P(Conformance, OneRankMayUseHostMemoryWhereTheOthersDoNot) {
+  GetParam().run([](const Ranks& ranks, const Target& target) {
+    const Target own = ranks->rank() == 0 ? cpu_target() : target;
+    EXPECT_TRUE(gathers(*ranks, own, 33));
+    EXPECT_TRUE(delivers(*ranks, own, [](int a, int b) { return 1 + 5 * a + b; }));
+  });
+}
+
 TEST_P(Conformance, LargeExchangesArriveWhole) {
   GetParam().run([](const Ranks& ranks, const Target& target) {
     constexpr std::size_t kBytes = (1 << 24) + 5;  // More than one of MPI's messages.

@@ -13,9 +13,9 @@ std::vector<Site> sites() {
   found[0].target.name = "cpu";
 #ifdef HALFSTEP_TESTS_HAVE_CUDA
   if (cuda_devices() == 0) return found;
-  const auto queue_copy = [](void* to, const void* from, std::size_t bytes, void* stream) {
-    must(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice,
-                         static_cast<cudaStream_t>(stream)));
+  const auto queue_copy = [](void* to, const void* from, std::size_t bytes, bool wait) {
+    must(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault));
+    if (wait) must(cudaStreamSynchronize(nullptr));
   };
   found.push_back({cuda_target(false)});
   found.push_back({cuda_target(true)});

@@ -1,6 +1,7 @@
 // What the ranks decide together, and what that costs.
 #include <array>
 #include <barrier>
+#include <utility>
 
 #include "sites.h"
 
@@ -42,21 +43,41 @@ TEST_P(Threads, ANanInAnyOneReplicaMakesEveryRankSkipAndNameIt) {
   run(3, [](const Rank& rank) {
     const Param p = param("p", {1, 1}, DType::float16);
     const auto scale = std::make_shared<DynamicLossScale>(LossScaleSettings{.init_scale = 64});
-    AdamW optimizer = build({{.parameters = {p}}}, {.loss_scale = scale});
+    std::string log;
+    const auto keep = [&log](LogLevel, const std::string& line) { log += line; };
+    AdamW optimizer = build({{.parameters = {p}}}, {.loss_scale = scale, .log = keep});
     optimizer.distribute({.group = rank});
     for (int culprit = 0; culprit < 3; ++culprit) {
+      const Values before = p.weight.download();
       p.gradient.upload({1, rank->rank() == culprit ? kNan : 1});
       const Report report = step(optimizer);
       EXPECT_TRUE(report.skipped);
       EXPECT_EQ(report.next_loss_scale, 32 >> culprit);
-      EXPECT_EQ(report.non_finite.size(), 1U);
+      EXPECT_TRUE(same(p.weight.download(), before));
+      // Where errors come late, so do the names from other ranks, and only in the log.
+      EXPECT_EQ(report.non_finite.size(), target().lag == 0 || rank->rank() == culprit ? 1U : 0U);
       for (const NonFinite& found : report.non_finite) {
         EXPECT_EQ(found.name, "p");
         EXPECT_EQ(found.rank, culprit);
         EXPECT_EQ(found.nans, 1);
       }
+      p.gradient.fill(1);
+      for (int t = 0; t < target().lag; ++t) EXPECT_FALSE(step(optimizer).skipped);
+      EXPECT_TRUE(contains(std::exchange(log, {}), {"rank " + std::to_string(culprit)}));
     }
-    EXPECT_TRUE(same(p.weight.download(), {1, 1}));
+  });
+}
+
+TEST_P(Threads, AStageWithNoParametersSkipsWithTheOthers) {
+  run(2, [](const Rank& rank) {
+    const Param p = param("p", {3, 4});
+    AdamW optimizer = build({{.parameters = std::vector<Parameter>(rank->rank(), p)}});
+    optimizer.distribute({.group = rank});
+    for (int t = 0; t < 7; ++t) {
+      p.gradient.upload({3, t % 3 == 1 ? kInf : 4});
+      EXPECT_EQ(step(optimizer).skipped, t % 3 == 1);
+    }
+    EXPECT_EQ(optimizer.report()->grad_norm, 5);
   });
 }
 

@@ -34,7 +34,8 @@ class Tiling {
     for (std::int64_t& size : shape) {
       size = 1 + below(random, 7);
       count *= size;
-      std::iota(all.emplace_back(size).begin(), all.back().end(), 0);
+      Sizes& indices = all.emplace_back(size);
+      std::iota(indices.begin(), indices.end(), 0);
     }
     cut(random, all, most);
   }

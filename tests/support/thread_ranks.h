@@ -41,6 +41,7 @@ class Meeting {
  public:
   struct Offer {
     const std::byte* data = nullptr;
+    bool on_host = true;
     bool gathers = false;
     std::vector<std::size_t> ends;  ///< Of each piece, or of the one slot.
   };
@@ -90,7 +91,8 @@ class Meeting {
 
 class ThreadRank final : public Communicator {
  public:
-  using Copy = std::function<void(void* to, const void* from, std::size_t bytes, void* stream)>;
+  /// Queues a copy between any two kinds of memory. With `wait`, it has ended on return.
+  using Copy = std::function<void(void* to, const void* from, std::size_t bytes, bool wait)>;
 
   ThreadRank(std::shared_ptr<Meeting> meeting, int rank)
       : meeting_(std::move(meeting)), rank_(rank) {}
@@ -104,17 +106,20 @@ class ThreadRank final : public Communicator {
   void all_gather(const Slots& slots) override {
     auto* data = static_cast<std::byte*>(slots.data);
     const std::size_t bytes = slots.bytes_per_rank;
-    exchange({data + rank_ * bytes, true, {bytes}}, [&](int peer, const Meeting::Offer& offer) {
-      if (!offer.gathers || offer.ends[0] != bytes) return false;
-      if (peer != rank_) copy(data + peer * bytes, offer.data, bytes, slots.device, slots.stream);
-      return true;
-    });
+    const bool on_host = slots.device.type == DeviceType::cpu;
+    exchange({data + rank_ * bytes, on_host, true, {bytes}},
+             [&](int peer, const Meeting::Offer& offer) {
+               if (!offer.gathers || offer.ends[0] != bytes) return false;
+               if (peer != rank_) copy(data + peer * bytes, on_host, offer, 0, bytes);
+               return true;
+             });
     traffic.sent += bytes;
     traffic.received += bytes * (size() - 1);
   }
 
   void all_to_all(const Pieces& pieces) override {
-    Meeting::Offer mine{static_cast<const std::byte*>(pieces.send), false,
+    const bool on_host = pieces.device.type == DeviceType::cpu;
+    Meeting::Offer mine{static_cast<const std::byte*>(pieces.send), on_host, false,
                         std::vector<std::size_t>(size())};
     std::partial_sum(pieces.send_bytes.begin(), pieces.send_bytes.end(), mine.ends.begin());
     traffic.sent += mine.ends.back() - pieces.send_bytes[rank_];
@@ -124,7 +129,7 @@ class ThreadRank final : public Communicator {
       const std::size_t begin = rank_ == 0 ? 0 : offer.ends[rank_ - 1];
       const std::size_t bytes = pieces.receive_bytes[peer];
       if (offer.ends[rank_] - begin != bytes) return false;
-      copy(in, offer.data + begin, bytes, pieces.device, pieces.stream);
+      copy(in, on_host, offer, begin, bytes);
       in += bytes;
       if (peer != rank_) traffic.received += bytes;
       return true;
@@ -132,7 +137,7 @@ class ThreadRank final : public Communicator {
   }
 
   Traffic traffic;
-  /// With it, this rank reaches a GPU. All ranks must then share that GPU and one stream.
+  /// With it, this rank reaches a GPU. All ranks must then share that GPU and its default stream.
   Copy queue_copy;
 
  private:
@@ -150,12 +155,13 @@ class ThreadRank final : public Communicator {
     traffic.cpu_seconds += thread_cpu_seconds() - start;
   }
 
-  void copy(std::byte* to, const std::byte* from, std::size_t bytes, Device device, void* stream) {
+  void copy(std::byte* to, bool to_host, const Meeting::Offer& from, std::size_t begin,
+            std::size_t bytes) const {
     if (bytes == 0) return;
-    if (device.type == DeviceType::cpu) {
-      std::copy_n(from, bytes, to);
+    if (to_host && from.on_host) {
+      std::copy_n(from.data + begin, bytes, to);
     } else {
-      queue_copy(to, from, bytes, stream);
+      queue_copy(to, from.data + begin, bytes, to_host || from.on_host);
     }
   }
 

@@ -39,6 +39,8 @@ void put(DType dtype, std::byte* to, double value) {
       return put(to, value);
     case DType::int16:
       return put(to, static_cast<std::int16_t>(value));
+    case DType::uint8:
+      return put(to, static_cast<std::uint8_t>(value));
   }
 }
 
@@ -52,6 +54,8 @@ double get(DType dtype, const std::byte* from) {
       return get<float>(from);
     case DType::float64:
       return get<double>(from);
+    case DType::uint8:
+      return get<std::uint8_t>(from);
     default:
       return get<std::int16_t>(from);
   }
