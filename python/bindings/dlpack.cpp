@@ -40,7 +40,7 @@ constexpr nb::dlpack::dtype code_of(nb::dlpack::dtype_code code, std::uint8_t bi
 using Code = nb::dlpack::dtype_code;
 constexpr std::array kDTypes{code_of(Code::Float, 16), code_of(Code::Bfloat, 16),
                              code_of(Code::Float, 32), code_of(Code::Float, 64),
-                             code_of(Code::Int, 16)};
+                             code_of(Code::Int, 16),   code_of(Code::UInt, 8)};
 
 std::string attribute_text(nb::handle tensor, const char* name) {
   return nb::cast<std::string>(nb::str(nb::object(tensor.attr(name))));

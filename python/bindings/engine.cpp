@@ -30,7 +30,7 @@ std::vector<Group> Engine::read_groups(const std::vector<GroupSpec>& specs) {
     Group& group = groups.emplace_back(Group{group_name, hyperparameters});
     for (const auto& [name, param] : params) {
       try {
-        group.parameters.push_back({name, reader_.view(param)});
+        group.parameters.push_back({name, reader_.view(local_.attr("weight_of")(param))});
       } catch (const ArgumentError& cause) {
         throw ArgumentError(cat("Parameter '", name, "' ", cause.what(), "."));
       }
@@ -41,6 +41,8 @@ std::vector<Group> Engine::read_groups(const std::vector<GroupSpec>& specs) {
 
 void Engine::remember(const std::vector<GroupSpec>& specs) {
   params_.clear();
+  indirect_.clear();
+  stateless_.clear();
   group_sizes_.clear();
   indices_.clear();
   for (const auto& spec : specs) {
@@ -48,6 +50,7 @@ void Engine::remember(const std::vector<GroupSpec>& specs) {
     for (const auto& [name, param] : std::get<2>(spec)) {
       indices_.emplace(param.ptr(), params_.size());
       params_.push_back(param);
+      indirect_.push_back(nb::cast<bool>(local_.attr("is_indirect")(param)));
     }
   }
 }
@@ -91,8 +94,15 @@ bool Engine::owns(std::size_t index, nb::handle entry) {
          (!state->master || views(dict, master_key(*state->master), *state->master));
 }
 
-bool Engine::matches(const nb::list& param_groups, const nb::dict& state) {
-  Stopwatch watch;
+std::vector<nb::object> Engine::indirect_params() const {
+  std::vector<nb::object> found;
+  for (std::size_t i = 0; i < params_.size(); ++i) {
+    if (indirect_[i]) found.push_back(params_[i]);
+  }
+  return found;
+}
+
+bool Engine::same_params(const nb::list& param_groups) {
   if (param_groups.size() != group_sizes_.size()) return false;
   std::size_t next = 0;
   for (std::size_t g = 0; g < group_sizes_.size(); ++g) {
@@ -102,6 +112,12 @@ bool Engine::matches(const nb::list& param_groups, const nb::dict& state) {
       if (!param.is(params_[next++])) return false;
     }
   }
+  return true;
+}
+
+bool Engine::matches(const nb::list& param_groups, const nb::dict& state) {
+  Stopwatch watch;
+  if (!same_params(param_groups)) return false;
   // Walking the dict spares a call of the tensors' __hash__, which is written in Python.
   std::size_t owned = 0;
   for (const auto [param, entry] : state) {
@@ -127,10 +143,23 @@ nb::dict Engine::state(std::size_t index) {
   return entry;
 }
 
+nb::object Engine::weight_of(std::size_t index) {
+  return indirect_[index] ? local_.attr("weight_of")(params_[index]) : params_[index];
+}
+
+nb::object Engine::gradient_of(std::size_t index) {
+  const nb::object& param = params_[index];
+  if (indirect_[index]) return local_.attr("gradient_of")(param);
+  if (nb::hasattr(param, keys_.main_grad)) {
+    if (nb::object main = nb::getattr(param, keys_.main_grad); !main.is_none()) return main;
+  }
+  return nb::getattr(param, keys_.grad);
+}
+
 bool Engine::bind_weight(std::size_t index) {
   const TensorView& old = optimizer().parameter(index).weight;
   try {
-    const TensorView& now = reader_.view(params_[index]);
+    const TensorView& now = reader_.view(weight_of(index));
     if (now.dtype != old.dtype || now.shape != old.shape || now.device != old.device) return false;
     optimizer_.set_weight(index, now);
     return true;
@@ -154,18 +183,24 @@ std::optional<std::pair<nb::list, nb::list>> Engine::bind() {
   nb::list stepped;
   nb::list gradients;
   for (std::size_t i = 0; i < params_.size(); ++i) {
-    nb::object gradient = nb::getattr(params_[i], keys_.grad);
+    nb::object gradient = gradient_of(i);
+    // With averaging, another rank may have the gradient.
+    if (!gradient.is_none() || averages_) {
+      if (!bind_weight(i)) return std::nullopt;
+      if (!gradient.is_none() || params_[i].attr("requires_grad").is(Py_True)) {
+        stepped.append(params_[i]);
+        if (indirect_[i]) stepped.append(weight_of(i));
+      }
+    }
     if (gradient.is_none()) {
       adamw.clear_gradient(i);
       continue;
     }
-    if (!bind_weight(i)) return std::nullopt;
     try {
       adamw.set_gradient(i, view_gradient(gradient));
     } catch (const ArgumentError& cause) {
       throw StepError(cat("The gradient of '", adamw.parameter(i).name, "' ", cause.what(), "."));
     }
-    stepped.append(params_[i]);
     gradients.append(gradient);
   }
   handover_seconds_ += watch.lap();
@@ -178,12 +213,37 @@ void Engine::set_lr_source(std::size_t group, nb::handle lr) {
 
 std::vector<std::size_t> Engine::prepare(const StepOptions& options) {
   AdamW& adamw = optimizer();
-  std::vector<std::size_t> fresh;
+  stateless_.clear();
   for (std::size_t i = 0; i < params_.size(); ++i) {
-    if (adamw.parameter(i).gradient && adamw.state(i) == nullptr) fresh.push_back(i);
+    if (adamw.state(i) == nullptr) stateless_.push_back(i);
   }
   adamw.prepare(options);
+  return take_fresh();
+}
+
+std::vector<std::size_t> Engine::take_fresh() {
+  std::vector<std::size_t> fresh;
+  if (stepping_) return fresh;
+  std::erase_if(stateless_, [&](std::size_t i) {
+    if (optimizer_.state(i) == nullptr) return false;
+    fresh.push_back(i);
+    return true;
+  });
   return fresh;
+}
+
+void Engine::distribute(const std::shared_ptr<Communicator>& group,
+                        const std::shared_ptr<Communicator>& data,
+                        const std::vector<std::optional<std::shared_ptr<Communicator>>>& group_data,
+                        std::vector<Placement> placements) {
+  Parallel parallel{group, data};
+  bool averages = data != nullptr;
+  for (const auto& ranks : group_data) {
+    parallel.group_data.push_back(ranks.value_or(nullptr));
+    averages = averages || ranks;
+  }
+  optimizer().distribute(parallel, std::move(placements));
+  averages_ = averages;
 }
 
 void Engine::step(const StepOptions& options) {

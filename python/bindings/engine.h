@@ -33,19 +33,28 @@ class Engine {
 
   /// Whether `entry`, a value of `optimizer.state`, still views this parameter's state.
   bool owns(std::size_t index, nb::handle entry);
+  bool same_params(const nb::list& param_groups);
+  /// Those whose tensors only Python can find, such as DTensors.
+  [[nodiscard]] std::vector<nb::object> indirect_params() const;
   /// Whether an optimizer's `param_groups` and `state` are still what this engine steps.
   bool matches(const nb::list& param_groups, const nb::dict& state);
   nb::dict state(std::size_t index);
 
   /// Points the optimizer at a weight. False if its dtype, shape or device has changed.
   bool bind_weight(std::size_t index);
-  /// Does so for all parameters with a gradient, and returns them and their gradients, which the
+  /// Does so for all parameters with a gradient, and returns their weights and gradients, which the
   /// caller keeps alive during the step. Empty if a parameter has changed.
   std::optional<std::pair<nb::list, nb::list>> bind();
   /// `lr` is a tensor or None.
   void set_lr_source(std::size_t group, nb::handle lr);
   /// Returns the parameters that got their state.
   std::vector<std::size_t> prepare(const StepOptions& options);
+  /// Those that got it during a step, from a gradient that only other ranks had.
+  std::vector<std::size_t> take_fresh();
+  void distribute(const std::shared_ptr<Communicator>& group,
+                  const std::shared_ptr<Communicator>& data,
+                  const std::vector<std::optional<std::shared_ptr<Communicator>>>& group_data,
+                  std::vector<Placement> placements);
   void step(const StepOptions& options);
   std::optional<Report> report();
   /// Lines to log, and whether each is a warning. They wait here so that a log handler never
@@ -63,14 +72,20 @@ class Engine {
   std::vector<Group> read_groups(const std::vector<GroupSpec>& specs);
   void remember(const std::vector<GroupSpec>& specs);
   const TensorView& view_gradient(nb::object& gradient);
+  nb::object weight_of(std::size_t index);
+  nb::object gradient_of(std::size_t index);
   bool views(PyObject* entry, const nb::object& key, const Tensor& tensor);
 
   Options with_log(Options options);
 
   std::vector<std::pair<bool, std::string>> log_;
+  nb::module_ local_ = nb::module_::import_("halfstep._local");
   TensorReader reader_;
   AdamW optimizer_;
   std::vector<nb::object> params_;
+  std::vector<bool> indirect_;
+  std::vector<std::size_t> stateless_;
+  bool averages_ = false;
   std::vector<std::size_t> group_sizes_;
   std::unordered_map<PyObject*, std::size_t> indices_;
   std::atomic<bool> stepping_ = false;
@@ -81,6 +96,7 @@ class Engine {
   struct {
     nb::object grad = intern("grad");
     nb::object is_neg = intern("is_neg");
+    nb::object main_grad = intern("main_grad");
     nb::object params = intern("params");
     nb::object step = intern("step");
     nb::object exp_avg = intern("exp_avg");

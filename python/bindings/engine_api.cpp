@@ -35,8 +35,8 @@ StepOptions step_options(double multiplier, int pool) {
   return {multiplier, cpu::step_threads(pool)};
 }
 
-void construct(Engine* self, const std::vector<GroupSpec>& groups, optional<double> max_grad_norm,
-               double norm_type, bool clip_per_group, nb::handle loss_scale,
+void construct(Engine* self, const std::vector<GroupSpec>& groups, nb::handle loss_scale,
+               optional<double> max_grad_norm, double norm_type, bool clip_per_group,
                optional<std::int64_t> max_skipped_steps, bool offload) {
   Options options{.max_grad_norm = max_grad_norm,
                   .norm_type = norm_type,
@@ -125,8 +125,30 @@ void bind_engine(nb::module_& module) {
       {0, nullptr},
   }};
   nb::class_<Engine>(module, "Engine", nb::type_slots(kSlots.data()))
-      .def("__init__", &construct, "groups"_a, "max_grad_norm"_a.none(), "norm_type"_a,
-           "clip_per_group"_a, "loss_scale"_a.none(), "max_skipped_steps"_a.none(), "offload"_a)
+      .def("__init__", &construct, "groups"_a, "loss_scale"_a.none(),
+           "max_grad_norm"_a = nb::none(), "norm_type"_a = 2.0, "clip_per_group"_a = false,
+           "max_skipped_steps"_a = nb::none(), "offload"_a = false)
+      .def("same_params", &Engine::same_params)
+      .def("indirect_params", &Engine::indirect_params)
+      .def("take_fresh", &Engine::take_fresh)
+      .def("lr",
+           [](Engine& self, size_t group) { return self.optimizer().hyperparameters(group).lr; })
+      .def("distribute", &Engine::distribute, "group"_a, "data"_a.none(), "group_data"_a,
+           "placements"_a)
+      .def("knows_layout", [](Engine& self) { return self.optimizer().knows_layout(); })
+      .def("abort_step",
+           [](Engine& self, const std::string& message, bool bad_argument) {
+             if (bad_argument) return self.optimizer().abort_step(ArgumentError(message));
+             self.optimizer().abort_step(StepError(message));
+           })
+      .def("grad_norms",
+           [](Engine& self, int pool) {
+             return self.optimizer().grad_norms(cpu::step_threads(pool));
+           })
+      .def("clip_gradients",
+           [](Engine& self, double max_norm, double norm_type, int pool) {
+             return self.optimizer().clip_gradients(max_norm, norm_type, cpu::step_threads(pool));
+           })
       .def("regroup", &Engine::regroup)
       .def("params", &Engine::params)
       .def("name", [](Engine& self, size_t i) { return self.optimizer().parameter(i).name; })

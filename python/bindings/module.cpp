@@ -10,7 +10,10 @@ namespace {
 
 void raise_as(const char* name, const std::exception& error) {
   const nb::object type = nb::module_::import_("halfstep.errors").attr(name);
-  PyErr_SetString(type.ptr(), error.what());
+  // A message from another rank may have been cut in the middle of a character.
+  const std::string_view text = error.what();
+  const auto message = nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+  PyErr_SetObject(type.ptr(), message.ptr());
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -22,6 +25,8 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     raise_as("StepError", error);
   } catch (const halfstep::NonFiniteError& error) {
     raise_as("NonFiniteError", error);
+  } catch (const halfstep::CommunicationError& error) {
+    raise_as("CommunicationError", error);
   } catch (const halfstep::Error& error) {
     raise_as("Error", error);
   }
@@ -48,5 +53,6 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   module.def("version", &halfstep::version);
   module.def("backends", &backends);
   halfstep::python::bind_loss_scale(module);
+  halfstep::python::bind_parallel(module);
   halfstep::python::bind_engine(module);
 }

@@ -7,8 +7,19 @@ import torch  # noqa: F401
 
 from halfstep import _native
 from halfstep.adamw import AdamW
-from halfstep.errors import ArgumentError, ArgumentTypeError, Error, NonFiniteError, StepError
+from halfstep.clip import clip_grad_norm_
+from halfstep.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CommunicationError,
+    Error,
+    NonFiniteError,
+    StepError,
+)
 from halfstep.loss_scale import DynamicLossScale
+from halfstep.parallel import Parallel
+from halfstep.placement import place
+from halfstep.replicas import Mismatch, check_replicas
 from halfstep.report import NonFinite, Report
 
 __version__ = _native.version()
@@ -17,13 +28,19 @@ __all__ = [
     "AdamW",
     "ArgumentError",
     "ArgumentTypeError",
+    "CommunicationError",
     "DynamicLossScale",
     "Error",
+    "Mismatch",
     "NonFinite",
     "NonFiniteError",
+    "Parallel",
     "Report",
     "StepError",
     "backends",
+    "check_replicas",
+    "clip_grad_norm_",
+    "place",
 ]
 
 

@@ -1,6 +1,6 @@
 """From modules, parameters and groups as users give them to torch's `param_groups`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -22,15 +22,33 @@ def as_modules(model: Models | None) -> list[nn.Module]:
     return modules
 
 
-def split(params: Params) -> tuple[list[Group], list[nn.Module]]:
-    """The groups in an optimizer's first argument, and the modules if it is made of them."""
+def flatten(params: Params) -> tuple[list[Any], list[nn.Module]]:
+    """The items of an optimizer's first argument, and the modules if it is made of them."""
     items: list[Any] = [params] if isinstance(params, nn.Module) else _as_list("params", params)
     modules = items if all(isinstance(item, nn.Module) for item in items) else []
     if modules:
         items = [param for module in modules for param in module.parameters()]
-    if not items:
-        raise ArgumentError("The optimizer got an empty parameter list.")
-    return (items if isinstance(items[0], dict) else [{"params": items}]), modules
+    return items, modules
+
+
+def split(params: Params) -> tuple[list[Group], list[nn.Module]]:
+    """As `flatten`, in groups, whose parameters are lists that can be read more than once."""
+    items, modules = flatten(params)
+    groups = items if items and isinstance(items[0], dict) else [{"params": items}]
+    for group in groups:
+        if isinstance(group, dict) and isinstance(group.get("params"), Iterator):
+            group["params"] = list(group["params"])
+    return groups, modules
+
+
+def listed(groups: Iterable[Any]) -> Iterator[Any]:
+    """The parameters in groups that may not have been checked yet."""
+    for group in groups:
+        items = group.get("params", ()) if isinstance(group, dict) else ()
+        for item in (
+            [items] if isinstance(items, Tensor) or not isinstance(items, Iterable) else items
+        ):
+            yield item[-1] if isinstance(item, tuple) and item else item
 
 
 def complete(given: Group, defaults: Mapping[str, Any], others: Sequence[Group]) -> Group:

@@ -1,15 +1,33 @@
 """Parameters' names, for reports and errors."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
 from halfstep._groups import Group
+from halfstep.placement import placed
+
+# What torch.compile, FSDP1 and activation checkpointing put into names.
+_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+
+
+def plain_names(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """As in the model without its wrappers, so that all ranks use the same."""
+    ddp = nn.parallel.DistributedDataParallel
+    wrapped = {name for name, inner in module.named_modules() if isinstance(inner, ddp)}
+    for name, param in module.named_parameters():
+        words = name.split(".")
+        kept = (
+            word
+            for i, word in enumerate(words)
+            if word not in _WRAPPERS and not (wrapped and ".".join(words[:i]) in wrapped)
+        )
+        yield ".".join(kept), param
 
 
 class Names:
-    """Takes a name from the modules, else from the group, else makes one from the position."""
+    """Takes a name from `place`, else the modules, else the group, else the position."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules = [weakref.ref(module) for module in modules]
@@ -24,19 +42,19 @@ class Names:
             if len(given) != len(group["params"]):
                 given = [f"param_groups[{g}][{i}]" for i in range(len(group["params"]))]
             pairs = zip(given, group["params"], strict=True)
-            named.append([(known.get(id(param), str(name)), param) for name, param in pairs])
+            named.append([(placed(p)[0] or known.get(id(p), str(name)), p) for name, p in pairs])
         self._known = [(p, name) for group in named for name, p in group if id(p) in known]
         return named
 
+    def modules(self) -> list[nn.Module]:
+        return [module for ref in self._modules if (module := ref()) is not None]
+
     def _in_modules(self) -> dict[int, str]:
-        modules = [
-            (i, module) for i, ref in enumerate(self._modules) if (module := ref()) is not None
-        ]
         plain: dict[int, str] = {}
         numbered: dict[int, str] = {}
-        for index, module in modules:
-            for name, param in module.named_parameters():
-                plain.setdefault(id(param), name)
+        for index, module in enumerate(self.modules()):
+            for name, param in plain_names(module):
+                plain.setdefault(id(param), placed(param)[0] or name)
                 numbered.setdefault(id(param), f"{index}.{name}")
         return plain if len(set(plain.values())) == len(plain) else numbered
 

@@ -37,6 +37,10 @@ def integer(name: str, value: Any) -> int:
     return value if type(value) is int else int(real)
 
 
+def norm_order(value: Any) -> float:
+    return torch.inf if value == "inf" else number("norm_type", value)
+
+
 def optional(convert: Callable[[str, Any], T], name: str, value: Any) -> T | None:
     return None if value is None else convert(name, value)
 

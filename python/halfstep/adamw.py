@@ -11,6 +11,7 @@ from halfstep._values import fields, number
 from halfstep.errors import ArgumentError
 from halfstep.loss_scale import DynamicLossScale
 from halfstep.optimizer import Optimizer
+from halfstep.parallel import Choice
 
 
 class AdamW(Optimizer):
@@ -28,6 +29,8 @@ class AdamW(Optimizer):
         max_skipped_steps: raise NonFiniteError after this many skips in a row that a lower loss
             scale cannot cure. None never raises.
         offload: keep the state of GPU parameters in pinned host memory, and update it there.
+        parallel: the ranks that step together. None finds out from the parameters, and False
+            keeps the step local.
         model: gives the parameters' names when `params` does not.
     """
 
@@ -51,6 +54,7 @@ class AdamW(Optimizer):
         loss_scale: float | str | DynamicLossScale | None = "auto",
         max_skipped_steps: int | None = 100,
         offload: bool = False,
+        parallel: Choice = None,
         model: Models | None = None,
     ) -> None:
         defaults = {
@@ -75,10 +79,12 @@ class AdamW(Optimizer):
             loss_scale=loss_scale,
             max_skipped_steps=max_skipped_steps,
             offload=offload,
+            parallel=parallel,
             model=model,
         )
 
-    def _hyperparameters(self, group: Mapping[str, Any]) -> _native.Hyperparameters:
+    @staticmethod
+    def _hyperparameters(group: Mapping[str, Any]) -> _native.Hyperparameters:
         lr, betas, eps, decay = fields("The group", group, "lr", "betas", "eps", "weight_decay")
         for unsupported in ("amsgrad", "differentiable"):
             if group.get(unsupported):

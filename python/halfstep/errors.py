@@ -19,3 +19,7 @@ class StepError(Error, RuntimeError):
 
 class NonFiniteError(Error, RuntimeError):
     """Gradients stay non-finite and a lower loss scale cannot help. The step was skipped."""
+
+
+class CommunicationError(Error, RuntimeError):
+    """Another rank died, never arrived, or could not be reached."""

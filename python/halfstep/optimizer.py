@@ -1,7 +1,6 @@
 """The torch.optim.Optimizer around the C++ step, whatever the update rule."""
 
 import copy
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, overload
@@ -9,25 +8,23 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import Tensor
 
-from halfstep import _cuda, _groups, _native, _state
+from halfstep import _groups, _local, _native, _state, _torch_comm
 from halfstep._groups import Group, Models, Params
+from halfstep._link import Link
 from halfstep._names import Names
-from halfstep._values import fields, integer, number, optional
-from halfstep.errors import ArgumentError, ArgumentTypeError
+from halfstep._values import fields, integer, norm_order, number, optional
+from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError, Error
 from halfstep.loss_scale import DynamicLossScale
+from halfstep.parallel import Choice, Parallel, choose, together, warn_if_in_doubt
 from halfstep.report import Report, make_report
 
 Loss = TypeVar("Loss")
 
-_log = logging.getLogger("halfstep")
+# What a group keeps through a load.
+_OWN_KEYS = ("params", "param_names", "data_group")
 
 
 class Optimizer(torch.optim.Optimizer):
-    """`param_groups` and `state` are the truth, as in torch.
-
-    Schedulers and trainers edit both freely, so each call first brings the engine in line.
-    """
-
     def __init__(
         self,
         params: Params,
@@ -39,30 +36,41 @@ class Optimizer(torch.optim.Optimizer):
         loss_scale: float | str | DynamicLossScale | None,
         max_skipped_steps: int | None,
         offload: bool,
+        parallel: Choice,
         model: Models | None,
     ) -> None:
-        self._hyperparameters(defaults)
-        self._options: dict[str, Any] = {
-            "max_grad_norm": optional(number, "max_grad_norm", max_grad_norm),
-            "norm_type": torch.inf if norm_type == "inf" else number("norm_type", norm_type),
-            "clip_per_group": bool(clip_per_group),
-            "max_skipped_steps": optional(integer, "max_skipped_steps", max_skipped_steps),
-            "offload": bool(offload),
-        }
-        self._scale = _choose_scale(loss_scale)
         groups, modules = _groups.split(params)
-        self._names = Names(_groups.as_modules(model) or modules)
-        # torch's constructor hands each group to add_param_group.
-        super().__init__([{"params": []}], defaults)
-        for group in groups:
-            self.param_groups.append(_groups.complete(group, defaults, self.param_groups))
-        self._start_engine()
+        self._choice = parallel
+        self._parallel: Parallel | None = choose(parallel, _groups.listed(groups), groups)
+        with together(self._world()):
+            self._hyperparameters(defaults)
+            self._options: dict[str, Any] = {
+                "max_grad_norm": optional(number, "max_grad_norm", max_grad_norm),
+                "norm_type": norm_order(norm_type),
+                "clip_per_group": bool(clip_per_group),
+                "max_skipped_steps": optional(integer, "max_skipped_steps", max_skipped_steps),
+                "offload": bool(offload),
+            }
+            self._scale = _choose_scale(loss_scale)
+            modules = _groups.as_modules(model) or modules
+            # torch's constructor hands each group to add_param_group.
+            super().__init__([{"params": []}], defaults)
+            for group in groups:
+                self.param_groups.append(_groups.complete(group, defaults, self.param_groups))
+            if self._parallel is None and len(groups) == 1 and not self.param_groups[0]["params"]:
+                raise ArgumentError("The optimizer got an empty parameter list.")
+            self._start_engine(Names(modules))
+        self._place()
+        local_matters = max_grad_norm is not None or self.loss_scale != 1
+        if parallel is None and self._parallel is None and local_matters:
+            warn_if_in_doubt(modules, stacklevel=3)
         # As in torch, the caller's dicts are the groups, so later edits through them count.
         for given, group in zip(groups, self.param_groups, strict=True):
             given.update(group)
         self.param_groups = groups
 
-    def _hyperparameters(self, group: Mapping[str, Any]) -> _native.Hyperparameters:
+    @staticmethod
+    def _hyperparameters(group: Mapping[str, Any]) -> _native.Hyperparameters:
         """The rule's settings in `group`, checked."""
         raise NotImplementedError
 
@@ -72,10 +80,10 @@ class Optimizer(torch.optim.Optimizer):
         """`loss` times the loss scale, in float32 or wider."""
         if not isinstance(loss, Tensor):
             raise ArgumentTypeError(f"The loss must be a tensor, not {type(loss).__name__}.")
-        if self._scale is None and not self.state:
+        if self._scale is None and self._parallel is None and not self.state:
             # "auto" must see a model.half() that came after the constructor.
-            self._rebuild()
-        scale = self._on_stream().begin_backward()
+            self._link.rebuild(self.param_groups, self.state)
+        scale = self._link.on_stream().begin_backward()
         wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
         # A copy, since the graph keeps it and the next step changes the scale in place.
         return wide if scale is None else wide * scale.to(wide.device, wide.dtype, copy=True)
@@ -95,35 +103,62 @@ class Optimizer(torch.optim.Optimizer):
 
         `grad_multiplier` acts on the gradients before the norm is taken.
         """
-        multiplier = number("grad_multiplier", grad_multiplier)
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
 
-        engine = self._sync()
-        while (bound := engine.bind()) is None:
-            self._rebuild()
-        self._send_hyperparameters()
-        threads = torch.get_num_threads()
-        if fresh := engine.prepare(multiplier, threads):
-            params = engine.params()
-            self.state.update({params[index]: engine.state(index) for index in fresh})
-        # All bookkeeping comes first, so that Ctrl-C finds a whole step or none.
-        torch.autograd.graph.increment_version(bound[0])
+        link, threads = self._link, torch.get_num_threads()
+        self._settle()
         try:
-            engine.step(multiplier, threads)
+            multiplier = number("grad_multiplier", grad_multiplier)
+            weights, _gradients = link.bind(self.param_groups, self.state)
+            link.send_hyperparameters(self.param_groups)
+            link.expose(link.engine.prepare(multiplier, threads), self.state)
+        except (Error, MemoryError, torch.OutOfMemoryError) as error:
+            if self._parallel is None or isinstance(error, CommunicationError):
+                raise
+            # The other ranks are waiting. On a GPU, all raise it together two steps on.
+            link.engine.abort_step(str(error), isinstance(error, ValueError | TypeError))
+            return loss
+        if self._parallel is not None and not link.placed:
+            self._place()
+        # All bookkeeping comes first, so that Ctrl-C finds a whole step or none.
+        torch.autograd.graph.increment_version(weights)
+        try:
+            link.engine.step(multiplier, threads)
         finally:
-            self._write_log()
+            link.expose(link.engine.take_fresh(), self.state)
+            link.write_log()
         return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in torch. A `main_grad` is zeroed in place."""
+        super().zero_grad(set_to_none)
+        for param in _groups.listed(self.param_groups):
+            shard = getattr(param, _local.SHARD, None)
+            for holder in (param,) if shard is None else (param, shard):
+                if (main := getattr(holder, "main_grad", None)) is not None:
+                    main.detach().zero_()
+            if shard is not None and shard.grad is not None:
+                shard.grad = None if set_to_none else shard.grad.detach().zero_()
+
+    def grad_norms(self) -> dict[str, float]:
+        """The unscaled norm of each parameter's present gradient in the unsplit model."""
+        self._settle()
+        with together(self._world()):
+            _bound = self._link.bind(self.param_groups, self.state)
+        engine = self._link.engine
+        norms = enumerate(engine.grad_norms(torch.get_num_threads()))
+        return {engine.name(index): norm for index, norm in norms if norm is not None}
 
     @property
     def report(self) -> Report | None:
         """What the last step found and did. None before the first. Waits for a GPU."""
         try:
-            values = self._on_stream().report()
+            values = self._link.on_stream().report()
         finally:
-            self._write_log()
+            self._link.write_log()
         return None if values is None else make_report(values)
 
     # Settings.
@@ -131,11 +166,11 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def loss_scale(self) -> float:
         """The scale that the next step's gradients carry; 1.0 with none."""
-        return self._on_stream().loss_scale()
+        return self._link.on_stream().loss_scale()
 
     def override_loss_scale(self, scale: float | None) -> None:
         """Pins the scale until given None. After `backward`, it waits for that step to end."""
-        self._engine.override_loss_scale(optional(number, "The loss scale", scale))
+        self._link.engine.override_loss_scale(optional(number, "The loss scale", scale))
 
     def get_lr(self) -> float:
         """The first group's learning rate."""
@@ -151,14 +186,17 @@ class Optimizer(torch.optim.Optimizer):
             else:
                 group["lr"] = value
         self._sync()
-        self._send_hyperparameters()  # For replays of a CUDA graph, which do not come by `step`.
+        # For replays of a CUDA graph, which do not come by `step`.
+        self._link.send_hyperparameters(self.param_groups)
 
     def add_param_group(self, param_group: Group) -> None:
         """As in torch. The first argument's forms of listing parameters work here too."""
-        if not hasattr(self, "_engine"):
+        if not hasattr(self, "_link"):
             return
-        group = _groups.complete(param_group, self.defaults, ())
-        self._regroup([*self.param_groups, group], self.state)
+        with together(self._world()):
+            group = _groups.complete(param_group, self.defaults, ())
+            self._link.regroup([*self.param_groups, group], self.state)
+        self._place([*self.param_groups, group])
         param_group.update(group)
         self.param_groups.append(param_group)
 
@@ -169,23 +207,23 @@ class Optimizer(torch.optim.Optimizer):
         index = self._sync().index_of(param)
         if index is None:
             raise ArgumentError("master() got something that is not a parameter of this optimizer.")
-        self._bind_weight(index)
-        return self._engine.master(index)
+        self._link.bind_weight(index, self.param_groups, self.state)
+        return _local.like(param, self._link.engine.master(index))
 
     def refresh_masters(self) -> None:
         """Sets every master to its weight, dropping the bits that the weight lacks."""
         for index, param in enumerate(self._sync().params()):
             if self.state.get(param):
-                self._bind_weight(index)
-        self._engine.refresh_masters()
+                self._link.bind_weight(index, self.param_groups, self.state)
+        self._link.engine.refresh_masters()
 
     def memory(self) -> dict[str, int]:
         """Bytes of `weights`, `gradients`, `masters`, `moments` and `buffers`."""
         params = self._sync().params()
-        use = self._engine.memory()
-        grads = [grad for p in params if (grad := p.grad) is not None]
+        use = self._link.engine.memory()
+        grads = [grad for p in params if (grad := _local.gradient_of(p)) is not None]
         return {
-            "weights": sum(p.nbytes for p in params),
+            "weights": sum(_local.weight_of(p).nbytes for p in params),
             "gradients": sum(g.nbytes for g in grads if g.layout == torch.strided),
             "masters": use.masters,
             "moments": use.moments,
@@ -203,6 +241,8 @@ class Optimizer(torch.optim.Optimizer):
             {**group, "params": [engine.index_of(param) for param in group["params"]]}
             for group in self.param_groups
         ]
+        for group in groups:
+            group.pop("data_group", None)
         groups[0][_state.RUN_KEY] = _state.save_run(engine.run_state())
         entries = enumerate(map(self.state.get, engine.params()))
         state = {index: dict(entry) for index, entry in entries if entry}
@@ -221,115 +261,70 @@ class Optimizer(torch.optim.Optimizer):
         state = _state.match_saved(self.param_groups, saved_groups, saved_state)
         groups = []
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
-            own = {key: group[key] for key in ("params", "param_names") if key in group}
+            own = {key: group[key] for key in _OWN_KEYS if key in group}
             name = {"name": group["name"]} if "name" in group else {}
-            loaded = {key: value for key, value in saved.items() if key != "param_names"}
+            loaded = {key: value for key, value in saved.items() if key not in _OWN_KEYS}
             groups.append({**self.defaults, **name, **copy.deepcopy(loaded), **own})
         runs = [group.pop(_state.RUN_KEY) for group in groups if _state.RUN_KEY in group]
         run = _state.load_run(runs[0]) if runs else None
 
-        self._regroup(groups, state)
+        self._link.regroup(groups, state)
         # The load takes effect here, whole. Should the copying be interrupted, the next call
         # does it. New memory costs nothing until written, so the old state is gone by then.
         self.param_groups, self.state = groups, defaultdict(dict, state)
         if run is not None:
-            self._engine.set_run_state(run)
+            self._link.engine.set_run_state(run)
         self._sync()
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
         run = _state.save_run(self._sync().run_state())
-        own = {"_options": self._options, "_scale": self._scale, "_names": self._names}
-        return {**super().__getstate__(), **own, "_run": run}
+        own = {key: vars(self)[key] for key in ("_options", "_scale", "_choice", "_parallel")}
+        return {**super().__getstate__(), **own, "_names": self._link.names, "_run": run}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        run = state.pop("_run", None)
+        run, names = state.pop("_run", None), state.pop("_names", None)
         super().__setstate__(state)
         if run is not None:
-            self._start_engine()
-            self._engine.set_run_state(_state.load_run(run))
+            self._start_engine(names)
+            self._link.engine.set_run_state(_state.load_run(run))
 
-    # Keeping the engine in line.
+    # The engine and the ranks.
 
-    def _start_engine(self) -> None:
+    def _start_engine(self, names: Names) -> None:
         scale = self._scale._native if isinstance(self._scale, DynamicLossScale) else self._scale
-        specs = self._specs(self.param_groups)
-        self._engine = _native.Engine(specs, loss_scale=scale, **self._options)
+        link = Link(names, self._hyperparameters)
+        link.start(self.param_groups, loss_scale=scale, **self._options)
+        self._link = link
         if isinstance(self._scale, DynamicLossScale):
             self._scale._attach(self)
         self._sync()
 
-    def _group_hyperparameters(self, index: int, group: Group) -> _native.Hyperparameters:
-        try:
-            return self._hyperparameters(group)
-        except (ArgumentError, ArgumentTypeError) as error:
-            raise type(error)(f"In parameter group {index}: {error}") from None
-
-    def _specs(
-        self, groups: list[Group]
-    ) -> list[tuple[str, _native.Hyperparameters, list[tuple[str, Tensor]]]]:
-        named = self._names.of(groups)
-        _groups.check(pair for pairs in named for pair in pairs)
-        return [
-            (str(group.get("name") or ""), self._group_hyperparameters(index, group), named[index])
-            for index, group in enumerate(groups)
-        ]
-
-    def _send_hyperparameters(self) -> None:
-        cuda = self._engine.cuda_index()
-        device = torch.device("cpu") if cuda is None else torch.device("cuda", cuda)
-        for index, group in enumerate(self.param_groups):
-            # A rate on the parameters' device is read there, so that the host need not wait.
-            lr = group.get("lr")
-            in_place = isinstance(lr, Tensor) and lr.device == device and lr.is_floating_point()
-            values = self._group_hyperparameters(index, {**group, "lr": 0.0} if in_place else group)
-            self._engine.set_hyperparameters(index, values)
-            self._engine.set_lr_source(index, lr if in_place else None)
-
-    def _write_log(self) -> None:
-        for warning, text in self._engine.take_log():
-            _log.log(logging.WARNING if warning else logging.INFO, "%s", text)
-
-    def _on_stream(self) -> _native.Engine:
-        if (index := self._engine.cuda_index()) is not None:
-            self._engine.set_stream(_cuda.current_stream(index))
-        return self._engine
-
     def _sync(self) -> _native.Engine:
-        if not self._on_stream().matches(self.param_groups, self.state):
-            self._rebuild()
-        return self._engine
+        return self._link.sync(self.param_groups, self.state)
 
-    def _bind_weight(self, index: int) -> None:
-        while not self._engine.bind_weight(index):
-            self._rebuild()
+    def _world(self) -> _native.Communicator:
+        parallel = self._parallel
+        return _native.Alone() if parallel is None else _torch_comm.connect(parallel.group)
 
-    def _rebuild(self) -> None:
-        """Makes the engine step `param_groups`, and `state` view the engine's memory."""
-        to_copy = self._regroup(self.param_groups, self.state)
-        self._on_stream().make_state(to_copy)
-        params = self._engine.params()
-        for index in to_copy:
-            param = params[index]
-            self.state[param] = _state.fill_entry(self._engine.state(index), self.state[param])
+    def _place(self, groups: list[Group] | None = None) -> None:
+        """Collective. Has the ranks compare the parameters, which the engine holds already."""
+        groups = groups or self.param_groups
+        self._parallel = self._parallel or choose(self._choice, _groups.listed(groups), groups)
+        if self._parallel is not None:
+            self._link.distribute(self._parallel, groups)
+        self._link.placed = True
 
-    def _regroup(self, groups: list[Group], state: Mapping[Tensor, Any]) -> list[int]:
-        """Checks both and hands the engine `groups`. Returns the parameters whose state it lacks."""
-        engine = self._on_stream()
-        specs = self._specs(groups)
-        previous: list[int | None] = []
-        to_copy = []
-        for index, (name, param) in enumerate(pair for _, _, pairs in specs for pair in pairs):
-            entry, old = state.get(param), engine.index_of(param)
-            owned = old is not None and engine.owns(old, entry)
-            previous.append(old if owned else None)
-            if entry and not owned:
-                _state.check_entry(name, param, entry)
-                to_copy.append(index)
-        engine.regroup(specs, previous)
-        return to_copy
+    def _settle(self) -> None:
+        """Collective. Follows parameters that were swapped, and sums Partial gradients."""
+        link = self._link
+        if not (link.placed and link.engine.same_params(self.param_groups)):
+            with together(self._world()):
+                self._sync()
+            self._place()
+        _local.settle_gradients(link.engine.indirect_params())
 
 
 def _choose_scale(choice: float | str | DynamicLossScale | None) -> float | DynamicLossScale | None:

@@ -1,0 +1,90 @@
+"""Reads which part a parameter is from PyTorch's own kinds of sharding."""
+
+import gc
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from halfstep.errors import ArgumentError
+from halfstep.placement import Part, Spans
+
+
+def dtensor_part(name: str, param: Any) -> Part:
+    part = Part.whole(param.shape)
+    mesh = param.device_mesh
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        return replace(part, flat=(0, 0))
+    cuts: dict[int, list[tuple[int, int, int]]] = {}
+    for axis, placement in enumerate(param.placements):
+        if placement.is_replicate():
+            continue
+        if not hasattr(placement, "dim"):
+            raise ArgumentError(f"Parameter '{name}' is {placement}, not sharded or replicated.")
+        cut = (coordinate[axis], mesh.size(axis), getattr(placement, "split_factor", 1))
+        cuts.setdefault(placement.dim % param.dim(), []).append(cut)
+    for dim, along in cuts.items():
+        part = part.split(dim, param.shape[dim], _apply([(0, param.shape[dim])], along))
+    return part
+
+
+def _apply(spans: Spans, cuts: Sequence[tuple[int, int, int]]) -> Spans:
+    """Each cut is an index among a count of chunks, and a split factor."""
+    if not cuts:
+        return spans
+    (index, count, factor), rest = cuts[0], cuts[1:]
+    if factor > 1 and factor == math.prod(later for _, later, _ in rest):
+        # FSDP over tensor parallel: the later cuts came first, which shows in uneven sizes.
+        return _chunk(_apply(spans, rest), index, count)
+    pieces = (_chunk(spans, j, factor) for j in range(factor))
+    return _apply([span for piece in pieces for span in _chunk(piece, index, count)], rest)
+
+
+def _chunk(spans: Spans, index: int, count: int) -> Spans:
+    """As torch.chunk, of the indices in `spans` laid end to end."""
+    size = -(-sum(end - begin for begin, end in spans) // count)
+    low, high, taken = index * size, (index + 1) * size, []
+    for begin, end in spans:
+        if max(low, 0) < min(high, end - begin):
+            taken.append((begin + max(low, 0), min(begin + high, end)))
+        low, high = low - (end - begin), high - (end - begin)
+    return taken
+
+
+def is_fsdp1(param: Tensor) -> bool:
+    return bool(getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False))
+
+
+def fsdp1_parts(params: Sequence[Tensor], modules: Iterable[nn.Module]) -> dict[int, Part]:
+    """By the id of each flat or original parameter."""
+    wanted = {id(param) for param in params if is_fsdp1(param)}
+    if not wanted:
+        return {}
+    handle_type = sys.modules["torch.distributed.fsdp._flat_param"].FlatParamHandle
+    attached = (getattr(inner, "_handle", None) for module in modules for inner in module.modules())
+    parts = _parts_in(handle for handle in attached if isinstance(handle, handle_type))
+    if not wanted <= parts.keys():
+        # A parameter has no way back to its handle, and the modules were not given.
+        parts = _parts_in(item for item in gc.get_objects() if type(item) is handle_type)
+    return {key: part for key, part in parts.items() if key in wanted}
+
+
+def _parts_in(handles: Iterable[Any]) -> dict[int, Part]:
+    parts = {}
+    for handle in handles:
+        flat = handle.flat_param
+        size = math.prod(flat._sharded_size)
+        index, count = (handle.rank, handle.world_size) if handle.uses_sharded_strategy else (0, 1)
+        # The padding is part of the tensor here. Its gradient is zero.
+        parts[id(flat)] = Part([size * count], [[(index * size, (index + 1) * size)]])
+        for param, shape, info in zip(
+            flat._params or (), flat._shapes, flat._shard_param_infos, strict=False
+        ):
+            start = info.intra_param_start_idx if info.in_shard else 0
+            end = start + (info.numel_in_shard if info.in_shard else 0)
+            parts[id(param)] = replace(Part.whole(shape), flat=(start, end))
+    return parts

@@ -1,0 +1,204 @@
+"""Which ranks step together, and what each holds."""
+
+import json
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from halfstep import _local, _marks, _native, _sharding, _torch_comm
+from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
+from halfstep.placement import Part, placed
+
+
+@dataclass(frozen=True)
+class Parallel:
+    """The process groups of a parallel run.
+
+    Args:
+        group: all ranks that take the step together. None is the world.
+        tensor: the tensor-parallel group that the peers' parameter marks refer to.
+        data: the ranks over which halfstep averages gradients, in place of DDP. A parameter group
+            may name its own as "data_group".
+    """
+
+    group: "dist.ProcessGroup | None" = None
+    tensor: "dist.ProcessGroup | None" = None
+    data: "dist.ProcessGroup | None" = None
+
+    def __deepcopy__(self, memo: object) -> "Parallel":
+        return self  # Process groups cannot be copied.
+
+
+Choice: TypeAlias = Parallel | Literal[False] | None
+
+
+class Member(NamedTuple):
+    name: str
+    param: Tensor
+    data_group: "dist.ProcessGroup | None" = None
+
+
+def choose(choice: Choice, params: Iterable[object], groups: Iterable[Any] = ()) -> Parallel | None:
+    """None if there is to be no communication."""
+    if choice is False:
+        return None
+    if isinstance(choice, Parallel):
+        return choice
+    if choice is not None:
+        raise ArgumentTypeError(f"parallel must be a Parallel, None or False, not {choice!r}.")
+    has_data_group = any(isinstance(g, dict) and g.get("data_group") is not None for g in groups)
+    sharded = has_data_group or any(isinstance(p, Tensor) and _is_sharded(p) for p in params)
+    return Parallel() if sharded else None
+
+
+def _is_sharded(param: Tensor) -> bool:
+    return (
+        _local.is_dtensor(param)
+        or _sharding.is_fsdp1(param)
+        or _marks.has_marks(param)
+        or placed(param) != (None, None)
+    )
+
+
+def warn_if_in_doubt(modules: Iterable[nn.Module], stacklevel: int) -> None:
+    """For a local norm or decision, which is right under DDP and wrong in a pipeline."""
+    if not _torch_comm.is_running() or dist.get_world_size() == 1:
+        return
+    ddp = nn.parallel.DistributedDataParallel
+    if not any(isinstance(inner, ddp) for module in modules for inner in module.modules()):
+        warnings.warn(
+            "There are several ranks, but halfstep sees neither DDP nor sharding, so it takes the "
+            "norm and checks for overflow on this rank alone. That is right if all ranks have the "
+            "same gradients: say so with parallel=False. For a model that is split over ranks, "
+            "such as a pipeline, pass parallel=halfstep.Parallel().",
+            stacklevel=stacklevel + 1,
+        )
+
+
+@contextmanager
+def together(group: _native.Communicator) -> Iterator[None]:
+    """Collective. If the block fails on any rank, it fails on all."""
+    try:
+        yield
+    except CommunicationError:
+        raise
+    except Exception as error:
+        if group.size == 1:
+            raise
+        try:
+            _native.agree(group, str(error))
+        except ArgumentError:
+            raise error from None
+    _native.agree(group, None)
+
+
+def distribute(
+    engine: _native.Engine,
+    parallel: Parallel,
+    groups: Sequence[dict[str, Any]],
+    modules: Sequence[nn.Module],
+) -> None:
+    """Collective. Tells the engine the layout of its parameters, which are those of `groups`."""
+    world = _torch_comm.connect(parallel.group)
+    connected: dict[int, _native.Communicator] = {}
+
+    def connect(given: object) -> _native.Communicator | None:
+        if given is None:
+            return None
+        group = _torch_comm.as_group(given)
+        return connected.setdefault(id(group), _torch_comm.connect(group))
+
+    with together(world):
+        data = connect(parallel.data)
+        group_data = [connect(group.get("data_group")) for group in groups]
+    held = ((p, group.get("data_group")) for group in groups for p in group["params"])
+    members = [Member(engine.name(i), *pair) for i, pair in enumerate(held)]
+    engine.distribute(world, data, group_data, placements(world, parallel, members, modules))
+
+
+def placements(
+    world: _native.Communicator,
+    parallel: Parallel,
+    members: Sequence[Member],
+    modules: Sequence[nn.Module],
+) -> list[_native.Placement]:
+    """Collective."""
+    with together(world):
+        tensor = (
+            _native.Alone() if parallel.tensor is None else _torch_comm.connect(parallel.tensor)
+        )
+        own = {
+            name: _marks.own_slice(param, None if data is None else _torch_comm.as_group(data))
+            for name, param, data in members
+            if _marks.has_marks(param)
+        }
+    slices = [json.loads(text) for text in _native.gather(tensor, json.dumps(own).encode())]
+
+    found = []
+    with together(world):
+        flattened = _sharding.fsdp1_parts([member.param for member in members], modules)
+        for name, param, data in members:
+            part = placed(param)[1]
+            if part is not None and (_local.is_dtensor(param) or id(param) in flattened):
+                part = _stacked_like(name, part, param, flattened)
+            elif part is None:
+                part = _sharded_part(name, param, flattened)
+                if name in own:
+                    theirs = [
+                        _marks.Slice(*rank[name]) if name in rank else None for rank in slices
+                    ]
+                    part = _with_marks(
+                        name, param, part, parallel, world, theirs, tensor.rank, data
+                    )
+            found.append(replace(part or Part(), duplicate=_marks.is_copy(param)).native(name))
+    return found
+
+
+def _sharded_part(name: str, param: Tensor, flattened: dict[int, Part]) -> Part | None:
+    if _local.is_dtensor(param):
+        return _sharding.dtensor_part(name, param)
+    return flattened.get(id(param))
+
+
+def _stacked_like(name: str, given: Part, param: Tensor, flattened: dict[int, Part]) -> Part:
+    """PyTorch knows how it cut the parameter, so of what `place` said only a stacking can hold."""
+    part = _sharded_part(name, param, flattened) or Part()
+    shape = given.shape or []
+    if given.flat is None and shape[1:] == part.shape:
+        return part.stacked(given.indices[0][0][0], shape[0])
+    raise ArgumentError(
+        f"Parameter '{name}' is sharded by PyTorch, so place() can give it only a name and a stack."
+    )
+
+
+def _with_marks(
+    name: str,
+    param: Tensor,
+    sharded: Part | None,
+    parallel: Parallel,
+    world: _native.Communicator,
+    slices: list[_marks.Slice | None],
+    rank: int,
+    data_group: object,
+) -> Part | None:
+    if _local.is_dtensor(param) and not _marks.is_expert(param):
+        return sharded
+    if _marks.is_split(param) and parallel.tensor is None and world.size > 1:
+        raise ArgumentError(
+            f"Parameter '{name}' is marked as tensor-parallel. Say over which ranks: "
+            "parallel=halfstep.Parallel(tensor=group)."
+        )
+    if sharded is None:
+        return _marks.marked_part(name, param, slices, rank, data_group is not None)
+    if _marks.is_expert(param):
+        raise ArgumentError(
+            f"Parameter '{name}' is an expert that PyTorch shards, and its mark does not say which "
+            "ranks hold the same one. Give each expert its own name with halfstep.place(), and "
+            "remove the mark."
+        )
+    return sharded.stacked(rank, len(slices)) if _marks.is_split(param) else sharded

@@ -1,0 +1,133 @@
+"""Describing by hand which part of the unsplit model a parameter is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from torch import Tensor
+
+from halfstep import _native
+from halfstep._values import integer
+from halfstep.errors import ArgumentError, ArgumentTypeError
+
+Param = TypeVar("Param", bound=Tensor)
+Spans = list[tuple[int, int]]
+
+_ATTRIBUTE = "_halfstep_placement"
+
+
+@dataclass(frozen=True)
+class Part:
+    """As Placement in include/halfstep/placement.h. Without a shape it is the whole tensor."""
+
+    shape: list[int] | None = None
+    indices: list[Spans] = field(default_factory=list)
+    flat: tuple[int, int] | None = None
+    instance: int = 0
+    instance_guessed: bool = False
+    duplicate: bool = False
+
+    @staticmethod
+    def whole(shape: Sequence[int]) -> "Part":
+        return Part(list(shape), [[(0, size)] for size in shape])
+
+    def split(self, dim: int, size: int, spans: Spans) -> "Part":
+        """The same, but dimension `dim` has `size` indices, of which it holds `spans`."""
+        shape, indices = list(self.shape or ()), list(self.indices)
+        shape[dim], indices[dim] = size, spans
+        return replace(self, shape=shape, indices=indices)
+
+    def stacked(self, index: int, count: int) -> "Part":
+        """At `index` along an added leading axis."""
+        indices = [[(index, index + 1)], *self.indices]
+        return replace(self, shape=[count, *(self.shape or ())], indices=indices)
+
+    def native(self, name: str) -> _native.Placement:
+        return _native.Placement(name, **vars(self))
+
+
+def place(
+    param: Param,
+    *,
+    name: str | None = None,
+    global_shape: Sequence[int] | None = None,
+    offset: Sequence[int] | None = None,
+    stride: tuple[int, int] | None = None,
+    flat_range: tuple[int, int] | None = None,
+    stack: tuple[int, int] | None = None,
+) -> Param:
+    """Describes a parameter that was split or tied by hand. Call it before building the optimizer.
+
+    Args:
+        name: its name in the unsplit model. Ranks that give the same name hold the same tensor.
+        global_shape: the unsplit tensor's shape.
+        offset: where this part starts, with one entry a dimension.
+        stride: (dim, n) if the part is n equal pieces along dim, one from each n-th of the whole.
+            Piece j starts at offset[dim] + j * global_shape[dim] // n.
+        flat_range: (start, end) if the part is that range of the whole, read row-major.
+        stack: (index, count) if it lies at this position along an added leading axis.
+    """
+    if not isinstance(param, Tensor):
+        raise ArgumentTypeError(f"place() takes a tensor, not {type(param).__name__}.")
+    if name is not None and not (isinstance(name, str) and name):
+        raise ArgumentError(f"A parameter's name must be a text that is not empty, not {name!r}.")
+    part = None
+    if global_shape is not None:
+        shape = _integers("global_shape", global_shape, None)
+        if flat_range is None:
+            part = _box(param, shape, offset, stride)
+        elif offset is None and stride is None:
+            start, end = _integers("flat_range", flat_range, 2)
+            part = replace(Part.whole(shape), flat=(start, end))
+        else:
+            raise ArgumentError("place() takes a flat_range, or an offset and stride, not both.")
+    elif not (offset is None and stride is None and flat_range is None):
+        raise ArgumentError("An offset, stride or flat_range needs a global_shape.")
+    if stack is not None:
+        part = (part or Part.whole(param.shape)).stacked(*_integers("stack", stack, 2))
+    old_name, old_part = placed(param)
+    setattr(param, _ATTRIBUTE, {"name": name or old_name, "part": _plain(part or old_part)})
+    return param
+
+
+def placed(param: object) -> tuple[str | None, Part | None]:
+    """What `place` was told."""
+    given = getattr(param, _ATTRIBUTE, None) or {"name": None, "part": None}
+    return given["name"], given["part"] and Part(**given["part"])
+
+
+def _plain(part: Part | None) -> dict[str, object] | None:
+    """A saved parameter carries its attributes, and must still load with weights_only."""
+    return None if part is None else dict(vars(part))
+
+
+def _box(
+    param: Tensor, shape: list[int], offset: Sequence[int] | None, stride: tuple[int, int] | None
+) -> Part:
+    if len(shape) != param.dim():
+        raise ArgumentError(
+            f"global_shape {shape} needs one entry for each dimension of {list(param.shape)}. "
+            "For an added leading axis, use stack=(index, count)."
+        )
+    starts = [0] * len(shape) if offset is None else _integers("offset", offset, len(shape))
+    part = Part(shape, [[(s, s + size)] for s, size in zip(starts, param.shape, strict=True)])
+    if stride is None:
+        return part
+    dim, pieces = _integers("stride", stride, 2)
+    if not -len(shape) <= dim < len(shape):
+        raise ArgumentError(f"stride names dimension {dim}, but the shape is {shape}.")
+    return part.split(dim, shape[dim], strided(starts[dim], param.shape[dim], shape[dim], pieces))
+
+
+def strided(start: int, local: int, whole: int, pieces: int) -> Spans:
+    if pieces < 1 or local % pieces or whole % pieces:
+        raise ArgumentError(f"A stride of {pieces} must divide both sizes, {local} and {whole}.")
+    starts = (start + j * whole // pieces for j in range(pieces))
+    return [(begin, begin + local // pieces) for begin in starts]
+
+
+def _integers(what: str, values: Sequence[int], count: int | None) -> list[int]:
+    if not isinstance(values, Sequence) or count not in (None, len(values)):
+        amount = "whole numbers" if count is None else f"{count} whole numbers"
+        raise ArgumentError(f"{what} must be a sequence of {amount}, not {values!r}.")
+    return [integer(what, value) for value in values]

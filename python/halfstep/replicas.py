@@ -1,0 +1,63 @@
+"""Finding replicas that have drifted apart."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from halfstep import _cuda, _groups, _local, _native, _torch_comm
+from halfstep._names import Names
+from halfstep.errors import ArgumentTypeError
+from halfstep.optimizer import Optimizer
+from halfstep.parallel import Member, Parallel, placements, together
+
+_STATE = ("step", "exp_avg", "exp_avg_sq", "master", "master_remainder")
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    name: str
+    tensor: str
+    """"weight", or a key of the optimizer's state."""
+    ranks: list[int]
+    """Those outside the majority; all replicas if there is none."""
+
+
+def check_replicas(
+    source: Optimizer | _groups.Models, parallel: Parallel | None = None
+) -> list[Mismatch]:
+    """Compares fingerprints of the weights, and of an optimizer's state, among all replicas.
+
+    It is collective over `parallel`: by default the optimizer's, or else the world. Every rank
+    gets the same list, which is empty when all agree.
+    """
+    if parallel is not None and not isinstance(parallel, Parallel):
+        raise ArgumentTypeError(f"parallel must be a Parallel or None, not {parallel!r}.")
+    own = source._parallel if isinstance(source, Optimizer) else None
+    parallel = parallel or own or Parallel()
+    world = _torch_comm.connect(parallel.group)
+    with together(world):
+        if isinstance(source, Optimizer):
+            names, groups, state = source._link.names, source.param_groups, source.state
+        else:
+            modules = _groups.as_modules(source)
+            names, state = Names(modules), {}
+            groups = [_groups.complete({"params": _groups.flatten(modules)[0]}, {}, ())]
+        members = [
+            Member(name, param, group.get("data_group"))
+            for group, named in zip(groups, names.of(groups), strict=True)
+            for name, param in named
+        ]
+
+    held = []
+    stream = 0
+    for placement, member in zip(
+        placements(world, parallel, members, names.modules()), members, strict=True
+    ):
+        weight = _local.weight_of(member.param)
+        entry: dict[str, Tensor] = state.get(member.param) or {}
+        kept = [(key, entry[key]) for key in _STATE if torch.is_tensor(entry.get(key))]
+        held.append((placement, [("weight", weight), *kept]))
+        if weight.is_cuda:
+            stream = _cuda.current_stream(weight.device.index)
+    return [Mismatch(*found) for found in _native.check_replicas(world, held, stream)]
