@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 PIP = (sys.executable, "-m", "pip")
+ONE_ARCHITECTURE = "CMAKE_CUDA_ARCHITECTURES=80-real"  # nvcc is slow.
 
 # Every test here compiles the library from nothing.
 pytestmark = pytest.mark.timeout(900)
@@ -20,26 +22,37 @@ def run(*command, cwd, **environment):
     subprocess.run(command, cwd=cwd, env=os.environ | environment, check=True)
 
 
-def install_and_train(requirement, folder):
+@pytest.fixture(scope="module")
+def nvcc():
+    found = shutil.which(os.environ.get("CUDACXX", "nvcc"))
+    found = found or shutil.which("/usr/local/cuda/bin/nvcc")
+    if found is None:
+        pytest.skip("nvcc is missing")
+    return Path(found)
+
+
+def install_and_train(requirement, folder, cuda):
     # --target leaves this environment as it is, and --no-deps borrows its PyTorch.
-    site = folder / "site"
-    run(*PIP, "install", "--no-deps", "--target", site, requirement, cwd=folder)
+    site, option = folder / "site", f"-Ccmake.define.HALFSTEP_CUDA={cuda}"
+    run(*PIP, "install", "--no-deps", "--target", site, option, requirement, cwd=folder)
     (distribution,) = importlib.metadata.distributions(name="halfstep", path=[str(site)])
     assert any(dependency.startswith("torch") for dependency in distribution.requires)
 
     script = shutil.copy(Path(__file__).with_name("train_briefly.py"), folder)
-    run(sys.executable, script, "--expect-under", site, cwd=folder, PYTHONPATH=str(site))
+    expected = ("--expect-under", site, "--expect-cuda", cuda)
+    run(sys.executable, script, *expected, cwd=folder, PYTHONPATH=str(site))
 
 
-def test_a_wheel_built_here_trains(tmp_path):
-    run(*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT, cwd=tmp_path)
+def test_a_wheel_includes_cuda_where_nvcc_is_found_and_trains_on_the_cpu(tmp_path, nvcc):
+    options = ("--no-deps", "--wheel-dir", tmp_path, f"-Ccmake.define.{ONE_ARCHITECTURE}")
+    run(*PIP, "wheel", *options, ROOT, cwd=tmp_path, CUDACXX=str(nvcc))
     (wheel,) = tmp_path.glob("halfstep-*.whl")
-    install_and_train(wheel, tmp_path)
+    install_and_train(wheel, tmp_path, cuda="ON")
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
 def test_the_last_commit_installs_from_git_and_trains(tmp_path):
-    install_and_train(f"git+{ROOT.as_uri()}", tmp_path)
+    install_and_train(f"git+{ROOT.as_uri()}", tmp_path, cuda="OFF")
 
 
 def cmake_build(source, build, *options):
@@ -48,15 +61,49 @@ def cmake_build(source, build, *options):
     run("cmake", "--build", build, cwd=build.parent)
 
 
-def test_a_cpp_project_finds_the_installed_library_and_trains(tmp_path):
-    library, prefix = tmp_path / "library", tmp_path / "prefix"
-    cmake_build(ROOT, library)
-    run("cmake", "--install", library, "--prefix", prefix, cwd=tmp_path)
+def install_library(folder, *options):
+    """Returns the option by which a project finds it."""
+    library, prefix = folder / "library", folder / "prefix"
+    cmake_build(ROOT, library, *options)
+    run("cmake", "--install", library, "--prefix", prefix, cwd=folder)
 
     # The installation must need neither its build folder nor the place where it was first put.
     shutil.rmtree(library)
-    prefix = prefix.rename(tmp_path / "moved")
+    return f"-DCMAKE_PREFIX_PATH={prefix.rename(folder / 'moved')}"
 
-    project = shutil.copytree(ROOT / "examples" / "cpp", tmp_path / "project")
-    cmake_build(project, tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
-    run(tmp_path / "build" / "fit", cwd=tmp_path)
+
+@pytest.fixture(scope="module")
+def without_cuda(tmp_path_factory):
+    return [install_library(tmp_path_factory.mktemp("cpu"), "-DHALFSTEP_CUDA=OFF")]
+
+
+@pytest.fixture(scope="module")
+def with_cuda(tmp_path_factory, nvcc):
+    options = ("-DHALFSTEP_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={nvcc}", f"-D{ONE_ARCHITECTURE}")
+    found_by = install_library(tmp_path_factory.mktemp("cuda"), *options)
+    return [found_by, f"-DCUDAToolkit_ROOT={nvcc.resolve().parents[1]}"]
+
+
+def build_project(source, folder, options):
+    cmake_build(shutil.copytree(source, folder / "project"), folder / "build", *options)
+    return folder / "build"
+
+
+@pytest.mark.parametrize("library", ["without_cuda", "with_cuda"])
+def test_a_cpp_project_finds_the_installed_library_and_trains(request, tmp_path, library):
+    build = build_project(ROOT / "examples" / "cpp", tmp_path, request.getfixturevalue(library))
+    run(build / "fit", cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("library", "advice"),
+    [
+        ("without_cuda", r"built without CUDA.*pip install .*HALFSTEP_CUDA=ON"),
+        ("with_cuda", r"CUDA does not start.*needs a driver"),
+    ],
+)
+def test_a_cuda_tensor_that_cannot_be_stepped_gets_advice(request, tmp_path, library, advice):
+    source = Path(__file__).with_name("cuda_tensor")
+    build = build_project(source, tmp_path, request.getfixturevalue(library))
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    assert re.search(advice, subprocess.check_output(build / "cuda_tensor", env=hidden, text=True))

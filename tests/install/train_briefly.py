@@ -28,12 +28,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--expect-isa", help="the instruction set that halfstep must pick")
     parser.add_argument("--expect-under", type=Path, help="the folder that halfstep must be in")
+    parser.add_argument("--expect-cuda", choices=["ON", "OFF"], help="whether CUDA is built in")
     args = parser.parse_args()
 
     isa = halfstep.backends()["cpu"]
     location = Path(halfstep.__file__).parent
     assert args.expect_isa in (None, isa), f"picked {isa}"
     assert not args.expect_under or location.is_relative_to(args.expect_under), location
+    assert args.expect_cuda in (None, "ON" if halfstep.backends()["cuda_built"] else "OFF")
 
     losses = train()
     print(f"{location} on {isa}: loss {losses[0]:.3f} -> {losses[-1]:.3f}")
