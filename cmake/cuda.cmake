@@ -31,6 +31,17 @@ elseif(HALFSTEP_CUDA)
     endif()
   endif()
 
+  if(HALFSTEP_CUDA STREQUAL "AUTO" AND nvcc_version VERSION_GREATER_EQUAL 12
+     AND NOT CMAKE_CUDA_HOST_COMPILER AND NOT DEFINED ENV{CUDAHOSTCXX})
+    # An nvcc that rejects the system's compiler must not keep the CPU back end from installing.
+    execute_process(COMMAND ${HALFSTEP_NVCC} -std=c++20 -x cu -E /dev/null
+                    RESULT_VARIABLE rejected OUTPUT_QUIET ERROR_VARIABLE complaint)
+    if(rejected)
+      message(WARNING "halfstep: nvcc does not work here: ${complaint}")
+      set(nvcc_version 0)
+    endif()
+  endif()
+
   # C++20 came with nvcc 12.
   if(nvcc_version VERSION_GREATER_EQUAL 12)
     set(HALFSTEP_WITH_CUDA ON)
@@ -56,7 +67,7 @@ elseif(HALFSTEP_CUDA)
     # The static runtime looks for the driver only when called, so the build loads without one.
     target_link_libraries(halfstep PRIVATE CUDA::cudart_static)
   elseif(HALFSTEP_CUDA STREQUAL "AUTO")
-    message(STATUS "halfstep: no nvcc 12 or later was found, so the CUDA back end is left out")
+    message(STATUS "halfstep: no working nvcc 12 or later was found, so the CUDA back end is left out")
   else()
     message(FATAL_ERROR "HALFSTEP_CUDA is ${HALFSTEP_CUDA}, but no nvcc 12 or later was found. "
                         "Put it on PATH, or set CUDACXX.")

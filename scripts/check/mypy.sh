@@ -3,4 +3,4 @@
 source "$(dirname "$0")/../common.sh"
 
 need_linters
-mypy python/halfstep examples benchmarks
+mypy python/halfstep examples benchmarks scripts/nvcc

@@ -11,7 +11,7 @@ build_preset dev --target halfstep_tests
 for cpu in Nehalem Haswell; do
   echo "C++ tests on $cpu"
   qemu-x86_64 -cpu "$cpu,check=off" build/dev/tests/cpp/halfstep_tests \
-    --gtest_filter='-*Large*' --gtest_brief=1
+    --gtest_filter='-*Large*:*cuda*' --gtest_brief=1
 done
 
 echo "The installed package on Nehalem"

@@ -165,6 +165,7 @@ double AdamW::loss_scale() {
 
 void AdamW::override_loss_scale(std::optional<double> scale) {
   parts_->scaling.set_override(scale);
+  parts_->scaling.apply(*parts_->backend);  // Now, so that replays of a graph see it.
 }
 
 std::size_t AdamW::size() const { return parts_->parameters.entries().size(); }

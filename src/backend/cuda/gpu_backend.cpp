@@ -72,10 +72,12 @@ void GpuBackend::note(Event Flight::* event) {
 void GpuBackend::queue_input(const Work& work) {
   Flight& flight = next_flight();
   const Packing& packing = tables_->packing();
-  if (const std::size_t bytes = packing.input_bytes + packing.result_bytes;
-      bytes > flight.capacity) {
-    flight.pinned = allocate_pinned(bytes);
-    flight.capacity = bytes;
+  const std::size_t bytes = packing.input_bytes + packing.result_bytes;
+  // Pinning may wait for the device, so the first step does it for all flights.
+  for (Flight& each : flights_) {
+    if (each.pinned && (&each != &flight || bytes <= each.capacity)) continue;
+    each.pinned = allocate_pinned(bytes);
+    each.capacity = bytes;
   }
   flight.packing = packing;
   packing.write_input(work, flight.pinned.get());

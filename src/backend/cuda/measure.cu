@@ -16,7 +16,7 @@ using math::NormKind;
 
 constexpr int kTeam = kSumLanes / kPack;
 constexpr int kWarps = kThreads / kWarp;
-constexpr int kBlocksPerMultiprocessor = 4;
+constexpr int kBlocksPerMultiprocessor = 3;  // With four, the sums spill on sm_80.
 static_assert(kChunk == kBlock * (kWarp / kTeam) && kLimbs <= kWarp);
 
 /// The largest magnitude so far. Up to float32 it is kept in 32 bits, which is twice as fast.

@@ -26,7 +26,8 @@ void Queue::refuse_capture(const char* what) const {
 
 cudaStream_t Queue::stream() {
   // A graph cannot depend on work outside it. Its order is that of the replays.
-  if (stream_ != marked_stream_ && !capturing()) marked_.wait_on(stream_);
+  // Equal handles need not be one stream, so it always waits; on the same one that costs nothing.
+  if (!capturing()) marked_.wait_on(stream_);
   return stream_;
 }
 
@@ -34,7 +35,6 @@ void Queue::mark() {
   if (capturing()) return;
   // Recorded now, since the caller may destroy this stream before naming the next.
   marked_.record(stream_);
-  marked_stream_ = stream_;
 }
 
 std::shared_ptr<void> Queue::allocate(std::size_t bytes) {

@@ -21,7 +21,7 @@ class Queue {
   /// Throws StepError, saying that `what` cannot be captured.
   void refuse_capture(const char* what) const;
 
-  /// The caller's stream, put behind the earlier work if that was on another.
+  /// The caller's stream, put behind the earlier work, which may have been on another.
   cudaStream_t stream();
   /// Call after queuing work.
   void mark();
@@ -39,7 +39,6 @@ class Queue {
   Allocator allocator_;
   int multiprocessors_ = 0;
   cudaStream_t stream_ = nullptr;
-  cudaStream_t marked_stream_ = nullptr;
   Event marked_;
   Stream aside_;
 };

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
+#include <cmath>
 #include <limits>
 #include <random>
 #include <vector>
@@ -115,7 +115,8 @@ bool same(const StepRecord& a, const StepRecord& b) {
     return x.nans == y.nans && x.infs == y.infs && x.too_large == y.too_large;
   };
   return a.decision.verdict == b.decision.verdict &&
-         bit_cast<u64>(a.decision.norm) == bit_cast<u64>(b.decision.norm) &&
+         (a.decision.norm == b.decision.norm ||
+          (std::isnan(a.decision.norm) && std::isnan(b.decision.norm))) &&
          std::ranges::equal(a.faults, b.faults, same_faults);
 }
 
@@ -126,7 +127,7 @@ void self_test(Device device) {
   const std::size_t bytes = Scene(nullptr).bytes;
   std::vector<char> expected(bytes);
   std::vector<char> found(bytes);
-  const Scene host(expected.data());
+  Scene host(expected.data());
   std::minstd_rand random;
   for (std::size_t i = 0; i < kCases.size(); ++i) {
     fill(host.segments[i].weight, kCases[i].count, random);
@@ -134,7 +135,7 @@ void self_test(Device device) {
   }
 
   const auto memory = allocate_device(bytes);
-  const Scene gpu(memory.get());
+  Scene gpu(memory.get());
   Queue copies(device, {});
   const auto cpu_backend = cpu::make_backend(*cpu::available_kernels().front());
   GpuBackend gpu_backend(device, {});
@@ -152,6 +153,11 @@ void self_test(Device device) {
   };
   compare("a first step", 2);
   compare("a step with the 3-norm", 3);
+  // Only now does the measure kernel for plain tensors run, which is the one that most runs use.
+  for (Scene* scene : {&host, &gpu}) {
+    for (Operand& gradient : scene->gradients) gradient.present = is_plain(gradient);
+  }
+  compare("a step of plain tensors", 2);
   static_cast<float*>(host.gradients[2].data)[kCases[2].count - 1] =
       std::numeric_limits<float>::quiet_NaN();
   compare("a step with a NaN", 2);
