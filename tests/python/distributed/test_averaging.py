@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from halfstep import Parallel
-from helpers import BF16, DTYPES, FP16, FP32, INF, close_to, exact_norm, noise, same_bits
+from helpers import BF16, DTYPES, FP16, FP32, FP64, INF, close_to, exact_norm, noise, same_bits
 from layouts import marked_experts
 from ranks import collectives, from_all, on_ranks, rank
 from unsplit import Net, clipping_adamw, loss_of
@@ -46,7 +46,7 @@ def test_gradients_of_every_dtype_and_size_are_summed_wide_in_rank_order():
     addresses = [p.grad.data_ptr() for p in params]
     opt.step()
     for i, p in enumerate(params):
-        wide = torch.promote_types(p.dtype, FP32)
+        wide = FP32 if p.dtype in (FP16, BF16) else FP64
         total = sum(noise(p.shape, 10 * i + other).to(p.dtype).to(wide) for other in range(4))
         assert torch.equal(p.grad, (total / 4).to(p.dtype))
     assert [p.grad.data_ptr() for p in params] == addresses

@@ -84,7 +84,10 @@ def test_grad_norms_are_unscaled_and_of_whole_parameters(name):
     norms = opt.grad_norms()
     for key, norm in norms.items():
         assert norm == close_to(unsplit.norm_of(share.names.get(key, [key])), ROUNDING), key
-    assert len(norms) == (0 if share.frozen and rank() == 1 else len(share.held))
+    silent = 0
+    if rank() == 1:  # A marked copy is reported by the rank that counts it, under its name there.
+        silent = len(share.held) if share.frozen else name.startswith("marked_tie")
+    assert len(norms) == len(share.held) - silent
     opt.step()  # Asking did not spoil the gradients.
     assert opt.report.grad_norm == close_to(total, ROUNDING)
 

@@ -36,7 +36,7 @@ class Head(nn.Module):
 
     def forward(self, x):
         x = self.out(x) * (1 + self.gain)
-        return x + self.experts[0](x.tanh()) + self.experts[1](x.sin())
+        return x + self.experts[0](x.tanh()) + 0.5 * self.experts[1](x.sin())
 
 
 class Net(nn.ModuleDict):
@@ -144,9 +144,11 @@ class Unsplit:
                 self._assert_part("gradient", local(grad), p, lambda q: q.grad)
 
     def assert_weights_and_moments(self, opt):
+        # The state of a peer's local shard is kept under its parameter.
+        states = {getattr(p, "fully_shard_param_local_shard", p): s for p, s in opt.state.items()}
         for p, indices in self._indices.items():
             self._assert_part("weight", local(p), p, lambda q: q)
             for key in ("exp_avg", "exp_avg_sq") if len(indices) else ():
-                moment = opt.state.get(p, {}).get(key, torch.zeros_like(local(p)))
+                moment = states.get(p, {}).get(key, torch.zeros_like(local(p)))
                 assert type(moment) is torch.Tensor
                 self._assert_part(key, moment, p, lambda q, key=key: self.opt.state[q].get(key))
