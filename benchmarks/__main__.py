@@ -11,6 +11,7 @@ import halfstep
 from . import machine
 from .compare import compare, peak_bytes
 from .idle_rows import time_idle_rows
+from .replicas import time_replica_check
 from .workloads import WORKLOADS
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -64,6 +65,8 @@ def main() -> int:
             torch.cuda.empty_cache()
         elif not args.brief:
             time_idle_rows(workload.embedding, DTYPES[dtype], args.device)
+    if args.device == "cpu" and not args.brief:
+        time_replica_check(workload, args.rounds, args.threads)
     return 0
 
 
