@@ -30,7 +30,8 @@ struct Placement {
   std::optional<Range> flat{};
   /// Tensors of one name with different instances are different tensors, as experts are.
   std::int64_t instance = 0;
-  /// The instance is a guess. The first step refuses if two instances turn out to be copies.
+  /// The instance is a guess, and the gradient is never averaged. The first step refuses if two
+  /// ranks' guessed tensors turn out to be copies.
   bool instance_guessed = false;
   /// Another rank counts this tensor, perhaps under another name.
   bool duplicate = false;

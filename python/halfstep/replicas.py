@@ -1,5 +1,6 @@
 """Finding replicas that have drifted apart."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -36,6 +37,7 @@ def check_replicas(
     own = source._parallel if isinstance(source, Optimizer) else None
     parallel = parallel or own or Parallel()
     world = _torch_comm.connect(parallel.group)
+    state: Mapping[Tensor, dict[str, Tensor]]
     with together(world):
         if isinstance(source, Optimizer):
             names, groups, state = source._link.names, source.param_groups, source.state
@@ -55,7 +57,7 @@ def check_replicas(
         placements(world, parallel, members, names.modules()), members, strict=True
     ):
         weight = _local.weight_of(member.param)
-        entry: dict[str, Tensor] = state.get(member.param) or {}
+        entry = state.get(member.param) or {}
         kept = [(key, entry[key]) for key in _STATE if torch.is_tensor(entry.get(key))]
         held.append((placement, [("weight", weight), *kept]))
         if weight.is_cuda:

@@ -85,7 +85,7 @@ void write_entry(Writer& writer, const Placement& placement, const Part& part,
                  std::string_view traits) {
   writer.text(placement.name);
   writer.number(placement.instance);
-  writer.number((placement.duplicate ? 1 : 0) | (placement.instance_guessed ? 2 : 0));
+  writer.number(placement.duplicate ? 1 : 0);
   writer.text(encode(part));
   writer.text(traits);
 }
@@ -103,8 +103,7 @@ Directory read_directory(const std::vector<std::string>& messages) {
       const std::string_view name = reader.text();
       Named& named = names[name];
       Instance& instance = named.instances[reader.number()];
-      const i64 flags = reader.number();
-      const Holder holder{rank, false, (flags & 1) != 0, (flags & 2) != 0};
+      const Holder holder{rank, false, reader.number() != 0};
       const std::size_t index = directory.holders.size();
       (holder.duplicate ? instance.duplicates : instance.counted)[reader.text()].push_back(index);
       named.holders.push_back(index);

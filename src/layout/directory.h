@@ -16,7 +16,6 @@ struct Holder {
   int rank = 0;
   bool owner = false;
   bool duplicate = false;
-  bool instance_guessed = false;
 };
 
 /// The holders of one part of one instance.

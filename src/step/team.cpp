@@ -44,7 +44,6 @@ void check_settings(Communicator& group, const std::string& own) {
 void vet(const Directory& directory, const Listing& listing, const std::vector<double>& norms,
          double slack) {
   const auto by_norm = [&](std::size_t holder) { return norms[holder]; };
-  std::map<double, int> guessed;
   for (const Replicas& replicas : listing.parts) {
     const auto [low, high] = std::ranges::minmax(replicas, {}, by_norm);
     require<StepError>(
@@ -52,14 +51,39 @@ void vet(const Directory& directory, const Listing& listing, const std::vector<d
         directory.holders[low].rank, " and ", directory.holders[high].rank, " hold '", listing.name,
         "' as replicas, but its gradient has the norms ", norms[low], " and ", norms[high],
         " there. If it is one tensor, sum or average its gradient before the step.", kHowToName);
-    const Holder& holder = directory.holders[high];
-    if (!holder.instance_guessed || norms[high] == 0) continue;
-    const auto [twin, fresh] = guessed.emplace(norms[high], holder.rank);
-    require<StepError>(fresh, "Ranks ", twin->second, " and ", holder.rank, " were taken to hold ",
-                       "different experts as '", listing.name, "', but their gradients are the ",
-                       "same. Give its group a data_group: the ranks that hold the same experts.");
   }
 }
+
+/// What a rank tells all others of its gradients, once.
+struct Summary {
+  double total;
+  u64 guessed_experts;  // A hash of their norms; 0 if all are zero.
+};
+
+// One tensor can match by chance, such as the biases of experts whose outputs are added.
+void vet_experts(const std::vector<Summary>& summaries) {
+  std::map<u64, int> seen;
+  for (int rank = 0; rank < std::ssize(summaries); ++rank) {
+    if (summaries[rank].guessed_experts == 0) continue;
+    const auto [twin, fresh] = seen.emplace(summaries[rank].guessed_experts, rank);
+    require<StepError>(fresh, "Ranks ", twin->second, " and ", rank, " were taken to hold ",
+                       "different experts, but their gradients are the same. Give the experts' ",
+                       "group a data_group: the ranks that hold the same experts.");
+  }
+}
+
+/// An engine may send host and GPU memory by different ways, which would never meet.
+class ThroughHost final : public Communicator {
+ public:
+  explicit ThroughHost(std::shared_ptr<Communicator> inner) : inner_(std::move(inner)) {}
+  [[nodiscard]] int rank() const override { return inner_->rank(); }
+  [[nodiscard]] int size() const override { return inner_->size(); }
+  void all_gather(const Slots& slots) override { inner_->all_gather(slots); }
+  void all_to_all(const Pieces& pieces) override { inner_->all_to_all(pieces); }
+
+ private:
+  std::shared_ptr<Communicator> inner_;
+};
 
 }  // namespace
 
@@ -74,6 +98,7 @@ Team::Team(const Parallel& parallel, std::vector<Placement> placements,
     placements.resize(entries.size());
     for (std::size_t i = 0; i < entries.size(); ++i) {
       if (placements[i].name.empty()) placements[i].name = entries[i].name;
+      if (placements[i].instance_guessed) guessed_.push_back(i);
       holdings.push_back({placements[i], &entries[i].weight,
                           traits_of(entries[i], parameters.hyperparameters(entries[i].group))});
     }
@@ -82,8 +107,15 @@ Team::Team(const Parallel& parallel, std::vector<Placement> placements,
             "ranks of the data groups.");
   });
 
-  if (std::ranges::max(gather_values<char>(*group_, parameters.any_float16() ? 1 : 0)) != 0) {
-    scaling.notice_float16();
+  struct Kind {
+    bool any_float16;
+    DeviceType device;
+  };
+  const Kind own{parameters.any_float16(), parameters.device().type};
+  const auto kinds = gather_values(*group_, own);
+  if (std::ranges::any_of(kinds, &Kind::any_float16)) scaling.notice_float16();
+  if (std::ranges::count(kinds, own.device, &Kind::device) != std::ssize(kinds)) {
+    group_ = std::make_shared<ThroughHost>(group_);
   }
   check_settings(*group_, settings_of(options, parameters, scaling));
   layout_.emplace(*group_, holdings);
@@ -99,10 +131,19 @@ void Team::vet_replicas(const Parameters& parameters, Workbench& bench, int thre
       total = std::hypot(total, norms.emplace_back(math::norm_of({totals, 0}, 2)));
     }
   }
-  const auto totals = gather_values(*group_, total);
-  if (!std::ranges::all_of(totals, [](double norm) { return std::isfinite(norm); })) return;
-  const double largest = std::ranges::max(totals);
+  std::string experts;
+  for (const std::size_t i : guessed_) {
+    if (!failed && norms[i] != 0) experts += cat(parameters.at(i).name, norms[i]);
+  }
+  const auto summaries =
+      gather_values(*group_, Summary{total, experts.empty() ? 0 : hash_of(experts)});
+  double largest = 0;
+  for (const Summary& summary : summaries) {
+    if (!std::isfinite(summary.total)) return;
+    largest = std::max(largest, summary.total);
+  }
   if (largest == 0) return;
+  vet_experts(summaries);
 
   const Directory& directory = layout_.value().directory();
   const auto arrived = layout_->to_directory(*group_, norms);

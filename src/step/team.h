@@ -37,6 +37,7 @@ class Team {
   std::shared_ptr<Communicator> group_ = std::make_shared<Alone>();
   std::optional<Layout> layout_;
   Averager averager_;
+  std::vector<std::size_t> guessed_;  // The parameters whose instance is a guess.
   bool vetted_ = false;
 };
 

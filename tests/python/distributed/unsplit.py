@@ -36,7 +36,7 @@ class Head(nn.Module):
 
     def forward(self, x):
         x = self.out(x) * (1 + self.gain)
-        return x + self.experts[0](x.tanh()) + 0.5 * self.experts[1](x.sin())
+        return x + self.experts[0](x.tanh()) + self.experts[1](x.sin())
 
 
 class Net(nn.ModuleDict):
