@@ -47,7 +47,8 @@ class Communicator {
 struct Parallel {
   /// All ranks that take the step together. Without one, this rank is alone.
   std::shared_ptr<Communicator> group{};
-  /// The ranks over which halfstep averages gradients. Without one, they come averaged.
+  /// The ranks over which halfstep averages gradients. Without one, they come averaged. Every data
+  /// group lies within `group`, and all its ranks name it.
   std::shared_ptr<Communicator> data{};
   /// Where entry g is set, it takes the place of `data` for parameter group g.
   std::vector<std::shared_ptr<Communicator>> group_data{};

@@ -12,6 +12,9 @@ Group: TypeAlias = dict[str, Any]
 Models: TypeAlias = nn.Module | Iterable[nn.Module]
 Params: TypeAlias = Models | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
 
+# What says which parameters a group has and where, rather than how they are updated.
+OWN_KEYS = ("params", "param_names", "data_group")
+
 
 def as_modules(model: Models | None) -> list[nn.Module]:
     if model is None:
@@ -38,6 +41,17 @@ def split(params: Params) -> tuple[list[Group], list[nn.Module]]:
     for group in groups:
         if isinstance(group, dict) and isinstance(group.get("params"), Iterator):
             group["params"] = list(group["params"])
+    return groups, modules
+
+
+def bare(params: Params) -> tuple[list[Group], list[nn.Module]]:
+    """As `split`, with nothing but the parameters, their names and the data groups."""
+    given, modules = split(params)
+    groups: list[Group] = []
+    for group in given:
+        whole = complete(group, {}, ())
+        kept: Group = {key: whole[key] for key in OWN_KEYS if key in whole}
+        groups.append(kept)
     return groups, modules
 
 

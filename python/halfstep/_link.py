@@ -32,6 +32,7 @@ class Link:
 
     def start(self, groups: list[Group], **options: Any) -> None:
         self.engine = _native.Engine(self._specs(groups), **options)
+        self._sizes = [len(group["params"]) for group in groups]
 
     def on_stream(self) -> _native.Engine:
         if (index := self.engine.cuda_index()) is not None:
@@ -57,7 +58,7 @@ class Link:
         specs = self._specs(groups)
         previous: list[int | None] = []
         to_copy = []
-        same = True
+        same = [len(group["params"]) for group in groups] == self._sizes
         for index, (name, param) in enumerate(pair for _, _, pairs in specs for pair in pairs):
             entry, old = state.get(param), engine.index_of(param)
             owned = old is not None and engine.owns(old, entry)
@@ -66,9 +67,9 @@ class Link:
             if entry and not owned:
                 _state.check_entry(name, _local.weight_of(param), entry)
                 to_copy.append(index)
-        same = same and len(previous) == len(engine.params())
         engine.regroup(specs, previous)
-        self.placed = self.placed and same and engine.knows_layout()
+        self._sizes = [len(group["params"]) for group in groups]
+        self.placed = self.placed and same
         return to_copy
 
     def distribute(self, parallel: Parallel, groups: list[Group]) -> None:

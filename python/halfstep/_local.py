@@ -36,7 +36,9 @@ def gradient_of(param: Tensor) -> Tensor | None:
         return weight_of(gradient)
     if gradient is not None and shard is not None and gradient.shape != shard.shape:
         whole = gradient.numel() != shard.numel()
-        gradient = gradient.view(-1)[slice(*getattr(param, SHARD_RANGE)) if whole else slice(None)]
+        gradient = gradient.reshape(-1)[
+            slice(*getattr(param, SHARD_RANGE)) if whole else slice(None)
+        ]
     return gradient
 
 

@@ -1,17 +1,18 @@
 """torch's clip_grad_norm_, right in every layout."""
 
 import math
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from halfstep import _groups, _local, _native, _torch_comm
+from halfstep._groups import Group
 from halfstep._link import Link
 from halfstep._names import Names
 from halfstep._values import norm_order, number
 from halfstep.errors import NonFiniteError
-from halfstep.parallel import Choice, Parallel, choose, together, warn_if_in_doubt
+from halfstep.parallel import Choice, choose, together, warn_if_in_doubt
+from halfstep.placement import placed
 
 _CACHE = "_halfstep_clipper"
 
@@ -19,21 +20,30 @@ _CACHE = "_halfstep_clipper"
 class _Clipper:
     """An engine that never steps. It lives on the first parameter, so set-up happens once."""
 
-    def __init__(self, params: list[Tensor], modules: list[nn.Module], parallel: Parallel | None):
-        self.parallel = parallel
-        self.groups = [{"params": params}]
+    def __init__(self, groups: list[Group], modules: list[nn.Module], key: object) -> None:
+        self._key = key
         self.link = Link(Names(modules), lambda _: _native.Hyperparameters(0, 0, 0, 0, 0, False))
-        self.link.start(self.groups, loss_scale=1.0)
+        self.link.start(groups, loss_scale=1.0)
 
-    def suits(self, params: list[Tensor], parallel: Parallel | None) -> bool:
-        return self.parallel == parallel and self.link.engine.matches([{"params": params}], {})
+    def suits(self, groups: list[Group], key: object) -> bool:
+        return self._key == key and self.link.engine.same_params(groups)
 
     def __reduce__(self) -> tuple[type[tuple[()]], tuple[()]]:
         return tuple, ()  # A saved parameter leaves it behind.
 
 
+def _fill_in(link: Link, groups: list[Group], lacking: list[Tensor]) -> list[Tensor]:
+    """Collective. Another optimizer sees only `grad`, so all ranks need one for a mean."""
+    norms = link.engine.grad_norms(torch.get_num_threads())
+    for param in lacking:
+        index = link.engine.index_of(param)
+        if index is not None and norms[index] is not None:
+            param.grad = torch.zeros_like(param, dtype=getattr(param, "grad_dtype", None))
+    return link.bind(groups, {})[1]
+
+
 def clip_grad_norm_(
-    parameters: Tensor | Iterable[Tensor] | _groups.Models,
+    parameters: Tensor | _groups.Params,
     max_norm: float,
     norm_type: float | str = 2.0,
     parallel: Choice = None,
@@ -44,29 +54,42 @@ def clip_grad_norm_(
     """Clips the gradients in place by the norm of the unsplit model, and returns that in float64.
 
     It is collective where an optimizer with the same `parallel` would be. Modules give the
-    parameters names, which a pipeline needs. `foreach` is accepted for torch's sake.
+    parameters names, which a pipeline needs, and groups may have a "data_group".
+    `foreach` is accepted for torch's sake.
     """
-    items, modules = _groups.flatten([parameters] if isinstance(parameters, Tensor) else parameters)
-    params = list({id(param): param for param in items}.values())
-    chosen = choose(parallel, params)
+    groups, modules = _groups.bare([parameters] if isinstance(parameters, Tensor) else parameters)
+    params = list(_groups.listed(groups))
+    chosen = choose(parallel, params, groups)
     world = _native.Alone() if chosen is None else _torch_comm.connect(chosen.group)
     _local.settle_gradients(params)
 
     with together(world):
         limit, order = number("max_norm", max_norm), norm_order(norm_type)
+        labels = [(group.get("param_names"), group.get("data_group")) for group in groups]
+        key = (chosen, labels, list(map(id, modules)), list(map(placed, params)))
         clipper = getattr(params[0], _CACHE, None) if params else None
-        if not (isinstance(clipper, _Clipper) and clipper.suits(params, chosen)):
-            clipper = _Clipper(params, modules, chosen)
+        if not (isinstance(clipper, _Clipper) and clipper.suits(groups, key)):
+            clipper = _Clipper(groups, modules, key)
             if parallel is None and chosen is None:
                 warn_if_in_doubt(modules, stacklevel=2)
-        _, gradients = clipper.link.bind(clipper.groups, {})
-    # If one rank must set up anew, all must.
-    if chosen is not None and any(_native.gather(world, b"" if clipper.link.placed else b"new")):
-        clipper.link.distribute(chosen, clipper.groups)
+        link = clipper.link
+        _, gradients = link.bind(groups, {})
+    if chosen is not None:
+        averages = chosen.data is not None or any(data is not None for _, data in labels)
+        lacking = [
+            p for p in params if averages and p.requires_grad and _local.gradient_of(p) is None
+        ]
+        needs = b"" if link.placed and link.engine.knows_layout() else b"s"
+        # If one rank must set up anew, or lacks a gradient, all take part.
+        needs = b"".join(_native.gather(world, needs + (b"g" if lacking else b"")))
+        if b"s" in needs:
+            link.distribute(chosen, groups)
+        if b"g" in needs:
+            gradients = _fill_in(link, groups, lacking)
     if params:
         setattr(params[0], _CACHE, clipper)
 
-    engine, threads = clipper.link.on_stream(), torch.get_num_threads()
+    engine, threads = link.on_stream(), torch.get_num_threads()
     if error_if_nonfinite and not math.isfinite(engine.clip_gradients(math.inf, order, threads)):
         raise NonFiniteError(f"The gradients' norm of order {order} is non-finite.")
     norm = engine.clip_gradients(limit, order, threads)

@@ -13,15 +13,12 @@ from halfstep._groups import Group, Models, Params
 from halfstep._link import Link
 from halfstep._names import Names
 from halfstep._values import fields, integer, norm_order, number, optional
-from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError, Error
+from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
 from halfstep.loss_scale import DynamicLossScale
 from halfstep.parallel import Choice, Parallel, choose, together, warn_if_in_doubt
 from halfstep.report import Report, make_report
 
 Loss = TypeVar("Loss")
-
-# What a group keeps through a load.
-_OWN_KEYS = ("params", "param_names", "data_group")
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -115,14 +112,12 @@ class Optimizer(torch.optim.Optimizer):
             weights, _gradients = link.bind(self.param_groups, self.state)
             link.send_hyperparameters(self.param_groups)
             link.expose(link.engine.prepare(multiplier, threads), self.state)
-        except (Error, MemoryError, torch.OutOfMemoryError) as error:
-            if self._parallel is None or isinstance(error, CommunicationError):
+        except Exception as error:
+            if self._parallel is None:
                 raise
             # The other ranks are waiting. On a GPU, all raise it together two steps on.
             link.engine.abort_step(str(error), isinstance(error, ValueError | TypeError))
             return loss
-        if self._parallel is not None and not link.placed:
-            self._place()
         # All bookkeeping comes first, so that Ctrl-C finds a whole step or none.
         torch.autograd.graph.increment_version(weights)
         try:
@@ -193,10 +188,18 @@ class Optimizer(torch.optim.Optimizer):
         """As in torch. The first argument's forms of listing parameters work here too."""
         if not hasattr(self, "_link"):
             return
-        with together(self._world()):
-            group = _groups.complete(param_group, self.defaults, ())
-            self._link.regroup([*self.param_groups, group], self.state)
-        self._place([*self.param_groups, group])
+        try:
+            with together(self._world()):
+                group = _groups.complete(param_group, self.defaults, ())
+                self._link.regroup([*self.param_groups, group], self.state)
+            self._place([*self.param_groups, group])
+        except CommunicationError:
+            raise
+        except Exception:
+            # All ranks are here, and some may have gone further than others.
+            self._sync()
+            self._place()
+            raise
         param_group.update(group)
         self.param_groups.append(param_group)
 
@@ -261,9 +264,9 @@ class Optimizer(torch.optim.Optimizer):
         state = _state.match_saved(self.param_groups, saved_groups, saved_state)
         groups = []
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
-            own = {key: group[key] for key in _OWN_KEYS if key in group}
+            own = {key: group[key] for key in _groups.OWN_KEYS if key in group}
             name = {"name": group["name"]} if "name" in group else {}
-            loaded = {key: value for key, value in saved.items() if key not in _OWN_KEYS}
+            loaded = {key: value for key, value in saved.items() if key not in _groups.OWN_KEYS}
             groups.append({**self.defaults, **name, **copy.deepcopy(loaded), **own})
         runs = [group.pop(_state.RUN_KEY) for group in groups if _state.RUN_KEY in group]
         run = _state.load_run(runs[0]) if runs else None

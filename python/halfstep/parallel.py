@@ -116,9 +116,43 @@ def distribute(
     with together(world):
         data = connect(parallel.data)
         group_data = [connect(group.get("data_group")) for group in groups]
+    chosen = (group.get("data_group") or parallel.data for group in groups)
+    _check_subgroups(
+        world, parallel, [(f"data group for group {g}", c) for g, c in enumerate(chosen)]
+    )
     held = ((p, group.get("data_group")) for group in groups for p in group["params"])
     members = [Member(engine.name(i), *pair) for i, pair in enumerate(held)]
     engine.distribute(world, data, group_data, placements(world, parallel, members, modules))
+
+
+def _check_subgroups(
+    world: _native.Communicator, parallel: Parallel, roles: Sequence[tuple[str, object]]
+) -> None:
+    """Collective. A call on a subgroup hangs unless all its members make it."""
+    if world.size == 1:
+        return
+
+    def members(given: object) -> list[int]:
+        return dist.get_process_group_ranks(_torch_comm.as_group(given))
+
+    with together(world):
+        lists = [(role, [] if given is None else members(given)) for role, given in roles]
+    marks = [hash(tuple(ranks)) for _, ranks in lists]
+    told = dict(
+        zip(members(parallel.group), _native.gather(world, json.dumps(marks).encode()), strict=True)
+    )
+    with together(world):
+        for position, (role, ranks) in enumerate(lists):
+            for rank in ranks:
+                theirs = json.loads(told.get(rank, "[]"))
+                # A different number of groups has an error of its own.
+                if rank not in told or (
+                    len(theirs) == len(marks) and theirs[position] != marks[position]
+                ):
+                    raise ArgumentError(
+                        f"Global rank {rank} belongs to this rank's {role}, but does not name the "
+                        "same one, or is not in the parallel group."
+                    )
 
 
 def placements(
@@ -128,6 +162,7 @@ def placements(
     modules: Sequence[nn.Module],
 ) -> list[_native.Placement]:
     """Collective."""
+    _check_subgroups(world, parallel, [("tensor group", parallel.tensor)])
     with together(world):
         tensor = (
             _native.Alone() if parallel.tensor is None else _torch_comm.connect(parallel.tensor)

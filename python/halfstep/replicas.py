@@ -25,10 +25,11 @@ class Mismatch:
 
 
 def check_replicas(
-    source: Optimizer | _groups.Models, parallel: Parallel | None = None
+    source: Optimizer | _groups.Params, parallel: Parallel | None = None
 ) -> list[Mismatch]:
     """Compares fingerprints of the weights, and of an optimizer's state, among all replicas.
 
+    `source` may also be what an optimizer takes: groups say which ranks hold the same experts.
     It is collective over `parallel`: by default the optimizer's, or else the world. Every rank
     gets the same list, which is empty when all agree.
     """
@@ -42,9 +43,8 @@ def check_replicas(
         if isinstance(source, Optimizer):
             names, groups, state = source._link.names, source.param_groups, source.state
         else:
-            modules = _groups.as_modules(source)
+            groups, modules = _groups.bare(source)
             names, state = Names(modules), {}
-            groups = [_groups.complete({"params": _groups.flatten(modules)[0]}, {}, ())]
         members = [
             Member(name, param, group.get("data_group"))
             for group, named in zip(groups, names.of(groups), strict=True)

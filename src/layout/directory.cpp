@@ -39,7 +39,7 @@ void check_cover(const std::string& name, const std::vector<i64>& shape,
                           ". Check the offsets.", kHowToName));
 }
 
-void settle(const Instance& instance, std::vector<Holder>& holders, Listing& listing) {
+void settle(Instance& instance, std::vector<Holder>& holders, Listing& listing) {
   std::vector<Part> given;
   for (const auto& [bytes, replicas] : instance.counted) given.push_back(decode_part(bytes));
   if (given.empty()) return;
@@ -72,6 +72,7 @@ void settle(const Instance& instance, std::vector<Holder>& holders, Listing& lis
     holders[replicas[hash_of(listing.name) / 7 % replicas.size()]].owner = true;
     if (const auto more = instance.duplicates.find(bytes); more != instance.duplicates.end()) {
       replicas.insert(replicas.end(), more->second.begin(), more->second.end());
+      instance.duplicates.erase(more);
     }
     std::ranges::sort(replicas);
     listing.parts.push_back(std::move(replicas));
@@ -110,7 +111,6 @@ Directory read_directory(const std::vector<std::string>& messages) {
       directory.holders.push_back(holder);
 
       const std::string_view traits = reader.text();
-      if (holder.duplicate) continue;
       if (instance.traits_rank < 0) {
         instance.traits = traits;
         instance.traits_rank = rank;
@@ -122,8 +122,12 @@ Directory read_directory(const std::vector<std::string>& messages) {
   }
   for (auto& [name, named] : names) {
     Listing listing{std::string(name), std::move(named.holders), {}};
-    for (const auto& [number, instance] : named.instances) {
+    for (auto& [number, instance] : named.instances) {
       settle(instance, directory.holders, listing);
+      // Copies of a tensor that goes by another name have no owner here, but must still agree.
+      for (auto& [bytes, replicas] : instance.duplicates) {
+        if (decode_part(bytes).elements() > 0) listing.parts.push_back(std::move(replicas));
+      }
     }
     directory.listings.push_back(std::move(listing));
   }

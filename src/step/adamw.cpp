@@ -1,7 +1,6 @@
 // The public face of the Stepper.
 #include <halfstep/adamw.h>
 
-#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -58,12 +57,7 @@ void AdamW::step(const StepOptions& options) { parts_->step(options, std::nullop
 void AdamW::abort_step(const Error& error) { parts_->step({}, Failure(error)); }
 
 void AdamW::distribute(const Parallel& parallel, std::vector<Placement> placements) {
-  Parts& p = *parts_;
-  Team team(parallel, std::move(placements), p.parameters, p.options, p.scaling);
-  p.lag = std::ranges::max(gather_values(team.group(), p.backend->lag()));
-  p.team = std::move(team);
-  p.knows_layout = true;
-  p.parameters.set_counted([&p](std::size_t i) { return p.team.owns(i); });
+  parts_->distribute(parallel, std::move(placements));
 }
 
 bool AdamW::knows_layout() const { return parts_->knows_layout; }
@@ -93,7 +87,7 @@ double AdamW::clip_gradients(double max_norm, double norm_type, int threads) {
   double norm = 0;
   p.with_averages(threads, check, [&](int team_size) {
     threads = team_size;
-    norm = norm_of_all(p.team, p.parameters, p.bench, norm_type, threads);
+    norm = norm_of_all(p.team, p.parameters, p.bench, norm_type, max_norm, threads);
   });
   // As in torch, a NaN norm makes all gradients NaN; but no limit leaves them alone.
   const double factor = max_norm / (norm + 1e-6);

@@ -69,15 +69,27 @@ std::vector<std::optional<double>> norm_of_each(const Team& team, const Paramete
 }
 
 double norm_of_all(const Team& team, const Parameters& parameters, Workbench& bench,
-                   double norm_type, int threads) {
+                   double norm_type, double max_norm, int threads) {
   const DefaultFloatMode mode;
   math::Merged own{};
   for (const Share& share : shares_of(team, parameters, bench, norm_type, threads)) {
     math::merge(own, share.totals, norm_type);
   }
+  struct Message {
+    math::Merged merged;
+    double norm_type;
+    double max_norm;
+  };
+  const auto messages = gather_values(team.group(), Message{own, norm_type, max_norm});
   math::Merged all{};
-  for (const math::Merged& rank : gather_values(team.group(), own))
-    math::merge(all, rank, norm_type);
+  for (const Message& sent : messages) {
+    const Message& first = messages[0];
+    require(sent.norm_type == first.norm_type && sent.max_norm == first.max_norm,
+            "All ranks must clip alike, but max_norm and norm_type are ", first.max_norm, " and ",
+            first.norm_type, " on one, and ", sent.max_norm, " and ", sent.norm_type,
+            " on another.");
+    math::merge(all, sent.merged, norm_type);
+  }
   return math::norm_of(all, norm_type);
 }
 

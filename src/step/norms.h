@@ -12,8 +12,9 @@ namespace halfstep {
 std::vector<std::optional<double>> norm_of_each(const Team& team, const Parameters& parameters,
                                                 Workbench& bench, double norm_type, int threads);
 
+/// Throws ArgumentError unless all ranks give the same `norm_type` and `max_norm`.
 double norm_of_all(const Team& team, const Parameters& parameters, Workbench& bench,
-                   double norm_type, int threads);
+                   double norm_type, double max_norm, int threads);
 
 /// Throws StepError for a gradient whose elements share memory.
 void check_writable(const Parameters& parameters);

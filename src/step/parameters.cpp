@@ -112,13 +112,13 @@ void Parameters::set_counted(const std::function<bool(std::size_t)>& counted) {
   needs_plan_ = true;
 }
 
-bool Parameters::same_list_as(const Parameters& other) const {
-  const auto alike = [](const Entry& a, const Entry& b) {
-    return a.name == b.name && a.group == b.group && a.weight.shape == b.weight.shape &&
-           a.weight.dtype == b.weight.dtype && a.order == b.order;
-  };
-  return device_ == other.device_ && hyper_.size() == other.hyper_.size() &&
-         std::ranges::equal(entries_, other.entries_, alike);
+std::string Parameters::outline() const {
+  std::string text = cat(device_, hyper_.size());
+  for (const Entry& e : entries_) {
+    text += cat("\n", e.name, e.group, e.weight.dtype, e.weight.shape,
+                dense_strides(e.weight.shape, e.order));
+  }
+  return text;
 }
 
 void Parameters::set_state(std::size_t index, ParameterState state) {

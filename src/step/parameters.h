@@ -50,8 +50,8 @@ class Parameters {
   [[nodiscard]] std::span<const std::string> group_names() const { return group_names_; }
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] bool any_float16() const;
-  /// Whether names, groups, shapes, dtypes and device are the same.
-  [[nodiscard]] bool same_list_as(const Parameters& other) const;
+  /// The names, groups, shapes, dtypes and device, to tell whether any has changed.
+  [[nodiscard]] std::string outline() const;
 
   /// Whether anything but a gradient's address has changed since `mark_planned`.
   [[nodiscard]] bool needs_plan() const { return needs_plan_; }

@@ -1,5 +1,6 @@
 #include "step/stepper.h"
 
+#include <algorithm>
 #include <limits>
 #include <utility>
 
@@ -38,8 +39,20 @@ Stepper::Stepper(std::vector<Group> groups, Options given)
 }
 
 void Stepper::check_layout() const {
-  require<StepError>(knows_layout, "The parameters have changed since the ranks compared them. ",
-                     "Call distribute again, on all ranks.");
+  require<StepError>(
+      knows_layout, "The parameters' names, groups, shapes, dtypes or device have ",
+      "changed since the ranks compared them. Build the optimizer after such changes ",
+      "(in C++, or call distribute again on all ranks).");
+}
+
+void Stepper::distribute(const Parallel& parallel, std::vector<Placement> placements) {
+  Team next(parallel, std::move(placements), parameters, options, scaling);
+  lag_ = std::ranges::max(gather_values(next.group(), backend->lag()));
+  team = std::move(next);
+  outline_ = parameters.outline();
+  groups_ = parameters.hyperparameters().size();
+  knows_layout = true;
+  parameters.set_counted([this](std::size_t i) { return team.owns(i); });
 }
 
 void Stepper::prepare(const StepOptions& step) {
@@ -87,9 +100,11 @@ Work Stepper::work(const StepOptions& step, int threads, bool failed) const {
 }
 
 void Stepper::step(const StepOptions& step, std::optional<Failure> failure) {
-  check_layout();
+  // With other groups, this rank's slot would not even have the size that the others expect.
+  if (parameters.hyperparameters().size() != groups_) check_layout();
   int threads = 1;
   const auto get_ready = [&] {
+    check_layout();
     prepare(step);
     threads = threads_for(step.threads);
   };
@@ -133,7 +148,6 @@ void Stepper::regroup(std::vector<Group> groups,
   next.inherit(parameters, previous);
   journal.fetch_all(context());
   backend->release_work();
-  const bool same = next.same_list_as(parameters);
   if (next.device() != parameters.device()) {
     auto moved = make_backend(next.device(), options);
     moved->set_control(backend->control());
@@ -141,15 +155,15 @@ void Stepper::regroup(std::vector<Group> groups,
     bench = Workbench(next.device(), options.allocator);
   }
   parameters = std::move(next);
-  knows_layout = team.layout() == nullptr || (knows_layout && same);
+  knows_layout = team.layout() == nullptr || parameters.outline() == outline_;
   if (knows_layout) parameters.set_counted([this](std::size_t i) { return team.owns(i); });
   if (parameters.any_float16()) scaling.notice_float16();
 }
 
 void Stepper::with_averages(int threads, const std::function<void()>& check,
                             const std::function<void(int)>& use) {
-  check_layout();
   together(team.group(), [&] {
+    check_layout();
     threads = threads_for(threads);
     check();
   });

@@ -12,6 +12,7 @@ namespace halfstep {
 struct Stepper {
   Stepper(std::vector<Group> groups, Options given);
 
+  void distribute(const Parallel& parallel, std::vector<Placement> placements);
   void prepare(const StepOptions& step);
   /// With a `failure`, this rank only takes part so that all ranks throw it.
   void step(const StepOptions& step, std::optional<Failure> failure);
@@ -20,7 +21,7 @@ struct Stepper {
   void with_averages(int threads, const std::function<void()>& check,
                      const std::function<void(int)>& use);
   Journal::Context context() {
-    return {*backend, parameters, scaling, options, team.group(), larger(lag, backend->lag())};
+    return {*backend, parameters, scaling, options, team.group(), larger(lag_, backend->lag())};
   }
 
   Options options;
@@ -29,7 +30,6 @@ struct Stepper {
   Workbench bench;
   LossScaling scaling;
   Team team;
-  int lag = 0;  ///< The largest of any rank's back end. A rank without parameters has the CPU's.
   bool knows_layout = true;
   Plan plan;
   Journal journal;
@@ -39,6 +39,10 @@ struct Stepper {
   [[nodiscard]] Work work(const StepOptions& step, int threads, bool failed) const;
 
   double prepare_seconds_ = 0;
+  // As of the last `distribute`.
+  std::string outline_;
+  std::size_t groups_ = 0;
+  int lag_ = 0;  // The largest of any rank's back end. A rank without parameters has the CPU's.
 };
 
 }  // namespace halfstep

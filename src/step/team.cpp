@@ -13,9 +13,10 @@ namespace {
 constexpr double kRelativeSlack = 1e-2;
 constexpr double kSlackOfTotal = 1e-4;
 
-std::string traits_of(const Entry& entry, const Hyperparameters& h) {
+std::string traits_of(const Entry& entry, const Hyperparameters& h, const Options& options) {
   return cat(entry.weight.dtype, " with lr, betas, eps and weight_decay ", h.lr, ", ", h.beta1,
-             ", ", h.beta2, ", ", h.eps, ", ", h.weight_decay, h.maximize ? " and maximize" : "");
+             ", ", h.beta2, ", ", h.eps, ", ", h.weight_decay, h.maximize ? " and maximize" : "",
+             options.clip_per_group ? cat(", clipped in group ", entry.group) : "");
 }
 
 /// All that must be equal for ranks to decide alike, as texts such as "norm_type 2".
@@ -99,8 +100,9 @@ Team::Team(const Parallel& parallel, std::vector<Placement> placements,
     for (std::size_t i = 0; i < entries.size(); ++i) {
       if (placements[i].name.empty()) placements[i].name = entries[i].name;
       if (placements[i].instance_guessed) guessed_.push_back(i);
-      holdings.push_back({placements[i], &entries[i].weight,
-                          traits_of(entries[i], parameters.hyperparameters(entries[i].group))});
+      holdings.push_back(
+          {placements[i], &entries[i].weight,
+           traits_of(entries[i], parameters.hyperparameters(entries[i].group), options)});
     }
     averager_ = Averager(parallel, parameters, placements);
     require(!averager_.active() || !alone(), "The parallel group has one rank, but must have all ",

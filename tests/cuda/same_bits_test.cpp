@@ -154,7 +154,7 @@ TEST_P(Kernels, ASegmentOfALargeTensorMayBeginPastTwoToThe32) {
     work.segments = {&segment, 1};
     work.gradients = {&gradient, 1};
     work.revision = 1;
-    work.has_gradients = true;
+    work.header.has_gradients = true;
     backend->measure(work);
     backend->decide(work);
     backend->update(work);
