@@ -127,10 +127,14 @@ def distribute(
 
 def _check_subgroups(
     world: _native.Communicator, parallel: Parallel, roles: Sequence[tuple[str, object]]
-) -> None:
-    """Collective. A call on a subgroup hangs unless all its members make it."""
-    if world.size == 1:
-        return
+) -> bool:
+    """Collective. A call on a subgroup hangs unless all its members make it.
+
+    Returns whether any rank names one.
+    """
+    any_given = any(given is not None for _, given in roles)
+    if not any(_native.gather(world, b"1" if any_given else b"")):
+        return False
 
     def members(given: object) -> list[int]:
         return dist.get_process_group_ranks(_torch_comm.as_group(given))
@@ -153,6 +157,7 @@ def _check_subgroups(
                         f"Global rank {rank} belongs to this rank's {role}, but does not name the "
                         "same one, or is not in the parallel group."
                     )
+    return True
 
 
 def placements(
@@ -162,20 +167,25 @@ def placements(
     modules: Sequence[nn.Module],
 ) -> list[_native.Placement]:
     """Collective."""
-    _check_subgroups(world, parallel, [("tensor group", parallel.tensor)])
-    with together(world):
-        tensor = (
-            _native.Alone() if parallel.tensor is None else _torch_comm.connect(parallel.tensor)
-        )
-        own = {
+    tensor: _native.Communicator = _native.Alone()
+
+    def own_slices() -> dict[str, _marks.Slice]:
+        return {
             name: _marks.own_slice(param, None if data is None else _torch_comm.as_group(data))
             for name, param, data in members
             if _marks.has_marks(param)
         }
-    slices = [json.loads(text) for text in _native.gather(tensor, json.dumps(own).encode())]
+
+    if _check_subgroups(world, parallel, [("tensor group", parallel.tensor)]):
+        with together(world):
+            own_slices()  # So that it cannot fail on one rank while the others wait for it.
+            if parallel.tensor is not None:
+                tensor = _torch_comm.connect(parallel.tensor)
 
     found = []
     with together(world):
+        own = own_slices()
+        slices = [json.loads(text) for text in _native.gather(tensor, json.dumps(own).encode())]
         flattened = _sharding.fsdp1_parts([member.param for member in members], modules)
         for name, param, data in members:
             part = placed(param)[1]

@@ -40,12 +40,25 @@ HALFSTEP_INLINE void mean_of(const T* parts, i64 stride, int ranks, T* out) {
   for (int i = 0; i < kCount; ++i) store_rounded(out + i, sums[i] / static_cast<Wider<T>>(ranks));
 }
 
-/// The bits times an odd key made from the index. The product cannot wrap, so any change of the
-/// bits changes it; and it is cheap enough to run at the memory's speed.
+/// A fingerprint's term is the 64-bit product of these two: the bits, and an odd key made from the
+/// index. It cannot wrap, so any change of the bits changes it; and it runs at the memory's speed.
+template <class U>
+struct Factors {
+  U value;
+  U key;
+};
+
+/// `spread` is the index times this, plus a seed, which a loop can keep up by adding.
+inline constexpr u32 kIndexSpread = 0x9E3779B1U;
+
+template <class U>
+HALFSTEP_INLINE Factors<U> factors_of(U bits, U spread) {
+  return {bits ^ spread, ((spread ^ (spread >> 15)) * 0x85EBCA6BU) | 1U};
+}
+
 HALFSTEP_INLINE u64 mix(u32 bits, u32 index, u32 seed) {
-  const u32 spread = index * 0x9E3779B1U + seed;
-  const u32 key = (spread ^ (spread >> 15)) * 0x85EBCA6BU;
-  return u64{bits ^ spread} * (key | 1U);
+  const Factors<u32> factors = factors_of(bits, index * kIndexSpread + seed);
+  return u64{factors.value} * factors.key;
 }
 
 /// Stands for the upper half of a global index.

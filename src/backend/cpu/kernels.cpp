@@ -20,6 +20,7 @@ using Scalar = math::Lanes<double>;
 constexpr i64 kLine = 64;
 // How far ahead to ask for memory. The hardware's own prefetch stops at each 4 KiB page.
 constexpr i64 kMeasureAheadBytes = 4096;
+constexpr i64 kFingerprintAheadBytes = 8192;
 constexpr i64 kUpdateAheadElements = 1024;
 
 /// The update's five streams go to the second-level cache, which can await more lines at once.
@@ -192,7 +193,7 @@ void update(const UpdateRun& run) {
   });
 }
 
-// These three are plain loops, which the compiler turns into this target's vector code.
+// These two are plain loops, which the compiler turns into this target's vector code.
 
 void scale(void* data, i64 count, DType dtype, double factor) {
   math::with_element(dtype, [=]<class T>(T) {
@@ -213,20 +214,42 @@ void mean(const Run& first_part, i64 stride, int ranks, void* out) {
   });
 }
 
+template <class T>
+u64 fingerprint_as(const T* data, i64 count, u32 index, u32 seed) {
+  u64 total = 0;
+  i64 i = 0;
+  if constexpr (sizeof(T) <= 4) {
+    constexpr i64 kPerLine = kLine / sizeof(T);
+    Words spread{};
+    for (int lane = 0; lane < kWidth; ++lane)
+      spread[lane] = (index + lane) * math::kIndexSpread + seed;
+    Longs sums{};
+    for (; i + kPerLine <= count; i += kPerLine) {
+      prefetch(data + i, kFingerprintAheadBytes / static_cast<i64>(sizeof(T)), kPerLine);
+#pragma GCC unroll 4
+      for (i64 v = 0; v < kPerLine; v += kWidth) {
+        const T* at = data + i + v;
+        const Words bits =
+            sizeof(T) == 2 ? Vector::load_signed(at) & 0xFFFFU : load_vector<Words>(at);
+        const auto [value, key] = math::factors_of(bits, spread);
+        const auto a = bit_cast<Longs>(value);
+        const auto b = bit_cast<Longs>(key);
+        sums += Vector::multiply_lower(a, b) + Vector::multiply_lower(a >> 32, b >> 32);
+        spread += kWidth * math::kIndexSpread;
+      }
+    }
+    for (int lane = 0; lane < kWidth / 2; ++lane) total += sums[lane];
+  }
+  for (; i < count; ++i)
+    total += math::fingerprint_term(data[i], index + static_cast<u32>(i), seed);
+  return total;
+}
+
 u64 fingerprint(const Run& run, i64 index) {
-  const u32 seed = math::seed_of(index);
-  const auto count = static_cast<i32>(run.count);
   u64 total = 0;
   math::with_element(run.dtype, [&]<class T>(T) {
-    using Bits =
-        std::conditional_t<sizeof(T) == 2, u16, std::conditional_t<sizeof(T) == 4, u32, u64>>;
-    const auto* data = static_cast<const char*>(run.data);
-    u64 sum = 0;
-    for (i32 i = 0; i < count; ++i) {
-      const auto bits = load_vector<Bits>(data + i * sizeof(T));
-      sum += math::fingerprint_term(bits, static_cast<u32>(index) + i, seed);
-    }
-    total = sum;
+    total = fingerprint_as(static_cast<const T*>(run.data), run.count, static_cast<u32>(index),
+                           math::seed_of(index));
   });
   return total;
 }

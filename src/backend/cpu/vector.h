@@ -76,6 +76,10 @@ struct PortableLanes {
   HALFSTEP_INLINE Doubles abs_wide(Doubles x) {
     return bit_cast<Doubles>(bit_cast<Longs>(x) & ~(u64{1} << 63));
   }
+  /// The whole products of the lanes' lower halves.
+  HALFSTEP_INLINE Longs multiply_lower(Longs a, Longs b) {
+    return (a & 0xFFFFFFFFU) * (b & 0xFFFFFFFFU);
+  }
   /// A float32's square is exact in float64, so a target may fuse this.
   HALFSTEP_INLINE Doubles add_square(Doubles sum, Doubles x) { return sum + x * x; }
 };

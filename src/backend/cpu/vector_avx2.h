@@ -41,6 +41,9 @@ struct Avx2Lanes : PortableLanes {
   HALFSTEP_INLINE Doubles load_wide(const math::BFloat* p) {
     return _mm256_cvtps_pd(_mm_castsi128_ps(_mm_unpacklo_epi16(__m128i{}, _mm_loadu_si64(p))));
   }
+  HALFSTEP_INLINE Longs multiply_lower(Longs a, Longs b) {
+    return bit_cast<Longs>(_mm256_mul_epu32(bit_cast<__m256i>(a), bit_cast<__m256i>(b)));
+  }
   HALFSTEP_INLINE Doubles add_square(Doubles sum, Doubles x) { return _mm256_fmadd_pd(x, x, sum); }
 };
 

@@ -47,6 +47,9 @@ struct Avx512Lanes : PortableLanes {
     return _mm512_cvtps_pd(
         bit_cast<__m256>(_mm256_shuffle_epi8(twice, bit_cast<__m256i>(kSpread))));
   }
+  HALFSTEP_INLINE Longs multiply_lower(Longs a, Longs b) {
+    return bit_cast<Longs>(_mm512_mul_epu32(bit_cast<__m512i>(a), bit_cast<__m512i>(b)));
+  }
   HALFSTEP_INLINE Doubles add_square(Doubles sum, Doubles x) { return _mm512_fmadd_pd(x, x, sum); }
 };
 

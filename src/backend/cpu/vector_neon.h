@@ -30,6 +30,9 @@ struct NeonLanes : PortableLanes {
     const uint16x4_t two = vcreate_u16(load_vector<u32>(p));
     return vcvt_f64_f32(vreinterpret_f32_u16(vzip1_u16(vdup_n_u16(0), two)));
   }
+  HALFSTEP_INLINE Longs multiply_lower(Longs a, Longs b) {
+    return vmull_u32(vmovn_u64(a), vmovn_u64(b));
+  }
   HALFSTEP_INLINE Doubles add_square(Doubles sum, Doubles x) { return vfmaq_f64(sum, x, x); }
 };
 
