@@ -121,15 +121,15 @@ void Stepper::step(const StepOptions& step, std::optional<Failure> failure) {
     if (!stand_ins.empty()) attempt(failure, get_ready);
   }
 
-  const Work todo = work(step, threads, failure.has_value());
-  const Slots slots = backend->measure(todo);
+  const Work job = work(step, threads, failure.has_value());
+  const Slots slots = backend->measure(job);
   if (team.alone()) {
     team.group().all_gather(slots);
   } else {
     all_gather_on(team.group(), slots, [&]() -> Tools& { return bench.tools(); });
   }
-  backend->decide(todo);
-  backend->update(todo);
+  backend->decide(job);
+  backend->update(job);
   if (!stand_ins.empty()) backend->release_work();
 
   // After a refusal the gradients may be tried again, and still carry their scale.
