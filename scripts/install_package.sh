@@ -19,5 +19,7 @@ if [[ -f "$stamp" && "$(<"$stamp")" == "$digest" ]] && is_installed; then
 fi
 
 echo "Building halfstep"
+# With no GPU here, one architecture will do, and saves minutes. Its PTX runs on the later ones.
+command -v nvidia-smi >/dev/null || export CUDAARCHS="${CUDAARCHS:-80}"
 python -m pip install --quiet --no-build-isolation -Cbuild-dir=build/python .
 echo "$digest" >"$stamp"
