@@ -64,7 +64,8 @@ def cmake_build(source, build, *options):
 def install_library(folder, *options):
     """Returns the option by which a project finds it."""
     library, prefix = folder / "library", folder / "prefix"
-    cmake_build(ROOT, library, *options)
+    # It is the packaging that is under test, and optimising takes half of the time.
+    cmake_build(ROOT, library, "-DCMAKE_CXX_FLAGS_RELEASE=-O0", *options)
     run("cmake", "--install", library, "--prefix", prefix, cwd=folder)
 
     # The installation must need neither its build folder nor the place where it was first put.
