@@ -11,7 +11,7 @@ namespace {
 void raise_as(const char* name, const std::exception& error) {
   const nb::object type = nb::module_::import_("halfstep.errors").attr(name);
   // A message from another rank may have been cut in the middle of a character.
-  const std::string_view text = error.what();
+  const std::string text = error.what();
   const auto message = nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
   PyErr_SetObject(type.ptr(), message.ptr());
 }

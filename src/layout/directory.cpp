@@ -41,6 +41,7 @@ void check_cover(const std::string& name, const std::vector<i64>& shape,
 
 void settle(Instance& instance, std::vector<Holder>& holders, Listing& listing) {
   std::vector<Part> given;
+  given.reserve(instance.counted.size());
   for (const auto& [bytes, replicas] : instance.counted) given.push_back(decode_part(bytes));
   if (given.empty()) return;
   const Part known = known_part(given);

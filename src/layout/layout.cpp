@@ -30,6 +30,7 @@ Layout::Layout(Communicator& group, std::span<const Holding> holdings)
   messages = exchange_texts(group, messages);
   together(group, [&] { directory_ = read_directory(messages); }, false);
   std::vector<char> owners;
+  owners.reserve(directory_.holders.size());
   for (const Holder& holder : directory_.holders) owners.push_back(holder.owner ? 1 : 0);
   owned_ = from_directory(group, owners);
 }

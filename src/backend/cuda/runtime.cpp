@@ -11,7 +11,7 @@ namespace {
 
 /// Owns `handle`. Releasing cannot report an error; at exit the runtime may even be gone.
 template <class Release>
-std::shared_ptr<void> owned(void* handle, int device, Release release) {
+std::shared_ptr<void> owned(void* handle, int device, const Release& release) {
   return {handle, [device, release](void* p) {
             try {
               const DeviceScope scope(device);
