@@ -1,4 +1,4 @@
-// What a device does beside the step. Each call has finished when it returns.
+// What a device does beside the step. Each call but `mean` has finished when it returns.
 #pragma once
 
 #include <memory>
@@ -49,7 +49,7 @@ class Tools {
   virtual void unpack(const PieceList& list, const void* packed) = 0;
   virtual void scale(const PieceList& list, double factor) = 0;
   virtual u64 fingerprint(const PieceList& list) = 0;
-  /// `parts` holds `ranks` arrays of `count` elements.
+  /// `parts` holds `ranks` arrays of `count` elements. A GPU only queues it, on `stream()`.
   virtual void mean(const void* parts, int ranks, i64 count, DType dtype, void* out,
                     int threads) = 0;
 };

@@ -90,7 +90,6 @@ class GpuTools final : public Tools {
     const auto scope = enter();
     launch(mean_kernel, divide_up(count, kThreads), queue_.stream(), parts, ranks, count, dtype,
            out);
-    HALFSTEP_CUDA(cudaStreamSynchronize(queue_.stream()));
   }
 
  private:
