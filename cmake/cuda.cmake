@@ -46,7 +46,11 @@ elseif(HALFSTEP_CUDA)
   if(nvcc_version VERSION_GREATER_EQUAL 12)
     set(HALFSTEP_WITH_CUDA ON)
     set(CMAKE_CUDA_COMPILER ${HALFSTEP_NVCC})
-    if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    if(NOT CMAKE_CUDA_ARCHITECTURES)
+      # CMake itself reads the variable only when a folder is first configured.
+      set(CMAKE_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}")
+    endif()
+    if(NOT CMAKE_CUDA_ARCHITECTURES)
       # PTX for the oldest, which every newer card can compile.
       set(CMAKE_CUDA_ARCHITECTURES 80 90-real)
       if(nvcc_version VERSION_GREATER_EQUAL 12.8)
