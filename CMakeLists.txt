@@ -30,10 +30,20 @@ add_library(halfstep STATIC
   src/backend/cpu/threads.cpp
   src/backend/cpu/tools.cpp
   src/comm/collectives.cpp
+  src/comm/communicator.cpp
   src/layout/directory.cpp
   src/layout/layout.cpp
   src/layout/part.cpp
+  src/layout/partition.cpp
+  src/zero/buckets.cpp
+  src/zero/gatherer.cpp
+  src/zero/parcel.cpp
+  src/zero/reducer.cpp
+  src/zero/rounds.cpp
+  src/zero/shards.cpp
+  src/zero/sharing.cpp
   src/step/adamw.cpp
+  src/step/adamw_zero.cpp
   src/step/averaging.cpp
   src/step/journal.cpp
   src/step/loss_scaling.cpp

@@ -20,7 +20,7 @@ namespace halfstep {
 
 /// One parameter's state, live: what is written here, the next step reads. The tensors have the
 /// weight's shape, and the order in memory that it had when they were made. With `offload` they
-/// are on the host.
+/// are on the host. Under ZeRO they are flat, and hold the elements of `AdamW::shard`.
 struct ParameterState {
   Tensor step;        ///< The updates taken. A float32 scalar, as in torch: it stops at 2^24.
   Tensor exp_avg;     ///< float32, or float64 for a float64 weight.
@@ -89,8 +89,37 @@ class AdamW {
   /// has one.
   [[nodiscard]] std::vector<std::optional<double>> grad_norms(int threads = 0);
   /// Scales the gradients in place, as torch's `clip_grad_norm_` does, and returns their norm in
-  /// the unsplit model. It takes no step, makes no state, and ignores the loss scale.
+  /// the unsplit model. It takes no step, makes no state, and ignores the loss scale. ZeRO refuses
+  /// it.
   double clip_gradients(double max_norm, double norm_type = 2, int threads = 0);
+
+  // ZeRO, which `distribute` turns on. It first gives all ranks of a data group rank 0's weights.
+  // A step alone sends all gradients; the first two calls let them travel while backward runs.
+
+  /// As `set_gradient`, for a gradient that this backward pass has finished. It must stay as it is
+  /// until `end_backward`. At stage 1, call `set_gradient` if it changes after that.
+  void gradient_ready(std::size_t parameter, const TensorView& gradient, int threads = 0);
+  /// Sends what is left of this pass. Call it before other work on the data groups' engine.
+  void end_backward(int threads = 0);
+  /// At stage 2, a gradient that has been sent is cleared, and added to this rank's shard of the
+  /// mean. This lists those since it was last called, so that their memory can be freed or reused.
+  [[nodiscard]] std::vector<std::size_t> take_sent_gradients();
+  /// Whether there are such sums. A step uses them up.
+  [[nodiscard]] bool holds_gradients() const;
+  /// Drops them. All ranks must do so between the same two passes.
+  void discard_gradients();
+  /// With `overlap_gather`, call it before reading or writing that weight, or any. It is local.
+  void wait(std::optional<std::size_t> parameter = std::nullopt);
+  /// The elements whose state this rank has. Empty unless the parameter is sharded.
+  [[nodiscard]] std::optional<Range> shard(std::size_t parameter) const;
+  /// The shards of all ranks of its data group that have elements. Empty unless it is sharded.
+  [[nodiscard]] std::vector<Shard> owners(std::size_t parameter) const;
+  /// Tells this rank's shards from those of other models and partitions. Empty without any.
+  [[nodiscard]] std::optional<std::uint64_t> shard_signature() const;
+  /// The strides that the parameter's whole state has, and in whose order shards are counted.
+  [[nodiscard]] std::vector<std::int64_t> state_strides(std::size_t parameter) const;
+  /// Collective over its data group. A sharded parameter's state is copied; any other's is live.
+  [[nodiscard]] std::optional<ParameterState> whole_state(std::size_t parameter);
 
   // Settings.
 
@@ -122,7 +151,7 @@ class AdamW {
   [[nodiscard]] RunState run_state();
   /// A saved dynamic scale is taken only if this optimizer has one.
   void set_run_state(const RunState& state);
-  /// A copy of the master weight: float32, or float64 for a float64 weight.
+  /// A copy of the master weight: float32, or float64 for a float64 weight. Collective under ZeRO.
   [[nodiscard]] Tensor master(std::size_t parameter);
   /// Sets every master to its weight.
   void refresh_masters();

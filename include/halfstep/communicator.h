@@ -2,6 +2,7 @@
 #pragma once
 
 #include <halfstep/tensor.h>
+#include <halfstep/zero.h>
 
 #include <cstddef>
 #include <memory>
@@ -28,6 +29,41 @@ struct Pieces {
   void* stream = nullptr;
 };
 
+struct Bytes {
+  void* data = nullptr;
+  std::size_t bytes = 0;
+};
+
+/// One piece for each rank and one from each, anywhere in memory. Any may be empty, and this
+/// rank's own are. Those that leave may overlap.
+struct Exchange {
+  std::span<const Bytes> to{};
+  std::span<const Bytes> from{};
+  Device device{};
+  void* stream = nullptr;
+};
+
+/// Each rank sends one array for each rank, back to back, and receives the sum of those for it.
+struct Sums {
+  const void* send = nullptr;
+  void* receive = nullptr;
+  std::size_t count = 0;  ///< The elements in one array.
+  DType dtype = DType::float32;
+  Device device{};
+  void* stream = nullptr;
+};
+
+/// A call that has been started. Several may be under way, and be waited for in any order.
+class Pending {
+ public:
+  virtual ~Pending() = default;
+
+  /// For an engine that moves data only when asked. It does not block.
+  virtual void poll() {}
+  /// Called once. On host memory it blocks; on a GPU's it need only make `stream` wait.
+  virtual void wait(void* stream) = 0;
+};
+
 /// All ranks make the same calls in the same order. A call on host memory has finished when it
 /// returns; one on a GPU's need only be queued. A failure or timeout throws CommunicationError.
 class Communicator {
@@ -42,6 +78,18 @@ class Communicator {
   /// Each rank has filled its own slot. Afterwards all slots are filled on every rank.
   virtual void all_gather(const Slots& slots) = 0;
   virtual void all_to_all(const Pieces& pieces) = 0;
+
+  // ZeRO hides its traffic with these. On a GPU they come after the work on the given stream, and
+  // should not hold up later work there. Null means that there is nothing to wait for, which is all
+  // that the defaults give. Whatever may touch the data after a failure must keep `memory`.
+
+  virtual std::unique_ptr<Pending> start_exchange(const Exchange& exchange,
+                                                  const std::shared_ptr<void>& memory);
+  virtual std::unique_ptr<Pending> start_all_gather(const Slots& slots,
+                                                    const std::shared_ptr<void>& memory);
+  [[nodiscard]] virtual bool has_reduce_scatter() const { return false; }
+  virtual std::unique_ptr<Pending> start_reduce_scatter(const Sums& sums,
+                                                        const std::shared_ptr<void>& memory);
 };
 
 struct Parallel {
@@ -52,6 +100,8 @@ struct Parallel {
   std::shared_ptr<Communicator> data{};
   /// Where entry g is set, it takes the place of `data` for parameter group g.
   std::vector<std::shared_ptr<Communicator>> group_data{};
+  /// Shards the state over the data groups. Without `data`, that is then `group`.
+  Zero zero{};
 };
 
 }  // namespace halfstep

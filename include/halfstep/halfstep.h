@@ -11,3 +11,4 @@
 #include <halfstep/replicas.h>
 #include <halfstep/report.h>
 #include <halfstep/tensor.h>
+#include <halfstep/zero.h>

@@ -31,6 +31,11 @@ struct Parameter {
   std::string name{};  ///< For reports and errors. Empty gives "param_groups[0][3]".
   TensorView weight{};
   std::optional<TensorView> gradient{};  ///< Without one, steps leave the parameter alone.
+
+  // ZeRO lays out its buckets before it sees a gradient.
+
+  bool frozen = false;  ///< No gradient is expected. One that comes all the same is sent late.
+  std::optional<DType> gradient_dtype{};  ///< By default the present gradient's, or the weight's.
 };
 
 struct Group {

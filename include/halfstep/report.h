@@ -52,9 +52,10 @@ struct Report {
 struct MemoryUse {
   std::size_t weights = 0;
   std::size_t gradients = 0;
+  std::size_t mean_gradients = 0;  ///< ZeRO's shards of the averaged gradients.
   std::size_t masters = 0;
   std::size_t moments = 0;
-  std::size_t buffers = 0;  ///< Work tables and step counts.
+  std::size_t buffers = 0;  ///< Work tables, buckets and step counts.
 };
 
 }  // namespace halfstep

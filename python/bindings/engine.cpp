@@ -31,6 +31,9 @@ std::vector<Group> Engine::read_groups(const std::vector<GroupSpec>& specs) {
     for (const auto& [name, param] : params) {
       try {
         group.parameters.push_back({name, reader_.view(local_.attr("weight_of")(param))});
+        group.parameters.back().frozen = !param.attr("requires_grad").is(Py_True);
+        group.parameters.back().gradient_dtype =
+            static_cast<DType>(nb::cast<int>(local_.attr("gradient_dtype_number")(param)));
       } catch (const ArgumentError& cause) {
         throw ArgumentError(cat("Parameter '", name, "' ", cause.what(), "."));
       }
@@ -53,6 +56,7 @@ void Engine::remember(const std::vector<GroupSpec>& specs) {
       indirect_.push_back(nb::cast<bool>(local_.attr("is_indirect")(param)));
     }
   }
+  announced_.assign(params_.size(), {});
 }
 
 void Engine::regroup(const std::vector<GroupSpec>& groups,
@@ -132,9 +136,9 @@ bool Engine::matches(const nb::list& param_groups, const nb::dict& state) {
   return owned == expected;
 }
 
-nb::dict Engine::state(std::size_t index) {
+nb::dict Engine::as_entry(const ParameterState* state) const {
   nb::dict entry;
-  if (const ParameterState* state = optimizer().state(index)) {
+  if (state != nullptr) {
     entry[keys_.step] = to_torch(state->step);
     entry[keys_.exp_avg] = to_torch(state->exp_avg);
     entry[keys_.exp_avg_sq] = to_torch(state->exp_avg_sq);
@@ -192,6 +196,8 @@ std::optional<std::pair<nb::list, nb::list>> Engine::bind() {
         if (indirect_[i]) stepped.append(weight_of(i));
       }
     }
+    if (is_as_announced(i, gradient)) continue;
+    announced_[i] = {};
     if (gradient.is_none()) {
       adamw.clear_gradient(i);
       continue;
@@ -235,9 +241,9 @@ std::vector<std::size_t> Engine::take_fresh() {
 void Engine::distribute(const std::shared_ptr<Communicator>& group,
                         const std::shared_ptr<Communicator>& data,
                         const std::vector<std::optional<std::shared_ptr<Communicator>>>& group_data,
-                        std::vector<Placement> placements) {
-  Parallel parallel{group, data};
-  bool averages = data != nullptr;
+                        std::vector<Placement> placements, const std::optional<Zero>& zero) {
+  Parallel parallel{group, data, {}, zero.value_or(Zero{})};
+  bool averages = data != nullptr || zero;
   for (const auto& ranks : group_data) {
     parallel.group_data.push_back(ranks.value_or(nullptr));
     averages = averages || ranks;
@@ -249,13 +255,7 @@ void Engine::distribute(const std::shared_ptr<Communicator>& group,
 void Engine::step(const StepOptions& options) {
   AdamW& adamw = optimizer();
   last_handover_seconds_ = handover_seconds_;
-  const struct Busy {
-    explicit Busy(std::atomic<bool>& given) : flag(given) { flag = true; }
-    ~Busy() { flag = false; }
-    std::atomic<bool>& flag;
-  } busy(stepping_);
-  const nb::gil_scoped_release release;
-  adamw.step(options);
+  without_gil([&] { adamw.step(options); });
 }
 
 std::optional<Report> Engine::report() {

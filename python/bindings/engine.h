@@ -38,7 +38,8 @@ class Engine {
   [[nodiscard]] std::vector<nb::object> indirect_params() const;
   /// Whether an optimizer's `param_groups` and `state` are still what this engine steps.
   bool matches(const nb::list& param_groups, const nb::dict& state);
-  nb::dict state(std::size_t index);
+  /// As a value of `optimizer.state`. Empty for null.
+  [[nodiscard]] nb::dict as_entry(const ParameterState* state) const;
 
   /// Points the optimizer at a weight. False if its dtype, shape or device has changed.
   bool bind_weight(std::size_t index);
@@ -54,7 +55,7 @@ class Engine {
   void distribute(const std::shared_ptr<Communicator>& group,
                   const std::shared_ptr<Communicator>& data,
                   const std::vector<std::optional<std::shared_ptr<Communicator>>>& group_data,
-                  std::vector<Placement> placements);
+                  std::vector<Placement> placements, const std::optional<Zero>& zero);
   void step(const StepOptions& options);
   std::optional<Report> report();
   /// Lines to log, and whether each is a warning. They wait here so that a log handler never
@@ -64,11 +65,42 @@ class Engine {
     return std::exchange(log_, {});
   }
 
+  // ZeRO.
+
+  /// Does nothing with a gradient that it cannot read: the step will refuse that on all ranks.
+  void gradient_ready(nb::handle param, int threads);
+  void end_backward(int threads);
+  /// Frees the gradients that stage 2 has sent.
+  void release_sent();
+  /// Lets go of the gradients that backward has announced.
+  void forget_announced();
+  void wait(std::optional<std::size_t> index);
+
   // For Python's cycle collector: a parameter's hook may refer to the optimizer.
   static int traverse(PyObject* self, visitproc visit, void* arg);
   static int clear(PyObject* self);
 
  private:
+  /// A gradient as backward announced it. It is kept alive, since its bucket may leave later.
+  struct Announced {
+    nb::object attached;  // The parameter's `grad`.
+    nb::object local;
+    std::int64_t version = 0;
+    const void* data = nullptr;
+  };
+
+  template <class Work>
+  void without_gil(const Work& work) {
+    const struct Busy {
+      explicit Busy(std::atomic<bool>& given) : flag(given) { flag = true; }
+      ~Busy() { flag = false; }
+      std::atomic<bool>& flag;
+    } busy(stepping_);
+    const nb::gil_scoped_release release;
+    work();
+  }
+
+  bool is_as_announced(std::size_t index, nb::handle gradient);
   std::vector<Group> read_groups(const std::vector<GroupSpec>& specs);
   void remember(const std::vector<GroupSpec>& specs);
   const TensorView& view_gradient(nb::object& gradient);
@@ -84,6 +116,7 @@ class Engine {
   AdamW optimizer_;
   std::vector<nb::object> params_;
   std::vector<bool> indirect_;
+  std::vector<Announced> announced_;
   std::vector<std::size_t> stateless_;
   bool averages_ = false;
   std::vector<std::size_t> group_sizes_;
@@ -95,6 +128,7 @@ class Engine {
   static nb::object intern(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
   struct {
     nb::object grad = intern("grad");
+    nb::object version = intern("_version");
     nb::object is_neg = intern("is_neg");
     nb::object main_grad = intern("main_grad");
     nb::object params = intern("params");

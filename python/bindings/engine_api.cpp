@@ -104,6 +104,7 @@ void bind_values(nb::module_& module) {
       .def_ro("loss_scale_override", &RunState::loss_scale_override);
 
   nb::class_<MemoryUse>(module, "MemoryUse")
+      .def_ro("mean_gradients", &MemoryUse::mean_gradients)
       .def_ro("masters", &MemoryUse::masters)
       .def_ro("moments", &MemoryUse::moments)
       .def_ro("buffers", &MemoryUse::buffers);
@@ -115,6 +116,38 @@ auto forward(Result (AdamW::*method)(Args...)) {
   return [method](Engine& engine, Args... args) { return (engine.optimizer().*method)(args...); };
 }
 
+void bind_zero(nb::class_<Engine>& engine) {
+  engine
+      .def("gradient_ready", [](Engine& self, nb::handle param,
+                                int pool) { self.gradient_ready(param, cpu::step_threads(pool)); })
+      .def("end_backward",
+           [](Engine& self, int pool) { self.end_backward(cpu::step_threads(pool)); })
+      .def("release_sent", &Engine::release_sent)
+      .def("forget_announced", &Engine::forget_announced)
+      .def("discard_gradients", forward(&AdamW::discard_gradients))
+      .def("holds_gradients", [](Engine& self) { return self.optimizer().holds_gradients(); })
+      .def("wait", &Engine::wait, "index"_a.none())
+      .def("shard",
+           [](Engine& self, size_t i) -> nb::object {
+             const auto range = self.optimizer().shard(i);
+             if (!range) return nb::none();
+             return nb::make_tuple(range->begin, range->end, self.optimizer().state_strides(i));
+           })
+      .def("owners",
+           [](Engine& self, size_t i) {
+             nb::list owners;
+             for (const auto& [rank, range] : self.optimizer().owners(i)) {
+               owners.append(nb::make_tuple(rank, range.begin, range.end));
+             }
+             return owners;
+           })
+      .def("shard_signature", [](Engine& self) { return self.optimizer().shard_signature(); })
+      .def("whole_state", [](Engine& self, size_t i) {
+        const auto state = self.optimizer().whole_state(i);
+        return self.as_entry(state ? &*state : nullptr);
+      });
+}
+
 }  // namespace
 
 void bind_engine(nb::module_& module) {
@@ -124,7 +157,9 @@ void bind_engine(nb::module_& module) {
       {Py_tp_clear, reinterpret_cast<void*>(&Engine::clear)},
       {0, nullptr},
   }};
-  nb::class_<Engine>(module, "Engine", nb::type_slots(kSlots.data()))
+  nb::class_<Engine> engine(module, "Engine", nb::type_slots(kSlots.data()));
+  bind_zero(engine);
+  engine
       .def("__init__", &construct, "groups"_a, "loss_scale"_a.none(),
            "max_grad_norm"_a = nb::none(), "norm_type"_a = 2.0, "clip_per_group"_a = false,
            "max_skipped_steps"_a = nb::none(), "offload"_a = false)
@@ -134,7 +169,7 @@ void bind_engine(nb::module_& module) {
       .def("lr",
            [](Engine& self, size_t group) { return self.optimizer().hyperparameters(group).lr; })
       .def("distribute", &Engine::distribute, "group"_a, "data"_a.none(), "group_data"_a,
-           "placements"_a)
+           "placements"_a, "zero"_a.none())
       .def("knows_layout", [](Engine& self) { return self.optimizer().knows_layout(); })
       .def("abort_step",
            [](Engine& self, const std::string& message, bool bad_argument) {
@@ -155,7 +190,7 @@ void bind_engine(nb::module_& module) {
       .def("index_of", &Engine::index_of, "param"_a.none())
       .def("owns", &Engine::owns, "index"_a, "entry"_a.none())
       .def("matches", &Engine::matches)
-      .def("state", &Engine::state)
+      .def("state", [](Engine& self, size_t i) { return self.as_entry(self.optimizer().state(i)); })
       .def("make_state",
            [](Engine& self, const std::vector<size_t>& which) {
              self.optimizer().make_state(which);

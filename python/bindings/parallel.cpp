@@ -7,60 +7,21 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <numeric>
+#include <algorithm>
 
 #include "bindings.h"
 #include "comm/alone.h"
 #include "comm/collectives.h"
+#include "comm/wire.h"
 #include "core/text.h"
 #include "dlpack.h"
+#include "torch_communicator.h"
 
 namespace halfstep::python {
 namespace {
 
 using namespace nb::literals;
 using Span = std::pair<std::int64_t, std::int64_t>;
-
-/// Hands the bytes, as tensors, to an object that calls torch.distributed.
-class TorchCommunicator final : public Communicator {
- public:
-  TorchCommunicator(nb::object engine, int rank, int size, bool reaches_cuda)
-      : engine_(std::move(engine)), rank_(rank), size_(size), reaches_cuda_(reaches_cuda) {}
-
-  [[nodiscard]] int rank() const override { return rank_; }
-  [[nodiscard]] int size() const override { return size_; }
-  [[nodiscard]] bool reaches(Device device) const override {
-    return device.type == DeviceType::cpu || reaches_cuda_;
-  }
-
-  // The stream is torch's current one already.
-  void all_gather(const Slots& slots) override {
-    if (size_ == 1 || slots.bytes_per_rank == 0) return;
-    const nb::gil_scoped_acquire gil;
-    engine_.attr("all_gather")(bytes_at(slots.data, slots.bytes_per_rank * size_, slots.device));
-  }
-
-  void all_to_all(const Pieces& pieces) override {
-    const nb::gil_scoped_acquire gil;
-    const std::vector send(pieces.send_bytes.begin(), pieces.send_bytes.end());
-    const std::vector receive(pieces.receive_bytes.begin(), pieces.receive_bytes.end());
-    engine_.attr("all_to_all")(
-        bytes_at(pieces.send, std::reduce(send.begin(), send.end()), pieces.device), send,
-        bytes_at(pieces.receive, std::reduce(receive.begin(), receive.end()), pieces.device),
-        receive);
-  }
-
- private:
-  static nb::object bytes_at(const void* data, std::size_t count, Device device) {
-    return to_torch(
-        {{const_cast<void*>(data), DType::uint8, {static_cast<std::int64_t>(count)}, {1}, device}});
-  }
-
-  nb::object engine_;
-  int rank_;
-  int size_;
-  bool reaches_cuda_;
-};
 
 void construct(Placement* self, std::string name, std::optional<std::vector<std::int64_t>> shape,
                const std::vector<std::vector<Span>>& indices, std::optional<Span> flat,
@@ -77,6 +38,27 @@ void construct(Placement* self, std::string name, std::optional<std::vector<std:
   }
   if (flat) placement.flat = Range{flat->first, flat->second};
   new (self) Placement(std::move(placement));
+}
+
+void construct_zero(Zero* self, i64 stage, std::optional<i64> group_size, bool overlap_gather,
+                    bool reduce_scatter, i64 bucket_bytes, std::vector<std::size_t> order) {
+  // What does not fit stays out of range.
+  const auto narrow = [](i64 x) {
+    return static_cast<int>(std::clamp<i64>(x, -(1 << 30), 1 << 30));
+  };
+  Zero zero{narrow(stage), {}, overlap_gather, reduce_scatter, bucket_bytes, std::move(order)};
+  if (group_size) zero.group_size = narrow(*group_size);
+  validate(zero);
+  new (self) Zero(std::move(zero));
+}
+
+std::optional<std::tuple<std::string, int, std::string>> difference_in(
+    Communicator& group, const std::vector<std::string>& items) {
+  Writer list;
+  for (const std::string& item : items) list.text(item);
+  const auto found = first_difference(group, list.bytes());
+  if (!found) return std::nullopt;
+  return std::tuple(found->first, found->rank, found->other);
 }
 
 using HeldSpec = std::pair<Placement, std::vector<std::pair<std::string, nb::object>>>;
@@ -120,7 +102,10 @@ void bind_parallel(nb::module_& module) {
       .def_prop_ro("size", &Communicator::size);
   nb::class_<Alone, Communicator>(module, "Alone").def(nb::init<>());
   nb::class_<TorchCommunicator, Communicator>(module, "TorchCommunicator")
-      .def(nb::init<nb::object, int, int, bool>());
+      .def(nb::init<nb::object, int, int, bool, bool>());
+  nb::class_<Zero>(module, "Zero")
+      .def("__init__", &construct_zero, "stage"_a, "group_size"_a.none(), "overlap_gather"_a,
+           "reduce_scatter"_a, "bucket_bytes"_a, "order"_a);
   nb::class_<Placement>(module, "Placement")
       .def("__init__", &construct, "name"_a, "shape"_a.none(), "indices"_a, "flat"_a.none(),
            "instance"_a, "instance_guessed"_a, "duplicate"_a);
@@ -140,6 +125,7 @@ void bind_parallel(nb::module_& module) {
     for (const auto& bytes : out) texts.push_back(as_text(bytes));
     return as_bytes(exchange_texts(group, texts));
   });
+  module.def("first_difference", &difference_in);
   module.def("check_replicas", &check);
 }
 

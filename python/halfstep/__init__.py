@@ -21,6 +21,7 @@ from halfstep.parallel import Parallel
 from halfstep.placement import place
 from halfstep.replicas import Mismatch, check_replicas
 from halfstep.report import NonFinite, Report
+from halfstep.zero import Zero
 
 __version__ = _native.version()
 
@@ -37,6 +38,7 @@ __all__ = [
     "Parallel",
     "Report",
     "StepError",
+    "Zero",
     "backends",
     "check_replicas",
     "clip_grad_norm_",

@@ -50,7 +50,8 @@ class Link:
         self.on_stream().make_state(to_copy)
         params = self.engine.params()
         for index in to_copy:
-            state[params[index]] = _state.fill_entry(self.engine.state(index), state[params[index]])
+            live, shard = self.engine.state(index), self.engine.shard(index)
+            state[params[index]] = _state.fill_entry(live, state[params[index]], shard)
 
     def regroup(self, groups: list[Group], state: Mapping[Tensor, Any]) -> list[int]:
         """Checks both and hands the engine `groups`. Returns the parameters with foreign state."""
@@ -65,16 +66,19 @@ class Link:
             previous.append(old if owned else None)
             same = same and old == index
             if entry and not owned:
-                _state.check_entry(name, _local.weight_of(param), entry)
+                shard = None if old is None else engine.shard(old)
+                _state.check_entry(name, _local.weight_of(param), entry, shard)
                 to_copy.append(index)
         engine.regroup(specs, previous)
         self._sizes = [len(group["params"]) for group in groups]
         self.placed = self.placed and same
         return to_copy
 
-    def distribute(self, parallel: Parallel, groups: list[Group]) -> None:
+    def distribute(
+        self, parallel: Parallel, groups: list[Group], zero: _native.Zero | None = None
+    ) -> None:
         """Collective."""
-        distribute(self.on_stream(), parallel, groups, self.names.modules())
+        distribute(self.on_stream(), parallel, groups, self.names.modules(), zero)
         self.placed = True
 
     def bind(self, groups: list[Group], state: State) -> tuple[list[Tensor], list[Tensor]]:

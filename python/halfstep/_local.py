@@ -4,11 +4,15 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 # Megatron's own FSDP keeps a rank's flat piece beside the parameter.
 SHARD = "fully_shard_param_local_shard"
 SHARD_RANGE = "fully_shard_param_local_index"
+
+# In the order of the core's DType.
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -40,6 +44,36 @@ def gradient_of(param: Tensor) -> Tensor | None:
             slice(*getattr(param, SHARD_RANGE)) if whole else slice(None)
         ]
     return gradient
+
+
+def gradient_dtype_number(param: Tensor) -> int:
+    """The dtype that its gradients are expected to have, as its place in `FLOATS`."""
+    holders = (getattr(param, SHARD, None), param)
+    mains = [main for h in holders if (main := getattr(h, "main_grad", None)) is not None]
+    dtype = mains[0].dtype if mains else param.is_leaf and getattr(param, "grad_dtype", None)
+    return next((FLOATS.index(d) for d in (dtype, param.dtype) if d in FLOATS), 0)
+
+
+def is_final(param: Any) -> bool:
+    """Whether the `grad` that autograd has just left is what a step would read."""
+    if getattr(param, "main_grad", None) is not None or hasattr(param, SHARD):
+        return False
+    return not is_dtensor(param.grad) or param.grad.placements == param.placements
+
+
+def zero_other_gradients(param: Tensor, set_to_none: bool) -> None:
+    """Those that torch does not know. A `main_grad` is zeroed in place."""
+    shard = getattr(param, SHARD, None)
+    for holder in (param,) if shard is None else (param, shard):
+        if (main := getattr(holder, "main_grad", None)) is not None:
+            main.detach().zero_()
+    if shard is not None and shard.grad is not None:
+        shard.grad = None if set_to_none else shard.grad.detach().zero_()
+
+
+def release_gradient(param: Tensor) -> None:
+    param.grad = None
+    zero_other_gradients(param, True)
 
 
 def settle_gradients(params: Iterable[Any]) -> None:

@@ -3,12 +3,12 @@
 import copy
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from halfstep import _native
+from halfstep import _local, _native
 from halfstep._groups import Group
 from halfstep._values import check_version, fields, integer, number, optional
 from halfstep.errors import ArgumentError
@@ -20,8 +20,10 @@ RUN_KEY = "halfstep"
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _PLAIN = (Tensor, torch.nn.Parameter)
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MASTERS = ("master", "master_remainder")
+
+# Under ZeRO, a begin and an end, and the strides in whose order they count.
+Shard: TypeAlias = tuple[int, int, list[int]] | None
 
 
 def save_run(run: _native.RunState) -> dict[str, Any]:
@@ -48,7 +50,7 @@ def load_run(saved: Any) -> _native.RunState:
     )
 
 
-def check_entry(name: str, param: Tensor, entry: Any) -> None:
+def check_entry(name: str, param: Tensor, entry: Any, shard: Shard) -> None:
     """Refuses state that `fill_entry` could not copy, or that is not this parameter's."""
     what = f"The state of '{name}'"
     step, *_ = fields(what, entry, "step", *_MOMENTS)
@@ -58,26 +60,26 @@ def check_entry(name: str, param: Tensor, entry: Any) -> None:
         value = entry[key]
         if type(value) not in _PLAIN or value.layout != torch.strided or value.is_meta:
             raise ArgumentError(f"{what} needs a plain dense tensor with values as '{key}'.")
-        if value.shape != param.shape:
+        if value.shape != param.shape and not (shard and value.shape == (shard[1] - shard[0],)):
             raise ArgumentError(
                 f"{what} has '{key}' of shape {list(value.shape)}, but the parameter's is "
                 f"{list(param.shape)}."
             )
-        if key in _MOMENTS and value.dtype not in _FLOATS:
+        if key in _MOMENTS and value.dtype not in _local.FLOATS:
             raise ArgumentError(
                 f"{what} has '{key}' of {value.dtype}, not of a floating type of 16 bits or more."
             )
 
 
 @torch.no_grad()
-def fill_entry(live: dict[str, Tensor], saved: Mapping[str, Any]) -> dict[str, Any]:
+def fill_entry(live: dict[str, Tensor], saved: Mapping[str, Any], shard: Shard) -> dict[str, Any]:
     """Copies checked state into the engine's zeroed tensors. Keys of the user's own are kept."""
     live["step"].fill_(integer("step", saved["step"]))
     for key in _MOMENTS:
-        live[key].copy_(saved[key])
+        _copy(live[key], saved[key], shard)
     for key in _MASTERS:
         if key in live and key in saved and saved[key].dtype == live[key].dtype:
-            live[key].copy_(saved[key])
+            _copy(live[key], saved[key], shard)
             continue
         if key in live:
             live[key].zero_()  # The weight stands in for the master.
@@ -88,6 +90,14 @@ def fill_entry(live: dict[str, Tensor], saved: Mapping[str, Any]) -> dict[str, A
                 saved[key].dtype,
             )
     return {key: value for key, value in saved.items() if key not in _MASTERS} | live
+
+
+def _copy(live: Tensor, saved: Tensor, shard: Shard) -> None:
+    if shard is not None and saved.shape != live.shape:
+        begin, end, strides = shard
+        slowest_first = sorted(range(saved.dim()), key=lambda d: -strides[d])
+        saved = saved.permute(slowest_first).reshape(-1)[begin:end]
+    live.copy_(saved)
 
 
 def match_saved(

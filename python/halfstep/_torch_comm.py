@@ -1,7 +1,8 @@
 """torch.distributed as a communicator for the C++ core."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,9 @@ from torch import Tensor
 
 from halfstep import _native
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
+
+# Keeps ZeRO's messages apart from the user's own sends.
+_TAG = 0x68616C66
 
 
 def is_running() -> bool:
@@ -20,9 +24,23 @@ def connect(group: "dist.ProcessGroup | None") -> _native.Communicator:
     if group is None and not is_running():
         return _native.Alone()
     group = as_group(group)
+    backends = dist.get_backend_config(group)
     return _native.TorchCommunicator(
-        _Engine(group), group.rank(), group.size(), "nccl" in dist.get_backend_config(group)
+        _Engine(group), group.rank(), group.size(), "cpu:" in backends, "nccl" in backends
     )
+
+
+def broadcast(tensor: Tensor, group: "dist.ProcessGroup") -> None:
+    """From the group's rank 0, in place. It goes as bytes, since engines lack some dtypes."""
+    backends = dist.get_backend_config(group)
+    device = "cuda" if tensor.is_cpu and "cpu:" not in backends else tensor.device
+    values = tensor.to(device).contiguous()
+    if values.numel() > 0:
+        with _reaching(group):
+            source = dist.get_global_rank(group, 0)
+            dist.broadcast(values.view(-1).view(torch.uint8), source, group=group)
+        if values is not tensor:
+            tensor.copy_(values)
 
 
 def as_group(group: object) -> "dist.ProcessGroup":
@@ -45,10 +63,8 @@ class _Engine:
         self._reaches_host = "cpu:" in dist.get_backend_config(group)
 
     def all_gather(self, slots: Tensor) -> None:
-        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         with self._filling(slots) as out:
-            own = slots.view(self._group.size(), -1)[self._group.rank()]
-            gather(out, own.to(out.device, copy=True), group=self._group)
+            _all_gather()(out, self._own(slots).to(out.device, copy=True), group=self._group)
 
     def all_to_all(
         self, send: Tensor, send_bytes: list[int], receive: Tensor, receive_bytes: list[int]
@@ -57,16 +73,59 @@ class _Engine:
             sent = send.to(out.device)
             dist.all_to_all_single(out, sent, receive_bytes, send_bytes, group=self._group)
 
+    # These return what waits for them. With NCCL, that only makes the current stream wait.
+
+    def start_exchange(self, sent: list[Tensor], received: list[Tensor]) -> Callable[[], None]:
+        group = self._group
+        with _reaching(group):
+            if sent[0].is_cuda:
+                return self._waiter([dist.all_to_all(received, sent, group, async_op=True)])
+            # On gloo these write in place, and its all-to-all of lists copies.
+            works = [group.recv([t], peer, _TAG) for peer, t in enumerate(received) if t.numel()]
+            works += [group.send([t], peer, _TAG) for peer, t in enumerate(sent) if t.numel()]
+            return self._waiter(works)
+
+    def start_all_gather(self, slots: Tensor) -> Callable[[], None]:
+        own = self._own(slots) if slots.is_cuda else self._own(slots).clone()
+        with _reaching(self._group):
+            return self._waiter([_all_gather()(slots, own, group=self._group, async_op=True)])
+
+    def start_reduce_scatter(self, sent: Tensor, received: Tensor) -> Callable[[], None]:
+        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        with _reaching(self._group):
+            return self._waiter([scatter(received, sent, group=self._group, async_op=True)])
+
+    def _own(self, slots: Tensor) -> Tensor:
+        return slots.view(self._group.size(), -1)[self._group.rank()]
+
+    def _waiter(self, works: Sequence[Any]) -> Callable[[], None]:
+        def wait() -> None:
+            with _reaching(self._group):
+                for work in works:
+                    work.wait()
+
+        return wait
+
     @contextmanager
     def _filling(self, result: Tensor) -> Iterator[Tensor]:
         staged = result.is_cpu and not self._reaches_host
-        try:
+        with _reaching(self._group):
             out = torch.empty_like(result, device="cuda") if staged else result
             yield out
             if staged:
                 result.copy_(out)
-        except RuntimeError as error:
-            raise CommunicationError(
-                f"Rank {self._group.rank()} could not reach the others. One may have died, or not "
-                f"made the same call: {error}"
-            ) from error
+
+
+def _all_gather() -> Any:
+    return getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+@contextmanager
+def _reaching(group: "dist.ProcessGroup") -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise CommunicationError(
+            f"Rank {group.rank()} could not reach the others. One may have died, or not made the "
+            f"same call: {error}"
+        ) from error

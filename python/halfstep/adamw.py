@@ -12,6 +12,7 @@ from halfstep.errors import ArgumentError
 from halfstep.loss_scale import DynamicLossScale
 from halfstep.optimizer import Optimizer
 from halfstep.parallel import Choice
+from halfstep.zero import Zero
 
 
 class AdamW(Optimizer):
@@ -31,6 +32,7 @@ class AdamW(Optimizer):
         offload: keep the state of GPU parameters in pinned host memory, and update it there.
         parallel: the ranks that step together. None finds out from the parameters, and False
             keeps the step local.
+        zero: in place of DDP, 1 shards the state and 2 the gradients too. Or a Zero.
         model: gives the parameters' names when `params` does not.
     """
 
@@ -55,6 +57,7 @@ class AdamW(Optimizer):
         max_skipped_steps: int | None = 100,
         offload: bool = False,
         parallel: Choice = None,
+        zero: int | Zero = 0,
         model: Models | None = None,
     ) -> None:
         defaults = {
@@ -80,6 +83,7 @@ class AdamW(Optimizer):
             max_skipped_steps=max_skipped_steps,
             offload=offload,
             parallel=parallel,
+            zero=zero,
             model=model,
         )
 

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import _groups, _local, _native, _torch_comm
+from halfstep._backward_hooks import is_under_zero
 from halfstep._groups import Group
 from halfstep._link import Link
 from halfstep._names import Names
 from halfstep._values import norm_order, number
-from halfstep.errors import NonFiniteError
+from halfstep.errors import ArgumentError, NonFiniteError
 from halfstep.parallel import Choice, choose, together, warn_if_in_doubt
 from halfstep.placement import placed
 
@@ -64,6 +65,11 @@ def clip_grad_norm_(
     _local.settle_gradients(params)
 
     with together(world):
+        if any(map(is_under_zero, params)):
+            raise ArgumentError(
+                "Under ZeRO no rank has the averaged gradients to clip. Give the optimizer a "
+                "max_grad_norm."
+            )
         limit, order = number("max_norm", max_norm), norm_order(norm_type)
         labels = [(group.get("param_names"), group.get("data_group")) for group in groups]
         key = (chosen, labels, list(map(id, modules)), list(map(placed, params)))

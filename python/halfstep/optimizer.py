@@ -2,13 +2,14 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor
 
-from halfstep import _groups, _local, _native, _state, _torch_comm
+from halfstep import _groups, _local, _native, _shards, _state, _torch_comm
 from halfstep._groups import Group, Models, Params
 from halfstep._link import Link
 from halfstep._names import Names
@@ -17,11 +18,14 @@ from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
 from halfstep.loss_scale import DynamicLossScale
 from halfstep.parallel import Choice, Parallel, choose, together, warn_if_in_doubt
 from halfstep.report import Report, make_report
+from halfstep.zero import Zero, choose_zero
 
 Loss = TypeVar("Loss")
 
 
 class Optimizer(torch.optim.Optimizer):
+    _zero: _shards.Shards | None = None
+
     def __init__(
         self,
         params: Params,
@@ -34,9 +38,12 @@ class Optimizer(torch.optim.Optimizer):
         max_skipped_steps: int | None,
         offload: bool,
         parallel: Choice,
+        zero: int | Zero,
         model: Models | None,
     ) -> None:
         groups, modules = _groups.split(params)
+        if parallel is None and getattr(zero, "stage", zero):
+            parallel = Parallel()
         self._choice = parallel
         self._parallel: Parallel | None = choose(parallel, _groups.listed(groups), groups)
         with together(self._world()):
@@ -50,6 +57,9 @@ class Optimizer(torch.optim.Optimizer):
             }
             self._scale = _choose_scale(loss_scale)
             modules = _groups.as_modules(model) or modules
+            sharding = choose_zero(zero, modules)
+            if sharding is not None and self._parallel is None:
+                raise ArgumentError("zero needs the other ranks, and parallel=False forbids that.")
             # torch's constructor hands each group to add_param_group.
             super().__init__([{"params": []}], defaults)
             for group in groups:
@@ -57,6 +67,8 @@ class Optimizer(torch.optim.Optimizer):
             if self._parallel is None and len(groups) == 1 and not self.param_groups[0]["params"]:
                 raise ArgumentError("The optimizer got an empty parameter list.")
             self._start_engine(Names(modules))
+        if sharding is not None:
+            self._zero = _shards.Shards(sharding, self._link)
         self._place()
         local_matters = max_grad_norm is not None or self.loss_scale != 1
         if parallel is None and self._parallel is None and local_matters:
@@ -116,12 +128,18 @@ class Optimizer(torch.optim.Optimizer):
             if self._parallel is None:
                 raise
             # The other ranks are waiting. On a GPU, all raise it together two steps on.
-            link.engine.abort_step(str(error), isinstance(error, ValueError | TypeError))
+            try:
+                link.engine.abort_step(str(error), isinstance(error, ValueError | TypeError))
+            finally:
+                link.engine.release_sent()
             return loss
         # All bookkeeping comes first, so that Ctrl-C finds a whole step or none.
         torch.autograd.graph.increment_version(weights)
         try:
-            link.engine.step(multiplier, threads)
+            if self._zero is None:
+                link.engine.step(multiplier, threads)
+            else:
+                self._zero.step(weights, multiplier, threads)
         finally:
             link.expose(link.engine.take_fresh(), self.state)
             link.write_log()
@@ -131,12 +149,10 @@ class Optimizer(torch.optim.Optimizer):
         """As in torch. A `main_grad` is zeroed in place."""
         super().zero_grad(set_to_none)
         for param in _groups.listed(self.param_groups):
-            shard = getattr(param, _local.SHARD, None)
-            for holder in (param,) if shard is None else (param, shard):
-                if (main := getattr(holder, "main_grad", None)) is not None:
-                    main.detach().zero_()
-            if shard is not None and shard.grad is not None:
-                shard.grad = None if set_to_none else shard.grad.detach().zero_()
+            _local.zero_other_gradients(param, set_to_none)
+        if self._zero is not None:
+            self._link.on_stream().forget_announced()
+            self._link.engine.discard_gradients()
 
     def grad_norms(self) -> dict[str, float]:
         """The unscaled norm of each parameter's present gradient in the unsplit model."""
@@ -144,7 +160,10 @@ class Optimizer(torch.optim.Optimizer):
         with together(self._world()):
             _bound = self._link.bind(self.param_groups, self.state)
         engine = self._link.engine
-        norms = enumerate(engine.grad_norms(torch.get_num_threads()))
+        try:
+            norms = enumerate(engine.grad_norms(torch.get_num_threads()))
+        finally:
+            engine.release_sent()
         return {engine.name(index): norm for index, norm in norms if norm is not None}
 
     @property
@@ -155,6 +174,36 @@ class Optimizer(torch.optim.Optimizer):
         finally:
             self._link.write_log()
         return None if values is None else make_report(values)
+
+    # ZeRO.
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """As in DDP: a backward inside only accumulates, and a later one, or the step, sends."""
+        if self._zero is None:
+            yield
+            return
+        hooks = self._zero.backward
+        before, hooks.syncing = hooks.syncing, False
+        try:
+            yield
+        finally:
+            hooks.syncing = before
+
+    def wait(self) -> None:
+        """With `overlap_gather`, waits for the weights that are still on their way. It is local."""
+        if self._zero is not None:
+            self._zero.wait()
+
+    def owners(self, param: Tensor) -> dict[int, range]:
+        """The ranks of `param`'s data group that have a part of its state, and which elements.
+
+        Ranks count in the parallel group, and elements in the weight's order in memory.
+        """
+        engine, index = self._link.engine, self._index_of("owners", param)
+        if engine.shard(index) is None:
+            return {self._world().rank: range(_local.weight_of(param).numel())}
+        return {rank: range(begin, end) for rank, begin, end in sorted(engine.owners(index))}
 
     # Settings.
 
@@ -188,6 +237,12 @@ class Optimizer(torch.optim.Optimizer):
         """As in torch. The first argument's forms of listing parameters work here too."""
         if not hasattr(self, "_link"):
             return
+        if self._zero is not None:
+            with together(self._world()):
+                if self._link.engine.holds_gradients():
+                    raise ArgumentError(
+                        "At ZeRO stage 2, add a group before backward or after the step."
+                    )
         try:
             with together(self._world()):
                 group = _groups.complete(param_group, self.defaults, ())
@@ -206,10 +261,11 @@ class Optimizer(torch.optim.Optimizer):
     # Masters and memory.
 
     def master(self, param: Tensor) -> Tensor:
-        """A copy of the master weight: float32, or float64 for a float64 parameter."""
-        index = self._sync().index_of(param)
-        if index is None:
-            raise ArgumentError("master() got something that is not a parameter of this optimizer.")
+        """A copy of the master weight: float32, or float64 for a float64 parameter.
+
+        Under ZeRO it is collective over the parameter's data group.
+        """
+        index = self._index_of("master", param)
         self._link.bind_weight(index, self.param_groups, self.state)
         return _local.like(param, self._link.engine.master(index))
 
@@ -227,7 +283,8 @@ class Optimizer(torch.optim.Optimizer):
         grads = [grad for p in params if (grad := _local.gradient_of(p)) is not None]
         return {
             "weights": sum(_local.weight_of(p).nbytes for p in params),
-            "gradients": sum(g.nbytes for g in grads if g.layout == torch.strided),
+            "gradients": sum(g.nbytes for g in grads if g.layout == torch.strided)
+            + use.mean_gradients,
             "masters": use.masters,
             "moments": use.moments,
             "buffers": use.buffers,
@@ -236,9 +293,40 @@ class Optimizer(torch.optim.Optimizer):
     # Saving and loading.
 
     def state_dict(self) -> dict[str, Any]:
-        """As in torch, with masters and the loss scale. Its tensors view the live state."""
+        """As in torch, with masters and the loss scale. Its tensors view the live state.
+
+        It never communicates. Under ZeRO it is this rank's shard, which loads on this rank alone.
+        """
+        return self._state_dict(lambda _, entry: entry, marked=True)
+
+    def consolidated_state_dict(self, rank: int | None = None) -> dict[str, Any]:
+        """Collective. The state dict that this optimizer would have without ZeRO.
+
+        What was sharded is copied to the host. Given a `rank` of the parallel group, only that one
+        keeps the state, and the others' dicts have none.
+        """
+        world = self._world()
+        with together(world):
+            self._sync()
+            if optional(integer, "rank", rank) not in (None, *range(world.size)):
+                raise ArgumentError(f"There is no rank {rank} among {world.size}.")
+
+        def whole(index: int, entry: dict[str, Any]) -> dict[str, Any]:
+            if self._link.engine.shard(index) is not None:
+                parts = self._link.engine.whole_state(index)
+                entry = parts and entry | {
+                    k: v.to("cpu", copy=k == "step") for k, v in parts.items()
+                }
+            return entry if rank in (None, world.rank) else {}
+
+        return self._state_dict(whole, marked=False)
+
+    def _state_dict(
+        self, entry_of: Callable[[int, dict[str, Any]], dict[str, Any]], marked: bool
+    ) -> dict[str, Any]:
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
+        self.wait()
         engine = self._sync()
         groups = [
             {**group, "params": [engine.index_of(param) for param in group["params"]]}
@@ -247,8 +335,12 @@ class Optimizer(torch.optim.Optimizer):
         for group in groups:
             group.pop("data_group", None)
         groups[0][_state.RUN_KEY] = _state.save_run(engine.run_state())
-        entries = enumerate(map(self.state.get, engine.params()))
-        state = {index: dict(entry) for index, entry in entries if entry}
+        if marked and (mark := self._mark()):
+            groups[0][_state.RUN_KEY][_shards.MARK] = mark
+        entries = (
+            entry_of(i, dict(self.state.get(p) or {})) for i, p in enumerate(engine.params())
+        )
+        state = {index: entry for index, entry in enumerate(entries) if entry}
         saved = {"state": state, "param_groups": groups}
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             saved = post_hook(self, saved) or saved
@@ -270,6 +362,8 @@ class Optimizer(torch.optim.Optimizer):
             groups.append({**self.defaults, **name, **copy.deepcopy(loaded), **own})
         runs = [group.pop(_state.RUN_KEY) for group in groups if _state.RUN_KEY in group]
         run = _state.load_run(runs[0]) if runs else None
+        if runs:
+            _shards.check_mark(runs[0], self._mark())
 
         self._link.regroup(groups, state)
         # The load takes effect here, whole. Should the copying be interrupted, the next call
@@ -282,6 +376,11 @@ class Optimizer(torch.optim.Optimizer):
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._mark():
+            raise ArgumentTypeError(
+                "An optimizer under ZeRO is tied to its ranks, and cannot be copied or pickled. "
+                "Use state_dict() or consolidated_state_dict()."
+            )
         run = _state.save_run(self._sync().run_state())
         own = {key: vars(self)[key] for key in ("_options", "_scale", "_choice", "_parallel")}
         return {**super().__getstate__(), **own, "_names": self._link.names, "_run": run}
@@ -308,6 +407,17 @@ class Optimizer(torch.optim.Optimizer):
     def _sync(self) -> _native.Engine:
         return self._link.sync(self.param_groups, self.state)
 
+    def _index_of(self, caller: str, param: Tensor) -> int:
+        index = self._sync().index_of(param)
+        if index is None:
+            raise ArgumentError(
+                f"{caller}() got something that is not a parameter of this optimizer."
+            )
+        return index
+
+    def _mark(self) -> dict[str, Any] | None:
+        return None if self._zero is None else _shards.mark_of(self._link.engine, self._world())
+
     def _world(self) -> _native.Communicator:
         parallel = self._parallel
         return _native.Alone() if parallel is None else _torch_comm.connect(parallel.group)
@@ -317,7 +427,7 @@ class Optimizer(torch.optim.Optimizer):
         groups = groups or self.param_groups
         self._parallel = self._parallel or choose(self._choice, _groups.listed(groups), groups)
         if self._parallel is not None:
-            self._link.distribute(self._parallel, groups)
+            (self._zero or self._link).distribute(self._parallel, groups)
         self._link.placed = True
 
     def _settle(self) -> None:

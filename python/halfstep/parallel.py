@@ -102,6 +102,7 @@ def distribute(
     parallel: Parallel,
     groups: Sequence[dict[str, Any]],
     modules: Sequence[nn.Module],
+    zero: _native.Zero | None,
 ) -> None:
     """Collective. Tells the engine the layout of its parameters, which are those of `groups`."""
     world = _torch_comm.connect(parallel.group)
@@ -111,8 +112,12 @@ def distribute(
         if given is None:
             return None
         group = _torch_comm.as_group(given)
-        return connected.setdefault(id(group), _torch_comm.connect(group))
+        if id(group) not in connected:
+            connected[id(group)] = _torch_comm.connect(group)
+        return connected[id(group)]
 
+    if _torch_comm.is_running():
+        connected[id(_torch_comm.as_group(parallel.group))] = world
     with together(world):
         data = connect(parallel.data)
         group_data = [connect(group.get("data_group")) for group in groups]
@@ -122,7 +127,8 @@ def distribute(
     )
     held = ((p, group.get("data_group")) for group in groups for p in group["params"])
     members = [Member(engine.name(i), *pair) for i, pair in enumerate(held)]
-    engine.distribute(world, data, group_data, placements(world, parallel, members, modules))
+    found = placements(world, parallel, members, modules)
+    engine.distribute(world, data, group_data, found, zero)
 
 
 def _check_subgroups(

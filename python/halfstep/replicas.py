@@ -41,6 +41,7 @@ def check_replicas(
     state: Mapping[Tensor, dict[str, Tensor]]
     with together(world):
         if isinstance(source, Optimizer):
+            source.wait()
             names, groups, state = source._link.names, source.param_groups, source.state
         else:
             groups, modules = _groups.bare(source)
@@ -59,7 +60,20 @@ def check_replicas(
         weight = _local.weight_of(member.param)
         entry = state.get(member.param) or {}
         kept = [(key, entry[key]) for key in _STATE if torch.is_tensor(entry.get(key))]
-        held.append((placement, [("weight", weight), *kept]))
+        shard = _shard_of(source, member, world.rank) if isinstance(source, Optimizer) else None
+        held.append((placement, [("weight", weight), *(kept if shard is None else ())]))
+        if shard is not None and kept:
+            held.append((shard, sorted(kept, key=lambda pair: pair[0] != "exp_avg")))
         if weight.is_cuda:
             stream = _cuda.current_stream(weight.device.index)
     return [Mismatch(*found) for found in _native.check_replicas(world, held, stream)]
+
+
+def _shard_of(optimizer: Optimizer, member: Member, rank: int) -> _native.Placement | None:
+    """Under ZeRO the state is a tensor of its own, which only the holders of one shard share."""
+    engine = optimizer._link.engine
+    index = engine.index_of(member.param)
+    if index is None or (shard := engine.shard(index)) is None:
+        return None
+    first = min((r for r, *held in engine.owners(index) if held == [*shard[:2]]), default=rank)
+    return _native.Placement(member.name, None, [], None, -1 - first, False, False)

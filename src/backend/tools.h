@@ -1,4 +1,4 @@
-// What a device does beside the step. Each call but `mean` has finished when it returns.
+// What a device does beside the step. A GPU only queues the calls that give the host nothing.
 #pragma once
 
 #include <memory>
@@ -13,7 +13,8 @@ struct Piece {
   Operand tensor;
   i64 first;
   i64 count;
-  i64 place;  ///< The first one's index in a packed buffer, or in the unsplit tensor.
+  i64 place;    ///< The first one's index in a packed buffer, or in the unsplit tensor.
+  i32 tag = 0;  ///< For `pack` and `wide_mean`, which say what it means.
 };
 
 /// Appends `whole`, cut to size, and so that no piece's places cross a multiple of 2^32.
@@ -21,8 +22,10 @@ inline void add_pieces(std::vector<Piece>& pieces, Piece whole) {
   while (whole.count > 0) {
     const i64 to_border = (i64{1} << 32) - (whole.place & 0xFFFFFFFF);
     const i64 count = smaller(smaller(whole.count, kChunk), to_border);
-    pieces.push_back({whole.tensor, whole.first, count, whole.place});
-    whole = {whole.tensor, whole.first + count, whole.count - count, whole.place + count};
+    pieces.push_back({whole.tensor, whole.first, count, whole.place, whole.tag});
+    whole.first += count;
+    whole.count -= count;
+    whole.place += count;
   }
 }
 
@@ -32,26 +35,44 @@ struct PieceList {
   int threads = 0;
 };
 
+/// Arrays of one dtype that lie `stride` elements apart, and what to divide their sum by.
+struct Parts {
+  const void* data;
+  DType dtype;
+  int count;
+  i64 stride;
+  int divisor;
+};
+
 class Tools {
  public:
   virtual ~Tools() = default;
 
   virtual void set_stream(void* /*stream*/) {}
   [[nodiscard]] virtual void* stream() const { return nullptr; }
+  /// Puts the stream behind all earlier calls, and all later calls behind the stream's work.
+  virtual void join() {}
+  /// Waits for what is queued.
+  virtual void finish() {}
 
   /// Not zeroed.
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
+  virtual void clear(void* memory, std::size_t bytes) = 0;
   virtual void upload(void* to, const void* from, std::size_t bytes) = 0;
   virtual void download(void* to, const void* from, std::size_t bytes) = 0;
 
-  /// Copies the pieces to their places. A tensor that is not present gives zeros.
-  virtual void pack(const PieceList& list, void* packed) = 0;
+  /// Copies the pieces to their places. A tensor that is not present gives zeros. With `faults`, it
+  /// adds each piece's NaNs and infinities to `faults[tag]`.
+  virtual void pack(const PieceList& list, void* packed, math::Faults* faults) = 0;
   virtual void unpack(const PieceList& list, const void* packed) = 0;
   virtual void scale(const PieceList& list, double factor) = 0;
   virtual u64 fingerprint(const PieceList& list) = 0;
-  /// `parts` holds `ranks` arrays of `count` elements. A GPU only queues it, on `stream()`.
+  /// `parts` holds `ranks` arrays of `count` elements.
   virtual void mean(const void* parts, int ranks, i64 count, DType dtype, void* out,
                     int threads) = 0;
+  /// Writes the mean of the parts at each piece's place to its tensor, which has no walk and the
+  /// parts' `real_dtype`. Where the tag is 1, it is added.
+  virtual void wide_mean(const Parts& parts, const PieceList& means) = 0;
 };
 
 /// Throws as `make_backend` does.

@@ -22,6 +22,16 @@ inline std::size_t total(std::span<const std::size_t> bytes) {
   return std::accumulate(bytes.begin(), bytes.end(), std::size_t{0});
 }
 
+inline std::vector<Bytes> back_to_back(const void* start, std::span<const std::size_t> sizes) {
+  std::vector<Bytes> pieces;
+  auto* next = static_cast<std::byte*>(const_cast<void*>(start));
+  for (const std::size_t size : sizes) {
+    pieces.push_back({next, size});
+    next += size;
+  }
+  return pieces;
+}
+
 inline void check_pieces(const Pieces& pieces, int rank, int size) {
   require(std::ssize(pieces.send_bytes) == size && std::ssize(pieces.receive_bytes) == size,
           "all_to_all needs a size for each of ", size, " ranks, but got ",
@@ -29,6 +39,14 @@ inline void check_pieces(const Pieces& pieces, int rank, int size) {
   require(pieces.send_bytes[rank] == pieces.receive_bytes[rank], "all_to_all: rank ", rank,
           " sends itself ", pieces.send_bytes[rank], " bytes, but expects ",
           pieces.receive_bytes[rank], ".");
+}
+
+inline void check_exchange(const Exchange& exchange, int rank, int size) {
+  require(std::ssize(exchange.to) == size && std::ssize(exchange.from) == size,
+          "An exchange needs a piece for each of ", size, " ranks, but got ", exchange.to.size(),
+          " to send and ", exchange.from.size(), " to receive.");
+  require(exchange.to[rank].bytes == 0 && exchange.from[rank].bytes == 0, "In an exchange, rank ",
+          rank, " has a piece for itself.");
 }
 
 /// Asks `done` until it says yes. It never sleeps, since an engine may move data only when asked.

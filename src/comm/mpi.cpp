@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "comm/engine.h"
+#include "math/elementwise.h"
 
 namespace halfstep {
 namespace {
@@ -31,15 +32,25 @@ bool mpi_is_running() {
   return initialized != 0 && finalized == 0;
 }
 
-/// All that MPI may still read or write after a call was given up. That is why it never sees the
-/// caller's memory.
+/// All that MPI may still read or write after a call was given up. That is why the calls that
+/// block never show it the caller's memory.
 struct Lent {
   MPI_Comm comm = MPI_COMM_NULL;
   std::vector<std::byte> bytes;
   std::vector<MPI_Request> requests;
+  std::vector<std::shared_ptr<void>> abandoned;
 };
 
-class Mpi final : public Communicator {
+template <class T>
+void add_16_bits(void* in, void* inout, int* count, MPI_Datatype* /*type*/) {
+  using Lanes = math::Lanes<float>;
+  T* sums = static_cast<T*>(inout);
+  for (int i = 0; i < *count; ++i) {
+    math::store_rounded(sums + i, Lanes::load(static_cast<T*>(in) + i) + Lanes::load(sums + i));
+  }
+}
+
+class Mpi final : public Communicator, public std::enable_shared_from_this<Mpi> {
  public:
   Mpi(MPI_Comm parent, comm::Seconds timeout) : timeout_(timeout) {
     check(MPI_Comm_rank(parent, &rank_), "MPI_Comm_rank");
@@ -51,13 +62,16 @@ class Mpi final : public Communicator {
       std::ignore = lent_.release();  // NOLINT(bugprone-unused-return-value): MPI keeps it.
     } else if (lent_->comm != MPI_COMM_NULL && mpi_is_running()) {
       MPI_Comm_free(&lent_->comm);
+      for (MPI_Op& sum : sums_) {
+        if (sum != MPI_OP_NULL) MPI_Op_free(&sum);
+      }
     }
   }
 
   void join(MPI_Comm parent) {
     fuse_.run([&] {
       check(MPI_Comm_idup(parent, &lent_->comm, new_request()), "MPI_Comm_idup");
-      finish("MPI_Comm_idup");
+      finish(lent_->requests, "MPI_Comm_idup");
       check(MPI_Comm_set_errhandler(lent_->comm, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
     });
   }
@@ -87,28 +101,128 @@ class Mpi final : public Communicator {
       std::copy_n(static_cast<const std::byte*>(pieces.send), outgoing, out);
 
       std::vector<int> expected;
-      for_each_message(in, pieces.receive_bytes, [&](std::byte* data, int bytes, int peer) {
+      for_each_message(comm::back_to_back(in, pieces.receive_bytes), [&](std::byte* data, int bytes,
+                                                                         int peer) {
         check(MPI_Irecv(data, bytes, MPI_BYTE, peer, 0, lent_->comm, new_request()), "MPI_Irecv");
         expected.push_back(bytes);
       });
-      for_each_message(out, pieces.send_bytes, [&](std::byte* data, int bytes, int peer) {
+      for_each_message(comm::back_to_back(out, pieces.send_bytes), [&](std::byte* data, int bytes,
+                                                                       int peer) {
         check(MPI_Isend(data, bytes, MPI_BYTE, peer, 0, lent_->comm, new_request()), "MPI_Isend");
       });
-      finish("all_to_all over MPI", expected);
+      finish(lent_->requests, "all_to_all over MPI", expected);
       std::copy_n(in, incoming, static_cast<std::byte*>(pieces.receive));
     });
   }
 
+  std::unique_ptr<Pending> start_exchange(const Exchange& exchange,
+                                          const std::shared_ptr<void>& memory) override {
+    require_host(exchange.device);
+    comm::check_exchange(exchange, rank_, size_);
+    return start("An exchange over MPI", memory, [&](Call& call) {
+      for_each_message(exchange.from, [&](std::byte* data, int bytes, int peer) {
+        check(MPI_Irecv(data, bytes, MPI_BYTE, peer, 1, lent_->comm, call.add()), "MPI_Irecv");
+        call.expected.push_back(bytes);
+      });
+      for_each_message(exchange.to, [&](std::byte* data, int bytes, int peer) {
+        check(MPI_Isend(data, bytes, MPI_BYTE, peer, 1, lent_->comm, call.add()), "MPI_Isend");
+      });
+    });
+  }
+
+  std::unique_ptr<Pending> start_all_gather(const Slots& slots,
+                                            const std::shared_ptr<void>& memory) override {
+    require_host(slots.device);
+    if (slots.bytes_per_rank > kRoundBytes / size_) {
+      return Communicator::start_all_gather(slots, memory);
+    }
+    return start("all_gather over MPI", memory, [&](Call& call) {
+      check(
+          MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, slots.data,
+                         static_cast<int>(slots.bytes_per_rank), MPI_BYTE, lent_->comm, call.add()),
+          "MPI_Iallgather");
+    });
+  }
+
+  [[nodiscard]] bool has_reduce_scatter() const override { return true; }
+
+  std::unique_ptr<Pending> start_reduce_scatter(const Sums& sums,
+                                                const std::shared_ptr<void>& memory) override {
+    require_host(sums.device);
+    require(sums.dtype <= DType::float64 && sums.count <= kRoundBytes / size_, "MPI cannot sum ",
+            sums.count, " elements of ", sums.dtype, " for each rank.");
+    return start("reduce_scatter over MPI", memory, [&](Call& call) {
+      const bool narrow = size_of(sums.dtype) == 2;
+      MPI_Datatype wide = sums.dtype == DType::float32 ? MPI_FLOAT : MPI_DOUBLE;
+      check(MPI_Ireduce_scatter_block(
+                sums.send, sums.receive, static_cast<int>(sums.count), narrow ? MPI_UINT16_T : wide,
+                narrow ? sum_of_16_bits(sums.dtype) : MPI_SUM, lent_->comm, call.add()),
+            "MPI_Ireduce_scatter_block");
+    });
+  }
+
  private:
+  struct Call final : Pending {
+    void poll() override {
+      int done = 0;
+      // Any call moves all messages on. Errors are left for `wait`.
+      if (requests.empty() || mpi->fuse_.blown()) return;
+      MPI_Request_get_status(requests.back(), &done, MPI_STATUS_IGNORE);
+    }
+    void wait(void* /*stream*/) override {
+      run([&] { mpi->finish(requests, what, expected); });
+    }
+    template <class Body>
+    void run(Body body) {
+      try {
+        require<CommunicationError>(mpi_is_running(), what, " outlived MPI_Finalize.");
+        mpi->fuse_.run(body);
+      } catch (const CommunicationError&) {
+        mpi->lent_->abandoned.push_back(memory);
+        throw;
+      }
+    }
+    MPI_Request* add() { return &requests.emplace_back(MPI_REQUEST_NULL); }
+
+    std::shared_ptr<Mpi> mpi;
+    const char* what = "";
+    std::shared_ptr<void> memory;
+    std::vector<MPI_Request> requests;
+    std::vector<int> expected;
+  };
+
+  template <class Post>
+  std::unique_ptr<Pending> start(const char* what, const std::shared_ptr<void>& memory, Post post) {
+    auto call = std::make_unique<Call>();
+    call->mpi = shared_from_this();
+    call->what = what;
+    call->memory = memory;
+    call->run([&] { post(*call); });
+    return call;
+  }
+
+  /// MPI has no 16-bit floating types.
+  MPI_Op sum_of_16_bits(DType dtype) {
+    const bool half = dtype == DType::float16;
+    MPI_Op& sum = sums_[half ? 0 : 1];
+    if (sum == MPI_OP_NULL) {
+      check(MPI_Op_create(half ? add_16_bits<math::Half> : add_16_bits<math::BFloat>, 1, &sum),
+            "MPI_Op_create");
+    }
+    return sum;
+  }
+
   static void require_host(Device device) {
     require(device.type == DeviceType::cpu, "MPI takes host memory, not memory on ", device, ".");
   }
 
   template <class Post>
-  static void for_each_message(std::byte* data, std::span<const std::size_t> sizes, Post post) {
-    for (int peer = 0; peer < std::ssize(sizes); data += sizes[peer++]) {
-      for (std::size_t done = 0; done < sizes[peer]; done += kMessageBytes) {
-        post(data + done, static_cast<int>(std::min(kMessageBytes, sizes[peer] - done)), peer);
+  static void for_each_message(std::span<const Bytes> pieces, Post post) {
+    for (int peer = 0; peer < std::ssize(pieces); ++peer) {
+      const auto [data, bytes] = pieces[peer];
+      for (std::size_t done = 0; done < bytes; done += kMessageBytes) {
+        post(static_cast<std::byte*>(data) + done,
+             static_cast<int>(std::min(kMessageBytes, bytes - done)), peer);
       }
     }
   }
@@ -120,7 +234,7 @@ class Mpi final : public Communicator {
     check(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, packed, static_cast<int>(bytes), MPI_BYTE,
                          lent_->comm, new_request()),
           "MPI_Iallgather");
-    finish("all_gather over MPI");
+    finish(lent_->requests, "all_gather over MPI");
     for (int r = 0; r < size_; ++r) std::memcpy(slots + r * stride, packed + r * bytes, bytes);
   }
 
@@ -132,13 +246,14 @@ class Mpi final : public Communicator {
   MPI_Request* new_request() { return &lent_->requests.emplace_back(MPI_REQUEST_NULL); }
 
   /// Waits for all requests. The first ones are receives of the `expected` sizes.
-  void finish(const char* what, std::span<const int> expected = {}) {
+  void finish(std::vector<MPI_Request>& requests, const char* what,
+              std::span<const int> expected = {}) {
     std::size_t next = 0;
     comm::poll(timeout_, what, rank_, [&] {
-      for (; next < lent_->requests.size(); ++next) {
+      for (; next < requests.size(); ++next) {
         int done = 0;
         MPI_Status status;
-        check(MPI_Test(&lent_->requests[next], &done, &status), what);
+        check(MPI_Test(&requests[next], &done, &status), what);
         if (done == 0) return false;
         if (next >= expected.size()) continue;
         int bytes = 0;
@@ -149,13 +264,14 @@ class Mpi final : public Communicator {
       }
       return true;
     });
-    lent_->requests.clear();
+    requests.clear();
   }
 
   comm::Seconds timeout_;
   int rank_ = 0;
   int size_ = 0;
   std::unique_ptr<Lent> lent_ = std::make_unique<Lent>();
+  std::array<MPI_Op, 2> sums_{MPI_OP_NULL, MPI_OP_NULL};
   comm::Fuse fuse_;
 };
 

@@ -1,6 +1,7 @@
 #include <halfstep/nccl.h>
 
 #include <algorithm>
+#include <array>
 #include <tuple>
 #include <vector>
 
@@ -14,8 +15,23 @@ namespace {
 /// rank would block for ever, so outgrown buffers are kept. Each is at least twice the one before.
 struct Staging {
   cuda::Stream stream;
+  cuda::Stream aside;  // For the calls that must not hold up the caller's stream.
   std::vector<std::shared_ptr<void>> buffers;
   std::size_t capacity = 0;
+};
+
+class Queued final : public Pending {
+ public:
+  explicit Queued(int device) : device_(device) {}
+  void wait(void* stream) override {
+    const cuda::DeviceScope scope(device_);
+    event.wait_on(static_cast<cudaStream_t>(stream));
+  }
+
+  cuda::Event event;
+
+ private:
+  int device_;
 };
 
 class Nccl final : public Communicator {
@@ -80,7 +96,66 @@ class Nccl final : public Communicator {
     });
   }
 
+  std::unique_ptr<Pending> start_exchange(const Exchange& pieces,
+                                          const std::shared_ptr<void>& memory) override {
+    if (pieces.device.type == DeviceType::cpu) return Communicator::start_exchange(pieces, memory);
+    comm::check_exchange(pieces, rank_, size_);
+    return start(pieces.device, pieces.stream,
+                 [&](cudaStream_t aside) { queue_pieces(pieces.to, pieces.from, aside); });
+  }
+
+  std::unique_ptr<Pending> start_all_gather(const Slots& slots,
+                                            const std::shared_ptr<void>& memory) override {
+    if (slots.device.type == DeviceType::cpu || slots.bytes_per_rank == 0) {
+      return Communicator::start_all_gather(slots, memory);
+    }
+    return start(slots.device, slots.stream, [&](cudaStream_t aside) {
+      queue_gather(static_cast<std::byte*>(slots.data), slots.bytes_per_rank, aside);
+    });
+  }
+
+  [[nodiscard]] bool has_reduce_scatter() const override { return true; }
+
+  std::unique_ptr<Pending> start_reduce_scatter(const Sums& sums,
+                                                const std::shared_ptr<void>& /*memory*/) override {
+    // In the order of DType.
+    constexpr std::array kTypes{ncclFloat16, ncclBfloat16, ncclFloat32, ncclFloat64};
+    require(sums.dtype <= DType::float64, "NCCL cannot sum ", sums.dtype, " here.");
+    const auto queue = [&](const void* send, void* receive, cudaStream_t stream) {
+      settle(ncclReduceScatter(send, receive, sums.count, kTypes.at(static_cast<int>(sums.dtype)),
+                               ncclSum, comm_, stream),
+             "ncclReduceScatter");
+    };
+    if (sums.device.type == DeviceType::cuda) {
+      return start(sums.device, sums.stream,
+                   [&](cudaStream_t aside) { queue(sums.send, sums.receive, aside); });
+    }
+    exchange(sums.device, [&] {
+      const std::size_t bytes = sums.count * size_of(sums.dtype);
+      std::byte* staged = room(bytes * (size_ + 1));
+      upload(staged + bytes, sums.send, bytes * size_);
+      queue(staged + bytes, staged, staging_->stream.get());
+      download(sums.receive, staged, bytes, "reduce_scatter over NCCL");
+    });
+    return nullptr;
+  }
+
  private:
+  /// Has `queue` put its work on a stream of its own, behind what the caller's has now.
+  template <class Queue>
+  std::unique_ptr<Pending> start(Device device, void* stream, Queue queue) {
+    std::unique_ptr<Queued> queued;
+    exchange(device, [&] {
+      queued = std::make_unique<Queued>(device_);
+      cudaStream_t aside = staging_->aside.get();
+      queued->event.record(static_cast<cudaStream_t>(stream));
+      queued->event.wait_on(aside);
+      queue(aside);
+      queued->event.record(aside);
+    });
+    return queued;
+  }
+
   template <class Body>
   void exchange(Device device, Body body) {
     require(reaches(device), "This NCCL communicator is on device ", device_,
@@ -119,23 +194,25 @@ class Nccl final : public Communicator {
            "ncclAllGather");
   }
 
-  /// Both sides know that a piece is empty, so both leave it out.
   void queue_pieces(const Pieces& pieces) const {
-    const auto* out = static_cast<const std::byte*>(pieces.send);
-    auto* in = static_cast<std::byte*>(pieces.receive);
-    auto* stream = static_cast<cudaStream_t>(pieces.stream);
+    queue_pieces(comm::back_to_back(pieces.send, pieces.send_bytes),
+                 comm::back_to_back(pieces.receive, pieces.receive_bytes),
+                 static_cast<cudaStream_t>(pieces.stream));
+  }
+
+  /// Both sides know that a piece is empty, so both leave it out.
+  void queue_pieces(std::span<const Bytes> to, std::span<const Bytes> from,
+                    cudaStream_t stream) const {
     ncclResult_t failure = ncclSuccess;  // The group must be closed before anything is thrown.
     const auto note = [&failure](ncclResult_t result) {
       if (failure == ncclSuccess && result != ncclInProgress) failure = result;
     };
     check(ncclGroupStart(), "ncclGroupStart");
     for (int peer = 0; peer < size_; ++peer) {
-      const std::size_t outgoing = pieces.send_bytes[peer];
-      const std::size_t incoming = pieces.receive_bytes[peer];
+      const auto [out, outgoing] = to[peer];
+      const auto [in, incoming] = from[peer];
       if (outgoing > 0) note(ncclSend(out, outgoing, ncclUint8, peer, comm_, stream));
       if (incoming > 0) note(ncclRecv(in, incoming, ncclUint8, peer, comm_, stream));
-      out += outgoing;
-      in += incoming;
     }
     const ncclResult_t ended = ncclGroupEnd();
     check(failure, "ncclSend or ncclRecv");

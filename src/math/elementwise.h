@@ -40,6 +40,25 @@ HALFSTEP_INLINE void mean_of(const T* parts, i64 stride, int ranks, T* out) {
   for (int i = 0; i < kCount; ++i) store_rounded(out + i, sums[i] / static_cast<Wider<T>>(ranks));
 }
 
+/// The same mean, not rounded to 16 bits. `F` holds one or more `Wider<T>`.
+template <class F, class T>
+HALFSTEP_INLINE F wide_mean_at(const T* parts, i64 stride, int ranks, int divisor) {
+  F sum = Lanes<F>::load(parts);
+  for (i64 rank = 1; rank < ranks; ++rank) sum += Lanes<F>::load(parts + rank * stride);
+  return sum / static_cast<Wider<T>>(divisor);
+}
+
+/// The type in which such a mean is kept.
+template <class T>
+using Kept = std::conditional_t<sizeof(T) == 8, double, float>;
+
+template <class T>
+HALFSTEP_INLINE void keep_mean(const T* parts, i64 stride, int ranks, int divisor, Kept<T>* out,
+                               bool add) {
+  const auto mean = static_cast<Kept<T>>(wide_mean_at<Wider<T>>(parts, stride, ranks, divisor));
+  *out = add ? *out + mean : mean;
+}
+
 /// A fingerprint's term is the 64-bit product of these two: the bits, and an odd key made from the
 /// index. It cannot wrap, so any change of the bits changes it; and it runs at the memory's speed.
 template <class U>

@@ -11,10 +11,6 @@
 
 namespace halfstep {
 
-struct AdamW::Parts : Stepper {
-  using Stepper::Stepper;
-};
-
 AdamW::AdamW(std::vector<Group> groups, Options options) {
   validate(options);
   parts_ = std::make_unique<Parts>(std::move(groups), std::move(options));
@@ -38,15 +34,21 @@ std::optional<Tensor> AdamW::begin_backward_on_device() {
 void AdamW::set_stream(void* stream) {
   parts_->backend->set_stream(stream);
   parts_->bench.set_stream(stream);
+  if (zero::Shards* shards = parts_->team.shards()) shards->tools().set_stream(stream);
 }
 
 void AdamW::set_gradient(std::size_t parameter, const TensorView& gradient) {
   parts_->parameters.set_gradient(parameter, gradient);
+  if (zero::Shards* shards = parts_->shards()) shards->rounds().changed(parameter);
 }
 
-void AdamW::clear_gradient(std::size_t parameter) { parts_->parameters.clear_gradient(parameter); }
+void AdamW::clear_gradient(std::size_t parameter) {
+  parts_->parameters.clear_gradient(parameter);
+  if (zero::Shards* shards = parts_->shards()) shards->rounds().changed(parameter);
+}
 
 void AdamW::set_weight(std::size_t parameter, const TensorView& weight) {
+  if (parts_->shards() != nullptr && weight != this->parameter(parameter).weight) wait(parameter);
   parts_->parameters.set_weight(parameter, weight);
 }
 
@@ -82,6 +84,8 @@ double AdamW::clip_gradients(double max_norm, double norm_type, int threads) {
   const auto check = [&] {
     require(max_norm >= 0, "max_norm must be at least 0, not ", max_norm, ".");
     validate(Options{.norm_type = norm_type});
+    require(p.shards() == nullptr, "Under ZeRO no rank has the averaged gradients to clip. Give ",
+            "the optimizer a max_grad_norm.");
     check_writable(p.parameters);
   };
   double norm = 0;
@@ -163,13 +167,20 @@ void AdamW::set_run_state(const RunState& state) {
 
 Tensor AdamW::master(std::size_t parameter) {
   const Entry& entry = parts_->parameters.at(parameter);
+  parts_->wait();
   std::vector<Walk> walks;
   const Segment segment = segment_of(entry, walks);
-  return tensor_like(entry, real_dtype(entry.weight.dtype), entry.weight.device,
-                     parts_->backend->copy_master(segment, walks), 0);
+  const DType dtype = real_dtype(entry.weight.dtype);
+  const auto own = parts_->backend->copy_master(segment, walks);
+  if (!entry.shard) return tensor_like(entry, dtype, entry.weight.device, own, 0);
+  parts_->check_layout();
+  parts_->shards()->on_all_ranks(parameter, true);
+  return whole_of(*parts_->shards(), entry, parameter,
+                  {own.get(), dtype, {segment.count}, {}, entry.weight.device});
 }
 
 void AdamW::refresh_masters() {
+  parts_->wait();
   std::vector<Walk> walks;
   std::vector<Segment> segments;
   for (const Entry& entry : parts_->parameters.entries()) {
@@ -181,6 +192,10 @@ void AdamW::refresh_masters() {
 MemoryUse AdamW::memory() const {
   MemoryUse use{.buffers = parts_->plan.bytes() + parts_->backend->buffer_bytes() +
                            parts_->team.averager().bytes()};
+  if (zero::Shards* shards = parts_->team.shards()) {
+    use.mean_gradients = shards->rounds().reducer().mean_bytes();
+    use.buffers += shards->rounds().reducer().buffer_bytes() + shards->gatherer().buffer_bytes();
+  }
   for (const Entry& entry : parts_->parameters.entries()) {
     use.weights += entry.weight.bytes();
     if (entry.gradient) use.gradients += entry.gradient->bytes();

@@ -80,7 +80,8 @@ Averager::Averager(const Parallel& parallel, const Parameters& parameters,
   }
 }
 
-void Averager::check(const Parameters& parameters, std::span<const Placement> placements) const {
+void Averager::check(const Parameters& parameters, std::span<const Placement> placements,
+                     std::string_view advice) const {
   std::string problem;
   for (const Pool& pool : pools_) {
     Writer list;
@@ -95,7 +96,7 @@ void Averager::check(const Parameters& parameters, std::span<const Placement> pl
       problem =
           cat("Ranks that average gradients must hold the same parts of the same parameters, ",
               "in one order, but rank 0 of a data group has ", difference->first,
-              " where its rank ", difference->rank, " has ", difference->other, ".");
+              " where its rank ", difference->rank, " has ", difference->other, ".", advice);
     }
   }
   require(problem.empty(), problem);
@@ -136,6 +137,7 @@ void Averager::average(Parameters& parameters, Workbench& bench, int threads, St
       by_dtype.at(static_cast<std::size_t>(dtype)).push_back(move);
     }
     for (const auto& moves : by_dtype) average_moves(*pool.ranks, moves, list, bench);
+    if (count > 0) bench.tools().finish();
   }
 }
 
@@ -170,7 +172,7 @@ void Averager::average_bucket(Communicator& ranks, i64 count, PieceList& list,
     buffer_bytes_ = bytes;
   }
   add_pieces(list.pieces, {{.dtype = dtype}, 0, shard * ranks.size() - count, count});
-  tools.pack(list, own_.get());
+  tools.pack(list, own_.get(), nullptr);
 
   const std::vector<std::size_t> sizes(ranks.size(), shard_bytes);
   all_to_all_on(ranks, {own_.get(), sizes, others_.get(), sizes, bench.device(), tools.stream()},

@@ -13,6 +13,7 @@
 #include "comm/collectives.h"
 #include "step/parameters.h"
 #include "step/workbench.h"
+#include "zero/sharing.h"
 
 namespace halfstep {
 
@@ -47,7 +48,8 @@ class Averager {
            std::span<const Placement> placements);
 
   /// Collective over the data groups. Throws if the ranks of one hold different parameters.
-  void check(const Parameters& parameters, std::span<const Placement> placements) const;
+  void check(const Parameters& parameters, std::span<const Placement> placements,
+             std::string_view advice) const;
 
   /// Collective over the data groups. Averaging twice does no harm: a mean goes in place only
   /// where all ranks can take it, and otherwise into stand-ins. A rank with a `failure` only lets
@@ -55,14 +57,12 @@ class Averager {
   void average(Parameters& parameters, Workbench& bench, int threads, StandIns& stand_ins,
                std::optional<Failure>& failure);
 
+  /// Hands the work over to ZeRO.
+  std::vector<Pool> take_pools() { return std::exchange(pools_, {}); }
   [[nodiscard]] bool active() const { return !pools_.empty(); }
   [[nodiscard]] std::size_t bytes() const { return 2 * buffer_bytes_; }
 
  private:
-  struct Pool {
-    std::shared_ptr<Communicator> ranks;
-    std::vector<std::size_t> parameters;
-  };
   struct Move {
     Operand from;
     Operand to;

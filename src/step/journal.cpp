@@ -6,12 +6,9 @@
 
 namespace halfstep {
 
-void Journal::add_step(const Context& context, double prepare_seconds, int threads,
-                       std::optional<Failure> failure) {
+void Journal::add_step(const Context& context, Notes notes) {
   Step& step = unannounced_.emplace_back();
-  step.failure = std::move(failure);
-  step.report.timings.prepare = prepare_seconds;
-  step.report.threads = threads;
+  step.notes = std::move(notes);
   step.scale_writes = context.scaling.writes();
   // A back end with less lag than the others' does not keep its records as long.
   if (context.backend.lag() < context.lag) fetch_all(context);
@@ -20,8 +17,14 @@ void Journal::add_step(const Context& context, double prepare_seconds, int threa
 
 void Journal::take(const Context& context, const StepRecord& record, Step& step) {
   Report report = make_report(record, context.parameters, context.group.rank());
-  report.timings.prepare = step.report.timings.prepare;
-  report.threads = step.report.threads;
+  report.timings.prepare = step.notes.prepare_seconds;
+  report.timings.update += step.notes.gather_seconds;
+  report.threads = step.notes.threads;
+  if (report.skipped && !step.notes.sent.empty()) {
+    const auto faults = by_sender(record.faults, step.notes.sent, context.parameters);
+    step.in_shards = std::exchange(report.non_finite,
+                                   name_faults(faults, context.parameters, context.group.rank()));
+  }
   step.report = std::move(report);
   step.decision = record.decision;
   step.fetched = true;
@@ -53,9 +56,14 @@ void Journal::announce_oldest(const Context& context) {
     for (Step& later : unannounced_) later.excused = true;
   }
   Communicator& group = context.group;
-  if (step.decision.refusal == math::Refusal::failed) agree(group, step.failure);
+  if (step.decision.refusal == math::Refusal::failed) agree(group, step.notes.failure);
   if (step.report.skipped && group.size() > 1) {
     add_other_ranks(step.report, group);
+    if (step.report.non_finite.empty()) {
+      // Every gradient was finite, and a sum was not.
+      step.report.non_finite = step.in_shards;
+      add_other_ranks(step.report, group);
+    }
     if (latest_ && latest_->step == step.report.step) latest_ = step.report;
   }
   announce(step.report, step.decision, context.options, group.size() > 1);

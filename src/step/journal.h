@@ -23,9 +23,18 @@ class Journal {
     int lag;  ///< The same on all ranks, and at least the back end's.
   };
 
+  /// What the host knows of a step, beside the back end's record.
+  struct Notes {
+    double prepare_seconds = 0;
+    double gather_seconds = 0;
+    int threads = 0;
+    std::optional<Failure> failure{};
+    /// Under ZeRO, the faults in what this rank sent of each gradient.
+    std::vector<math::Faults> sent{};
+  };
+
   /// Notes the step that was just launched, and announces the one that is due.
-  void add_step(const Context& context, double prepare_seconds, int threads,
-                std::optional<Failure> failure);
+  void add_step(const Context& context, Notes notes);
   /// Waits for all steps, while the parameters still have the numbers that those knew them by.
   void fetch_all(const Context& context);
   std::optional<Report> latest(const Context& context);
@@ -34,7 +43,8 @@ class Journal {
   struct Step {
     Report report;
     math::Decision decision{};
-    std::optional<Failure> failure;
+    Notes notes;
+    std::vector<NonFinite> in_shards;  // Whoever sent them.
     u64 scale_writes = 0;
     bool fetched = false;
     bool excused = false;  // Its trouble was raised already, by a step before it.

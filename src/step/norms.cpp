@@ -10,18 +10,18 @@
 namespace halfstep {
 namespace {
 
-struct Share {
+struct Measured {
   math::Totals totals;
   u64 present;
 };
 
-std::vector<Share> shares_of(const Team& team, const Parameters& parameters, Workbench& bench,
-                             double norm_type, int threads) {
-  std::vector<Share> shares;
+std::vector<Measured> shares_of(const Parameters& parameters, Workbench& bench, double norm_type,
+                                int threads) {
+  std::vector<Measured> shares;
   for (math::Totals totals : bench.measure_each(parameters, norm_type, threads)) {
     const std::size_t i = shares.size();
-    if (!team.owns(i)) totals = {{}, 0, totals.largest_seen};
-    shares.push_back({totals, parameters.at(i).gradient ? 1U : 0U});
+    if (!parameters.at(i).counted) totals = {{}, 0, totals.largest_seen};
+    shares.push_back({totals, parameters.at(i).stepped() ? 1U : 0U});
   }
   return shares;
 }
@@ -33,7 +33,7 @@ constexpr double kAbsent = -1;
 std::vector<std::optional<double>> norm_of_each(const Team& team, const Parameters& parameters,
                                                 Workbench& bench, double norm_type, int threads) {
   const DefaultFloatMode mode;
-  const auto norm_of = [norm_type](const std::vector<Share>& shares, const auto& which) {
+  const auto norm_of = [norm_type](const std::vector<Measured>& shares, const auto& which) {
     math::Merged merged{};
     u64 present = 0;
     for (const std::size_t i : which) {
@@ -43,7 +43,7 @@ std::vector<std::optional<double>> norm_of_each(const Team& team, const Paramete
     return present != 0 ? math::norm_of(merged, norm_type) : kAbsent;
   };
 
-  const auto own = shares_of(team, parameters, bench, norm_type, threads);
+  const auto own = shares_of(parameters, bench, norm_type, threads);
   std::vector<double> norms;
   if (const Layout* layout = team.layout()) {
     const auto arrived = layout->to_directory(team.group(), own);
@@ -72,7 +72,7 @@ double norm_of_all(const Team& team, const Parameters& parameters, Workbench& be
                    double norm_type, double max_norm, int threads) {
   const DefaultFloatMode mode;
   math::Merged own{};
-  for (const Share& share : shares_of(team, parameters, bench, norm_type, threads)) {
+  for (const Measured& share : shares_of(parameters, bench, norm_type, threads)) {
     math::merge(own, share.totals, norm_type);
   }
   struct Message {
@@ -109,6 +109,7 @@ void scale_gradients(const Parameters& parameters, Workbench& bench, double fact
     add_pieces(list.pieces, {gradient_of(entry, list.walks), 0, entry.weight.elements(), 0});
   }
   bench.tools().scale(list, factor);
+  bench.tools().finish();
 }
 
 }  // namespace halfstep

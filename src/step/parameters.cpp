@@ -34,7 +34,10 @@ Parameters::Parameters(std::vector<Group> groups) {
     group_names_.push_back(std::move(group.name));
     set_hyperparameters(index, group.hyperparameters);
     std::size_t position = 0;
-    for (auto& [name, weight, gradient] : group.parameters) {
+    for (Parameter& given : group.parameters) {
+      std::string& name = given.name;
+      const TensorView& weight = given.weight;
+      const auto gradient = std::exchange(given.gradient, std::nullopt);
       if (name.empty()) name = cat("param_groups[", index, "][", position, "]");
       ++position;
       check_weight<ArgumentError>(name, weight);
@@ -44,7 +47,7 @@ Parameters::Parameters(std::vector<Group> groups) {
                                 entries_[0].name, "' is on ", device_,
                                 ". One optimizer steps one device."));
       }
-      entries_.push_back({{name, weight}, static_cast<i32>(index), memory_order(weight)});
+      entries_.push_back({given, static_cast<i32>(index), memory_order(weight)});
       if (gradient) set_gradient(entries_.size() - 1, *gradient);
     }
   }
@@ -66,6 +69,7 @@ void Parameters::inherit(const Parameters& old,
     check_same_kind(source, entries_[i].weight);
     entries_[i].state = source.state;
     entries_[i].order = source.order;
+    entries_[i].shard = source.shard;
   }
 }
 
@@ -75,7 +79,7 @@ void Parameters::set_weight(std::size_t index, const TensorView& weight) {
   check_same_kind(e, weight);
   check_weight<StepError>(e.name, weight);
   e.weight = weight;
-  if (!e.state) e.order = memory_order(weight);
+  if (!e.state && !e.shard) e.order = memory_order(weight);
   needs_plan_ = true;
 }
 
@@ -107,9 +111,18 @@ void Parameters::swap_gradient(std::size_t index, std::optional<TensorView>& gra
   needs_plan_ = true;
 }
 
-void Parameters::set_counted(const std::function<bool(std::size_t)>& counted) {
-  for (std::size_t i = 0; i < entries_.size(); ++i) entries_[i].counted = counted(i);
+void Parameters::set_role(std::size_t index, bool counted, std::optional<Range> shard) {
+  Entry& e = entry(index);
+  e.counted = counted;
+  e.shard = shard;
+  e.mean = {};
   needs_plan_ = true;
+}
+
+void Parameters::set_mean(std::size_t index, const Operand& mean) {
+  Entry& e = entry(index);
+  needs_plan_ = needs_plan_ || e.mean != mean;
+  e.mean = mean;
 }
 
 std::string Parameters::outline() const {

@@ -3,23 +3,14 @@
 
 #include <halfstep/adamw.h>
 
-#include <functional>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "backend/work.h"
-#include "core/strides.h"
+#include "layout/entry.h"
 
 namespace halfstep {
-
-struct Entry : Parameter {
-  i32 group = 0;
-  DimOrder order{};  ///< The state's. It stays when the weight is laid out anew.
-  std::optional<ParameterState> state{};
-  bool counted = true;  ///< In the norm, by this rank.
-};
 
 class Parameters {
  public:
@@ -34,7 +25,8 @@ class Parameters {
   void clear_gradient(std::size_t index);
   /// With no checks.
   void swap_gradient(std::size_t index, std::optional<TensorView>& gradient) noexcept;
-  void set_counted(const std::function<bool(std::size_t)>& counted);
+  void set_role(std::size_t index, bool counted, std::optional<Range> shard);
+  void set_mean(std::size_t index, const Operand& mean);
   void set_state(std::size_t index, ParameterState state);
   void set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters);
   void set_lr_source(std::size_t group, const std::optional<TensorView>& lr);

@@ -14,7 +14,8 @@ struct Extent : Hull {
 }  // namespace
 
 Segment segment_of(const Entry& entry, std::vector<Walk>& walks) {
-  Segment segment{.count = entry.weight.elements(),
+  Segment segment{.begin = entry.range().begin,
+                  .count = entry.range().size(),
                   .weight = operand_of(entry.weight, entry.order, entry.name, walks),
                   .group = entry.group,
                   .counted = entry.counted};
@@ -28,6 +29,7 @@ Segment segment_of(const Entry& entry, std::vector<Walk>& walks) {
 }
 
 Operand gradient_of(const Entry& entry, std::vector<Walk>& walks) {
+  if (entry.shard) return entry.mean;
   return entry.gradient ? operand_of(*entry.gradient, entry.order, entry.name, walks) : Operand{};
 }
 
@@ -35,8 +37,8 @@ void check_steppable(const Parameters& parameters) {
   std::vector<Extent> extents;
   for (const Entry& entry : parameters.entries()) {
     const TensorView& weight = entry.weight;
-    if (!entry.gradient || weight.elements() == 0) continue;
-    walk_in_order(*entry.gradient, entry.order, entry.name);
+    if (!(entry.gradient || entry.stepped()) || weight.elements() == 0) continue;
+    if (entry.gradient) walk_in_order(*entry.gradient, entry.order, entry.name);
     walk_in_order(weight, entry.order, entry.name);
     extents.push_back({hull_of(weight), &entry});
   }
@@ -73,8 +75,8 @@ void Plan::refresh(Parameters& parameters) {
     parameters.mark_planned();
   }
   for (std::size_t i = 0; i < gradients_.size(); ++i) {
-    if (const auto& gradient = parameters.entries()[i].gradient)
-      gradients_[i].data = gradient->data;
+    const Entry& entry = parameters.entries()[i];
+    if (entry.gradient && !entry.shard) gradients_[i].data = entry.gradient->data;
   }
 }
 

@@ -8,7 +8,7 @@
 
 namespace halfstep {
 
-/// The whole of a parameter as a segment. Appends to `walks` if its weight needs one.
+/// What this rank steps of a parameter, as a segment. Appends to `walks` if its weight needs one.
 Segment segment_of(const Entry& entry, std::vector<Walk>& walks);
 Operand gradient_of(const Entry& entry, std::vector<Walk>& walks);
 

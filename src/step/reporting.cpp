@@ -60,13 +60,29 @@ Report make_report(const StepRecord& record, const Parameters& parameters, int r
     report.groups.push_back({parameters.group_names()[g], group.norm, group.clip_coef});
     report.clip_coef = smaller(report.clip_coef, group.clip_coef);
   }
-  for (std::size_t i = 0; i < record.faults.size(); ++i) {
-    const auto [nans, infs, too_large] = record.faults[i];
-    if (nans + infs + too_large == 0) continue;
-    report.non_finite.push_back({parameters.at(i).name, rank, static_cast<i64>(nans),
-                                 static_cast<i64>(infs), static_cast<i64>(too_large)});
-  }
+  report.non_finite = name_faults(record.faults, parameters, rank);
   return report;
+}
+
+std::vector<NonFinite> name_faults(std::span<const math::Faults> faults,
+                                   const Parameters& parameters, int rank) {
+  std::vector<NonFinite> named;
+  for (std::size_t i = 0; i < faults.size(); ++i) {
+    const auto [nans, infs, too_large] = faults[i];
+    if (nans + infs + too_large == 0) continue;
+    named.push_back({parameters.at(i).name, rank, static_cast<i64>(nans), static_cast<i64>(infs),
+                     static_cast<i64>(too_large)});
+  }
+  return named;
+}
+
+std::vector<math::Faults> by_sender(std::vector<math::Faults> found,
+                                    std::span<const math::Faults> sent,
+                                    const Parameters& parameters) {
+  for (std::size_t i = 0; i < found.size(); ++i) {
+    if (parameters.at(i).shard) found[i] = {sent[i].nans, sent[i].infs, found[i].too_large};
+  }
+  return found;
 }
 
 void add_other_ranks(Report& report, Communicator& group) {

@@ -11,6 +11,14 @@ namespace halfstep {
 
 Report make_report(const StepRecord& record, const Parameters& parameters, int rank);
 
+/// The parameters that have any.
+std::vector<NonFinite> name_faults(std::span<const math::Faults> faults,
+                                   const Parameters& parameters, int rank);
+/// A NaN or infinity in a shard of a mean is laid at the door of the rank that sent it.
+std::vector<math::Faults> by_sender(std::vector<math::Faults> found,
+                                    std::span<const math::Faults> sent,
+                                    const Parameters& parameters);
+
 /// Collective. Adds the faulty tensors of the others, as many of each rank's as fit a note.
 void add_other_ranks(Report& report, Communicator& group);
 

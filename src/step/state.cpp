@@ -1,5 +1,6 @@
 #include "step/state.h"
 
+#include "backend/cpu/host_memory.h"
 #include "core/cursor.h"
 
 namespace halfstep {
@@ -9,6 +10,14 @@ struct Offsets {
   std::size_t exp_avg, exp_avg_sq, extra;
 };
 
+/// For the elements that this rank steps.
+Tensor state_tensor(const Entry& entry, DType dtype, Device device,
+                    const std::shared_ptr<void>& memory, std::size_t offset) {
+  if (!entry.shard) return tensor_like(entry, dtype, device, memory, offset);
+  return {{at_offset<char>(memory.get(), offset), dtype, {entry.shard->size()}, {1}, device},
+          memory};
+}
+
 }  // namespace
 
 Tensor tensor_like(const Entry& entry, DType dtype, Device device,
@@ -17,6 +26,17 @@ Tensor tensor_like(const Entry& entry, DType dtype, Device device,
   return {{static_cast<char*>(memory.get()) + offset, dtype, shape,
            dense_strides(shape, entry.order), device},
           memory};
+}
+
+Tensor whole_of(zero::Shards& shards, const Entry& entry, std::size_t parameter,
+                const TensorView& shard) {
+  const std::size_t bytes = entry.weight.elements() * size_of(shard.dtype);
+  const auto memory = shard.device.type == DeviceType::cpu
+                          ? cpu::allocate_host(bytes, Paging::on_write, 0)
+                          : shards.tools().allocate(bytes);
+  Tensor whole = tensor_like(entry, shard.dtype, shard.device, memory, 0);
+  shards.gather(parameter, shard, whole);
+  return whole;
 }
 
 void allocate_state(Parameters& parameters, std::span<const std::size_t> indices, Backend& backend,
@@ -32,7 +52,8 @@ void allocate_state(Parameters& parameters, std::span<const std::size_t> indices
       const TensorView& weight = parameters.at(indices[i]).weight;
       const std::size_t size =
           kind == &Offsets::extra ? extra_size(weight.dtype) : size_of(real_dtype(weight.dtype));
-      offsets[i].*kind = cursor.take(size * static_cast<std::size_t>(weight.elements()));
+      offsets[i].*kind =
+          cursor.take(size * static_cast<std::size_t>(parameters.at(indices[i]).range().size()));
     }
   }
 
@@ -45,10 +66,10 @@ void allocate_state(Parameters& parameters, std::span<const std::size_t> indices
     state.step.data = static_cast<float*>(memory.get()) + i;
     state.step.device = device;
     state.step.owner = memory;
-    state.exp_avg = tensor_like(entry, real, device, memory, offsets[i].exp_avg);
-    state.exp_avg_sq = tensor_like(entry, real, device, memory, offsets[i].exp_avg_sq);
+    state.exp_avg = state_tensor(entry, real, device, memory, offsets[i].exp_avg);
+    state.exp_avg_sq = state_tensor(entry, real, device, memory, offsets[i].exp_avg_sq);
     if (const auto extra = extra_dtype(entry.weight.dtype)) {
-      state.master = tensor_like(entry, *extra, device, memory, offsets[i].extra);
+      state.master = state_tensor(entry, *extra, device, memory, offsets[i].extra);
     }
     parameters.set_state(indices[i], std::move(state));
   }

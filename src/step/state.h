@@ -5,6 +5,7 @@
 
 #include "backend/backend.h"
 #include "step/parameters.h"
+#include "zero/shards.h"
 
 namespace halfstep {
 
@@ -15,5 +16,9 @@ void allocate_state(Parameters& parameters, std::span<const std::size_t> indices
 /// A tensor with the weight's shape in the state's order, at `offset` bytes into `memory`.
 Tensor tensor_like(const Entry& entry, DType dtype, Device device,
                    const std::shared_ptr<void>& memory, std::size_t offset);
+
+/// Collective over the parameter's data group. All ranks' flat shards as such a tensor.
+Tensor whole_of(zero::Shards& shards, const Entry& entry, std::size_t parameter,
+                const TensorView& shard);
 
 }  // namespace halfstep

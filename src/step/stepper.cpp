@@ -13,8 +13,6 @@
 namespace halfstep {
 namespace {
 
-int threads_for(int asked) { return asked > 0 ? asked : cpu::step_threads(0); }
-
 /// Runs `work` unless there is a failure already, and keeps its error for the other ranks.
 void attempt(std::optional<Failure>& failure, const std::function<void()>& work) {
   try {
@@ -27,6 +25,8 @@ void attempt(std::optional<Failure>& failure, const std::function<void()>& work)
 }
 
 }  // namespace
+
+int threads_for(int asked) { return asked > 0 ? asked : cpu::step_threads(0); }
 
 Stepper::Stepper(std::vector<Group> groups, Options given)
     : options(std::move(given)),
@@ -46,13 +46,60 @@ void Stepper::check_layout() const {
 }
 
 void Stepper::distribute(const Parallel& parallel, std::vector<Placement> placements) {
-  Team next(parallel, std::move(placements), parameters, options, scaling);
+  wait();
+  if (parallel.group && parallel.zero.stage == 2) {
+    together(*parallel.group, [&] {
+      require(team.shards() == nullptr || !team.shards()->rounds().holds_gradients(),
+              "At ZeRO stage 2, the parameters cannot change between backward and the step, ",
+              "since the gradients sent so far would be lost.");
+    });
+  }
+  Team next(parallel, std::move(placements), parameters, options, scaling, bench.stream());
+  const auto entries = parameters.entries();
+  if (zero::Shards* next_shards = next.shards()) {
+    const auto is_new = [&](std::size_t i) { return !sharded_.contains(entries[i].name); };
+    next_shards->broadcast(entries, is_new, threads_for(0));
+    for (const Entry& entry : entries) sharded_.insert(entry.name);
+  }
+  journal.fetch_all(context());
+  if (team.shards() != nullptr) backend->release_work();  // It reads the old means.
   lag_ = std::ranges::max(gather_values(next.group(), backend->lag()));
   team = std::move(next);
   outline_ = parameters.outline();
   groups_ = parameters.hyperparameters().size();
   knows_layout = true;
-  parameters.set_counted([this](std::size_t i) { return team.owns(i); });
+  team.assign(parameters);
+}
+
+void Stepper::wait() const {
+  if (team.shards() != nullptr) team.shards()->gatherer().wait_for_all();
+}
+
+void Stepper::drop_sent() {
+  for (const std::size_t parameter : team.shards()->rounds().take_sent()) {
+    parameters.clear_gradient(parameter);
+    sent.insert(parameter);
+  }
+}
+
+std::vector<std::size_t> Stepper::average(int threads, StandIns& stand_ins,
+                                          std::optional<Failure>& failure) {
+  if (team.shards() == nullptr) {
+    team.averager().average(parameters, bench, threads, stand_ins, failure);
+    return {};
+  }
+  zero::Rounds& rounds = team.shards()->rounds();
+  if (!knows_layout) {
+    // This rank has failed, and takes part with no gradients under the old numbers.
+    rounds.settle(std::vector<Entry>(team.shards()->sharing().members.size()), threads, failure);
+    return {};
+  }
+  const auto present = rounds.settle(parameters.entries(), threads, failure);
+  drop_sent();
+  std::vector<Operand> means(parameters.entries().size());
+  for (const std::size_t parameter : present) means[parameter] = rounds.reducer().mean(parameter);
+  for (std::size_t i = 0; i < means.size(); ++i) parameters.set_mean(i, means[i]);
+  return present;
 }
 
 void Stepper::prepare(const StepOptions& step) {
@@ -65,7 +112,7 @@ void Stepper::prepare(const StepOptions& step) {
   for (std::size_t i = 0; i < parameters.entries().size(); ++i) {
     const Entry& entry = parameters.entries()[i];
     any_gradient = any_gradient || entry.gradient;
-    if (entry.gradient && !entry.state) stateless.push_back(i);
+    if ((entry.gradient || entry.stepped()) && !entry.state) stateless.push_back(i);
   }
   // Among several ranks, one that scaled the loss is enough, and the decision finds out.
   if (any_gradient && team.alone()) scaling.check_loss_was_scaled();
@@ -109,16 +156,21 @@ void Stepper::step(const StepOptions& step, std::optional<Failure> failure) {
     threads = threads_for(step.threads);
   };
   StandIns stand_ins(parameters);
+  Journal::Notes notes;
+  std::vector<std::size_t> sharded;
   if (team.alone()) {
     if (failure) failure->raise();
     get_ready();
   } else {
     attempt(failure, get_ready);
     Stopwatch watch;
-    team.averager().average(parameters, bench, threads, stand_ins, failure);
+    wait();
+    sharded = average(threads, stand_ins, failure);
+    // On a GPU this waits for the means, which the step may read from another stream.
+    if (shards() != nullptr) notes.sent = shards()->rounds().reducer().faults();
     team.vet_replicas(parameters, bench, threads, failure.has_value());
     prepare_seconds_ += watch.lap();
-    if (!stand_ins.empty()) attempt(failure, get_ready);
+    if (!stand_ins.empty() || shards() != nullptr) attempt(failure, get_ready);
   }
 
   const Work job = work(step, threads, failure.has_value());
@@ -133,19 +185,30 @@ void Stepper::step(const StepOptions& step, std::optional<Failure> failure) {
   if (!stand_ins.empty()) backend->release_work();
 
   // After a refusal the gradients may be tried again, and still carry their scale.
-  const bool refused =
-      backend->lag() == 0 && backend->record(0).decision.verdict == math::Verdict::refused;
-  if (!refused) scaling.end_step();
-  const double seconds = std::exchange(prepare_seconds_, 0);
+  const auto verdict =
+      backend->lag() == 0 ? backend->record(0).decision.verdict : math::Verdict::update;
+  if (verdict != math::Verdict::refused) scaling.end_step();
+  if (shards() != nullptr && verdict != math::Verdict::refused) {
+    Stopwatch watch;
+    shards()->rounds().reset(threads);
+    if (verdict == math::Verdict::update) {
+      shards()->gatherer().start(parameters.entries(), sharded, threads);
+    }
+    notes.gather_seconds = watch.lap();
+  }
+  notes.prepare_seconds = std::exchange(prepare_seconds_, 0);
   if (backend->capturing()) return;
-  const bool on_host = backend->state_device().type == DeviceType::cpu;
-  journal.add_step(context(), seconds, on_host ? threads : 0, std::move(failure));
+  notes.threads = backend->state_device().type == DeviceType::cpu ? threads : 0;
+  notes.failure = std::move(failure);
+  journal.add_step(context(), std::move(notes));
 }
 
 void Stepper::regroup(std::vector<Group> groups,
                       std::span<const std::optional<std::size_t>> previous) {
   Parameters next(std::move(groups));
   next.inherit(parameters, previous);
+  wait();
+  sent.clear();
   journal.fetch_all(context());
   backend->release_work();
   if (next.device() != parameters.device()) {
@@ -156,7 +219,7 @@ void Stepper::regroup(std::vector<Group> groups,
   }
   parameters = std::move(next);
   knows_layout = team.layout() == nullptr || parameters.outline() == outline_;
-  if (knows_layout) parameters.set_counted([this](std::size_t i) { return team.owns(i); });
+  if (knows_layout) team.assign(parameters);
   if (parameters.any_float16()) scaling.notice_float16();
 }
 
@@ -168,11 +231,10 @@ void Stepper::with_averages(int threads, const std::function<void()>& check,
     check();
   });
   StandIns stand_ins(parameters);
-  if (team.averager().active()) {
-    std::optional<Failure> failure;
-    team.averager().average(parameters, bench, threads, stand_ins, failure);
-    agree(team.group(), failure);
-  }
+  // All ranks agree, since some may have no data group.
+  std::optional<Failure> failure;
+  average(threads, stand_ins, failure);
+  agree(team.group(), failure);
   team.vet_replicas(parameters, bench, threads, false);
   use(threads);
 }

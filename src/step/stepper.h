@@ -2,12 +2,16 @@
 #pragma once
 
 #include <functional>
+#include <set>
 
 #include "step/journal.h"
 #include "step/plan.h"
 #include "step/team.h"
 
 namespace halfstep {
+
+/// 0 chooses.
+int threads_for(int asked);
 
 struct Stepper {
   Stepper(std::vector<Group> groups, Options given);
@@ -20,6 +24,14 @@ struct Stepper {
   /// Collective. Calls `check` locally, and then `use` while the gradients are averaged.
   void with_averages(int threads, const std::function<void()>& check,
                      const std::function<void(int)>& use);
+  /// Null unless ZeRO shards anything of the present parameters.
+  [[nodiscard]] zero::Shards* shards() const { return knows_layout ? team.shards() : nullptr; }
+  /// Throws StepError if the parameters have changed since `distribute`.
+  void check_layout() const;
+  /// For weights that are still being gathered.
+  void wait() const;
+  /// Clears the gradients that ZeRO has taken.
+  void drop_sent();
   Journal::Context context() {
     return {*backend, parameters, scaling, options, team.group(), larger(lag_, backend->lag())};
   }
@@ -33,16 +45,24 @@ struct Stepper {
   bool knows_layout = true;
   Plan plan;
   Journal journal;
+  std::set<std::size_t> sent;  ///< Dropped since the caller last asked.
 
  private:
-  void check_layout() const;
+  /// Collective. Returns the sharded parameters that have a mean.
+  std::vector<std::size_t> average(int threads, StandIns& stand_ins,
+                                   std::optional<Failure>& failure);
   [[nodiscard]] Work work(const StepOptions& step, int threads, bool failed) const;
 
   double prepare_seconds_ = 0;
   // As of the last `distribute`.
   std::string outline_;
+  std::set<std::string> sharded_;  // The names of the weights that ZeRO has made equal.
   std::size_t groups_ = 0;
   int lag_ = 0;  // The largest of any rank's back end. A rank without parameters has the CPU's.
+};
+
+struct AdamW::Parts : Stepper {
+  using Stepper::Stepper;
 };
 
 }  // namespace halfstep

@@ -21,7 +21,7 @@ std::string traits_of(const Entry& entry, const Hyperparameters& h, const Option
 
 /// All that must be equal for ranks to decide alike, as texts such as "norm_type 2".
 std::string settings_of(const Options& options, const Parameters& parameters,
-                        const LossScaling& scaling) {
+                        const LossScaling& scaling, const Zero& zero) {
   const auto or_none = [](const auto& value) { return value ? cat(*value) : "None"; };
   Writer list;
   list.text(cat("max_grad_norm ", or_none(options.max_grad_norm)));
@@ -29,6 +29,13 @@ std::string settings_of(const Options& options, const Parameters& parameters,
   list.text(cat("clip_per_group ", options.clip_per_group));
   list.text(cat("max_skipped_steps ", or_none(options.max_skipped_steps)));
   list.text(cat("offload ", options.offload));
+  list.text(cat("zero ", zero.stage));
+  if (zero.stage > 0) {
+    list.text(cat("group_size ", or_none(zero.group_size)));
+    list.text(cat("overlap_gather ", zero.overlap_gather));
+    list.text(cat("reduce_scatter ", zero.reduce_scatter));
+    list.text(cat("bucket_bytes ", zero.bucket_bytes));
+  }
   list.text(cat("loss_scale ", scaling.describe()));
   list.text(cat(parameters.group_names().size(), " parameter groups (a group may be empty)"));
   for (const auto& name : parameters.group_names()) list.text(cat("a group named '", name, "'"));
@@ -88,14 +95,23 @@ class ThroughHost final : public Communicator {
 
 }  // namespace
 
-Team::Team(const Parallel& parallel, std::vector<Placement> placements,
-           const Parameters& parameters, const Options& options, LossScaling& scaling) {
+Team::Team(const Parallel& given, std::vector<Placement> placements, const Parameters& parameters,
+           const Options& options, LossScaling& scaling, void* stream) {
+  Parallel parallel = given;
+  const Zero& zero = parallel.zero;
+  const bool data_assumed = zero.stage > 0 && !parallel.data;
+  if (data_assumed) parallel.data = parallel.group;
   if (parallel.group) group_ = parallel.group;
   const auto entries = parameters.entries();
   std::vector<Holding> holdings;
   together(*group_, [&] {
     require(placements.empty() || placements.size() == entries.size(), "There are ",
             placements.size(), " placements for ", entries.size(), " parameters.");
+    validate(zero);
+    const int data_size = parallel.data ? parallel.data->size() : 1;
+    require(zero.stage == 0 || data_size % zero.group_size.value_or(1) == 0, "group_size ",
+            zero.group_size.value_or(1), " does not divide the ", data_size,
+            " ranks of the data group.");
     placements.resize(entries.size());
     for (std::size_t i = 0; i < entries.size(); ++i) {
       if (placements[i].name.empty()) placements[i].name = entries[i].name;
@@ -119,9 +135,48 @@ Team::Team(const Parallel& parallel, std::vector<Placement> placements,
   if (std::ranges::count(kinds, own.device, &Kind::device) != std::ssize(kinds)) {
     group_ = std::make_shared<ThroughHost>(group_);
   }
-  check_settings(*group_, settings_of(options, parameters, scaling));
+  check_settings(*group_, settings_of(options, parameters, scaling, zero));
   layout_.emplace(*group_, holdings);
-  together(*group_, [&] { averager_.check(parameters, placements); });
+  const char* advice = data_assumed ? " With zero and a split model, say which ranks hold the "
+                                      "same parts: Parallel(data=group)."
+                                    : "";
+  together(*group_, [&] { averager_.check(parameters, placements, advice); });
+  if (zero.stage > 0) shard(zero, parameters, options, stream);
+  together(*group_, [&] {
+    for (std::size_t i = 0; i < entries.size(); ++i) {
+      require(!entries[i].state || entries[i].shard == shard_of(i), "The state of '",
+              entries[i].name, "' is not cut as ZeRO would now cut it. Add parameters only at the ",
+              "end, or build a new optimizer and load the whole state into it.");
+    }
+  });
+}
+
+void Team::shard(const Zero& zero, const Parameters& parameters, const Options& options,
+                 void* stream) {
+  const auto entries = parameters.entries();
+  std::vector<bool> owned(entries.size());
+  for (std::size_t i = 0; i < owned.size(); ++i) owned[i] = layout_.value().owns(i);
+  zero::Sharing sharing(*group_, zero, averager_.take_pools(), entries, owned);
+  together(*group_, [&] {
+    if (sharing.circles.empty()) return;
+    shards_ =
+        std::make_unique<zero::Shards>(std::move(sharing), entries, options.allocator, stream);
+  });
+}
+
+std::optional<Range> Team::shard_of(std::size_t parameter) const {
+  if (!shards_) return std::nullopt;
+  const zero::Member& member = shards_->sharing().members[parameter];
+  return member.circle < 0 ? std::nullopt : std::optional(member.own);
+}
+
+void Team::assign(Parameters& parameters) const {
+  for (std::size_t i = 0; i < parameters.entries().size(); ++i) {
+    const auto shard = shard_of(i);
+    const bool counted =
+        shard ? shards_->sharing().members[i].counted : !layout_ || layout_->owns(i);
+    parameters.set_role(i, counted, shard);
+  }
 }
 
 void Team::vet_replicas(const Parameters& parameters, Workbench& bench, int threads, bool failed) {
@@ -146,6 +201,7 @@ void Team::vet_replicas(const Parameters& parameters, Workbench& bench, int thre
   }
   if (largest == 0) return;
   vet_experts(summaries);
+  if (shards_) shards_->join_norms(norms);
 
   const Directory& directory = layout_.value().directory();
   const auto arrived = layout_->to_directory(*group_, norms);

@@ -8,6 +8,7 @@
 #include "layout/layout.h"
 #include "step/averaging.h"
 #include "step/loss_scaling.h"
+#include "zero/shards.h"
 
 namespace halfstep {
 
@@ -17,15 +18,16 @@ class Team {
   Team() = default;
   /// Collective. Throws ArgumentError on all ranks if they do not agree.
   Team(const Parallel& parallel, std::vector<Placement> placements, const Parameters& parameters,
-       const Options& options, LossScaling& scaling);
+       const Options& options, LossScaling& scaling, void* stream);
 
   [[nodiscard]] Communicator& group() const { return *group_; }
   [[nodiscard]] bool alone() const { return group_->size() == 1; }
   /// Null without a set-up.
   [[nodiscard]] const Layout* layout() const { return layout_ ? &*layout_ : nullptr; }
-  [[nodiscard]] bool owns(std::size_t parameter) const {
-    return !layout_ || layout_->owns(parameter);
-  }
+  /// Null unless ZeRO shards anything.
+  [[nodiscard]] zero::Shards* shards() const { return shards_.get(); }
+  /// Tells the parameters what this rank counts in the norm, and of what it keeps the state.
+  void assign(Parameters& parameters) const;
   [[nodiscard]] Averager& averager() { return averager_; }
   [[nodiscard]] const Averager& averager() const { return averager_; }
 
@@ -34,9 +36,13 @@ class Team {
   void vet_replicas(const Parameters& parameters, Workbench& bench, int threads, bool failed);
 
  private:
+  void shard(const Zero& zero, const Parameters& parameters, const Options& options, void* stream);
+  [[nodiscard]] std::optional<Range> shard_of(std::size_t parameter) const;
+
   std::shared_ptr<Communicator> group_ = std::make_shared<Alone>();
   std::optional<Layout> layout_;
   Averager averager_;
+  std::unique_ptr<zero::Shards> shards_;
   std::vector<std::size_t> guessed_;  // The parameters whose instance is a guess.
   bool vetted_ = false;
 };

@@ -20,8 +20,9 @@ std::vector<math::Totals> Workbench::measure_each(const Parameters& parameters, 
   std::vector<Operand> gradients;
   std::vector<Walk> walks;
   for (const Entry& entry : entries) {
-    segments.push_back(
-        {.count = entry.weight.elements(), .group = static_cast<i32>(segments.size())});
+    segments.push_back({.begin = entry.range().begin,
+                        .count = entry.range().size(),
+                        .group = static_cast<i32>(segments.size())});
     gradients.push_back(gradient_of(entry, walks));
   }
   const std::vector<Hyperparameters> unused(entries.size());

@@ -17,6 +17,7 @@ class Workbench {
 
   void set_stream(void* stream) { stream_ = stream; }
   [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] void* stream() const { return stream_; }
   Tools& tools();
 
   /// This rank's totals of each parameter's gradient, whoever owns it.

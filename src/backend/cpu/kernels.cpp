@@ -214,6 +214,23 @@ void mean(const Run& first_part, i64 stride, int ranks, void* out) {
   });
 }
 
+void wide_mean(const Run& first_part, i64 stride, int ranks, int divisor, void* out, bool add) {
+  const i64 count = first_part.count;
+  math::with_element(first_part.dtype, [=]<class T>(T) {
+    const auto* parts = static_cast<const T*>(first_part.data);
+    auto* means = static_cast<math::Kept<T>*>(out);
+    i64 i = 0;
+    if constexpr (sizeof(T) == 2) {
+      for (; i + kWidth <= count; i += kWidth) {
+        prefetch(means + i, kUpdateAheadElements, 1);
+        const auto mean = math::wide_mean_at<Floats>(parts + i, stride, ranks, divisor);
+        Vector::store(means + i, add ? Vector::load(means + i) + mean : mean);
+      }
+    }
+    for (; i < count; ++i) math::keep_mean(parts + i, stride, ranks, divisor, means + i, add);
+  });
+}
+
 template <class T>
 u64 fingerprint_as(const T* data, i64 count, u32 index, u32 seed) {
   u64 total = 0;
@@ -256,7 +273,7 @@ u64 fingerprint(const Run& run, i64 index) {
 
 }  // namespace
 
-const Kernels HALFSTEP_TABLE{HALFSTEP_TARGET, measure, add_powers, count_faults,
-                             update,          scale,   mean,       fingerprint};
+const Kernels HALFSTEP_TABLE{HALFSTEP_TARGET, measure, add_powers, count_faults, update,
+                             scale,           mean,    wide_mean,  fingerprint};
 
 }  // namespace halfstep::cpu

@@ -40,6 +40,7 @@ struct Kernels {
   // As in Tools.
   void (*scale)(void* data, i64 count, DType dtype, double factor);
   void (*mean)(const Run& first_part, i64 stride, int ranks, void* out);
+  void (*wide_mean)(const Run& first_part, i64 stride, int ranks, int divisor, void* out, bool add);
   u64 (*fingerprint)(const Run& run, i64 index);
 };
 

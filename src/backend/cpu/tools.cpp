@@ -11,7 +11,7 @@
 namespace halfstep::cpu {
 namespace {
 
-/// Calls `visit(staged, run, place)` on runs of adjacent elements, on all threads.
+/// Calls `visit(staged, run, place, tag)` on runs of adjacent elements, on all threads.
 template <class Visit>
 void for_each_run(const PieceList& list, const Visit& visit) {
   i64 elements = 0;
@@ -22,7 +22,7 @@ void for_each_run(const PieceList& list, const Visit& visit) {
     for (i64 done = 0; done < piece.count; done += length) {
       const i64 count = smaller(length, piece.count - done);
       Staged staged(piece.tensor, list.walks, piece.first + done, count);
-      visit(staged, Run{staged.data(), count, piece.tensor.dtype}, piece.place + done);
+      visit(staged, Run{staged.data(), count, piece.tensor.dtype}, piece.place + done, piece.tag);
     }
   });
 }
@@ -34,22 +34,27 @@ class CpuTools final : public Tools {
   std::shared_ptr<void> allocate(std::size_t bytes) override {
     return allocate_host(bytes, Paging::on_write, 0);
   }
+  void clear(void* memory, std::size_t bytes) override { std::memset(memory, 0, bytes); }
   void upload(void* to, const void* from, std::size_t bytes) override {
     std::memcpy(to, from, bytes);
   }
   void download(void* to, const void* from, std::size_t bytes) override { upload(to, from, bytes); }
 
-  void pack(const PieceList& list, void* packed) override {
-    for_each_run(list, [&](const Staged&, const Run& run, i64 place) {
+  void pack(const PieceList& list, void* packed, math::Faults* faults) override {
+    for_each_run(list, [&](const Staged&, const Run& run, i64 place, i32 tag) {
       const std::size_t size = size_of(run.dtype);
       void* to = static_cast<char*>(packed) + place * size;
-      if (run.data == nullptr) std::memset(to, 0, run.count * size);
-      if (run.data != nullptr) std::memcpy(to, run.data, run.count * size);
+      if (run.data == nullptr) {
+        std::memset(to, 0, run.count * size);
+        return;
+      }
+      if (faults != nullptr) check(run, faults[tag]);
+      std::memcpy(to, run.data, run.count * size);
     });
   }
 
   void unpack(const PieceList& list, const void* packed) override {
-    for_each_run(list, [&](Staged& staged, const Run& run, i64 place) {
+    for_each_run(list, [&](Staged& staged, const Run& run, i64 place, i32) {
       const std::size_t size = size_of(run.dtype);
       std::memcpy(staged.data(), static_cast<const char*>(packed) + place * size, run.count * size);
       staged.write_back();
@@ -57,7 +62,7 @@ class CpuTools final : public Tools {
   }
 
   void scale(const PieceList& list, double factor) override {
-    for_each_run(list, [&](Staged& staged, const Run& run, i64) {
+    for_each_run(list, [&](Staged& staged, const Run& run, i64, i32) {
       kernels_.scale(staged.data(), run.count, run.dtype, factor);
       staged.write_back();
     });
@@ -65,7 +70,7 @@ class CpuTools final : public Tools {
 
   u64 fingerprint(const PieceList& list) override {
     std::atomic<u64> sum = 0;
-    for_each_run(list, [&](const Staged&, const Run& run, i64 place) {
+    for_each_run(list, [&](const Staged&, const Run& run, i64 place, i32) {
       sum.fetch_add(kernels_.fingerprint(run, place), std::memory_order_relaxed);
     });
     return sum;
@@ -81,7 +86,25 @@ class CpuTools final : public Tools {
     });
   }
 
+  void wide_mean(const Parts& parts, const PieceList& means) override {
+    for_each_run(means, [&](const Staged& mean, const Run& run, i64 place, i32 adds) {
+      const char* first = static_cast<const char*>(parts.data) + place * size_of(parts.dtype);
+      kernels_.wide_mean({first, run.count, parts.dtype}, parts.stride, parts.count, parts.divisor,
+                         mean.data(), adds != 0);
+    });
+  }
+
  private:
+  /// It leaves the run in the cache, so a copy after it costs no second read.
+  void check(const Run& run, math::Faults& total) const {
+    math::ExactSum unused{};
+    const u64 largest = kernels_.measure(run, math::NormKind::infinity, unused);
+    if (largest < math::magnitude_bits(math::kInfinity)) return;
+    const math::Faults found = kernels_.count_faults(run, math::kInfinity);
+    __atomic_fetch_add(&total.nans, found.nans, __ATOMIC_RELAXED);
+    __atomic_fetch_add(&total.infs, found.infs, __ATOMIC_RELAXED);
+  }
+
   const Kernels& kernels_;
 };
 

@@ -1,4 +1,7 @@
 // The tools on a GPU. They are rare or bound by the network, so the kernels are plain.
+#include <array>
+#include <utility>
+
 #include "backend/cuda/device.cuh"
 #include "backend/cuda/gpu_tools.h"
 #include "backend/cuda/queue.h"
@@ -8,20 +11,36 @@
 namespace halfstep::cuda {
 namespace {
 
-enum class Job { pack, unpack, scale, fingerprint };
+enum class Job { pack, unpack, scale, fingerprint, wide_mean };
 
 struct JobArgs {
   Job job;
-  const Piece* pieces;
-  const Walk* walks;
-  void* packed;
-  double factor;
-  u64* sum;
+  void* packed = nullptr;
+  double factor = 0;
+  math::Faults* faults = nullptr;
+  Parts parts{};
+  const Piece* pieces = nullptr;
+  const Walk* walks = nullptr;
+  u64* sum = nullptr;
 };
+
+__global__ void __launch_bounds__(kThreads) wide_mean_kernel(const JobArgs args) {
+  const Piece piece = args.pieces[blockIdx.x];
+  const Parts& parts = args.parts;
+  math::with_element(parts.dtype, [&]<class T>(T) {
+    const T* first = static_cast<const T*>(parts.data) + piece.place;
+    auto* means = in_global<math::Kept<T>>(piece.tensor.data) + piece.first;
+    for (i64 i = threadIdx.x; i < piece.count; i += kThreads) {
+      math::keep_mean(first + i, parts.stride, parts.count, parts.divisor, means + i,
+                      piece.tag != 0);
+    }
+  });
+}
 
 __global__ void __launch_bounds__(kThreads, 2) piece_kernel(const JobArgs args) {
   const Piece piece = args.pieces[blockIdx.x];
   Counter sum = 0;
+  math::Faults faults{};
   math::with_element(piece.tensor.dtype, [&]<class T>(T) {
     T* packed = static_cast<T*>(args.packed);
     if (!piece.tensor.present) {
@@ -33,6 +52,9 @@ __global__ void __launch_bounds__(kThreads, 2) piece_kernel(const JobArgs args) 
       T* element = elements.at(i);
       const i64 place = piece.place + i;
       if (args.job == Job::pack) packed[place] = *element;
+      if (args.faults != nullptr) {
+        math::count_fault(faults, math::Lanes<math::Kept<T>>::load(element), math::kInfinity);
+      }
       if (args.job == Job::unpack) *element = packed[place];
       if (args.job == Job::scale) math::scale_element(element, args.factor);
       if (args.job == Job::fingerprint) {
@@ -41,6 +63,10 @@ __global__ void __launch_bounds__(kThreads, 2) piece_kernel(const JobArgs args) 
     }
   });
   if (args.job == Job::fingerprint) add_from_warp(args.sum, sum);
+  if (args.faults != nullptr) {
+    add_from_warp(&args.faults[piece.tag].nans, faults.nans);
+    add_from_warp(&args.faults[piece.tag].infs, faults.infs);
+  }
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -55,11 +81,29 @@ __global__ void __launch_bounds__(kThreads)
 class GpuTools final : public Tools {
  public:
   GpuTools(Device device, const Allocator& allocator) : queue_(device, allocator) {}
+  // A note must outlast its copy.
+  ~GpuTools() override {
+    try {
+      GpuTools::finish();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a GPU that failed runs nothing more.
+    }
+  }
+  GpuTools(const GpuTools&) = delete;
+  GpuTools& operator=(const GpuTools&) = delete;
 
   void set_stream(void* stream) override {
     queue_.set_stream(static_cast<cudaStream_t>(stream_ = stream));
   }
   [[nodiscard]] void* stream() const override { return stream_; }
+  void join() override {
+    const auto scope = queue_.enter();
+    queue_.stream();
+    queue_.mark();
+  }
+  void finish() override {
+    const auto scope = queue_.enter();
+    queue_.wait_idle();
+  }
 
   std::shared_ptr<void> allocate(std::size_t bytes) override {
     const auto scope = enter();
@@ -74,15 +118,29 @@ class GpuTools final : public Tools {
     queue_.download(to, from, bytes);
   }
 
-  void pack(const PieceList& list, void* packed) override { run(list, Job::pack, packed, 0); }
+  void clear(void* memory, std::size_t bytes) override {
+    const auto scope = enter();
+    HALFSTEP_CUDA(cudaMemsetAsync(memory, 0, bytes, queue_.stream()));
+    queue_.mark();
+  }
+
+  void pack(const PieceList& list, void* packed, math::Faults* faults) override {
+    run(list, {.job = Job::pack, .packed = packed, .faults = faults});
+  }
   void unpack(const PieceList& list, const void* packed) override {
-    run(list, Job::unpack, const_cast<void*>(packed), 0);
+    run(list, {.job = Job::unpack, .packed = const_cast<void*>(packed)});
   }
   void scale(const PieceList& list, double factor) override {
-    run(list, Job::scale, nullptr, factor);
+    run(list, {.job = Job::scale, .factor = factor});
   }
   u64 fingerprint(const PieceList& list) override {
-    return run(list, Job::fingerprint, nullptr, 0);
+    u64 sum = 0;
+    run(list, {.job = Job::fingerprint});
+    if (!list.pieces.empty()) download(&sum, table_.get(), sizeof sum);
+    return sum;
+  }
+  void wide_mean(const Parts& parts, const PieceList& means) override {
+    run(means, {.job = Job::wide_mean, .parts = parts});
   }
 
   void mean(const void* parts, int ranks, i64 count, DType dtype, void* out,
@@ -90,9 +148,17 @@ class GpuTools final : public Tools {
     const auto scope = enter();
     launch(mean_kernel, divide_up(count, kThreads), queue_.stream(), parts, ranks, count, dtype,
            out);
+    queue_.mark();
   }
 
  private:
+  /// A table on the host, kept until the GPU has read it.
+  struct Note {
+    std::shared_ptr<void> pinned;
+    std::size_t capacity = 0;
+    Event read;
+  };
+
   [[nodiscard]] DeviceScope enter() const {
     {
       const auto scope = queue_.enter();
@@ -101,34 +167,49 @@ class GpuTools final : public Tools {
     return queue_.enter();
   }
 
-  u64 run(const PieceList& list, Job job, void* packed, double factor) {
-    if (list.pieces.empty()) return 0;
+  void run(const PieceList& list, JobArgs args) {
+    if (list.pieces.empty()) return;
     const auto scope = enter();
     Cursor cursor;
     cursor.take(sizeof(u64));
     const std::size_t pieces = cursor.take(list.pieces.size() * sizeof(Piece));
     const std::size_t walks = cursor.take(list.walks.size() * sizeof(Walk));
-    std::vector<char> image(cursor.end());
-    std::copy(list.pieces.begin(), list.pieces.end(), at_offset<Piece>(image.data(), pieces));
-    std::copy(list.walks.begin(), list.walks.end(), at_offset<Walk>(image.data(), walks));
-    if (image.size() > table_bytes_) {
-      table_ = queue_.allocate(image.size());
-      table_bytes_ = image.size();
+    const std::size_t bytes = cursor.end();
+    // Allocating may wait for the device, so it leaves room to spare.
+    const std::size_t room = larger<std::size_t>(2 * bytes, 32768);
+    if (bytes > table_bytes_) {
+      outgrown_.push_back(std::exchange(table_, queue_.allocate(room)));
+      table_bytes_ = room;
     }
-    void* table = table_.get();
-    queue_.upload(table, image.data(), image.size());
-    launch(piece_kernel, static_cast<i64>(list.pieces.size()), queue_.stream(),
-           JobArgs{job, at_offset<Piece>(table, pieces), at_offset<Walk>(table, walks), packed,
-                   factor, static_cast<u64*>(table)});
-    u64 sum = 0;
-    queue_.download(&sum, table, sizeof sum);
-    return sum;
+    Note& note = notes_[runs_++ % notes_.size()];
+    note.read.wait_on_host();
+    if (bytes > note.capacity) {
+      note.pinned = allocate_pinned(room);
+      note.capacity = room;
+    }
+    void* image = note.pinned.get();
+    *static_cast<u64*>(image) = 0;
+    std::copy(list.pieces.begin(), list.pieces.end(), at_offset<Piece>(image, pieces));
+    std::copy(list.walks.begin(), list.walks.end(), at_offset<Walk>(image, walks));
+
+    cudaStream_t stream = queue_.stream();
+    HALFSTEP_CUDA(cudaMemcpyAsync(table_.get(), image, bytes, cudaMemcpyHostToDevice, stream));
+    note.read.record(stream);
+    args.pieces = at_offset<Piece>(table_.get(), pieces);
+    args.walks = at_offset<Walk>(table_.get(), walks);
+    args.sum = static_cast<u64*>(table_.get());
+    launch(args.job == Job::wide_mean ? wide_mean_kernel : piece_kernel,
+           static_cast<i64>(list.pieces.size()), stream, args);
+    queue_.mark();
   }
 
   Queue queue_;
   void* stream_ = nullptr;
   std::shared_ptr<void> table_;
   std::size_t table_bytes_ = 0;
+  std::vector<std::shared_ptr<void>> outgrown_;  // A kernel may still read them.
+  std::array<Note, 32> notes_;                   // The host may be this many calls ahead.
+  std::size_t runs_ = 0;
 };
 
 }  // namespace

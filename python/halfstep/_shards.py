@@ -1,0 +1,89 @@
+"""What ZeRO adds to an optimizer: its set-up, its hooks and the mark on its state dict."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from halfstep import _native
+from halfstep._backward_hooks import BackwardHooks
+from halfstep._broadcast import broadcast_rest
+from halfstep._forward_hooks import ForwardHooks
+from halfstep._groups import Group
+from halfstep._link import Link
+from halfstep._values import fields
+from halfstep.errors import ArgumentError
+from halfstep.parallel import Parallel
+from halfstep.zero import Zero
+
+MARK = "zero"
+
+
+class Shards:
+    def __init__(self, zero: Zero, link: Link) -> None:
+        self.backward = BackwardHooks(link)
+        self.forward: ForwardHooks | None = None
+        self._zero = zero
+        self._link = link
+        self._first = True
+
+    def distribute(self, parallel: Parallel, groups: list[Group]) -> None:
+        """Collective."""
+        link, modules = self._link, self._link.names.modules()
+        self.wait()
+        link.distribute(parallel, groups, self._zero.native(_forward_order(link.engine, modules)))
+        if self._first:
+            broadcast_rest(parallel, groups, modules)
+            self._first = False
+        params = link.engine.params()
+        sharded = [p for index, p in enumerate(params) if link.engine.shard(index) is not None]
+        self.backward.attach(sharded)
+        if self._zero.overlap_gather and sharded:
+            self.forward = ForwardHooks(link, modules)
+
+    def step(self, weights: list[Tensor], multiplier: float, threads: int) -> None:
+        engine = self._link.engine
+        if self.forward is not None:
+            self.forward.expect(weights)
+        try:
+            engine.step(multiplier, threads)
+        finally:
+            engine.release_sent()
+            engine.forget_announced()
+        if self.forward is not None:
+            self.forward.wait_for_uncovered()
+
+    def wait(self) -> None:
+        if self.forward is not None:
+            self.forward.wait()
+
+
+def _forward_order(engine: _native.Engine, modules: Sequence[nn.Module]) -> list[int]:
+    """As the modules list the parameters, which groups often do not."""
+    listed: list[Tensor] = [param for module in modules for param in module.parameters()]
+    known = dict.fromkeys(i for p in listed if (i := engine.index_of(p)) is not None)
+    return [*(i for i in range(len(engine.params())) if i not in known), *known]
+
+
+def mark_of(engine: _native.Engine, world: _native.Communicator) -> dict[str, Any] | None:
+    """What says whose shard a state dict is. None if it is whole."""
+    signature = engine.shard_signature()
+    if signature is None:
+        return None
+    return {"rank": world.rank, "size": world.size, "partition": f"{signature:016x}"}
+
+
+def check_mark(run: Mapping[str, Any], own: dict[str, Any] | None) -> None:
+    if (mark := run.get(MARK)) is None or mark == own:
+        return
+    rank, size = fields("The state dict's mark of its shard", mark, "rank", "size")
+    if own is None:
+        here = "this optimizer is not sharded"
+    elif (rank, size) != (own["rank"], own["size"]):
+        here = f"this is rank {own['rank']} of {own['size']}"
+    else:
+        here = "this optimizer has other parameters or another group_size"
+    raise ArgumentError(
+        f"The state dict is the ZeRO shard of rank {rank} of {size}, but {here}. Save and load "
+        "each rank's own, or use consolidated_state_dict(), which loads anywhere."
+    )

@@ -1,0 +1,27 @@
+// One local parameter, with the part of it that this rank steps.
+#pragma once
+
+#include <halfstep/adamw.h>
+
+#include <optional>
+
+#include "backend/work.h"
+#include "core/strides.h"
+
+namespace halfstep {
+
+struct Entry : Parameter {
+  i32 group = 0;
+  DimOrder order{};  ///< The state's. It stays when the weight is laid out anew.
+  std::optional<ParameterState> state{};
+  bool counted = true;  ///< In the norm, by this rank.
+  /// Under ZeRO, the elements whose state is here. `mean` then takes the gradient's place.
+  std::optional<Range> shard{};
+  Operand mean{};
+
+  [[nodiscard]] Range range() const { return shard.value_or(Range{0, weight.elements()}); }
+  /// Whether a step would update it.
+  [[nodiscard]] bool stepped() const { return shard ? mean.present : gradient.has_value(); }
+};
+
+}  // namespace halfstep

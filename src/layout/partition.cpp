@@ -1,0 +1,44 @@
+#include "layout/partition.h"
+
+#include <map>
+
+#include "math/norm.h"
+
+namespace halfstep {
+
+Dealer::Dealer(int positions) {
+  for (int position = 0; position < positions; ++position) loads_.emplace(0, position);
+}
+
+std::vector<Share> Dealer::deal(i64 elements) {
+  std::map<int, i64> counts;
+  const auto give = [&](i64 count) {
+    auto least = loads_.extract(loads_.begin());
+    const int position = least.value().second;
+    least.value().first += count;
+    loads_.insert(std::move(least));
+    counts[position] += count;
+    return position;
+  };
+  const i64 blocks = elements / math::kBlock;
+  const i64 positions = std::ssize(loads_);
+  // What all get alike leaves the differences between the loads as they are.
+  for (int position = 0; blocks >= positions && position < positions; ++position) {
+    counts[position] = blocks / positions * math::kBlock;
+  }
+  for (i64 left = blocks % positions; left > 0; --left) give(math::kBlock);
+  // Cuts lie at whole blocks, so whoever has the broken one comes last.
+  const int last = elements % math::kBlock > 0 ? give(elements % math::kBlock) : -1;
+
+  std::vector<Share> shares;
+  i64 begin = 0;
+  for (const auto& [position, count] : counts) {
+    if (position == last) continue;
+    shares.push_back({position, {begin, begin + count}});
+    begin += count;
+  }
+  if (last >= 0) shares.push_back({last, {begin, elements}});
+  return shares;
+}
+
+}  // namespace halfstep

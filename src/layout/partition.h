@@ -1,0 +1,31 @@
+// Deals parameters' blocks to the ranks that share their state.
+#pragma once
+
+#include <halfstep/placement.h>
+
+#include <set>
+#include <vector>
+
+#include "core/portable.h"
+
+namespace halfstep {
+
+struct Share {
+  int position;
+  Range elements;
+};
+
+/// Each block goes to the position that has least, so any two differ by at most a block. Each
+/// parameter is spread by itself: so is then any bucket, and later ones never move earlier ones.
+class Dealer {
+ public:
+  explicit Dealer(int positions);
+
+  /// One range for each position that gets any elements, in the elements' order.
+  std::vector<Share> deal(i64 elements);
+
+ private:
+  std::set<std::pair<i64, int>> loads_;
+};
+
+}  // namespace halfstep

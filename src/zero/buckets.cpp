@@ -1,0 +1,81 @@
+#include "zero/buckets.h"
+
+#include <algorithm>
+#include <map>
+
+namespace halfstep::zero {
+
+std::vector<Bucket> cut_into_buckets(const Sharing& sharing, std::span<const std::size_t> order,
+                                     const std::function<DType(std::size_t)>& dtype_of,
+                                     i64 alone_bytes) {
+  struct Filling {
+    Bucket bucket;
+    i64 bytes = 0;
+    std::size_t end = 0;
+  };
+  std::map<std::pair<int, DType>, Filling> open;
+  std::map<std::size_t, Bucket> closed;
+  for (std::size_t place = 0; place < order.size(); ++place) {
+    const Member& member = sharing.members[order[place]];
+    if (member.circle < 0) continue;
+    const DType dtype = dtype_of(order[place]);
+    const i64 bytes = member.elements * static_cast<i64>(size_of(dtype));
+    if (bytes >= alone_bytes) {
+      closed[place] = {member.circle, dtype, {order[place]}};
+      continue;
+    }
+    Filling& filling = open[{member.circle, dtype}];
+    if (filling.bytes + bytes > sharing.options.bucket_bytes) {
+      Filling full = std::exchange(filling, {});
+      closed[full.end] = std::move(full.bucket);
+    }
+    filling.bucket.circle = member.circle;
+    filling.bucket.dtype = dtype;
+    filling.bucket.parameters.push_back(order[place]);
+    filling.bytes += bytes;
+    filling.end = place;
+  }
+  for (auto& [key, filling] : open) closed[filling.end] = std::move(filling.bucket);
+
+  std::vector<Bucket> buckets;
+  buckets.reserve(closed.size());
+  for (auto& [end, bucket] : closed) buckets.push_back(std::move(bucket));
+  return buckets;
+}
+
+std::vector<Message> cut_into_messages(const Sharing& sharing, const Bucket& bucket,
+                                       i64 most_bytes) {
+  constexpr i64 kAlignment = 64;
+  const int positions = sharing.circles[bucket.circle].set_size;
+  std::vector<i64> totals(positions);
+  i64 elements = 0;
+  for (const std::size_t parameter : bucket.parameters) {
+    elements += sharing.members[parameter].elements;
+    for (const Share& share : sharing.members[parameter].shares) {
+      totals[share.position] += share.elements.size();
+    }
+  }
+  if (elements == 0) return {};
+  const i64 count = divide_up(elements * static_cast<i64>(size_of(bucket.dtype)), most_bytes);
+  const i64 stride = divide_up(divide_up(std::ranges::max(totals), count), kAlignment) * kAlignment;
+
+  std::vector<Message> messages(divide_up(std::ranges::max(totals), stride),
+                                {{}, std::vector<i64>(positions), stride});
+  std::vector<i64> filled(positions);
+  for (const std::size_t parameter : bucket.parameters) {
+    for (const auto& [position, range] : sharing.members[parameter].shares) {
+      for (i64 first = range.begin; first < range.end;) {
+        Message& message = messages[filled[position] / stride];
+        i64& place = message.counts[position];
+        const i64 length = std::min(range.end - first, stride - place);
+        message.stretches.push_back({parameter, position, first, length, place});
+        place += length;
+        filled[position] += length;
+        first += length;
+      }
+    }
+  }
+  return messages;
+}
+
+}  // namespace halfstep::zero

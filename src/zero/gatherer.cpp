@@ -1,0 +1,169 @@
+#include "zero/gatherer.h"
+
+#include <algorithm>
+
+#include "core/cursor.h"
+
+namespace halfstep::zero {
+namespace {
+
+// Under this, a message of its own costs more than packing does.
+constexpr i64 kInPlaceBytes = i64{256} << 10;
+// The messages on their way at once, unless all must be.
+constexpr std::size_t kWindow = 3;
+
+}  // namespace
+
+void exchange_shards(Parcel& parcel, const Circle& circle, const Member& member, void* whole,
+                     DType dtype) {
+  const auto bytes_of = [&](const Range& range) {
+    return Bytes{at_offset<char>(whole, range.begin * size_of(dtype)),
+                 range.size() * size_of(dtype)};
+  };
+  std::vector<Bytes> to(circle.ranks->size());
+  std::vector<Bytes> from(to.size());
+  for (int position = 0; position < circle.set_size; ++position) {
+    if (position != circle.position()) to[circle.peer(position)] = bytes_of(member.own);
+  }
+  for (const auto& [position, range] : member.shares) {
+    if (position != circle.position()) from[circle.peer(position)] = bytes_of(range);
+  }
+  parcel.exchange(std::move(to), std::move(from));
+}
+
+Gatherer::Gatherer(const Sharing& sharing, Tools& tools)
+    : sharing_(sharing), tools_(tools), whole_after_(sharing.members.size()) {}
+
+void Gatherer::start(Entries entries, std::span<const std::size_t> parameters, int threads) {
+  const Zero& options = sharing_.options;
+  std::vector<bool> chosen(entries.size());
+  for (const std::size_t parameter : parameters) {
+    chosen[parameter] = sharing_.circles[sharing_.members[parameter].circle].set_size > 1;
+  }
+  std::vector<std::size_t> order;
+  std::ranges::copy_if(options.order, std::back_inserter(order),
+                       [&](std::size_t i) { return chosen[i]; });
+  const auto dtype_of = [&](std::size_t i) { return entries[i].weight.dtype; };
+  // The engine's all-gather needs slots of one size.
+  const i64 alone_bytes =
+      options.reduce_scatter ? options.bucket_bytes : std::min(options.bucket_bytes, kInPlaceBytes);
+  auto buckets = cut_into_buckets(sharing_, order, dtype_of, alone_bytes);
+  // Forward needs a bucket as soon as it needs its first weight.
+  std::vector<std::size_t> places(entries.size());
+  for (std::size_t place = 0; place < order.size(); ++place) places[order[place]] = place;
+  std::ranges::sort(buckets, {}, [&](const Bucket& b) { return places[b.parameters[0]]; });
+
+  buffers_taken_ = 0;
+  for (const Bucket& bucket : buckets) {
+    const std::size_t first = bucket.parameters[0];
+    if (!options.reduce_scatter && static_cast<i64>(entries[first].weight.bytes()) >= alone_bytes) {
+      send_in_place(sharing_.circles[bucket.circle], entries[first], sharing_.members[first],
+                    threads);
+    } else {
+      for (const Message& message : cut_into_messages(sharing_, bucket, options.bucket_bytes)) {
+        send_packed(bucket, message, entries, threads);
+      }
+    }
+    for (const std::size_t parameter : bucket.parameters) {
+      whole_after_[parameter] = finished_ + deliveries_.size();
+    }
+  }
+  if (!options.overlap_gather) wait_for_all();
+}
+
+Gatherer::Delivery& Gatherer::next_delivery() {
+  while (!sharing_.options.overlap_gather && deliveries_.size() >= kWindow) finish_oldest();
+  return deliveries_.emplace_back();
+}
+
+void Gatherer::send_in_place(const Circle& circle, const Entry& entry, const Member& member,
+                             int threads) {
+  Delivery& delivery = next_delivery();
+  PieceList& arrivals = delivery.arrivals;
+  const Operand weight = operand_of(entry.weight, entry.order, entry.name, arrivals.walks);
+  void* whole = weight.data;
+  if (weight.walk != kNoWalk) {
+    delivery.packed = tools_.allocate(entry.weight.bytes());
+    whole = delivery.packed.get();
+    arrivals.threads = threads;
+    PieceList own = arrivals;
+    for (const auto& [position, range] : member.shares) {
+      add_pieces((position == circle.position() ? own : arrivals).pieces,
+                 {weight, range.begin, range.size(), range.begin});
+    }
+    tools_.pack(own, whole, nullptr);
+  }
+  delivery.parcel =
+      std::make_unique<Parcel>(*circle.ranks, entry.weight.device, tools_, delivery.packed);
+  exchange_shards(*delivery.parcel, circle, member, whole, weight.dtype);
+}
+
+void Gatherer::send_packed(const Bucket& bucket, const Message& message, Entries entries,
+                           int threads) {
+  const Circle& circle = sharing_.circles[bucket.circle];
+  const std::size_t size = size_of(bucket.dtype);
+  const std::size_t slot_bytes = message.stride * size;
+  Delivery& delivery = next_delivery();
+  const std::size_t taken = buffers_taken_++;
+  const std::size_t index = sharing_.options.overlap_gather ? taken : taken % kWindow;
+  buffers_.resize(std::max(buffers_.size(), index + 1));
+  delivery.packed = buffers_[index].at_least(slot_bytes * circle.set_size, tools_);
+
+  PieceList& arrivals = delivery.arrivals;
+  arrivals.threads = threads;
+  std::vector<Piece> own;
+  Operand weight;
+  std::size_t last = entries.size();
+  for (const auto& [parameter, position, first, count, place] : message.stretches) {
+    const Entry& entry = entries[parameter];
+    if (std::exchange(last, parameter) != parameter) {
+      weight = operand_of(entry.weight, entry.order, entry.name, arrivals.walks);
+    }
+    add_pieces(position == circle.position() ? own : arrivals.pieces,
+               {weight, first, count, position * message.stride + place});
+  }
+  void* slots = delivery.packed.get();
+  tools_.pack({std::move(own), arrivals.walks, threads}, slots, nullptr);
+
+  delivery.parcel =
+      std::make_unique<Parcel>(*circle.ranks, entries[0].weight.device, tools_, delivery.packed);
+  if (sharing_.options.reduce_scatter) return delivery.parcel->all_gather(slots, slot_bytes);
+  const auto slot = [&](int position) {
+    return Bytes{at_offset<char>(slots, position * slot_bytes), message.counts[position] * size};
+  };
+  std::vector<Bytes> to(circle.ranks->size());
+  std::vector<Bytes> from(to.size());
+  for (int position = 0; position < circle.set_size; ++position) {
+    if (position == circle.position()) continue;
+    to[circle.peer(position)] = slot(circle.position());
+    from[circle.peer(position)] = slot(position);
+  }
+  delivery.parcel->exchange(std::move(to), std::move(from));
+}
+
+void Gatherer::finish_oldest() {
+  const Delivery delivery = std::move(deliveries_.front());
+  deliveries_.pop_front();
+  ++finished_;
+  if (!delivery.parcel) return;  // It failed to start.
+  delivery.parcel->finish();
+  tools_.unpack(delivery.arrivals, delivery.packed.get());
+}
+
+void Gatherer::wait(std::size_t parameter) {
+  while (finished_ < whole_after_.at(parameter)) finish_oldest();
+  tools_.join();  // It may have been waited for on another stream.
+}
+
+void Gatherer::wait_for_all() {
+  while (!deliveries_.empty()) finish_oldest();
+  tools_.join();
+}
+
+std::size_t Gatherer::buffer_bytes() const {
+  std::size_t bytes = 0;
+  for (const Buffer& buffer : buffers_) bytes += buffer.bytes();
+  return bytes;
+}
+
+}  // namespace halfstep::zero

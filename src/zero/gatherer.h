@@ -1,0 +1,51 @@
+// Brings each rank the weights that the others have updated.
+//
+// A large weight's shards go straight from one rank's tensor into the others', with no buffer and
+// no copy. Small ones are packed together. Every message is started by the step, so that waiting
+// for one is a rank's own affair.
+#pragma once
+
+#include <deque>
+
+#include "zero/buckets.h"
+#include "zero/parcel.h"
+
+namespace halfstep::zero {
+
+class Gatherer {
+ public:
+  Gatherer(const Sharing& sharing, Tools& tools);
+
+  /// Collective over the parameters' circles. Without `overlap_gather` it also waits.
+  void start(Entries entries, std::span<const std::size_t> parameters, int threads);
+  /// Until this weight is whole.
+  void wait(std::size_t parameter);
+  void wait_for_all();
+  [[nodiscard]] std::size_t buffer_bytes() const;
+
+ private:
+  struct Delivery {
+    std::unique_ptr<Parcel> parcel;
+    std::shared_ptr<void> packed;
+    PieceList arrivals;
+  };
+
+  void send_in_place(const Circle& circle, const Entry& entry, const Member& member, int threads);
+  void send_packed(const Bucket& bucket, const Message& message, Entries entries, int threads);
+  Delivery& next_delivery();
+  void finish_oldest();
+
+  const Sharing& sharing_;
+  Tools& tools_;
+  std::vector<Buffer> buffers_;
+  std::size_t buffers_taken_ = 0;
+  std::deque<Delivery> deliveries_;
+  u64 finished_ = 0;
+  std::vector<u64> whole_after_;  // For each parameter, how many deliveries must have finished.
+};
+
+/// Starts to fill in the shards that others have of a tensor without gaps, in the state's order.
+void exchange_shards(Parcel& parcel, const Circle& circle, const Member& member, void* whole,
+                     DType dtype);
+
+}  // namespace halfstep::zero

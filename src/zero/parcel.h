@@ -1,0 +1,69 @@
+// One collective on its way. It goes through the host where the communicator cannot reach.
+#pragma once
+
+#include <halfstep/communicator.h>
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "backend/tools.h"
+
+namespace halfstep::zero {
+
+/// Call one of the three that start, once. They come after the work queued in `tools`, and work
+/// queued after `finish` comes after them.
+class Parcel {
+ public:
+  /// `memory` is what halfstep owns of the memory that will travel.
+  Parcel(Communicator& ranks, Device device, Tools& tools, std::shared_ptr<void> memory = {});
+  /// Waits, since the engine may still be writing.
+  ~Parcel();
+  Parcel(const Parcel&) = delete;
+  Parcel& operator=(const Parcel&) = delete;
+
+  void exchange(std::vector<Bytes> to, std::vector<Bytes> from);
+  void all_gather(void* slots, std::size_t bytes_per_rank);
+  void reduce_scatter(Sums sums);
+
+  void poll() const;
+  void finish();
+
+ private:
+  struct Cargo {
+    std::shared_ptr<void> memory;
+    std::deque<std::vector<char>> copies;
+  };
+
+  /// Where the engine will find or put these bytes.
+  void* carried(Bytes bytes, bool leaves, bool arrives);
+  void* stream();
+
+  Communicator& ranks_;
+  Tools& tools_;
+  bool through_host_;
+  Device device_;  // As the engine sees it.
+  std::shared_ptr<Cargo> cargo_;
+  std::vector<std::pair<Bytes, const void*>> arrivals_;
+  std::unique_ptr<Pending> pending_;
+};
+
+/// Memory that is kept from one use to the next.
+class Buffer {
+ public:
+  const std::shared_ptr<void>& at_least(std::size_t bytes, Tools& tools) {
+    if (!memory_ || bytes > bytes_) {
+      *this = {};
+      memory_ = tools.allocate(bytes);
+      bytes_ = bytes;
+    }
+    return memory_;
+  }
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+
+ private:
+  std::shared_ptr<void> memory_;
+  std::size_t bytes_ = 0;
+};
+
+}  // namespace halfstep::zero

@@ -1,0 +1,74 @@
+// Turns buckets of all ranks' gradients into this rank's shards of their means.
+//
+// Gradients travel in their own dtype. The rank that owns a shard sums it in rank order, and keeps
+// the mean in float32 (float64 for such gradients), so it is never rounded to 16 bits.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "zero/buckets.h"
+#include "zero/parcel.h"
+
+namespace halfstep::zero {
+
+class Reducer {
+ public:
+  Reducer(const Sharing& sharing, Device device, Tools& tools);
+
+  /// Gives the parameters that have none room for their means, in one allocation.
+  void make_room(std::span<const std::size_t> parameters);
+  /// Collective over the bucket's circle. It has copied the gradients, one for each of the bucket's
+  /// parameters, when it returns; an absent one counts as zeros. At stage 2 their mean is added to
+  /// the one so far, and at stage 1 it replaces it.
+  void send(const Bucket& bucket, std::span<const Operand> gradients, std::vector<Walk> walks,
+            int threads);
+  /// Lets an engine that needs it move data on.
+  void poll() const;
+  /// Takes in all that is on its way.
+  void finish(int threads);
+  /// Collective over the circle. From each set's means to those of all sets.
+  void average_sets(int circle, std::span<const std::size_t> parameters, int threads);
+  /// Starts the means afresh.
+  void reset(int threads);
+
+  /// Indexed like the whole tensor, though only the shard exists.
+  [[nodiscard]] Operand mean(std::size_t parameter) const;
+  /// The NaNs and infinities that this rank has sent, for each parameter. Waits for a GPU.
+  std::vector<math::Faults> faults();
+  [[nodiscard]] std::size_t mean_bytes() const { return mean_bytes_; }
+  [[nodiscard]] std::size_t buffer_bytes() const;
+
+ private:
+  /// A message's place while it travels: the slots that leave, then those that arrive.
+  struct Berth {
+    Buffer buffer;
+    std::optional<Parcel> parcel;
+    Parts parts{};
+    std::vector<Piece> means;
+  };
+  struct Mean {
+    std::shared_ptr<void> memory;
+    bool filled = false;
+  };
+
+  void send(const Bucket& bucket, const Message& message, PieceList& gradients,
+            const std::function<Operand(std::size_t)>& gradient_of);
+  void unload(Berth& berth, int threads);
+  void average_sets(const Circle& circle, DType dtype, const Message& message, int threads);
+  [[nodiscard]] math::Faults* faults_on_device() const {
+    return static_cast<math::Faults*>(faults_.get());
+  }
+
+  const Sharing& sharing_;
+  Device device_;
+  Tools& tools_;
+  std::vector<Mean> means_;
+  std::size_t mean_bytes_ = 0;
+  std::shared_ptr<void> faults_;
+  // While one is summed and one is packed, one travels.
+  std::array<Berth, 3> berths_;
+  std::size_t sent_ = 0;
+};
+
+}  // namespace halfstep::zero

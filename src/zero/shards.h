@@ -1,0 +1,43 @@
+// ZeRO as the step sees it: who has what, gradients on their way in, and weights on their way out.
+#pragma once
+
+#include "zero/gatherer.h"
+#include "zero/rounds.h"
+
+namespace halfstep::zero {
+
+class Shards {
+ public:
+  /// `sharing` must have a circle.
+  Shards(Sharing given, Entries entries, const Allocator& allocator, void* stream);
+  ~Shards();
+  Shards(const Shards&) = delete;
+  Shards& operator=(const Shards&) = delete;
+
+  [[nodiscard]] Tools& tools() { return *tools_; }
+  [[nodiscard]] const Sharing& sharing() const { return sharing_; }
+  [[nodiscard]] Rounds& rounds() { return rounds_; }
+  [[nodiscard]] Gatherer& gatherer() { return gatherer_; }
+
+  // These are collective over the circles that they concern.
+
+  /// Gives all ranks their circle's rank 0's values of the weights that are new there.
+  void broadcast(Entries entries, const std::function<bool(std::size_t)>& is_new, int threads);
+  /// Fills `whole`, which has no gaps and lies in the state's order, from all ranks' shards.
+  void gather(std::size_t parameter, const TensorView& shard, const Tensor& whole);
+  /// Whether `holds` on all ranks. Throws ArgumentError unless all name the same parameter.
+  bool on_all_ranks(std::size_t parameter, bool holds);
+  /// Turns the 2-norms of shards into those of whole parameters.
+  void join_norms(std::vector<double>& norms);
+
+ private:
+  void broadcast(const Circle& circle, PieceList& list, DType dtype, i64 count);
+
+  Sharing sharing_;
+  Device device_;
+  std::unique_ptr<Tools> tools_;
+  Rounds rounds_;
+  Gatherer gatherer_;
+};
+
+}  // namespace halfstep::zero
