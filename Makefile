@@ -4,7 +4,7 @@
 PYTHON ?= python3
 export PYTHON
 
-.PHONY: help run bench test check gpu-stage gpu-check format install clean
+.PHONY: help run bench bench-zero test check gpu-stage gpu-check format install clean
 .NOTPARALLEL:
 
 help: ## List these commands
@@ -15,6 +15,9 @@ run: install ## Train a small GPT. ARGS="--dtype fp16" or ARGS="--text FILE"
 
 bench: install ## Time the step beside PyTorch's. ARGS="--help" lists the options
 	@.venv/bin/python -m benchmarks $(ARGS)
+
+bench-zero: install ## Time ZeRO beside DeepSpeed's and PyTorch's. ARGS="--help" lists the options
+	@scripts/bench_zero.sh $(ARGS)
 
 test: install ## Run the C++ and Python tests. ONLY="python" picks from scripts/test/
 	@scripts/run_suite.sh test $(ONLY)

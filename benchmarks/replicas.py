@@ -1,21 +1,19 @@
 """Time `check_replicas` beside one optimizer step, on two ranks that each hold the whole model."""
 
 import argparse
-import os
 import statistics
 import sys
-import tempfile
 from collections.abc import Callable
-from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
-from torch.multiprocessing.spawn import spawn
 
 import halfstep
 
 from . import machine
 from .contenders import ADAMW, MAX_GRAD_NORM
+from .ranks import run_on_ranks
 from .timing import time_interleaved
 from .workloads import WORKLOADS, Workload, random_parameters
 
@@ -23,11 +21,7 @@ RANKS = 2
 BYTES_PER_PARAMETER = 16  # bf16 weight and gradient, master remainder, moments, and some room.
 
 
-def _time_on_rank(rank: int, store: str, workload: Workload, rounds: int, threads: int) -> None:
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    torch.set_num_threads(threads)
-    timeout = timedelta(minutes=2)
-    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=RANKS, rank=rank)
+def _time_on_rank(workload: Workload, rounds: int) -> None:
     torch.manual_seed(0)
     tensors = random_parameters(workload.shapes, torch.bfloat16, "cpu")
     model = torch.nn.ParameterList(tensors)
@@ -47,12 +41,10 @@ def _time_on_rank(rank: int, store: str, workload: Workload, rounds: int, thread
         raise RuntimeError(f"the replicas drifted apart: {mismatches}")
     if opt.report is None or opt.report.skipped:
         raise RuntimeError(f"skipped steps cannot be timed: {opt.report}")
-    if rank == 0:
+    if dist.get_rank() == 0:
         medians = {name: statistics.median(values) for name, values in seconds.items()}
         for name, median in medians.items():
             print(f"  {name:24}{1e3 * median:9.2f} ms{median / medians['step']:7.2f}x", flush=True)
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 def time_replica_check(workload: Workload, rounds: int, threads: int) -> bool:
@@ -67,8 +59,7 @@ def time_replica_check(workload: Workload, rounds: int, threads: int) -> bool:
         f"{each} thread(s) each, medians of {rounds} rounds",
         flush=True,
     )
-    with tempfile.TemporaryDirectory() as folder:
-        spawn(_time_on_rank, (f"{folder}/store", workload, rounds, each), nprocs=RANKS)
+    run_on_ranks(partial(_time_on_rank, workload, rounds), RANKS, each)
     return True
 
 

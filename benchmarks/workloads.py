@@ -32,6 +32,7 @@ class Workload:
 WORKLOADS = {
     "gpt2": Workload("GPT-2 124M", gpt2_shapes(12, 768, vocabulary=50257, context=1024)),
     "1b": Workload("GPT 1B", gpt2_shapes(18, 2048, vocabulary=50257, context=1024)),
+    "small": Workload("GPT 31M", gpt2_shapes(12, 384, vocabulary=25000, context=512)),
     "many-small": Workload("Many small tensors", [(1000,)] * 2000),
     "tiny": Workload("A tiny GPT", gpt2_shapes(2, 32, vocabulary=100, context=16), (64, 32)),
 }

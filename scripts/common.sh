@@ -55,17 +55,25 @@ need_mpi() {
     skip "MPI is missing (Debian packages libopenmpi-dev and openmpi-bin)"
 }
 
-# Installs a requirements file into .venv, unless that very file was installed before.
+# install_requirements FILE [--shared]: installs it into .venv, unless that very file was before.
+# Without --shared, shared packages are hidden meanwhile, or pip would count a tool whose program
+# is not in .venv.
 install_requirements() {
-  local installed="$VENV/installed-$1"
+  local installed="$VENV/installed-$1" hide=(HALFSTEP_HIDE_SHARED_PACKAGES=1)
+  [[ "${2:-}" != --shared ]] || hide=()
   cmp -s "$1" "$installed" && return
   echo "Installing from PyPI: $1"
-  # Shared packages are hidden meanwhile, or pip would count a tool whose program is not in .venv.
-  HALFSTEP_HIDE_SHARED_PACKAGES=1 python -m pip install --quiet -r "$1" && cp "$1" "$installed"
+  env "${hide[@]}" python -m pip install --quiet -r "$1" && cp "$1" "$installed"
 }
 
 need_linters() {
   install_requirements requirements-lint.txt || skip "requirements-lint.txt could not be installed"
+}
+
+# The peers depend on PyTorch, and a shared one will do.
+need_peers() {
+  DS_ACCELERATOR=cpu install_requirements requirements-peers.txt --shared ||
+    skip "requirements-peers.txt could not be installed"
 }
 
 # build_preset PRESET [OPTIONS OF cmake --build]

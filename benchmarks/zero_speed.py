@@ -1,0 +1,122 @@
+"""All of an iteration but the model's own compute, beside the peers'."""
+
+import gc
+import statistics
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from halfstep import Zero
+
+from .ranks import largest, say
+from .timing import time_interleaved
+from .workloads import Workload
+from .zero_contenders import PEERS, Contender, HalfstepZero, import_deepspeed
+from .zero_model import Model, RandomGradients
+
+ALONE = "the model alone"
+# Peers round the mean gradient to bf16, which gives about 0.5 %. Not clipping gives over 20 %.
+TOLERANCE = 0.02
+
+
+def _iterate_together(contender: Contender) -> None:
+    contender.iterate()
+    contender.wait()
+    dist.barrier()
+
+
+@torch.no_grad()
+def distance(model: Model, reference: Model, start: Model) -> float:
+    """From `reference`, as a share of how far that has moved. It is the worst rank's."""
+    apart = moved = 0.0
+    for own, goal, first in zip(*(m.parameters() for m in (model, reference, start)), strict=True):
+        apart += (own - goal).abs_().sum(dtype=torch.float32).item()
+        moved += (goal - first).abs_().sum(dtype=torch.float32).item()
+    return largest(torch.tensor(apart / moved).nan_to_num(torch.inf).item())
+
+
+class Race:
+    """Contenders on equal models and gradients. The first is the reference."""
+
+    def __init__(self, workload: Workload, rounds: int) -> None:
+        self.new_model = partial(Model, workload, RandomGradients(workload))
+        self._rounds = rounds
+
+    def run(self, contenders: Mapping[str, Contender]) -> dict[str, tuple[list[float], float]]:
+        """Each one's seconds less the model's, and its weights' distance from the reference's."""
+        alone = Contender(self.new_model())
+        calls = {n: partial(_iterate_together, c) for n, c in {**contenders, ALONE: alone}.items()}
+        # DDP and halfstep form their buckets anew after the first iteration.
+        seconds = time_interleaved(calls, self._rounds, "cpu", warmup=2)
+        self.model_seconds = statistics.median(seconds[ALONE])
+        reference = next(iter(contenders.values())).model
+        return {
+            name: (
+                [value - self.model_seconds for value in seconds[name]],
+                distance(contender.model, reference, alone.model),
+            )
+            for name, contender in contenders.items()
+        }
+
+    def show(self, contenders: Mapping[str, Contender]) -> dict[str, float]:
+        """Prints a table and returns the medians. Raises unless all reach the same weights."""
+        results = self.run(contenders)
+        medians = {name: statistics.median(seconds) for name, (seconds, _) in results.items()}
+        layout = "  {:<34}{:>10}{:>19}{:>13}{:>15}"
+        say(layout.format("", "median ms", "middle half, ms", "/ first row", "weights apart"))
+        for name, (seconds, apart) in results.items():
+            low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
+            spread = f"{1e3 * low:.1f} to {1e3 * high:.1f}"
+            ratio = f"{median / next(iter(medians.values())):.2f}x"
+            say(layout.format(name, f"{1e3 * median:.1f}", spread, ratio, f"{100 * apart:.2f} %"))
+        say(f"  Subtracted from each: {1e3 * self.model_seconds:.1f} ms for {ALONE}.")
+        if wrong := [name for name, (_, apart) in results.items() if apart > TOLERANCE]:
+            raise RuntimeError(f"these did not reach the first row's weights: {', '.join(wrong)}")
+        return medians
+
+
+def time_peers(workload: Workload, rounds: int, bucket_bytes: int) -> None:
+    race = Race(workload, rounds)
+    version = import_deepspeed().__version__
+    ours = {f"halfstep zero={stage}": Zero(stage, bucket_bytes=bucket_bytes) for stage in (1, 2)}
+    medians = race.show(
+        {name: HalfstepZero(race.new_model(), zero) for name, zero in ours.items()}
+        | {peer.name: peer.build(race.new_model()) for peer in PEERS}
+    )
+    best = min(medians[peer.name] for peer in PEERS)
+    say("  The best peer takes " + ", ".join(f"{best / medians[n]:.2f}x {n}" for n in ours) + ".")
+    say(f"  All reach the same weights, to rounding. DeepSpeed is {version}. The peers' settings:")
+    for peer in PEERS:
+        say(f"    {peer.name}: " + ", ".join(f"{k}={v}" for k, v in peer.best.items()))
+
+
+def time_options(workload: Workload, rounds: int, bucket_bytes: int) -> None:
+    race, zero = Race(workload, rounds), partial(Zero, 2, bucket_bytes=bucket_bytes)
+    options = {
+        "halfstep zero=2": zero(),
+        "  with reduce_scatter": zero(reduce_scatter=True),
+        "  with overlap_gather": zero(overlap_gather=True),
+    }
+    race.show({name: HalfstepZero(race.new_model(), zero) for name, zero in options.items()})
+
+
+def tune_peers(workload: Workload, rounds: int) -> None:
+    """Times each peer beside itself with one setting changed."""
+    race = Race(workload, rounds)
+    for peer in PEERS:
+        say(f"  {peer.name}")
+        for key, value in ((k, v) for k, values in peer.choices.items() for v in values[1:]):
+            gc.collect()  # Optimizers hold reference cycles, and with them gigabytes.
+            (before, _), (after, apart) = race.run(
+                {
+                    "best": peer.build(race.new_model()),
+                    "changed": peer.build(race.new_model(), **{key: value}),
+                }
+            ).values()
+            median = statistics.median(after)
+            say(
+                f"    {f'{key}={value}':42}{1e3 * median:8.1f} ms"
+                f"{median / statistics.median(before):7.2f}x   weights {100 * apart:.2f} % apart"
+            )
