@@ -1,8 +1,10 @@
-"""Train the small GPT in bf16 with FSDP2 and tensor parallel.
+"""Train the small GPT in bf16 with FSDP2 and tensor parallel, or with halfstep's ZeRO.
 
     torchrun --standalone --nproc-per-node 4 examples/train_parallel.py
+    torchrun --standalone --nproc-per-node 4 examples/train_parallel.py --zero 2
 
-The optimizer is built as in one process: halfstep reads the layout from the parameters.
+With FSDP2 the optimizer is built as in one process: halfstep reads the layout from the parameters.
+With ZeRO the model is left as it is, and the optimizer takes one more keyword.
 """
 
 import argparse
@@ -21,7 +23,7 @@ import corpus
 import halfstep
 from gpt import GPT, Config
 
-BATCH_ROWS = 8  # For each FSDP rank.
+BATCH_ROWS = 8  # For each data-parallel rank.
 
 
 def split(model: GPT, mesh: DeviceMesh) -> None:
@@ -63,11 +65,15 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
-    parser.add_argument("--tensor", type=int, default=2, help="tensor-parallel ranks; default: 2")
+    layout = parser.add_mutually_exclusive_group()
+    layout.add_argument("--tensor", type=int, help="tensor-parallel ranks beside FSDP; default: 2")
+    layout.add_argument("--zero", type=int, choices=[1, 2], default=0, help="the ZeRO stage")
     parser.add_argument("--steps", type=int, default=100, help="default: %(default)s")
     args = parser.parse_args()
     if "WORLD_SIZE" not in os.environ:
         parser.error(f"start it with: torchrun --standalone --nproc-per-node 4 {sys.argv[0]}")
+    if args.tensor is None:
+        args.tensor = 1 if args.zero else 2
     ranks, hidden = int(os.environ["WORLD_SIZE"]), 4 * Config().width
     if args.tensor < 1 or ranks % args.tensor or hidden % args.tensor:
         parser.error(f"--tensor must divide the {ranks} ranks and the MLP's width of {hidden}")
@@ -85,19 +91,24 @@ def main() -> int:
     backend = "nccl" if args.device == "cuda" else "gloo"
     dist.init_process_group(backend, timeout=timedelta(minutes=2))
     shape = (dist.get_world_size() // args.tensor, args.tensor)
-    mesh = init_device_mesh(args.device, shape, mesh_dim_names=("fsdp", "tensor"))
-    say(f"Training a GPT on {shape[0]} FSDP x {shape[1]} tensor-parallel ranks")
 
     torch.manual_seed(0)  # All ranks start from the same weights.
     model = GPT(Config(layers=2)).to(args.device, torch.bfloat16)
-    split(model, mesh)
+    if args.zero:
+        say(f"Training a GPT on {shape[0]} ranks with ZeRO stage {args.zero}")
+    else:
+        say(f"Training a GPT on {shape[0]} FSDP x {shape[1]} tensor-parallel ranks")
+        split(model, init_device_mesh(args.device, shape, mesh_dim_names=("fsdp", "tensor")))
     optimizer = halfstep.AdamW(
-        model, lr=3e-3, betas=(0.9, 0.95), weight_decay=0.1, max_grad_norm=1.0
+        model, lr=3e-3, betas=(0.9, 0.95), weight_decay=0.1, max_grad_norm=1.0, zero=args.zero
     )
 
-    torch.manual_seed(1 + mesh.get_local_rank("fsdp"))  # Tensor-parallel ranks share a batch.
+    torch.manual_seed(1 + dist.get_rank() // args.tensor)  # Tensor-parallel ranks share a batch.
     train(model, optimizer, corpus.encode(corpus.python_reference()), args.steps)
 
+    memory = optimizer.memory()
+    state = (memory["masters"] + memory["moments"]) / sum(p.numel() for p in model.parameters())
+    say(f"Optimizer state on rank 0: {state:.1f} bytes a parameter; one process would hold 10.")
     mismatches = halfstep.check_replicas(optimizer)
     say("\n".join(map(str, mismatches)) or "All replicas agree, bit for bit.")
     dist.destroy_process_group()
