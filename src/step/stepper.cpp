@@ -47,7 +47,7 @@ void Stepper::check_layout() const {
 
 void Stepper::distribute(const Parallel& parallel, std::vector<Placement> placements) {
   wait();
-  if (parallel.group && parallel.zero.stage == 2) {
+  if (parallel.group) {  // Whatever the stage, on which the ranks may not agree.
     together(*parallel.group, [&] {
       require(team.shards() == nullptr || !team.shards()->rounds().holds_gradients(),
               "At ZeRO stage 2, the parameters cannot change between backward and the step, ",
@@ -220,21 +220,24 @@ void Stepper::regroup(std::vector<Group> groups,
   parameters = std::move(next);
   knows_layout = team.layout() == nullptr || parameters.outline() == outline_;
   if (knows_layout) team.assign(parameters);
+  for (std::size_t i = 0; shards() != nullptr && i < parameters.entries().size(); ++i) {
+    shards()->rounds().changed(i);
+  }
   if (parameters.any_float16()) scaling.notice_float16();
 }
 
 void Stepper::with_averages(int threads, const std::function<void()>& check,
                             const std::function<void(int)>& use) {
-  together(team.group(), [&] {
+  threads = threads_for(threads);
+  std::optional<Failure> failure;
+  attempt(failure, [&] {
     check_layout();
-    threads = threads_for(threads);
     check();
   });
   StandIns stand_ins(parameters);
-  // All ranks agree, since some may have no data group.
-  std::optional<Failure> failure;
+  // No other collective may come first, since under ZeRO this rank may have passes to catch up on.
   average(threads, stand_ins, failure);
-  agree(team.group(), failure);
+  agree(team.group(), failure);  // On all ranks, since some may have no data group.
   team.vet_replicas(parameters, bench, threads, false);
   use(threads);
 }

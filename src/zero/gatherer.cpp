@@ -76,6 +76,13 @@ Gatherer::Delivery& Gatherer::next_delivery() {
   return deliveries_.emplace_back();
 }
 
+std::shared_ptr<void> Gatherer::next_buffer(std::size_t bytes) {
+  const std::size_t taken = buffers_taken_++;
+  const std::size_t index = sharing_.options.overlap_gather ? taken : taken % kWindow;
+  buffers_.resize(std::max(buffers_.size(), index + 1));
+  return buffers_[index].at_least(bytes, tools_);
+}
+
 void Gatherer::send_in_place(const Circle& circle, const Entry& entry, const Member& member,
                              int threads) {
   Delivery& delivery = next_delivery();
@@ -83,7 +90,7 @@ void Gatherer::send_in_place(const Circle& circle, const Entry& entry, const Mem
   const Operand weight = operand_of(entry.weight, entry.order, entry.name, arrivals.walks);
   void* whole = weight.data;
   if (weight.walk != kNoWalk) {
-    delivery.packed = tools_.allocate(entry.weight.bytes());
+    delivery.packed = next_buffer(entry.weight.bytes());
     whole = delivery.packed.get();
     arrivals.threads = threads;
     PieceList own = arrivals;
@@ -104,10 +111,7 @@ void Gatherer::send_packed(const Bucket& bucket, const Message& message, Entries
   const std::size_t size = size_of(bucket.dtype);
   const std::size_t slot_bytes = message.stride * size;
   Delivery& delivery = next_delivery();
-  const std::size_t taken = buffers_taken_++;
-  const std::size_t index = sharing_.options.overlap_gather ? taken : taken % kWindow;
-  buffers_.resize(std::max(buffers_.size(), index + 1));
-  delivery.packed = buffers_[index].at_least(slot_bytes * circle.set_size, tools_);
+  delivery.packed = next_buffer(slot_bytes * circle.set_size);
 
   PieceList& arrivals = delivery.arrivals;
   arrivals.threads = threads;

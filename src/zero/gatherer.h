@@ -33,6 +33,8 @@ class Gatherer {
   void send_in_place(const Circle& circle, const Entry& entry, const Member& member, int threads);
   void send_packed(const Bucket& bucket, const Message& message, Entries entries, int threads);
   Delivery& next_delivery();
+  /// Kept, since on a GPU it is read after its delivery has finished.
+  std::shared_ptr<void> next_buffer(std::size_t bytes);
   void finish_oldest();
 
   const Sharing& sharing_;

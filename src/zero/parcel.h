@@ -53,6 +53,7 @@ class Buffer {
  public:
   const std::shared_ptr<void>& at_least(std::size_t bytes, Tools& tools) {
     if (!memory_ || bytes > bytes_) {
+      if (memory_) tools.finish();  // A kernel may still read it.
       *this = {};
       memory_ = tools.allocate(bytes);
       bytes_ = bytes;

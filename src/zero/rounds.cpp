@@ -86,8 +86,7 @@ void Rounds::ready(Entries entries, std::size_t parameter, int threads) {
   if (!std::exchange(track.announced, true)) arrivals_.push_back(parameter);
   tools_.join();  // The bucket may be packed on another stream than this gradient was made on.
   if (!std::exchange(in_round_, true)) {
-    for (int circle = 0; circle < std::ssize(talks_); ++circle)
-      say(circle, talks_[circle].in_round);
+    for (int c = 0; c < std::ssize(talks_); ++c) say(c, talks_[c].in_round);
   }
   advance(entries, false, threads);
   reducer_.poll();
@@ -261,6 +260,13 @@ void Rounds::learn(const Circle& circle, const Tally& tally) {
   }
   schedule(order);
   scheduled_ = announced;
+}
+
+void Rounds::finish(int threads) {
+  for (const Talk& talk : talks_) {
+    if (talk.parcel) talk.parcel->finish();
+  }
+  reducer_.finish(threads);
 }
 
 void Rounds::reset(int threads) {

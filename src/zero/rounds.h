@@ -25,6 +25,8 @@ class Rounds {
   /// Collective. Completes the means, and returns the parameters that have one. A rank with a
   /// `failure` only lets the others know; one that finds a failure sets it.
   std::vector<std::size_t> settle(Entries entries, int threads, std::optional<Failure>& failure);
+  /// Takes in all that is on its way.
+  void finish(int threads);
   /// Forgets all that was sent.
   void reset(int threads);
 

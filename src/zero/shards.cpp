@@ -31,8 +31,9 @@ Shards::Shards(Sharing given, Entries entries, const Allocator& allocator, void*
 
 Shards::~Shards() {
   try {
-    gatherer_.wait_for_all();  // The weights outlive the optimizer.
-    rounds_.reducer().finish(1);
+    tools_->set_stream(nullptr);  // The caller's may be gone.
+    gatherer_.wait_for_all();     // The weights outlive the optimizer.
+    rounds_.finish(1);
     tools_->finish();
   } catch (...) {  // NOLINT(bugprone-empty-catch): nothing more can arrive.
   }
