@@ -1,7 +1,7 @@
 """Tells the engine of each gradient as autograd finishes it, and of the end of the pass."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -21,6 +21,13 @@ def is_under_zero(param: Tensor) -> bool:
     return param in _hooked and _hooked[param][0]() is not None
 
 
+def unhook(params: Iterable[Tensor]) -> None:
+    """Keeps an older optimizer from sending, and freeing, their gradients during backward."""
+    for param in params if _hooked else ():
+        if param in _hooked:
+            _hooked.pop(param)[1].remove()
+
+
 class BackwardHooks:
     """The parameters refer to it weakly, so that they do not keep the optimizer alive."""
 
@@ -29,16 +36,16 @@ class BackwardHooks:
         self._link = link
         self._watched_task = -1
 
-    def attach(self, params: Iterable[Tensor]) -> None:
+    def attach(self, params: Iterable[Tensor], held_back: Container[int]) -> None:
+        """The gradients of those with an id in `held_back` wait for the step."""
         myself = weakref.ref(self)
 
         def hook(param: Tensor) -> None:
-            if (hooks := myself()) is not None and hooks.syncing:
+            if (hooks := myself()) is not None and hooks.syncing and id(param) not in held_back:
                 hooks._announce(param)
 
         for param in params:
-            if param in _hooked:
-                _hooked[param][1].remove()
+            unhook([param])
             _hooked[param] = (myself, _register(param, hook))
 
     def _announce(self, param: Tensor) -> None:

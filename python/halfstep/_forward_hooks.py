@@ -2,10 +2,13 @@
 
 A block waits for its weights before its forward. For every other use (a parent that reads a
 child's weight, `parameters()`, `state_dict()`, a copy) the modules' tables of parameters wait.
+Compiled code reads past those tables, so there a layer waits for all that it holds, and a module
+outside the layers for the whole model.
 """
 
 import atexit
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -17,6 +20,7 @@ from halfstep._link import Link
 from halfstep.errors import CommunicationError
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
+_STACKS = (*_LISTS, nn.Sequential)
 
 
 class ForwardHooks:
@@ -27,14 +31,16 @@ class ForwardHooks:
         self._memory: list[Tensor] = []
         self._handles = []
         covered = set()
-        for module, params in (pair for root in modules for pair in _blocks(root, True)):
+        for module, params, layer in (block for root in modules for block in _blocks(root, True)):
             covered |= set(map(id, params))
-            if params:
-                hook = _Waiter(self, params)
+            if next(module.parameters(), None) is not None:
+                hook = _Waiter(self, params, None if layer is None else list(layer.parameters()))
                 self._handles.append(module.register_forward_pre_hook(hook, prepend=True))
         for module in (inner for root in modules for inner in root.modules()):
-            if type(module._parameters) in (dict, _WaitingTable) and module._parameters:
-                module._parameters = _WaitingTable(module._parameters, _Waiter(self, []))
+            if type(module._parameters) in (dict, OrderedDict) and module._parameters:
+                module._parameters = _WaitingTable(module._parameters)
+            if isinstance(module._parameters, _WaitingTable):
+                module._parameters.hooks.add(self)
         self._uncovered = [p for p in link.engine.params() if id(p) not in covered]
         weakref.finalize(self, _remove, self._handles).atexit = False
         _alive.add(self)
@@ -82,54 +88,68 @@ def _remove(handles: list[Any]) -> None:
         handle.remove()
 
 
-def _blocks(module: nn.Module, splits: bool) -> Iterator[tuple[nn.Module, list[Tensor]]]:
-    """Each module that waits, with what for. The items of a list of layers wait as wholes."""
+def _blocks(
+    module: nn.Module, splits: bool, layer: nn.Module | None = None
+) -> Iterator[tuple[nn.Module, list[Tensor], nn.Module | None]]:
+    """Each module that waits, what for, and the outermost layer that it lies in.
+
+    The items of a list of layers wait as wholes.
+    """
     is_list = isinstance(module, _LISTS)
     if not (splits or is_list):
-        yield module, list(module.parameters())
+        yield module, list(module.parameters()), layer
         return
-    yield module, list(module.parameters(recurse=False))
+    yield module, list(module.parameters(recurse=False)), layer
     for child in module.children():
-        has_layers = any(isinstance(inner, (*_LISTS, nn.Sequential)) for inner in child.modules())
-        yield from _blocks(child, has_layers and not is_list)
+        has_layers = any(isinstance(inner, _STACKS) for inner in child.modules())
+        opens = layer is None and isinstance(module, _STACKS)
+        yield from _blocks(child, has_layers and not is_list, child if opens else layer)
 
 
 class _Waiter:
     """It does not keep the optimizer alive, and a copy of the model gets one that does nothing."""
 
-    def __init__(self, hooks: ForwardHooks | None, params: list[Tensor]) -> None:
+    def __init__(
+        self, hooks: ForwardHooks | None, own: list[Tensor], in_reach: list[Tensor] | None
+    ) -> None:
         self._hooks = None if hooks is None else weakref.ref(hooks)
-        self._params = params
+        self._own = own
+        self._in_reach = in_reach
+
+    def __call__(self, *_: object) -> None:
+        self._wait(torch.compiler.is_compiling())
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(self, *_: object) -> None:
-        self.wait(self._params)
-
-    def wait(self, params: Iterable[object]) -> None:
+    def _wait(self, compiled: bool) -> None:
         if self._hooks is not None and (hooks := self._hooks()) is not None:
-            hooks.wait(params)
+            hooks.wait(self._in_reach if compiled else self._own)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Waiter, (None, [])
+        return _Waiter, (None, [], [])
 
 
 class _WaitingTable(dict[str, Any]):
     """A module's `_parameters`."""
 
-    def __init__(self, params: dict[str, Any], waiter: _Waiter) -> None:
+    def __init__(self, params: dict[str, Any]) -> None:
         super().__init__(params)
-        self._waiter = waiter
+        # Several optimizers may share a model.
+        self.hooks: weakref.WeakSet[ForwardHooks] = weakref.WeakSet()
+
+    def _wait(self, params: Iterable[object]) -> None:
+        for hooks in self.hooks:
+            hooks.wait(params)
 
     def __getitem__(self, name: str) -> Any:
         param = dict.__getitem__(self, name)
         # Compiled code has the blocks' hooks, and would break at each of these.
         if not torch.compiler.is_compiling():
-            self._waiter.wait((param,))
+            self._wait((param,))
         return param
 
     def items(self) -> Any:
         if not torch.compiler.is_compiling():
-            self._waiter.wait(dict.values(self))
+            self._wait(dict.values(self))
         return dict.items(self)
 
     def values(self) -> Any:

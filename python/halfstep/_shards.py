@@ -5,12 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from halfstep import _native
+from halfstep import _native, _torch_comm
 from halfstep._backward_hooks import BackwardHooks
 from halfstep._broadcast import broadcast_rest
 from halfstep._forward_hooks import ForwardHooks
 from halfstep._groups import Group
 from halfstep._link import Link
+from halfstep._ties import find_ties
 from halfstep._values import fields
 from halfstep.errors import ArgumentError
 from halfstep.parallel import Parallel
@@ -26,18 +27,24 @@ class Shards:
         self._zero = zero
         self._link = link
         self._first = True
+        self._rank, self._size = 0, 1
 
     def distribute(self, parallel: Parallel, groups: list[Group]) -> None:
         """Collective."""
         link, modules = self._link, self._link.names.modules()
         self.wait()
-        link.distribute(parallel, groups, self._zero.native(_forward_order(link.engine, modules)))
+        world = _torch_comm.connect(parallel.group)
+        self._rank, self._size = world.rank, world.size
+        ties = find_ties(world, parallel, link.engine)
+        # Backward goes through the order from its end, and a tie would hold up all after it.
+        order = sorted(_forward_order(link.engine, modules), key=lambda index: index not in ties)
+        link.distribute(parallel, groups, self._zero.native(order))
         if self._first:
             broadcast_rest(parallel, groups, modules)
             self._first = False
         params = link.engine.params()
         sharded = [p for index, p in enumerate(params) if link.engine.shard(index) is not None]
-        self.backward.attach(sharded)
+        self.backward.attach(sharded, held_back={id(params[index]) for index in ties})
         if self._zero.overlap_gather and sharded:
             self.forward = ForwardHooks(link, modules)
 
@@ -57,20 +64,19 @@ class Shards:
         if self.forward is not None:
             self.forward.wait()
 
+    def mark(self) -> dict[str, Any] | None:
+        """What says whose shard a state dict is. None if it is whole."""
+        signature = self._link.engine.shard_signature()
+        if signature is None:
+            return None
+        return {"rank": self._rank, "size": self._size, "partition": f"{signature:016x}"}
+
 
 def _forward_order(engine: _native.Engine, modules: Sequence[nn.Module]) -> list[int]:
     """As the modules list the parameters, which groups often do not."""
     listed: list[Tensor] = [param for module in modules for param in module.parameters()]
     known = dict.fromkeys(i for p in listed if (i := engine.index_of(p)) is not None)
     return [*(i for i in range(len(engine.params())) if i not in known), *known]
-
-
-def mark_of(engine: _native.Engine, world: _native.Communicator) -> dict[str, Any] | None:
-    """What says whose shard a state dict is. None if it is whole."""
-    signature = engine.shard_signature()
-    if signature is None:
-        return None
-    return {"rank": world.rank, "size": world.size, "partition": f"{signature:016x}"}
 
 
 def check_mark(run: Mapping[str, Any], own: dict[str, Any] | None) -> None:

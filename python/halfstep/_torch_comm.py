@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -12,22 +13,30 @@ from halfstep import _native
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
 
 # Keeps ZeRO's messages apart from the user's own sends.
-_TAG = 0x68616C66
+_FIRST_TAG = 0x68616C66
+_last_tag = 0
 
 
 def is_running() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def connect(group: "dist.ProcessGroup | None") -> _native.Communicator:
+def connect(group: "dist.ProcessGroup | None", tag: int = 0) -> _native.Communicator:
     """None is the world, or this process alone if torch.distributed is not running."""
     if group is None and not is_running():
         return _native.Alone()
     group = as_group(group)
     backends = dist.get_backend_config(group)
     return _native.TorchCommunicator(
-        _Engine(group), group.rank(), group.size(), "cpu:" in backends, "nccl" in backends
+        _Engine(group, tag), group.rank(), group.size(), "cpu:" in backends, "nccl" in backends
     )
+
+
+def agree_on_tag(group: "dist.ProcessGroup | None") -> int:
+    """Collective. One that no rank uses yet, so that optimizers never get each other's messages."""
+    global _last_tag
+    _last_tag = 1 + max(map(int, _native.gather(connect(group), str(_last_tag).encode())))
+    return _last_tag
 
 
 def broadcast(tensor: Tensor, group: "dist.ProcessGroup") -> None:
@@ -58,8 +67,9 @@ def as_group(group: object) -> "dist.ProcessGroup":
 class _Engine:
     """The tensors are bytes in the core's memory. With NCCL, a call on a GPU's is only queued."""
 
-    def __init__(self, group: "dist.ProcessGroup") -> None:
+    def __init__(self, group: "dist.ProcessGroup", tag: int) -> None:
         self._group = group
+        self._tag = _FIRST_TAG + tag
         self._reaches_host = "cpu:" in dist.get_backend_config(group)
 
     def all_gather(self, slots: Tensor) -> None:
@@ -76,17 +86,23 @@ class _Engine:
     # These return what waits for them. With NCCL, that only makes the current stream wait.
 
     def start_exchange(self, sent: list[Tensor], received: list[Tensor]) -> Callable[[], None]:
-        group = self._group
+        group, tag = self._group, self._tag
         with _reaching(group):
             if sent[0].is_cuda:
                 return self._waiter([dist.all_to_all(received, sent, group, async_op=True)])
             # On gloo these write in place, and its all-to-all of lists copies.
-            works = [group.recv([t], peer, _TAG) for peer, t in enumerate(received) if t.numel()]
-            works += [group.send([t], peer, _TAG) for peer, t in enumerate(sent) if t.numel()]
-            return self._waiter(works)
+            works = [group.recv([t], peer, tag) for peer, t in enumerate(received) if t.numel()]
+            works += [group.send([t], peer, tag) for peer, t in enumerate(sent) if t.numel()]
+            return self._waiter(works, *_present_timeout(group))
 
     def start_all_gather(self, slots: Tensor) -> Callable[[], None]:
-        own = self._own(slots) if slots.is_cuda else self._own(slots).clone()
+        own = self._own(slots)
+        if slots.is_cpu:
+            # gloo pairs collectives by their order, which backward and the user need not share.
+            received = list(slots.view(self._group.size(), -1))
+            sent = [own] * len(received)
+            sent[self._group.rank()] = received[self._group.rank()] = own[:0]
+            return self.start_exchange(sent, received)
         with _reaching(self._group):
             return self._waiter([_all_gather()(slots, own, group=self._group, async_op=True)])
 
@@ -98,11 +114,11 @@ class _Engine:
     def _own(self, slots: Tensor) -> Tensor:
         return slots.view(self._group.size(), -1)[self._group.rank()]
 
-    def _waiter(self, works: Sequence[Any]) -> Callable[[], None]:
+    def _waiter(self, works: Sequence[Any], *timeout: timedelta) -> Callable[[], None]:
         def wait() -> None:
             with _reaching(self._group):
                 for work in works:
-                    work.wait()
+                    work.wait(*timeout)
 
         return wait
 
@@ -114,6 +130,14 @@ class _Engine:
             yield out
             if staged:
                 result.copy_(out)
+
+
+def _present_timeout(group: Any) -> tuple[timedelta, ...]:
+    """gloo's sends keep the timeout that the group was made with, even if it was changed since."""
+    try:
+        return (group._get_backend(torch.device("cpu")).options._timeout,)
+    except (AttributeError, RuntimeError):
+        return ()
 
 
 def _all_gather() -> Any:

@@ -9,16 +9,16 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import Tensor
 
-from halfstep import _groups, _local, _native, _shards, _state, _torch_comm
+from halfstep import _backward_hooks, _groups, _local, _native, _shards, _state, _torch_comm
 from halfstep._groups import Group, Models, Params
 from halfstep._link import Link
 from halfstep._names import Names
 from halfstep._values import fields, integer, norm_order, number, optional
-from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
+from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError, StepError
 from halfstep.loss_scale import DynamicLossScale
 from halfstep.parallel import Choice, Parallel, choose, together, warn_if_in_doubt
 from halfstep.report import Report, make_report
-from halfstep.zero import Zero, choose_zero
+from halfstep.zero import Zero, check_stages, choose_zero
 
 Loss = TypeVar("Loss")
 
@@ -67,8 +67,11 @@ class Optimizer(torch.optim.Optimizer):
             if self._parallel is None and len(groups) == 1 and not self.param_groups[0]["params"]:
                 raise ArgumentError("The optimizer got an empty parameter list.")
             self._start_engine(Names(modules))
+        check_stages(self._world(), sharding)
         if sharding is not None:
             self._zero = _shards.Shards(sharding, self._link)
+            # Only so does a GradScaler show itself to `step`, and on every rank.
+            self._step_supports_amp_scaling = True
         self._place()
         local_matters = max_grad_norm is not None or self.loss_scale != 1
         if parallel is None and self._parallel is None and local_matters:
@@ -120,6 +123,8 @@ class Optimizer(torch.optim.Optimizer):
         link, threads = self._link, torch.get_num_threads()
         self._settle()
         try:
+            if self._zero is not None:
+                self._refuse_grad_scaler()
             multiplier = number("grad_multiplier", grad_multiplier)
             weights, _gradients = link.bind(self.param_groups, self.state)
             link.send_hyperparameters(self.param_groups)
@@ -204,6 +209,15 @@ class Optimizer(torch.optim.Optimizer):
         if engine.shard(index) is None:
             return {self._world().rank: range(_local.weight_of(param).numel())}
         return {rank: range(begin, end) for rank, begin, end in sorted(engine.owners(index))}
+
+    def _refuse_grad_scaler(self) -> None:
+        if "found_inf" in vars(self):
+            del vars(self)["found_inf"]
+            vars(self).pop("grad_scale", None)
+            raise StepError(
+                "A GradScaler cannot unscale gradients that ZeRO has already sent. Drop it, give "
+                "the optimizer loss_scale='dynamic', and call opt.backward(loss)."
+            )
 
     # Settings.
 
@@ -416,7 +430,7 @@ class Optimizer(torch.optim.Optimizer):
         return index
 
     def _mark(self) -> dict[str, Any] | None:
-        return None if self._zero is None else _shards.mark_of(self._link.engine, self._world())
+        return None if self._zero is None else self._zero.mark()
 
     def _world(self) -> _native.Communicator:
         parallel = self._parallel
@@ -428,6 +442,8 @@ class Optimizer(torch.optim.Optimizer):
         self._parallel = self._parallel or choose(self._choice, _groups.listed(groups), groups)
         if self._parallel is not None:
             (self._zero or self._link).distribute(self._parallel, groups)
+        if self._zero is None:
+            _backward_hooks.unhook(_groups.listed(groups))
         self._link.placed = True
 
     def _settle(self) -> None:

@@ -105,7 +105,8 @@ def distribute(
     zero: _native.Zero | None,
 ) -> None:
     """Collective. Tells the engine the layout of its parameters, which are those of `groups`."""
-    world = _torch_comm.connect(parallel.group)
+    tag = 0 if zero is None else _torch_comm.agree_on_tag(parallel.group)
+    world = _torch_comm.connect(parallel.group, tag)
     connected: dict[int, _native.Communicator] = {}
 
     def connect(given: object) -> _native.Communicator | None:
@@ -113,7 +114,7 @@ def distribute(
             return None
         group = _torch_comm.as_group(given)
         if id(group) not in connected:
-            connected[id(group)] = _torch_comm.connect(group)
+            connected[id(group)] = _torch_comm.connect(group, tag)
         return connected[id(group)]
 
     if _torch_comm.is_running():
