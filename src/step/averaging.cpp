@@ -166,6 +166,7 @@ void Averager::average_bucket(Communicator& ranks, i64 count, PieceList& list,
   const i64 shard = divide_up(count, ranks.size());
   const std::size_t shard_bytes = shard * size_of(dtype);
   if (const std::size_t bytes = shard_bytes * ranks.size(); bytes > buffer_bytes_) {
+    tools.finish();  // A kernel may still read the old ones.
     buffer_bytes_ = 0;
     own_ = tools.allocate(bytes);
     others_ = tools.allocate(bytes);
