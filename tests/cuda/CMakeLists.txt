@@ -7,7 +7,8 @@ set(sources
   offload_test.cpp
   same_bits_test.cpp
   streams_test.cpp
-  trial.cpp)
+  trial.cpp
+  zero_test.cpp)
 if(HALFSTEP_CUDA STREQUAL "EMULATED")
   set(emulated ON)
   list(APPEND sources costs_test.cpp emulator_test.cpp failures_test.cpp)
@@ -16,7 +17,9 @@ endif()
 add_library(halfstep_cuda_test_objects OBJECT ${sources})
 halfstep_internal(halfstep_cuda_test_objects)
 target_compile_options(halfstep_cuda_test_objects PRIVATE -O0)
-target_link_libraries(halfstep_cuda_test_objects PUBLIC halfstep_test_support)
+target_include_directories(halfstep_cuda_test_objects PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+find_package(Threads REQUIRED)
+target_link_libraries(halfstep_cuda_test_objects PUBLIC halfstep_test_support Threads::Threads)
 
 add_executable(halfstep_cuda_tests)
 target_link_libraries(halfstep_cuda_tests PRIVATE halfstep_cuda_test_objects)

@@ -2,7 +2,10 @@
 
 #include <halfstep/replicas.h>
 
+#include <algorithm>
 #include <cmath>
+
+#include "zero_model.h"
 
 namespace halfstep::test {
 namespace {
@@ -135,6 +138,91 @@ TEST_P(Conformance, AStepSeesTheMeanGradientAndLeavesReplicasEqual) {
     EXPECT_LT(p.weight.download()[8], 0);
     const std::vector<Held> held{{{.name = "p"}, {{"weight", p.weight.view()}}}};
     EXPECT_TRUE(check_replicas(*ranks, held).empty());
+  });
+}
+
+void finish(const std::unique_ptr<Pending>& call) {
+  if (!call) return;
+  call->poll();
+  call->wait(nullptr);
+}
+
+TEST_P(Conformance, StartedCallsMayBeWaitedForInAnyOrderWithOthersBetween) {
+  GetParam().run([](const Ranks& ranks, const Target& target) {
+    const int me = ranks->rank();
+    std::vector<std::unique_ptr<Pending>> calls;
+    std::vector<std::pair<Guarded, Bytes>> expected;
+    for (int t = 0; t < 3; ++t) {
+      // Every piece that leaves is a start of the same bytes. Some are empty.
+      const auto size = [t](int a, int b) -> std::size_t {
+        return a == b ? 0 : (a + 2 * b + t) % 3 * 35001;
+      };
+      Bytes outgoing;
+      append_message(outgoing, me, 0, t, 70002);
+      void* out = expected.emplace_back(Guarded(target, outgoing), outgoing).first.data();
+      std::vector<halfstep::Bytes> to, from;
+      for (int r = 0; r < ranks->size(); ++r) {
+        Bytes incoming;
+        append_message(incoming, r, 0, t, size(r, me));
+        const Guarded in(target, Bytes(incoming.size()));
+        expected.emplace_back(in, incoming);
+        to.push_back({out, size(me, r)});
+        from.push_back({in.data(), incoming.size()});
+      }
+      calls.push_back(ranks->start_exchange({to, from, target.device}, {}));
+
+      const std::size_t bytes = 9 * static_cast<std::size_t>(t);
+      Bytes all, mine(me * bytes);
+      for (int r = 0; r < ranks->size(); ++r) append_message(all, r, 1, t, bytes);
+      append_message(mine, me, 1, t, bytes);
+      mine.resize(all.size());
+      void* slots = expected.emplace_back(Guarded(target, mine), all).first.data();
+      calls.push_back(ranks->start_all_gather({slots, bytes, target.device}, {}));
+      EXPECT_TRUE(delivers(*ranks, target, size, t + 3));
+    }
+    if (me == 0) std::ranges::reverse(calls);
+    for (const auto& call : calls) finish(call);
+    for (const auto& [memory, bytes] : expected) EXPECT_TRUE(memory.holds(bytes));
+    EXPECT_THROW(ranks->start_exchange({.device = target.device}, {}), ArgumentError);
+  });
+}
+
+TEST_P(Conformance, ReduceScatterSumsEveryFloatingTypeOrIsRefused) {
+  GetParam().run([](const Ranks& ranks, const Target& target) {
+    if (!ranks->has_reduce_scatter()) {
+      EXPECT_THROW(ranks->start_reduce_scatter({}, {}), ArgumentError);
+      return;
+    }
+    constexpr std::int64_t kCount = 5;
+    const int size = ranks->size();
+    Values terms, sums;
+    for (int i = 0; i < size * kCount; ++i) terms.push_back((i - 7) * (ranks->rank() + 1) / 4.0);
+    for (int i = 0; i < kCount; ++i) {
+      sums.push_back(static_cast<double>(ranks->rank() * kCount + i - 7) * size * (size + 1) / 8);
+    }
+    for (const DType dtype : kFloatingTypes) {
+      const Buffer out(target, dtype, {size * kCount}), in(target, dtype, {kCount});
+      out.upload(terms);
+      finish(ranks->start_reduce_scatter(
+          {out.view().data, in.view().data, kCount, dtype, target.device}, {}));
+      EXPECT_TRUE(same(in.download(), sums)) << to_string(dtype);
+    }
+  });
+}
+
+TEST_P(Conformance, ZeroGivesTheBitsOfOneProcess) {
+  GetParam().run([](const Ranks& ranks, const Target& target) {
+    const auto agrees = [&](Zero zero) {
+      zero.bucket_bytes = ZeroModel::kSmallBuckets;
+      return same(two_steps(target, {.group = ranks, .zero = zero}, true), two_steps_alone());
+    };
+    EXPECT_TRUE(agrees({.stage = 2, .overlap_gather = true}));
+    if (!ranks->has_reduce_scatter()) return;  // The threads' other cases are in zero_test.cpp.
+    EXPECT_TRUE(agrees({.stage = 1}));
+    EXPECT_TRUE(agrees({.stage = 2, .reduce_scatter = true}));
+    if (ranks->size() == 1) return;
+    const auto in_sets = [&] { agrees({.stage = 1, .group_size = 1, .reduce_scatter = true}); };
+    EXPECT_TRUE(contains(error_from<ArgumentError>(in_sets), {"reduce_scatter", "group_size"}));
   });
 }
 

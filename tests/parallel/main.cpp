@@ -4,6 +4,7 @@
 
 #ifdef HALFSTEP_TESTS_HAVE_CUDA
 #include "support/cuda.h"
+#include "support/stream_ranks.h"
 #endif
 
 namespace halfstep::test {
@@ -36,7 +37,15 @@ std::vector<Transport> transports() {
   const std::vector<Site> all = sites();
   add(all.front(), 1);
   add(all.front(), 3);
-  if (all.back().queue_copy) add(all.back(), 2);
+#ifdef HALFSTEP_TESTS_HAVE_CUDA
+  if (cuda_devices() == 0) return found;
+  add(all.back(), 2);
+  found.push_back({"streams_2_on_cuda", [](const RankBody& body) {
+                     run_ranks(2, [&](const Rank& rank) {
+                       body(std::make_shared<StreamRank>(rank), cuda_target(false));
+                     });
+                   }});
+#endif
   return found;
 }
 

@@ -38,6 +38,21 @@ TEST(MpiFailure, APieceOfAnotherSizeIsAnErrorAndNotTheEndOfTheProgram) {
   EXPECT_THROW(ranks->all_to_all({out.data(), send, in.data(), receive}), CommunicationError);
 }
 
+TEST(MpiFailure, AStartedCallThatFailsKeepsItsMemory) {
+  const auto ranks = mpi_communicator(MPI_COMM_WORLD);
+  auto memory = std::make_shared<std::array<char, 16>>();
+  const std::weak_ptr<void> watcher = memory;
+  std::array<halfstep::Bytes, 2> to{}, from{};
+  to.at(1 - ranks->rank()) = {memory->data(), 4};
+  from.at(1 - ranks->rank()) = {memory->data() + 8, 6};
+  auto call = ranks->start_exchange({to, from}, memory);
+  memory.reset();
+  EXPECT_TRUE(contains(error_from<CommunicationError>([&] { call->wait(nullptr); }),
+                       {"sent 4 bytes", "expected 6"}));
+  call.reset();
+  EXPECT_FALSE(watcher.expired());
+}
+
 TEST(MpiFailure, ARankThatNeverArrivesTimesOutAndItsLateBytesLandNowhere) {
   auto ranks = mpi_communicator(MPI_COMM_WORLD, std::chrono::seconds(3));
   std::array<int, 2> slots{};
