@@ -1,4 +1,5 @@
-// Trains the classifier of fit.cpp on several processes, each with its own data:
+// Trains the classifier of fit.cpp on several processes, each with its own data and its own
+// shard of the optimizer's state (ZeRO stage 2):
 //   mpirun -n 2 fit_mpi
 #include <halfstep/halfstep.h>
 #include <halfstep/mpi.h>
@@ -7,8 +8,10 @@
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
+#include <map>
 #include <memory>
 #include <random>
+#include <string>
 #include <vector>
 
 #include "spirals.h"
@@ -23,19 +26,14 @@ bool replicas_agree(halfstep::Communicator& world, const halfstep::AdamW& optimi
   std::vector<halfstep::Held> held;
   for (std::size_t i = 0; i < optimizer.size(); ++i) {
     const halfstep::Parameter& parameter = optimizer.parameter(i);
-    const halfstep::ParameterState& state = *optimizer.state(i);
-    held.push_back({{.name = parameter.name},
-                    {{"weight", parameter.weight},
-                     {"master", *state.master},
-                     {"exp_avg", state.exp_avg},
-                     {"exp_avg_sq", state.exp_avg_sq}}});
+    held.push_back({{.name = parameter.name}, {{"weight", parameter.weight}}});
   }
   const std::vector<halfstep::Mismatch> mismatches = halfstep::check_replicas(world, held);
   if (world.rank() == 0) {
     for (const auto& [name, label, ranks] : mismatches) {
       std::printf("The %s of %s differs on rank %d.\n", label.c_str(), name.c_str(), ranks.front());
     }
-    if (mismatches.empty()) std::printf("All %d ranks hold the same bits.\n", world.size());
+    if (mismatches.empty()) std::printf("All %d ranks hold the same weights.\n", world.size());
   }
   return mismatches.empty();
 }
@@ -51,12 +49,22 @@ bool train() {
        {.name = "biases", .hyperparameters = {.weight_decay = 0}, .parameters = model.biases()}},
       {.max_grad_norm = 1.0});
   // Every rank holds the whole model, so no placements are needed.
-  optimizer.distribute({.group = world, .data = world});
+  optimizer.distribute({.group = world, .zero = {.stage = 2}});
+
+  std::map<std::string, std::size_t> numbers;
+  for (std::size_t i = 0; i < optimizer.size(); ++i) numbers[optimizer.parameter(i).name] = i;
+  // Gradients leave bucket by bucket, while backward goes on.
+  const auto send = [&](const halfstep::Parameter& finished) {
+    optimizer.gradient_ready(numbers.at(finished.name), finished.gradient.value());
+  };
 
   for (int step = 1; step <= kSteps; ++step) {
     optimizer.set_lr(kPeakLr * (kSteps + 1 - step) / kSteps);
-    const double loss = model.backward(spirals::sample(data, kBatch), optimizer.begin_backward());
-    optimizer.step();  // Averages the gradients first. An overflow on one rank makes all skip.
+    const double loss =
+        model.backward(spirals::sample(data, kBatch), optimizer.begin_backward(), send);
+    optimizer.end_backward();
+    // Updates this rank's shard and gathers the others'. An overflow on one rank makes all skip.
+    optimizer.step();
 
     if (step % 100 == 0 && world->rank() == 0) {
       std::printf("step %3d  loss %.4f  gradient norm %.3f\n", step, loss,

@@ -7,6 +7,7 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <functional>
 #include <numbers>
 #include <random>
 #include <string>
@@ -89,7 +90,9 @@ class Model {
   std::vector<halfstep::Parameter> biases() { return {b1_.parameter(), b2_.parameter()}; }
 
   /// Returns the mean cross-entropy, and leaves `loss_scale` times its gradient in the weights.
-  double backward(const std::vector<Point>& batch, double loss_scale) {
+  /// `finished` hears of each parameter whose gradient is complete, from the output backwards.
+  double backward(const std::vector<Point>& batch, double loss_scale,
+                  const std::function<void(const halfstep::Parameter&)>& finished = {}) {
     const auto count = static_cast<double>(batch.size());
     const auto scale = static_cast<float>(loss_scale / count);
     double loss = 0;
@@ -112,7 +115,10 @@ class Model {
         }
       }
     }
-    for (Weights* weights : {&w1_, &b1_, &w2_, &b2_}) weights->finish_batch();
+    for (Weights* weights : {&b2_, &w2_, &b1_, &w1_}) {
+      weights->finish_batch();
+      if (finished) finished(weights->parameter());
+    }
     return loss / count;
   }
 
