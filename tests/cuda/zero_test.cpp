@@ -9,13 +9,12 @@ using enum DType;
 constexpr int kSteps = 3;
 
 // With buckets of 8 KiB, the first is gathered in place, the second in place through a copy, and
-// the rest packed. Later messages are larger than earlier ones, so buffers grow.
+// the rest packed. Later messages are larger than earlier ones, so buffers grow. The two small
+// bfloat16 ones share a bucket, but not a stream.
 std::vector<Spec> model() {
-  return {{bfloat16, bfloat16, 8200},
-          {float16, float16, 4100, 0, {1, 2}},
-          {float32, float32, 1500, 1},
-          {bfloat16, bfloat16, 70, 1},
-          {float64, float64, 5, 1}};
+  return {{bfloat16, bfloat16, 8200},  {float16, float16, 4100, 0, {1, 2}},
+          {float32, float32, 1500, 1}, {bfloat16, bfloat16, 70, 1},
+          {bfloat16, bfloat16, 30, 1}, {float64, float64, 5, 1}};
 }
 
 /// Each gradient is made on one of two streams, in memory that held other values until then.
@@ -62,12 +61,12 @@ void expect_same_as_alone(const Target& gpu, int ranks, const Zero& zero, bool r
     for (std::size_t i = 0; i < seen.size(); ++i) {
       cudaStream_t stream = streams[i % 2].get();
       optimizer.set_stream(stream);
-      optimizer.wait(i);
+      optimizer.wait(zero.overlap_gather ? std::optional(i) : std::nullopt);
       const TensorView& storage = trial.storage[i].view();
       must(cudaMemcpyAsync(seen[i].view().data, storage.data, storage.bytes(), cudaMemcpyDefault,
                            stream));
-      must(cudaStreamSynchronize(stream));
     }
+    for (const Stream& stream : streams) must(cudaStreamSynchronize(stream.get()));
     thread->all_gather({});  // What follows waits for the whole GPU.
     Values all{optimizer.report().value().grad_norm};
     for (const Buffer& buffer : seen) all = joined(all, buffer.download());
