@@ -42,7 +42,7 @@ class Optimizer(torch.optim.Optimizer):
         model: Models | None,
     ) -> None:
         groups, modules = _groups.split(params)
-        if parallel is None and getattr(zero, "stage", zero):
+        if parallel is None and (zero.stage if isinstance(zero, Zero) else zero):
             parallel = Parallel()
         self._choice = parallel
         self._parallel: Parallel | None = choose(parallel, _groups.listed(groups), groups)
