@@ -27,7 +27,7 @@ from .zero_speed import time_options, time_peers, tune_peers
 
 RANKS = 2
 # What each part takes at its peak, on all ranks together.
-BYTES_PER_PARAMETER = {"peers": 130, "options": 75, "overlap": 75, "memory": 36, "tune": 90}
+BYTES_PER_PARAMETER = {"peers": 140, "options": 75, "overlap": 75, "memory": 36, "tune": 90}
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -154,12 +154,11 @@ def _deepspeed(stage: int) -> Peer:
     choices: dict[str, list[Any]] = {
         "stage": [stage],
         "adam": ["torch fused", "FusedAdam", "DeepSpeedCPUAdam"],
-        "reduce_bucket_size": [4_000_000, 1_000_000, 16_000_000, 500_000_000],
+        "reduce_bucket_size": [16_000_000, 4_000_000, 500_000_000],
         "contiguous_gradients": [True, False],
-        "reduce_scatter": [True, False],
-        "use_multi_rank_bucket_allreduce": [True, False],
+        "reduce_scatter": [False, True],
         "overlap_comm": [False, True],
-        "offload_optimizer": [None, {"device": "cpu"}],
+        "offload_optimizer": [{"device": "cpu"}, None],
     }
     return Peer(f"DeepSpeed ZeRO-{stage}", DeepSpeedZero, choices)
 

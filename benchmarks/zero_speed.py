@@ -17,7 +17,7 @@ from .zero_contenders import PEERS, Contender, HalfstepZero, import_deepspeed
 from .zero_model import Model, RandomGradients
 
 ALONE = "the model alone"
-# Peers round the mean gradient to bf16, which gives about 0.5 %. Not clipping gives over 20 %.
+# Peers round the mean gradient to bf16, which gives about 0.1 %. Not clipping gives 45 %.
 TOLERANCE = 0.02
 
 
