@@ -45,6 +45,7 @@ void expect_same_as_alone(const Target& gpu, int ranks, const Zero& zero, bool r
   run_ranks(ranks, [&](const Rank& thread) {
     Trial trial(gpu, model(), 2 * kSteps);
     std::vector<Buffer> seen;
+    seen.reserve(trial.storage.size());
     for (const Buffer& storage : trial.storage) {
       seen.emplace_back(gpu, storage.view().dtype, storage.view().shape);
     }

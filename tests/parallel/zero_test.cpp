@@ -165,11 +165,11 @@ void follow_reference(const Site& site, int ranks, const Zero& zero, int steps,
   });
 }
 
-const Order kAll{7, 6, 5, 4, 3, 2, 1, 0};
+Order all() { return {7, 6, 5, 4, 3, 2, 1, 0}; }
 
 TEST_P(Threads, ZeroAveragesAndAccumulatesTheRanksOwnGradients) {
   const auto passes = [](int step, int /*rank*/) {
-    return std::vector<Pass>{{kAll, step == 0}, {kAll, true}};
+    return std::vector<Pass>{{all(), step == 0}, {all(), true}};
   };
   const bool host = target().device.type == DeviceType::cpu;
   follow_reference(GetParam(), host ? 3 : 2, {.stage = 2, .bucket_bytes = kSmall}, 2, passes);
@@ -255,7 +255,7 @@ std::vector<Group> groups_of(const std::vector<Param>& params) {
   return {{.hyperparameters = ZeroModel::kSettings, .parameters = {params.begin(), params.end()}}};
 }
 
-const std::vector<std::optional<std::size_t>> kSamePlaces{0, 1, 2, 3, 4, 5, 6, 7};
+constexpr std::array<std::optional<std::size_t>, 8> kSamePlaces{0, 1, 2, 3, 4, 5, 6, 7};
 
 TEST(ZeroRounds, StageTwoHandsBackSentGradientsAndCanDiscardTheirSums) {
   on_two_ranks([](const Rank& rank, ZeroModel& model) {
@@ -332,7 +332,7 @@ TEST(ZeroSetUp, WhatCannotWorkIsRefusedOnAllRanks) {
     EXPECT_TRUE(contains(refusal({.stage = 1, .bucket_bytes = 2048 + r}), {"2048", "2049"}));
     EXPECT_TRUE(contains(refusal({.stage = 1, .reduce_scatter = true}), {"no reduce-scatter"}));
     EXPECT_TRUE(contains(refusal({.stage = 1, .order = {0, 0}}), {"each of the 8"}));
-    EXPECT_TRUE(contains(refusal({.stage = 1, .order = r == 0 ? kAll : Order{}}),
+    EXPECT_TRUE(contains(refusal({.stage = 1, .order = r == 0 ? all() : Order{}}),
                          {"'wide_gradient'", "'embedding'"}));
     EXPECT_EQ(refusal({.stage = 1}), "");
   });
