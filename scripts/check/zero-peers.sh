@@ -3,4 +3,5 @@
 source "$(dirname "$0")/../common.sh"
 
 need_peers
-python -m benchmarks.zero --workload tiny --rounds 4 --bucket-bytes 16384 --block-ms 1
+python -m benchmarks.zero --workload tiny --rounds 4 --bucket-bytes 16384 \
+  --gigabits 0.01 --block-ms 5
