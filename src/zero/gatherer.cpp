@@ -9,8 +9,8 @@ namespace {
 
 // Under this, a message of its own costs more than packing does.
 constexpr i64 kInPlaceBytes = i64{256} << 10;
-// The messages on their way at once, unless all must be.
-constexpr std::size_t kWindow = 3;
+// The messages with a buffer that are on their way at once, unless all must be.
+constexpr int kWindow = 3;
 
 }  // namespace
 
@@ -71,9 +71,13 @@ void Gatherer::start(Entries entries, std::span<const std::size_t> parameters, i
   if (!options.overlap_gather) wait_for_all();
 }
 
-Gatherer::Delivery& Gatherer::next_delivery() {
-  while (!sharing_.options.overlap_gather && deliveries_.size() >= kWindow) finish_oldest();
-  return deliveries_.emplace_back();
+Gatherer::Delivery& Gatherer::next_delivery(bool takes_memory) {
+  while (takes_memory && !sharing_.options.overlap_gather &&
+         std::ranges::count(deliveries_, true, &Delivery::takes_memory) >= kWindow) {
+    finish_oldest();
+  }
+  deliveries_.emplace_back().takes_memory = takes_memory;
+  return deliveries_.back();
 }
 
 std::shared_ptr<void> Gatherer::next_buffer(std::size_t bytes) {
@@ -85,9 +89,11 @@ std::shared_ptr<void> Gatherer::next_buffer(std::size_t bytes) {
 
 void Gatherer::send_in_place(const Circle& circle, const Entry& entry, const Member& member,
                              int threads) {
-  Delivery& delivery = next_delivery();
+  std::vector<Walk> walks;
+  const Operand weight = operand_of(entry.weight, entry.order, entry.name, walks);
+  Delivery& delivery = next_delivery(!walks.empty() || !circle.ranks->reaches(entry.weight.device));
   PieceList& arrivals = delivery.arrivals;
-  const Operand weight = operand_of(entry.weight, entry.order, entry.name, arrivals.walks);
+  arrivals.walks = std::move(walks);
   void* whole = weight.data;
   if (weight.walk != kNoWalk) {
     delivery.packed = next_buffer(entry.weight.bytes());
@@ -110,7 +116,7 @@ void Gatherer::send_packed(const Bucket& bucket, const Message& message, Entries
   const Circle& circle = sharing_.circles[bucket.circle];
   const std::size_t size = size_of(bucket.dtype);
   const std::size_t slot_bytes = message.stride * size;
-  Delivery& delivery = next_delivery();
+  Delivery& delivery = next_delivery(true);
   delivery.packed = next_buffer(slot_bytes * circle.set_size);
 
   PieceList& arrivals = delivery.arrivals;

@@ -28,11 +28,12 @@ class Gatherer {
     std::unique_ptr<Parcel> parcel;
     std::shared_ptr<void> packed;
     PieceList arrivals;
+    bool takes_memory = false;
   };
 
   void send_in_place(const Circle& circle, const Entry& entry, const Member& member, int threads);
   void send_packed(const Bucket& bucket, const Message& message, Entries entries, int threads);
-  Delivery& next_delivery();
+  Delivery& next_delivery(bool takes_memory);
   /// Kept, since on a GPU it is read after its delivery has finished.
   std::shared_ptr<void> next_buffer(std::size_t bytes);
   void finish_oldest();

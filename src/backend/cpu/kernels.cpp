@@ -221,10 +221,17 @@ void wide_mean(const Run& first_part, i64 stride, int ranks, int divisor, void* 
     auto* means = static_cast<math::Kept<T>*>(out);
     i64 i = 0;
     if constexpr (sizeof(T) == 2) {
-      for (; i + kWidth <= count; i += kWidth) {
-        prefetch(means + i, kUpdateAheadElements, 1);
-        const auto mean = math::wide_mean_at<Floats>(parts + i, stride, ranks, divisor);
-        Vector::store(means + i, add ? Vector::load(means + i) + mean : mean);
+      constexpr i64 kStride = kLine / sizeof(T);
+      for (; i + kStride <= count; i += kStride) {
+        prefetch(means + i, kUpdateAheadElements, kStride);
+        for (i64 rank = 0; rank < ranks; ++rank) {
+          prefetch(parts + rank * stride + i, kUpdateAheadElements, kStride);
+        }
+#pragma GCC unroll 4
+        for (i64 v = i; v < i + kStride; v += kWidth) {
+          const auto mean = math::wide_mean_at<Floats>(parts + v, stride, ranks, divisor);
+          Vector::store(means + v, add ? Vector::load(means + v) + mean : mean);
+        }
       }
     }
     for (; i < count; ++i) math::keep_mean(parts + i, stride, ranks, divisor, means + i, add);
