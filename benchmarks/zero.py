@@ -42,8 +42,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--workload", choices=WORKLOADS, default="gpt2", help=default)
     add("--rounds", type=int, default=9, help=default)
     add("--bucket-bytes", type=int, default=Zero(1).bucket_bytes, help=f"halfstep's; {default}")
-    add("--gigabits", type=float, default=5, help=f"a second, on the slow link; {default}")
-    add("--block-ms", type=float, default=15, help=f"a block's forward beside it; {default}")
+    add("--gigabits", type=float, default=1, help=f"a second, on the slow link; {default}")
+    add("--block-ms", type=float, default=40, help=f"a block's forward beside it; {default}")
     args = parser.parse_args()
     if args.rounds < 2:
         parser.error(f"--rounds must be at least 2, not {args.rounds}")
