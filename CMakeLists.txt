@@ -13,7 +13,9 @@ endif()
 
 include(GNUInstallDirs)
 include(cmake/flags.cmake)
+include(cmake/json.cmake)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
 
 add_library(halfstep STATIC
   src/core/strides.cpp
@@ -56,14 +58,31 @@ add_library(halfstep STATIC
   src/step/stepper.cpp
   src/step/team.cpp
   src/step/workbench.cpp
+  src/checkpoint/archive.cpp
+  src/checkpoint/elements.cpp
+  src/checkpoint/export.cpp
+  src/checkpoint/files.cpp
+  src/checkpoint/folder.cpp
+  src/checkpoint/inspect.cpp
+  src/checkpoint/load.cpp
+  src/checkpoint/manifest.cpp
+  src/checkpoint/matching.cpp
+  src/checkpoint/porter.cpp
+  src/checkpoint/portions.cpp
+  src/checkpoint/proof.cpp
+  src/checkpoint/rank_file.cpp
+  src/checkpoint/safetensors.cpp
+  src/checkpoint/save.cpp
+  src/checkpoint/save_plan.cpp
   src/health/replicas.cpp)
 add_library(halfstep::halfstep ALIAS halfstep)
 halfstep_internal(halfstep)
+halfstep_use_json(halfstep)
 target_compile_features(halfstep PUBLIC cxx_std_20)
 target_compile_definitions(halfstep PRIVATE HALFSTEP_VERSION="${PROJECT_VERSION}")
 target_include_directories(halfstep PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(halfstep PRIVATE OpenMP::OpenMP_CXX)
+target_link_libraries(halfstep PRIVATE OpenMP::OpenMP_CXX Threads::Threads)
 
 include(cmake/cpu_kernels.cmake)
 include(cmake/cuda.cmake)

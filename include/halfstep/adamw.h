@@ -158,6 +158,8 @@ class AdamW {
   [[nodiscard]] MemoryUse memory() const;
 
  private:
+  friend struct Stepper& stepper_of(AdamW& optimizer);
+
   struct Parts;
   std::unique_ptr<Parts> parts_;
 };

@@ -29,6 +29,12 @@ class NonFiniteError : public Error {
   using Error::Error;
 };
 
+/// A checkpoint cannot be written, is damaged, or does not fit. What was there before is unchanged.
+class CheckpointError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// Another rank died, never arrived, or could not be reached. The communicator is of no more use.
 class CommunicationError : public Error {
  public:

@@ -3,6 +3,7 @@
 
 #include <halfstep/adamw.h>
 #include <halfstep/backends.h>
+#include <halfstep/checkpoint.h>
 #include <halfstep/communicator.h>
 #include <halfstep/error.h>
 #include <halfstep/loss_scale.h>

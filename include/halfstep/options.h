@@ -22,6 +22,8 @@ struct Hyperparameters {
   double eps = 1e-8;
   double weight_decay = 1e-2;
   bool maximize = false;
+
+  bool operator==(const Hyperparameters&) const = default;
 };
 
 /// Throws ArgumentError for a value out of range.

@@ -4,8 +4,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
-  dlpack.cpp engine.cpp engine_api.cpp engine_zero.cpp loss_scale.cpp module.cpp parallel.cpp
-  torch_communicator.cpp)
+  checkpoint.cpp dlpack.cpp engine.cpp engine_api.cpp engine_zero.cpp loss_scale.cpp module.cpp
+  parallel.cpp torch_communicator.cpp)
 halfstep_internal(_native)
 target_link_libraries(_native PRIVATE halfstep::halfstep)
 # The library's symbols stay inside, clear of any other copy in the process.

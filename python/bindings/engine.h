@@ -65,6 +65,18 @@ class Engine {
     return std::exchange(log_, {});
   }
 
+  /// Other threads may run meanwhile, but not use this optimizer.
+  template <class Work>
+  void without_gil(const Work& work) {
+    const struct Busy {
+      explicit Busy(std::atomic<bool>& given) : flag(given) { flag = true; }
+      ~Busy() { flag = false; }
+      std::atomic<bool>& flag;
+    } busy(stepping_);
+    const nb::gil_scoped_release release;
+    work();
+  }
+
   // ZeRO.
 
   /// Does nothing with a gradient that it cannot read: the step will refuse that on all ranks.
@@ -88,17 +100,6 @@ class Engine {
     std::int64_t version = 0;
     const void* data = nullptr;
   };
-
-  template <class Work>
-  void without_gil(const Work& work) {
-    const struct Busy {
-      explicit Busy(std::atomic<bool>& given) : flag(given) { flag = true; }
-      ~Busy() { flag = false; }
-      std::atomic<bool>& flag;
-    } busy(stepping_);
-    const nb::gil_scoped_release release;
-    work();
-  }
 
   bool is_as_announced(std::size_t index, nb::handle gradient);
   std::vector<Group> read_groups(const std::vector<GroupSpec>& specs);

@@ -25,6 +25,8 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     raise_as("StepError", error);
   } catch (const halfstep::NonFiniteError& error) {
     raise_as("NonFiniteError", error);
+  } catch (const halfstep::CheckpointError& error) {
+    raise_as("CheckpointError", error);
   } catch (const halfstep::CommunicationError& error) {
     raise_as("CommunicationError", error);
   } catch (const halfstep::Error& error) {
@@ -55,4 +57,5 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   halfstep::python::bind_loss_scale(module);
   halfstep::python::bind_parallel(module);
   halfstep::python::bind_engine(module);
+  halfstep::python::bind_checkpoint(module);
 }

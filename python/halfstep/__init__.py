@@ -6,11 +6,14 @@ from typing import Any
 import torch  # noqa: F401
 
 from halfstep import _native
+from halfstep._extra import PerRank
 from halfstep.adamw import AdamW
+from halfstep.checkpoint import BackgroundSave, load, save
 from halfstep.clip import clip_grad_norm_
 from halfstep.errors import (
     ArgumentError,
     ArgumentTypeError,
+    CheckpointError,
     CommunicationError,
     Error,
     NonFiniteError,
@@ -29,6 +32,8 @@ __all__ = [
     "AdamW",
     "ArgumentError",
     "ArgumentTypeError",
+    "BackgroundSave",
+    "CheckpointError",
     "CommunicationError",
     "DynamicLossScale",
     "Error",
@@ -36,13 +41,16 @@ __all__ = [
     "NonFinite",
     "NonFiniteError",
     "Parallel",
+    "PerRank",
     "Report",
     "StepError",
     "Zero",
     "backends",
     "check_replicas",
     "clip_grad_norm_",
+    "load",
     "place",
+    "save",
 ]
 
 

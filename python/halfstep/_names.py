@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from torch import Tensor, nn
 
@@ -12,18 +13,55 @@ from halfstep.placement import placed
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
 
-def plain_names(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """As in the model without its wrappers, so that all ranks use the same."""
-    ddp = nn.parallel.DistributedDataParallel
-    wrapped = {name for name, inner in module.named_modules() if isinstance(inner, ddp)}
-    for name, param in module.named_parameters():
-        words = name.split(".")
-        kept = (
-            word
-            for i, word in enumerate(words)
-            if word not in _WRAPPERS and not (wrapped and ".".join(words[:i]) in wrapped)
-        )
-        yield ".".join(kept), param
+def without_wrappers(name: str) -> str:
+    return ".".join(word for word in name.split(".") if word not in _WRAPPERS)
+
+
+def _plain_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """With prefixes as in the model without its wrappers, so that all ranks use the same."""
+    yield prefix, module
+    is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
+    for name, child in module._modules.items():
+        if child is not None:
+            word = "" if is_ddp or name in _WRAPPERS else f"{name}."
+            yield from _plain_modules(child, prefix + word)
+
+
+@dataclass(frozen=True)
+class Named:
+    name: str
+    tensor: Tensor
+    kind: str
+    aliases: list[str]
+    """The other names of a tied tensor."""
+
+
+def model_tensors(modules: Sequence[nn.Module]) -> dict[int, Named]:
+    """The weights and the buffers that a state dict would have, by their ids."""
+    return _tensors_of(modules, "buffer") | _tensors_of(modules, "weight")
+
+
+def _tensors_of(modules: Sequence[nn.Module], kind: str) -> dict[int, Named]:
+    """Where names repeat among the modules, each starts with its module's number."""
+
+    def listed(numbered: bool) -> dict[int, Named]:
+        found: dict[int, Named] = {}
+        for index, root in enumerate(modules):
+            for prefix, module in _plain_modules(root, f"{index}." if numbered else ""):
+                own = module._parameters if kind == "weight" else module._buffers
+                for key, tensor in own.items():
+                    if tensor is None or key in module._non_persistent_buffers_set:
+                        continue
+                    name = placed(tensor)[0] or prefix + key
+                    first = found.setdefault(id(tensor), Named(name, tensor, kind, []))
+                    if name not in (first.name, *first.aliases):
+                        first.aliases.append(name)
+        return found
+
+    plain = listed(False)
+    given = {named.name for named in plain.values() if placed(named.tensor)[0]}
+    names = [named.name for named in plain.values() if not placed(named.tensor)[0]]
+    return plain if len(modules) == 1 or len(set(names) - given) == len(names) else listed(True)
 
 
 class Names:
@@ -50,13 +88,7 @@ class Names:
         return [module for ref in self._modules if (module := ref()) is not None]
 
     def _in_modules(self) -> dict[int, str]:
-        plain: dict[int, str] = {}
-        numbered: dict[int, str] = {}
-        for index, module in enumerate(self.modules()):
-            for name, param in plain_names(module):
-                plain.setdefault(id(param), placed(param)[0] or name)
-                numbered.setdefault(id(param), f"{index}.{name}")
-        return plain if len(set(plain.values())) == len(plain) else numbered
+        return {key: named.name for key, named in _tensors_of(self.modules(), "weight").items()}
 
     def __getstate__(self) -> dict[str, object]:
         return {"_modules": [], "_known": self._known}

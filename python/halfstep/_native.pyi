@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -171,3 +171,37 @@ class Engine:
     def owners(self, index: int, /) -> list[tuple[int, int, int]]: ...
     def shard_signature(self) -> int | None: ...
     def whole_state(self, index: int, /) -> dict[str, Tensor]: ...
+
+class BackgroundSave:
+    def wait(self) -> None: ...
+    def finish(self) -> None: ...
+
+class Contents:
+    has_loaded: bool
+    def __init__(
+        self, engine: Engine | None, has_model: bool, group: Communicator, threads: int
+    ) -> None: ...
+    def add_location(
+        self,
+        parameter: int,
+        placement: Placement,
+        elements: tuple[int, int] | None,
+        aliases: Sequence[str],
+    ) -> None: ...
+    def add_tensor(
+        self,
+        placement: Placement,
+        tensor: Tensor,
+        kind: str,
+        stored_as: str,
+        aliases: Sequence[str],
+        per_rank: bool,
+        /,
+    ) -> None: ...
+    def set_stream(self, stream: int, /) -> None: ...
+    def save(
+        self, path: bytes, moments: bool, notes: Sequence[str], wait: bool, /
+    ) -> BackgroundSave | None: ...
+    def load(
+        self, path: bytes, moments: bool, strict: bool, accept: Callable[[dict[str, Any]], None], /
+    ) -> None: ...

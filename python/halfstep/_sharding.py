@@ -62,15 +62,43 @@ def is_fsdp1(param: Tensor) -> bool:
 def fsdp1_parts(params: Sequence[Tensor], modules: Iterable[nn.Module]) -> dict[int, Part]:
     """By the id of each flat or original parameter."""
     wanted = {id(param) for param in params if is_fsdp1(param)}
+    return {
+        key: part for key, part in _parts_in(_handles(wanted, modules)).items() if key in wanted
+    }
+
+
+def fsdp1_originals(
+    params: Sequence[Tensor], modules: Iterable[nn.Module]
+) -> dict[int, list[tuple[str, Part, tuple[int, int]]]]:
+    """For each flat parameter, its originals: name, part, and where in the shard that is."""
+    wanted = {id(param) for param in params if getattr(param, "_is_flat_param", False)}
+    found: dict[int, list[tuple[str, Part, tuple[int, int]]]] = {}
+    for flat in (handle.flat_param for handle in _handles(wanted, modules)):
+        found[id(flat)] = []
+        for name, shape, info in zip(
+            flat._fqns, flat._shapes, flat._shard_param_infos, strict=True
+        ):
+            part = _original_part(shape, info)
+            start, count = (info.offset_in_shard, info.numel_in_shard) if info.in_shard else (0, 0)
+            found[id(flat)].append((name, part, (start, start + count)))
+    return found
+
+
+def _handles(wanted: set[int], modules: Iterable[nn.Module]) -> list[Any]:
     if not wanted:
-        return {}
+        return []
     handle_type = sys.modules["torch.distributed.fsdp._flat_param"].FlatParamHandle
     attached = (getattr(inner, "_handle", None) for module in modules for inner in module.modules())
-    parts = _parts_in(handle for handle in attached if isinstance(handle, handle_type))
-    if not wanted <= parts.keys():
-        # A parameter has no way back to its handle, and the modules were not given.
-        parts = _parts_in(item for item in gc.get_objects() if type(item) is handle_type)
-    return {key: part for key, part in parts.items() if key in wanted}
+    handles = [handle for handle in attached if isinstance(handle, handle_type)]
+    if wanted <= _parts_in(handles).keys():
+        return handles
+    # A parameter has no way back to its handle, and the modules were not given.
+    return [item for item in gc.get_objects() if type(item) is handle_type]
+
+
+def _original_part(shape: Sequence[int], info: Any) -> Part:
+    start, count = (info.intra_param_start_idx, info.numel_in_shard) if info.in_shard else (0, 0)
+    return replace(Part.whole(shape), flat=(start, start + count))
 
 
 def _parts_in(handles: Iterable[Any]) -> dict[int, Part]:
@@ -84,7 +112,5 @@ def _parts_in(handles: Iterable[Any]) -> dict[int, Part]:
         for param, shape, info in zip(
             flat._params or (), flat._shapes, flat._shard_param_infos, strict=False
         ):
-            start = info.intra_param_start_idx if info.in_shard else 0
-            end = start + (info.numel_in_shard if info.in_shard else 0)
-            parts[id(param)] = replace(Part.whole(shape), flat=(start, end))
+            parts[id(param)] = _original_part(shape, info)
     return parts

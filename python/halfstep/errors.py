@@ -23,3 +23,7 @@ class NonFiniteError(Error, RuntimeError):
 
 class CommunicationError(Error, RuntimeError):
     """Another rank died, never arrived, or could not be reached."""
+
+
+class CheckpointError(Error, RuntimeError, ValueError, OSError):
+    """A checkpoint cannot be written, is damaged, or does not fit. Nothing has changed."""

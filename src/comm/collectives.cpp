@@ -71,15 +71,24 @@ std::optional<Difference> first_difference(Communicator& group, const std::strin
   return found;
 }
 
-Failure::Failure(const Error& error)
-    : bytes(cat(dynamic_cast<const ArgumentError*>(&error) != nullptr ? "A" : "S", error.what())) {}
+namespace {
+
+const char* kind_of(const Error& error) {
+  if (dynamic_cast<const ArgumentError*>(&error) != nullptr) return "A";
+  return dynamic_cast<const CheckpointError*>(&error) != nullptr ? "C" : "S";
+}
+
+}  // namespace
+
+Failure::Failure(const Error& error) : bytes(cat(kind_of(error), error.what())) {}
 
 Failure::Failure(std::string_view sent, int rank)
-    : bytes(cat(sent.starts_with('A') ? "A" : "S", rank < 0 ? "" : cat("On rank ", rank, ": "),
+    : bytes(cat(sent.empty() ? "S" : sent.substr(0, 1), rank < 0 ? "" : cat("On rank ", rank, ": "),
                 sent.substr(sent.empty() ? 0 : 1))) {}
 
 void Failure::raise() const {
   if (bytes.starts_with('A')) throw ArgumentError(bytes.substr(1));
+  if (bytes.starts_with('C')) throw CheckpointError(bytes.substr(1));
   throw StepError(bytes.substr(1));
 }
 
@@ -104,6 +113,19 @@ void together(Communicator& group, const std::function<void()>& work, bool locat
     failure.emplace(error);
   }
   agree(group, failure, located);
+}
+
+std::string ask_rank_0(Communicator& group, std::string question, const Answer& answer) {
+  std::vector<std::string> texts(group.size());
+  texts[0] = std::move(question);
+  texts = exchange_texts(group, texts);
+  together(
+      group,
+      [&] {
+        if (group.rank() == 0) texts = answer(texts);
+      },
+      false);
+  return exchange_texts(group, texts)[0];
 }
 
 }  // namespace halfstep

@@ -54,4 +54,9 @@ void agree(Communicator& group, const std::optional<Failure>& own, bool located 
 /// Runs the local work, and throws on all ranks if it throws on any.
 void together(Communicator& group, const std::function<void()>& work, bool located = true);
 
+/// From each rank's question to each rank's reply.
+using Answer = std::function<std::vector<std::string>(const std::vector<std::string>&)>;
+/// Rank 0 calls `answer`. If that throws, all ranks do.
+std::string ask_rank_0(Communicator& group, std::string question, const Answer& answer);
+
 }  // namespace halfstep

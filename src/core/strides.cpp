@@ -19,8 +19,8 @@ std::vector<i64> strides_of(const TensorView& tensor) {
 
 }  // namespace
 
-std::string flaw_of(const TensorView& tensor) {
-  if (tensor.dtype > DType::float64) {
+std::string flaw_of(const TensorView& tensor, bool any_dtype) {
+  if (tensor.dtype > DType::float64 && !any_dtype) {
     return cat("is ", tensor.dtype, ", not float16, bfloat16, float32 or float64");
   }
   if (!tensor.strides.empty() && tensor.strides.size() != tensor.shape.size()) {

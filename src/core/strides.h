@@ -15,7 +15,7 @@ namespace halfstep {
 using DimOrder = std::vector<std::size_t>;
 
 /// What makes this view unfit to be a weight or gradient, such as "has no memory". Empty if fit.
-std::string flaw_of(const TensorView& tensor);
+std::string flaw_of(const TensorView& tensor, bool any_dtype = false);
 
 DimOrder row_major(std::size_t dims);
 DimOrder memory_order(const TensorView& tensor);

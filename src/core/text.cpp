@@ -20,4 +20,23 @@ std::string describe(const TensorView& tensor) {
   return cat(tensor.dtype, " ", tensor.shape, " on ", tensor.device);
 }
 
+std::string shortened(std::string_view text) {
+  constexpr std::size_t kMost = 200;
+  return text.size() <= kMost ? std::string(text) : cat(text.substr(0, kMost - 3), "...");
+}
+
+std::string to_hex(std::uint64_t value) {
+  std::string digits(16, '0');
+  for (auto digit = digits.rbegin(); value != 0; ++digit, value >>= 4) {
+    *digit = "0123456789abcdef"[value & 15];
+  }
+  return digits;
+}
+
+std::optional<std::uint64_t> from_hex(std::string_view digits) {
+  std::uint64_t value = 0;
+  std::from_chars(digits.data(), digits.data() + digits.size(), value, 16);
+  return to_hex(value) == digits ? std::optional(value) : std::nullopt;
+}
+
 }  // namespace halfstep

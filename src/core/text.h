@@ -5,6 +5,7 @@
 #include <halfstep/tensor.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -18,6 +19,12 @@ std::string to_string(double value);
 std::string to_string(const std::vector<std::int64_t>& sizes);
 /// "bfloat16 [2, 3] on cpu".
 std::string describe(const TensorView& tensor);
+
+/// At most 200 bytes of a text that may have any length.
+std::string shortened(std::string_view text);
+/// As 16 digits.
+std::string to_hex(std::uint64_t value);
+std::optional<std::uint64_t> from_hex(std::string_view digits);
 
 template <class... Parts>
 std::string cat(const Parts&... parts) {

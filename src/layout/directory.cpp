@@ -16,29 +16,6 @@ struct Instance {
   int traits_rank = -1;
 };
 
-/// A part whose shape the others tell, or else that ends where the last flat range does.
-Part known_part(const std::vector<Part>& parts) {
-  i64 end = 0;
-  for (const Part& part : parts) {
-    if (part.shape_known()) return part;
-    end = std::max(end, part.flat.value().end);
-  }
-  return {{end}, {Ranges{{0, end}}}, std::nullopt};
-}
-
-void check_cover(const std::string& name, const std::vector<i64>& shape,
-                 const std::vector<Part>& parts, const std::vector<int>& ranks) {
-  const auto flaw = find_miscovered(shape, parts);
-  if (!flaw) return;
-  require(!flaw->parts.empty(), "The parts of '", name, "' leave a gap: no rank holds element ",
-          flaw->index, " of its global shape ", shape,
-          ". Check the offsets, and that the parallel group has all ranks that hold a part.");
-  throw ArgumentError(cat("The parts of '", name, "' overlap without being equal: ranks ",
-                          ranks[flaw->parts.at(0)], " and ", ranks[flaw->parts.at(1)],
-                          " both hold element ", flaw->index, " of its global shape ", shape,
-                          ". Check the offsets.", kHowToName));
-}
-
 void settle(Instance& instance, std::vector<Holder>& holders, Listing& listing) {
   std::vector<Part> given;
   given.reserve(instance.counted.size());
@@ -82,6 +59,28 @@ void settle(Instance& instance, std::vector<Holder>& holders, Listing& listing) 
 }
 
 }  // namespace
+
+Part known_part(const std::vector<Part>& parts) {
+  i64 end = 0;
+  for (const Part& part : parts) {
+    if (part.shape_known()) return part;
+    end = std::max(end, part.flat.value().end);
+  }
+  return {{end}, {Ranges{{0, end}}}, std::nullopt};
+}
+
+void check_cover(const std::string& name, const std::vector<i64>& shape,
+                 const std::vector<Part>& parts, const std::vector<int>& ranks) {
+  const auto flaw = find_miscovered(shape, parts);
+  if (!flaw) return;
+  require(!flaw->parts.empty(), "The parts of '", name, "' leave a gap: no rank holds element ",
+          flaw->index, " of its global shape ", shape,
+          ". Check the offsets, and that the parallel group has all ranks that hold a part.");
+  throw ArgumentError(cat("The parts of '", name, "' overlap without being equal: ranks ",
+                          ranks[flaw->parts.at(0)], " and ", ranks[flaw->parts.at(1)],
+                          " both hold element ", flaw->index, " of its global shape ", shape,
+                          ". Check the offsets.", kHowToName));
+}
 
 void write_entry(Writer& writer, const Placement& placement, const Part& part,
                  std::string_view traits) {

@@ -33,6 +33,12 @@ struct Directory {
   std::vector<std::size_t> holders_by_rank;  ///< How many.
 };
 
+/// A part whose shape the others tell, or else that ends where the last flat range does.
+Part known_part(const std::vector<Part>& parts);
+/// Throws ArgumentError unless the parts, each of one of `ranks`, hold every element once.
+void check_cover(const std::string& name, const std::vector<i64>& shape,
+                 const std::vector<Part>& parts, const std::vector<int>& ranks);
+
 /// `traits` is text that must be the same for all holders of a tensor.
 void write_entry(Writer& writer, const Placement& placement, const Part& part,
                  std::string_view traits);

@@ -1,6 +1,7 @@
 #include "layout/part.h"
 
 #include <algorithm>
+#include <limits>
 #include <map>
 
 #include "comm/wire.h"
@@ -28,6 +29,14 @@ i64 elements_from(const Product& product, std::size_t first) {
 }
 
 bool is_whole(const Part& part, std::size_t d) { return size_of(part.indices[d]) == part.shape[d]; }
+
+/// How many dimensions are left when the whole ones at the end merge into the last one that is
+/// split.
+std::size_t split_dims(const Part& part) {
+  std::size_t split = part.indices.size();
+  while (split > 0 && is_whole(part, split - 1)) --split;
+  return split;
+}
 
 Ranges checked_and_joined(const Ranges& given, i64 size, const std::string& name, std::size_t d) {
   Ranges joined;
@@ -122,9 +131,9 @@ Part without_needless_flat(Part part) {
 
 i64 Part::elements() const { return flat ? flat->size() : elements_from(indices, 0); }
 
-Part part_of(const Placement& placement, const TensorView& local) {
+Part part_of(const Placement& placement) {
   const std::string& name = placement.name;
-  Part part{placement.global_shape.value_or(local.shape), {}, placement.flat};
+  Part part{placement.global_shape.value(), {}, placement.flat};
   i64 room = i64{1} << 56;
   if (part.shape != std::vector<i64>{-1} || !part.flat || !placement.indices.empty()) {
     require(placement.indices.empty() || placement.indices.size() == part.shape.size(),
@@ -149,9 +158,49 @@ Part part_of(const Placement& placement, const TensorView& local) {
     require(flat->begin >= 0 && flat->size() >= 0 && flat->end <= room, "The placement of '", name,
             "' has the flat range ", flat->begin, " to ", flat->end, ", of ", room, " elements.");
   }
-  require(part.elements() == local.elements(), "The placement of '", name, "' describes ",
-          part.elements(), " elements, but this rank's tensor has the shape ", local.shape, ".");
   return without_needless_flat(std::move(part));
+}
+
+Part part_of(const Placement& placement, const TensorView& local) {
+  Placement shaped = placement;
+  if (!shaped.global_shape) shaped.global_shape = local.shape;
+  Part part = part_of(shaped);
+  require(part.elements() == local.elements(), "The placement of '", placement.name, "' describes ",
+          part.elements(), " elements, but this rank's tensor has the shape ", local.shape, ".");
+  return part;
+}
+
+Part whole_part(const std::vector<i64>& shape) { return part_of({.global_shape = shape}); }
+
+Part flat_range_of(Part part, Range elements) {
+  const i64 start = part.flat ? part.flat->begin : 0;
+  part.flat = Range{start + elements.begin, start + elements.end};
+  return without_needless_flat(std::move(part));
+}
+
+std::vector<Ranges> boxes_of(const std::vector<i64>& shape, const std::vector<std::size_t>& order,
+                             Range elements) {
+  std::vector<i64> as_read;
+  for (auto d = order.rbegin(); d != order.rend(); ++d) as_read.push_back(shape[*d]);
+  std::vector<Ranges> boxes;
+  for (const Product& product : products_of(flat_range_of(whole_part(as_read), elements))) {
+    Ranges& box = boxes.emplace_back(shape.size());
+    for (std::size_t k = 0; k < order.size(); ++k) box[order[order.size() - 1 - k]] = product[k][0];
+  }
+  return boxes;
+}
+
+std::optional<Part> box_of(Part part, const std::vector<i64>& local_shape, const Ranges& box) {
+  if (part.flat) return std::nullopt;
+  std::size_t local = 0;
+  for (Ranges& ranges : part.indices) {
+    if (size_of(ranges) == 1) continue;
+    while (local < local_shape.size() && local_shape[local] == 1) ++local;
+    if (local == local_shape.size() || local_shape[local] != size_of(ranges)) return std::nullopt;
+    ranges = slice(ranges, box[local].begin, box[local].end);
+    ++local;
+  }
+  return part;
 }
 
 Part with_product_of(const Part& part, const Part& known) {
@@ -194,29 +243,56 @@ Part decode_part(std::string_view bytes) {
 }
 
 void for_each_run(const Part& part, const std::function<void(i64, i64, i64)>& visit) {
+  for_each_run(part, {0, std::numeric_limits<i64>::max()}, visit);
+}
+
+void for_each_run(const Part& part, Range span, const std::function<void(i64, i64, i64)>& visit) {
   if (part.elements() == 0) return;
   const Range held = part.flat.value_or(Range{0, part.elements()});
-  // The whole dimensions at the end merge into the runs of the last one that is split.
-  std::size_t split = part.indices.size();
-  while (split > 0 && is_whole(part, split - 1)) --split;
-  if (split == 0) return visit(0, held.begin, held.size());
-  const i64 row = elements_from(part.indices, split);
-
-  i64 position = 0;
-  const std::function<void(std::size_t, i64)> descend = [&](std::size_t d, i64 outer) {
-    for (const Range& range : part.indices[d]) {
-      if (d + 1 < split) {
-        for (i64 i = range.begin; i < range.end; ++i) descend(d + 1, outer * part.shape[d] + i);
-        continue;
-      }
-      const i64 low = std::max(position, held.begin);
-      const i64 high = std::min(position + range.size() * row, held.end);
-      const i64 global = (outer * part.shape[d] + range.begin) * row;
-      if (low < high) visit(low - held.begin, global + low - position, high - low);
-      position += range.size() * row;
+  const auto visit_held = [&](i64 position, i64 global, i64 count) {
+    const i64 low = std::max(position, held.begin);
+    const i64 high = std::min(position + count, held.end);
+    global += low - position;
+    if (low < high && global < span.end && global + high - low > span.begin) {
+      visit(low - held.begin, global, high - low);
     }
   };
-  descend(0, 0);
+  const std::size_t split = split_dims(part);
+  if (split == 0) return visit_held(0, 0, held.end);
+
+  // The elements under one index of each dimension, of the part and of the whole.
+  std::vector<i64> own_rows(split, elements_from(part.indices, split));
+  std::vector<i64> rows = own_rows;
+  for (std::size_t d = split - 1; d > 0; --d) {
+    own_rows[d - 1] = own_rows[d] * size_of(part.indices[d]);
+    rows[d - 1] = rows[d] * part.shape[d];
+  }
+  const std::function<void(std::size_t, i64, i64)> descend = [&](std::size_t d, i64 position,
+                                                                 i64 origin) {
+    for (const Range& range : part.indices[d]) {
+      const i64 global = origin + range.begin * rows[d];
+      if (d + 1 == split) {
+        visit_held(position, global, range.size() * rows[d]);
+      } else {
+        const i64 first = std::max(
+            {i64{0}, (held.begin - position) / own_rows[d], (span.begin - global) / rows[d]});
+        for (i64 i = first; i < range.size() && position + i * own_rows[d] < held.end &&
+                            global + i * rows[d] < span.end;
+             ++i) {
+          descend(d + 1, position + i * own_rows[d], global + i * rows[d]);
+        }
+      }
+      position += range.size() * own_rows[d];
+    }
+  };
+  descend(0, 0, 0);
+}
+
+i64 shortest_run(const Part& part) {
+  const std::size_t split = split_dims(part);
+  if (split == 0 || part.elements() == 0) return std::max<i64>(part.elements(), 1);
+  const auto shortest = std::ranges::min(part.indices[split - 1], {}, &Range::size);
+  return shortest.size() * elements_from(part.indices, split);
 }
 
 // The parts cover the whole once exactly if all their corners cancel against its origin. At the

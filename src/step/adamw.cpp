@@ -11,6 +11,8 @@
 
 namespace halfstep {
 
+Stepper& stepper_of(AdamW& optimizer) { return *optimizer.parts_; }
+
 AdamW::AdamW(std::vector<Group> groups, Options options) {
   validate(options);
   parts_ = std::make_unique<Parts>(std::move(groups), std::move(options));

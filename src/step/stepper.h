@@ -61,6 +61,8 @@ struct Stepper {
   int lag_ = 0;  // The largest of any rank's back end. A rank without parameters has the CPU's.
 };
 
+Stepper& stepper_of(AdamW& optimizer);
+
 struct AdamW::Parts : Stepper {
   using Stepper::Stepper;
 };

@@ -141,6 +141,7 @@ Team::Team(const Parallel& given, std::vector<Placement> placements, const Param
                                       "same parts: Parallel(data=group)."
                                     : "";
   together(*group_, [&] { averager_.check(parameters, placements, advice); });
+  placements_ = std::move(placements);
   if (zero.stage > 0) shard(zero, parameters, options, stream);
   together(*group_, [&] {
     for (std::size_t i = 0; i < entries.size(); ++i) {

@@ -21,6 +21,9 @@ class Team {
        const Options& options, LossScaling& scaling, void* stream);
 
   [[nodiscard]] Communicator& group() const { return *group_; }
+  [[nodiscard]] const std::shared_ptr<Communicator>& shared_group() const { return group_; }
+  /// With their names. Empty without a set-up.
+  [[nodiscard]] const std::vector<Placement>& placements() const { return placements_; }
   [[nodiscard]] bool alone() const { return group_->size() == 1; }
   /// Null without a set-up.
   [[nodiscard]] const Layout* layout() const { return layout_ ? &*layout_ : nullptr; }
@@ -40,6 +43,7 @@ class Team {
   [[nodiscard]] std::optional<Range> shard_of(std::size_t parameter) const;
 
   std::shared_ptr<Communicator> group_ = std::make_shared<Alone>();
+  std::vector<Placement> placements_;
   std::optional<Layout> layout_;
   Averager averager_;
   std::unique_ptr<zero::Shards> shards_;

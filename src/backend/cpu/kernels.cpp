@@ -193,6 +193,40 @@ void update(const UpdateRun& run) {
   });
 }
 
+template <class Weight>
+void join_as(const Weight* weights, const void* extra, i64 count, float* masters) {
+  using Master = math::Master<Weight>;
+  const auto* rest = static_cast<const typename Master::Extra*>(extra);
+  i64 i = 0;
+  for (; rest != nullptr && i + kWidth <= count; i += kWidth) {
+    Vector::store(masters + i, Master::template load<Floats>(weights + i, rest + i));
+  }
+  for (; i < count; ++i) masters[i] = math::master_at(weights + i, extra, i);
+}
+
+void join(const Run& weights, const void* extra, float* masters) {
+  math::with_element(weights.dtype, [&]<class T>(T) {
+    if constexpr (sizeof(T) == 2) {
+      join_as(static_cast<const T*>(weights.data), extra, weights.count, masters);
+    }
+  });
+}
+
+void split(const float* masters, i64 count, DType dtype, void* weights, void* extra) {
+  math::with_element(dtype, [=]<class T>(T) {
+    if constexpr (sizeof(T) == 2) {
+      using Master = math::Master<T>;
+      T* rounded = static_cast<T*>(weights);
+      auto* rest = static_cast<typename Master::Extra*>(extra);
+      i64 i = 0;
+      for (; i + kWidth <= count; i += kWidth) {
+        Master::store(rounded + i, rest + i, Vector::load(masters + i));
+      }
+      for (; i < count; ++i) Master::store(rounded + i, rest + i, masters[i]);
+    }
+  });
+}
+
 // These two are plain loops, which the compiler turns into this target's vector code.
 
 void scale(void* data, i64 count, DType dtype, double factor) {
@@ -280,7 +314,7 @@ u64 fingerprint(const Run& run, i64 index) {
 
 }  // namespace
 
-const Kernels HALFSTEP_TABLE{HALFSTEP_TARGET, measure, add_powers, count_faults, update,
-                             scale,           mean,    wide_mean,  fingerprint};
+const Kernels HALFSTEP_TABLE{HALFSTEP_TARGET, measure, add_powers, count_faults, update,     join,
+                             split,           scale,   mean,       wide_mean,    fingerprint};
 
 }  // namespace halfstep::cpu

@@ -37,6 +37,10 @@ struct Kernels {
   math::Faults (*count_faults)(const Run& run, double limit);
   void (*update)(const UpdateRun& run);
 
+  /// From 16-bit weights and their extra state, which may be null, to masters; and back.
+  void (*join)(const Run& weights, const void* extra, float* masters);
+  void (*split)(const float* masters, i64 count, DType dtype, void* weights, void* extra);
+
   // As in Tools.
   void (*scale)(void* data, i64 count, DType dtype, double factor);
   void (*mean)(const Run& first_part, i64 stride, int ranks, void* out);

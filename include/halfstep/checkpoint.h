@@ -1,0 +1,170 @@
+// Checkpoints that survive a crash and load in any layout. docs/format.md gives the format.
+#pragma once
+
+#include <halfstep/adamw.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace halfstep {
+
+enum class TensorKind : std::uint8_t {
+  parameter,  ///< The optimizer's.
+  weight,     ///< The model's, and equal on all replicas.
+  buffer,     ///< The model's. Replicas that differ each keep their own.
+  extra,      ///< Whole, and handed back by `load`. All ranks get rank 0's, unless `per_rank`.
+};
+
+std::string to_string(TensorKind kind);
+
+/// A tensor beside the optimizer's.
+struct NamedTensor {
+  Placement placement;  ///< With a name.
+  TensorView tensor;
+  TensorKind kind = TensorKind::weight;
+  /// The safetensors name of a type that DType lacks, such as "I64". `tensor` then has any type of
+  /// that size.
+  std::string stored_as{};
+  std::vector<std::string> aliases{};  ///< The other names of a tied weight.
+  bool per_rank = false;
+};
+
+/// Where an optimizer's parameter, or a range of it, lies in the unsplit model.
+struct Location {
+  std::size_t parameter = 0;
+  Placement placement{};
+  std::optional<Range> elements{};  ///< Of the local tensor, read row-major.
+  std::vector<std::string> aliases{};
+};
+
+/// What a rank saves, or loads into.
+struct Contents {
+  AdamW* optimizer = nullptr;
+  /// By default, what `distribute` was given.
+  std::vector<Location> locations{};
+  /// Without it, `load` passes over the weights and buffers of a checkpoint.
+  bool has_model = false;
+  std::vector<NamedTensor> tensors{};
+  /// The ranks that take part. By default the optimizer's. All must see the same folder.
+  std::shared_ptr<Communicator> group{};
+  void* stream = nullptr;  ///< The cudaStream_t on which GPU memory is read and written.
+  int threads = 0;
+};
+
+struct SaveOptions {
+  bool moments = true;
+  /// For each parameter group, text that `load` hands back.
+  std::vector<std::string> group_notes{};
+};
+
+/// Collective. Once it returns the checkpoint is on disk. If it throws, or a process dies, the
+/// folder holds the checkpoint from before or the new one. Throws CheckpointError or ArgumentError.
+void save(const std::filesystem::path& folder, const Contents& contents,
+          const SaveOptions& options = {});
+
+/// A save that goes on in a thread, from a copy of the state in host memory. The checkpoint takes
+/// effect as soon as all ranks have written, whether or not they wait.
+class BackgroundSave {
+ public:
+  /// Collective. Returns once it has the copy.
+  BackgroundSave(const std::filesystem::path& folder, const Contents& contents,
+                 const SaveOptions& options = {});
+  BackgroundSave(BackgroundSave&&) noexcept;
+  BackgroundSave& operator=(BackgroundSave&&) noexcept;
+  /// As `finish`, but it tells nobody of a failure.
+  ~BackgroundSave();
+
+  /// Collective, the first time. Throws on all ranks if the save failed on any.
+  void wait();
+  /// Local, for a rank that is about to exit: waits for its own part, and throws if that failed.
+  /// Rank 0 gives the others a minute more than it took itself.
+  void finish();
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+struct SavedGroup {
+  std::size_t index = 0;  ///< In the optimizer that saved it.
+  std::string name{};
+  Hyperparameters hyperparameters{};
+  std::string notes{};
+};
+
+struct ExtraTensor {
+  std::string name;
+  Tensor tensor;  ///< On the host.
+  std::string stored_as;
+  bool per_rank = false;
+};
+
+struct Loaded {
+  int ranks = 1;  ///< That saved it. Extras that are per rank come back only to as many.
+  /// For each of the optimizer's groups, the saved one that its parameters were in, if it was set.
+  std::vector<std::optional<SavedGroup>> groups{};
+  std::vector<ExtraTensor> extra{};
+  std::string unmatched{};  ///< Without `strict`, what was left out.
+};
+
+struct LoadOptions {
+  /// Without it, only masters and the loss scale are loaded. The rest stays as it is.
+  bool moments = true;
+  /// Without it, what is missing, unexpected or of another shape is left out.
+  bool strict = true;
+  /// Called when all is verified and nothing has changed yet. It may throw an Error.
+  std::function<void(const Loaded&)> accept{};
+};
+
+/// Collective. Matches tensors by name, and sets the weights from their masters. Throws
+/// CheckpointError or ArgumentError on all ranks, before it changes anything.
+Loaded load(const std::filesystem::path& folder, const Contents& contents,
+            const LoadOptions& options = {});
+
+// The rest needs no model and no ranks.
+
+struct TensorSummary {
+  std::string name;
+  TensorKind kind = TensorKind::parameter;
+  std::optional<int> rank;  ///< For one that is a rank's own.
+  std::vector<std::int64_t> shape;
+  std::string dtype;               ///< As in the model, by its safetensors name.
+  std::vector<std::string> slots;  ///< Such as "master" and "exp_avg".
+  std::size_t pieces = 0;
+  std::int64_t step = 0;  ///< The highest of its pieces'.
+  std::uint64_t bytes = 0;
+};
+
+struct FileSummary {
+  std::string name;
+  std::uint64_t bytes = 0;
+};
+
+struct CheckpointSummary {
+  int format_version = 0;
+  int ranks = 0;
+  std::optional<RunState> run;
+  std::vector<SavedGroup> groups;
+  std::vector<FileSummary> files;
+  std::vector<TensorSummary> tensors;
+};
+
+/// Hears of the bytes done, and of all.
+using Progress = std::function<void(std::uint64_t done, std::uint64_t total)>;
+
+/// Reads only the manifest.
+CheckpointSummary inspect_checkpoint(const std::filesystem::path& folder);
+/// Reads everything. Throws CheckpointError for the first damage that it finds.
+void verify_checkpoint(const std::filesystem::path& folder, const Progress& progress = {});
+/// Writes the unsplit model's weights and buffers as one safetensors file, whole or not at all,
+/// in a few megabytes of memory. Floating tensors get `dtype`, or else the one that they had in
+/// the model. Returns the file's size.
+std::uint64_t export_model(const std::filesystem::path& folder, const std::filesystem::path& file,
+                           std::optional<DType> dtype = {}, const Progress& progress = {});
+
+}  // namespace halfstep

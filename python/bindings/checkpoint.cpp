@@ -1,0 +1,145 @@
+// Saving and loading.
+#include <halfstep/checkpoint.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "backend/cpu/threads.h"
+#include "bindings.h"
+#include "core/text.h"
+#include "engine.h"
+
+namespace halfstep::python {
+namespace {
+
+using namespace nb::literals;
+
+nb::object as_dict(const std::optional<SavedGroup>& group) {
+  if (!group) return nb::none();
+  const Hyperparameters& h = group->hyperparameters;
+  nb::dict dict;
+  dict["lr"] = h.lr;
+  dict["betas"] = nb::make_tuple(h.beta1, h.beta2);
+  dict["eps"] = h.eps;
+  dict["weight_decay"] = h.weight_decay;
+  dict["maximize"] = h.maximize;
+  dict["notes"] = group->notes;
+  return dict;
+}
+
+nb::dict as_dict(const Loaded& loaded) {
+  nb::list groups;
+  for (const auto& group : loaded.groups) groups.append(as_dict(group));
+  nb::list extra;
+  for (const auto& [name, tensor, stored_as, per_rank] : loaded.extra) {
+    extra.append(nb::make_tuple(name, to_torch(tensor), stored_as, per_rank));
+  }
+  nb::dict dict;
+  dict["ranks"] = loaded.ranks;
+  dict["groups"] = groups;
+  dict["extra"] = extra;
+  dict["unmatched"] = loaded.unmatched;
+  return dict;
+}
+
+std::string as_path(const nb::bytes& path) { return {path.c_str(), path.size()}; }
+
+/// The caller keeps the engine alive.
+class TorchContents {
+ public:
+  TorchContents(Engine* engine, bool has_model, std::shared_ptr<Communicator> group, int pool)
+      : engine_(engine),
+        contents_{.optimizer = engine == nullptr ? nullptr : &engine->optimizer(),
+                  .has_model = has_model,
+                  .group = std::move(group),
+                  .threads = cpu::step_threads(pool)} {}
+
+  void add_location(std::size_t parameter, Placement placement,
+                    std::optional<std::pair<i64, i64>> elements, std::vector<std::string> aliases) {
+    contents_.locations.push_back({parameter, std::move(placement), {}, std::move(aliases)});
+    if (elements) contents_.locations.back().elements = Range{elements->first, elements->second};
+  }
+
+  void add_tensor(const Placement& placement, nb::handle tensor, const std::string& kind,
+                  std::string stored_as, std::vector<std::string> aliases, bool per_rank) {
+    kept_.push_back(nb::borrow(tensor));
+    try {
+      contents_.tensors.push_back({placement, reader_.view(tensor),
+                                   kind == "weight"   ? TensorKind::weight
+                                   : kind == "buffer" ? TensorKind::buffer
+                                                      : TensorKind::extra,
+                                   std::move(stored_as), std::move(aliases), per_rank});
+    } catch (const ArgumentError& cause) {
+      throw ArgumentError(cat("'", placement.name, "' ", cause.what(), "."));
+    }
+  }
+
+  void set_stream(const nb::int_& stream) { contents_.stream = PyLong_AsVoidPtr(stream.ptr()); }
+
+  std::optional<BackgroundSave> save(const nb::bytes& path, bool moments,
+                                     std::vector<std::string> notes, bool wait) {
+    const SaveOptions options{moments, std::move(notes)};
+    const std::string folder = as_path(path);
+    std::optional<BackgroundSave> started;
+    without_gil([&] {
+      if (wait) halfstep::save(folder, contents_, options);
+      if (!wait) started.emplace(folder, contents_, options);
+    });
+    return started;
+  }
+
+  void load(const nb::bytes& path, bool moments, bool strict, const nb::callable& accept) {
+    const auto ask = [&](const Loaded& loaded) {
+      const nb::gil_scoped_acquire gil;
+      try {
+        accept(as_dict(loaded));
+      } catch (const nb::python_error& error) {
+        if (!error.matches(PyExc_Exception)) throw;
+        throw CheckpointError(nb::cast<std::string>(nb::str(error.value())));
+      }
+    };
+    const std::string folder = as_path(path);
+    without_gil([&] { halfstep::load(folder, contents_, {moments, strict, ask}); });
+    has_loaded = true;
+  }
+
+  bool has_loaded = false;
+
+ private:
+  template <class Work>
+  void without_gil(const Work& work) {
+    if (engine_ != nullptr) {
+      engine_->optimizer();
+      return engine_->without_gil(work);
+    }
+    const nb::gil_scoped_release release;
+    work();
+  }
+
+  Engine* engine_;
+  Contents contents_;
+  TensorReader reader_;
+  std::vector<nb::object> kept_;
+};
+
+}  // namespace
+
+void bind_checkpoint(nb::module_& module) {
+  nb::class_<BackgroundSave>(module, "BackgroundSave")
+      .def("wait", &BackgroundSave::wait, nb::call_guard<nb::gil_scoped_release>())
+      .def("finish", &BackgroundSave::finish, nb::call_guard<nb::gil_scoped_release>());
+  nb::class_<TorchContents>(module, "Contents")
+      .def(nb::init<Engine*, bool, std::shared_ptr<Communicator>, int>(), "engine"_a.none(),
+           "has_model"_a, "group"_a, "threads"_a)
+      .def("add_location", &TorchContents::add_location, "parameter"_a, "placement"_a,
+           "elements"_a.none(), "aliases"_a)
+      .def("add_tensor", &TorchContents::add_tensor)
+      .def("set_stream", &TorchContents::set_stream)
+      .def("save", &TorchContents::save)
+      .def("load", &TorchContents::load)
+      .def_ro("has_loaded", &TorchContents::has_loaded);
+}
+
+}  // namespace halfstep::python

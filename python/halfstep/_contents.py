@@ -1,0 +1,136 @@
+"""Finds the tensors of an optimizer and a model for a checkpoint, and where each lies."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor, nn
+
+from halfstep import _cuda, _local, _native, _sharding, _torch_comm
+from halfstep._names import Named, model_tensors, without_wrappers
+from halfstep.errors import ArgumentTypeError
+from halfstep.optimizer import Optimizer
+from halfstep.parallel import Member, Parallel, placements, together
+
+# The types that the core only carries, by their names in safetensors.
+STORED_AS = {
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.int8: "I8",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int16: "I16",
+    torch.uint16: "U16",
+    torch.int32: "I32",
+    torch.uint32: "U32",
+    torch.int64: "I64",
+    torch.uint64: "U64",
+    torch.complex64: "C64",
+}
+_CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.float32, 8: torch.float64}
+
+
+@dataclass
+class Contents:
+    native: _native.Contents
+    tensors: list[Tensor] = field(default_factory=list)
+    """All that a load may write."""
+
+    def add(
+        self,
+        name: str,
+        tensor: Tensor,
+        kind: str,
+        placement: _native.Placement | None = None,
+        aliases: Sequence[str] = (),
+        per_rank: bool = False,
+    ) -> None:
+        if tensor.dtype not in STORED_AS and tensor.dtype not in _local.FLOATS:
+            raise ArgumentTypeError(f"'{name}' is {tensor.dtype}, which safetensors cannot hold.")
+        stored_as = STORED_AS.get(tensor.dtype, "")
+        view = tensor.detach().view(_CARRIERS[tensor.itemsize]) if stored_as else tensor.detach()
+        placement = placement or _native.Placement(name, None, [], None, 0, False, False)
+        self.native.add_tensor(placement, view, kind, stored_as, aliases, per_rank)
+        self.follow(tensor)
+
+    def follow(self, tensor: Tensor) -> None:
+        self.tensors.append(tensor)
+        if tensor.is_cuda:
+            self.native.set_stream(_cuda.current_stream(tensor.device.index))
+
+
+def contents_of(
+    optimizer: Optimizer | None, model: list[nn.Module] | None, parallel: Parallel
+) -> Contents:
+    """Collective over `parallel.group`."""
+    world = _torch_comm.connect(parallel.group)
+    with together(world):
+        modules = model or ([] if optimizer is None else optimizer._link.names.modules())
+        engine = None if optimizer is None else _ready(optimizer)
+        _reshard(modules)
+        in_model = model_tensors(modules)
+        trained = [] if optimizer is None else _trained(optimizer, in_model)
+        held = {id(named.tensor) for named, _ in trained}
+        rest = [named for key, named in in_model.items() if model and key not in held]
+    members = [Member(named.name, named.tensor, data) for named, data in trained]
+    members += [Member(named.name, named.tensor) for named in rest]
+    found = placements(world, parallel, members, modules)
+
+    contents = Contents(_native.Contents(engine, model is not None, world, torch.get_num_threads()))
+    with together(world):
+        originals = _sharding.fsdp1_originals([member.param for member in members], modules)
+        for index, named in enumerate([*(named for named, _ in trained), *rest]):
+            local = _local.weight_of(named.tensor)
+            contents.follow(named.tensor)
+            contents.follow(local)
+            pieces: list[tuple[Named, _native.Placement, tuple[int, int] | None]]
+            pieces = [(named, found[index], None)]
+            if id(named.tensor) in originals:
+                prefix = named.name.removesuffix("_flat_param")
+                pieces = []
+                for name, part, span in originals[id(named.tensor)]:
+                    original = replace(named, name=prefix + without_wrappers(name), aliases=[])
+                    pieces.append((original, part.native(original.name), span))
+            for piece, placement, elements in pieces:
+                if index < len(trained):
+                    contents.native.add_location(index, placement, elements, piece.aliases)
+                else:
+                    tensor = local if elements is None else local[slice(*elements)]
+                    contents.add(piece.name, tensor, piece.kind, placement, piece.aliases)
+    return contents
+
+
+def _ready(optimizer: Optimizer) -> _native.Engine:
+    optimizer.wait()
+    engine = optimizer._sync()
+    for index in range(len(engine.params())):
+        optimizer._link.bind_weight(index, optimizer.param_groups, optimizer.state)
+    for index, group in enumerate(optimizer.param_groups):
+        engine.set_hyperparameters(index, optimizer._hyperparameters(group))
+    return engine
+
+
+def _reshard(modules: Sequence[nn.Module]) -> None:
+    """After a forward, FSDP2's modules may show gathered copies in place of their parameters."""
+    sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    for inner in (inner for module in modules for inner in module.modules()):
+        if isinstance(inner, sharded):
+            inner.reshard()  # type: ignore[operator]
+
+
+def _trained(
+    optimizer: Optimizer, in_model: dict[int, Named]
+) -> list[tuple[Named, "torch.distributed.ProcessGroup | None"]]:
+    engine = optimizer._link.engine
+    held = [
+        (p, group.get("data_group")) for group in optimizer.param_groups for p in group["params"]
+    ]
+    names = [without_wrappers(engine.name(index)) for index in range(len(held))]
+    # As DDP's named_parameters() gives them.
+    if all(name.startswith("module.") for name in names):
+        names = [name.removeprefix("module.") for name in names]
+    return [
+        (in_model.get(id(param)) or Named(name, param, "weight", []), data)
+        for name, (param, data) in zip(names, held, strict=True)
+    ]

@@ -1,0 +1,163 @@
+"""Nested plain values and tensors, as JSON text and a table of tensors. Nothing is pickled."""
+
+import base64
+import json
+import sys
+from collections import Counter, OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep import _local
+from halfstep.errors import ArgumentError, ArgumentTypeError, CheckpointError
+
+MOST_NESTING = 100
+
+_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+# A subclass comes back as the first of these that it is.
+_MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
+
+
+@dataclass(frozen=True)
+class PerRank:
+    """Marks a value in `extra` that each rank keeps for itself, such as a random state.
+
+    `load` gives each rank its own, or None if another number of ranks saved it.
+    """
+
+    value: Any
+
+
+class Encoder:
+    """JSON's own values stand for themselves, and all others are a list: a tag, then the rest."""
+
+    def __init__(self, own: "Encoder | None" = None) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.per_rank: dict[str, Any] = {}
+        self._own = own
+
+    def encode(self, value: Any, where: str, depth: int = 0) -> Any:
+        if depth > MOST_NESTING:
+            raise ArgumentError(f"{where:.200} nests over {MOST_NESTING} deep, or contains itself.")
+        if (numpy := sys.modules.get("numpy")) is not None:
+            if isinstance(value, numpy.generic) and value.dtype.kind in "biufU":
+                value = value.item()
+            elif isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
+                return ["array", self._keep(torch.from_numpy(value.copy()), where)]
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, PerRank):
+            inner = (self._own or self).encode(value.value, where, depth + 1)
+            if self._own is None:
+                return inner
+            self._own.per_rank[where] = inner
+            return ["per_rank", where]
+        if isinstance(value, Tensor):
+            return ["tensor", self._keep(value, where)]
+        if isinstance(value, bytes):
+            return ["bytes", base64.b64encode(value).decode()]
+        if isinstance(value, torch.dtype):
+            return ["dtype", str(value).removeprefix("torch.")]
+        return self._container(value, where, depth + 1)
+
+    def _container(self, value: Any, where: str, depth: int) -> list[Any]:
+        for tag, kind in _SEQUENCES.items():
+            if isinstance(value, kind):
+                return [tag, *(self.encode(v, f"{where}[{i}]", depth) for i, v in enumerate(value))]
+        for tag, kind in _MAPPINGS.items():
+            if isinstance(value, kind):
+                pairs = (
+                    [self.encode(k, where, depth), self.encode(v, f"{where}[{k!r}]", depth)]
+                    for k, v in value.items()
+                )
+                return [tag, *pairs]
+        raise ArgumentTypeError(
+            f"{where} is a {torch.typename(value)}. A checkpoint holds None, numbers, texts, "
+            "bytes, tensors, arrays, and lists, tuples, sets and dicts of them. For an object, "
+            "give its state_dict()."
+        )
+
+    def _keep(self, tensor: Tensor, where: str) -> str:
+        if _local.is_dtensor(tensor) or tensor.layout != torch.strided or tensor.is_quantized:
+            raise ArgumentTypeError(f"{where} must be a plain dense tensor.")
+        name = where[:1000]
+        if name in self.tensors:
+            name += f"#{len(self.tensors)}"
+        self.tensors[name] = tensor.detach().resolve_conj().resolve_neg().contiguous()
+        return name
+
+
+def decode(text: str | bytes, tensors: Mapping[str, Tensor], own: Mapping[str, Any]) -> Any:
+    """`own` has this rank's decoded values of PerRank, by their place."""
+
+    def value_of(item: Any, depth: int) -> Any:
+        if not isinstance(item, list | dict):
+            return item
+        if depth > MOST_NESTING + 2:
+            raise ValueError("it nests too deeply")
+        tag, rest = item[0], item[1:]
+        if tag in _SEQUENCES:
+            return _SEQUENCES[tag](value_of(inner, depth + 1) for inner in rest)
+        if tag in _MAPPINGS:
+            return _MAPPINGS[tag]({value_of(k, depth + 1): value_of(v, depth + 1) for k, v in rest})
+        (name,) = rest
+        if tag == "dtype" and isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
+        if tag == "per_rank":
+            return own.get(name)
+        if tag == "bytes":
+            return base64.b64decode(name)
+        if tag in ("tensor", "array"):
+            return tensors[name] if tag == "tensor" else tensors[name].numpy()
+        raise ValueError(f"{item!r:.200} is no known kind of value")
+
+    try:
+        return value_of(json.loads(text), 0)
+    except (ValueError, TypeError, LookupError, RuntimeError) as error:
+        raise CheckpointError(f"The checkpoint's plain values cannot be read: {error}.") from None
+
+
+def pack(extra: Any) -> list[tuple[str, Tensor, bool]]:
+    """Named tensors, and whether each is per rank. Those named "json" hold the text."""
+    own = Encoder()
+    shared = Encoder(own)
+    shared.tensors["json"] = _as_tensor(shared.encode(extra, "extra"))
+    if own.per_rank:
+        own.tensors["json"] = _as_tensor(["dict", *own.per_rank.items()])
+    return [
+        (*pair, encoder is own) for encoder in (shared, own) for pair in encoder.tensors.items()
+    ]
+
+
+def unpack(stored: list[tuple[str, Tensor, bool]]) -> tuple[Any, bool]:
+    """The value, and whether any of it was kept per rank and is not there."""
+    shared, own = ({name: t for name, t, mine in stored if mine == wanted} for wanted in (0, 1))
+    if "json" not in shared:
+        return shared or None, False  # A C++ program saves bare tensors.
+    values = decode(_as_text(own["json"]), own, {}) if "json" in own else {}
+    if not isinstance(values, dict):
+        raise CheckpointError("The checkpoint's values for this rank cannot be read.")
+    asked = _Asked(values)
+    return decode(_as_text(shared["json"]), shared, asked), asked.in_vain
+
+
+class _Asked(dict[str, Any]):
+    in_vain = False
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.in_vain = self.in_vain or key not in self
+        return super().get(key, default)
+
+
+def _as_tensor(tree: Any) -> Tensor:
+    return torch.frombuffer(bytearray(json.dumps(tree).encode()), dtype=torch.uint8)
+
+
+def _as_text(tensor: Tensor) -> bytes:
+    text = bytearray(tensor.nbytes)
+    if text:
+        torch.frombuffer(text, dtype=torch.uint8).copy_(tensor.reshape(-1).view(torch.uint8))
+    return bytes(text)

@@ -1,0 +1,224 @@
+"""Checkpoints that survive a crash and load in any layout."""
+
+import atexit
+import json
+import logging
+import os
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Literal, TypeAlias, overload
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from halfstep import _extra, _groups, _native, _torch_comm
+from halfstep._contents import STORED_AS, Contents, contents_of
+from halfstep._groups import Group, Models
+from halfstep.errors import ArgumentError, ArgumentTypeError, CheckpointError, Error
+from halfstep.optimizer import Optimizer
+from halfstep.parallel import Parallel, together
+
+Path: TypeAlias = "str | bytes | os.PathLike[str]"
+Ranks: TypeAlias = "dist.ProcessGroup | Parallel | None"
+
+# The manifest has fields for these, and the rest of a group goes into its notes.
+_SETTINGS = ("lr", "betas", "eps", "weight_decay", "maximize")
+
+_log = logging.getLogger("halfstep")
+
+
+class BackgroundSave:
+    """A save that is under way. It takes effect as soon as all ranks have written."""
+
+    def __init__(self, native: _native.BackgroundSave, ranks: object) -> None:
+        self._native = native
+        self._ranks = ranks
+        _unfinished.append(self)
+
+    def wait(self) -> None:
+        """Collective. Returns once the checkpoint is on disk, or raises on all ranks."""
+        with suppress(ValueError):
+            _unfinished.remove(self)
+        self._native.wait()
+
+
+_unfinished: list[BackgroundSave] = []
+
+
+@atexit.register
+def _finish_before_exit() -> None:
+    while _unfinished:
+        try:
+            _unfinished.pop(0)._native.finish()
+        except Error as error:
+            _log.error("A background save failed: %s", error)
+
+
+@overload
+def save(
+    path: Path,
+    opt: Optimizer | None,
+    model: Models | None = None,
+    extra: Any = None,
+    wait: Literal[True] = True,
+    group: Ranks = None,
+    *,
+    moments: bool = True,
+) -> None: ...
+@overload
+def save(
+    path: Path,
+    opt: Optimizer | None,
+    model: Models | None = None,
+    extra: Any = None,
+    *,
+    wait: Literal[False],
+    group: Ranks = None,
+    moments: bool = True,
+) -> BackgroundSave: ...
+def save(
+    path: Path,
+    opt: Optimizer | None,
+    model: Models | None = None,
+    extra: Any = None,
+    wait: bool = True,
+    group: Ranks = None,
+    *,
+    moments: bool = True,
+) -> BackgroundSave | None:
+    """Saves to the folder `path`, whole or not at all, also over an earlier checkpoint.
+
+    Args:
+        opt: its masters, moments, step counts, settings and loss scale are saved.
+        model: gives the parameters' names, and adds its buffers and other weights.
+        extra: nested plain values and tensors. Rank 0's are kept, unless wrapped in `PerRank`.
+        wait: False returns once the state is copied, with a handle that has `wait()`.
+        group: the ranks that make this call together. None is the world.
+        moments: False leaves them out.
+    """
+    folder, contents, ranks = _prepare(path, opt, model, group)
+    with together(_torch_comm.connect(ranks)):
+        for name, tensor, per_rank in () if extra is None else _extra.pack(extra):
+            contents.add(name, tensor, "extra", per_rank=per_rank)
+        notes = [] if opt is None else [_notes_of(group) for group in opt.param_groups]
+    started = contents.native.save(folder, bool(moments), notes, bool(wait))
+    return None if started is None else BackgroundSave(started, ranks)
+
+
+def load(
+    path: Path,
+    opt: Optimizer | None,
+    model: Models | None = None,
+    group: Ranks = None,
+    *,
+    moments: bool = True,
+    strict: bool = True,
+) -> Any:
+    """Loads a checkpoint from any layout, and returns its `extra`, with tensors on the host.
+
+    Tensors are matched by name, and weights are set from their masters. If it raises, nothing has
+    changed.
+
+    Args:
+        model: gives the parameters' names, and gets its buffers and other weights.
+        group: the ranks that make this call together. None is the world.
+        moments: False loads only masters and the loss scale, and leaves the rest of `opt` alone.
+        strict: False loads what matches, and logs what does not.
+    """
+    folder, contents, _ = _prepare(path, opt, model, group)
+    groups = [] if opt is None else opt.param_groups
+    accepted: dict[str, Any] = {}
+
+    def accept(loaded: dict[str, Any]) -> None:
+        stored = [(name, _typed(t, code), own) for name, t, code, own in loaded["extra"]]
+        accepted["extra"], accepted["lacks_own"] = _extra.unpack(stored)
+        accepted["groups"] = [saved and _settings_of(saved) for saved in loaded["groups"]]
+        for current, settings in zip(groups, accepted["groups"], strict=True):
+            if opt is not None and settings:
+                opt._hyperparameters(current | settings)
+        accepted.update(unmatched=loaded["unmatched"], ranks=loaded["ranks"])
+
+    try:
+        contents.native.load(folder, bool(moments), bool(strict), accept)
+    except KeyboardInterrupt:
+        # It is heard only in Python: before the load has changed anything, or after all of it.
+        if contents.native.has_loaded:
+            _follow(opt, contents, accepted["groups"])
+        raise
+    _follow(opt, contents, accepted["groups"])
+    if accepted["unmatched"]:
+        _log.warning("Loaded only what matches. %s", accepted["unmatched"])
+    if accepted["lacks_own"]:
+        _log.warning(
+            "The checkpoint is from %d ranks, and has nothing of this rank's own: each PerRank "
+            "value is None.",
+            accepted["ranks"],
+        )
+    return accepted["extra"]
+
+
+def _prepare(
+    path: Path, opt: Optimizer | None, model: Models | None, group: Ranks
+) -> tuple[bytes, Contents, "dist.ProcessGroup | None"]:
+    own = opt._parallel if isinstance(opt, Optimizer) else None
+    parallel = group if isinstance(group, Parallel) else replace(own or Parallel(), group=group)
+    ranks = _torch_comm.as_group(parallel.group) if _torch_comm.is_running() else parallel.group
+    # An earlier save must not land after this call, and its failure must not go unheard.
+    for earlier in [save for save in _unfinished if save._ranks is ranks]:
+        earlier.wait()
+    with together(_torch_comm.connect(ranks)):
+        if not isinstance(path, str | bytes | os.PathLike):
+            raise ArgumentTypeError(
+                f"The first argument is the path, not a {torch.typename(path)}."
+            )
+        if not (folder := os.fsencode(path)) or b"\0" in folder:
+            raise ArgumentError(f"{path!r} is not a path.")
+        if opt is not None and not isinstance(opt, Optimizer):
+            raise ArgumentTypeError(
+                f"opt must be a halfstep optimizer or None, not a {torch.typename(opt)}."
+            )
+        modules = None if model is None else _groups.as_modules(model)
+    return folder, contents_of(opt, modules, parallel), ranks
+
+
+def _notes_of(group: Group) -> str:
+    """What schedulers and users keep in a group, as far as it is plain."""
+    notes = []
+    for key, value in group.items():
+        if key in (*_SETTINGS, *_groups.OWN_KEYS, "name"):
+            continue
+        encoder = _extra.Encoder()
+        plain = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+        with suppress(ArgumentTypeError):
+            pair = [encoder.encode(key, "A key"), encoder.encode(plain, f"The group's {key!r}")]
+            notes += [] if encoder.tensors else [pair]
+    return json.dumps(["dict", *notes])
+
+
+def _settings_of(saved: dict[str, Any]) -> Group:
+    notes = _extra.decode(saved["notes"], {}, {}) if saved["notes"].startswith('["dict"') else {}
+    if not isinstance(notes, dict) or any(key in notes for key in _groups.OWN_KEYS):
+        raise CheckpointError("The checkpoint's notes on a parameter group cannot be read.")
+    return notes | {key: saved[key] for key in _SETTINGS}
+
+
+def _typed(carrier: Tensor, stored_as: str) -> Tensor:
+    return next((carrier.view(t) for t, name in STORED_AS.items() if name == stored_as), carrier)
+
+
+def _follow(opt: Optimizer | None, contents: Contents, settings: list[Group | None]) -> None:
+    """Brings what Python holds in line with what the core has loaded."""
+    torch.autograd.graph.increment_version(contents.tensors)
+    if opt is None:
+        return
+    engine = opt._link.engine
+    fresh = [i for i, p in enumerate(engine.params()) if not opt.state.get(p) and engine.state(i)]
+    opt._link.expose(fresh, opt.state)
+    for group, saved in zip(opt.param_groups, settings, strict=True):
+        for key, value in (saved or {}).items():
+            # A CUDA graph or a scheduler may hold the tensor.
+            if isinstance(group.get(key), Tensor) and isinstance(value, int | float):
+                group[key].detach().fill_(value)
+            else:
+                group[key] = value

@@ -1,0 +1,232 @@
+#include "checkpoint/archive.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "comm/wire.h"
+
+namespace halfstep::checkpoint {
+namespace {
+
+/// In rising order.
+std::vector<Move> runs_of(const Part& part) {
+  std::vector<Move> runs;
+  for_each_run(part, [&](i64 local, i64 global, i64 count) {
+    runs.push_back({local, global, count, nullptr, nullptr});
+  });
+  return runs;
+}
+
+/// Calls `visit(local, global, count, place in the piece)` for what the two have in common.
+template <class Visit>
+void intersect(const std::vector<Move>& wanted, const Part& piece, const Visit& visit) {
+  if (wanted.empty()) return;
+  const Range span{wanted.front().global, wanted.back().global + wanted.back().count};
+  auto next = wanted.begin();
+  for_each_run(piece, span, [&](i64 place, i64 global, i64 count) {
+    next = std::partition_point(
+        next, wanted.end(), [global](const Move& run) { return run.global + run.count <= global; });
+    for (auto run = next; run != wanted.end() && run->global < global + count; ++run) {
+      const i64 begin = std::max(run->global, global);
+      const i64 end = std::min(run->global + run->count, global + count);
+      visit(run->local + begin - run->global, begin, end - begin, place + begin - global);
+    }
+  });
+}
+
+/// Calls `act(file, begin, end)` on the bytes that moves from one array span.
+template <class Act>
+void for_each_hull(std::span<const Move> moves, std::size_t size, const Act& act) {
+  std::map<const MappedFile*, std::vector<std::pair<const char*, const char*>>> hulls;
+  constexpr std::ptrdiff_t kNear = 65536;
+  for (const Move& move : moves) {
+    auto& list = hulls[move.file];
+    const char* end = move.source + move.count * size;
+    const bool near = !list.empty() && move.source >= list.back().second &&
+                      move.source - list.back().second <= kNear;
+    if (near) list.back().second = end;
+    if (!near) list.emplace_back(move.source, end);
+  }
+  for (const auto& [file, list] : hulls) {
+    for (const auto& [begin, end] : list) act(*file, begin, end);
+  }
+}
+
+void visit_moves(const std::vector<Move>& whole, std::size_t size, Crew& crew,
+                 const std::function<void(const Batch&, Porter&)>& visit) {
+  std::vector<Move> moves;
+  std::vector<std::size_t> starts;
+  i64 room = 0;
+  for (Move move : whole) {
+    while (move.count > 0) {
+      if (room == 0) {
+        starts.push_back(moves.size());
+        room = kBatch;
+      }
+      const i64 count = std::min(room, move.count);
+      moves.push_back({move.local, move.global, count, move.source, move.file});
+      move = {move.local + count, move.global + count, move.count - count,
+              move.source + count * size, move.file};
+      room -= count;
+    }
+  }
+  starts.push_back(moves.size());
+  crew.run(starts.size() - 1, [&](std::size_t job, Porter& porter) {
+    const std::span batch(&moves[starts[job]], starts[job + 1] - starts[job]);
+    for_each_hull(batch, size, std::mem_fn(&MappedFile::fetch));
+    const i64 first = batch.front().local;
+    visit({first, batch.back().local + batch.back().count - first, batch}, porter);
+    for_each_hull(batch, size, std::mem_fn(&MappedFile::drop));
+  });
+}
+
+u64 fingerprint_moves(const std::vector<Move>& moves, const ElementType& type, Crew& crew) {
+  std::atomic<u64> total = 0;
+  visit_moves(moves, type.size(), crew, [&](const Batch& batch, Porter& /*porter*/) {
+    u64 sum = 0;
+    for (const Move& move : batch.moves) {
+      sum += fingerprint_of(move.source, type, move.count, move.global);
+    }
+    total += sum;
+  });
+  return total;
+}
+
+/// Calls `visit` on consecutive ranges of a part, short enough that their runs take little memory.
+template <class Visit>
+void for_each_stretch(const Part& part, const Visit& visit) {
+  constexpr i64 kMostRuns = i64{1} << 18;
+  const i64 length = kMostRuns * std::min(shortest_run(part), i64{64});
+  for (i64 first = 0; first < part.elements(); first += length) {
+    visit(first, flat_range_of(part, {first, std::min(first + length, part.elements())}));
+  }
+}
+
+}  // namespace
+
+bool overlap(const Part& a, const Part& b) {
+  bool found = false;
+  intersect(runs_of(a), b, [&](i64, i64, i64, i64) { found = true; });
+  return found;
+}
+
+Archive::Archive(Path folder) : folder_(std::move(folder)) {
+  const std::string text = read_manifest(folder_);
+  manifest_ = parse_manifest(text, folder_ / kManifestName);
+  identity_ = hash_of(text);
+}
+
+std::string Archive::path_of(std::size_t file) const {
+  return folder_ / manifest_.files[file].name;
+}
+
+void Archive::check_sizes() const {
+  for (std::size_t file = 0; file < manifest_.files.size(); ++file) {
+    const u64 bytes = open_to_read(path_of(file)).size();
+    const u64 expected = manifest_.files[file].bytes;
+    require<CheckpointError>(bytes == expected, "'", path_of(file), "' has ", bytes,
+                             " bytes, and was saved with ", expected,
+                             ". It is cut short, or from another save.");
+  }
+}
+
+const Archive::OpenFile& Archive::open(std::size_t file) {
+  if (const auto found = files_.find(file); found != files_.end()) return found->second;
+  const Descriptor opened = open_to_read(path_of(file));
+  const std::string header = read_header(opened);
+  require<CheckpointError>(hash_of(header) == manifest_.files[file].header, "'", path_of(file),
+                           "' is from another save, or its header is damaged.");
+  OpenFile made{parse_header(header, opened.size(), path_of(file)), header.size(),
+                std::make_unique<MappedFile>(opened)};
+  return files_.emplace(file, std::move(made)).first->second;
+}
+
+const char* Archive::array_of(const Record& record, const Slot& slot, const StoredPiece& piece) {
+  const OpenFile& file = open(piece.file);
+  const std::string key = key_of(record.name, slot.name, piece.id);
+  const auto found = file.header.arrays.find(key);
+  if (found == file.header.arrays.end() || found->second.type != slot.type ||
+      found->second.elements() != piece.part.elements()) {
+    throw CheckpointError(cat("'", path_of(piece.file), "' lacks '", key, "', of ",
+                              piece.part.elements(), " elements of ", slot.type.name, "."));
+  }
+  return file.mapped->data() + file.start + found->second.offset;
+}
+
+void Archive::check_arrays(const Record& record) {
+  for (const Slot& slot : record.slots) {
+    for (const StoredPiece& piece : record.pieces) array_of(record, slot, piece);
+  }
+}
+
+std::vector<Move> Archive::moves_into(const Record& record, const Slot& slot, const Part& part) {
+  const std::vector<Move> wanted = runs_of(part);
+  std::vector<Move> moves;
+  i64 found = 0;
+  for (const StoredPiece& piece : record.pieces) {
+    const char* array = nullptr;
+    const MappedFile* file = nullptr;
+    intersect(wanted, piece.part, [&](i64 local, i64 global, i64 count, i64 place) {
+      if (array == nullptr) {
+        array = array_of(record, slot, piece);
+        file = open(piece.file).mapped.get();
+      }
+      found += count;
+      if (found <= part.elements()) {
+        moves.push_back({local, global, count, array + place * slot.type.size(), file});
+      }
+    });
+  }
+  std::ranges::sort(moves, {}, &Move::local);
+  i64 filled = 0;
+  for (const Move& move : moves) filled += move.local == filled ? move.count : 0;
+  require<CheckpointError>(filled == part.elements() && found == filled, "In '",
+                           (folder_ / kManifestName).native(), "', the pieces of '", record.name,
+                           "' overlap, or leave a gap.");
+  return moves;
+}
+
+void Archive::read(const Record& record, const Slot& slot, const Part& part, Crew& crew,
+                   const std::function<void(const Batch&, Porter&)>& visit) {
+  for_each_stretch(part, [&](i64 first, const Part& stretch) {
+    auto moves = moves_into(record, slot, stretch);
+    for (Move& move : moves) move.local += first;
+    visit_moves(moves, slot.type.size(), crew, visit);
+  });
+}
+
+u64 Archive::fingerprint(const Record& record, const Slot& slot, const Part& part, Crew& crew) {
+  u64 sum = 0;
+  for_each_stretch(part, [&](i64 /*first*/, const Part& stretch) {
+    sum += fingerprint_moves(moves_into(record, slot, stretch), slot.type, crew);
+  });
+  return sum;
+}
+
+u64 Archive::verify(const Record& record, const Slot& slot, const StoredPiece& piece, Crew& crew) {
+  const char* array = array_of(record, slot, piece);
+  const OpenFile& file = open(piece.file);
+  u64 sum = 0;
+  for_each_stretch(piece.part, [&](i64 first, const Part& stretch) {
+    auto moves = runs_of(stretch);
+    for (Move& move : moves) {
+      move.source = array + (first + move.local) * slot.type.size();
+      move.file = file.mapped.get();
+    }
+    sum += fingerprint_moves(moves, slot.type, crew);
+  });
+  const std::string path = path_of(piece.file);
+  require<CheckpointError>(
+      sum == fingerprint_in(file.header, key_of(record.name, slot.name, piece.id), path), "'", path,
+      "' is damaged: the ", slot.name, " of '", record.name, "' does not match its fingerprint.");
+  return sum;
+}
+
+void Archive::blame(const Record& record, const Slot& slot, Crew& crew) {
+  for (const StoredPiece& piece : record.pieces) verify(record, slot, piece, crew);
+  throw CheckpointError(cat("The ", slot.name, " of '", record.name, "' does not match its ",
+                            "fingerprint in '", (folder_ / kManifestName).native(),
+                            "', though its files are sound."));
+}
+
+}  // namespace halfstep::checkpoint

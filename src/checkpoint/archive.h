@@ -1,0 +1,76 @@
+// A checkpoint, open for reading. A file is checked and mapped when it is first needed.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "checkpoint/manifest.h"
+#include "checkpoint/porter.h"
+#include "checkpoint/safetensors.h"
+
+namespace halfstep::checkpoint {
+
+/// Elements that are adjacent in a file, in a part, and in the unsplit tensor.
+struct Move {
+  i64 local;
+  i64 global;
+  i64 count;
+  const char* source;
+  const MappedFile* file;
+};
+
+/// The moves that fill at most kBatch adjacent elements of a part.
+struct Batch {
+  i64 first;
+  i64 count;
+  std::span<const Move> moves;
+};
+
+class Archive {
+ public:
+  explicit Archive(Path folder);
+
+  [[nodiscard]] const Manifest& manifest() const { return manifest_; }
+  [[nodiscard]] const Path& folder() const { return folder_; }
+  /// Tells one manifest from another.
+  [[nodiscard]] u64 identity() const { return identity_; }
+
+  /// Throws unless every file is there, with its size.
+  void check_sizes() const;
+  /// Throws unless the file and its header are the ones that the manifest describes.
+  void check_file(std::size_t file) { open(file); }
+  /// Throws unless the files have the arrays of these pieces, so that their size can be trusted.
+  void check_arrays(const Record& record);
+
+  /// Calls `visit` on batches that together fill `part`, on all threads. Their bytes count as this
+  /// process's memory only meanwhile.
+  void read(const Record& record, const Slot& slot, const Part& part, Crew& crew,
+            const std::function<void(const Batch&, Porter&)>& visit);
+  u64 fingerprint(const Record& record, const Slot& slot, const Part& part, Crew& crew);
+  /// Reads the whole piece, and names its file if it is damaged. Returns its fingerprint.
+  u64 verify(const Record& record, const Slot& slot, const StoredPiece& piece, Crew& crew);
+  /// For a tensor whose fingerprint is wrong. Names the damaged file, if there is one.
+  [[noreturn]] void blame(const Record& record, const Slot& slot, Crew& crew);
+
+ private:
+  struct OpenFile {
+    Header header;
+    u64 start;
+    std::unique_ptr<MappedFile> mapped;
+  };
+
+  const OpenFile& open(std::size_t file);
+  const char* array_of(const Record& record, const Slot& slot, const StoredPiece& piece);
+  std::vector<Move> moves_into(const Record& record, const Slot& slot, const Part& part);
+  [[nodiscard]] std::string path_of(std::size_t file) const;
+
+  Path folder_;
+  Manifest manifest_;
+  u64 identity_;
+  std::map<std::size_t, OpenFile> files_;
+};
+
+/// Whether they have an element in common.
+bool overlap(const Part& a, const Part& b);
+
+}  // namespace halfstep::checkpoint

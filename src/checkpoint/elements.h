@@ -1,0 +1,33 @@
+// The types that safetensors names, and what is done to adjacent elements in host memory.
+#pragma once
+
+#include <halfstep/tensor.h>
+
+#include <optional>
+#include <string_view>
+
+#include "core/portable.h"
+
+namespace halfstep::checkpoint {
+
+struct ElementType {
+  std::string_view name;
+  DType carrier;  ///< Of the same size. For the four types of weights, the type itself.
+  bool converts;  ///< It is one of those four.
+
+  [[nodiscard]] std::size_t size() const { return size_of(carrier); }
+  bool operator==(const ElementType&) const = default;
+};
+
+std::optional<ElementType> element_type(std::string_view name);
+ElementType element_type(DType dtype);
+
+/// Of elements whose indices in the unsplit tensor start at `index`.
+u64 fingerprint_of(const void* data, const ElementType& type, i64 count, i64 index);
+
+/// From a 16-bit weight and its extra state, if any.
+void join_masters(const void* weights, DType dtype, const void* extra, i64 count, float* masters);
+/// Rounds as a step does. For a 16-bit `to`, what that loses goes to `extra`, if given.
+void convert(const void* source, DType from, i64 count, void* target, DType to, void* extra);
+
+}  // namespace halfstep::checkpoint

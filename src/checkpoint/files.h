@@ -1,0 +1,83 @@
+// The system's file calls, checked. All throw CheckpointError, naming the file and the cause.
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/portable.h"
+
+namespace halfstep::checkpoint {
+
+using Path = std::filesystem::path;
+
+class Descriptor {
+ public:
+  Descriptor(Path path, int flags);
+  ~Descriptor();
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+
+  /// Of a regular file. Anything else is refused.
+  [[nodiscard]] u64 size() const;
+  [[nodiscard]] std::string read(u64 offset, std::size_t bytes) const;
+  void sync() const;
+  [[nodiscard]] int number() const { return number_; }
+  [[nodiscard]] const Path& path() const { return path_; }
+
+ private:
+  Path path_;
+  int number_;
+};
+
+Descriptor open_to_read(const Path& path);
+
+/// A file that gets its name only when it is whole and on disk. Until then it is a draft, which
+/// goes when this does.
+class NewFile {
+ public:
+  NewFile(Path path, Path draft, u64 bytes);
+  ~NewFile();
+  NewFile(const NewFile&) = delete;
+  NewFile& operator=(const NewFile&) = delete;
+
+  /// From any thread.
+  void write(u64 offset, const void* data, std::size_t bytes) const;
+  /// The name lasts a power cut once the folder is synced.
+  void publish();
+
+ private:
+  Path path_;
+  Descriptor draft_;
+  bool published_ = false;
+};
+
+class MappedFile {
+ public:
+  explicit MappedFile(const Descriptor& file);
+  ~MappedFile();
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+
+  [[nodiscard]] const char* data() const { return data_; }
+  /// Reads these bytes in, so that a bad disk gives an error here and no signal later.
+  void fetch(const char* begin, const char* end) const;
+  /// They stay readable, but no longer count as this process's memory.
+  void drop(const char* begin, const char* end) const;
+
+ private:
+  Path path_;
+  char* data_ = nullptr;
+  std::size_t bytes_;
+};
+
+/// With the folders above it, durably.
+void make_folder(const Path& folder);
+void sync_folder(const Path& folder);
+std::vector<std::string> names_in(const Path& folder);
+/// Failure is no error: the next save tries again.
+void try_remove(const Path& file);
+
+}  // namespace halfstep::checkpoint

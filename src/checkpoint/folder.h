@@ -1,0 +1,43 @@
+// How a save takes effect. Its files have names of their own, and lie beside those of the
+// checkpoint before. Renaming the manifest is the one step from the old to the new.
+#pragma once
+
+#include <memory>
+
+#include "checkpoint/manifest.h"
+
+namespace halfstep::checkpoint {
+
+/// The names of one save's files.
+struct SaveNames {
+  Path folder;
+  u64 id = 0;
+
+  [[nodiscard]] Path file(int rank) const;
+  [[nodiscard]] Path draft(int rank) const;
+};
+
+/// Rank 0's hold on a folder, for one save.
+class Folder {
+ public:
+  /// Makes the folder. Refuses one that another save is writing to, or whose manifest is another
+  /// program's.
+  explicit Folder(const Path& path);
+  ~Folder();
+  Folder(const Folder&) = delete;
+  Folder& operator=(const Folder&) = delete;
+
+  [[nodiscard]] const SaveNames& names() const { return names_; }
+  [[nodiscard]] bool has_all_files(int ranks) const;
+  /// Completes the manifest from the ranks' files, puts it in place, and removes what it replaces.
+  void commit(Manifest manifest);
+  /// Removes this save's files, unless it has taken effect.
+  void abandon() const;
+
+ private:
+  SaveNames names_;
+  std::unique_ptr<Descriptor> lock_;
+  bool committed_ = false;
+};
+
+}  // namespace halfstep::checkpoint

@@ -1,0 +1,303 @@
+#include <halfstep/checkpoint.h>
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+
+#include "backend/cpu/host_memory.h"
+#include "backend/cpu/staging.h"
+#include "checkpoint/matching.h"
+#include "checkpoint/proof.h"
+#include "comm/collectives.h"
+#include "core/text.h"
+#include "step/stepper.h"
+
+namespace halfstep {
+namespace checkpoint {
+namespace {
+
+/// A portion, and what it is loaded from.
+struct Target {
+  const Portion* portion;
+  const Record* record;
+  Part part;
+};
+
+/// What the pieces of one parameter say of it.
+struct History {
+  std::set<i64> steps;
+  std::set<std::size_t> groups;
+  bool trained = false;
+};
+
+Part with_shape(const Part& part, const Record& record) {
+  return part.shape_known() ? part : with_product_of(part, whole_part(record.shape));
+}
+
+void add_history(const Target& target, History& history) {
+  const auto& pieces = target.record->pieces;
+  const Part uncut = with_shape(target.portion->uncut, *target.record);
+  const bool alike = std::ranges::all_of(pieces, [&](const StoredPiece& piece) {
+    return piece.step == pieces[0].step && piece.group == pieces[0].group;
+  });
+  // Layers that share a name may have taken different numbers of steps.
+  for (const StoredPiece& piece : pieces) {
+    if (!alike && !overlap(uncut, piece.part)) continue;
+    history.steps.insert(piece.step);
+    if (piece.group) history.groups.insert(*piece.group);
+    const bool has_master = target.record->slots[0].name == "master";
+    history.trained = history.trained || (has_master && (alike || piece.step > 0));
+    if (alike) break;
+  }
+}
+
+class Loader {
+ public:
+  /// Collective. Verifies all, and changes nothing.
+  Loader(const Path& folder, const Contents& contents, const LoadOptions& options)
+      : contents_(contents), options_(options), group_(ranks_of(contents)) {
+    together(*group_, [&] {
+      portions_ = portions_of(contents);
+      require(std::ranges::count(portions_, TensorKind::extra, &Portion::kind) == 0,
+              "load hands back the extra tensors, and takes none.");
+      crew_ = std::make_unique<Crew>(crew_for(contents, portions_));
+      archive_ = std::make_unique<Archive>(folder);
+      if (group_->rank() == 0) archive_->check_sizes();
+    });
+    check_agreement();
+    find_targets();
+    together(*group_, [&] { find_histories(); });
+    std::vector<Reading> readings;
+    readings.reserve(targets_.size());
+    for (const Target& target : targets_) {
+      readings.push_back({static_cast<std::size_t>(target.record - manifest().records.data()),
+                          target.part, slots_read(target)});
+    }
+    prove(*group_, *archive_, readings, *crew_);
+    together(*group_, [&] {
+      read_extra();
+      if (options.accept) options.accept(loaded_);
+    });
+  }
+
+  /// Collective.
+  Loaded commit() {
+    together(*group_, [&] { make_state(); });
+    together(*group_, [&] {
+      for (const Target& target : targets_) fill(target);
+      if (contents_.optimizer != nullptr) set_settings(*contents_.optimizer);
+    });
+    if (contents_.optimizer != nullptr) gather_weights(stepper_of(*contents_.optimizer));
+    return std::move(loaded_);
+  }
+
+ private:
+  [[nodiscard]] const Manifest& manifest() const { return archive_->manifest(); }
+  [[nodiscard]] const std::string& path() const { return archive_->folder().native(); }
+
+  void check_agreement() {
+    const std::array<u64, 2> own{archive_->identity(),
+                                 (options_.moments ? 1U : 0U) + (options_.strict ? 2U : 0U)};
+    const auto all = gather_values(*group_, own);
+    for (std::size_t rank = 1; rank < all.size(); ++rank) {
+      require<CheckpointError>(all[rank][0] == all[0][0], "Ranks 0 and ", rank,
+                               " found different checkpoints. All must load the same folder.");
+      require(all[rank][1] == all[0][1], "Ranks 0 and ", rank, " differ in `moments` or `strict`.");
+    }
+  }
+
+  void find_targets() {
+    const Matches matches = match(*group_, manifest(), portions_, contents_.has_model);
+    require<CheckpointError>(matches.unmatched.empty() || !options_.strict, "The checkpoint '",
+                             path(), "' does not fit. ", matches.unmatched,
+                             " To load what matches, turn `strict` off.");
+    loaded_.ranks = manifest().ranks;
+    loaded_.unmatched = matches.unmatched;
+    for (std::size_t i = 0; i < portions_.size(); ++i) {
+      const auto index = matches.records.at(i);
+      if (!index) continue;
+      const Record& record = manifest().records[*index];
+      targets_.push_back({&portions_[i], &record, with_shape(portions_[i].part, record)});
+    }
+  }
+
+  void find_histories() {
+    if (contents_.optimizer == nullptr) return;
+    const Parameters& parameters = stepper_of(*contents_.optimizer).parameters;
+    for (const Target& target : targets_) {
+      if (const auto index = target.portion->parameter) add_history(target, histories_[*index]);
+    }
+    loaded_.groups.resize(parameters.group_names().size());
+    if (!options_.moments) return;
+    require<CheckpointError>(manifest().moments && manifest().run, "The checkpoint '", path(),
+                             "' was saved without ", manifest().run ? "moments" : "an optimizer",
+                             ". To load the weights and the loss scale, turn `moments` off.");
+    std::vector<std::set<std::size_t>> sources(loaded_.groups.size());
+    for (const auto& [index, history] : histories_) {
+      const Entry& entry = parameters.at(index);
+      require<CheckpointError>(
+          history.steps.size() <= 1, "The parts of '", entry.name, "' have ",
+          "taken different numbers of steps, and one parameter has one count. ",
+          "Keep them apart, or turn `moments` off.");
+      sources[entry.group].insert(history.groups.begin(), history.groups.end());
+    }
+    for (std::size_t g = 0; g < sources.size(); ++g) choose_group(g, sources[g]);
+  }
+
+  /// A group takes the settings that its parameters had, and one with none those of its place.
+  void choose_group(std::size_t g, const std::set<std::size_t>& sources) {
+    const auto& saved = manifest().groups;
+    if (sources.empty()) {
+      const auto same = std::ranges::find(saved, g, &SavedGroup::index);
+      if (same != saved.end() && loaded_.unmatched.empty()) loaded_.groups[g] = *same;
+      return;
+    }
+    const SavedGroup& first = saved[*sources.begin()];
+    const bool alike = std::ranges::all_of(sources, [&](std::size_t source) {
+      return saved[source].hyperparameters == first.hyperparameters;
+    });
+    if (alike) {
+      loaded_.groups[g] = first;
+      return;
+    }
+    const std::string flaw =
+        cat("The parameters of group ", g, " were saved in groups with ", "different settings.");
+    require<CheckpointError>(!options_.strict, flaw,
+                             " To keep this optimizer's, turn `strict` off.");
+    loaded_.unmatched += cat(loaded_.unmatched.empty() ? "" : " ", flaw);
+  }
+
+  [[nodiscard]] std::size_t slots_read(const Target& target) const {
+    return options_.moments && target.portion->parameter ? target.record->slots.size() : 1;
+  }
+
+  void read_extra() {
+    for (const Record& record : manifest().records) {
+      const bool own = manifest().ranks == group_->size() && record.rank == group_->rank();
+      if (record.kind != TensorKind::extra || (record.rank && !own)) continue;
+      archive_->check_arrays(record);
+      const Slot& slot = record.slots[0];
+      const auto memory =
+          cpu::allocate_host(record.elements() * slot.type.size(), Paging::on_write, 0);
+      const Tensor tensor{{memory.get(), slot.type.carrier, record.shape,
+                           dense_strides(record.shape, row_major(record.shape.size()))},
+                          memory};
+      copy(record, slot, whole_part(record.shape), {tensor, 0}, std::nullopt);
+      if (fingerprint_of(tensor.data, slot.type, record.elements(), 0) != slot.fingerprint) {
+        archive_->blame(record, slot, *crew_);
+      }
+      loaded_.extra.push_back({record.name, tensor, std::string(slot.type.name), own});
+    }
+  }
+
+  void make_state() {
+    std::vector<std::size_t> stateless;
+    for (const auto& [index, history] : histories_) {
+      if (history.trained && contents_.optimizer->state(index) == nullptr)
+        stateless.push_back(index);
+    }
+    if (stateless.empty()) return;
+    try {
+      contents_.optimizer->make_state(stateless);
+    } catch (const std::bad_alloc&) {
+      throw CheckpointError("There is no memory for the optimizer's state.");
+    }
+    stepper_of(*contents_.optimizer).backend->control();  // A GPU may still be zeroing it.
+  }
+
+  void copy(const Record& record, const Slot& slot, const Part& part, const Window& window,
+            const std::optional<Window>& extra) {
+    const DType dtype = window.view.dtype;
+    archive_->read(record, slot, part, *crew_, [&](const Batch& batch, Porter& porter) {
+      void* values = porter.begin_write(window, batch.first, batch.count, 0);
+      void* rest = extra ? porter.begin_write(*extra, batch.first, batch.count, 1) : nullptr;
+      for (const Move& move : batch.moves) {
+        const i64 at = move.local - batch.first;
+        convert(move.source, slot.type.carrier, move.count,
+                cpu::advanced(values, at, size_of(dtype)), dtype,
+                cpu::advanced(rest, at, extra_size(dtype)));
+      }
+      porter.end_write(window, batch.first, batch.count, 0);
+      if (extra) porter.end_write(*extra, batch.first, batch.count, 1);
+    });
+  }
+
+  void zero(const Window& window, i64 elements) {
+    crew_->run(divide_up(elements, kBatch), [&](std::size_t job, Porter& porter) {
+      const i64 first = static_cast<i64>(job) * kBatch;
+      const i64 count = std::min(kBatch, elements - first);
+      std::memset(porter.begin_write(window, first, count, 0), 0,
+                  count * size_of(window.view.dtype));
+      porter.end_write(window, first, count, 0);
+    });
+  }
+
+  void fill(const Target& target) {
+    const auto& [portion, record, part] = target;
+    const auto state = state_of(*portion, contents_);
+    copy(*record, record->slots[0], part, portion->value, state ? state->extra : std::nullopt);
+    if (!state || !options_.moments) return;
+    std::size_t slot = 1;
+    for (const Window* moment : {&state->exp_avg, &state->exp_avg_sq}) {
+      if (slot < record->slots.size()) {
+        copy(*record, record->slots[slot++], part, *moment, std::nullopt);
+      } else {
+        zero(*moment, part.elements());
+      }
+    }
+    const auto& steps = histories_[portion->parameter.value()].steps;
+    Porter& porter = crew_->porter();
+    *static_cast<float*>(porter.begin_write(state->step, 0, 1, 0)) =
+        steps.empty() ? 0 : static_cast<float>(*steps.begin());
+    porter.end_write(state->step, 0, 1, 0);
+  }
+
+  void set_settings(AdamW& optimizer) const {
+    for (std::size_t g = 0; g < loaded_.groups.size(); ++g) {
+      if (const auto& group = loaded_.groups[g]) {
+        optimizer.set_hyperparameters(g, group->hyperparameters);
+      }
+    }
+    if (!manifest().run) return;
+    RunState run = manifest().run.value();
+    if (!options_.moments) {
+      const RunState own = optimizer.run_state();
+      run.steps = own.steps;
+      run.hopeless_skips = own.hopeless_skips;
+    }
+    optimizer.set_run_state(run);
+  }
+
+  /// Under ZeRO each rank has read only its shards.
+  void gather_weights(Stepper& stepper) const {
+    if (stepper.shards() == nullptr) return;
+    std::vector<std::size_t> sharded;
+    for (const auto& [index, history] : histories_) {
+      if (stepper.parameters.at(index).shard) sharded.push_back(index);
+    }
+    stepper.shards()->gatherer().start(stepper.parameters.entries(), sharded,
+                                       threads_for(contents_.threads));
+    stepper.wait();
+    stepper.shards()->tools().finish();
+  }
+
+  const Contents& contents_;
+  const LoadOptions& options_;
+  std::shared_ptr<Communicator> group_;
+  std::vector<Portion> portions_;
+  std::unique_ptr<Crew> crew_;
+  std::unique_ptr<Archive> archive_;
+  std::vector<Target> targets_;
+  std::map<std::size_t, History> histories_;  // By parameter.
+  Loaded loaded_;
+};
+
+}  // namespace
+}  // namespace checkpoint
+
+Loaded load(const std::filesystem::path& folder, const Contents& contents,
+            const LoadOptions& options) {
+  return checkpoint::Loader(folder, contents, options).commit();
+}
+
+}  // namespace halfstep

@@ -1,0 +1,71 @@
+// What a checkpoint holds, and in which files. docs/format.md describes its JSON.
+#pragma once
+
+#include <halfstep/checkpoint.h>
+
+#include "checkpoint/elements.h"
+#include "checkpoint/files.h"
+#include "layout/part.h"
+
+namespace halfstep::checkpoint {
+
+inline constexpr int kFormatVersion = 1;
+inline constexpr const char* kManifestName = "manifest.json";
+inline constexpr u64 kMostManifestBytes = u64{128} << 20;
+inline constexpr std::size_t kMostItems = std::size_t{1} << 20;  ///< In any list.
+inline constexpr std::size_t kMostNameBytes = 4096;
+
+/// One of the arrays that a tensor has. The first is its value.
+struct Slot {
+  std::string name;
+  ElementType type;
+  u64 fingerprint = 0;
+};
+
+/// A part of a tensor, of which one file has an array for each slot.
+struct StoredPiece {
+  std::size_t file = 0;
+  i64 id = 0;
+  Part part;
+  i64 step = 0;
+  std::optional<std::size_t> group{};
+};
+
+struct Record {
+  std::string name;
+  TensorKind kind = TensorKind::parameter;
+  std::optional<int> rank{};
+  std::vector<i64> shape{};
+  ElementType type{};  ///< In the model.
+  std::vector<std::string> aliases{};
+  std::vector<Slot> slots{};
+  std::vector<StoredPiece> pieces{};
+
+  [[nodiscard]] i64 elements() const { return TensorView{.shape = shape}.elements(); }
+};
+
+struct StoredFile {
+  std::string name;
+  u64 bytes = 0;
+  u64 header = 0;  ///< Its hash.
+};
+
+struct Manifest {
+  int format_version = kFormatVersion;
+  int ranks = 1;
+  bool moments = true;
+  std::optional<RunState> run{};
+  std::vector<SavedGroup> groups{};
+  std::vector<StoredFile> files{};
+  std::vector<Record> records{};
+};
+
+/// The array's name in its file.
+std::string key_of(std::string_view tensor, std::string_view slot, i64 id);
+
+/// Throws ArgumentError for what `parse_manifest` would refuse.
+std::string print_manifest(const Manifest& manifest);
+Manifest parse_manifest(std::string_view text, const std::string& file);
+std::string read_manifest(const Path& folder);
+
+}  // namespace halfstep::checkpoint

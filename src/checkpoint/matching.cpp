@@ -1,0 +1,162 @@
+#include "checkpoint/matching.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "comm/collectives.h"
+#include "comm/wire.h"
+
+namespace halfstep::checkpoint {
+namespace {
+
+struct Want {
+  std::vector<std::string> names;  // Its own, then its aliases.
+  i64 instance;
+  ElementType type;
+  Part part;
+};
+
+std::string wants_of(const std::vector<Portion>& portions, bool has_model) {
+  Writer out;
+  out.number(has_model ? 1 : 0);
+  for (const Portion& portion : portions) {
+    out.number(std::ssize(portion.aliases) + 1);
+    out.text(portion.name);
+    for (const std::string& alias : portion.aliases) out.text(alias);
+    out.number(portion.instance);
+    out.text(portion.type.name);
+    out.text(encode(portion.part));
+  }
+  return out.bytes();
+}
+
+class Matcher {
+ public:
+  Matcher(const Manifest& manifest, const std::vector<std::string>& messages)
+      : manifest_(manifest), wants_(messages.size()) {
+    for (std::size_t rank = 0; rank < messages.size(); ++rank) hear(Reader(messages[rank]), rank);
+    for (std::size_t r = 0; r < manifest.records.size(); ++r) {
+      const Record& record = manifest.records[r];
+      if (record.kind != TensorKind::extra) copies_[record.name][record.rank] = r;
+    }
+    for (const Record& record : manifest.records) {
+      if (record.kind == TensorKind::extra) continue;
+      for (const std::string& alias : record.aliases) aliases_.emplace(alias, record.name);
+    }
+  }
+
+  std::vector<std::string> replies() {
+    std::vector<Writer> found(wants_.size());
+    for (std::size_t rank = 0; rank < wants_.size(); ++rank) {
+      for (const Want& want : wants_[rank]) found[rank].number(find(want, static_cast<int>(rank)));
+    }
+    Writer unmatched;
+    unmatched.text(describe());
+    std::vector<std::string> texts;
+    texts.reserve(found.size());
+    for (const Writer& records : found) texts.push_back(unmatched.bytes() + records.bytes());
+    return texts;
+  }
+
+ private:
+  void hear(Reader in, std::size_t rank) {
+    if (in.number() != 0) has_model_ = true;
+    while (!in.done()) {
+      Want& want = wants_[rank].emplace_back();
+      for (i64 count = in.number(); count > 0; --count) want.names.emplace_back(in.text());
+      want.instance = in.number();
+      want.type = element_type(in.text()).value();
+      want.part = decode_part(in.text());
+      instances_[want.names[0]].insert(want.instance);
+    }
+  }
+
+  /// -1 for none.
+  i64 find(const Want& want, int rank) {
+    const std::set<i64>& instances = instances_[want.names[0]];
+    const auto ordinal = std::distance(instances.begin(), instances.find(want.instance));
+    std::vector<std::string> names;
+    names.reserve(want.names.size());
+    for (const std::string& name : want.names) {
+      names.push_back(instance_name(name, ordinal, instances.size()));
+    }
+    auto copies = copies_.end();
+    for (const std::string& name : names) {
+      claimed_.insert(name);
+      if (copies == copies_.end()) copies = copies_.find(name);
+    }
+    for (const std::string& name : names) {
+      const auto alias = aliases_.find(name);
+      if (copies == copies_.end() && alias != aliases_.end()) copies = copies_.find(alias->second);
+    }
+    if (copies == copies_.end()) {
+      missing_.insert(cat("'", names[0], "'"));
+      return -1;
+    }
+    claimed_.insert(copies->first);
+    // Of buffers that differed, as many ranks get their own, and any others the first one's.
+    const auto own = copies->second.find(rank);
+    const bool same_ranks = manifest_.ranks == std::ssize(wants_) && own != copies->second.end();
+    const std::size_t index = (same_ranks ? own : copies->second.begin())->second;
+    const Record& record = manifest_.records[index];
+    const Part& part = want.part;
+    const bool fits = part.shape_known() ? part.shape == record.shape
+                                         : part.flat.value().end <= record.elements();
+    if (fits && (want.type == record.type || (want.type.converts && record.type.converts))) {
+      return static_cast<i64>(index);
+    }
+    unfit_.insert(cat("'", names[0], "' (", record.type.name, " ", record.shape, " there, ",
+                      want.type.name, " ", part.shape, " here)"));
+    return -1;
+  }
+
+  [[nodiscard]] std::string describe() const {
+    std::set<std::string> unexpected;
+    for (const Record& record : manifest_.records) {
+      const bool counts =
+          record.kind == TensorKind::parameter || (has_model_ && record.kind != TensorKind::extra);
+      if (counts && !claimed_.contains(record.name)) unexpected.insert(cat("'", record.name, "'"));
+    }
+    std::string text;
+    const auto add = [&text](const char* title, const std::set<std::string>& items) {
+      for (const std::string& item : items) {
+        text +=
+            cat(item == *items.begin() ? cat(text.empty() ? "" : " ", title, ": ") : ", ", item);
+      }
+      if (!items.empty()) text += ".";
+    };
+    add("Missing from the checkpoint", missing_);
+    add("Only in the checkpoint", unexpected);
+    add("Of another shape or type", unfit_);
+    return text;
+  }
+
+  const Manifest& manifest_;
+  std::vector<std::vector<Want>> wants_;
+  bool has_model_ = false;
+  std::map<std::string, std::set<i64>> instances_;
+  std::map<std::string, std::map<std::optional<int>, std::size_t>> copies_;
+  std::map<std::string, std::string> aliases_;
+  std::set<std::string> claimed_;
+  std::set<std::string> missing_;
+  std::set<std::string> unfit_;
+};
+
+}  // namespace
+
+Matches match(Communicator& group, const Manifest& manifest, const std::vector<Portion>& portions,
+              bool has_model) {
+  const std::string reply = ask_rank_0(group, wants_of(portions, has_model), [&](const auto& all) {
+    return Matcher(manifest, all).replies();
+  });
+  Reader in(reply);
+  Matches matches{{}, std::string(in.text())};
+  while (!in.done()) {
+    const i64 record = in.number();
+    matches.records.push_back(record < 0 ? std::nullopt : std::optional<std::size_t>(record));
+  }
+  return matches;
+}
+
+}  // namespace halfstep::checkpoint

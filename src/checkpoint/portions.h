@@ -1,0 +1,44 @@
+// What this rank holds, as parts of named tensors. Saving and loading both start from it.
+#pragma once
+
+#include <halfstep/checkpoint.h>
+
+#include "checkpoint/elements.h"
+#include "checkpoint/porter.h"
+#include "layout/part.h"
+
+namespace halfstep::checkpoint {
+
+struct Portion {
+  std::string name;
+  i64 instance = 0;
+  TensorKind kind = TensorKind::parameter;
+  bool per_rank = false;
+  std::vector<std::string> aliases{};
+  ElementType type{};
+  Part part{};
+  Part uncut{};  ///< The part before ZeRO cut it.
+  Window value{};
+  std::optional<std::size_t> parameter{};
+  Ranges box{};  ///< Of the local tensor, which `value` views. Empty for all of it.
+};
+
+/// A portion's elements of its parameter's state.
+struct StateWindows {
+  Window step;
+  Window exp_avg;
+  Window exp_avg_sq;
+  std::optional<Window> extra;
+};
+
+/// It waits for the optimizer's work first. Throws ArgumentError.
+std::vector<Portion> portions_of(const Contents& contents);
+std::optional<StateWindows> state_of(const Portion& portion, const Contents& contents);
+std::shared_ptr<Communicator> ranks_of(const Contents& contents);
+/// One thread where there is a GPU, whose link is the limit.
+Crew crew_for(const Contents& contents, const std::vector<Portion>& portions);
+
+/// `name`, and which of several instances it is, counted in their order.
+std::string instance_name(const std::string& name, std::size_t ordinal, std::size_t instances);
+
+}  // namespace halfstep::checkpoint

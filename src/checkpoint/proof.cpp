@@ -1,0 +1,78 @@
+#include "checkpoint/proof.h"
+
+#include <algorithm>
+#include <set>
+
+#include "comm/collectives.h"
+#include "comm/wire.h"
+
+namespace halfstep::checkpoint {
+namespace {
+
+/// The records and slots that the sums do not prove, and whether that shows damage. It does not
+/// where the ranks load only some of a tensor.
+std::string doubts_about(const Manifest& manifest, const std::vector<std::string>& messages) {
+  std::map<std::pair<i64, i64>, std::map<std::string_view, std::set<u64>>> heard;
+  for (const std::string& message : messages) {
+    for (Reader in(message); !in.done();) {
+      const std::pair key{in.number(), in.number()};
+      const std::string_view part = in.text();
+      heard[key][part].insert(static_cast<u64>(in.number()));
+    }
+  }
+  Writer doubts;
+  for (const auto& [key, by_part] : heard) {
+    const Record& record = manifest.records[key.first];
+    std::vector<Part> parts;
+    u64 sum = 0;
+    bool replicas_agree = true;
+    for (const auto& [part, fingerprints] : by_part) {
+      parts.push_back(decode_part(part));
+      sum += *fingerprints.begin();
+      replicas_agree = replicas_agree && fingerprints.size() == 1;
+    }
+    if (replicas_agree && sum == record.slots[key.second].fingerprint) continue;
+    doubts.number(key.first);
+    doubts.number(key.second);
+    doubts.number(find_miscovered(record.shape, parts) ? 0 : 1);
+  }
+  return doubts.bytes();
+}
+
+}  // namespace
+
+void prove(Communicator& group, Archive& archive, const std::vector<Reading>& readings,
+           Crew& crew) {
+  const Manifest& manifest = archive.manifest();
+  Writer own;
+  together(group, [&] {
+    for (const auto& [index, part, slots] : readings) {
+      const Record& record = manifest.records[index];
+      for (std::size_t s = 0; s < slots && part.elements() > 0; ++s) {
+        own.number(static_cast<i64>(index));
+        own.number(static_cast<i64>(s));
+        own.text(encode(part));
+        own.number(static_cast<i64>(archive.fingerprint(record, record.slots[s], part, crew)));
+      }
+    }
+  });
+  const std::string doubts = ask_rank_0(group, own.bytes(), [&](const auto& messages) {
+    return std::vector(messages.size(), doubts_about(manifest, messages));
+  });
+  together(
+      group,
+      [&] {
+        for (Reader in(doubts); !in.done();) {
+          const auto index = static_cast<std::size_t>(in.number());
+          const Record& record = manifest.records[index];
+          const Slot& slot = record.slots[in.number()];
+          const bool damaged = in.number() != 0;
+          if (std::ranges::count(readings, index, &Reading::record) == 0) continue;
+          if (damaged) archive.blame(record, slot, crew);
+          for (const StoredPiece& piece : record.pieces) archive.verify(record, slot, piece, crew);
+        }
+      },
+      false);
+}
+
+}  // namespace halfstep::checkpoint

@@ -1,0 +1,193 @@
+#include <halfstep/checkpoint.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "checkpoint/folder.h"
+#include "checkpoint/rank_file.h"
+#include "comm/collectives.h"
+#include "core/text.h"
+
+namespace halfstep {
+namespace checkpoint {
+
+namespace {
+
+/// Keeps the error for the other ranks, whatever its kind.
+std::optional<Failure> attempt(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    return Failure(error);
+  } catch (const std::exception& error) {
+    return Failure(CheckpointError(cat("The save failed: ", error.what(), ".")));
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+/// One rank's part in a save.
+class Saver {
+ public:
+  /// Collective. Nothing is written yet.
+  Saver(const Path& path, const Contents& contents, const SaveOptions& options, bool snapshot)
+      : group_(ranks_of(contents)), rank_(group_->rank()) {
+    std::vector<Portion> portions;
+    together(*group_, [&] {
+      require(!path.empty(), "A checkpoint needs a path.");
+      portions = portions_of(contents);
+      crew_.emplace(crew_for(contents, portions));
+    });
+    SavePlan plan = plan_save(*group_, contents, options, portions, crew_.value().porter());
+    manifest_ = std::move(plan.manifest);
+    agree(*group_, attempt([&] {
+      file_.emplace(plan.assignments, portions, contents, options.moments);
+      names_.folder = absolute(path);  // The working folder may change meanwhile.
+      if (rank_ == 0) folder_.emplace(names_.folder);
+      if (!snapshot) return;
+      file_->snapshot(*crew_);
+      crew_.emplace(1, nullptr);  // The pool is the training's.
+    }));
+    names_.id = gather_values(*group_, folder_ ? folder_->names().id : 0)[0];
+  }
+
+  void write() {
+    failure_ =
+        attempt([&] { file_.value().write(names_.file(rank_), names_.draft(rank_), *crew_); });
+    file_.reset();
+  }
+
+  /// Local. Whether the save is over for this rank: rank 0 commits once all files are there.
+  bool try_to_commit() {
+    if (folder_ && !failure_) {
+      bool ready = false;
+      failure_ = attempt([&] { ready = folder_->has_all_files(manifest_.ranks); });
+      if (ready) commit();
+    }
+    return !folder_ || failure_;
+  }
+
+  /// Collective, after `write`.
+  void conclude() {
+    try {
+      agree(*group_, failure_);
+      if (folder_) commit();
+      agree(*group_, failure_);
+    } catch (...) {
+      give_up();
+      throw;
+    }
+  }
+
+  /// Local, after `write`.
+  void conclude_alone() {
+    if (!try_to_commit()) {
+      failure_.emplace(
+          CheckpointError(cat("The save to '", names_.folder.native(), "' did not take ",
+                              "effect: another rank never wrote its file.")));
+    }
+    give_up();
+    if (failure_) failure_->raise();
+  }
+
+ private:
+  void commit() {
+    failure_ = attempt([&] { folder_.value().commit(std::move(manifest_)); });
+    if (!failure_) folder_.reset();
+  }
+
+  void give_up() {
+    if (folder_) folder_->abandon();
+    folder_.reset();
+  }
+
+  std::shared_ptr<Communicator> group_;
+  int rank_;
+  std::optional<Crew> crew_;
+  Manifest manifest_;
+  std::optional<RankFile> file_;
+  std::optional<Folder> folder_;  // On rank 0, until the save is over.
+  SaveNames names_;
+  std::optional<Failure> failure_;
+};
+
+}  // namespace checkpoint
+
+void save(const std::filesystem::path& folder, const Contents& contents,
+          const SaveOptions& options) {
+  checkpoint::Saver saver(folder, contents, options, false);
+  saver.write();
+  saver.conclude();
+}
+
+// The thread never communicates, since the training uses the engine meanwhile. Rank 0 watches the
+// folder instead.
+struct BackgroundSave::Parts {
+  using Clock = std::chrono::steady_clock;
+
+  Parts(const std::filesystem::path& folder, const Contents& contents, const SaveOptions& options)
+      : saver(folder, contents, options, true), thread([this] { run(); }) {}
+
+  ~Parts() {
+    try {
+      end(false);
+    } catch (...) {  // NOLINT(bugprone-empty-catch): nobody asked.
+    }
+  }
+  Parts(const Parts&) = delete;
+  Parts& operator=(const Parts&) = delete;
+
+  void run() {
+    const auto start = Clock::now();
+    saver.write();
+    const auto patience = Clock::now() - start + std::chrono::minutes(1);
+    for (std::chrono::milliseconds pause{2}; !saver.try_to_commit();) {
+      std::unique_lock lock(mutex);
+      if (changed.wait_for(lock, pause, [this] { return together; })) return;
+      if (left_alone && Clock::now() > *left_alone + patience) return;
+      pause = std::min(2 * pause, std::chrono::milliseconds(500));
+    }
+  }
+
+  void end(bool with_others) {
+    if (thread.joinable()) {
+      {
+        const std::scoped_lock lock(mutex);
+        together = with_others;
+        left_alone = Clock::now();
+      }
+      changed.notify_all();
+      thread.join();
+      try {
+        with_others ? saver.conclude() : saver.conclude_alone();
+      } catch (...) {
+        error = std::current_exception();
+      }
+    }
+    if (error) std::rethrow_exception(error);
+  }
+
+  checkpoint::Saver saver;
+  std::mutex mutex;
+  std::condition_variable changed;
+  bool together = false;
+  std::optional<Clock::time_point> left_alone;
+  std::exception_ptr error;
+  std::thread thread;
+};
+
+BackgroundSave::BackgroundSave(const std::filesystem::path& folder, const Contents& contents,
+                               const SaveOptions& options)
+    : parts_(std::make_unique<Parts>(folder, contents, options)) {}
+
+BackgroundSave::BackgroundSave(BackgroundSave&&) noexcept = default;
+BackgroundSave& BackgroundSave::operator=(BackgroundSave&&) noexcept = default;
+BackgroundSave::~BackgroundSave() = default;
+
+void BackgroundSave::wait() { parts_->end(true); }
+void BackgroundSave::finish() { parts_->end(false); }
+
+}  // namespace halfstep

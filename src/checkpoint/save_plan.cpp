@@ -1,0 +1,295 @@
+#include "checkpoint/save_plan.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "comm/collectives.h"
+#include "comm/wire.h"
+#include "layout/directory.h"
+#include "step/stepper.h"
+
+namespace halfstep::checkpoint {
+namespace {
+
+constexpr i64 kSampleElements = 4096;
+
+/// One rank's portion, as rank 0 hears of it.
+struct Offer {
+  int rank;
+  std::size_t portion;
+  TensorKind kind;
+  ElementType type;
+  std::vector<std::string> aliases;
+  Part part;
+  i64 step;  // Negative without state.
+  std::optional<std::size_t> group;
+  u64 sample;
+};
+
+/// Tells supposed replicas apart. An optimizer that spans all ranks has compared its own already.
+u64 sample_of(const Portion& portion, const Contents& contents, int ranks, Porter& porter) {
+  if (ranks == 1 || portion.kind == TensorKind::extra) return 0;
+  if (portion.parameter && stepper_of(*contents.optimizer).team.group().size() == ranks) return 0;
+  const i64 all = portion.part.elements();
+  const i64 count = portion.kind == TensorKind::buffer ? all : std::min(all, kSampleElements);
+  u64 sum = 0;
+  for (i64 first = 0; first < count; first += kBatch) {
+    const i64 length = std::min(kBatch, count - first);
+    sum +=
+        fingerprint_of(porter.read(portion.value, first, length, 0), portion.type, length, first);
+  }
+  return sum;
+}
+
+/// The optimizer's settings travel as a manifest that has nothing else.
+std::string settings_of(const Contents& contents, const SaveOptions& options) {
+  Manifest settings;
+  settings.moments = options.moments;
+  if (contents.optimizer == nullptr) return print_manifest(settings);
+  settings.run = contents.optimizer->run_state();
+  const Parameters& parameters = stepper_of(*contents.optimizer).parameters;
+  for (std::size_t g = 0; g < parameters.group_names().size(); ++g) {
+    settings.groups.push_back({g, parameters.group_names()[g], parameters.hyperparameters(g),
+                               g < options.group_notes.size() ? options.group_notes[g] : ""});
+  }
+  return print_manifest(settings);
+}
+
+std::string offers_of(const Communicator& group, const Contents& contents,
+                      const SaveOptions& options, const std::vector<Portion>& portions,
+                      Porter& porter) {
+  Writer out;
+  out.text(settings_of(contents, options));
+  for (std::size_t i = 0; i < portions.size(); ++i) {
+    const Portion& portion = portions[i];
+    if (portion.kind == TensorKind::extra && !portion.per_rank && group.rank() != 0) continue;
+    out.text(portion.name);
+    out.number(portion.instance);
+    out.number(portion.per_rank ? 1 : 0);
+    out.number(static_cast<i64>(i));
+    out.number(static_cast<i64>(portion.kind));
+    out.text(portion.type.name);
+    out.number(std::ssize(portion.aliases));
+    for (const std::string& alias : portion.aliases) out.text(alias);
+    out.text(encode(portion.part));
+    const auto state = state_of(portion, contents);
+    out.number(state
+                   ? static_cast<i64>(*static_cast<const float*>(porter.read(state->step, 0, 1, 0)))
+                   : -1);
+    out.number(portion.parameter
+                   ? stepper_of(*contents.optimizer).parameters.at(*portion.parameter).group
+                   : -1);
+    out.number(static_cast<i64>(sample_of(portion, contents, group.size(), porter)));
+  }
+  return out.bytes();
+}
+
+class Planner {
+ public:
+  explicit Planner(const std::vector<std::string>& messages)
+      : replies_(messages.size()), loads_(messages.size()) {
+    manifest_.ranks = static_cast<int>(messages.size());
+    for (int rank = 0; rank < manifest_.ranks; ++rank) hear(rank, Reader(messages[rank]));
+    for (auto& [key, instances] : tensors_) {
+      const auto& [extra, name, rank] = key;
+      std::size_t ordinal = 0;
+      for (auto& [instance, offers] : instances) {
+        add_tensor(instance_name(name, ordinal++, instances.size()), rank, offers);
+      }
+    }
+    // The largest first, each to the replica that has least to write.
+    std::ranges::stable_sort(duties_, std::greater{}, &Duty::bytes);
+    for (const Duty& duty : duties_) assign(duty);
+  }
+
+  Manifest take_manifest() { return std::move(manifest_); }
+  [[nodiscard]] std::vector<std::string> replies() const {
+    std::vector<std::string> texts(replies_.size());
+    std::ranges::transform(replies_, texts.begin(), &Writer::bytes);
+    return texts;
+  }
+
+ private:
+  using Replicas = std::vector<const Offer*>;
+  struct Duty {
+    std::size_t record;
+    Replicas replicas;
+    u64 bytes;
+  };
+
+  /// Returns where each of the rank's groups is in the manifest. Equal ones are stored once.
+  std::vector<std::size_t> hear_settings(int rank, std::string_view text) {
+    const auto known = heard_.find(text);
+    if (known != heard_.end()) return known->second;
+    Manifest settings = parse_manifest(text, kManifestName);
+    if (rank == 0) manifest_.moments = settings.moments;
+    require(settings.moments == manifest_.moments, "Ranks 0 and ", rank, " differ in `moments`.");
+    const auto printed = [](const Manifest& part) { return print_manifest(part); };
+    if (!manifest_.run) manifest_.run = settings.run;
+    require(!settings.run || printed({.run = settings.run}) == printed({.run = manifest_.run}),
+            "The optimizer of rank ", rank,
+            " differs from an earlier rank's in its count of steps ",
+            "or its loss scale. To save optimizers that do not step together, give each a group.");
+    std::vector<std::size_t> places;
+    for (const SavedGroup& group : settings.groups) {
+      const auto [place, fresh] = groups_.emplace(printed({.groups = {group}}), groups_.size());
+      if (fresh) manifest_.groups.push_back(group);
+      places.push_back(place->second);
+    }
+    return heard_[text] = places;
+  }
+
+  void hear(int rank, Reader in) {
+    const auto groups = hear_settings(rank, in.text());
+    while (!in.done()) {
+      const std::string name(in.text());
+      const i64 instance = in.number();
+      const auto own = in.number() != 0 ? std::optional(rank) : std::nullopt;
+      Offer offer{rank,
+                  static_cast<std::size_t>(in.number()),
+                  static_cast<TensorKind>(in.number()),
+                  element_type(in.text()).value(),
+                  {},
+                  {},
+                  0,
+                  {},
+                  0};
+      for (i64 count = in.number(); count > 0; --count) offer.aliases.emplace_back(in.text());
+      offer.part = decode_part(in.text());
+      offer.step = in.number();
+      if (const i64 group = in.number(); group >= 0) offer.group = groups.at(group);
+      offer.sample = static_cast<u64>(in.number());
+      tensors_[{offer.kind == TensorKind::extra, name, own}][instance].push_back(std::move(offer));
+    }
+  }
+
+  /// The holders of each part that has elements, or else of the empty tensor.
+  static std::vector<Replicas> parts_of(const std::string& name, std::vector<Offer>& offers) {
+    std::vector<Part> parts(offers.size());
+    std::ranges::transform(offers, parts.begin(), &Offer::part);
+    const Part known = known_part(parts);
+    std::map<std::string, Replicas> by_part;
+    for (Offer& offer : offers) {
+      if (!offer.part.shape_known()) offer.part = with_product_of(offer.part, known);
+      require(offer.part.shape == known.shape && offer.type == offers[0].type, "'", name, "' is ",
+              offers[0].type.name, " ", known.shape, " on one rank, but ", offer.type.name, " ",
+              offer.part.shape, " on rank ", offer.rank, ".", kHowToName);
+      if (whole_part(known.shape).elements() == 0) {
+        offer.part = whole_part(known.shape);
+      } else if (offer.part.elements() == 0) {
+        continue;
+      }
+      by_part[encode(offer.part)].push_back(&offer);
+    }
+    parts.clear();
+    std::vector<int> ranks;
+    std::vector<Replicas> all;
+    for (auto& [bytes, replicas] : by_part) {
+      parts.push_back(replicas[0]->part);
+      ranks.push_back(replicas[0]->rank);
+      all.push_back(std::move(replicas));
+    }
+    check_cover(name, known.shape, parts, ranks);
+    return all;
+  }
+
+  void add_tensor(const std::string& name, std::optional<int> rank, std::vector<Offer>& offers) {
+    const auto parts = parts_of(name, offers);
+    for (const Replicas& replicas : parts) {
+      for (std::size_t i = 1; i < replicas.size(); ++i) {
+        require(replicas[i]->rank != replicas[i - 1]->rank, "Rank ", replicas[i]->rank,
+                " has two tensors named '", name, "'. Give each a name of its own.");
+      }
+      const Offer& first = *replicas[0];
+      const auto odd = std::ranges::find_if(replicas, [&](const Offer* offer) {
+        return offer->kind == first.kind && offer->sample != first.sample;
+      });
+      if (odd == replicas.end()) continue;
+      require(first.kind == TensorKind::buffer && parts.size() == 1, "Ranks ", first.rank, " and ",
+              (*odd)->rank, " both hold '", name, "', with different values, and a checkpoint ",
+              "would keep one. If each rank trains a model of its own, give each a group.",
+              kHowToName);
+      for (const Offer* offer : replicas) add_record(name, offer->rank, {{offer}});
+      return;
+    }
+    add_record(name, rank, parts);
+  }
+
+  void add_record(const std::string& name, std::optional<int> rank, std::vector<Replicas> parts) {
+    const Offer& first = *parts.at(0).at(0);
+    Record record{name, first.kind, rank, first.part.shape, first.type};
+    std::set<std::string> aliases;
+    bool trained = false;
+    for (Replicas& replicas : parts) {
+      i64 step = -1;
+      for (const Offer* offer : replicas) {
+        record.kind = std::min(record.kind, offer->kind);
+        aliases.insert(offer->aliases.begin(), offer->aliases.end());
+        step = std::max(step, offer->step);
+      }
+      // A tied copy may be frozen, or in no optimizer.
+      std::erase_if(replicas, [step](const Offer* offer) { return offer->step < step; });
+      trained = trained || step >= 0;
+    }
+    record.aliases.assign(aliases.begin(), aliases.end());
+    record.slots = slots_of(record.type, trained, manifest_.moments);
+    for (Replicas& replicas : parts) {
+      const u64 bytes = replicas[0]->part.elements() * record.slots[0].type.size();
+      duties_.push_back(
+          {manifest_.records.size(), std::move(replicas), bytes * record.slots.size()});
+    }
+    manifest_.records.push_back(std::move(record));
+  }
+
+  void assign(const Duty& duty) {
+    const Offer& offer =
+        *std::ranges::min(duty.replicas, {}, [&](const Offer* o) { return loads_[o->rank]; });
+    loads_[offer.rank] += duty.bytes;
+    Record& record = manifest_.records[duty.record];
+    record.pieces.push_back({static_cast<std::size_t>(offer.rank), static_cast<i64>(offer.portion),
+                             offer.part, std::max<i64>(offer.step, 0), offer.group});
+    Writer& reply = replies_[offer.rank];
+    reply.number(static_cast<i64>(offer.portion));
+    reply.text(record.name);
+    reply.text(encode(offer.part));
+    reply.number(record.slots[0].name == "master" ? 1 : 0);
+  }
+
+  Manifest manifest_;
+  std::map<std::string_view, std::vector<std::size_t>> heard_;
+  std::map<std::string, std::size_t> groups_;
+  std::map<std::tuple<bool, std::string, std::optional<int>>, std::map<i64, std::vector<Offer>>>
+      tensors_;
+  std::vector<Duty> duties_;
+  std::vector<Writer> replies_;
+  std::vector<u64> loads_;
+};
+
+}  // namespace
+
+std::vector<Slot> slots_of(const ElementType& type, bool trained, bool moments) {
+  if (!trained) return {{"value", type}};
+  const ElementType real = element_type(real_dtype(type.carrier));
+  if (!moments) return {{"master", real}};
+  return {{"master", real}, {"exp_avg", real}, {"exp_avg_sq", real}};
+}
+
+SavePlan plan_save(Communicator& group, const Contents& contents, const SaveOptions& options,
+                   const std::vector<Portion>& portions, Porter& porter) {
+  std::string offers;
+  together(group, [&] { offers = offers_of(group, contents, options, portions, porter); });
+  SavePlan plan;
+  const std::string reply = ask_rank_0(group, offers, [&](const auto& messages) {
+    Planner planner(messages);
+    plan.manifest = planner.take_manifest();
+    return planner.replies();
+  });
+  for (Reader in(reply); !in.done();) {
+    plan.assignments.push_back({static_cast<std::size_t>(in.number()), std::string(in.text()),
+                                decode_part(in.text()), in.number() != 0});
+  }
+  return plan;
+}
+
+}  // namespace halfstep::checkpoint

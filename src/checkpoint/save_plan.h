@@ -1,0 +1,30 @@
+// Rank 0 hears what all ranks hold, and decides who writes what.
+#pragma once
+
+#include "checkpoint/manifest.h"
+#include "checkpoint/portions.h"
+
+namespace halfstep::checkpoint {
+
+/// A portion that this rank is to write. Its number among all of the rank's is its id.
+struct Assignment {
+  std::size_t portion;
+  std::string name;
+  Part part;
+  bool trained;  ///< Some rank has state for its tensor.
+};
+
+struct SavePlan {
+  /// On rank 0. It lacks the files and the fingerprints.
+  Manifest manifest;
+  std::vector<Assignment> assignments;
+};
+
+/// Collective. Throws ArgumentError on all ranks if their portions do not make one model.
+SavePlan plan_save(Communicator& group, const Contents& contents, const SaveOptions& options,
+                   const std::vector<Portion>& portions, Porter& porter);
+
+/// With no fingerprints.
+std::vector<Slot> slots_of(const ElementType& type, bool trained, bool moments);
+
+}  // namespace halfstep::checkpoint
