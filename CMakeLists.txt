@@ -3,6 +3,7 @@ project(halfstep VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "The mixed-precision optimizer step in two passes over memory")
 
 option(HALFSTEP_PYTHON "Build the Python extension" OFF)
+option(HALFSTEP_CLI "Build the halfstep program" ${PROJECT_IS_TOP_LEVEL})
 option(HALFSTEP_TESTS "Build the C++ tests and examples" OFF)
 set(HALFSTEP_CUDA AUTO CACHE STRING "AUTO (if nvcc is found), ON, OFF, or EMULATED for tests")
 set(HALFSTEP_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
@@ -88,6 +89,9 @@ include(cmake/cpu_kernels.cmake)
 include(cmake/cuda.cmake)
 include(cmake/comm.cmake)
 
+if(HALFSTEP_CLI)
+  add_subdirectory(cli)
+endif()
 if(HALFSTEP_PYTHON)
   add_subdirectory(python/bindings)
 endif()

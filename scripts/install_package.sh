@@ -4,7 +4,7 @@ source "$(dirname "$0")/common.sh"
 
 # Contents rather than dates, so that a deleted file counts as a change and a touched one does not.
 sources_digest() {
-  find CMakeLists.txt pyproject.toml cmake include src python -type f -not -name '*.pyc' -print0 |
+  find CMakeLists.txt pyproject.toml cli cmake include src python -type f -not -name '*.pyc' -print0 |
     sort -z | xargs -0 sha256sum | sha256sum
 }
 

@@ -1,0 +1,124 @@
+// inspect, verify and export.
+#include <halfstep/checkpoint.h>
+
+#include <algorithm>
+
+#include "commands.h"
+#include "core/text.h"
+#include "terminal.h"
+
+namespace halfstep::cli {
+namespace {
+
+std::uint64_t bytes_of(const CheckpointSummary& summary) {
+  std::uint64_t bytes = 0;
+  for (const FileSummary& file : summary.files) bytes += file.bytes;
+  return bytes;
+}
+
+std::string counted(std::size_t count, const char* noun) {
+  return cat(count, " ", noun, count == 1 ? "" : "s");
+}
+
+void add_run(const RunState& run, Result& result) {
+  const auto scale = run.loss_scale_override || !run.loss_scale
+                         ? run.loss_scale_override
+                         : std::optional(run.loss_scale->scale());
+  result.json["steps"] = run.steps;
+  result.json["loss_scale"] = scale ? Json(*scale) : Json();
+  result.text += cat(counted(run.steps, "step"), scale ? cat(", loss scale ", *scale) : "", "\n");
+}
+
+void add_groups(const std::vector<SavedGroup>& groups, Result& result) {
+  std::vector<std::vector<std::string>> rows{{"group", "lr", "betas", "eps", "weight_decay"}};
+  result.json["groups"] = Json::array();
+  for (const auto& [index, name, h, notes] : groups) {
+    result.json["groups"].push_back({{"index", index},
+                                     {"name", name},
+                                     {"lr", h.lr},
+                                     {"betas", {h.beta1, h.beta2}},
+                                     {"eps", h.eps},
+                                     {"weight_decay", h.weight_decay},
+                                     {"maximize", h.maximize}});
+    rows.push_back({cat(index, name.empty() ? "" : " ", name), cat(h.lr),
+                    cat(h.beta1, ", ", h.beta2), cat(h.eps), cat(h.weight_decay)});
+  }
+  if (!groups.empty()) result.text += "\n" + table(rows);
+}
+
+void add_tensors(const std::vector<TensorSummary>& tensors, Result& result) {
+  std::vector<std::vector<std::string>> rows{
+      {"tensor", "kind", "dtype", "shape", "step", "pieces", "size", "holds"}};
+  result.json["tensors"] = Json::array();
+  for (const TensorSummary& t : tensors) {
+    result.json["tensors"].push_back({{"name", t.name},
+                                      {"kind", to_string(t.kind)},
+                                      {"rank", t.rank ? Json(*t.rank) : Json()},
+                                      {"dtype", t.dtype},
+                                      {"shape", t.shape},
+                                      {"step", t.step},
+                                      {"pieces", t.pieces},
+                                      {"bytes", t.bytes},
+                                      {"slots", t.slots}});
+    std::string slots;
+    for (const std::string& slot : t.slots) slots += cat(slots.empty() ? "" : ", ", slot);
+    rows.push_back({t.name, cat(t.kind, t.rank ? cat(" of rank ", *t.rank) : ""), t.dtype,
+                    cat(t.shape), t.kind == TensorKind::parameter ? cat(t.step) : "", cat(t.pieces),
+                    in_bytes(t.bytes), slots});
+  }
+  result.text += "\n" + table(rows);
+}
+
+}  // namespace
+
+Result inspect(const Arguments& arguments) {
+  const CheckpointSummary summary = inspect_checkpoint(arguments.operands[0]);
+  std::uint64_t parameters = 0;
+  for (const TensorSummary& tensor : summary.tensors) {
+    if (tensor.kind == TensorKind::parameter)
+      parameters += TensorView{.shape = tensor.shape}.elements();
+  }
+  Result result{
+      {{"format_version", summary.format_version},
+       {"ranks", summary.ranks},
+       {"parameters", parameters},
+       {"bytes", bytes_of(summary)},
+       {"steps", nullptr},
+       {"loss_scale", nullptr},
+       {"files", Json::array()}},
+      cat("format version ", summary.format_version, ", saved by ", counted(summary.ranks, "rank"),
+          "\n", counted(parameters, "parameter"), ", ", in_bytes(bytes_of(summary)), " in ",
+          counted(summary.files.size(), "file"), "\n")};
+  for (const auto& [name, bytes] : summary.files) {
+    result.json["files"].push_back({{"name", name}, {"bytes", bytes}});
+  }
+  if (summary.run) add_run(*summary.run, result);
+  add_groups(summary.groups, result);
+  add_tensors(summary.tensors, result);
+  return result;
+}
+
+Result verify(const Arguments& arguments) {
+  const std::string& folder = arguments.operands[0];
+  Meter meter("Verifying");
+  verify_checkpoint(folder, std::ref(meter));
+  const CheckpointSummary summary = inspect_checkpoint(folder);
+  return {{{"ok", true}, {"tensors", summary.tensors.size()}, {"bytes", bytes_of(summary)}},
+          cat("The checkpoint is sound: ", counted(summary.tensors.size(), "tensor"), ", ",
+              in_bytes(bytes_of(summary)), ".\n")};
+}
+
+Result export_weights(const Arguments& arguments) {
+  const auto named = arguments.options.find("dtype");
+  const auto dtype =
+      named == arguments.options.end() ? std::nullopt : std::optional(dtype_named(named->second));
+  std::filesystem::path file = arguments.operands.size() > 1 ? arguments.operands[1] : "";
+  std::error_code error;
+  if (!file.has_filename() || is_directory(file, error)) file /= "model.safetensors";
+  Meter meter("Exporting");
+  const std::uint64_t bytes = export_model(arguments.operands[0], file, dtype, std::ref(meter));
+  return {{{"ok", true}, {"file", file.native()}, {"bytes", bytes}},
+          cat("Wrote ", printable(file.native()), ", ", in_bytes(bytes), ".\n")};
+}
+
+}  // namespace halfstep::cli

@@ -1,0 +1,29 @@
+// The commands of the halfstep program. Each gives its result both as JSON and as text.
+#pragma once
+
+#include <map>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <vector>
+
+namespace halfstep::cli {
+
+using Json = nlohmann::ordered_json;
+
+struct Arguments {
+  std::vector<std::string> operands;
+  std::map<std::string, std::string> options;
+};
+
+struct Result {
+  Json json;
+  std::string text;
+};
+
+Result inspect(const Arguments& arguments);
+Result verify(const Arguments& arguments);
+Result export_weights(const Arguments& arguments);
+Result info(const Arguments& arguments);
+Result bench(const Arguments& arguments);
+
+}  // namespace halfstep::cli

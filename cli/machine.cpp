@@ -1,0 +1,138 @@
+// info and bench.
+#include <halfstep/halfstep.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <fstream>
+
+#include "backend/cpu/host_memory.h"
+#include "backend/cpu/threads.h"
+#include "checkpoint/elements.h"
+#include "commands.h"
+#include "core/cursor.h"
+#include "core/stopwatch.h"
+#include "core/text.h"
+#include "terminal.h"
+
+namespace halfstep::cli {
+namespace {
+
+constexpr i64 kTensorElements = i64{1} << 20;
+
+std::string processor() {
+  std::ifstream facts("/proc/cpuinfo");
+  for (std::string line; std::getline(facts, line);) {
+    const auto colon = line.find(": ");
+    if (line.starts_with("model name") && colon != std::string::npos) return line.substr(colon + 2);
+  }
+  return "unknown";
+}
+
+i64 option_or(const Arguments& arguments, const std::string& name, i64 fallback, i64 most) {
+  const auto given = arguments.options.find(name);
+  return given == arguments.options.end() ? fallback : count_in(name, given->second, most);
+}
+
+/// Values of about `size`, in no order.
+std::shared_ptr<void> filled(i64 elements, DType dtype, float size, int threads) {
+  auto memory = cpu::allocate_host(elements * size_of(dtype), Paging::now, threads);
+  std::vector<float> values(kTensorElements);
+  u32 state = 1;
+  for (float& value : values) {
+    state = state * 1664525U + 1013904223U;
+    value = size * (static_cast<float>(state >> 8) * 0x1P-23F - 1);
+  }
+  for (i64 first = 0; first < elements; first += kTensorElements) {
+    checkpoint::convert(values.data(), DType::float32, std::min(kTensorElements, elements - first),
+                        at_offset<char>(memory.get(), first * size_of(dtype)), dtype, nullptr);
+  }
+  return memory;
+}
+
+/// The bytes that a step reads and writes for one parameter: the gradient twice, and the weight,
+/// its extra state and two moments in and out.
+i64 traffic_of(DType dtype) {
+  return static_cast<i64>(4 * size_of(dtype) + 2 * extra_size(dtype) +
+                          4 * size_of(real_dtype(dtype)));
+}
+
+}  // namespace
+
+Result info(const Arguments& /*arguments*/) {
+  const Backends found = backends();
+  const int threads = cpu::step_threads(0);
+  std::string sets;
+  for (const std::string& set : found.cpu_available) sets += cat(sets.empty() ? "" : ", ", set);
+  const auto built = [](bool is) { return is ? "built" : "not built"; };
+  return {{{"version", version()},
+           {"processor", processor()},
+           {"threads", threads},
+           {"cpu", found.cpu},
+           {"cpu_available", found.cpu_available},
+           {"cuda", found.cuda},
+           {"cuda_built", found.cuda_built},
+           {"mpi", found.mpi},
+           {"nccl", found.nccl}},
+          table({{"version", version()},
+                 {"processor", processor()},
+                 {"threads", cat(threads)},
+                 {"cpu", cat(found.cpu, " (available: ", sets, ")")},
+                 {"cuda", found.cuda         ? "ready"
+                          : found.cuda_built ? "built, but no GPU is visible"
+                                             : "not built"},
+                 {"mpi", built(found.mpi)},
+                 {"nccl", built(found.nccl)}})};
+}
+
+Result bench(const Arguments& arguments) {
+  const i64 elements = option_or(arguments, "parameters", 124'000'000, i64{1} << 40);
+  const i64 steps = option_or(arguments, "steps", 10, 1'000'000);
+  const auto threads =
+      static_cast<int>(option_or(arguments, "threads", cpu::step_threads(0), 4096));
+  const auto named = arguments.options.find("dtype");
+  const DType dtype =
+      named == arguments.options.end() ? DType::bfloat16 : dtype_named(named->second);
+  const u64 needed = elements * traffic_of(dtype) / 2;
+  const u64 present = static_cast<u64>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  require<Error>(needed < present, elements, " parameters need ", in_bytes(needed),
+                 ", and this machine has ", in_bytes(present), ".");
+
+  const auto weights = filled(elements, dtype, 0.05F, threads);
+  const auto gradients = filled(elements, dtype, 0.01F, threads);
+  Group group;
+  for (i64 first = 0; first < elements; first += kTensorElements) {
+    const auto view = [&](const std::shared_ptr<void>& memory) {
+      return TensorView{at_offset<char>(memory.get(), first * size_of(dtype)),
+                        dtype,
+                        {std::min(kTensorElements, elements - first)}};
+    };
+    group.parameters.push_back({"", view(weights), view(gradients)});
+  }
+  AdamW optimizer({group}, {.max_grad_norm = 1.0, .loss_scale = 1.0});
+  optimizer.step({.threads = threads});  // It makes the state.
+  Meter meter("Timing");
+  std::vector<double> times;
+  for (i64 step = 0; step < steps; ++step) {
+    Stopwatch watch;
+    optimizer.step({.threads = threads});
+    times.push_back(watch.lap());
+    meter(step + 1, steps);
+  }
+  std::ranges::sort(times);
+  const double seconds = times[times.size() / 2];
+  const double rate = static_cast<double>(elements * traffic_of(dtype)) / seconds;
+  return {
+      {{"parameters", elements},
+       {"dtype", to_string(dtype)},
+       {"cpu", backends().cpu},
+       {"threads", threads},
+       {"steps", steps},
+       {"seconds", seconds},
+       {"bytes_per_second", rate}},
+      cat("AdamW with clipping, ", elements, " parameters in ", dtype, ", ", backends().cpu,
+          ", threads: ", threads, "\n", fixed(1e3 * seconds, 2), " ms a step (median of ", steps,
+          "), ", fixed(rate / 1e9, 1), " GB/s at ", traffic_of(dtype), " bytes a parameter\n")};
+}
+
+}  // namespace halfstep::cli

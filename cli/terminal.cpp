@@ -1,0 +1,116 @@
+#include "terminal.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <csignal>
+#include <cstdio>
+
+#include "core/text.h"
+
+namespace halfstep::cli {
+namespace {
+
+volatile std::sig_atomic_t caught = 0;
+
+void note_signal(int signal) {
+  caught = signal;
+  std::signal(signal, SIG_DFL);  // A second one ends the program at once.
+}
+
+}  // namespace
+
+DType dtype_named(const std::string& name) {
+  constexpr std::array kShort{"fp16", "bf16", "fp32", "fp64"};  // In the order of DType.
+  for (std::size_t i = 0; i < kShort.size(); ++i) {
+    const auto dtype = static_cast<DType>(i);
+    if (name == kShort[i] || name == to_string(dtype)) return dtype;
+  }
+  throw UsageError(cat("--dtype must be fp16, bf16, fp32 or fp64, not '", name, "'."));
+}
+
+std::int64_t count_in(const std::string& option, const std::string& text, std::int64_t most) {
+  double value = 0;
+  const char* last = text.data() + text.size();
+  const auto [end, error] = std::from_chars(text.data(), last, value);
+  const std::string_view unit(end, last);
+  value *= unit.empty() ? 1 : unit == "k" ? 1e3 : unit == "M" ? 1e6 : unit == "B" ? 1e9 : 0;
+  require<UsageError>(error == std::errc{} && value >= 1 && value <= static_cast<double>(most),
+                      "--", option, " must be a number from 1 to ", most, ", not '", text, "'.");
+  return static_cast<std::int64_t>(value);
+}
+
+std::string printable(std::string_view text) {
+  std::string shown;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    // U+0080 to U+009F are controls too.
+    const bool high = text[i] == '\xC2' && i + 1 < text.size() && (text[i + 1] & 0xE0) == 0x80;
+    const auto byte = static_cast<unsigned char>(text[high ? ++i : i]);
+    shown += high || byte < 0x20 || byte == 0x7F ? "\\x" + to_hex(byte).substr(14)
+                                                 : std::string(1, text[i]);
+  }
+  return shown;
+}
+
+std::string fixed(double value, int decimals) {
+  std::array<char, 400> digits{};
+  const auto made =
+      std::to_chars(digits.begin(), digits.end(), value, std::chars_format::fixed, decimals);
+  return {digits.begin(), made.ptr};
+}
+
+std::string in_bytes(std::uint64_t bytes) {
+  if (bytes < 1000) return cat(bytes, " B");
+  constexpr std::array kUnits{" kB", " MB", " GB", " TB"};
+  double size = static_cast<double>(bytes) / 1000;
+  std::size_t unit = 0;
+  for (; size >= 1000 && unit + 1 < kUnits.size(); ++unit) size /= 1000;
+  return fixed(size, 2) + kUnits[unit];
+}
+
+std::string table(const std::vector<std::vector<std::string>>& rows) {
+  constexpr std::size_t kWidest = 80;
+  std::vector<std::size_t> widths;
+  for (const auto& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (std::size_t c = 0; c < row.size(); ++c) {
+      widths[c] = std::max(widths[c], std::min(printable(row[c]).size(), kWidest));
+    }
+  }
+  std::string text;
+  for (const auto& row : rows) {
+    for (std::size_t c = 0; c < row.size(); ++c) {
+      std::string cell = printable(row[c]);
+      if (c + 1 < row.size()) cell.resize(std::max(cell.size(), widths[c]) + 2, ' ');
+      text += cell;
+    }
+    text += '\n';
+  }
+  return text;
+}
+
+Meter::Meter(std::string verb)
+    : verb_(std::move(verb)),
+      next_(std::chrono::steady_clock::now() + std::chrono::seconds(1)),
+      on_terminal_(isatty(STDERR_FILENO) != 0) {
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, note_signal);
+}
+
+Meter::~Meter() {
+  if (shown_ && on_terminal_) std::fputs("\r\033[K", stderr);
+}
+
+void Meter::operator()(std::uint64_t done, std::uint64_t total) {
+  if (caught != 0) throw Interrupted{caught};
+  const auto now = std::chrono::steady_clock::now();
+  if (now < next_ || total == 0) return;
+  next_ = now + std::chrono::milliseconds(on_terminal_ ? 200 : 5000);
+  shown_ = true;
+  const double share = static_cast<double>(done) / static_cast<double>(total);
+  const std::string line = cat(verb_, ": ", fixed(100 * share, 0), " %");
+  std::fputs((on_terminal_ ? "\r" + line : line + "\n").c_str(), stderr);
+}
+
+}  // namespace halfstep::cli
