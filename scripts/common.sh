@@ -88,6 +88,6 @@ test_preset() {
 }
 
 cpp_files() {
-  find include src python tests examples benchmarks -type f \
+  find include src cli python tests examples benchmarks -type f \
     \( -name '*.cpp' -o -name '*.hpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) | sort
 }

@@ -95,11 +95,11 @@ def like(param: Any, local: Tensor) -> Tensor:
     """`local` as a DTensor if the parameter is one."""
     if not is_dtensor(param):
         return local
-    from torch.distributed.tensor import DTensor
-
-    return DTensor.from_local(
-        local, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
-    )
+    # As FSDP does it: `from_local` would move offloaded state to the mesh's device.
+    meta = param._spec.tensor_meta._replace(dtype=local.dtype)
+    spec = type(param._spec)(param.device_mesh, param.placements, tensor_meta=meta)
+    made: Tensor = sys.modules["torch.distributed.tensor"].DTensor(local, spec, requires_grad=False)
+    return made
 
 
 def _attached(tensor: Tensor) -> Tensor | None:

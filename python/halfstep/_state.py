@@ -21,6 +21,7 @@ RUN_KEY = "halfstep"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _PLAIN = (Tensor, torch.nn.Parameter)
 _MASTERS = ("master", "master_remainder")
+LIKE_WEIGHT = (*_MOMENTS, *_MASTERS)
 
 # Under ZeRO, a begin and an end, and the strides in whose order they count.
 Shard: TypeAlias = tuple[int, int, list[int]] | None

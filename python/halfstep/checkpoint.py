@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halfstep import _extra, _groups, _native, _torch_comm
+from halfstep import _extra, _groups, _native, _state, _torch_comm
 from halfstep._contents import STORED_AS, Contents, contents_of
 from halfstep._groups import Group, Models
 from halfstep.errors import ArgumentError, ArgumentTypeError, CheckpointError, Error
@@ -186,7 +186,7 @@ def _notes_of(group: Group) -> str:
     """What schedulers and users keep in a group, as far as it is plain."""
     notes = []
     for key, value in group.items():
-        if key in (*_SETTINGS, *_groups.OWN_KEYS, "name"):
+        if key in (*_SETTINGS, *_groups.OWN_KEYS, _state.RUN_KEY, "name"):
             continue
         encoder = _extra.Encoder()
         plain = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value

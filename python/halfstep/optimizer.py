@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import Tensor
 
-from halfstep import _backward_hooks, _groups, _local, _native, _shards, _state, _torch_comm
+from halfstep import _backward_hooks, _dcp, _groups, _local, _native, _shards, _state, _torch_comm
 from halfstep._groups import Group, Models, Params
 from halfstep._link import Link
 from halfstep._names import Names
@@ -80,6 +80,8 @@ class Optimizer(torch.optim.Optimizer):
         for given, group in zip(groups, self.param_groups, strict=True):
             given.update(group)
         self.param_groups = groups
+        if any(map(_local.is_dtensor, _groups.listed(groups))):
+            _dcp.reserve_run_key(groups)
 
     @staticmethod
     def _hyperparameters(group: Mapping[str, Any]) -> _native.Hyperparameters:
@@ -121,6 +123,9 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
 
         link, threads = self._link, torch.get_num_threads()
+        if not self.state and _dcp.is_priming():
+            self._make_state()
+            return loss
         self._settle()
         try:
             if self._zero is not None:
@@ -352,7 +357,8 @@ class Optimizer(torch.optim.Optimizer):
         if marked and (mark := self._mark()):
             groups[0][_state.RUN_KEY][_shards.MARK] = mark
         entries = (
-            entry_of(i, dict(self.state.get(p) or {})) for i, p in enumerate(engine.params())
+            _dcp.as_sharded(p, entry_of(i, dict(self.state.get(p) or {})))
+            for i, p in enumerate(engine.params())
         )
         state = {index: entry for index, entry in enumerate(entries) if entry}
         saved = {"state": state, "param_groups": groups}
@@ -367,14 +373,18 @@ class Optimizer(torch.optim.Optimizer):
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
         saved_groups, saved_state = fields("The state dict", state_dict, "param_groups", "state")
-        state = _state.match_saved(self.param_groups, saved_groups, saved_state)
+        matched = _state.match_saved(self.param_groups, saved_groups, saved_state)
+        state = {param: _dcp.as_local(param, entry) for param, entry in matched.items()}
         groups = []
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
             own = {key: group[key] for key in _groups.OWN_KEYS if key in group}
             name = {"name": group["name"]} if "name" in group else {}
             loaded = {key: value for key, value in saved.items() if key not in _groups.OWN_KEYS}
             groups.append({**self.defaults, **name, **copy.deepcopy(loaded), **own})
-        runs = [group.pop(_state.RUN_KEY) for group in groups if _state.RUN_KEY in group]
+        popped = [group.pop(_state.RUN_KEY, None) for group in groups]
+        runs = [run for run in popped if run is not None]
+        if _state.RUN_KEY in self.param_groups[0]:
+            _dcp.reserve_run_key(groups)
         run = _state.load_run(runs[0]) if runs else None
         if runs:
             _shards.check_mark(runs[0], self._mark())
@@ -420,6 +430,15 @@ class Optimizer(torch.optim.Optimizer):
 
     def _sync(self) -> _native.Engine:
         return self._link.sync(self.param_groups, self.state)
+
+    def _make_state(self) -> None:
+        """For the parameters that have a gradient, with no step."""
+        self._link.rebuild(self.param_groups, self.state)
+        engine = self._link.engine
+        wanted = [index for index, param in enumerate(engine.params()) if param.grad is not None]
+        engine.make_state(wanted)
+        self._link.expose(wanted, self.state)
+        _dcp.reserve_run_key(self.param_groups)
 
     def _index_of(self, caller: str, param: Tensor) -> int:
         index = self._sync().index_of(param)

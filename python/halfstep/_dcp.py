@@ -1,0 +1,57 @@
+"""What torch.distributed.checkpoint needs of an optimizer."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor
+
+from halfstep import _local, _state
+from halfstep._groups import Group
+from halfstep.errors import ArgumentError
+
+_PRIMER = ("torch.distributed.checkpoint.state_dict", "_init_optim_state")
+
+
+def is_priming() -> bool:
+    """Whether this step is the pretended one by which DCP has an optimizer make its state.
+
+    Only the caller tells: a real run may also start with a rate of 0 and zero gradients.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _PRIMER:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def reserve_run_key(groups: list[Group]) -> None:
+    """From a flattened state dict, DCP takes back only the keys that the live groups have."""
+    groups[0].setdefault(_state.RUN_KEY, None)
+
+
+def as_sharded(param: Tensor, entry: dict[str, Any]) -> dict[str, Any]:
+    """A DTensor's state as DTensors on the same memory. DCP takes plain ones for replicas."""
+    if not _local.is_dtensor(param):
+        return entry
+    return {k: _local.like(param, v) if k in _state.LIKE_WEIGHT else v for k, v in entry.items()}
+
+
+def as_local(param: Any, entry: Any) -> Any:
+    if not isinstance(entry, dict):
+        return entry
+    local = dict(entry)
+    for key in _state.LIKE_WEIGHT:
+        if not _local.is_dtensor(value := entry.get(key)):
+            continue
+        if not _local.is_dtensor(param) or _layout(value) != _layout(param):
+            raise ArgumentError(
+                f"The state dict has '{key}' as a DTensor that is not laid out like its parameter. "
+                "To change the layout, use halfstep.load or torch.distributed.checkpoint."
+            )
+        local[key] = _local.weight_of(value)
+    return local
+
+
+def _layout(tensor: Any) -> tuple[object, ...]:
+    return tensor.shape, tensor.placements, tensor.device_mesh.mesh.tolist()
