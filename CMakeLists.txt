@@ -5,6 +5,7 @@ project(halfstep VERSION 0.1.0 LANGUAGES CXX
 option(HALFSTEP_PYTHON "Build the Python extension" OFF)
 option(HALFSTEP_CLI "Build the halfstep program" ${PROJECT_IS_TOP_LEVEL})
 option(HALFSTEP_TESTS "Build the C++ tests and examples" OFF)
+option(HALFSTEP_BATCHES "Compile several sources at once, which is much faster" ON)
 set(HALFSTEP_CUDA AUTO CACHE STRING "AUTO (if nvcc is found), ON, OFF, or EMULATED for tests")
 set(HALFSTEP_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -18,7 +19,8 @@ include(cmake/json.cmake)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 
-add_library(halfstep STATIC
+add_library(halfstep STATIC)
+halfstep_batch(halfstep core
   src/core/strides.cpp
   src/core/tensor.cpp
   src/core/text.cpp
@@ -31,20 +33,24 @@ add_library(halfstep STATIC
   src/backend/cpu/passes.cpp
   src/backend/cpu/staging.cpp
   src/backend/cpu/threads.cpp
-  src/backend/cpu/tools.cpp
+  src/backend/cpu/tools.cpp)
+halfstep_batch(halfstep layout
   src/comm/collectives.cpp
   src/comm/communicator.cpp
   src/layout/directory.cpp
   src/layout/layout.cpp
   src/layout/part.cpp
   src/layout/partition.cpp
+  src/health/replicas.cpp)
+halfstep_batch(halfstep zero
   src/zero/buckets.cpp
   src/zero/gatherer.cpp
   src/zero/parcel.cpp
   src/zero/reducer.cpp
   src/zero/rounds.cpp
   src/zero/shards.cpp
-  src/zero/sharing.cpp
+  src/zero/sharing.cpp)
+halfstep_batch(halfstep step
   src/step/adamw.cpp
   src/step/adamw_zero.cpp
   src/step/averaging.cpp
@@ -58,24 +64,25 @@ add_library(halfstep STATIC
   src/step/state.cpp
   src/step/stepper.cpp
   src/step/team.cpp
-  src/step/workbench.cpp
+  src/step/workbench.cpp)
+halfstep_batch(halfstep format
   src/checkpoint/archive.cpp
   src/checkpoint/elements.cpp
   src/checkpoint/export.cpp
   src/checkpoint/files.cpp
-  src/checkpoint/folder.cpp
   src/checkpoint/inspect.cpp
-  src/checkpoint/load.cpp
   src/checkpoint/manifest.cpp
-  src/checkpoint/matching.cpp
   src/checkpoint/porter.cpp
+  src/checkpoint/safetensors.cpp)
+halfstep_batch(halfstep checkpoint
+  src/checkpoint/folder.cpp
+  src/checkpoint/load.cpp
+  src/checkpoint/matching.cpp
   src/checkpoint/portions.cpp
   src/checkpoint/proof.cpp
   src/checkpoint/rank_file.cpp
-  src/checkpoint/safetensors.cpp
   src/checkpoint/save.cpp
-  src/checkpoint/save_plan.cpp
-  src/health/replicas.cpp)
+  src/checkpoint/save_plan.cpp)
 add_library(halfstep::halfstep ALIAS halfstep)
 halfstep_internal(halfstep)
 halfstep_use_json(halfstep)

@@ -1,4 +1,5 @@
-add_executable(halfstep_cli checkpoints.cpp machine.cpp main.cpp terminal.cpp)
+add_executable(halfstep_cli)
+halfstep_batch(halfstep_cli all checkpoints.cpp machine.cpp main.cpp terminal.cpp)
 set_target_properties(halfstep_cli PROPERTIES OUTPUT_NAME halfstep)
 halfstep_internal(halfstep_cli)
 halfstep_use_json(halfstep_cli)

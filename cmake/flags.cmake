@@ -27,3 +27,14 @@ function(halfstep_internal target)
   endif()
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
 endfunction()
+
+# halfstep_batch(<target> <batch's name> <sources>...)
+# Most of a source's time goes into the standard headers, so a batch is compiled as one file.
+function(halfstep_batch target name)
+  target_sources(${target} PRIVATE ${ARGN})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${HALFSTEP_BATCHES} UNITY_BUILD_MODE GROUP)
+  set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${name})
+  # GCC takes a batch's sources for headers.
+  target_compile_options(${target} PRIVATE
+    "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>")
+endfunction()

@@ -3,9 +3,10 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
-  checkpoint.cpp dlpack.cpp engine.cpp engine_api.cpp engine_zero.cpp loss_scale.cpp module.cpp
-  parallel.cpp torch_communicator.cpp)
+nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE)
+halfstep_batch(_native engine dlpack.cpp engine.cpp engine_api.cpp engine_zero.cpp)
+halfstep_batch(_native rest checkpoint.cpp loss_scale.cpp module.cpp parallel.cpp
+               torch_communicator.cpp)
 halfstep_internal(_native)
 target_link_libraries(_native PRIVATE halfstep::halfstep)
 # The library's symbols stay inside, clear of any other copy in the process.

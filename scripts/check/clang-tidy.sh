@@ -8,7 +8,7 @@ need_mpi
 
 # A folder of its own, so that the dev preset's builds do not gain the bindings.
 cmake --preset dev -B build/tidy --log-level=WARNING -DCMAKE_CXX_SCAN_FOR_MODULES=OFF \
-  -DHALFSTEP_CLI=ON -DHALFSTEP_PYTHON=ON -DPython_EXECUTABLE="$VENV/bin/python"
+  -DHALFSTEP_BATCHES=OFF -DHALFSTEP_CLI=ON -DHALFSTEP_PYTHON=ON -DPython_EXECUTABLE="$VENV/bin/python"
 
 compiled_project_files() {
   cpp_files | sed "s|^|$PWD/|" |

@@ -38,29 +38,31 @@ endif()
 
 halfstep_kernels(wide vector_portable.h 16)
 
-set(tests
+add_library(halfstep_test_rig OBJECT support/allocations.cpp support/rig.cpp)
+halfstep_internal(halfstep_test_rig)
+target_compile_options(halfstep_test_rig PRIVATE -O1)
+target_link_libraries(halfstep_test_rig PUBLIC halfstep_test_support)
+
+add_executable(halfstep_tests)
+halfstep_batch(halfstep_tests api
   api/accuracy_test.cpp
   api/errors_test.cpp
   api/non_finite_test.cpp
   api/parameters_test.cpp
-  api/run_test.cpp
+  api/run_test.cpp)
+halfstep_batch(halfstep_tests rest
   kernels/conversions_test.cpp
   kernels/same_bits_test.cpp
   kernels/segments_test.cpp
   math/loss_scale_test.cpp
-  math/sums_test.cpp)
-set(support
-  support/allocations.cpp
-  support/rig.cpp)
+  math/sums_test.cpp
+  main.cpp)
 # Optimising GoogleTest's macros takes far longer than running them.
-set_source_files_properties(main.cpp ${tests} PROPERTIES COMPILE_OPTIONS -O0)
-set_source_files_properties(${support} PROPERTIES COMPILE_OPTIONS -O1)
-
-add_executable(halfstep_tests main.cpp ${tests} ${support})
+target_compile_options(halfstep_tests PRIVATE -O0)
 halfstep_internal(halfstep_tests)
-target_link_libraries(halfstep_tests PRIVATE halfstep_test_support halfstep_kernels_wide)
+target_link_libraries(halfstep_tests PRIVATE halfstep_test_rig halfstep_kernels_wide)
 if(HALFSTEP_SANITIZE MATCHES "address|thread")
-  target_compile_definitions(halfstep_tests PRIVATE HALFSTEP_SANITIZER_OWNS_HEAP)
+  target_compile_definitions(halfstep_test_rig PUBLIC HALFSTEP_SANITIZER_OWNS_HEAP)
 endif()
 
 set(arguments --gtest_brief=1)

@@ -8,11 +8,13 @@ function(halfstep_parallel_settings target)
 endfunction()
 
 find_package(Threads REQUIRED)
-add_library(halfstep_conformance OBJECT conformance.cpp zero_model.cpp)
+add_library(halfstep_conformance OBJECT)
+halfstep_batch(halfstep_conformance conformance conformance.cpp zero_model.cpp)
 halfstep_parallel_settings(halfstep_conformance)
 
-add_executable(halfstep_parallel_tests main.cpp averaging_test.cpp layouts_test.cpp steps_test.cpp
-               zero_test.cpp)
+add_executable(halfstep_parallel_tests)
+halfstep_batch(halfstep_parallel_tests all
+  main.cpp averaging_test.cpp layouts_test.cpp steps_test.cpp zero_test.cpp)
 halfstep_parallel_settings(halfstep_parallel_tests halfstep_conformance)
 if(HALFSTEP_WITH_CUDA)
   target_compile_definitions(halfstep_parallel_tests PRIVATE HALFSTEP_TESTS_HAVE_CUDA)

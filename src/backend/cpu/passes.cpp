@@ -12,7 +12,7 @@ namespace halfstep::cpu {
 namespace {
 
 /// A run of gradient elements, and where it belongs.
-struct Piece {
+struct Visited {
   Run run;
   const Segment& segment;
   std::size_t segment_index;
@@ -48,13 +48,13 @@ void Passes::for_each_run(const Work& work, const Visit& visit) {
     for (i64 first = chunk.first; first < end; first += length) {
       const i64 count = std::min(length, end - first);
       const Staged staged(gradient, work.walks, segment.begin + first, count);
-      visit(Piece{{staged.data(), count, gradient.dtype},
-                  segment,
-                  static_cast<std::size_t>(chunk.segment),
-                  static_cast<std::size_t>(index),
-                  static_cast<std::size_t>(segment.group),
-                  first,
-                  static_cast<std::size_t>(thread)});
+      visit(Visited{{staged.data(), count, gradient.dtype},
+                    segment,
+                    static_cast<std::size_t>(chunk.segment),
+                    static_cast<std::size_t>(index),
+                    static_cast<std::size_t>(segment.group),
+                    first,
+                    static_cast<std::size_t>(thread)});
     }
   });
 }
@@ -68,7 +68,7 @@ void Passes::measure(const Work& work, math::Totals* totals) {
   std::fill(largest_.begin(), largest_.end(), 0);
   std::fill_n(totals, groups, math::Totals{});
 
-  for_each_run(work, [&](const Piece& piece) {
+  for_each_run(work, [&](const Visited& piece) {
     math::Totals& mine = partial_[piece.thread * groups + piece.group];
     const bool counted = piece.segment.counted;
     const u64 largest =
@@ -84,7 +84,7 @@ void Passes::measure(const Work& work, math::Totals* totals) {
   }
 
   if (kind == math::NormKind::other) {
-    for_each_run(work, [&](const Piece& piece) {
+    for_each_run(work, [&](const Visited& piece) {
       const u64 largest = totals[piece.group].largest;
       if (!piece.segment.counted || !math::has_relative_powers(largest)) return;
       kernels_.add_powers(piece.run, bit_cast<double>(largest), p,
@@ -99,7 +99,7 @@ void Passes::measure(const Work& work, math::Totals* totals) {
 void Passes::count_faults(const Work& work, std::span<const math::GroupDecision> groups,
                           std::vector<math::Faults>& faults) {
   faults.assign(work.segments.size(), {});
-  for_each_run(work, [&](const Piece& piece) {
+  for_each_run(work, [&](const Visited& piece) {
     const double limit = groups[piece.group].limit;
     if (largest_[piece.chunk_index] <= math::magnitude_bits(limit)) return;
     const math::Faults found = kernels_.count_faults(piece.run, limit);
@@ -113,7 +113,7 @@ void Passes::count_faults(const Work& work, std::span<const math::GroupDecision>
 void Passes::update(const Work& work, std::span<const math::GroupDecision> groups) {
   plan(work);
   count_steps(work);
-  for_each_run(work, [&](const Piece& piece) {
+  for_each_run(work, [&](const Visited& piece) {
     const Segment& segment = piece.segment;
     Staged weight(segment.weight, work.walks, segment.begin + piece.first, piece.run.count);
     kernels_.update(update_run(segment, piece.first, piece.run, weight.data(),
