@@ -22,7 +22,7 @@ void construct(DynamicLossScale* self, const std::string& policy, optional<doubl
                                max_scale, raise_error_at_min_scale});
 }
 
-nb::dict as_dict(const DynamicLossScale& self) {
+nb::dict settings_and_state(const DynamicLossScale& self) {
   const LossScaleSettings& settings = self.settings();
   nb::dict dict;
   dict["policy"] = to_string(settings.policy);
@@ -57,7 +57,7 @@ void bind_loss_scale(nb::module_& module) {
       .def_prop_ro("inv_scale", &DynamicLossScale::inv_scale)
       .def("update", &DynamicLossScale::update)
       .def("load", &DynamicLossScale::load)
-      .def("as_dict", &as_dict);
+      .def("as_dict", &settings_and_state);
 }
 
 }  // namespace halfstep::python

@@ -23,9 +23,10 @@ namespace {
 using namespace nb::literals;
 using Span = std::pair<std::int64_t, std::int64_t>;
 
-void construct(Placement* self, std::string name, std::optional<std::vector<std::int64_t>> shape,
-               const std::vector<std::vector<Span>>& indices, std::optional<Span> flat,
-               std::int64_t instance, bool instance_guessed, bool duplicate) {
+void construct_placement(Placement* self, std::string name,
+                         std::optional<std::vector<std::int64_t>> shape,
+                         const std::vector<std::vector<Span>>& indices, std::optional<Span> flat,
+                         std::int64_t instance, bool instance_guessed, bool duplicate) {
   Placement placement{.name = std::move(name),
                       .global_shape = std::move(shape),
                       .instance = instance,
@@ -107,8 +108,8 @@ void bind_parallel(nb::module_& module) {
       .def("__init__", &construct_zero, "stage"_a, "group_size"_a.none(), "overlap_gather"_a,
            "reduce_scatter"_a, "bucket_bytes"_a, "order"_a);
   nb::class_<Placement>(module, "Placement")
-      .def("__init__", &construct, "name"_a, "shape"_a.none(), "indices"_a, "flat"_a.none(),
-           "instance"_a, "instance_guessed"_a, "duplicate"_a);
+      .def("__init__", &construct_placement, "name"_a, "shape"_a.none(), "indices"_a,
+           "flat"_a.none(), "instance"_a, "instance_guessed"_a, "duplicate"_a);
 
   module.def(
       "agree",
