@@ -4,11 +4,11 @@
 PYTHON ?= python3
 export PYTHON
 
-.PHONY: help run bench bench-zero test check gpu-stage gpu-check format install clean
+.PHONY: help run bench bench-zero bench-checkpoint test check gpu-stage gpu-check format install clean
 .NOTPARALLEL:
 
 help: ## List these commands
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
 
 run: install ## Train a small GPT. ARGS="--dtype fp16" or ARGS="--text FILE"
 	@.venv/bin/python examples/train_gpt.py $(ARGS)
@@ -18,6 +18,9 @@ bench: install ## Time the step beside PyTorch's. ARGS="--help" lists the option
 
 bench-zero: install ## Time ZeRO beside DeepSpeed's and PyTorch's. ARGS="--help" lists the options
 	@scripts/bench_zero.sh $(ARGS)
+
+bench-checkpoint: install ## Time saving and loading beside PyTorch's. ARGS="--folder DIR" picks the disk
+	@.venv/bin/python -m benchmarks.checkpoint $(ARGS)
 
 test: install ## Run the C++ and Python tests. ONLY="python" picks from scripts/test/
 	@scripts/run_suite.sh test $(ONLY)

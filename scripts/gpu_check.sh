@@ -20,6 +20,7 @@ logs="${LOGS:-$build/logs}"
 tests_end="${TEST_SECONDS:-390}"
 python="$(command -v "${PYTHON:-python3}")" || die "there is no ${PYTHON:-python3}"
 export PYTHONPATH="$build/site:$stage/python${PYTHONPATH:+:$PYTHONPATH}"
+export PATH="$build/cli:$PATH"
 export PYTHONUNBUFFERED=1
 
 parts=()
@@ -64,7 +65,7 @@ build_all() {
   local generator="Unix Makefiles"
   ! command -v ninja >/dev/null || generator=Ninja
   local options=(-DCMAKE_CUDA_ARCHITECTURES="$architecture-real" -DHALFSTEP_PYTHON=ON
-    -DPython_EXECUTABLE="$python")
+    -DHALFSTEP_CLI=ON -DPython_EXECUTABLE="$python")
   [[ ! -d "$stage/googletest" ]] ||
     options+=(-DHALFSTEP_GTEST_SOURCE="$stage/googletest" -DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON)
   cmake --preset cuda -B "$build" -G "$generator" "${options[@]}" && cmake --build "$build" &&
@@ -134,7 +135,7 @@ conclude() {
 
 CUDACXX="$(find_nvcc)" || die "nvcc is missing. Put it on PATH, or set CUDACXX."
 export CUDACXX
-"$python" -c 'import hypothesis, nanobind, pytest, pytest_timeout, tqdm' ||
+"$python" -c 'import hypothesis, nanobind, pytest, pytest_timeout, safetensors, tqdm' ||
   die "a package is missing. Run 'make gpu-stage' where there is a network, and bring $stage."
 if $rehearsal; then
   found="90 a rehearsal without a GPU"
