@@ -5,7 +5,7 @@ from typing import Any
 # First, so that the extension finds PyTorch's OpenMP runtime loaded and shares its threads.
 import torch  # noqa: F401
 
-from halfstep import _native
+from halfstep import _native, convert
 from halfstep._extra import PerRank
 from halfstep.adamw import AdamW
 from halfstep.checkpoint import BackgroundSave, load, save
@@ -48,6 +48,7 @@ __all__ = [
     "backends",
     "check_replicas",
     "clip_grad_norm_",
+    "convert",
     "load",
     "place",
     "save",

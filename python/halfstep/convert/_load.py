@@ -1,0 +1,121 @@
+"""Checks a matched run on every rank, then loads it."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep import _local, _native, _state
+from halfstep._values import integer, number
+from halfstep.convert._adam import check_dense
+from halfstep.convert._masters import check_master, set_weight, state_of_master
+from halfstep.convert._run import DynamicScale, Moments, Run, Saved
+from halfstep.errors import ArgumentError, ArgumentTypeError, CheckpointError, Error
+from halfstep.loss_scale import DynamicLossScale, load_scale, save_scale
+from halfstep.optimizer import Optimizer
+from halfstep.parallel import together
+
+_log = logging.getLogger("halfstep")
+
+
+def load_run(opt: Optimizer, match: Callable[[], Run]) -> None:
+    """Collective. Nothing changes until `match` and all checks have passed on all ranks."""
+    if not isinstance(opt, Optimizer):
+        raise ArgumentTypeError(f"opt must be a halfstep optimizer, not a {torch.typename(opt)}.")
+    try:
+        with together(opt._world()):
+            opt.wait()
+            # A loss scale of "auto" must see a model.half() that came after the constructor.
+            opt._link.rebuild(opt.param_groups, opt.state)
+            run = match()
+            state_dict = _state_dict(opt, run)
+    except ArgumentError as error:
+        raise CheckpointError(str(error)) from None
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        if isinstance(error, Error):
+            raise
+        raise CheckpointError(f"The checkpoint is not in its peer's layout: {error!r}") from error
+
+    rates = [group["lr"] for group in opt.param_groups]
+    opt.load_state_dict(state_dict)
+    with torch.no_grad():
+        for param, saved in run.state.items():
+            if saved.master is not None:
+                set_weight(_local.weight_of(param), saved.master)
+        for tensor, value in run.copies:
+            tensor.copy_(value)
+        for group, rate in zip(opt.param_groups, rates, strict=True):
+            # A CUDA graph or a scheduler may hold the tensor.
+            if isinstance(rate, Tensor):
+                group["lr"] = rate.fill_(number("lr", group["lr"]))
+    _warn_of_differences(opt, run)
+
+
+def _state_dict(opt: Optimizer, run: Run) -> dict[str, Any]:
+    engine = opt._link.engine
+    groups = []
+    for index, live in enumerate(opt.param_groups):
+        group = live | run.settings.get(index, {})
+        opt._hyperparameters(group)
+        group.pop("param_names", None)
+        groups.append(group | {"params": [engine.index_of(param) for param in live["params"]]})
+    state = {
+        index: _entry(engine.name(index), _local.weight_of(param), run.state[param])
+        for index, param in enumerate(engine.params())
+        if param in run.state
+    }
+    before = engine.run_state()
+    scale, pinned = before.loss_scale, before.loss_scale_override
+    if isinstance(run.scale, DynamicScale):
+        if scale is not None:
+            scale, pinned = _continued(run.scale, scale), None
+    elif run.scale not in (None, 1) and (scale is not None or run.scale != opt.loss_scale):
+        pinned = DynamicLossScale(init_scale=run.scale).scale  # Checks the range.
+    taken = max((entry["step"] for entry in state.values()), default=0)
+    steps = taken if run.steps is None else max(integer("The count of steps", run.steps), 0)
+    groups[0][_state.RUN_KEY] = _state.save_run(_native.RunState(steps, 0, scale, pinned))
+    return {"state": state, "param_groups": groups}
+
+
+def _entry(name: str, weight: Tensor, saved: Saved) -> dict[str, Any]:
+    zeros = torch.zeros(()).expand(weight.shape)
+    moments = saved.moments or Moments(0, zeros, zeros)
+    entry = dict(vars(moments))
+    if saved.master is not None:
+        check_dense(f"The saved master of '{name}'", saved.master)
+        check_master(name, weight, saved.master)
+        entry |= state_of_master(weight, saved.master)
+    _state.check_entry(name, weight, entry, None)
+    return entry
+
+
+def _continued(saved: DynamicScale, live: _native.DynamicLossScale) -> _native.DynamicLossScale:
+    """Settings that the source lacks are the live scale's if its policy is the same."""
+    base = save_scale(live)
+    if base["policy"] != saved.policy:
+        base = DynamicLossScale(saved.policy).state_dict()
+    values = base | saved.settings | {"init_scale": None}
+    left = saved.hysteresis_left
+    if saved.overflows is not None:
+        left = integer("hysteresis", values["hysteresis"]) - saved.overflows
+    counters = {"clean_steps": saved.clean_steps, "hysteresis_left": max(left, 1)}
+    return load_scale(values | counters | {"scale": saved.scale})
+
+
+def _warn_of_differences(opt: Optimizer, run: Run) -> None:
+    """Of what only the optimizer's constructor can set."""
+    if isinstance(run.scale, DynamicScale) and opt._link.engine.run_state().loss_scale is None:
+        _log.warning(
+            "The run had a dynamic loss scale, at %g, and this optimizer has none. To continue "
+            "it, give the optimizer loss_scale='dynamic'.",
+            run.scale.scale,
+        )
+    limit = opt._options["max_grad_norm"]
+    if run.max_grad_norm is not None and run.max_grad_norm != (limit or 0):
+        _log.warning(
+            "The run had max_grad_norm=%s, and this optimizer has %s.",
+            run.max_grad_norm or None,
+            limit,
+        )
