@@ -92,11 +92,18 @@ u64 fingerprint_moves(const std::vector<Move>& moves, const ElementType& type, C
   return total;
 }
 
-/// Calls `visit` on consecutive ranges of a part, short enough that their runs take little memory.
+/// Calls `visit` on consecutive ranges of a part, short enough that their runs take little memory,
+/// also once they are cut at those of `pieces`.
 template <class Visit>
-void for_each_stretch(const Part& part, const Visit& visit) {
+void for_each_stretch(const Part& part, std::span<const StoredPiece> pieces, const Visit& visit) {
   constexpr i64 kMostRuns = i64{1} << 18;
-  const i64 length = kMostRuns * std::min(shortest_run(part), i64{64});
+  i64 shortest = std::min(shortest_run(part), i64{64});
+  for (const StoredPiece& piece : pieces) {
+    const i64 run = shortest_run(piece.part);
+    const bool many = piece.part.elements() / run > 1 + kMostRuns / std::ssize(pieces);
+    if (many) shortest = std::min(shortest, run);
+  }
+  const i64 length = kMostRuns * shortest;
   for (i64 first = 0; first < part.elements(); first += length) {
     visit(first, flat_range_of(part, {first, std::min(first + length, part.elements())}));
   }
@@ -106,7 +113,9 @@ void for_each_stretch(const Part& part, const Visit& visit) {
 
 bool overlap(const Part& a, const Part& b) {
   bool found = false;
-  intersect(runs_of(a), b, [&](i64, i64, i64, i64) { found = true; });
+  for_each_stretch(a, {}, [&](i64 /*first*/, const Part& stretch) {
+    if (!found) intersect(runs_of(stretch), b, [&](i64, i64, i64, i64) { found = true; });
+  });
   return found;
 }
 
@@ -188,7 +197,7 @@ std::vector<Move> Archive::moves_into(const Record& record, const Slot& slot, co
 
 void Archive::read(const Record& record, const Slot& slot, const Part& part, Crew& crew,
                    const std::function<void(const Batch&, Porter&)>& visit) {
-  for_each_stretch(part, [&](i64 first, const Part& stretch) {
+  for_each_stretch(part, record.pieces, [&](i64 first, const Part& stretch) {
     auto moves = moves_into(record, slot, stretch);
     for (Move& move : moves) move.local += first;
     visit_moves(moves, slot.type.size(), crew, visit);
@@ -197,7 +206,7 @@ void Archive::read(const Record& record, const Slot& slot, const Part& part, Cre
 
 u64 Archive::fingerprint(const Record& record, const Slot& slot, const Part& part, Crew& crew) {
   u64 sum = 0;
-  for_each_stretch(part, [&](i64 /*first*/, const Part& stretch) {
+  for_each_stretch(part, record.pieces, [&](i64 /*first*/, const Part& stretch) {
     sum += fingerprint_moves(moves_into(record, slot, stretch), slot.type, crew);
   });
   return sum;
@@ -207,7 +216,7 @@ u64 Archive::verify(const Record& record, const Slot& slot, const StoredPiece& p
   const char* array = array_of(record, slot, piece);
   const OpenFile& file = open(piece.file);
   u64 sum = 0;
-  for_each_stretch(piece.part, [&](i64 first, const Part& stretch) {
+  for_each_stretch(piece.part, {}, [&](i64 first, const Part& stretch) {
     auto moves = runs_of(stretch);
     for (Move& move : moves) {
       move.source = array + (first + move.local) * slot.type.size();

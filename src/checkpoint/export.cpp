@@ -68,10 +68,14 @@ u64 export_model(const std::filesystem::path& folder, const std::filesystem::pat
   check_target(archive, file);
   const auto records = model_of(archive.manifest());
   Header header;
+  u64 alias_bytes = 0;
   for (const auto& [name, record] : records) {
     archive.check_arrays(*record);
     header.arrays[name] = {dtype && record->type.converts ? element_type(*dtype) : record->type,
                            record->shape};
+    alias_bytes += record->aliases.size() * name.size();
+    require<CheckpointError>(alias_bytes <= kMostHeaderBytes, "The aliases in '", folder.native(),
+                             "' do not fit a header of at most ", kMostHeaderBytes, " bytes.");
     // As safetensors.torch.save_model notes tied weights.
     for (const std::string& alias : record->aliases) header.metadata[alias] = name;
   }

@@ -7,6 +7,7 @@
 #include "checkpoint/json.h"
 #include "checkpoint/safetensors.h"
 #include "comm/wire.h"
+#include "core/float_mode.h"
 
 namespace halfstep {
 
@@ -209,7 +210,26 @@ void read_slots(const Field& field, const Manifest& manifest, Record& record) {
                "a value, or a parameter's master and the moments that were saved");
 }
 
-Record record_of(const Field& field, const Manifest& manifest) {
+/// What is left for further pieces. It ties a reader's work to the size of the files.
+struct Room {
+  std::vector<u64> bytes;  // In each file.
+  std::size_t dims = kMostPieceDims;
+
+  void take(const Field& field, const Record& record, const StoredPiece& piece,
+            const Manifest& manifest) {
+    u64 needed = 0;
+    for (const Slot& slot : record.slots) needed += piece.part.elements() * slot.type.size();
+    if (needed > bytes[piece.file]) {
+      const StoredFile& file = manifest.files[piece.file];
+      field.fail(cat("does not fit in the ", file.bytes, " bytes of '", file.name, "'"));
+    }
+    if (record.shape.size() > dims) field.fail("brings all pieces' dimensions to more than 2^23");
+    bytes[piece.file] -= needed;
+    dims -= record.shape.size();
+  }
+};
+
+Record record_of(const Field& field, const Manifest& manifest, Room& room) {
   Record record{name_of(field["name"]), kind_of(field["kind"])};
   if (field.has("rank")) {
     record.rank = static_cast<int>(field["rank"].count(manifest.ranks - 1));
@@ -230,8 +250,11 @@ Record record_of(const Field& field, const Manifest& manifest) {
   for (const Field& item : field["pieces"].items(kMostItems)) {
     const StoredPiece& piece = record.pieces.emplace_back(piece_of(item, record, manifest));
     item.expect(seen.emplace(piece.file, piece.id).second, "the only one with its file and id");
+    item.expect(piece.part.elements() > 0 || (record.elements() == 0 && seen.size() == 1),
+                "of at least one element, or an empty tensor's only piece");
     left -= piece.part.elements();
     if (left < 0) break;
+    room.take(item, record, piece, manifest);
   }
   field["pieces"].expect(left == 0 && !record.pieces.empty(), "as large together as the tensor");
   return record;
@@ -273,13 +296,15 @@ Manifest manifest_of(const Field& top) {
     manifest.groups.push_back(group_of(group));
   }
   std::set<std::string> files;
+  Room room;
   for (const Field& file : top["files"].items(kMostItems)) {
     file.expect(files.insert(manifest.files.emplace_back(file_of(file)).name).second,
                 "listed once");
+    room.bytes.push_back(manifest.files.back().bytes);
   }
   std::set<std::tuple<bool, std::string, std::optional<int>>> names;
   for (const Field& item : top["tensors"].items(kMostItems)) {
-    const Record& record = manifest.records.emplace_back(record_of(item, manifest));
+    const Record& record = manifest.records.emplace_back(record_of(item, manifest, room));
     item.expect(names.emplace(record.kind == TensorKind::extra, record.name, record.rank).second,
                 "the only one of its name");
   }
@@ -293,6 +318,7 @@ std::string key_of(std::string_view tensor, std::string_view slot, i64 id) {
 }
 
 std::string print_manifest(const Manifest& manifest) {
+  const DefaultFloatMode mode;
   Json json{{"format", kFormat},
             {"format_version", manifest.format_version},
             {"rule", kRule},
@@ -335,6 +361,7 @@ std::string print_manifest(const Manifest& manifest) {
 Manifest parse_manifest(std::string_view text, const std::string& file) {
   require<CheckpointError>(text.size() <= kMostManifestBytes, "'", file, "' has ", text.size(),
                            " bytes, and a manifest has at most ", kMostManifestBytes, ".");
+  const DefaultFloatMode mode;  // Reading a decimal number follows the rounding mode.
   Json json = parse_json(text, file);
   check_identity(json, file);
   try {

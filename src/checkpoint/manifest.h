@@ -14,6 +14,8 @@ inline constexpr const char* kManifestName = "manifest.json";
 inline constexpr u64 kMostManifestBytes = u64{128} << 20;
 inline constexpr std::size_t kMostItems = std::size_t{1} << 20;  ///< In any list.
 inline constexpr std::size_t kMostNameBytes = 4096;
+/// Summed over all pieces. A piece takes memory for each, however short its text.
+inline constexpr std::size_t kMostPieceDims = std::size_t{1} << 23;
 
 /// One of the arrays that a tensor has. The first is its value.
 struct Slot {
