@@ -129,7 +129,7 @@ void make_folder(const Path& folder) {
   std::error_code ignored;
   if (is_directory(folder, ignored)) return;
   const Path parent = folder.has_parent_path() ? folder.parent_path() : ".";
-  make_folder(parent);
+  if (parent != folder) make_folder(parent);  // The working folder may be closed to this user.
   if (::mkdir(folder.c_str(), 0777) != 0) {
     const int code = errno;
     if (!is_directory(folder, ignored)) fail("make the folder", folder, code);

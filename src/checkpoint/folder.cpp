@@ -2,10 +2,10 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <random>
-#include <set>
 
 #include "checkpoint/safetensors.h"
 #include "comm/wire.h"
@@ -23,11 +23,28 @@ std::optional<u64> save_of(std::string_view name) {
   return from_hex(name.substr(kPrefix.size(), 16));
 }
 
-void remove_saves(const Path& folder, const std::function<bool(u64)>& goes) {
+/// Empty if there is none.
+std::string manifest_in(const Path& folder) {
+  std::error_code error;
+  return exists(folder / kManifestName, error) || error ? read_manifest(folder) : "";
+}
+
+/// By its text, since the files of a damaged or newer manifest must stay too.
+bool uses(const std::string& manifest, u64 id) {
+  return manifest.find(to_hex(id)) != std::string::npos;
+}
+
+std::vector<Path> files_of_saves(const Path& folder, const std::function<bool(u64)>& wanted) {
+  std::vector<Path> files;
+  for (const std::string& name : names_in(folder)) {
+    if (const auto id = save_of(name); id && wanted(*id)) files.push_back(folder / name);
+  }
+  return files;
+}
+
+void try_to_tidy(const std::function<void()>& work) {
   try {
-    for (const std::string& name : names_in(folder)) {
-      if (const auto id = save_of(name); id && goes(*id)) try_remove(folder / name);
-    }
+    work();
   } catch (const CheckpointError&) {  // NOLINT(bugprone-empty-catch): the next save tries again.
   }
 }
@@ -48,14 +65,18 @@ Folder::Folder(const Path& path) {
   // Where the file system has no locks, saves must keep out of each other's way themselves.
   require<CheckpointError>(::flock(lock_->number(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK,
                            "Another save is writing to '", path.native(), "'.");
-  std::error_code error;
-  const bool is_new = !exists(path / kManifestName, error) && !error;
-  const std::string old = is_new ? "" : read_manifest(path);
-  require<CheckpointError>(old.empty() || old.find("halfstep") != std::string::npos, "'",
+  const std::string old = manifest_in(path);
+  const auto has = [&old](const char* text) { return old.find(text) != std::string::npos; };
+  require<CheckpointError>(old.empty() || (has("\"halfstep\"") && has("\"format_version\"")), "'",
                            path.native(), "' has a manifest.json that is not halfstep's. Save to ",
                            "another folder.");
+  // The caller, or a killed save, may have made the folder a moment ago.
+  if (old.empty() && ::access((path / "..").c_str(), R_OK) == 0) sync_folder(path / "..");
   // What killed saves left may be what fills the disk.
-  remove_saves(path, [&](u64 id) { return old.find(to_hex(id)) == std::string::npos; });
+  const auto stale = files_of_saves(path, [&](u64 id) { return !uses(old, id); });
+  // One of them may have renamed its manifest, so that a power cut would bring back the one before.
+  if (!stale.empty()) sync_folder(path);
+  std::ranges::for_each(stale, try_remove);
 }
 
 Folder::~Folder() {
@@ -96,13 +117,20 @@ void Folder::commit(Manifest manifest) {
   file.write(0, text.data(), text.size());
   sync_folder(names_.folder);  // The files' names must be on disk before the manifest's.
   file.publish();
-  committed_ = true;
   sync_folder(names_.folder);
-  remove_saves(names_.folder, [this](u64 id) { return id != names_.id; });
+  try_to_tidy([this] {
+    const auto replaced = files_of_saves(names_.folder, [this](u64 id) { return id != names_.id; });
+    std::ranges::for_each(replaced, try_remove);
+  });
 }
 
 void Folder::abandon() const {
-  if (!committed_) remove_saves(names_.folder, [this](u64 id) { return id == names_.id; });
+  try_to_tidy([this] {
+    // Over a network, a rename may report an error and yet have happened.
+    if (uses(manifest_in(names_.folder), names_.id)) return;
+    const auto own = files_of_saves(names_.folder, [this](u64 id) { return id == names_.id; });
+    std::ranges::for_each(own, try_remove);
+  });
 }
 
 }  // namespace halfstep::checkpoint

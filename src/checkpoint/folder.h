@@ -37,7 +37,6 @@ class Folder {
  private:
   SaveNames names_;
   std::unique_ptr<Descriptor> lock_;
-  bool committed_ = false;
 };
 
 }  // namespace halfstep::checkpoint
