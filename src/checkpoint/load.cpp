@@ -16,13 +16,6 @@ namespace halfstep {
 namespace checkpoint {
 namespace {
 
-/// A portion, and what it is loaded from.
-struct Target {
-  const Portion* portion;
-  const Record* record;
-  Part part;
-};
-
 /// What the pieces of one parameter say of it.
 struct History {
   std::set<i64> steps;
@@ -30,19 +23,14 @@ struct History {
   bool trained = false;
 };
 
-Part with_shape(const Part& part, const Record& record) {
-  return part.shape_known() ? part : with_product_of(part, whole_part(record.shape));
-}
-
 void add_history(const Target& target, History& history) {
   const auto& pieces = target.record->pieces;
-  const Part uncut = with_shape(target.portion->uncut, *target.record);
   const bool alike = std::ranges::all_of(pieces, [&](const StoredPiece& piece) {
     return piece.step == pieces[0].step && piece.group == pieces[0].group;
   });
   // Layers that share a name may have taken different numbers of steps.
   for (const StoredPiece& piece : pieces) {
-    if (!alike && !overlap(uncut, piece.part)) continue;
+    if (!alike && !overlap(target.uncut, piece.part)) continue;
     history.steps.insert(piece.step);
     if (piece.group) history.groups.insert(*piece.group);
     const bool has_master = target.record->slots[0].name == "master";
@@ -107,18 +95,13 @@ class Loader {
   }
 
   void find_targets() {
-    const Matches matches = match(*group_, manifest(), portions_, contents_.has_model);
+    Matches matches = match(*group_, manifest(), portions_, contents_.has_model);
     require<CheckpointError>(matches.unmatched.empty() || !options_.strict, "The checkpoint '",
                              path(), "' does not fit. ", matches.unmatched,
                              " To load what matches, turn `strict` off.");
     loaded_.ranks = manifest().ranks;
     loaded_.unmatched = matches.unmatched;
-    for (std::size_t i = 0; i < portions_.size(); ++i) {
-      const auto index = matches.records.at(i);
-      if (!index) continue;
-      const Record& record = manifest().records[*index];
-      targets_.push_back({&portions_[i], &record, with_shape(portions_[i].part, record)});
-    }
+    targets_ = std::move(matches.targets);
   }
 
   void find_histories() {
@@ -233,7 +216,7 @@ class Loader {
   }
 
   void fill(const Target& target) {
-    const auto& [portion, record, part] = target;
+    const auto& [portion, record, part, uncut] = target;
     const auto state = state_of(*portion, contents_);
     copy(*record, record->slots[0], part, portion->value, state ? state->extra : std::nullopt);
     if (!state || !options_.moments) return;

@@ -17,6 +17,12 @@ struct Want {
   Part part;
 };
 
+/// What all ranks' parts of one tensor tell a rank that does not know its shape.
+struct Instance {
+  std::optional<Part> known;
+  i64 end = 0;  // Of the last flat range.
+};
+
 std::string wants_of(const std::vector<Portion>& portions, bool has_model) {
   Writer out;
   out.number(has_model ? 1 : 0);
@@ -49,7 +55,14 @@ class Matcher {
   std::vector<std::string> replies() {
     std::vector<Writer> found(wants_.size());
     for (std::size_t rank = 0; rank < wants_.size(); ++rank) {
-      for (const Want& want : wants_[rank]) found[rank].number(find(want, static_cast<int>(rank)));
+      for (const Want& want : wants_[rank]) {
+        const i64 index = find(want, static_cast<int>(rank));
+        found[rank].number(index);
+        if (index < 0 || want.part.shape_known()) continue;
+        const Instance& instance = instances_[want.names[0]][want.instance];
+        found[rank].text(
+            encode(instance.known.value_or(whole_part(manifest_.records[index].shape))));
+      }
     }
     Writer unmatched;
     unmatched.text(describe());
@@ -68,13 +81,15 @@ class Matcher {
       want.instance = in.number();
       want.type = element_type(in.text()).value();
       want.part = decode_part(in.text());
-      instances_[want.names[0]].insert(want.instance);
+      Instance& instance = instances_[want.names[0]][want.instance];
+      if (!instance.known && want.part.shape_known()) instance.known = want.part;
+      if (want.part.flat) instance.end = std::max(instance.end, want.part.flat->end);
     }
   }
 
   /// -1 for none.
   i64 find(const Want& want, int rank) {
-    const std::set<i64>& instances = instances_[want.names[0]];
+    const auto& instances = instances_[want.names[0]];
     const auto ordinal = std::distance(instances.begin(), instances.find(want.instance));
     std::vector<std::string> names;
     names.reserve(want.names.size());
@@ -94,20 +109,26 @@ class Matcher {
       missing_.insert(cat("'", names[0], "'"));
       return -1;
     }
-    claimed_.insert(copies->first);
+    claimed_.emplace(copies->first);
     // Of buffers that differed, as many ranks get their own, and any others the first one's.
     const auto own = copies->second.find(rank);
     const bool same_ranks = manifest_.ranks == std::ssize(wants_) && own != copies->second.end();
     const std::size_t index = (same_ranks ? own : copies->second.begin())->second;
     const Record& record = manifest_.records[index];
-    const Part& part = want.part;
-    const bool fits = part.shape_known() ? part.shape == record.shape
-                                         : part.flat.value().end <= record.elements();
+    const auto& [known, end] = instances.at(want.instance);
+    std::vector<i64> shape = want.part.shape;
+    bool fits = shape == record.shape;
+    if (!want.part.shape_known()) {
+      shape = known ? known->shape : std::vector{end};
+      fits = known ? shape == record.shape &&
+                         want.part.flat.value().end <= Part{shape, known->indices, {}}.elements()
+                   : end == record.elements();
+    }
     if (fits && (want.type == record.type || (want.type.converts && record.type.converts))) {
       return static_cast<i64>(index);
     }
     unfit_.insert(cat("'", names[0], "' (", record.type.name, " ", record.shape, " there, ",
-                      want.type.name, " ", part.shape, " here)"));
+                      want.type.name, " ", shape, " here)"));
     return -1;
   }
 
@@ -135,9 +156,9 @@ class Matcher {
   const Manifest& manifest_;
   std::vector<std::vector<Want>> wants_;
   bool has_model_ = false;
-  std::map<std::string, std::set<i64>> instances_;
-  std::map<std::string, std::map<std::optional<int>, std::size_t>> copies_;
-  std::map<std::string, std::string> aliases_;
+  std::map<std::string, std::map<i64, Instance>> instances_;
+  std::map<std::string_view, std::map<std::optional<int>, std::size_t>> copies_;
+  std::map<std::string_view, std::string_view> aliases_;
   std::set<std::string> claimed_;
   std::set<std::string> missing_;
   std::set<std::string> unfit_;
@@ -152,9 +173,16 @@ Matches match(Communicator& group, const Manifest& manifest, const std::vector<P
   });
   Reader in(reply);
   Matches matches{{}, std::string(in.text())};
-  while (!in.done()) {
+  for (const Portion& portion : portions) {
     const i64 record = in.number();
-    matches.records.push_back(record < 0 ? std::nullopt : std::optional<std::size_t>(record));
+    if (record < 0) continue;
+    Target target{&portion, &manifest.records.at(record), portion.part, portion.uncut};
+    if (!portion.part.shape_known()) {
+      const Part known = decode_part(in.text());
+      target.part = with_product_of(portion.part, known);
+      target.uncut = with_product_of(portion.uncut, known);
+    }
+    matches.targets.push_back(std::move(target));
   }
   return matches;
 }

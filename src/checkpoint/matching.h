@@ -6,9 +6,16 @@
 
 namespace halfstep::checkpoint {
 
+/// A portion, and what it is loaded from.
+struct Target {
+  const Portion* portion;
+  const Record* record;
+  Part part;  ///< The portion's two parts, with a shape where only other ranks knew it.
+  Part uncut;
+};
+
 struct Matches {
-  /// For each portion, its record if it has one.
-  std::vector<std::optional<std::size_t>> records;
+  std::vector<Target> targets;
   /// Lists all that is missing, unexpected or of another shape, on any rank.
   std::string unmatched;
 };
