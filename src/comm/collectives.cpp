@@ -111,6 +111,9 @@ void together(Communicator& group, const std::function<void()>& work, bool locat
     throw;
   } catch (const Error& error) {
     failure.emplace(error);
+  } catch (const std::bad_alloc&) {
+    if (group.size() == 1) throw;
+    failure.emplace(StepError("There is not enough memory."));
   }
   agree(group, failure, located);
 }
