@@ -1,13 +1,12 @@
 """Finds the tensors of an optimizer and a model for a checkpoint, and where each lies."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
-from halfstep import _cuda, _local, _native, _sharding, _torch_comm
+from halfstep import _cuda, _groups, _local, _native, _sharding, _torch_comm
 from halfstep._names import Named, model_tensors, without_wrappers
 from halfstep.errors import ArgumentTypeError
 from halfstep.optimizer import Optimizer
@@ -67,8 +66,9 @@ def contents_of(
     world = _torch_comm.connect(parallel.group)
     with together(world):
         modules = model or ([] if optimizer is None else optimizer._link.names.modules())
+        params = [] if optimizer is None else list(_groups.listed(optimizer.param_groups))
+        _sharding.reshard(params, modules)
         engine = None if optimizer is None else _ready(optimizer)
-        _reshard(modules)
         in_model = model_tensors(modules)
         trained = [] if optimizer is None else _trained(optimizer, in_model)
         held = {id(named.tensor) for named, _ in trained}
@@ -89,9 +89,10 @@ def contents_of(
             if id(named.tensor) in originals:
                 prefix = named.name.removesuffix("_flat_param")
                 pieces = []
-                for name, part, span in originals[id(named.tensor)]:
-                    original = replace(named, name=prefix + without_wrappers(name), aliases=[])
-                    pieces.append((original, part.native(original.name), span))
+                for names, part, span in originals[id(named.tensor)]:
+                    name, *aliases = (prefix + without_wrappers(name) for name in names)
+                    original = replace(named, name=name, aliases=aliases)
+                    pieces.append((original, part.native(name), span))
             for piece, placement, elements in pieces:
                 if index < len(trained):
                     contents.native.add_location(index, placement, elements, piece.aliases)
@@ -109,14 +110,6 @@ def _ready(optimizer: Optimizer) -> _native.Engine:
     for index, group in enumerate(optimizer.param_groups):
         engine.set_hyperparameters(index, optimizer._hyperparameters(group))
     return engine
-
-
-def _reshard(modules: Sequence[nn.Module]) -> None:
-    """After a forward, FSDP2's modules may show gathered copies in place of their parameters."""
-    sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    for inner in (inner for module in modules for inner in module.modules()):
-        if isinstance(inner, sharded):
-            inner.reshard()  # type: ignore[operator]
 
 
 def _trained(

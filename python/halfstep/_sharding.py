@@ -9,8 +9,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from halfstep import _local
 from halfstep.errors import ArgumentError
 from halfstep.placement import Part, Spans
+
+# Inside a flat parameter: its names, its part, and where in the shard that is.
+Original = tuple[list[str], Part, tuple[int, int]]
 
 
 def dtensor_part(name: str, param: Any) -> Part:
@@ -69,19 +73,53 @@ def fsdp1_parts(params: Sequence[Tensor], modules: Iterable[nn.Module]) -> dict[
 
 def fsdp1_originals(
     params: Sequence[Tensor], modules: Iterable[nn.Module]
-) -> dict[int, list[tuple[str, Part, tuple[int, int]]]]:
-    """For each flat parameter, its originals: name, part, and where in the shard that is."""
+) -> dict[int, list[Original]]:
+    """By the id of each flat parameter."""
     wanted = {id(param) for param in params if getattr(param, "_is_flat_param", False)}
-    found: dict[int, list[tuple[str, Part, tuple[int, int]]]] = {}
+    found: dict[int, list[Original]] = {}
     for flat in (handle.flat_param for handle in _handles(wanted, modules)):
         found[id(flat)] = []
+        ties = [
+            (
+                _joined(tie.prim_module_name, tie.prim_param_name),
+                _joined(tie.module_name, tie.param_name),
+            )
+            for tie in flat._shared_param_infos
+        ]
         for name, shape, info in zip(
             flat._fqns, flat._shapes, flat._shard_param_infos, strict=True
         ):
             part = _original_part(shape, info)
             start, count = (info.offset_in_shard, info.numel_in_shard) if info.in_shard else (0, 0)
-            found[id(flat)].append((name, part, (start, start + count)))
+            names = [name, *(alias for first, alias in ties if first == name)]
+            found[id(flat)].append((names, part, (start, start + count)))
     return found
+
+
+def _joined(module: str, leaf: str) -> str:
+    return f"{module}.{leaf}" if module else leaf
+
+
+def reshard(params: Sequence[Tensor], modules: Sequence[nn.Module]) -> None:
+    """Drops the gathered weights that FSDP keeps after a forward with no backward.
+
+    They may stand in for the parameters, and the next forward would use them despite a load.
+    """
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None:
+        return
+    units: list[Any] = [inner for module in modules for inner in module.modules()]
+    if not modules and any(is_fsdp1(p) or _local.is_dtensor(p) for p in params):
+        # A parameter has no way back to its module.
+        units = [item for item in gc.get_objects() if issubclass(type(item), nn.Module)]
+    for unit in units:
+        if isinstance(unit, getattr(fsdp, "FSDPModule", ())):
+            unit.reshard()  # type: ignore[union-attr]
+        elif isinstance(unit, fsdp.FullyShardedDataParallel):
+            handle = vars(unit).get("_handle")
+            has_run = handle is not None and hasattr(handle.flat_param, "_full_param_padded")
+            if has_run and handle._training_state.name == "IDLE" and not handle.needs_unshard():
+                fsdp._runtime_utils._reshard(unit, handle, True)
 
 
 def _handles(wanted: set[int], modules: Iterable[nn.Module]) -> list[Any]:
