@@ -3,13 +3,17 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from halfstep import _local, _state
 from halfstep._groups import Group
 from halfstep.errors import ArgumentError
 
-_PRIMER = ("torch.distributed.checkpoint.state_dict", "_init_optim_state")
+_MODULE = "torch.distributed.checkpoint.state_dict"
+# Neither gloo nor NCCL gathers int16, so the remainder's bits travel as this. bfloat16 would pass
+# for a remainder that torch's load_state_dict has cast to its weight's type.
+_CARRIER = torch.float16
 
 
 def is_priming() -> bool:
@@ -17,9 +21,22 @@ def is_priming() -> bool:
 
     Only the caller tells: a real run may also start with a rate of 0 and zero gradients.
     """
+    return _called_from("_init_optim_state")
+
+
+def refuse_zero_shards() -> None:
+    """DCP would save one rank's shard as everyone's, and the loss would show only at the resume."""
+    if _called_from("_get_optim_state_dict"):
+        raise ArgumentError(
+            "torch.distributed.checkpoint takes ZeRO's shards for replicas, and would keep only "
+            "one. Use halfstep.save and halfstep.load."
+        )
+
+
+def _called_from(function: str) -> bool:
     frame = inspect.currentframe()
     while frame is not None:
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _PRIMER:
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == (_MODULE, function):
             return True
         frame = frame.f_back
     return False
@@ -34,6 +51,7 @@ def as_sharded(param: Tensor, entry: dict[str, Any]) -> dict[str, Any]:
     """A DTensor's state as DTensors on the same memory. DCP takes plain ones for replicas."""
     if not _local.is_dtensor(param):
         return entry
+    entry = _with_remainder_as(entry, torch.int16, _CARRIER)
     return {k: _local.like(param, v) if k in _state.LIKE_WEIGHT else v for k, v in entry.items()}
 
 
@@ -50,7 +68,14 @@ def as_local(param: Any, entry: Any) -> Any:
                 "To change the layout, use halfstep.load or torch.distributed.checkpoint."
             )
         local[key] = _local.weight_of(value)
-    return local
+    return _with_remainder_as(local, _CARRIER, torch.int16)
+
+
+def _with_remainder_as(entry: dict[str, Any], old: torch.dtype, new: torch.dtype) -> dict[str, Any]:
+    value = entry.get("master_remainder")
+    if isinstance(value, Tensor) and value.dtype == old:
+        return entry | {"master_remainder": value.view(new)}
+    return entry
 
 
 def _layout(tensor: Any) -> tuple[object, ...]:

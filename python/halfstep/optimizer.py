@@ -355,6 +355,7 @@ class Optimizer(torch.optim.Optimizer):
             group.pop("data_group", None)
         groups[0][_state.RUN_KEY] = _state.save_run(engine.run_state())
         if marked and (mark := self._mark()):
+            _dcp.refuse_zero_shards()
             groups[0][_state.RUN_KEY][_shards.MARK] = mark
         entries = (
             _dcp.as_sharded(p, entry_of(i, dict(self.state.get(p) or {})))
