@@ -46,7 +46,8 @@ class Encoder:
             if isinstance(value, numpy.generic) and value.dtype.kind in "biufU":
                 value = value.item()
             elif isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
-                return ["array", self._keep(torch.from_numpy(value.copy()), where)]
+                native = value.astype(value.dtype.newbyteorder("="), order="C")
+                return ["array", self._keep(torch.from_numpy(native), where)]
         if value is None or type(value) in (bool, int, float, str):
             return value
         if isinstance(value, PerRank):

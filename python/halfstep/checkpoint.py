@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias, overload
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from halfstep import _extra, _groups, _native, _state, _torch_comm
 from halfstep._contents import STORED_AS, Contents, contents_of
@@ -26,6 +26,7 @@ Ranks: TypeAlias = "dist.ProcessGroup | Parallel | None"
 _SETTINGS = ("lr", "betas", "eps", "weight_decay", "maximize")
 
 _log = logging.getLogger("halfstep")
+_warned_of: set[type[nn.Module]] = set()
 
 
 class BackgroundSave:
@@ -98,10 +99,18 @@ def save(
         moments: False leaves them out.
     """
     folder, contents, ranks = _prepare(path, opt, model, group)
-    with together(_torch_comm.connect(ranks)):
+    world = _torch_comm.connect(ranks)
+    # A rank that waits would meet the others' training in its next collective.
+    if len(set(_native.gather(world, b"1" if wait else b""))) > 1:
+        raise ArgumentError("The ranks differ in `wait`.")
+    with together(world):
+        if opt is None and model is None and extra is None:
+            raise ArgumentError("There is nothing to save: opt, model and extra are all None.")
         for name, tensor, per_rank in () if extra is None else _extra.pack(extra):
             contents.add(name, tensor, "extra", per_rank=per_rank)
         notes = [] if opt is None else [_notes_of(group) for group in opt.param_groups]
+    if model is not None:
+        _warn_of_extra_state(_groups.as_modules(model))
     started = contents.native.save(folder, bool(moments), notes, bool(wait))
     return None if started is None else BackgroundSave(started, ranks)
 
@@ -180,6 +189,19 @@ def _prepare(
             )
         modules = None if model is None else _groups.as_modules(model)
     return folder, contents_of(opt, modules, parallel), ranks
+
+
+def _warn_of_extra_state(modules: list[nn.Module]) -> None:
+    """It may be any object, with no placement, so only its owner can say how to keep it."""
+    kinds = {type(inner) for module in modules for inner in module.modules()}
+    with_state = {kind for kind in kinds if kind.get_extra_state is not nn.Module.get_extra_state}
+    if fresh := with_state - _warned_of:
+        _warned_of.update(fresh)
+        _log.warning(
+            "A checkpoint leaves out what get_extra_state() gives in %s. To keep it, put it into "
+            "`extra`.",
+            ", ".join(sorted(kind.__name__ for kind in fresh)),
+        )
 
 
 def _notes_of(group: Group) -> str:
