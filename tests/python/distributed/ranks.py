@@ -27,6 +27,7 @@ CONTEXT.set_forkserver_preload(
     [
         "pytest",
         "torch._dynamo",
+        "torch.distributed.checkpoint.state_dict",
         "torch.distributed.fsdp",
         "torch.distributed.pipelining",
         "torch.distributed.tensor.parallel",

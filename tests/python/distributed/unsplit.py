@@ -131,6 +131,10 @@ class Unsplit:
     def gradient(self, p):
         return self._flat(lambda q: q.grad)[self._indices[p]].view(local(p).shape).to(p.dtype)
 
+    def positions(self, p):
+        """Of `p`'s elements among all of the model's. FSDP's padding is one past the last."""
+        return self._indices[p]
+
     def _assert_part(self, what, actual, p, get):
         whole = self._flat(get)
         assert actual.shape == local(p).shape
