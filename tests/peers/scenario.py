@@ -114,6 +114,8 @@ def check_continuation(run, after, folder, rank=0, ranks=1, **keywords):
     model, opt = build(run, folder, **keywords)
     load(run, folder, model, opt)
     torch.testing.assert_close(state_of(model, opt), unpacked(model, peer["saved"]), rtol=0, atol=0)
+    for group, settings in zip(opt.param_groups, GROUPS, strict=True):
+        assert {key: group[key] for key in settings} == settings
 
     scales = [opt.loss_scale]
     for done, event in enumerate(AFTER[after], start=1):

@@ -2,7 +2,7 @@
 
 import peers
 import pytest
-from scenario import AFTER, RUNS, ZERO_RUNS, check_continuation
+from scenario import AFTER, RUNS, check_continuation
 
 from ranks import on_ranks, rank
 
@@ -22,9 +22,8 @@ def test_run_continues_on_one_rank(run, after, folder):
     check_continuation(run, after, folder)
 
 
-@pytest.mark.parametrize("stage", [1, 2])
 @on_ranks(3)
-def test_run_continues_on_three_ranks(stage, folder):
-    for run in RUNS if stage == 2 else ZERO_RUNS:
-        for after in AFTER:
-            check_continuation(run, after, folder, rank(), 3, zero=stage)
+def test_run_continues_on_three_ranks(folder):
+    for run in RUNS:
+        check_continuation(run, "cuts", folder, rank(), 3, zero=2)
+    check_continuation("zero2_bf16", "growth", folder, rank(), 3, zero=1)

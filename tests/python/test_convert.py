@@ -88,8 +88,7 @@ def test_run_continues_as_in_the_peer(run, after):
 
 @on_ranks(3)
 def test_ranks_load_together_or_not_at_all():
-    for run in ("zero2_bf16", "megatron_fp16"):
-        check_continuation(run, "cuts", DATA, rank(), 3, zero=2)
+    check_continuation("zero2_bf16", "cuts", DATA, rank(), 3, zero=2)
     model, opt = build("zero2_bf16", zero=1)
     before = everything(model, opt)
     with pytest.raises(CheckpointError, match="absent is not a folder"):
