@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
+from torch.distributed.checkpoint import filesystem, state_dict_loader, state_dict_saver
 
 import halfstep
 
@@ -67,12 +67,14 @@ class Run:
         self.optimizer.load_state_dict(saved["optimizer"])
 
     def save_dcp(self, folder: Path) -> None:
-        writer = dcp.FileSystemWriter(folder, sync_files=True, thread_count=torch.get_num_threads())
-        dcp.save(self.state(), storage_writer=writer)
+        writer = filesystem.FileSystemWriter(
+            folder, sync_files=True, thread_count=torch.get_num_threads()
+        )
+        state_dict_saver.save(self.state(), storage_writer=writer)
         _sync(folder)
 
     def load_dcp(self, folder: Path) -> None:
-        dcp.load(self.state(), checkpoint_id=folder)
+        state_dict_loader.load(self.state(), checkpoint_id=folder)
 
 
 def _sync(folder: Path) -> None:
