@@ -103,7 +103,7 @@ Meter::~Meter() {
 }
 
 void Meter::operator()(std::uint64_t done, std::uint64_t total) {
-  if (caught != 0) throw Interrupted{caught};
+  if (caught != 0) throw Interrupted(caught);
   const auto now = std::chrono::steady_clock::now();
   if (now < next_ || total == 0) return;
   next_ = now + std::chrono::milliseconds(on_terminal_ ? 200 : 5000);

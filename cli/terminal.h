@@ -5,6 +5,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <exception>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -31,7 +32,9 @@ std::string in_bytes(std::uint64_t bytes);
 std::string table(const std::vector<std::vector<std::string>>& rows);
 
 /// Thrown by a Meter after Ctrl-C, so that no half-written file is left.
-struct Interrupted {
+struct Interrupted : std::exception {
+  explicit Interrupted(int number) : signal(number) {}
+
   int signal;
 };
 

@@ -145,7 +145,7 @@ class Matcher {
         text +=
             cat(item == *items.begin() ? cat(text.empty() ? "" : " ", title, ": ") : ", ", item);
       }
-      if (!items.empty()) text += ".";
+      if (!items.empty()) text += '.';
     };
     add("Missing from the checkpoint", missing_);
     add("Only in the checkpoint", unexpected);
