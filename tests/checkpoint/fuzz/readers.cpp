@@ -1,0 +1,15 @@
+// The readers and what they need, as one file, which compiles in half the time.
+// NOLINTBEGIN(bugprone-suspicious-include)
+#include "checkpoint/elements.cpp"
+#include "checkpoint/files.cpp"
+#include "checkpoint/manifest.cpp"
+#include "checkpoint/safetensors.cpp"
+#include "core/tensor.cpp"
+#include "core/text.cpp"
+#include "layout/part.cpp"
+#include "math/loss_scale.cpp"
+#include "step/options.cpp"
+// NOLINTEND(bugprone-suspicious-include)
+
+// No reader touches an element.
+const halfstep::cpu::Kernels& halfstep::cpu::chosen_kernels() { std::abort(); }
