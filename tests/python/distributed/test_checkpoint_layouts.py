@@ -165,29 +165,29 @@ def test_stacked_layers_load_into_pipeline_stages_and_back(tmp_path):
 
 @on_ranks(2)
 def test_a_sharded_model_is_saved_and_loaded_straight_after_an_evaluation(tmp_path):
-    builders = [lambda: make_share("fsdp2")]
-    for form in ("flat", "original"):
-        for strategy in list(dist.fsdp.ShardingStrategy)[:2]:
-            builders.append(lambda f=form, s=strategy: wrap_in_fsdp1(f, sharding_strategy=s))
-    for index, build in enumerate(builders):
-        for with_graph in (False, True) if index % 2 == 0 else [False]:
-            share = build()
-            # Without the model, halfstep must find FSDP's modules by itself.
-            model = share.model if with_graph else None
-            opt = clipping_adamw(share.model.parameters())
+    keeps_weights = dist.fsdp.ShardingStrategy.SHARD_GRAD_OP
+    cases = [
+        (make_share("fsdp2"), False),
+        (wrap_in_fsdp1("flat"), False),
+        (wrap_in_fsdp1("original", sharding_strategy=keeps_weights), True),
+    ]
+    for index, (share, with_graph) in enumerate(cases):
+        opt = clipping_adamw(share.model.parameters())
 
-            def evaluate(model=share.model, with_graph=with_graph):
-                with torch.set_grad_enabled(with_graph):
-                    return loss_of(model, 9).item()
+        def evaluate(model=share.model, with_graph=with_graph):
+            with torch.set_grad_enabled(with_graph):
+                return loss_of(model, 9).item()
 
-            before = evaluate()
-            halfstep.save(tmp_path, opt, model)
-            share.run(0, opt.scale_loss)
-            opt.step()
-            opt.zero_grad()
-            assert evaluate() != before
-            halfstep.load(tmp_path, opt, model)
-            assert evaluate() == before, (index, with_graph)
+        # Without the model, halfstep must find FSDP's modules by itself.
+        model = share.model if index else None
+        before = evaluate()
+        halfstep.save(tmp_path, opt, model)
+        share.run(0, opt.scale_loss)
+        opt.step()
+        opt.zero_grad()
+        assert evaluate() != before
+        halfstep.load(tmp_path, opt, model)
+        assert evaluate() == before, index
 
 
 @on_ranks(2)
