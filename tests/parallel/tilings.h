@@ -26,13 +26,19 @@ inline std::int64_t below(Random& random, std::int64_t limit) {
   return static_cast<std::int64_t>((random.bits() >> 16) % limit);
 }
 
+inline Sizes small_shape(Random& random) {
+  Sizes shape(below(random, 4));
+  for (std::int64_t& size : shape) size = 1 + below(random, 7);
+  return shape;
+}
+
 class Tiling {
  public:
   /// At most `most` tiles.
-  Tiling(Random& random, int most) : shape(below(random, 4)) {
+  Tiling(Random& random, int most) : Tiling(random, most, small_shape(random)) {}
+  Tiling(Random& random, int most, Sizes whole) : shape(std::move(whole)) {
     Box all;
-    for (std::int64_t& size : shape) {
-      size = 1 + below(random, 7);
+    for (const std::int64_t size : shape) {
       count *= size;
       Sizes& indices = all.emplace_back(size);
       std::iota(indices.begin(), indices.end(), 0);
