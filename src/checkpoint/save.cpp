@@ -1,9 +1,11 @@
 #include <halfstep/checkpoint.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
+#include <tuple>
 
 #include "checkpoint/folder.h"
 #include "checkpoint/rank_file.h"
@@ -176,6 +178,7 @@ struct BackgroundSave::Parts {
   bool together = false;
   std::optional<Clock::time_point> left_alone;
   std::exception_ptr error;
+  pid_t owner = getpid();
   std::thread thread;
 };
 
@@ -185,9 +188,21 @@ BackgroundSave::BackgroundSave(const std::filesystem::path& folder, const Conten
 
 BackgroundSave::BackgroundSave(BackgroundSave&&) noexcept = default;
 BackgroundSave& BackgroundSave::operator=(BackgroundSave&&) noexcept = default;
-BackgroundSave::~BackgroundSave() = default;
 
-void BackgroundSave::wait() { parts_->end(true); }
-void BackgroundSave::finish() { parts_->end(false); }
+// A forked child has no thread to wait for, and the files and the lock are its parent's.
+BackgroundSave::~BackgroundSave() {
+  // NOLINTNEXTLINE(bugprone-unused-return-value)
+  if (parts_ && parts_->owner != getpid()) std::ignore = parts_.release();
+}
+
+void BackgroundSave::wait() {
+  require<CheckpointError>(parts_->owner == getpid(),
+                           "Only the process that began a save can wait for it.");
+  parts_->end(true);
+}
+
+void BackgroundSave::finish() {
+  if (parts_->owner == getpid()) parts_->end(false);
+}
 
 }  // namespace halfstep

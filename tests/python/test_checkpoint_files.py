@@ -1,6 +1,7 @@
 """The files of a checkpoint: what others can do with them, and what damage does."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -143,6 +144,23 @@ def test_a_background_save_holds_the_state_at_the_call(tmp_path, device, half):
     handle.wait()
     assert run.load(tmp_path).tolist() == [0, 0, 0]
     assert run.state() == expected
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_leaves_a_background_save_alone(tmp_path):
+    run = Run().train([0])
+    handle = run.save(tmp_path, extra=1, wait=False)
+    if (child := os.fork()) == 0:
+        try:
+            handle._native.finish()  # As its exit would.
+            handle.wait()
+        except halfstep.CheckpointError as error:
+            os._exit(0 if "process that began" in str(error) else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    handle.wait()
+    assert run.load(tmp_path) == 1
 
 
 def test_background_saves_land_in_order_and_before_a_load(tmp_path):
