@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes .venv, with the build tools and PyTorch. Does nothing when they are there.
+# Makes .venv, with the build tools and the base Python's PyTorch, if any. Does nothing twice.
 source "$(dirname "$0")/common.sh"
 
 base_python() {
@@ -38,20 +38,16 @@ pathlib.Path(sysconfig.get_path("purelib"), "shared-packages.pth").write_text(li
 PYTHON
 }
 
-provide_torch() {
+share_torch() {
   local location
   location="$(torch_location base_python)"
-  if [[ -n "$location" ]]; then
-    echo "Reusing the PyTorch in $location"
-    share_packages "$location"
-  else
-    echo "Installing PyTorch from PyPI: a large download, made once"
-    python -m pip install torch
-  fi
+  [[ -n "$location" ]] || return 0
+  echo "Reusing the PyTorch in $location"
+  share_packages "$location"
 }
 
 [[ -x "$VENV/bin/python" && -x "$VENV/bin/pip" ]] || create_venv
 has_python_headers || apt_install python3-dev ||
   die "Python's C headers are missing (Debian package python3-dev)"
 install_requirements requirements-dev.txt
-[[ -n "$(torch_location python)" ]] || provide_torch
+[[ -n "$(torch_location python)" ]] || share_torch

@@ -9,17 +9,27 @@ sources_digest() {
 }
 
 is_installed() {
-  python -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("halfstep"))'
+  python -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))' "$1"
 }
 
 stamp="$VENV/installed-sources"
 digest="$(sources_digest)"
-if [[ -f "$stamp" && "$(<"$stamp")" == "$digest" ]] && is_installed; then
+if [[ -f "$stamp" && "$(<"$stamp")" == "$digest" ]] && is_installed halfstep && is_installed torch; then
   exit 0
 fi
 
 echo "Building halfstep"
 # With no GPU here, one architecture will do, and saves minutes. Its PTX runs on the later ones.
 command -v nvidia-smi >/dev/null || export CUDAARCHS="${CUDAARCHS:-80}"
-python -m pip install --quiet --no-build-isolation -Cbuild-dir=build/python .
+options=(--quiet --no-build-isolation -Cbuild-dir=build/python)
+if ! is_installed torch; then
+  # The build does not need it, and so goes on meanwhile.
+  echo "Installing PyTorch from PyPI: a large download, made once"
+  python -m pip wheel "${options[@]}" --no-deps --wheel-dir build/python/wheel . &
+  status=0
+  python -m pip install --no-compile torch || status=$?
+  wait $!
+  ((status == 0)) || die "PyTorch could not be installed"
+fi
+python -m pip install "${options[@]}" .
 echo "$digest" >"$stamp"

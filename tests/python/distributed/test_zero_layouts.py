@@ -21,7 +21,10 @@ class Whole:
 
     def __init__(self, opt):
         params = [p for group in opt.param_groups for p in group["params"]]
-        self.state = {params[i]: s for i, s in opt.consolidated_state_dict()["state"].items()}
+        self.state = {
+            params[i]: {k: local(v) for k, v in entry.items()}
+            for i, entry in opt.consolidated_state_dict()["state"].items()
+        }
 
 
 def follow(opt, unsplit, backward):
