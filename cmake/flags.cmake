@@ -33,7 +33,8 @@ endfunction()
 function(halfstep_batch target name)
   target_sources(${target} PRIVATE ${ARGN})
   set_target_properties(${target} PROPERTIES UNITY_BUILD ${HALFSTEP_BATCHES} UNITY_BUILD_MODE GROUP)
-  set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${name})
+  # Clang's analyzer looks into included sources only from a file of such a name.
+  set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP UnifiedSource_${name})
   # GCC takes a batch's sources for headers.
   target_compile_options(${target} PRIVATE
     "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>")

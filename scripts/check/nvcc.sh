@@ -9,7 +9,8 @@ need_nccl
 
 build="${BUILD:-$PWD/build/nvcc}"
 unset CUDAARCHS # The architectures under test are the default ones.
-cmake --preset cuda -B "$build" --log-level=WARNING -DHALFSTEP_NCCL=ON \
+# Only the kernels need to be optimised.
+cmake --preset cuda -B "$build" --log-level=WARNING -DHALFSTEP_NCCL=ON -DCMAKE_CXX_FLAGS_RELEASE=-O0 \
   -DCMAKE_CUDA_COMPILER_LAUNCHER="$PWD/scripts/nvcc/keep_report.sh;$build/reports"
 cmake --build "$build" --target fit
 "$build/examples/cpp/fit" >/dev/null # It must run with no driver.

@@ -21,7 +21,7 @@ std::vector<Share> Dealer::deal(i64 elements) {
     return position;
   };
   const i64 blocks = elements / math::kBlock;
-  const i64 positions = std::ssize(loads_);
+  const i64 positions = larger<i64>(std::ssize(loads_), 1);
   // What all get alike leaves the differences between the loads as they are.
   for (int position = 0; blocks >= positions && position < positions; ++position) {
     counts[position] = blocks / positions * math::kBlock;

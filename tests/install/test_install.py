@@ -13,6 +13,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 PIP = (sys.executable, "-m", "pip")
 ONE_ARCHITECTURE = "CMAKE_CUDA_ARCHITECTURES=80-real"  # nvcc is slow.
+# It is the packaging that is under test, and optimising takes half of the time.
+UNOPTIMISED = "CMAKE_CXX_FLAGS_RELEASE=-O0"
 
 # Every test here compiles the library from nothing.
 pytestmark = pytest.mark.timeout(900)
@@ -33,8 +35,10 @@ def nvcc():
 
 def install_and_train(requirement, folder, cuda):
     # --target leaves this environment as it is, and --no-deps borrows its PyTorch.
-    site, option = folder / "site", f"-Ccmake.define.HALFSTEP_CUDA={cuda}"
-    run(*PIP, "install", "--no-deps", "--target", site, option, requirement, cwd=folder)
+    site = folder / "site"
+    options = (f"-Ccmake.define.HALFSTEP_CUDA={cuda}", f"-Ccmake.define.{UNOPTIMISED}")
+    run(*PIP, "install", "--no-deps", "--target", site, *options, requirement, cwd=folder)
+    run(site / "bin" / "halfstep", "info", cwd=folder)
     (distribution,) = importlib.metadata.distributions(name="halfstep", path=[str(site)])
     assert any(dependency.startswith("torch") for dependency in distribution.requires)
 
@@ -45,7 +49,15 @@ def install_and_train(requirement, folder, cuda):
 
 def test_a_wheel_includes_cuda_where_nvcc_is_found_and_trains_on_the_cpu(tmp_path, nvcc):
     options = ("--no-deps", "--wheel-dir", tmp_path, f"-Ccmake.define.{ONE_ARCHITECTURE}")
-    run(*PIP, "wheel", *options, ROOT, cwd=tmp_path, CUDACXX=str(nvcc))
+    run(
+        *PIP,
+        "wheel",
+        *options,
+        f"-Ccmake.define.{UNOPTIMISED}",
+        ROOT,
+        cwd=tmp_path,
+        CUDACXX=str(nvcc),
+    )
     (wheel,) = tmp_path.glob("halfstep-*.whl")
     install_and_train(wheel, tmp_path, cuda="ON")
 
@@ -64,8 +76,7 @@ def cmake_build(source, build, *options):
 def install_library(folder, *options):
     """Returns the option by which a project finds it."""
     library, prefix = folder / "library", folder / "prefix"
-    # It is the packaging that is under test, and optimising takes half of the time.
-    cmake_build(ROOT, library, "-DCMAKE_CXX_FLAGS_RELEASE=-O0", *options)
+    cmake_build(ROOT, library, f"-D{UNOPTIMISED}", *options)
     run("cmake", "--install", library, "--prefix", prefix, cwd=folder)
 
     # The installation must need neither its build folder nor the place where it was first put.
@@ -75,13 +86,16 @@ def install_library(folder, *options):
 
 @pytest.fixture(scope="module")
 def without_cuda(tmp_path_factory):
-    return [install_library(tmp_path_factory.mktemp("cpu"), "-DHALFSTEP_CUDA=OFF")]
+    folder = tmp_path_factory.mktemp("cpu")
+    found_by = install_library(folder, "-DHALFSTEP_CUDA=OFF")
+    run(folder / "moved" / "bin" / "halfstep", "info", cwd=folder)
+    return [found_by]
 
 
 @pytest.fixture(scope="module")
 def with_cuda(tmp_path_factory, nvcc):
     options = ("-DHALFSTEP_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={nvcc}", f"-D{ONE_ARCHITECTURE}")
-    found_by = install_library(tmp_path_factory.mktemp("cuda"), *options)
+    found_by = install_library(tmp_path_factory.mktemp("cuda"), "-DHALFSTEP_CLI=OFF", *options)
     return [found_by, f"-DCUDAToolkit_ROOT={nvcc.resolve().parents[1]}"]
 
 
