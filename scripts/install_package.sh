@@ -27,7 +27,7 @@ if ! is_installed torch; then
   echo "Installing PyTorch from PyPI: a large download, made once"
   python -m pip wheel "${options[@]}" --no-deps --wheel-dir build/python/wheel . &
   status=0
-  python -m pip install --no-compile torch || status=$?
+  python -m pip install torch || status=$?
   wait $!
   ((status == 0)) || die "PyTorch could not be installed"
 fi
