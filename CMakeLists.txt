@@ -24,6 +24,7 @@ halfstep_batch(halfstep core
   src/core/strides.cpp
   src/core/tensor.cpp
   src/core/text.cpp
+  src/math/catalogue.cpp
   src/math/convert.cpp
   src/math/loss_scale.cpp
   src/backend/backend.cpp
@@ -51,12 +52,14 @@ halfstep_batch(halfstep zero
   src/zero/shards.cpp
   src/zero/sharing.cpp)
 halfstep_batch(halfstep step
-  src/step/adamw.cpp
-  src/step/adamw_zero.cpp
+  src/step/optimizer.cpp
+  src/step/optimizer_zero.cpp
   src/step/averaging.cpp
+  src/step/external.cpp
   src/step/journal.cpp
   src/step/loss_scaling.cpp
   src/step/norms.cpp
+  src/step/ops.cpp
   src/step/options.cpp
   src/step/parameters.cpp
   src/step/plan.cpp

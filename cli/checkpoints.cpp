@@ -29,8 +29,16 @@ void add_run(const RunState& run, Result& result) {
   result.text += cat(counted(run.steps, "step"), scale ? cat(", loss scale ", *scale) : "", "\n");
 }
 
-void add_groups(const std::vector<SavedGroup>& groups, Result& result) {
-  std::vector<std::vector<std::string>> rows{{"group", "lr", "betas", "eps", "weight_decay"}};
+std::string settings_of(const std::string& rule, const Hyperparameters& h) {
+  const std::string betas = cat("betas ", h.beta1, ", ", h.beta2);
+  if (rule == "adamw") return cat(betas, "; eps ", h.eps, h.amsgrad ? "; amsgrad" : "");
+  if (rule == "sgd") return cat("momentum ", h.momentum, h.nesterov ? "; nesterov" : "");
+  return rule == "lion" ? betas : "";
+}
+
+void add_groups(const std::string& rule, const std::vector<SavedGroup>& groups, Result& result) {
+  std::vector<std::vector<std::string>> rows{{"group", "lr", "weight_decay", rule}};
+  result.json["rule"] = rule;
   result.json["groups"] = Json::array();
   for (const auto& [index, name, h, notes] : groups) {
     result.json["groups"].push_back({{"index", index},
@@ -39,9 +47,14 @@ void add_groups(const std::vector<SavedGroup>& groups, Result& result) {
                                      {"betas", {h.beta1, h.beta2}},
                                      {"eps", h.eps},
                                      {"weight_decay", h.weight_decay},
-                                     {"maximize", h.maximize}});
-    rows.push_back({cat(index, name.empty() ? "" : " ", name), cat(h.lr),
-                    cat(h.beta1, ", ", h.beta2), cat(h.eps), cat(h.weight_decay)});
+                                     {"maximize", h.maximize},
+                                     {"amsgrad", h.amsgrad},
+                                     {"coupled_decay", h.coupled_decay},
+                                     {"momentum", h.momentum},
+                                     {"dampening", h.dampening},
+                                     {"nesterov", h.nesterov}});
+    rows.push_back({cat(index, name.empty() ? "" : " ", name), cat(h.lr), cat(h.weight_decay),
+                    settings_of(rule, h)});
   }
   if (!groups.empty()) result.text += "\n" + table(rows);
 }
@@ -93,7 +106,7 @@ Result inspect(const Arguments& arguments) {
     result.json["files"].push_back({{"name", name}, {"bytes", bytes}});
   }
   if (summary.run) add_run(*summary.run, result);
-  add_groups(summary.groups, result);
+  add_groups(summary.rule, summary.groups, result);
   add_tensors(summary.tensors, result);
   return result;
 }

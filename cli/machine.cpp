@@ -45,7 +45,7 @@ std::shared_ptr<void> filled(i64 elements, DType dtype, float size, int threads)
   }
   for (i64 first = 0; first < elements; first += kTensorElements) {
     checkpoint::convert(values.data(), DType::float32, std::min(kTensorElements, elements - first),
-                        at_offset<char>(memory.get(), first * size_of(dtype)), dtype, nullptr);
+                        at_offset<char>(memory.get(), first * size_of(dtype)), dtype, {});
   }
   return memory;
 }
@@ -109,7 +109,7 @@ Result bench(const Arguments& arguments) {
     };
     group.parameters.push_back({"", view(weights), view(gradients)});
   }
-  AdamW optimizer({group}, {.max_grad_norm = 1.0, .loss_scale = 1.0});
+  Optimizer optimizer({group}, {.max_grad_norm = 1.0, .loss_scale = 1.0});
   optimizer.step({.threads = threads});  // It makes the state.
   Meter meter("Timing");
   std::vector<double> times;

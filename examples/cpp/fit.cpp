@@ -26,7 +26,7 @@ double train() {
       halfstep::LossScaleSettings{.init_scale = 0x1P20});
 
   // The optimizer keeps views of the model's weights and gradients, so the model must outlive it.
-  halfstep::AdamW optimizer(
+  halfstep::Optimizer optimizer(
       {{.name = "matrices", .parameters = model.matrices()},
        {.name = "biases", .hyperparameters = {.weight_decay = 0}, .parameters = model.biases()}},
       {.max_grad_norm = 1.0,

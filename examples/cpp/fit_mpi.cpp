@@ -22,7 +22,7 @@ constexpr int kSteps = 500;
 constexpr int kBatch = 24;  // On each rank.
 constexpr double kPeakLr = 0.05;
 
-bool replicas_agree(halfstep::Communicator& world, const halfstep::AdamW& optimizer) {
+bool replicas_agree(halfstep::Communicator& world, const halfstep::Optimizer& optimizer) {
   std::vector<halfstep::Held> held;
   for (std::size_t i = 0; i < optimizer.size(); ++i) {
     const halfstep::Parameter& parameter = optimizer.parameter(i);
@@ -44,7 +44,7 @@ bool train() {
   std::mt19937 data(100 + world->rank());
   spirals::Model model(same_everywhere);
 
-  halfstep::AdamW optimizer(
+  halfstep::Optimizer optimizer(
       {{.name = "matrices", .parameters = model.matrices()},
        {.name = "biases", .hyperparameters = {.weight_decay = 0}, .parameters = model.biases()}},
       {.max_grad_norm = 1.0});

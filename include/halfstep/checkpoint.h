@@ -1,7 +1,7 @@
 // Checkpoints that survive a crash and load in any layout. docs/format.md gives the format.
 #pragma once
 
-#include <halfstep/adamw.h>
+#include <halfstep/optimizer.h>
 
 #include <cstdint>
 #include <filesystem>
@@ -17,6 +17,7 @@ enum class TensorKind : std::uint8_t {
   parameter,  ///< The optimizer's.
   weight,     ///< The model's, and equal on all replicas.
   buffer,     ///< The model's. Replicas that differ each keep their own.
+  state,      ///< An external rule's, for a parameter. Replicas that differ each keep their own.
   extra,      ///< Whole, and handed back by `load`. All ranks get rank 0's, unless `per_rank`.
 };
 
@@ -44,7 +45,7 @@ struct Location {
 
 /// What a rank saves, or loads into.
 struct Contents {
-  AdamW* optimizer = nullptr;
+  Optimizer* optimizer = nullptr;
   /// By default, what `distribute` was given.
   std::vector<Location> locations{};
   /// Without it, `load` passes over the weights and buffers of a checkpoint.
@@ -148,6 +149,7 @@ struct FileSummary {
 struct CheckpointSummary {
   int format_version = 0;
   int ranks = 0;
+  std::string rule;
   std::optional<RunState> run;
   std::vector<SavedGroup> groups;
   std::vector<FileSummary> files;

@@ -1,12 +1,13 @@
 // The whole public API.
 #pragma once
 
-#include <halfstep/adamw.h>
 #include <halfstep/backends.h>
 #include <halfstep/checkpoint.h>
 #include <halfstep/communicator.h>
 #include <halfstep/error.h>
 #include <halfstep/loss_scale.h>
+#include <halfstep/ops.h>
+#include <halfstep/optimizer.h>
 #include <halfstep/options.h>
 #include <halfstep/placement.h>
 #include <halfstep/replicas.h>

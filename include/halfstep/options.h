@@ -14,7 +14,7 @@
 
 namespace halfstep {
 
-/// As in torch.optim.AdamW. They may change between steps.
+/// As in torch.optim. They may change between steps, and each rule reads only its own.
 struct Hyperparameters {
   double lr = 1e-3;
   double beta1 = 0.9;
@@ -22,12 +22,21 @@ struct Hyperparameters {
   double eps = 1e-8;
   double weight_decay = 1e-2;
   bool maximize = false;
+  bool amsgrad = false;
+  bool coupled_decay = false;  ///< Makes "adamw" Adam, which adds the decay to the gradient.
+  double momentum = 0;
+  double dampening = 0;
+  bool nesterov = false;
 
   bool operator==(const Hyperparameters&) const = default;
 };
 
 /// Throws ArgumentError for a value out of range.
 void validate(const Hyperparameters& hyperparameters);
+
+/// The arrays of state that a rule keeps with these settings, by torch's names. Throws
+/// ArgumentError for an unknown rule.
+std::vector<std::string> moment_names(const std::string& rule, const Hyperparameters& settings);
 
 struct Parameter {
   std::string name{};  ///< For reports and errors. Empty gives "param_groups[0][3]".
@@ -59,6 +68,8 @@ enum class LogLevel : std::uint8_t { info, warning };
 using Allocator = std::function<std::shared_ptr<void>(std::size_t bytes, Device device)>;
 
 struct Options {
+  /// "adamw", "sgd" or "lion". With "external" the caller updates: see `Optimizer::finish_step`.
+  std::string rule = "adamw";
   std::optional<double> max_grad_norm{};  ///< Clip to this norm.
   double norm_type = 2;                   ///< Any p >= 1, or infinity.
   bool clip_per_group = false;            ///< Clip each group by its own norm.
@@ -74,6 +85,9 @@ struct Options {
 struct StepOptions {
   double grad_multiplier = 1;  ///< Applied with the unscaling, before the norm is taken.
   int threads = 0;             ///< On the host. 0 chooses. Results do not depend on it.
+  /// The scale that a loss scaler of the caller's gave the gradients. The optimizer's own rests.
+  std::optional<double> outer_scale{};
+  bool overflowed = false;  ///< Skip, whatever the gradients are by now.
 };
 
 }  // namespace halfstep

@@ -15,7 +15,7 @@ struct Zero {
   int stage = 0;
   /// Shard within sets of this many consecutive ranks of a data group, and replicate across them.
   std::optional<int> group_size{};
-  /// `step` returns while the weights are still on their way. `AdamW::wait` brings them in.
+  /// `step` returns while the weights are still on their way. `Optimizer::wait` brings them in.
   bool overlap_gather = false;
   /// Use the engine's own reduce-scatter and all-gather. It then sums in the gradients' dtype and
   /// in an order of its own.

@@ -25,6 +25,11 @@ nb::object as_dict(const std::optional<SavedGroup>& group) {
   dict["eps"] = h.eps;
   dict["weight_decay"] = h.weight_decay;
   dict["maximize"] = h.maximize;
+  dict["amsgrad"] = h.amsgrad;
+  dict["decoupled_weight_decay"] = !h.coupled_decay;
+  dict["momentum"] = h.momentum;
+  dict["dampening"] = h.dampening;
+  dict["nesterov"] = h.nesterov;
   dict["notes"] = group->notes;
   return dict;
 }
@@ -45,6 +50,16 @@ nb::dict as_dict(const Loaded& loaded) {
 }
 
 std::string as_path(const nb::bytes& path) { return {path.c_str(), path.size()}; }
+
+/// The names, shapes and types of what a wrapped optimizer has saved.
+nb::list saved_state(const nb::bytes& path) {
+  nb::list found;
+  for (const TensorSummary& tensor : inspect_checkpoint(as_path(path)).tensors) {
+    if (tensor.kind != TensorKind::state) continue;
+    found.append(nb::make_tuple(tensor.name, tensor.rank, tensor.shape, tensor.dtype));
+  }
+  return found;
+}
 
 /// The caller keeps the engine alive.
 class TorchContents {
@@ -69,6 +84,7 @@ class TorchContents {
       contents_.tensors.push_back({placement, reader_.view(tensor),
                                    kind == "weight"   ? TensorKind::weight
                                    : kind == "buffer" ? TensorKind::buffer
+                                   : kind == "state"  ? TensorKind::state
                                                       : TensorKind::extra,
                                    std::move(stored_as), std::move(aliases), per_rank});
     } catch (const ArgumentError& cause) {
@@ -127,6 +143,7 @@ class TorchContents {
 }  // namespace
 
 void bind_checkpoint(nb::module_& module) {
+  module.def("saved_state", &saved_state);
   nb::class_<BackgroundSave>(module, "BackgroundSave")
       .def("wait", &BackgroundSave::wait, nb::call_guard<nb::gil_scoped_release>())
       .def("finish", &BackgroundSave::finish, nb::call_guard<nb::gil_scoped_release>());

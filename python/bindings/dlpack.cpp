@@ -46,9 +46,12 @@ std::string attribute_text(nb::handle tensor, const char* name) {
   return nb::cast<std::string>(nb::str(nb::object(tensor.attr(name))));
 }
 
-void fill(TensorView& view, const DLTensor& from, nb::handle tensor) {
+/// Returns whether it is complex.
+bool fill(TensorView& view, const DLTensor& from, nb::handle tensor) {
+  const bool complex = from.dtype.code == static_cast<std::uint8_t>(Code::Complex);
+  const auto code = complex ? code_of(Code::Float, from.dtype.bits / 2) : from.dtype;
   std::size_t dtype = 0;
-  while (dtype < kDTypes.size() && kDTypes[dtype] != from.dtype) ++dtype;
+  while (dtype < kDTypes.size() && kDTypes[dtype] != code) ++dtype;
   if (dtype == kDTypes.size()) {
     throw ArgumentError(
         cat("is ", attribute_text(tensor, "dtype"), ", not float16, bfloat16, float32 or float64"));
@@ -65,6 +68,11 @@ void fill(TensorView& view, const DLTensor& from, nb::handle tensor) {
   view.data = from.data == nullptr ? nullptr : static_cast<char*>(from.data) + from.byte_offset;
   view.shape.assign(from.shape, from.shape + from.ndim);
   view.strides.assign(from.strides, from.strides + (from.strides == nullptr ? 0 : from.ndim));
+  if (!complex) return false;
+  view.shape.push_back(2);
+  for (auto& stride : view.strides) stride *= 2;
+  if (from.strides != nullptr || from.ndim == 0) view.strides.push_back(1);
+  return true;
 }
 
 std::string why_unreadable(nb::handle tensor, const nb::python_error& error) {
@@ -98,12 +106,12 @@ const TensorView& TensorReader::view(nb::handle tensor) {
       if (reinterpret_cast<ReadDirectly>(read_directly_)(tensor.ptr(), &from) != 0) {
         nb::raise_python_error();
       }
-      fill(view_, from, tensor);
+      complex_ = fill(view_, from, tensor);
     } else {
       const nb::object capsule = to_dlpack_(tensor);
       const void* managed = PyCapsule_GetPointer(capsule.ptr(), kCapsuleName);
       if (managed == nullptr) nb::raise_python_error();
-      fill(view_, static_cast<const ManagedTensor*>(managed)->tensor, tensor);
+      complex_ = fill(view_, static_cast<const ManagedTensor*>(managed)->tensor, tensor);
     }
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
@@ -139,6 +147,17 @@ nb::object to_torch(const Tensor& tensor) {
   if (!capsule.is_valid()) nb::raise_python_error();
   std::ignore = owned.release();
   return nb::module_::import_("torch").attr("from_dlpack")(capsule);
+}
+
+std::shared_ptr<void> allocate_from_torch(std::size_t bytes, Device device) {
+  const nb::gil_scoped_acquire gil;
+  nb::object tensor = nb::module_::import_("halfstep._cuda").attr("allocate")(bytes, device.index);
+  void* data = PyLong_AsVoidPtr(tensor.attr("data_ptr")().ptr());
+  return {data, [held = tensor.release()](void*) {
+            if (!nb::is_alive()) return;
+            const nb::gil_scoped_acquire again;
+            held.dec_ref();
+          }};
 }
 
 }  // namespace halfstep::python

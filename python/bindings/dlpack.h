@@ -14,16 +14,22 @@ class TensorReader {
   TensorReader();
 
   /// Valid until the next call. Throws ArgumentError, with only the cause, for a tensor that
-  /// is not plain strided memory of a known dtype.
+  /// is not plain strided memory of a known dtype. Complex numbers are a last dimension of two.
   const TensorView& view(nb::handle tensor);
+  /// Of the last tensor viewed.
+  [[nodiscard]] bool was_complex() const { return complex_; }
 
  private:
   void* read_directly_ = nullptr;
   nb::object to_dlpack_;
   TensorView view_;
+  bool complex_ = false;
 };
 
 /// A torch tensor on the same memory, which it keeps alive.
 nb::object to_torch(const Tensor& tensor);
+
+/// GPU memory as torch tensors, so that it shares torch's cache and shows in its statistics.
+std::shared_ptr<void> allocate_from_torch(std::size_t bytes, Device device);
 
 }  // namespace halfstep::python

@@ -4,11 +4,13 @@
 
 #include "core/stopwatch.h"
 #include "core/text.h"
+#include "math/catalogue.h"
 
 namespace halfstep::python {
 
 Engine::Engine(const std::vector<GroupSpec>& groups, Options options)
     : optimizer_(read_groups(groups), with_log(std::move(options))) {
+  for (const char* name : math::moments_of(optimizer_.rule())) moment_keys_.push_back(intern(name));
   remember(groups);
 }
 
@@ -19,7 +21,7 @@ Options Engine::with_log(Options options) {
   return options;
 }
 
-AdamW& Engine::optimizer() {
+Optimizer& Engine::optimizer() {
   require<StepError>(!stepping_, "This optimizer is in the middle of a step on another thread.");
   return optimizer_;
 }
@@ -45,7 +47,8 @@ std::vector<Group> Engine::read_groups(const std::vector<GroupSpec>& specs) {
 void Engine::remember(const std::vector<GroupSpec>& specs) {
   params_.clear();
   indirect_.clear();
-  stateless_.clear();
+  complex_.clear();
+  arrays_known_.clear();
   group_sizes_.clear();
   indices_.clear();
   for (const auto& spec : specs) {
@@ -53,6 +56,7 @@ void Engine::remember(const std::vector<GroupSpec>& specs) {
     for (const auto& [name, param] : std::get<2>(spec)) {
       indices_.emplace(param.ptr(), params_.size());
       params_.push_back(param);
+      complex_.push_back(param.attr("is_complex")().is(Py_True));
       indirect_.push_back(nb::cast<bool>(local_.attr("is_indirect")(param)));
     }
   }
@@ -92,10 +96,12 @@ bool Engine::views(PyObject* entry, const nb::object& key, const Tensor& tensor)
 bool Engine::owns(std::size_t index, nb::handle entry) {
   const ParameterState* state = optimizer().state(index);
   PyObject* dict = entry.ptr();
-  return state != nullptr && PyDict_Check(dict) && views(dict, keys_.step, state->step) &&
-         views(dict, keys_.exp_avg, state->exp_avg) &&
-         views(dict, keys_.exp_avg_sq, state->exp_avg_sq) &&
-         (!state->master || views(dict, master_key(*state->master), *state->master));
+  if (state == nullptr || !PyDict_Check(dict) || !views(dict, keys_.step, state->step))
+    return false;
+  for (std::size_t k = 0; k < state->moments.size(); ++k) {
+    if (!views(dict, moment_keys_[k], state->moments[k])) return false;
+  }
+  return !state->master || views(dict, master_key(*state->master), *state->master);
 }
 
 std::vector<nb::object> Engine::indirect_params() const {
@@ -136,14 +142,21 @@ bool Engine::matches(const nb::list& param_groups, const nb::dict& state) {
   return owned == expected;
 }
 
-nb::dict Engine::as_entry(const ParameterState* state) const {
+nb::dict Engine::as_entry(std::size_t index, const ParameterState* state) const {
   nb::dict entry;
-  if (state != nullptr) {
-    entry[keys_.step] = to_torch(state->step);
-    entry[keys_.exp_avg] = to_torch(state->exp_avg);
-    entry[keys_.exp_avg_sq] = to_torch(state->exp_avg_sq);
-    if (state->master) entry[master_key(*state->master)] = to_torch(*state->master);
+  if (state == nullptr) return entry;
+  const auto shown = [&](const Tensor& tensor) {
+    const bool pairs = complex_[index] && tensor.dtype != DType::int16 &&
+                       (state != optimizer_.state(index) || !optimizer_.shard(index));
+    nb::object real = to_torch(tensor);
+    return pairs ? nb::module_::import_("torch").attr("view_as_complex")(real) : real;
+  };
+  entry[keys_.step] = to_torch(state->step);
+  for (std::size_t k = 0; k < state->moments.size(); ++k) {
+    entry[moment_keys_[k]] = shown(state->moments[k]);
   }
+  if (state->master) entry[master_key(*state->master)] = shown(*state->master);
+  if (state->gradient) entry[keys_.gradient] = shown(*state->gradient);
   return entry;
 }
 
@@ -172,10 +185,14 @@ bool Engine::bind_weight(std::size_t index) {
   }
 }
 
-// Autograd can leave two kinds of gradient whose memory does not hold their values.
+// Autograd can leave three kinds of gradient whose memory does not hold their values.
 const TensorView& Engine::view_gradient(nb::object& gradient) {
   if (gradient.attr(keys_.is_neg)().is(Py_True)) gradient = gradient.attr("resolve_neg")();
   const TensorView& view = reader_.view(gradient);
+  if (reader_.was_complex() && gradient.attr("is_conj")().is(Py_True)) {
+    gradient = gradient.attr("resolve_conj")();
+    return reader_.view(gradient);
+  }
   if (view.data != nullptr || !gradient.attr("_is_zerotensor")().is(Py_True)) return view;
   gradient = nb::module_::import_("torch").attr("zeros_like")(gradient);
   return reader_.view(gradient);
@@ -183,7 +200,7 @@ const TensorView& Engine::view_gradient(nb::object& gradient) {
 
 std::optional<std::pair<nb::list, nb::list>> Engine::bind() {
   Stopwatch watch;
-  AdamW& adamw = optimizer();
+  Optimizer& core = optimizer();
   nb::list stepped;
   nb::list gradients;
   for (std::size_t i = 0; i < params_.size(); ++i) {
@@ -199,13 +216,13 @@ std::optional<std::pair<nb::list, nb::list>> Engine::bind() {
     if (is_as_announced(i, gradient)) continue;
     announced_[i] = {};
     if (gradient.is_none()) {
-      adamw.clear_gradient(i);
+      core.clear_gradient(i);
       continue;
     }
     try {
-      adamw.set_gradient(i, view_gradient(gradient));
+      core.set_gradient(i, view_gradient(gradient));
     } catch (const ArgumentError& cause) {
-      throw StepError(cat("The gradient of '", adamw.parameter(i).name, "' ", cause.what(), "."));
+      throw StepError(cat("The gradient of '", core.parameter(i).name, "' ", cause.what(), "."));
     }
     gradients.append(gradient);
   }
@@ -218,23 +235,23 @@ void Engine::set_lr_source(std::size_t group, nb::handle lr) {
 }
 
 std::vector<std::size_t> Engine::prepare(const StepOptions& options) {
-  AdamW& adamw = optimizer();
-  stateless_.clear();
-  for (std::size_t i = 0; i < params_.size(); ++i) {
-    if (adamw.state(i) == nullptr) stateless_.push_back(i);
-  }
-  adamw.prepare(options);
+  Optimizer& core = optimizer();
+  arrays_known_.resize(params_.size());
+  for (std::size_t i = 0; i < params_.size(); ++i) arrays_known_[i] = arrays_of(i);
+  core.prepare(options);
   return take_fresh();
+}
+
+int Engine::arrays_of(std::size_t index) const {
+  const ParameterState* state = optimizer_.state(index);
+  return state == nullptr ? -1 : static_cast<int>(state->moments.size());
 }
 
 std::vector<std::size_t> Engine::take_fresh() {
   std::vector<std::size_t> fresh;
-  if (stepping_) return fresh;
-  std::erase_if(stateless_, [&](std::size_t i) {
-    if (optimizer_.state(i) == nullptr) return false;
-    fresh.push_back(i);
-    return true;
-  });
+  for (std::size_t i = 0; !stepping_ && i < arrays_known_.size(); ++i) {
+    if (std::exchange(arrays_known_[i], arrays_of(i)) != arrays_of(i)) fresh.push_back(i);
+  }
   return fresh;
 }
 
@@ -253,9 +270,9 @@ void Engine::distribute(const std::shared_ptr<Communicator>& group,
 }
 
 void Engine::step(const StepOptions& options) {
-  AdamW& adamw = optimizer();
+  Optimizer& core = optimizer();
   last_handover_seconds_ = handover_seconds_;
-  without_gil([&] { adamw.step(options); });
+  without_gil([&] { core.step(options); });
 }
 
 std::optional<Report> Engine::report() {

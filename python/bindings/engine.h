@@ -1,7 +1,7 @@
 // The C++ optimizer, fed from torch tensors. The loops over tensors are here for their speed.
 #pragma once
 
-#include <halfstep/adamw.h>
+#include <halfstep/optimizer.h>
 
 #include <atomic>
 #include <optional>
@@ -24,7 +24,7 @@ class Engine {
   Engine(const std::vector<GroupSpec>& groups, Options options);
 
   /// Throws StepError while another thread is in a step.
-  AdamW& optimizer();
+  Optimizer& optimizer();
 
   void regroup(const std::vector<GroupSpec>& groups,
                const std::vector<std::optional<std::size_t>>& previous);
@@ -39,7 +39,7 @@ class Engine {
   /// Whether an optimizer's `param_groups` and `state` are still what this engine steps.
   bool matches(const nb::list& param_groups, const nb::dict& state);
   /// As a value of `optimizer.state`. Empty for null.
-  [[nodiscard]] nb::dict as_entry(const ParameterState* state) const;
+  [[nodiscard]] nb::dict as_entry(std::size_t index, const ParameterState* state) const;
 
   /// Points the optimizer at a weight. False if its dtype, shape or device has changed.
   bool bind_weight(std::size_t index);
@@ -48,7 +48,7 @@ class Engine {
   std::optional<std::pair<nb::list, nb::list>> bind();
   /// `lr` is a tensor or None.
   void set_lr_source(std::size_t group, nb::handle lr);
-  /// Returns the parameters that got their state.
+  /// Returns the parameters that got state.
   std::vector<std::size_t> prepare(const StepOptions& options);
   /// Those that got it during a step, from a gradient that only other ranks had.
   std::vector<std::size_t> take_fresh();
@@ -101,6 +101,7 @@ class Engine {
     const void* data = nullptr;
   };
 
+  [[nodiscard]] int arrays_of(std::size_t index) const;
   bool is_as_announced(std::size_t index, nb::handle gradient);
   std::vector<Group> read_groups(const std::vector<GroupSpec>& specs);
   void remember(const std::vector<GroupSpec>& specs);
@@ -114,11 +115,14 @@ class Engine {
   std::vector<std::pair<bool, std::string>> log_;
   nb::module_ local_ = nb::module_::import_("halfstep._local");
   TensorReader reader_;
-  AdamW optimizer_;
+  Optimizer optimizer_;
   std::vector<nb::object> params_;
   std::vector<bool> indirect_;
   std::vector<Announced> announced_;
-  std::vector<std::size_t> stateless_;
+  std::vector<bool> complex_;
+  std::vector<int>
+      arrays_known_;  // How many moments each had when Python last heard; -1 without state.
+  std::vector<nb::object> moment_keys_;
   bool averages_ = false;
   std::vector<std::size_t> group_sizes_;
   std::unordered_map<PyObject*, std::size_t> indices_;
@@ -134,8 +138,7 @@ class Engine {
     nb::object main_grad = intern("main_grad");
     nb::object params = intern("params");
     nb::object step = intern("step");
-    nb::object exp_avg = intern("exp_avg");
-    nb::object exp_avg_sq = intern("exp_avg_sq");
+    nb::object gradient = intern("gradient");
     nb::object master = intern("master");
     nb::object master_remainder = intern("master_remainder");
   } keys_;

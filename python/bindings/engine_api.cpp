@@ -19,26 +19,11 @@ using namespace nb::literals;
 using std::optional;
 using std::size_t;
 
-/// GPU memory as torch tensors, so that it shares torch's cache and shows in its statistics.
-std::shared_ptr<void> allocate_from_torch(size_t bytes, Device device) {
-  const nb::gil_scoped_acquire gil;
-  nb::object tensor = nb::module_::import_("halfstep._cuda").attr("allocate")(bytes, device.index);
-  void* data = PyLong_AsVoidPtr(tensor.attr("data_ptr")().ptr());
-  return {data, [held = tensor.release()](void*) {
-            if (!nb::is_alive()) return;
-            const nb::gil_scoped_acquire again;
-            held.dec_ref();
-          }};
-}
-
-StepOptions step_options(double multiplier, int pool) {
-  return {multiplier, cpu::step_threads(pool)};
-}
-
 void construct(Engine* self, const std::vector<GroupSpec>& groups, nb::handle loss_scale,
                optional<double> max_grad_norm, double norm_type, bool clip_per_group,
-               optional<std::int64_t> max_skipped_steps, bool offload) {
-  Options options{.max_grad_norm = max_grad_norm,
+               optional<std::int64_t> max_skipped_steps, bool offload, const std::string& rule) {
+  Options options{.rule = rule,
+                  .max_grad_norm = max_grad_norm,
                   .norm_type = norm_type,
                   .clip_per_group = clip_per_group,
                   .max_skipped_steps = max_skipped_steps,
@@ -83,10 +68,28 @@ nb::dict as_dict(const Report& report) {
 
 void bind_values(nb::module_& module) {
   nb::class_<Hyperparameters>(module, "Hyperparameters")
-      .def("__init__", [](Hyperparameters* self, double lr, double beta1, double beta2, double eps,
-                          double weight_decay, bool maximize) {
-        validate(*new (self) Hyperparameters{lr, beta1, beta2, eps, weight_decay, maximize});
-      });
+      .def(
+          "__init__",
+          [](Hyperparameters* self, double lr, double beta1, double beta2, double eps,
+             double weight_decay, bool maximize, bool amsgrad, bool coupled_decay, double momentum,
+             double dampening, bool nesterov) {
+            validate(*new (self)
+                         Hyperparameters{lr, beta1, beta2, eps, weight_decay, maximize, amsgrad,
+                                         coupled_decay, momentum, dampening, nesterov});
+          },
+          "lr"_a = 0.0, "beta1"_a = 0.0, "beta2"_a = 0.0, "eps"_a = 0.0, "weight_decay"_a = 0.0,
+          "maximize"_a = false, "amsgrad"_a = false, "coupled_decay"_a = false, "momentum"_a = 0.0,
+          "dampening"_a = 0.0, "nesterov"_a = false);
+  module.def("moment_names", &moment_names);
+
+  nb::class_<StepOptions>(module, "StepOptions")
+      .def(
+          "__init__",
+          [](StepOptions* self, double multiplier, int pool, optional<double> outer_scale,
+             bool overflowed) {
+            new (self) StepOptions{multiplier, cpu::step_threads(pool), outer_scale, overflowed};
+          },
+          "grad_multiplier"_a, "threads"_a, "outer_scale"_a = nb::none(), "overflowed"_a = false);
 
   nb::class_<RunState>(module, "RunState")
       .def(
@@ -112,7 +115,7 @@ void bind_values(nb::module_& module) {
 
 /// A method of the C++ optimizer as one of the engine.
 template <class Result, class... Args>
-auto forward(Result (AdamW::*method)(Args...)) {
+auto forward(Result (Optimizer::*method)(Args...)) {
   return [method](Engine& engine, Args... args) { return (engine.optimizer().*method)(args...); };
 }
 
@@ -124,7 +127,7 @@ void bind_zero(nb::class_<Engine>& engine) {
            [](Engine& self, int pool) { self.end_backward(cpu::step_threads(pool)); })
       .def("release_sent", &Engine::release_sent)
       .def("forget_announced", &Engine::forget_announced)
-      .def("discard_gradients", forward(&AdamW::discard_gradients))
+      .def("discard_gradients", forward(&Optimizer::discard_gradients))
       .def("holds_gradients", [](Engine& self) { return self.optimizer().holds_gradients(); })
       .def("wait", &Engine::wait, "index"_a.none())
       .def("shard",
@@ -144,7 +147,7 @@ void bind_zero(nb::class_<Engine>& engine) {
       .def("shard_signature", [](Engine& self) { return self.optimizer().shard_signature(); })
       .def("whole_state", [](Engine& self, size_t i) {
         const auto state = self.optimizer().whole_state(i);
-        return self.as_entry(state ? &*state : nullptr);
+        return self.as_entry(i, state ? &*state : nullptr);
       });
 }
 
@@ -162,7 +165,7 @@ void bind_engine(nb::module_& module) {
   engine
       .def("__init__", &construct, "groups"_a, "loss_scale"_a.none(),
            "max_grad_norm"_a = nb::none(), "norm_type"_a = 2.0, "clip_per_group"_a = false,
-           "max_skipped_steps"_a = nb::none(), "offload"_a = false)
+           "max_skipped_steps"_a = nb::none(), "offload"_a = false, "rule"_a = "adamw")
       .def("same_params", &Engine::same_params)
       .def("indirect_params", &Engine::indirect_params)
       .def("take_fresh", &Engine::take_fresh)
@@ -190,18 +193,24 @@ void bind_engine(nb::module_& module) {
       .def("index_of", &Engine::index_of, "param"_a.none())
       .def("owns", &Engine::owns, "index"_a, "entry"_a.none())
       .def("matches", &Engine::matches)
-      .def("state", [](Engine& self, size_t i) { return self.as_entry(self.optimizer().state(i)); })
+      .def("state",
+           [](Engine& self, size_t i) { return self.as_entry(i, self.optimizer().state(i)); })
       .def("make_state",
            [](Engine& self, const std::vector<size_t>& which) {
              self.optimizer().make_state(which);
            })
       .def("bind_weight", &Engine::bind_weight)
       .def("bind", &Engine::bind)
-      .def("set_hyperparameters", forward(&AdamW::set_hyperparameters))
-      .def("prepare", [](Engine& self, double multiplier,
-                         int threads) { return self.prepare(step_options(multiplier, threads)); })
-      .def("step", [](Engine& self, double multiplier,
-                      int threads) { self.step(step_options(multiplier, threads)); })
+      .def("set_hyperparameters", forward(&Optimizer::set_hyperparameters))
+      .def("prepare", &Engine::prepare)
+      .def("step", &Engine::step)
+      .def("pending", [](Engine& self) { return self.optimizer().pending(); })
+      .def("finish_step",
+           [](Engine& self, int pool) {
+             Optimizer& core = self.optimizer();
+             self.without_gil([&] { core.finish_step(cpu::step_threads(pool)); });
+           })
+      .def("set_max_grad_norm", forward(&Optimizer::set_max_grad_norm), "norm"_a.none())
       .def("take_log", &Engine::take_log)
       .def("report",
            [](Engine& self) {
@@ -223,12 +232,12 @@ void bind_engine(nb::module_& module) {
              self.optimizer().set_stream(PyLong_AsVoidPtr(stream.ptr()));
            })
       .def("set_lr_source", &Engine::set_lr_source, "group"_a, "lr"_a.none())
-      .def("loss_scale", forward(&AdamW::loss_scale))
-      .def("override_loss_scale", forward(&AdamW::override_loss_scale), "scale"_a.none())
-      .def("run_state", forward(&AdamW::run_state))
-      .def("set_run_state", forward(&AdamW::set_run_state))
+      .def("loss_scale", forward(&Optimizer::loss_scale))
+      .def("override_loss_scale", forward(&Optimizer::override_loss_scale), "scale"_a.none())
+      .def("run_state", forward(&Optimizer::run_state))
+      .def("set_run_state", forward(&Optimizer::set_run_state))
       .def("master", [](Engine& self, size_t i) { return to_torch(self.optimizer().master(i)); })
-      .def("refresh_masters", forward(&AdamW::refresh_masters))
+      .def("refresh_masters", forward(&Optimizer::refresh_masters))
       .def("memory", [](Engine& self) { return self.optimizer().memory(); });
 }
 

@@ -4,7 +4,7 @@
 namespace halfstep::python {
 
 void Engine::gradient_ready(nb::handle param, int threads) {
-  AdamW& adamw = optimizer();
+  Optimizer& core = optimizer();
   const auto index = index_of(param);
   if (!index) return;
   Announced announced{nb::getattr(param, keys_.grad), gradient_of(*index)};
@@ -13,9 +13,9 @@ void Engine::gradient_ready(nb::handle param, int threads) {
     const TensorView view = view_gradient(announced.local);
     announced.version = nb::cast<std::int64_t>(announced.attached.attr(keys_.version));
     announced.data = view.data;
-    adamw.clear_gradient(*index);
+    core.clear_gradient(*index);
     announced_[*index] = {};
-    without_gil([&] { adamw.gradient_ready(*index, view, threads); });
+    without_gil([&] { core.gradient_ready(*index, view, threads); });
     announced_[*index] = std::move(announced);
   } catch (const CommunicationError&) {
     throw;
@@ -26,8 +26,8 @@ void Engine::gradient_ready(nb::handle param, int threads) {
 }
 
 void Engine::end_backward(int threads) {
-  AdamW& adamw = optimizer();
-  without_gil([&] { adamw.end_backward(threads); });
+  Optimizer& core = optimizer();
+  without_gil([&] { core.end_backward(threads); });
   release_sent();
 }
 
@@ -48,17 +48,17 @@ void Engine::release_sent() {
 }
 
 void Engine::forget_announced() {
-  AdamW& adamw = optimizer();
+  Optimizer& core = optimizer();
   for (std::size_t i = 0; i < announced_.size(); ++i) {
     if (!announced_[i].attached.is_valid()) continue;
-    adamw.clear_gradient(i);
+    core.clear_gradient(i);
     announced_[i] = {};
   }
 }
 
 void Engine::wait(std::optional<std::size_t> index) {
-  AdamW& adamw = optimizer();
-  without_gil([&] { adamw.wait(index); });
+  Optimizer& core = optimizer();
+  without_gil([&] { core.wait(index); });
 }
 
 }  // namespace halfstep::python

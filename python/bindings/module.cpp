@@ -57,5 +57,6 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   halfstep::python::bind_loss_scale(module);
   halfstep::python::bind_parallel(module);
   halfstep::python::bind_engine(module);
+  halfstep::python::bind_ops(module);
   halfstep::python::bind_checkpoint(module);
 }

@@ -109,7 +109,12 @@ void bind_parallel(nb::module_& module) {
            "reduce_scatter"_a, "bucket_bytes"_a, "order"_a);
   nb::class_<Placement>(module, "Placement")
       .def("__init__", &construct_placement, "name"_a, "shape"_a.none(), "indices"_a,
-           "flat"_a.none(), "instance"_a, "instance_guessed"_a, "duplicate"_a);
+           "flat"_a.none(), "instance"_a, "instance_guessed"_a, "duplicate"_a)
+      .def("renamed", [](const Placement& self, std::string name, bool whole) {
+        Placement copy = whole ? Placement{.instance = self.instance} : self;
+        copy.name = std::move(name);
+        return copy;
+      });
 
   module.def(
       "agree",

@@ -5,9 +5,8 @@ from typing import Any
 # First, so that the extension finds PyTorch's OpenMP runtime loaded and shares its threads.
 import torch  # noqa: F401
 
-from halfstep import _native, convert
+from halfstep import _native, convert, ops
 from halfstep._extra import PerRank
-from halfstep.adamw import AdamW
 from halfstep.checkpoint import BackgroundSave, load, save
 from halfstep.clip import clip_grad_norm_
 from halfstep.errors import (
@@ -20,16 +19,26 @@ from halfstep.errors import (
     StepError,
 )
 from halfstep.loss_scale import DynamicLossScale
+from halfstep.optimizer import Optimizer
 from halfstep.parallel import Parallel
 from halfstep.placement import place
 from halfstep.replicas import Mismatch, check_replicas
 from halfstep.report import NonFinite, Report
+from halfstep.rules import SGD, Adam, AdamW, Lion
+from halfstep.wrapper import Wrapped, wrap
 from halfstep.zero import Zero
 
 __version__ = _native.version()
 
 __all__ = [
+    "SGD",
+    "Adam",
     "AdamW",
+    "Lion",
+    "Optimizer",
+    "Wrapped",
+    "ops",
+    "wrap",
     "ArgumentError",
     "ArgumentTypeError",
     "BackgroundSave",

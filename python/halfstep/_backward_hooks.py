@@ -46,7 +46,10 @@ class BackwardHooks:
 
         for param in params:
             unhook([param])
-            _hooked[param] = (myself, _register(param, hook))
+            _hooked[param] = (
+                myself,
+                register(param, param.register_post_accumulate_grad_hook, hook),
+            )
 
     def _announce(self, param: Tensor) -> None:
         if _local.is_final(param):
@@ -66,12 +69,12 @@ class BackwardHooks:
             self._link.on_stream().end_backward(torch.get_num_threads())
 
 
-def _register(param: Tensor, hook: Any) -> RemovableHandle:
+def register(param: Tensor, method: Any, hook: Any) -> RemovableHandle:
     """Also on a frozen parameter, which may be thawed later."""
     trained = param.requires_grad
     param.requires_grad_(True)
     try:
-        handle: RemovableHandle = param.register_post_accumulate_grad_hook(hook)
+        handle: RemovableHandle = method(hook)
         return handle
     finally:
         param.requires_grad_(trained)

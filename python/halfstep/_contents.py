@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -30,11 +31,17 @@ STORED_AS = {
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.float32, 8: torch.float64}
 
 
+# A tensor of the unsplit model, and which of a local tensor's elements belong to it, if not all.
+Piece: TypeAlias = tuple[Named, _native.Placement, tuple[int, int] | None]
+
+
 @dataclass
 class Contents:
     native: _native.Contents
     tensors: list[Tensor] = field(default_factory=list)
     """All that a load may write."""
+    pieces: list[list[Piece]] = field(default_factory=list)
+    """Those of each of the optimizer's parameters."""
 
     def add(
         self,
@@ -84,8 +91,7 @@ def contents_of(
             local = _local.weight_of(named.tensor)
             contents.follow(named.tensor)
             contents.follow(local)
-            pieces: list[tuple[Named, _native.Placement, tuple[int, int] | None]]
-            pieces = [(named, found[index], None)]
+            pieces: list[Piece] = [(named, found[index], None)]
             if id(named.tensor) in originals:
                 prefix = named.name.removesuffix("_flat_param")
                 pieces = []
@@ -93,6 +99,8 @@ def contents_of(
                     name, *aliases = (prefix + without_wrappers(name) for name in names)
                     original = replace(named, name=name, aliases=aliases)
                     pieces.append((original, part.native(name), span))
+            if index < len(trained):
+                contents.pieces.append(pieces)
             for piece, placement, elements in pieces:
                 if index < len(trained):
                     contents.native.add_location(index, placement, elements, piece.aliases)
@@ -106,7 +114,7 @@ def _ready(optimizer: Optimizer) -> _native.Engine:
     optimizer.wait()
     engine = optimizer._sync()
     for index in range(len(engine.params())):
-        optimizer._link.bind_weight(index, optimizer.param_groups, optimizer.state)
+        optimizer._link.bind_weight(index, optimizer.param_groups, optimizer._held)
     for index, group in enumerate(optimizer.param_groups):
         engine.set_hyperparameters(index, optimizer._hyperparameters(group))
     return engine

@@ -52,15 +52,20 @@ def as_sharded(param: Tensor, entry: dict[str, Any]) -> dict[str, Any]:
     if not _local.is_dtensor(param):
         return entry
     entry = _with_remainder_as(entry, torch.int16, _CARRIER)
-    return {k: _local.like(param, v) if k in _state.LIKE_WEIGHT else v for k, v in entry.items()}
+    shape = _local.weight_of(param).shape
+    return entry | {
+        key: _local.like(param, value)
+        for key, value in entry.items()
+        if key != "step" and type(value) is Tensor and value.shape == shape
+    }
 
 
 def as_local(param: Any, entry: Any) -> Any:
     if not isinstance(entry, dict):
         return entry
     local = dict(entry)
-    for key in _state.LIKE_WEIGHT:
-        if not _local.is_dtensor(value := entry.get(key)):
+    for key, value in entry.items():
+        if not _local.is_dtensor(value):
             continue
         if not _local.is_dtensor(param) or _layout(value) != _layout(param):
             raise ArgumentError(

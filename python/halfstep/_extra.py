@@ -125,9 +125,9 @@ def pack(extra: Any) -> list[tuple[str, Tensor, bool]]:
     """Named tensors, and whether each is per rank. Those named "json" hold the text."""
     own = Encoder()
     shared = Encoder(own)
-    shared.tensors["json"] = _as_tensor(shared.encode(extra, "extra"))
+    shared.tensors["json"] = as_tensor(shared.encode(extra, "extra"))
     if own.per_rank:
-        own.tensors["json"] = _as_tensor(["dict", *own.per_rank.items()])
+        own.tensors["json"] = as_tensor(["dict", *own.per_rank.items()])
     return [
         (*pair, encoder is own) for encoder in (shared, own) for pair in encoder.tensors.items()
     ]
@@ -138,11 +138,11 @@ def unpack(stored: list[tuple[str, Tensor, bool]]) -> tuple[Any, bool]:
     shared, own = ({name: t for name, t, mine in stored if mine == wanted} for wanted in (0, 1))
     if "json" not in shared:
         return shared or None, False  # A C++ program saves bare tensors.
-    values = decode(_as_text(own["json"]), own, {}) if "json" in own else {}
+    values = decode(as_text(own["json"]), own, {}) if "json" in own else {}
     if not isinstance(values, dict):
         raise CheckpointError("The checkpoint's values for this rank cannot be read.")
     asked = _Asked(values)
-    return decode(_as_text(shared["json"]), shared, asked), asked.in_vain
+    return decode(as_text(shared["json"]), shared, asked), asked.in_vain
 
 
 class _Asked(dict[str, Any]):
@@ -153,11 +153,13 @@ class _Asked(dict[str, Any]):
         return super().get(key, default)
 
 
-def _as_tensor(tree: Any) -> Tensor:
-    return torch.frombuffer(bytearray(json.dumps(tree).encode()), dtype=torch.uint8)
+def as_tensor(tree: Any, step: int = 1) -> Tensor:
+    """Its JSON, with spaces up to a multiple of `step` bytes."""
+    text = json.dumps(tree).encode()
+    return torch.frombuffer(bytearray(text + b" " * (-len(text) % step)), dtype=torch.uint8)
 
 
-def _as_text(tensor: Tensor) -> bytes:
+def as_text(tensor: Tensor) -> bytes:
     text = bytearray(tensor.nbytes)
     if text:
         torch.frombuffer(text, dtype=torch.uint8).copy_(tensor.reshape(-1).view(torch.uint8))

@@ -103,14 +103,21 @@ def check(named: Iterable[tuple[str, Any]]) -> None:
             )
         if not (param.is_leaf or param.retains_grad):
             raise ArgumentError(f"Parameter '{name}' is not a leaf tensor, so gets no gradient.")
-        if param.is_neg():
-            raise ArgumentError(f"Parameter '{name}' is a negated view. Call resolve_neg() on it.")
+        if param.is_neg() or param.is_conj():
+            how, cure = ("negated", "neg") if param.is_neg() else ("conjugated", "conj")
+            raise ArgumentError(f"Parameter '{name}' is a {how} view. Call resolve_{cure}() on it.")
         if id(param) in seen:
             raise ArgumentError(
                 f"Parameter '{seen[id(param)]}' appears in more than one parameter group, or "
                 "twice in one. List it once."
             )
         seen[id(param)] = name
+
+
+def check_norm_type(norm_type: float, tensors: Iterable[Tensor]) -> None:
+    """The kernels see real and imaginary parts, which give the right 2-norm and no other."""
+    if norm_type != 2 and any(tensor.is_complex() for tensor in tensors):
+        raise ArgumentError(f"With complex tensors, norm_type must be 2, not {norm_type}.")
 
 
 def _alike(a: Group, b: Group) -> bool:

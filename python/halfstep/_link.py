@@ -17,21 +17,23 @@ from halfstep.errors import ArgumentError, ArgumentTypeError
 from halfstep.parallel import Parallel, distribute
 
 State: TypeAlias = MutableMapping[Tensor, Any]
-Rule: TypeAlias = Callable[[Mapping[str, Any]], _native.Hyperparameters]
+Settings: TypeAlias = Callable[[Mapping[str, Any]], _native.Hyperparameters]
 _Spec: TypeAlias = tuple[str, _native.Hyperparameters, list[tuple[str, Tensor]]]
 
 _log = logging.getLogger("halfstep")
 
 
 class Link:
-    def __init__(self, names: Names, rule: Rule) -> None:
+    def __init__(self, names: Names, rule: str, settings: Settings) -> None:
         self.names = names
         self.placed = False
         """Whether the ranks have looked at the present parameters."""
         self._rule = rule
+        self._settings = settings
 
     def start(self, groups: list[Group], **options: Any) -> None:
-        self.engine = _native.Engine(self._specs(groups), **options)
+        self._norm_type = options.get("norm_type", 2)
+        self.engine = _native.Engine(self._specs(groups), rule=self._rule, **options)
         self._sizes = [len(group["params"]) for group in groups]
 
     def on_stream(self) -> _native.Engine:
@@ -60,14 +62,16 @@ class Link:
         previous: list[int | None] = []
         to_copy = []
         same = [len(group["params"]) for group in groups] == self._sizes
-        for index, (name, param) in enumerate(pair for _, _, pairs in specs for pair in pairs):
+        listed = ((settings, *pair) for _, settings, pairs in specs for pair in pairs)
+        for index, (settings, name, param) in enumerate(listed):
             entry, old = state.get(param), engine.index_of(param)
             owned = old is not None and engine.owns(old, entry)
             previous.append(old if owned else None)
             same = same and old == index
             if entry and not owned:
                 shard = None if old is None else engine.shard(old)
-                _state.check_entry(name, _local.weight_of(param), entry, shard)
+                moments = _native.moment_names(self._rule, settings)
+                _state.check_entry(name, _local.weight_of(param), entry, shard, moments)
                 to_copy.append(index)
         engine.regroup(specs, previous)
         self._sizes = [len(group["params"]) for group in groups]
@@ -96,7 +100,12 @@ class Link:
         """Shows state that the engine has just made."""
         if indices:
             params = self.engine.params()
-            state.update({params[index]: self.engine.state(index) for index in indices})
+            state.update(
+                {
+                    params[i]: {**(state.get(params[i]) or {}), **self.engine.state(i)}
+                    for i in indices
+                }
+            )
 
     def send_hyperparameters(self, groups: list[Group]) -> None:
         cuda = self.engine.cuda_index()
@@ -120,13 +129,14 @@ class Link:
 
     def _hyperparameters(self, index: int, group: Group) -> _native.Hyperparameters:
         try:
-            return self._rule(group)
+            return self._settings(group)
         except (ArgumentError, ArgumentTypeError) as error:
             raise type(error)(f"In parameter group {index}: {error}") from None
 
     def _specs(self, groups: list[Group]) -> list[_Spec]:
         named = self.names.of(groups)
         _groups.check(pair for pairs in named for pair in pairs)
+        _groups.check_norm_type(self._norm_type, _groups.listed(groups))
         return [
             (str(group.get("name") or ""), self._hyperparameters(index, group), named[index])
             for index, group in enumerate(groups)

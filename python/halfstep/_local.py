@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 # Megatron's own FSDP keeps a rank's flat piece beside the parameter.
 SHARD = "fully_shard_param_local_shard"
@@ -13,6 +14,9 @@ SHARD_RANGE = "fully_shard_param_local_index"
 
 # In the order of the core's DType.
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+# The parameters whose 16-bit gradients are summed in float32, and the hook that does it.
+summed = WeakIdKeyDictionary()
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -51,7 +55,10 @@ def gradient_dtype_number(param: Tensor) -> int:
     holders = (getattr(param, SHARD, None), param)
     mains = [main for h in holders if (main := getattr(h, "main_grad", None)) is not None]
     dtype = mains[0].dtype if mains else param.is_leaf and getattr(param, "grad_dtype", None)
-    return next((FLOATS.index(d) for d in (dtype, param.dtype) if d in FLOATS), 0)
+    dtype = (dtype or param.dtype).to_real()
+    if param in summed and not mains:
+        dtype = torch.promote_types(dtype, torch.float32)
+    return FLOATS.index(dtype) if dtype in FLOATS else 0
 
 
 def is_final(param: Any) -> bool:

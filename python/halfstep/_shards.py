@@ -48,15 +48,18 @@ class Shards:
         if self._zero.overlap_gather and sharded:
             self.forward = ForwardHooks(link, modules)
 
-    def step(self, weights: list[Tensor], multiplier: float, threads: int) -> None:
+    def step(self, weights: list[Tensor], options: _native.StepOptions) -> None:
         engine = self._link.engine
         if self.forward is not None:
             self.forward.expect(weights)
         try:
-            engine.step(multiplier, threads)
+            engine.step(options)
         finally:
             engine.release_sent()
             engine.forget_announced()
+
+    def wait_for_uncovered(self) -> None:
+        """After a step, for the weights that no forward hook would wait for."""
         if self.forward is not None:
             self.forward.wait_for_uncovered()
 

@@ -45,7 +45,7 @@ def broadcast(tensor: Tensor, group: "dist.ProcessGroup") -> None:
     device = "cuda" if tensor.is_cpu and "cpu:" not in backends else tensor.device
     values = tensor.to(device).contiguous()
     if values.numel() > 0:
-        with _reaching(group):
+        with reaching(group):
             source = dist.get_global_rank(group, 0)
             dist.broadcast(values.view(-1).view(torch.uint8), source, group=group)
         if values is not tensor:
@@ -87,7 +87,7 @@ class _Engine:
 
     def start_exchange(self, sent: list[Tensor], received: list[Tensor]) -> Callable[[], None]:
         group, tag = self._group, self._tag
-        with _reaching(group):
+        with reaching(group):
             if sent[0].is_cuda:
                 return self._waiter([dist.all_to_all(received, sent, group, async_op=True)])
             # On gloo these write in place, and its all-to-all of lists copies.
@@ -103,12 +103,12 @@ class _Engine:
             sent = [own] * len(received)
             sent[self._group.rank()] = received[self._group.rank()] = own[:0]
             return self.start_exchange(sent, received)
-        with _reaching(self._group):
+        with reaching(self._group):
             return self._waiter([_all_gather()(slots, own, group=self._group, async_op=True)])
 
     def start_reduce_scatter(self, sent: Tensor, received: Tensor) -> Callable[[], None]:
         scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        with _reaching(self._group):
+        with reaching(self._group):
             return self._waiter([scatter(received, sent, group=self._group, async_op=True)])
 
     def _own(self, slots: Tensor) -> Tensor:
@@ -116,7 +116,7 @@ class _Engine:
 
     def _waiter(self, works: Sequence[Any], *timeout: timedelta) -> Callable[[], None]:
         def wait() -> None:
-            with _reaching(self._group):
+            with reaching(self._group):
                 for work in works:
                     work.wait(*timeout)
 
@@ -125,7 +125,7 @@ class _Engine:
     @contextmanager
     def _filling(self, result: Tensor) -> Iterator[Tensor]:
         staged = result.is_cpu and not self._reaches_host
-        with _reaching(self._group):
+        with reaching(self._group):
             out = torch.empty_like(result, device="cuda") if staged else result
             yield out
             if staged:
@@ -145,7 +145,7 @@ def _all_gather() -> Any:
 
 
 @contextmanager
-def _reaching(group: "dist.ProcessGroup") -> Iterator[None]:
+def reaching(group: "dist.ProcessGroup") -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

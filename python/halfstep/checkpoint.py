@@ -12,18 +12,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from halfstep import _extra, _groups, _native, _state, _torch_comm
+from halfstep import _extra, _groups, _inner_state, _native, _state, _torch_comm
 from halfstep._contents import STORED_AS, Contents, contents_of
 from halfstep._groups import Group, Models
 from halfstep.errors import ArgumentError, ArgumentTypeError, CheckpointError, Error
 from halfstep.optimizer import Optimizer
 from halfstep.parallel import Parallel, together
+from halfstep.wrapper import Wrapped
 
 Path: TypeAlias = "str | bytes | os.PathLike[str]"
 Ranks: TypeAlias = "dist.ProcessGroup | Parallel | None"
 
-# The manifest has fields for these, and the rest of a group goes into its notes.
-_SETTINGS = ("lr", "betas", "eps", "weight_decay", "maximize")
+# In a group's notes, the class of the optimizer that was wrapped.
+_INNER = "wrapped_optimizer"
 
 _log = logging.getLogger("halfstep")
 _warned_of: set[type[nn.Module]] = set()
@@ -108,7 +109,9 @@ def save(
             raise ArgumentError("There is nothing to save: opt, model and extra are all None.")
         for name, tensor, per_rank in () if extra is None else _extra.pack(extra):
             contents.add(name, tensor, "extra", per_rank=per_rank)
-        notes = [] if opt is None else [_notes_of(group) for group in opt.param_groups]
+        notes = [] if opt is None else [*map(_notes_of, _described(opt))]
+        if isinstance(opt, Wrapped) and moments:
+            _inner_state.add_for_save(opt, contents)
     if model is not None:
         _warn_of_extra_state(_groups.as_modules(model))
     started = contents.native.save(folder, bool(moments), notes, bool(wait))
@@ -135,27 +138,34 @@ def load(
         moments: False loads only masters and the loss scale, and leaves the rest of `opt` alone.
         strict: False loads what matches, and logs what does not.
     """
-    folder, contents, _ = _prepare(path, opt, model, group)
-    groups = [] if opt is None else opt.param_groups
+    folder, contents, ranks = _prepare(path, opt, model, group)
     accepted: dict[str, Any] = {}
+    arrivals = None
+    with together(_torch_comm.connect(ranks)):
+        if isinstance(opt, Wrapped) and moments:
+            arrivals = _inner_state.Arrivals(opt, contents, folder)
 
     def accept(loaded: dict[str, Any]) -> None:
         stored = [(name, _typed(t, code), own) for name, t, code, own in loaded["extra"]]
         accepted["extra"], accepted["lacks_own"] = _extra.unpack(stored)
-        accepted["groups"] = [saved and _settings_of(saved) for saved in loaded["groups"]]
-        for current, settings in zip(groups, accepted["groups"], strict=True):
-            if opt is not None and settings:
-                opt._hyperparameters(current | settings)
+        accepted["groups"] = [] if opt is None else _settings_of(opt, loaded["groups"])
+        if arrivals is not None:
+            arrivals.check(loaded["ranks"])
         accepted.update(unmatched=loaded["unmatched"], ranks=loaded["ranks"])
+
+    def follow() -> None:
+        _follow(opt, contents, accepted["groups"])
+        if arrivals is not None:
+            arrivals.install(accepted["unmatched"])
 
     try:
         contents.native.load(folder, bool(moments), bool(strict), accept)
     except KeyboardInterrupt:
         # It is heard only in Python: before the load has changed anything, or after all of it.
         if contents.native.has_loaded:
-            _follow(opt, contents, accepted["groups"])
+            follow()
         raise
-    _follow(opt, contents, accepted["groups"])
+    follow()
     if accepted["unmatched"]:
         _log.warning("Loaded only what matches. %s", accepted["unmatched"])
     if accepted["lacks_own"]:
@@ -204,11 +214,19 @@ def _warn_of_extra_state(modules: list[nn.Module]) -> None:
         )
 
 
+def _described(opt: Optimizer) -> list[Group]:
+    """Its groups, less what the manifest has fields for."""
+    if isinstance(opt, Wrapped):
+        inners = opt.optimizers
+        return [g | {_INNER: type(inner).__name__} for inner in inners for g in inner.param_groups]
+    return [{k: v for k, v in g.items() if k not in opt._SETTINGS} for g in opt.param_groups]
+
+
 def _notes_of(group: Group) -> str:
     """What schedulers and users keep in a group, as far as it is plain."""
     notes = []
     for key, value in group.items():
-        if key in (*_SETTINGS, *_groups.OWN_KEYS, _state.RUN_KEY, "name"):
+        if key in (*_groups.OWN_KEYS, _state.RUN_KEY, "name"):
             continue
         encoder = _extra.Encoder()
         plain = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
@@ -218,11 +236,28 @@ def _notes_of(group: Group) -> str:
     return json.dumps(["dict", *notes])
 
 
-def _settings_of(saved: dict[str, Any]) -> Group:
+def _settings_of(opt: Optimizer, groups: list[dict[str, Any] | None]) -> list[Group | None]:
+    """What each of its groups is to take over, checked."""
+    found: list[Group | None] = []
+    for current, described, saved in zip(opt.param_groups, _described(opt), groups, strict=True):
+        settings = saved and _notes_in(saved) | {key: saved[key] for key in opt._SETTINGS}
+        if settings:
+            if (theirs := settings.pop(_INNER, None)) != described.get(_INNER):
+                raise CheckpointError(
+                    f"The checkpoint has the state of a {theirs}, and this optimizer wraps a "
+                    f"{described.get(_INNER)}. To load only the weights and the loss scale, turn "
+                    "`moments` off."
+                )
+            opt._hyperparameters(current | settings)
+        found.append(settings)
+    return found
+
+
+def _notes_in(saved: dict[str, Any]) -> Group:
     notes = _extra.decode(saved["notes"], {}, {}) if saved["notes"].startswith('["dict"') else {}
     if not isinstance(notes, dict) or any(key in notes for key in _groups.OWN_KEYS):
         raise CheckpointError("The checkpoint's notes on a parameter group cannot be read.")
-    return notes | {key: saved[key] for key in _SETTINGS}
+    return notes
 
 
 def _typed(carrier: Tensor, stored_as: str) -> Tensor:
@@ -235,8 +270,8 @@ def _follow(opt: Optimizer | None, contents: Contents, settings: list[Group | No
     if opt is None:
         return
     engine = opt._link.engine
-    fresh = [i for i, p in enumerate(engine.params()) if not opt.state.get(p) and engine.state(i)]
-    opt._link.expose(fresh, opt.state)
+    unseen = (i for i, p in enumerate(engine.params()) if not engine.owns(i, opt._held.get(p)))
+    opt._link.expose([index for index in unseen if engine.state(index)], opt._held)
     for group, saved in zip(opt.param_groups, settings, strict=True):
         for key, value in (saved or {}).items():
             # A CUDA graph or a scheduler may hold the tensor.

@@ -23,7 +23,7 @@ class _Clipper:
 
     def __init__(self, groups: list[Group], modules: list[nn.Module], key: object) -> None:
         self._key = key
-        self.link = Link(Names(modules), lambda _: _native.Hyperparameters(0, 0, 0, 0, 0, False))
+        self.link = Link(Names(modules), "sgd", lambda _: _native.Hyperparameters())
         self.link.start(groups, loss_scale=1.0)
 
     def suits(self, groups: list[Group], key: object) -> bool:
@@ -71,6 +71,7 @@ def clip_grad_norm_(
                 "max_grad_norm."
             )
         limit, order = number("max_norm", max_norm), norm_order(norm_type)
+        _groups.check_norm_type(order, params)
         labels = [(group.get("param_names"), group.get("data_group")) for group in groups]
         key = (chosen, labels, list(map(id, modules)), list(map(placed, params)))
         clipper = getattr(params[0], _CACHE, None) if params else None

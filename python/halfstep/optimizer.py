@@ -1,18 +1,29 @@
 """The torch.optim.Optimizer around the C++ step, whatever the update rule."""
 
-import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar, overload
+from typing import Any, TypedDict, TypeVar, overload
 
 import torch
 from torch import Tensor
 
-from halfstep import _backward_hooks, _dcp, _groups, _local, _native, _shards, _state, _torch_comm
+from halfstep import (
+    _backward_hooks,
+    _dcp,
+    _grad_scaler,
+    _groups,
+    _local,
+    _native,
+    _shards,
+    _state,
+    _state_dict,
+    _torch_comm,
+)
 from halfstep._groups import Group, Models, Params
-from halfstep._link import Link
+from halfstep._link import Link, State
 from halfstep._names import Names
+from halfstep._sums import Sums, detach, ranks_for
 from halfstep._values import fields, integer, norm_order, number, optional
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError, StepError
 from halfstep.loss_scale import DynamicLossScale
@@ -23,29 +34,75 @@ from halfstep.zero import Zero, check_stages, choose_zero
 Loss = TypeVar("Loss")
 
 
+class Keywords(TypedDict, total=False):
+    max_grad_norm: float | None
+    norm_type: float | str
+    clip_per_group: bool
+    loss_scale: float | str | DynamicLossScale | None
+    max_skipped_steps: int | None
+    accumulate_in_fp32: bool
+    offload: bool
+    parallel: Choice
+    zero: int | Zero
+    model: Models | None
+
+
 class Optimizer(torch.optim.Optimizer):
+    """What all of halfstep's optimizers are. They share these arguments.
+
+    Args:
+        params: a module, a list of modules, or parameters, named parameters or groups.
+        max_grad_norm: clip the gradients to this norm.
+        norm_type: any p >= 1, or inf.
+        clip_per_group: clip each group by its own norm.
+        loss_scale: "auto" is dynamic if any parameter is float16, and else none. Or "dynamic",
+            None, a number, or a DynamicLossScale.
+        max_skipped_steps: raise NonFiniteError after this many skips in a row that a lower loss
+            scale cannot cure. None never raises.
+        accumulate_in_fp32: sum the 16-bit gradients of micro-batches in float32, as each
+            parameter's `main_grad`. A step uses the sums up.
+        offload: keep the state of GPU parameters in pinned host memory, and update it there.
+        parallel: the ranks that step together. None finds out from the parameters, and False
+            keeps the step local.
+        zero: in place of DDP, 1 shards the state and 2 the gradients too. Or a Zero.
+        model: gives the parameters' names when `params` does not.
+    """
+
+    _RULE: str
+    # The keys of a group that a checkpoint's manifest has fields for.
+    _SETTINGS: tuple[str, ...] = ("lr", "weight_decay", "maximize")
+    # With it a GradScaler always calls `step`, and leaves the unscaling to it.
+    _step_supports_amp_scaling = True
     _zero: _shards.Shards | None = None
+    _sums: Sums | None = None
 
     def __init__(
         self,
         params: Params,
         defaults: dict[str, Any],
         *,
-        max_grad_norm: float | None,
-        norm_type: float | str,
-        clip_per_group: bool,
-        loss_scale: float | str | DynamicLossScale | None,
-        max_skipped_steps: int | None,
-        offload: bool,
-        parallel: Choice,
-        zero: int | Zero,
-        model: Models | None,
+        max_grad_norm: float | None = None,
+        norm_type: float | str = 2.0,
+        clip_per_group: bool = False,
+        loss_scale: float | str | DynamicLossScale | None = "auto",
+        max_skipped_steps: int | None = 100,
+        accumulate_in_fp32: bool = False,
+        offload: bool = False,
+        parallel: Choice = None,
+        zero: int | Zero = 0,
+        model: Models | None = None,
     ) -> None:
         groups, modules = _groups.split(params)
-        if parallel is None and (zero.stage if isinstance(zero, Zero) else zero):
+        has_zero = bool(zero.stage if isinstance(zero, Zero) else zero)
+        if parallel is None and has_zero:
             parallel = Parallel()
         self._choice = parallel
         self._parallel: Parallel | None = choose(parallel, _groups.listed(groups), groups)
+        if accumulate_in_fp32:
+            self._sums = Sums(has_zero)
+            self._parallel = ranks_for(
+                parallel, self._parallel, _groups.as_modules(model) or modules
+            )
         with together(self._world()):
             self._hyperparameters(defaults)
             self._options: dict[str, Any] = {
@@ -70,8 +127,6 @@ class Optimizer(torch.optim.Optimizer):
         check_stages(self._world(), sharding)
         if sharding is not None:
             self._zero = _shards.Shards(sharding, self._link)
-            # Only so does a GradScaler show itself to `step`, and on every rank.
-            self._step_supports_amp_scaling = True
         self._place()
         local_matters = max_grad_norm is not None or self.loss_scale != 1
         if parallel is None and self._parallel is None and local_matters:
@@ -88,15 +143,20 @@ class Optimizer(torch.optim.Optimizer):
         """The rule's settings in `group`, checked."""
         raise NotImplementedError
 
+    @property
+    def _held(self) -> State:
+        """Where the engine's state shows."""
+        return self.state
+
     # The step.
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         """`loss` times the loss scale, in float32 or wider."""
         if not isinstance(loss, Tensor):
             raise ArgumentTypeError(f"The loss must be a tensor, not {type(loss).__name__}.")
-        if self._scale is None and self._parallel is None and not self.state:
+        if self._scale is None and self._parallel is None and not self._held:
             # "auto" must see a model.half() that came after the constructor.
-            self._link.rebuild(self.param_groups, self.state)
+            self._link.rebuild(self.param_groups, self._held)
         scale = self._link.on_stream().begin_backward()
         wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
         # A copy, since the graph keeps it and the next step changes the scale in place.
@@ -122,18 +182,22 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
 
-        link, threads = self._link, torch.get_num_threads()
         if not self.state and _dcp.is_priming():
-            self._make_state()
-            return loss
+            self._prime()
+        else:
+            with _grad_scaler.answering(self):
+                self._step(grad_multiplier)
+        return loss
+
+    def _step(self, grad_multiplier: float) -> None:
+        link, threads = self._link, torch.get_num_threads()
         self._settle()
         try:
-            if self._zero is not None:
-                self._refuse_grad_scaler()
             multiplier = number("grad_multiplier", grad_multiplier)
-            weights, _gradients = link.bind(self.param_groups, self.state)
+            options = _grad_scaler.step_options(self, multiplier, threads)
+            weights, _gradients = link.bind(self.param_groups, self._held)
             link.send_hyperparameters(self.param_groups)
-            link.expose(link.engine.prepare(multiplier, threads), self.state)
+            link.expose(link.engine.prepare(options), self._held)
         except Exception as error:
             if self._parallel is None:
                 raise
@@ -142,22 +206,34 @@ class Optimizer(torch.optim.Optimizer):
                 link.engine.abort_step(str(error), isinstance(error, ValueError | TypeError))
             finally:
                 link.engine.release_sent()
-            return loss
+            return
         # All bookkeeping comes first, so that Ctrl-C finds a whole step or none.
         torch.autograd.graph.increment_version(weights)
+        refused = False
         try:
             if self._zero is None:
-                link.engine.step(multiplier, threads)
+                link.engine.step(options)
             else:
-                self._zero.step(weights, multiplier, threads)
+                self._zero.step(weights, options)
+        except (ArgumentError, StepError, CommunicationError):
+            refused = True
+            raise
         finally:
-            link.expose(link.engine.take_fresh(), self.state)
+            link.expose(link.engine.take_fresh(), self._held)
+            if self._sums is not None and not refused:
+                self._sums.clear(link.engine.params())
+            self._finish_step(refused)
             link.write_log()
-        return loss
+
+    def _finish_step(self, refused: bool) -> None:
+        if self._zero is not None:
+            self._zero.wait_for_uncovered()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As in torch. A `main_grad` is zeroed in place."""
+        """As in torch. A `main_grad` of the caller's is zeroed in place."""
         super().zero_grad(set_to_none)
+        if self._sums is not None and set_to_none:
+            self._sums.clear(_groups.listed(self.param_groups))
         for param in _groups.listed(self.param_groups):
             _local.zero_other_gradients(param, set_to_none)
         if self._zero is not None:
@@ -168,7 +244,7 @@ class Optimizer(torch.optim.Optimizer):
         """The unscaled norm of each parameter's present gradient in the unsplit model."""
         self._settle()
         with together(self._world()):
-            _bound = self._link.bind(self.param_groups, self.state)
+            _bound = self._link.bind(self.param_groups, self._held)
         engine = self._link.engine
         try:
             norms = enumerate(engine.grad_norms(torch.get_num_threads()))
@@ -215,16 +291,19 @@ class Optimizer(torch.optim.Optimizer):
             return {self._world().rank: range(_local.weight_of(param).numel())}
         return {rank: range(begin, end) for rank, begin, end in sorted(engine.owners(index))}
 
-    def _refuse_grad_scaler(self) -> None:
-        if "found_inf" in vars(self):
-            del vars(self)["found_inf"]
-            vars(self).pop("grad_scale", None)
-            raise StepError(
-                "A GradScaler cannot unscale gradients that ZeRO has already sent. Drop it, give "
-                "the optimizer loss_scale='dynamic', and call opt.backward(loss)."
-            )
-
     # Settings.
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        """The norm that steps clip to. All ranks must set the same."""
+        limit: float | None = self._options["max_grad_norm"]
+        return limit
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, norm: float | None) -> None:
+        limit = optional(number, "max_grad_norm", norm)
+        self._link.engine.set_max_grad_norm(limit)
+        self._options["max_grad_norm"] = limit
 
     @property
     def loss_scale(self) -> float:
@@ -265,7 +344,8 @@ class Optimizer(torch.optim.Optimizer):
         try:
             with together(self._world()):
                 group = _groups.complete(param_group, self.defaults, ())
-                self._link.regroup([*self.param_groups, group], self.state)
+                self._watch([group])
+                self._link.regroup([*self.param_groups, group], self._held)
             self._place([*self.param_groups, group])
         except CommunicationError:
             raise
@@ -285,14 +365,14 @@ class Optimizer(torch.optim.Optimizer):
         Under ZeRO it is collective over the parameter's data group.
         """
         index = self._index_of("master", param)
-        self._link.bind_weight(index, self.param_groups, self.state)
+        self._link.bind_weight(index, self.param_groups, self._held)
         return _local.like(param, self._link.engine.master(index))
 
     def refresh_masters(self) -> None:
         """Sets every master to its weight, dropping the bits that the weight lacks."""
         for index, param in enumerate(self._sync().params()):
-            if self.state.get(param):
-                self._link.bind_weight(index, self.param_groups, self.state)
+            if self._held.get(param):
+                self._link.bind_weight(index, self.param_groups, self._held)
         self._link.engine.refresh_masters()
 
     def memory(self) -> dict[str, int]:
@@ -316,7 +396,8 @@ class Optimizer(torch.optim.Optimizer):
 
         It never communicates. Under ZeRO it is this rank's shard, which loads on this rank alone.
         """
-        return self._state_dict(lambda _, entry: entry, marked=True)
+        self._sync()
+        return self._packed(self._entries, self._mark())
 
     def consolidated_state_dict(self, rank: int | None = None) -> dict[str, Any]:
         """Collective. The state dict that this optimizer would have without ZeRO.
@@ -329,40 +410,29 @@ class Optimizer(torch.optim.Optimizer):
             self._sync()
             if optional(integer, "rank", rank) not in (None, *range(world.size)):
                 raise ArgumentError(f"There is no rank {rank} among {world.size}.")
+        keeps = rank in (None, world.rank)
+        return self._packed(lambda: (e if keeps else {} for e in self._whole_entries()), None)
 
-        def whole(index: int, entry: dict[str, Any]) -> dict[str, Any]:
-            if self._link.engine.shard(index) is not None:
-                parts = self._link.engine.whole_state(index)
+    def _entries(self) -> Iterable[dict[str, Any]]:
+        return (dict(self.state.get(param) or {}) for param in self._link.engine.params())
+
+    def _whole_entries(self) -> Iterator[dict[str, Any]]:
+        engine = self._link.engine
+        for index, entry in enumerate(self._entries()):
+            if engine.shard(index) is not None:
+                parts = engine.whole_state(index)
                 entry = parts and entry | {
                     k: v.to("cpu", copy=k == "step") for k, v in parts.items()
                 }
-            return entry if rank in (None, world.rank) else {}
+            yield entry
 
-        return self._state_dict(whole, marked=False)
-
-    def _state_dict(
-        self, entry_of: Callable[[int, dict[str, Any]], dict[str, Any]], marked: bool
+    def _packed(
+        self, entries: Callable[[], Iterable[dict[str, Any]]], mark: _state_dict.Mark
     ) -> dict[str, Any]:
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
         self.wait()
-        engine = self._sync()
-        groups = [
-            {**group, "params": [engine.index_of(param) for param in group["params"]]}
-            for group in self.param_groups
-        ]
-        for group in groups:
-            group.pop("data_group", None)
-        groups[0][_state.RUN_KEY] = _state.save_run(engine.run_state())
-        if marked and (mark := self._mark()):
-            _dcp.refuse_zero_shards()
-            groups[0][_state.RUN_KEY][_shards.MARK] = mark
-        entries = (
-            _dcp.as_sharded(p, entry_of(i, dict(self.state.get(p) or {})))
-            for i, p in enumerate(engine.params())
-        )
-        state = {index: entry for index, entry in enumerate(entries) if entry}
-        saved = {"state": state, "param_groups": groups}
+        saved = _state_dict.pack(self._sync(), self.param_groups, entries(), mark)
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             saved = post_hook(self, saved) or saved
         return saved
@@ -373,32 +443,23 @@ class Optimizer(torch.optim.Optimizer):
         state_dict = dict(state_dict)
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
-        saved_groups, saved_state = fields("The state dict", state_dict, "param_groups", "state")
-        matched = _state.match_saved(self.param_groups, saved_groups, saved_state)
-        state = {param: _dcp.as_local(param, entry) for param, entry in matched.items()}
-        groups = []
-        for group, saved in zip(self.param_groups, saved_groups, strict=True):
-            own = {key: group[key] for key in _groups.OWN_KEYS if key in group}
-            name = {"name": group["name"]} if "name" in group else {}
-            loaded = {key: value for key, value in saved.items() if key not in _groups.OWN_KEYS}
-            groups.append({**self.defaults, **name, **copy.deepcopy(loaded), **own})
-        popped = [group.pop(_state.RUN_KEY, None) for group in groups]
-        runs = [run for run in popped if run is not None]
-        if _state.RUN_KEY in self.param_groups[0]:
-            _dcp.reserve_run_key(groups)
-        run = _state.load_run(runs[0]) if runs else None
-        if runs:
-            _shards.check_mark(runs[0], self._mark())
-
-        self._link.regroup(groups, state)
-        # The load takes effect here, whole. Should the copying be interrupted, the next call
-        # does it. New memory costs nothing until written, so the old state is gone by then.
-        self.param_groups, self.state = groups, defaultdict(dict, state)
+        run = self._take(state_dict)
         if run is not None:
             self._link.engine.set_run_state(run)
         self._sync()
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
+
+    def _take(self, saved: dict[str, Any]) -> _native.RunState | None:
+        groups, state, run = _state_dict.unpack(
+            saved, self.param_groups, self.defaults, self._mark()
+        )
+        state = {param: _dcp.as_local(param, entry) for param, entry in state.items()}
+        self._link.regroup(groups, state)
+        # The load takes effect here, whole. Should the copying be interrupted, the next call
+        # does it. New memory costs nothing until written, so the old state is gone by then.
+        self.param_groups, self.state = groups, defaultdict(dict, state)
+        return run
 
     def __getstate__(self) -> dict[str, Any]:
         if self._mark():
@@ -408,6 +469,7 @@ class Optimizer(torch.optim.Optimizer):
             )
         run = _state.save_run(self._sync().run_state())
         own = {key: vars(self)[key] for key in ("_options", "_scale", "_choice", "_parallel")}
+        own["_sums"] = self._sums and Sums(under_zero=False)
         return {**super().__getstate__(), **own, "_names": self._link.names, "_run": run}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -422,23 +484,29 @@ class Optimizer(torch.optim.Optimizer):
 
     def _start_engine(self, names: Names) -> None:
         scale = self._scale._native if isinstance(self._scale, DynamicLossScale) else self._scale
-        link = Link(names, self._hyperparameters)
+        detach(_groups.listed(self.param_groups))
+        self._watch(self.param_groups)
+        link = Link(names, self._RULE, self._hyperparameters)
         link.start(self.param_groups, loss_scale=scale, **self._options)
         self._link = link
         if isinstance(self._scale, DynamicLossScale):
             self._scale._attach(self)
         self._sync()
 
-    def _sync(self) -> _native.Engine:
-        return self._link.sync(self.param_groups, self.state)
+    def _watch(self, groups: list[Group]) -> None:
+        if self._sums is not None:
+            self._sums.attach(p for p in _groups.listed(groups) if isinstance(p, Tensor))
 
-    def _make_state(self) -> None:
-        """For the parameters that have a gradient, with no step."""
-        self._link.rebuild(self.param_groups, self.state)
+    def _sync(self) -> _native.Engine:
+        return self._link.sync(self.param_groups, self._held)
+
+    def _prime(self) -> None:
+        """Makes the state of the parameters that have a gradient, with no step."""
+        self._link.rebuild(self.param_groups, self._held)
         engine = self._link.engine
         wanted = [index for index, param in enumerate(engine.params()) if param.grad is not None]
         engine.make_state(wanted)
-        self._link.expose(wanted, self.state)
+        self._link.expose(wanted, self._held)
         _dcp.reserve_run_key(self.param_groups)
 
     def _index_of(self, caller: str, param: Tensor) -> int:
@@ -471,8 +539,11 @@ class Optimizer(torch.optim.Optimizer):
         link = self._link
         if not (link.placed and link.engine.same_params(self.param_groups)):
             with together(self._world()):
+                self._watch(self.param_groups)
                 self._sync()
             self._place()
+        if self._sums is not None:
+            self._sums.gather(link.engine.params())
         _local.settle_gradients(link.engine.indirect_params())
 
 

@@ -12,8 +12,6 @@ from halfstep.errors import ArgumentTypeError
 from halfstep.optimizer import Optimizer
 from halfstep.parallel import Member, Parallel, placements, together
 
-_STATE = ("step", "exp_avg", "exp_avg_sq", "master", "master_remainder")
-
 
 @dataclass(frozen=True)
 class Mismatch:
@@ -42,7 +40,8 @@ def check_replicas(
     with together(world):
         if isinstance(source, Optimizer):
             source.wait()
-            names, groups, state = source._link.names, source.param_groups, source.state
+            source._sync()
+            names, groups, state = source._link.names, source.param_groups, source._held
         else:
             groups, modules = _groups.bare(source)
             names, state = Names(modules), {}
@@ -59,14 +58,25 @@ def check_replicas(
     ):
         weight = _local.weight_of(member.param)
         entry = state.get(member.param) or {}
-        kept = [(key, entry[key]) for key in _STATE if torch.is_tensor(entry.get(key))]
+        kept = [
+            (key, entry[key]) for key in _keys(source, member) if torch.is_tensor(entry.get(key))
+        ]
         shard = _shard_of(source, member, world.rank) if isinstance(source, Optimizer) else None
         held.append((placement, [("weight", weight), *(kept if shard is None else ())]))
         if shard is not None and kept:
-            held.append((shard, sorted(kept, key=lambda pair: pair[0] != "exp_avg")))
+            held.append((shard, sorted(kept, key=lambda pair: pair[0] == "step")))
         if weight.is_cuda:
             stream = _cuda.current_stream(weight.device.index)
     return [Mismatch(*found) for found in _native.check_replicas(world, held, stream)]
+
+
+def _keys(source: object, member: Member) -> list[str]:
+    """Those of the engine's state that last from step to step."""
+    if not isinstance(source, Optimizer):
+        return []
+    engine = source._link.engine
+    index = engine.index_of(member.param)
+    return [] if index is None else [key for key in engine.state(index) if key != "gradient"]
 
 
 def _shard_of(optimizer: Optimizer, member: Member, rank: int) -> _native.Placement | None:

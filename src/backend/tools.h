@@ -5,6 +5,7 @@
 #include <span>
 
 #include "backend/work.h"
+#include "math/copy.h"
 
 namespace halfstep {
 
@@ -14,7 +15,7 @@ struct Piece {
   i64 first;
   i64 count;
   i64 place;    ///< The first one's index in a packed buffer, or in the unsplit tensor.
-  i32 tag = 0;  ///< For `pack` and `wide_mean`, which say what it means.
+  i32 tag = 0;  ///< For `pack`, `copy` and `wide_mean`, which say what it means.
 };
 
 /// Appends `whole`, cut to size, and so that no piece's places cross a multiple of 2^32.
@@ -33,7 +34,20 @@ struct PieceList {
   std::vector<Piece> pieces;
   std::vector<Walk> walks;
   int threads = 0;
+  std::vector<Operand> sources{};  ///< For `copy`.
 };
+
+struct Start {
+  Operand tensor;
+  i64 first;
+};
+
+/// A piece's tag is then its source's number, and its place is in that source.
+inline void add_copy(PieceList& list, const Start& to, const Start& from, i64 count) {
+  add_pieces(list.pieces,
+             {to.tensor, to.first, count, from.first, static_cast<i32>(list.sources.size())});
+  list.sources.push_back(from.tensor);
+}
 
 /// Arrays of one dtype that lie `stride` elements apart, and what to divide their sum by.
 struct Parts {
@@ -65,7 +79,8 @@ class Tools {
   /// adds each piece's NaNs and infinities to `faults[tag]`.
   virtual void pack(const PieceList& list, void* packed, math::Faults* faults) = 0;
   virtual void unpack(const PieceList& list, const void* packed) = 0;
-  virtual void scale(const PieceList& list, double factor) = 0;
+  /// What `add_copy` has listed.
+  virtual void copy(const PieceList& list, math::Copy how, double factor) = 0;
   virtual u64 fingerprint(const PieceList& list) = 0;
   /// `parts` holds `ranks` arrays of `count` elements.
   virtual void mean(const void* parts, int ranks, i64 count, DType dtype, void* out,

@@ -12,6 +12,7 @@
 #include "core/strides.h"
 #include "core/walk.h"
 #include "math/decision.h"
+#include "math/rule.h"
 
 namespace halfstep {
 
@@ -52,11 +53,12 @@ struct Segment {
   i64 count = 0;
   Operand weight{};
   void* extra = nullptr;  ///< See math/master.h.
-  void* exp_avg = nullptr;
-  void* exp_avg_sq = nullptr;
+  void* moments[math::kMostMoments] = {};
   float* step = nullptr;
   i32 group = 0;
-  bool counted = true;  ///< Whether this rank counts it in the norm.
+  bool counted = true;        ///< Whether this rank counts it in the norm.
+  bool whole_master = false;  ///< See math::with_master.
+  std::uint8_t formula = 0;   ///< Its number in math::Formulas.
 
   bool operator==(const Segment&) const = default;
 };
@@ -67,15 +69,20 @@ inline DType real_dtype(DType weight) {
 }
 
 /// The type of a weight's extra state, if it has any.
-inline std::optional<DType> extra_dtype(DType weight) {
+inline std::optional<DType> extra_dtype(DType weight, bool whole = false) {
   if (weight == DType::float16) return DType::float32;
-  if (weight == DType::bfloat16) return DType::int16;
+  if (weight == DType::bfloat16) return whole ? DType::float32 : DType::int16;
   return std::nullopt;
 }
 
-inline std::size_t extra_size(DType weight) {
-  const auto dtype = extra_dtype(weight);
+inline std::size_t extra_size(DType weight, bool whole = false) {
+  const auto dtype = extra_dtype(weight, whole);
   return dtype ? size_of(*dtype) : 0;
+}
+
+/// Whether its extra state is the master itself.
+inline bool keeps_whole(const Segment& segment) {
+  return extra_dtype(segment.weight.dtype, segment.whole_master) == DType::float32;
 }
 
 inline std::size_t master_bytes(const Segment& segment) {

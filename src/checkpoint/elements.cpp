@@ -68,12 +68,14 @@ u64 fingerprint_of(const void* data, const ElementType& type, i64 count, i64 ind
   return sum;
 }
 
-void join_masters(const void* weights, DType dtype, const void* extra, i64 count, float* masters) {
-  cpu::chosen_kernels().join({weights, count, dtype}, extra, masters);
+Rest Rest::from(i64 element) const { return {cpu::advanced(data, element, size_of(dtype)), dtype}; }
+
+void join_masters(const void* weights, DType dtype, const Rest& rest, i64 count, float* masters) {
+  cpu::chosen_kernels().join({weights, count, dtype}, rest.data, rest.whole(), masters);
 }
 
-void convert(const void* source, DType from, i64 count, void* target, DType to, void* extra) {
-  if (from == to && extra == nullptr) {
+void convert(const void* source, DType from, i64 count, void* target, DType to, const Rest& rest) {
+  if (from == to && rest.data == nullptr) {
     std::memcpy(target, source, count * size_of(to));
     return;
   }
@@ -91,7 +93,7 @@ void convert(const void* source, DType from, i64 count, void* target, DType to, 
     }
     cpu::chosen_kernels().split(
         static_cast<const float*>(masters), length, to, cpu::advanced(target, done, size_of(to)),
-        extra == nullptr ? unwanted.data() : cpu::advanced(extra, done, extra_size(to)));
+        rest.data == nullptr ? unwanted.data() : rest.from(done).data, rest.whole());
   }
 }
 

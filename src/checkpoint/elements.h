@@ -25,9 +25,17 @@ ElementType element_type(DType dtype);
 /// Of elements whose indices in the unsplit tensor start at `index`.
 u64 fingerprint_of(const void* data, const ElementType& type, i64 count, i64 index);
 
-/// From a 16-bit weight and its extra state, if any.
-void join_masters(const void* weights, DType dtype, const void* extra, i64 count, float* masters);
-/// Rounds as a step does. For a 16-bit `to`, what that loses goes to `extra`, if given.
-void convert(const void* source, DType from, i64 count, void* target, DType to, void* extra);
+/// A 16-bit weight's extra state, if it has any.
+struct Rest {
+  void* data = nullptr;
+  DType dtype = DType::int16;
+
+  [[nodiscard]] bool whole() const { return dtype == DType::float32; }
+  [[nodiscard]] Rest from(i64 element) const;
+};
+
+void join_masters(const void* weights, DType dtype, const Rest& rest, i64 count, float* masters);
+/// Rounds as a step does. For a 16-bit `to`, what that loses goes to `rest`.
+void convert(const void* source, DType from, i64 count, void* target, DType to, const Rest& rest);
 
 }  // namespace halfstep::checkpoint

@@ -17,7 +17,7 @@ namespace {
 std::map<std::string, const Record*> model_of(const Manifest& manifest) {
   std::map<std::string, const Record*> records;
   for (const Record& record : manifest.records) {
-    if (record.kind == TensorKind::extra) continue;
+    if (record.kind >= TensorKind::state) continue;
     const Record*& kept = records[record.name];
     if (kept == nullptr || record.rank < kept->rank) kept = &record;
   }
@@ -48,7 +48,7 @@ void write_array(Archive& archive, const Record& record, const Array& array, con
                    fingerprint += fingerprint_of(move.source, slot.type, move.count, move.global);
                    convert(move.source, slot.type.carrier, move.count,
                            at_offset<char>(values, (move.local - batch.first) * size),
-                           array.type.carrier, nullptr);
+                           array.type.carrier, {});
                  }
                  out.write(start + array.offset + batch.first * size, values, batch.count * size);
                });

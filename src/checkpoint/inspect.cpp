@@ -13,8 +13,13 @@ using checkpoint::Record;
 CheckpointSummary inspect_checkpoint(const std::filesystem::path& folder) {
   const Archive archive(folder);
   const checkpoint::Manifest& manifest = archive.manifest();
-  CheckpointSummary summary{
-      manifest.format_version, manifest.ranks, manifest.run, manifest.groups, {}, {}};
+  CheckpointSummary summary{manifest.format_version,
+                            manifest.ranks,
+                            manifest.rule,
+                            manifest.run,
+                            manifest.groups,
+                            {},
+                            {}};
   for (const auto& file : manifest.files) summary.files.push_back({file.name, file.bytes});
   for (const Record& record : manifest.records) {
     TensorSummary tensor{

@@ -10,6 +10,7 @@
 #include "checkpoint/proof.h"
 #include "comm/collectives.h"
 #include "core/text.h"
+#include "step/state.h"
 #include "step/stepper.h"
 
 namespace halfstep {
@@ -115,6 +116,10 @@ class Loader {
     require<CheckpointError>(manifest().moments && manifest().run, "The checkpoint '", path(),
                              "' was saved without ", manifest().run ? "moments" : "an optimizer",
                              ". To load the weights and the loss scale, turn `moments` off.");
+    require<CheckpointError>(manifest().rule == parameters.rule(), "The checkpoint '", path(),
+                             "' has the state of the rule ", manifest().rule,
+                             ", and this optimizer's ", "is ", parameters.rule(),
+                             ". To load the weights and the loss scale, ", "turn `moments` off.");
     std::vector<std::set<std::size_t>> sources(loaded_.groups.size());
     for (const auto& [index, history] : histories_) {
       const Entry& entry = parameters.at(index);
@@ -173,19 +178,33 @@ class Loader {
     }
   }
 
+  /// The settings come first, since they say which moments there are.
   void make_state() {
-    std::vector<std::size_t> stateless;
+    if (contents_.optimizer == nullptr) return;
+    Stepper& stepper = stepper_of(*contents_.optimizer);
+    Parameters& parameters = stepper.parameters;
+    const std::vector before(parameters.hyperparameters().begin(),
+                             parameters.hyperparameters().end());
+    for (std::size_t g = 0; g < before.size(); ++g) {
+      if (const auto& group = loaded_.groups[g]) {
+        parameters.set_hyperparameters(g, group->hyperparameters);
+      }
+    }
+    std::vector<std::size_t> lacking;
     for (const auto& [index, history] : histories_) {
-      if (history.trained && contents_.optimizer->state(index) == nullptr)
-        stateless.push_back(index);
+      if (history.trained && lacks_state(parameters.at(index))) lacking.push_back(index);
     }
-    if (stateless.empty()) return;
+    bool made = true;
     try {
-      contents_.optimizer->make_state(stateless);
+      if (!lacking.empty()) stepper.backend->release_work();
+      allocate_state(parameters, lacking, *stepper.backend, Paging::on_write, 0);
     } catch (const std::bad_alloc&) {
-      throw CheckpointError("There is no memory for the optimizer's state.");
+      made = false;
     }
-    stepper_of(*contents_.optimizer).backend->control();  // A GPU may still be zeroing it.
+    // Another rank may fail yet.
+    for (std::size_t g = 0; g < before.size(); ++g) parameters.set_hyperparameters(g, before[g]);
+    require<CheckpointError>(made, "There is no memory for the optimizer's state.");
+    stepper.backend->control();  // A GPU may still be zeroing it.
   }
 
   void copy(const Record& record, const Slot& slot, const Part& part, const Window& window,
@@ -193,12 +212,13 @@ class Loader {
     const DType dtype = window.view.dtype;
     archive_->read(record, slot, part, *crew_, [&](const Batch& batch, Porter& porter) {
       void* values = porter.begin_write(window, batch.first, batch.count, 0);
-      void* rest = extra ? porter.begin_write(*extra, batch.first, batch.count, 1) : nullptr;
+      Rest rest;
+      if (extra)
+        rest = {porter.begin_write(*extra, batch.first, batch.count, 1), extra->view.dtype};
       for (const Move& move : batch.moves) {
         const i64 at = move.local - batch.first;
         convert(move.source, slot.type.carrier, move.count,
-                cpu::advanced(values, at, size_of(dtype)), dtype,
-                cpu::advanced(rest, at, extra_size(dtype)));
+                cpu::advanced(values, at, size_of(dtype)), dtype, rest.from(at));
       }
       porter.end_write(window, batch.first, batch.count, 0);
       if (extra) porter.end_write(*extra, batch.first, batch.count, 1);
@@ -221,11 +241,11 @@ class Loader {
     copy(*record, record->slots[0], part, portion->value, state ? state->extra : std::nullopt);
     if (!state || !options_.moments) return;
     std::size_t slot = 1;
-    for (const Window* moment : {&state->exp_avg, &state->exp_avg_sq}) {
+    for (const Window& moment : state->moments) {
       if (slot < record->slots.size()) {
-        copy(*record, record->slots[slot++], part, *moment, std::nullopt);
+        copy(*record, record->slots[slot++], part, moment, std::nullopt);
       } else {
-        zero(*moment, part.elements());
+        zero(moment, part.elements());
       }
     }
     const auto& steps = histories_[portion->parameter.value()].steps;
@@ -235,7 +255,7 @@ class Loader {
     porter.end_write(state->step, 0, 1, 0);
   }
 
-  void set_settings(AdamW& optimizer) const {
+  void set_settings(Optimizer& optimizer) const {
     for (std::size_t g = 0; g < loaded_.groups.size(); ++g) {
       if (const auto& group = loaded_.groups[g]) {
         optimizer.set_hyperparameters(g, group->hyperparameters);

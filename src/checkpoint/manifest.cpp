@@ -8,11 +8,12 @@
 #include "checkpoint/safetensors.h"
 #include "comm/wire.h"
 #include "core/float_mode.h"
+#include "math/catalogue.h"
 
 namespace halfstep {
 
 std::string to_string(TensorKind kind) {
-  constexpr std::array kNames{"parameter", "weight", "buffer", "extra"};
+  constexpr std::array kNames{"parameter", "weight", "buffer", "state", "extra"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 
@@ -20,7 +21,6 @@ namespace checkpoint {
 namespace {
 
 constexpr const char* kFormat = "halfstep";
-constexpr const char* kRule = "adamw";
 
 /// The values alone, so that an editor may change the spacing, the keys' order and how numbers
 /// are spelt. The nesting is bounded by the parser.
@@ -108,17 +108,26 @@ RunState run_of(const Field& field) {
 
 Json json_of(const SavedGroup& group) {
   const Hyperparameters& h = group.hyperparameters;
-  return {{"index", group.index},        {"name", group.name},  {"lr", h.lr},
-          {"betas", {h.beta1, h.beta2}}, {"eps", h.eps},        {"weight_decay", h.weight_decay},
-          {"maximize", h.maximize},      {"notes", group.notes}};
+  Json json{{"index", group.index},        {"name", group.name},  {"lr", h.lr},
+            {"betas", {h.beta1, h.beta2}}, {"eps", h.eps},        {"weight_decay", h.weight_decay},
+            {"maximize", h.maximize},      {"notes", group.notes}};
+  if (h.amsgrad) json["amsgrad"] = true;
+  if (h.coupled_decay) json["coupled_decay"] = true;
+  if (h.momentum != 0) json["momentum"] = h.momentum;
+  if (h.dampening != 0) json["dampening"] = h.dampening;
+  if (h.nesterov) json["nesterov"] = true;
+  return json;
 }
 
 SavedGroup group_of(const Field& field) {
   const auto [beta1, beta2] = field["betas"].pair();
+  const auto is_on = [&](const char* key) { return field.has(key) && field[key].flag(); };
   SavedGroup group{static_cast<std::size_t>(field["index"].count()),
                    field["name"].text(),
                    {field["lr"].number(), beta1.number(), beta2.number(), field["eps"].number(),
-                    field["weight_decay"].number(), field["maximize"].flag()},
+                    field["weight_decay"].number(), field["maximize"].flag(), is_on("amsgrad"),
+                    is_on("coupled_decay"), number_in(field, "momentum").value_or(0),
+                    number_in(field, "dampening").value_or(0), is_on("nesterov")},
                    field["notes"].text()};
   validate(group.hyperparameters);
   return group;
@@ -188,25 +197,31 @@ ElementType type_of(const Field& field) {
 }
 
 TensorKind kind_of(const Field& field) {
-  for (const auto kind :
-       {TensorKind::parameter, TensorKind::weight, TensorKind::buffer, TensorKind::extra}) {
+  for (const auto kind : {TensorKind::parameter, TensorKind::weight, TensorKind::buffer,
+                          TensorKind::state, TensorKind::extra}) {
     if (field.text() == to_string(kind)) return kind;
   }
   field.fail("is no known kind");
 }
 
 void read_slots(const Field& field, const Manifest& manifest, Record& record) {
-  std::string names;
-  for (const Field& slot : field.items(3)) {
+  const auto moments = math::moments_of(manifest.rule);
+  for (const Field& slot : field.items(1 + moments.size())) {
     const ElementType type = type_of(slot["dtype"]);
     record.slots.push_back({name_of(slot["name"]), type, slot["fingerprint"].hex()});
-    names += cat(record.slots.back().name.size(), record.slots.back().name);
     slot["dtype"].expect(record.slots[0].name == "value" ? type == record.type
                                                          : type.converts && record.type.converts,
                          "of a type that suits the tensor");
   }
-  const char* trained = manifest.moments ? "6master7exp_avg10exp_avg_sq" : "6master";
-  field.expect(names == "5value" || (names == trained && record.kind == TensorKind::parameter),
+  const auto& slots = record.slots;
+  const std::size_t least =
+      manifest.moments ? math::moments_of(math::formula_for(manifest.rule, {})).size() : 0;
+  const bool trained =
+      slots.size() > least && (manifest.moments || slots.size() == 1) &&
+      slots[0].name == "master" && record.kind == TensorKind::parameter &&
+      std::equal(slots.begin() + 1, slots.end(), moments.begin(),
+                 [](const Slot& slot, const char* name) { return slot.name == name; });
+  field.expect(trained || (slots.size() == 1 && slots[0].name == "value"),
                "a value, or a parameter's master and the moments that were saved");
 }
 
@@ -233,7 +248,7 @@ Record record_of(const Field& field, const Manifest& manifest, Room& room) {
   Record record{name_of(field["name"]), kind_of(field["kind"])};
   if (field.has("rank")) {
     record.rank = static_cast<int>(field["rank"].count(manifest.ranks - 1));
-    field.expect(record.kind >= TensorKind::buffer, "a buffer or an extra to have a rank");
+    field.expect(record.kind >= TensorKind::buffer, "a buffer, a state or an extra to have a rank");
   }
   for (const Field& size : field["shape"].items(kMostDims)) record.shape.push_back(size.count());
   field["shape"].expect(is_within_limits(record.shape), "of at most 2^48 elements");
@@ -288,7 +303,8 @@ void check_identity(Json& json, const std::string& file) {
 Manifest manifest_of(const Field& top) {
   Manifest manifest;
   manifest.format_version = static_cast<int>(top["format_version"].count(kFormatVersion));
-  top["rule"].expect(top["rule"].text() == kRule, "adamw, the only rule of this halfstep");
+  manifest.rule = top["rule"].text();
+  math::formula_for(manifest.rule, {});
   manifest.ranks = static_cast<int>(top["ranks"].count(kMostItems));
   manifest.moments = top["moments"].flag();
   if (top.has("run")) manifest.run = run_of(top["run"]);
@@ -319,14 +335,10 @@ std::string key_of(std::string_view tensor, std::string_view slot, i64 id) {
 
 std::string print_manifest(const Manifest& manifest) {
   const DefaultFloatMode mode;
-  Json json{{"format", kFormat},
-            {"format_version", manifest.format_version},
-            {"rule", kRule},
-            {"ranks", manifest.ranks},
-            {"moments", manifest.moments},
-            {"run", manifest.run ? json_of(*manifest.run) : Json()},
-            {"groups", Json::array()},
-            {"files", Json::array()},
+  Json json{{"format", kFormat},           {"format_version", manifest.format_version},
+            {"rule", manifest.rule},       {"ranks", manifest.ranks},
+            {"moments", manifest.moments}, {"run", manifest.run ? json_of(*manifest.run) : Json()},
+            {"groups", Json::array()},     {"files", Json::array()},
             {"tensors", Json::array()}};
   for (const SavedGroup& group : manifest.groups) json["groups"].push_back(json_of(group));
   for (const auto& [name, bytes, header] : manifest.files) {

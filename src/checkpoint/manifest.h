@@ -54,6 +54,7 @@ struct StoredFile {
 
 struct Manifest {
   int format_version = kFormatVersion;
+  std::string rule = "adamw";
   int ranks = 1;
   bool moments = true;
   std::optional<RunState> run{};

@@ -136,7 +136,7 @@ class Matcher {
     std::set<std::string> unexpected;
     for (const Record& record : manifest_.records) {
       const bool counts =
-          record.kind == TensorKind::parameter || (has_model_ && record.kind != TensorKind::extra);
+          record.kind == TensorKind::parameter || (has_model_ && record.kind < TensorKind::state);
       if (counts && !claimed_.contains(record.name)) unexpected.insert(cat("'", record.name, "'"));
     }
     std::string text;

@@ -90,7 +90,7 @@ Portion portion_of(const NamedTensor& named) {
                             named.stored_as, "'."));
   }
   require(named.kind != TensorKind::parameter, "'", name, "' is not the optimizer's, so its kind ",
-          "must be weight, buffer or extra.");
+          "must be weight, buffer, state or extra.");
   require(!named.per_rank || named.kind == TensorKind::extra, "'", name,
           "' is no extra, and cannot be kept per rank.");
   TensorView view = named.tensor;
@@ -139,10 +139,10 @@ std::optional<StateWindows> state_of(const Portion& portion, const Contents& con
     return Window{narrowed(whole, portion.box), portion.value.first};
   };
   const ParameterState& state = *entry.state;
-  return StateWindows{{state.step, 0},
-                      window_of(state.exp_avg),
-                      window_of(state.exp_avg_sq),
-                      state.master ? std::optional(window_of(*state.master)) : std::nullopt};
+  StateWindows windows{{state.step, 0}, {}, {}};
+  for (const Tensor& moment : state.moments) windows.moments.push_back(window_of(moment));
+  if (state.master) windows.extra = window_of(*state.master);
+  return windows;
 }
 
 std::shared_ptr<Communicator> ranks_of(const Contents& contents) {

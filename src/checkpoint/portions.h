@@ -26,8 +26,7 @@ struct Portion {
 /// A portion's elements of its parameter's state.
 struct StateWindows {
   Window step;
-  Window exp_avg;
-  Window exp_avg_sq;
+  std::vector<Window> moments;
   std::optional<Window> extra;
 };
 

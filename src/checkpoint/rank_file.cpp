@@ -23,17 +23,17 @@ std::vector<i64> stored_shape(const Part& part) {
 }  // namespace
 
 RankFile::RankFile(const std::vector<Assignment>& assignments, const std::vector<Portion>& portions,
-                   const Contents& contents, bool moments) {
+                   const Contents& contents) {
   header_.metadata["format"] = "pt";
-  for (const auto& [index, name, part, trained] : assignments) {
+  for (const auto& [index, name, part, slots] : assignments) {
     const Portion& portion = portions.at(index);
     const auto state = state_of(portion, contents);
-    for (const Slot& slot : slots_of(portion.type, trained, moments)) {
+    for (std::size_t s = 0; s < slots.size(); ++s) {
+      const Slot& slot = slots[s];
       Source source{key_of(name, slot.name, static_cast<i64>(index)), part, {}, {}};
-      if (slot.name == "value" || slot.name == "master") source.window = portion.value;
-      if (state && slot.name == "master") source.extra = state->extra;
-      if (state && slot.name == "exp_avg") source.window = state->exp_avg;
-      if (state && slot.name == "exp_avg_sq") source.window = state->exp_avg_sq;
+      if (s == 0) source.window = portion.value;
+      if (state && s == 0) source.extra = state->extra;
+      if (state && s > 0 && s <= state->moments.size()) source.window = state->moments[s - 1];
       header_.arrays[source.key] = {slot.type, stored_shape(part)};
       header_.metadata[source.key] = to_hex(0);
       sources_.push_back(std::move(source));
@@ -56,9 +56,11 @@ const void* RankFile::produce(const Batch& batch, Porter& porter, void* room) co
   if (!window) return std::memset(room, 0, batch.count * batch.array->type.size());
   const void* values = porter.read(*window, batch.first, batch.count, 0);
   if (size_of(window->view.dtype) == batch.array->type.size()) return values;
-  join_masters(values, window->view.dtype,
-               extra ? porter.read(*extra, batch.first, batch.count, 1) : nullptr, batch.count,
-               static_cast<float*>(room));
+  Rest rest;
+  if (extra) {
+    rest = {const_cast<void*>(porter.read(*extra, batch.first, batch.count, 1)), extra->view.dtype};
+  }
+  join_masters(values, window->view.dtype, rest, batch.count, static_cast<float*>(room));
   return room;
 }
 

@@ -9,7 +9,7 @@ namespace halfstep::checkpoint {
 class RankFile {
  public:
   RankFile(const std::vector<Assignment>& assignments, const std::vector<Portion>& portions,
-           const Contents& contents, bool moments);
+           const Contents& contents);
 
   /// Copies all that it will write, after which the caller's tensors may change.
   void snapshot(Crew& crew);

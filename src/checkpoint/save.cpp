@@ -46,7 +46,7 @@ class Saver {
     SavePlan plan = plan_save(*group_, contents, options, portions, crew_.value().porter());
     manifest_ = std::move(plan.manifest);
     agree(*group_, attempt([&] {
-      file_.emplace(plan.assignments, portions, contents, options.moments);
+      file_.emplace(plan.assignments, portions, contents);
       names_.folder = absolute(path);  // The working folder may change meanwhile.
       if (rank_ == 0) folder_.emplace(names_.folder);
       if (!snapshot) return;

@@ -7,6 +7,7 @@
 #include "comm/collectives.h"
 #include "comm/wire.h"
 #include "layout/directory.h"
+#include "math/catalogue.h"
 #include "step/stepper.h"
 
 namespace halfstep::checkpoint {
@@ -25,6 +26,7 @@ struct Offer {
   i64 step;  // Negative without state.
   std::optional<std::size_t> group;
   u64 sample;
+  std::size_t moments = 0;
 };
 
 /// Tells supposed replicas apart. An optimizer that spans all ranks has compared its own already.
@@ -32,6 +34,7 @@ u64 sample_of(const Portion& portion, const Contents& contents, int ranks, Porte
   if (ranks == 1 || portion.kind == TensorKind::extra) return 0;
   if (portion.parameter && stepper_of(*contents.optimizer).team.group().size() == ranks) return 0;
   const i64 all = portion.part.elements();
+  // The first elements tell large state apart, and reading all would take as long as saving it.
   const i64 count = portion.kind == TensorKind::buffer ? all : std::min(all, kSampleElements);
   u64 sum = 0;
   for (i64 first = 0; first < count; first += kBatch) {
@@ -47,6 +50,7 @@ std::string settings_of(const Contents& contents, const SaveOptions& options) {
   Manifest settings;
   settings.moments = options.moments;
   if (contents.optimizer == nullptr) return print_manifest(settings);
+  settings.rule = contents.optimizer->rule();
   settings.run = contents.optimizer->run_state();
   const Parameters& parameters = stepper_of(*contents.optimizer).parameters;
   for (std::size_t g = 0; g < parameters.group_names().size(); ++g) {
@@ -81,6 +85,7 @@ std::string offers_of(const Communicator& group, const Contents& contents,
                    ? stepper_of(*contents.optimizer).parameters.at(*portion.parameter).group
                    : -1);
     out.number(static_cast<i64>(sample_of(portion, contents, group.size(), porter)));
+    out.number(state && options.moments ? std::ssize(state->moments) : 0);
   }
   return out.bytes();
 }
@@ -126,7 +131,12 @@ class Planner {
     if (rank == 0) manifest_.moments = settings.moments;
     require(settings.moments == manifest_.moments, "Ranks 0 and ", rank, " differ in `moments`.");
     const auto printed = [](const Manifest& part) { return print_manifest(part); };
-    if (!manifest_.run) manifest_.run = settings.run;
+    if (!manifest_.run) {
+      manifest_.run = settings.run;
+      manifest_.rule = settings.rule;
+    }
+    require(!settings.run || settings.rule == manifest_.rule, "Rank ", rank, " has the rule ",
+            settings.rule, ", and an earlier one ", manifest_.rule, ".");
     require(!settings.run || printed({.run = settings.run}) == printed({.run = manifest_.run}),
             "The optimizer of rank ", rank,
             " differs from an earlier rank's in its count of steps ",
@@ -160,6 +170,7 @@ class Planner {
       offer.step = in.number();
       if (const i64 group = in.number(); group >= 0) offer.group = groups.at(group);
       offer.sample = static_cast<u64>(in.number());
+      offer.moments = static_cast<std::size_t>(in.number());
       tensors_[{offer.kind == TensorKind::extra, name, own}][instance].push_back(std::move(offer));
     }
   }
@@ -206,7 +217,7 @@ class Planner {
         return offer->kind == first.kind && offer->sample != first.sample;
       });
       if (odd == replicas.end()) continue;
-      require(first.kind == TensorKind::buffer && parts.size() == 1, "Ranks ", first.rank, " and ",
+      require(first.kind >= TensorKind::buffer && parts.size() == 1, "Ranks ", first.rank, " and ",
               (*odd)->rank, " both hold '", name, "', with different values, and a checkpoint ",
               "would keep one. If each rank trains a model of its own, give each a group.",
               kHowToName);
@@ -221,19 +232,25 @@ class Planner {
     Record record{name, first.kind, rank, first.part.shape, first.type};
     std::set<std::string> aliases;
     bool trained = false;
+    std::size_t moments = 0;
     for (Replicas& replicas : parts) {
       i64 step = -1;
       for (const Offer* offer : replicas) {
         record.kind = std::min(record.kind, offer->kind);
         aliases.insert(offer->aliases.begin(), offer->aliases.end());
         step = std::max(step, offer->step);
+        moments = std::max(moments, offer->moments);
       }
       // A tied copy may be frozen, or in no optimizer.
       std::erase_if(replicas, [step](const Offer* offer) { return offer->step < step; });
       trained = trained || step >= 0;
     }
     record.aliases.assign(aliases.begin(), aliases.end());
-    record.slots = slots_of(record.type, trained, manifest_.moments);
+    const ElementType type = trained ? element_type(real_dtype(record.type.carrier)) : record.type;
+    record.slots = {{trained ? "master" : "value", type}};
+    for (const char* moment : math::moments_of(manifest_.rule).first(moments)) {
+      record.slots.push_back({moment, type});
+    }
     for (Replicas& replicas : parts) {
       const u64 bytes = replicas[0]->part.elements() * record.slots[0].type.size();
       duties_.push_back(
@@ -253,7 +270,11 @@ class Planner {
     reply.number(static_cast<i64>(offer.portion));
     reply.text(record.name);
     reply.text(encode(offer.part));
-    reply.number(record.slots[0].name == "master" ? 1 : 0);
+    reply.number(std::ssize(record.slots));
+    for (const Slot& slot : record.slots) {
+      reply.text(slot.name);
+      reply.text(slot.type.name);
+    }
   }
 
   Manifest manifest_;
@@ -268,13 +289,6 @@ class Planner {
 
 }  // namespace
 
-std::vector<Slot> slots_of(const ElementType& type, bool trained, bool moments) {
-  if (!trained) return {{"value", type}};
-  const ElementType real = element_type(real_dtype(type.carrier));
-  if (!moments) return {{"master", real}};
-  return {{"master", real}, {"exp_avg", real}, {"exp_avg_sq", real}};
-}
-
 SavePlan plan_save(Communicator& group, const Contents& contents, const SaveOptions& options,
                    const std::vector<Portion>& portions, Porter& porter) {
   std::string offers;
@@ -286,8 +300,14 @@ SavePlan plan_save(Communicator& group, const Contents& contents, const SaveOpti
     return planner.replies();
   });
   for (Reader in(reply); !in.done();) {
-    plan.assignments.push_back({static_cast<std::size_t>(in.number()), std::string(in.text()),
-                                decode_part(in.text()), in.number() != 0});
+    plan.assignments.push_back({static_cast<std::size_t>(in.number()),
+                                std::string(in.text()),
+                                decode_part(in.text()),
+                                {}});
+    for (i64 count = in.number(); count > 0; --count) {
+      plan.assignments.back().slots.push_back(
+          {std::string(in.text()), element_type(in.text()).value()});
+    }
   }
   return plan;
 }

@@ -11,7 +11,7 @@ struct Assignment {
   std::size_t portion;
   std::string name;
   Part part;
-  bool trained;  ///< Some rank has state for its tensor.
+  std::vector<Slot> slots;  ///< With no fingerprints.
 };
 
 struct SavePlan {
@@ -23,8 +23,5 @@ struct SavePlan {
 /// Collective. Throws ArgumentError on all ranks if their portions do not make one model.
 SavePlan plan_save(Communicator& group, const Contents& contents, const SaveOptions& options,
                    const std::vector<Portion>& portions, Porter& porter);
-
-/// With no fingerprints.
-std::vector<Slot> slots_of(const ElementType& type, bool trained, bool moments);
 
 }  // namespace halfstep::checkpoint

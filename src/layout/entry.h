@@ -1,7 +1,7 @@
 // One local parameter, with the part of it that this rank steps.
 #pragma once
 
-#include <halfstep/adamw.h>
+#include <halfstep/optimizer.h>
 
 #include <optional>
 
@@ -14,6 +14,7 @@ struct Entry : Parameter {
   i32 group = 0;
   DimOrder order{};  ///< The state's. It stays when the weight is laid out anew.
   std::optional<ParameterState> state{};
+  int formula = 0;      ///< Its group's, in math::Formulas.
   bool counted = true;  ///< In the norm, by this rank.
   /// Under ZeRO, the elements whose state is here. `mean` then takes the gradient's place.
   std::optional<Range> shard{};

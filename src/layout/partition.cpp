@@ -10,13 +10,23 @@ Dealer::Dealer(int positions) {
   for (int position = 0; position < positions; ++position) loads_.emplace(0, position);
 }
 
+int Dealer::load(i64 elements) {
+  auto least = loads_.extract(loads_.begin());
+  const int position = least.value().second;
+  least.value().first += elements;
+  loads_.insert(std::move(least));
+  return position;
+}
+
+std::vector<Share> Dealer::deal_whole(i64 elements) {
+  if (elements == 0) return {};
+  return {{load(elements), {0, elements}}};
+}
+
 std::vector<Share> Dealer::deal(i64 elements) {
   std::map<int, i64> counts;
   const auto give = [&](i64 count) {
-    auto least = loads_.extract(loads_.begin());
-    const int position = least.value().second;
-    least.value().first += count;
-    loads_.insert(std::move(least));
+    const int position = load(count);
     counts[position] += count;
     return position;
   };

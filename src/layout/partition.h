@@ -23,8 +23,13 @@ class Dealer {
 
   /// One range for each position that gets any elements, in the elements' order.
   std::vector<Share> deal(i64 elements);
+  /// All to one position.
+  std::vector<Share> deal_whole(i64 elements);
 
  private:
+  /// To the position that has least, which it returns.
+  int load(i64 elements);
+
   std::set<std::pair<i64, int>> loads_;
 };
 

@@ -29,7 +29,12 @@ struct StepSettings {
   i32 ranks;
   i32 rank;
   bool clip_per_group;
+  double outer_scale = 0;  ///< Unless 0, the caller's loss scale, in place of the control block's.
 };
+
+HALFSTEP_INLINE double scale_carried(const StepSettings& settings, const Control& control) {
+  return settings.outer_scale != 0 ? settings.outer_scale : control.loss_scale;
+}
 
 /// Why the step cannot be taken.
 enum class Refusal : u32 { none, bad_lr, stale_graph, failed, unscaled, scales_differ };
@@ -38,6 +43,7 @@ enum class Refusal : u32 { none, bad_lr, stale_graph, failed, unscaled, scales_d
 struct RankHeader {
   bool has_gradients = false;
   bool loss_was_scaled = true;  ///< Or there is no scale.
+  bool overflowed = false;      ///< The caller says so.
   Refusal refusal = Refusal::none;
   double unscale = 0;
 };
@@ -66,6 +72,7 @@ struct GroupDecision {
 struct Decision {
   Control control;  ///< As the step leaves it.
   double loss_scale;
+  double next_loss_scale;
   double norm;
   Verdict verdict;
   bool give_up;
@@ -113,6 +120,7 @@ struct Objection {
   Refusal refusal;
   i32 rank;
   bool any_gradients;
+  bool overflowed = false;
 };
 
 /// The same on every rank, since it reads nothing but the gathered headers.
@@ -127,6 +135,7 @@ HALFSTEP_INLINE Objection objection_of(void* slots, const StepSettings& settings
       found.rank = rank;
     }
     found.any_gradients = found.any_gradients || header.has_gradients;
+    found.overflowed = found.overflowed || header.overflowed;
     scaled = scaled || header.loss_was_scaled;
   }
   if (found.refusal == Refusal::none && found.any_gradients && !scaled)
@@ -135,20 +144,21 @@ HALFSTEP_INLINE Objection objection_of(void* slots, const StepSettings& settings
 }
 
 /// Moves the loss scale and the counters on. Returns whether to give up.
-HALFSTEP_INLINE bool advance(Control& control, Verdict verdict, i64 max_skipped_steps) {
+HALFSTEP_INLINE bool advance(Control& control, Verdict verdict, const StepSettings& settings) {
   ++control.steps;
+  const bool adapts = control.adapts && settings.outer_scale == 0;
   bool give_up = false;
   if (verdict == Verdict::update) {
     control.hopeless_skips = 0;
-    if (control.adapts) after_clean_step(control.rule, control.dynamic);
+    if (adapts) after_clean_step(control.rule, control.dynamic);
   } else if (verdict == Verdict::non_finite) {
-    const bool can_fall =
-        control.adapts && control.loss_scale > larger(control.rule.min_scale, 1.0);
+    const bool can_fall = settings.outer_scale > 1 ||
+                          (adapts && control.loss_scale > larger(control.rule.min_scale, 1.0));
     control.hopeless_skips = can_fall ? 0 : control.hopeless_skips + 1;
-    give_up = control.hopeless_skips >= max_skipped_steps;
-    if (control.adapts && !after_overflow(control.rule, control.dynamic)) give_up = true;
+    give_up = control.hopeless_skips >= settings.max_skipped_steps;
+    if (adapts && !after_overflow(control.rule, control.dynamic)) give_up = true;
   }
-  if (control.adapts) control.loss_scale = control.dynamic.scale;
+  if (adapts) control.loss_scale = control.dynamic.scale;
   return give_up;
 }
 
@@ -156,7 +166,7 @@ HALFSTEP_INLINE bool advance(Control& control, Verdict verdict, i64 max_skipped_
 HALFSTEP_INLINE Decision decide(const StepSettings& settings, void* slots, const Merged* merged,
                                 Control& control, GroupDecision* groups) {
   const double p = settings.norm_type;
-  const double loss_scale = control.loss_scale;
+  const double loss_scale = scale_carried(settings, control);
   const double unscale = settings.grad_multiplier / loss_scale;
 
   Merged all{};
@@ -165,17 +175,20 @@ HALFSTEP_INLINE Decision decide(const StepSettings& settings, void* slots, const
 
   const Objection objection = objection_of(slots, settings);
   if (objection.refusal != Refusal::none) {
-    return {control, loss_scale, norm, Verdict::refused, false, objection.refusal, objection.rank};
+    return {control,          loss_scale, loss_scale,        norm,
+            Verdict::refused, false,      objection.refusal, objection.rank};
   }
   Verdict verdict = objection.any_gradients ? Verdict::update : Verdict::no_gradients;
+  if (objection.overflowed) verdict = Verdict::non_finite;
   for (i64 g = 0; g < settings.groups; ++g) {
     groups[g] = decide_group(settings, unscale, norm_of(merged[g], p) * unscale, norm);
     if (merged[g].totals.largest_seen > magnitude_bits(groups[g].limit)) {
       verdict = Verdict::non_finite;
     }
   }
-  const bool give_up = advance(control, verdict, settings.max_skipped_steps);
-  return {control, loss_scale, norm, verdict, give_up, Refusal::none, 0};
+  const bool give_up = advance(control, verdict, settings);
+  return {control,       loss_scale, scale_carried(settings, control), norm, verdict, give_up,
+          Refusal::none, 0};
 }
 
 }  // namespace halfstep::math

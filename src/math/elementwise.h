@@ -13,19 +13,28 @@ template <class T>
 using Wider = std::conditional_t<sizeof(T) == 2, float, double>;
 
 /// To nearest, ties to even. Unlike a weight, a gradient has no remainder.
-HALFSTEP_INLINE void store_rounded(BFloat* p, float x) {
-  const auto bits = bit_cast<u32>(x);
-  const u32 rounded = bits + 0x7FFFU + ((bits >> 16) & 1U);
-  p->bits =
-      static_cast<u16>(((bits & ~kSignBit) > kInfBits ? bits | kQuietNanBits : rounded) >> 16);
-}
+HALFSTEP_INLINE void store_rounded(BFloat* p, float x) { Lanes<float>::store(p, x); }
 HALFSTEP_INLINE void store_rounded(Half* p, float x) { Lanes<float>::store(p, x); }
 HALFSTEP_INLINE void store_rounded(float* p, double x) { *p = static_cast<float>(x); }
 HALFSTEP_INLINE void store_rounded(double* p, double x) { *p = x; }
 
-template <class T>
-HALFSTEP_INLINE void scale_element(T* p, double factor) {
-  store_rounded(p, Lanes<Wider<T>>::load(p) * static_cast<Wider<T>>(factor));
+/// A number as two factors that are both normal, however small or large it is.
+template <class Real>
+struct Factor {
+  Real shift;  ///< A power of two.
+  Real rest;
+};
+
+template <class Real>
+HALFSTEP_INLINE Factor<Real> factor_of(double x) {
+  const double size = Lanes<double>::abs(x);
+  const double shift = size < 0x1P-100 ? 0x1P-100 : size > 0x1P100 ? 0x1P100 : 1;
+  return {static_cast<Real>(shift), static_cast<Real>(x / shift)};
+}
+
+template <class F, class Real>
+HALFSTEP_INLINE F times(F x, const Factor<Real>& factor) {
+  return x * factor.shift * factor.rest;
 }
 
 /// The means of `kCount` adjacent elements over `ranks` arrays that lie `stride` apart. The sum is

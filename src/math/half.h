@@ -18,6 +18,7 @@ inline constexpr u32 kSignBit = 0x80000000U;
 inline constexpr u32 kInfBits = 0x7F800000U;
 inline constexpr u32 kQuietNanBits = 0x7FC00000U;
 inline constexpr float kLargestHalf = 65504.0F;
+inline constexpr float kLargestBFloat = 0x1.feP127F;
 inline constexpr float kLargestFloat = 0x1.fffffeP127F;
 
 /// Exact. NaNs come out quiet, as from the hardware.
@@ -44,6 +45,14 @@ HALFSTEP_INLINE U narrow_to_half(F value) {
   U half = magnitude < (113U << 23) ? subnormal : smaller<U>(normal, U{} + 0x7C00U);
   half = magnitude > kInfBits ? ((magnitude >> 13) & 0x03FFU) | 0x7E00U : half;
   return half | ((bits >> 16) & 0x8000U);
+}
+
+/// To nearest, ties to even, in the upper 16 bits.
+template <class U, class F>
+HALFSTEP_INLINE U narrow_to_bfloat(F value) {
+  const U bits = bit_cast<U>(value);
+  const U rounded = bits + 0x7FFFU + ((bits >> 16) & 1U);
+  return ((bits & ~kSignBit) > kInfBits ? bits | kQuietNanBits : rounded) & 0xFFFF0000U;
 }
 
 }  // namespace halfstep::math

@@ -58,6 +58,9 @@ struct ScalarLanes<float> {
     p->bits = static_cast<u16>(narrow_to_half<u32>(x));
 #endif
   }
+  HALFSTEP_INLINE void store(BFloat* p, float x) {
+    p->bits = static_cast<u16>(narrow_to_bfloat<u32>(x) >> 16);
+  }
   /// The upper 16 bits of `upper` and the lower 16 of `lower`.
   HALFSTEP_INLINE void store_halves(BFloat* high, u32 upper, u16* low, u32 lower) {
     high->bits = static_cast<u16>(upper >> 16);

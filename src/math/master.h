@@ -2,6 +2,8 @@
 // Zeroed extra state always means that the master equals the weight.
 #pragma once
 
+#include <type_traits>
+
 #include "core/portable.h"
 #include "math/lanes.h"
 
@@ -61,31 +63,49 @@ struct Master<BFloat> {
 };
 
 /// The master is a separate array. A weight that it does not round to was edited, and wins.
-template <>
-struct Master<Half> {
+template <class Weight>
+struct WholeMaster {
   using Real = float;
   using Extra = float;
   static constexpr bool kHasExtra = true;
+  static constexpr bool kHalf = std::is_same_v<Weight, Half>;
+  static constexpr float kLargest = kHalf ? kLargestHalf : kLargestBFloat;
 
   template <class F>
-  HALFSTEP_INLINE F load(const Half* weight, const float* kept) {
+  HALFSTEP_INLINE F load(const Weight* weight, const float* kept) {
     using U = typename Lanes<F>::Bits;
     const F present = Lanes<F>::load(weight);
     const F master = Lanes<F>::load(kept);
-    const F expected = Lanes<F>::through_half(saturate(master, kLargestHalf));
-    return bit_cast<U>(expected) == bit_cast<U>(present) ? master : present;
+    const F within = saturate(master, kLargest);
+    const U expected =
+        kHalf ? bit_cast<U>(Lanes<F>::through_half(within)) : narrow_to_bfloat<U>(within);
+    return expected == bit_cast<U>(present) ? master : present;
   }
   template <class F>
-  HALFSTEP_INLINE void store(Half* weight, float* kept, F master) {
+  HALFSTEP_INLINE void store_weight(Weight* weight, F master) {
+    Lanes<F>::store(weight, saturate(master, kLargest));
+  }
+  template <class F>
+  HALFSTEP_INLINE void store(Weight* weight, float* kept, F master) {
     Lanes<F>::store(kept, master);
-    Lanes<F>::store(weight, saturate(master, kLargestHalf));
+    store_weight(weight, master);
   }
 };
 
+template <>
+struct Master<Half> : WholeMaster<Half> {};
+
+/// Calls `visit` with a weight of this type and its kind of master. `whole` gives bfloat16 a
+/// float32 array too, for an update that is made by others.
+template <class Visit>
+HALFSTEP_INLINE void with_master(DType dtype, bool whole, const Visit& visit) {
+  if (whole && dtype == DType::bfloat16) return visit(BFloat{}, WholeMaster<BFloat>{});
+  with_element(dtype, [&]<class Weight>(Weight weight) { visit(weight, Master<Weight>{}); });
+}
+
 /// One master, from its weight and element `i` of `extra`. With no `extra` it is the weight.
-template <class Weight>
+template <class M, class Weight>
 HALFSTEP_INLINE auto master_at(const Weight* weight, const void* extra, i64 i) {
-  using M = Master<Weight>;
   using Real = typename M::Real;
   if (extra == nullptr) return Lanes<Real>::load(weight);
   return M::template load<Real>(weight, static_cast<const typename M::Extra*>(extra) + i);

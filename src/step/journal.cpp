@@ -18,7 +18,7 @@ void Journal::add_step(const Context& context, Notes notes) {
 void Journal::take(const Context& context, const StepRecord& record, Step& step) {
   Report report = make_report(record, context.parameters, context.group.rank());
   report.timings.prepare = step.notes.prepare_seconds;
-  report.timings.update += step.notes.gather_seconds;
+  report.timings.update += step.notes.update_seconds;
   report.threads = step.notes.threads;
   if (report.skipped && !step.notes.sent.empty()) {
     const auto faults = by_sender(record.faults, step.notes.sent, context.parameters);

@@ -26,7 +26,7 @@ class Journal {
   /// What the host knows of a step, beside the back end's record.
   struct Notes {
     double prepare_seconds = 0;
-    double gather_seconds = 0;
+    double update_seconds = 0;  ///< Beside the back end's.
     int threads = 0;
     std::optional<Failure> failure{};
     /// Under ZeRO, the faults in what this rank sent of each gradient.

@@ -52,6 +52,11 @@ void LossScaling::check_loss_was_scaled() const {
   require<StepError>(accounted_for(), kLossWasNotScaled);
 }
 
+void LossScaling::check_rests() const {
+  require<StepError>(!(scales_ && loss_was_scaled_), "The loss went through the optimizer's own ",
+                     "loss scale, and the step comes from a GradScaler. Use one of the two.");
+}
+
 std::string LossScaling::describe() const {
   if (!dynamic_) return cat(fixed_);
   const LossScaleSettings& s = dynamic_->settings();

@@ -2,7 +2,7 @@
 // scaled loss is on its way, since gradients must be unscaled by the scale that they carry.
 #pragma once
 
-#include <halfstep/adamw.h>
+#include <halfstep/optimizer.h>
 
 #include <memory>
 #include <optional>
@@ -30,6 +30,8 @@ class LossScaling {
   void begin_backward(Backend& backend);
   /// Throws StepError if gradients would be unscaled that never were scaled.
   void check_loss_was_scaled() const;
+  /// Throws StepError if a loss went through this scale, for a step with the caller's.
+  void check_rests() const;
   /// Whether the scale in force can be other than 1.
   [[nodiscard]] bool scales() const { return scales_; }
   /// Whether this rank scaled a loss since the last step, or has no need to.

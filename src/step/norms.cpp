@@ -106,9 +106,10 @@ void scale_gradients(const Parameters& parameters, Workbench& bench, double fact
   for (const Entry& entry : parameters.entries()) {
     if (!entry.gradient || entry.gradient->elements() == 0) continue;
     if (!scaled.insert(entry.gradient->data).second) continue;
-    add_pieces(list.pieces, {gradient_of(entry, list.walks), 0, entry.weight.elements(), 0});
+    const Start gradient{gradient_of(entry, list.walks), 0};
+    add_copy(list, gradient, gradient, entry.weight.elements());
   }
-  bench.tools().scale(list, factor);
+  bench.tools().copy(list, math::Copy::scaled, factor);
   bench.tools().finish();
 }
 

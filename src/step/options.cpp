@@ -1,33 +1,54 @@
 #include "step/options.h"
 
-#include <halfstep/adamw.h>
+#include <halfstep/optimizer.h>
+
+#include <cmath>
 
 #include "core/text.h"
+#include "math/catalogue.h"
 #include "math/scale_rule.h"
 
 namespace halfstep {
 namespace {
 
-void check_size(const char* name, double value) {
-  require(value >= 0 && value <= math::kLargestFloat, name, " must be finite and at least 0, not ",
-          value, ".");
+// The messages start as torch's do.
+
+void check_size(const char* title, const char* name, double value) {
+  require(value >= 0 && value <= math::kLargestFloat, "Invalid ", title, ": ", value, ". ", name,
+          " must be finite and at least 0.");
 }
 
-void check_beta(const char* name, double value) {
-  require(value >= 0 && value < 1, name, " must be at least 0 and under 1, not ", value, ".");
+void check_beta(int index, double value) {
+  require(value >= 0 && value < 1, "Invalid beta parameter at index ", index, ": ", value,
+          value == 1 ? ".0" : "", ". betas[", index, "] (beta", index + 1,
+          ") must be at least 0 and under 1.");
 }
 
 }  // namespace
 
 void validate(const Hyperparameters& h) {
-  check_size("lr", h.lr);
-  check_beta("betas[0] (beta1)", h.beta1);
-  check_beta("betas[1] (beta2)", h.beta2);
-  check_size("eps", h.eps);
-  check_size("weight_decay", h.weight_decay);
+  check_size("learning rate", "lr", h.lr);
+  check_beta(0, h.beta1);
+  check_beta(1, h.beta2);
+  check_size("epsilon value", "eps", h.eps);
+  check_size("weight_decay value", "weight_decay", h.weight_decay);
+  check_size("momentum value", "momentum", h.momentum);
+  require(std::abs(h.dampening) <= math::kLargestFloat, "dampening must be finite, not ",
+          h.dampening, ".");
+  require(!h.nesterov || (h.momentum > 0 && h.dampening == 0),
+          "Nesterov momentum requires a momentum and zero dampening, not ", h.momentum, " and ",
+          h.dampening, ".");
+}
+
+std::vector<std::string> moment_names(const std::string& rule, const Hyperparameters& settings) {
+  const auto names = math::moments_of(math::formula_for(rule, settings));
+  return {names.begin(), names.end()};
 }
 
 void validate(const Options& options) {
+  math::formula_for(options.rule, {});
+  require(!(options.offload && is_external(options.rule)),
+          "offload works with the built-in rules, not with an optimizer that is wrapped.");
   if (const auto norm = options.max_grad_norm) {
     require(*norm > 0, "max_grad_norm must be over 0, not ", *norm,
             ". Leave it unset for no clipping.");
@@ -46,6 +67,7 @@ void validate(const Options& options) {
 
 void validate(const StepOptions& options) {
   math::check_scale("grad_multiplier", options.grad_multiplier);
+  if (options.outer_scale) math::check_scale("The loss scaler's scale", *options.outer_scale);
   require(options.threads >= 0, "threads must be at least 0, not ", options.threads, ".");
 }
 

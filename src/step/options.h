@@ -5,6 +5,8 @@
 
 namespace halfstep {
 
+inline bool is_external(const std::string& rule) { return rule == "external"; }
+
 void validate(const Options& options);
 void validate(const StepOptions& options);
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/text.h"
+#include "math/catalogue.h"
 
 namespace halfstep {
 namespace {
@@ -26,7 +27,7 @@ void check_same_kind(const Entry& entry, const TensorView& weight) {
 
 }  // namespace
 
-Parameters::Parameters(std::vector<Group> groups) {
+Parameters::Parameters(std::vector<Group> groups, std::string rule) : rule_(std::move(rule)) {
   for (auto& group : groups) {
     const std::size_t index = hyper_.size();
     hyper_.emplace_back();
@@ -48,6 +49,7 @@ Parameters::Parameters(std::vector<Group> groups) {
                                 ". One optimizer steps one device."));
       }
       entries_.push_back({given, static_cast<i32>(index), memory_order(weight)});
+      entries_.back().formula = math::formula_for(rule_, group.hyperparameters);
       if (gradient) set_gradient(entries_.size() - 1, *gradient);
     }
   }
@@ -134,7 +136,7 @@ std::string Parameters::outline() const {
   return text;
 }
 
-void Parameters::set_state(std::size_t index, ParameterState state) {
+void Parameters::set_state(std::size_t index, std::optional<ParameterState> state) {
   entry(index).state = std::move(state);
   needs_plan_ = true;
 }
@@ -146,7 +148,13 @@ void Parameters::set_hyperparameters(std::size_t group, const Hyperparameters& h
   } catch (const ArgumentError& error) {
     throw ArgumentError(cat("In parameter group ", group, ", ", error.what()));
   }
-  hyper_[group] = hyperparameters;
+  const int formula = math::formula_for(rule_, hyperparameters);
+  if (formula != math::formula_for(rule_, std::exchange(hyper_[group], hyperparameters))) {
+    for (Entry& e : entries_) {
+      if (static_cast<std::size_t>(e.group) == group) e.formula = formula;
+    }
+    needs_plan_ = true;
+  }
 }
 
 void Parameters::set_lr_source(std::size_t group, const std::optional<TensorView>& lr) {

@@ -1,7 +1,7 @@
 // The optimizer's parameters: their checked views, groups and state.
 #pragma once
 
-#include <halfstep/adamw.h>
+#include <halfstep/optimizer.h>
 
 #include <optional>
 #include <span>
@@ -15,9 +15,9 @@ namespace halfstep {
 class Parameters {
  public:
   /// Throws ArgumentError.
-  explicit Parameters(std::vector<Group> groups);
+  Parameters(std::vector<Group> groups, std::string rule);
 
-  /// Takes over state from `old`, as AdamW::regroup describes. Throws if it does not fit.
+  /// Takes over state from `old`, as Optimizer::regroup describes. Throws if it does not fit.
   void inherit(const Parameters& old, std::span<const std::optional<std::size_t>> previous);
 
   void set_weight(std::size_t index, const TensorView& weight);
@@ -27,7 +27,7 @@ class Parameters {
   void swap_gradient(std::size_t index, std::optional<TensorView>& gradient) noexcept;
   void set_role(std::size_t index, bool counted, std::optional<Range> shard);
   void set_mean(std::size_t index, const Operand& mean);
-  void set_state(std::size_t index, ParameterState state);
+  void set_state(std::size_t index, std::optional<ParameterState> state);
   void set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters);
   void set_lr_source(std::size_t group, const std::optional<TensorView>& lr);
   /// Takes the rates from their sources, which must be on the host.
@@ -40,6 +40,7 @@ class Parameters {
   [[nodiscard]] const Hyperparameters& hyperparameters(std::size_t group) const;
   [[nodiscard]] std::span<const Operand> lr_sources() const { return lr_sources_; }
   [[nodiscard]] std::span<const std::string> group_names() const { return group_names_; }
+  [[nodiscard]] const std::string& rule() const { return rule_; }
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] bool any_float16() const;
   /// The names, groups, shapes, dtypes and device, to tell whether any has changed.
@@ -52,6 +53,7 @@ class Parameters {
  private:
   Entry& entry(std::size_t index);
 
+  std::string rule_;
   std::vector<Entry> entries_;
   std::vector<Hyperparameters> hyper_;
   std::vector<Operand> lr_sources_;

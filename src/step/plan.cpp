@@ -18,11 +18,12 @@ Segment segment_of(const Entry& entry, std::vector<Walk>& walks) {
                   .count = entry.range().size(),
                   .weight = operand_of(entry.weight, entry.order, entry.name, walks),
                   .group = entry.group,
-                  .counted = entry.counted};
+                  .counted = entry.counted,
+                  .formula = static_cast<std::uint8_t>(entry.formula)};
   if (const auto& state = entry.state) {
     segment.extra = state->master ? state->master->data : nullptr;
-    segment.exp_avg = state->exp_avg.data;
-    segment.exp_avg_sq = state->exp_avg_sq.data;
+    segment.whole_master = state->master && state->master->dtype == DType::float32;
+    std::ranges::transform(state->moments, segment.moments, &Tensor::data);
     segment.step = static_cast<float*>(state->step.data);
   }
   return segment;

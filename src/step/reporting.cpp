@@ -22,6 +22,7 @@ std::string describe(const NonFinite& tensor, bool with_rank) {
 }
 
 std::string describe(const std::vector<NonFinite>& tensors, bool with_rank) {
+  if (tensors.empty()) return "an overflow that the caller's loss scaler found";
   std::string text = "non-finite gradients in ";
   for (std::size_t i = 0; i < smaller(tensors.size(), kMostNamed); ++i) {
     text += cat(i == 0 ? "" : ", ", describe(tensors[i], with_rank));
@@ -53,7 +54,7 @@ Report make_report(const StepRecord& record, const Parameters& parameters, int r
   report.reason = report.skipped ? SkipReason::non_finite : SkipReason::none;
   report.grad_norm = decision.norm;
   report.loss_scale = decision.loss_scale;
-  report.next_loss_scale = decision.control.loss_scale;
+  report.next_loss_scale = decision.next_loss_scale;
   report.timings = record.timings;
   for (std::size_t g = 0; g < record.groups.size(); ++g) {
     const auto& group = record.groups[g];

@@ -1,14 +1,36 @@
 #include "step/state.h"
 
+#include <array>
+
 #include "backend/cpu/host_memory.h"
 #include "core/cursor.h"
+#include "math/catalogue.h"
+#include "step/options.h"
 
 namespace halfstep {
 namespace {
 
-struct Offsets {
-  std::size_t exp_avg, exp_avg_sq, extra;
+/// An array that a parameter lacks.
+struct Wanted {
+  std::optional<DType> dtype;
+  std::size_t offset = 0;
 };
+
+// After the moments.
+constexpr std::size_t kMasterAt = math::kMostMoments;
+constexpr std::size_t kGradientAt = kMasterAt + 1;
+using Wants = std::array<Wanted, kGradientAt + 1>;
+
+Wants wants_of(const Entry& entry, bool external) {
+  const DType real = real_dtype(entry.weight.dtype);
+  Wants wants{};
+  const std::size_t held = entry.state ? entry.state->moments.size() : 0;
+  for (std::size_t k = held; k < math::moments_of(entry.formula).size(); ++k) wants[k].dtype = real;
+  if (entry.state) return wants;
+  wants[kMasterAt].dtype = extra_dtype(entry.weight.dtype, external);
+  if (external) wants[kGradientAt].dtype = real;
+  return wants;
+}
 
 /// For the elements that this rank steps.
 Tensor state_tensor(const Entry& entry, DType dtype, Device device,
@@ -39,21 +61,25 @@ Tensor whole_of(zero::Shards& shards, const Entry& entry, std::size_t parameter,
   return whole;
 }
 
+bool lacks_state(const Entry& entry) {
+  return !entry.state || entry.state->moments.size() < math::moments_of(entry.formula).size();
+}
+
 void allocate_state(Parameters& parameters, std::span<const std::size_t> indices, Backend& backend,
                     Paging paging, int threads) {
   if (indices.empty()) return;
+  std::vector<Wants> wants;
+  for (const std::size_t index : indices) {
+    wants.push_back(wants_of(parameters.at(index), is_external(parameters.rule())));
+  }
   // Each kind of state lies in one run, so that a step streams through many small tensors as
   // through one large one.
   Cursor cursor;
   cursor.take(indices.size() * sizeof(float));
-  std::vector<Offsets> offsets(indices.size());
-  for (const auto kind : {&Offsets::exp_avg, &Offsets::exp_avg_sq, &Offsets::extra}) {
+  for (std::size_t kind = 0; kind <= kGradientAt; ++kind) {
     for (std::size_t i = 0; i < indices.size(); ++i) {
-      const TensorView& weight = parameters.at(indices[i]).weight;
-      const std::size_t size =
-          kind == &Offsets::extra ? extra_size(weight.dtype) : size_of(real_dtype(weight.dtype));
-      offsets[i].*kind =
-          cursor.take(size * static_cast<std::size_t>(parameters.at(indices[i]).range().size()));
+      auto& [dtype, offset] = wants[i][kind];
+      if (dtype) offset = cursor.take(size_of(*dtype) * parameters.at(indices[i]).range().size());
     }
   }
 
@@ -61,15 +87,18 @@ void allocate_state(Parameters& parameters, std::span<const std::size_t> indices
   const auto memory = backend.allocate(cursor.end(), paging, threads);
   for (std::size_t i = 0; i < indices.size(); ++i) {
     const Entry& entry = parameters.at(indices[i]);
-    const DType real = real_dtype(entry.weight.dtype);
-    ParameterState state;
-    state.step.data = static_cast<float*>(memory.get()) + i;
-    state.step.device = device;
-    state.step.owner = memory;
-    state.exp_avg = state_tensor(entry, real, device, memory, offsets[i].exp_avg);
-    state.exp_avg_sq = state_tensor(entry, real, device, memory, offsets[i].exp_avg_sq);
-    if (const auto extra = extra_dtype(entry.weight.dtype)) {
-      state.master = state_tensor(entry, *extra, device, memory, offsets[i].extra);
+    ParameterState state = entry.state.value_or(ParameterState{});
+    if (state.moments.empty()) {
+      state.step = {{static_cast<float*>(memory.get()) + i, DType::float32, {}, {}, device},
+                    memory};
+    }
+    for (std::size_t kind = 0; kind <= kGradientAt; ++kind) {
+      const auto& [dtype, offset] = wants[i][kind];
+      if (!dtype) continue;
+      const Tensor tensor = state_tensor(entry, *dtype, device, memory, offset);
+      if (kind < kMasterAt) state.moments.push_back(tensor);
+      if (kind == kMasterAt) state.master = tensor;
+      if (kind == kGradientAt) state.gradient = tensor;
     }
     parameters.set_state(indices[i], std::move(state));
   }

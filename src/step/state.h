@@ -9,7 +9,11 @@
 
 namespace halfstep {
 
-/// Gives these parameters zeroed state, all in one allocation.
+/// Whether it has no state, or fewer moments than its formula needs.
+bool lacks_state(const Entry& entry);
+
+/// Gives these parameters the state that they lack, zeroed, all in one allocation. A step count
+/// starts with the first moment.
 void allocate_state(Parameters& parameters, std::span<const std::size_t> indices, Backend& backend,
                     Paging paging, int threads);
 

@@ -7,6 +7,7 @@
 #include "backend/cpu/threads.h"
 #include "comm/device_link.h"
 #include "core/stopwatch.h"
+#include "step/external.h"
 #include "step/options.h"
 #include "step/state.h"
 
@@ -30,7 +31,7 @@ int threads_for(int asked) { return asked > 0 ? asked : cpu::step_threads(0); }
 
 Stepper::Stepper(std::vector<Group> groups, Options given)
     : options(std::move(given)),
-      parameters(std::move(groups)),
+      parameters(std::move(groups), options.rule),
       backend(make_backend(parameters.device(), options)),
       bench(parameters.device(), options.allocator),
       scaling(options.loss_scale) {
@@ -43,6 +44,16 @@ void Stepper::check_layout() const {
       knows_layout, "The parameters' names, groups, shapes, dtypes or device have ",
       "changed since the ranks compared them. Build the optimizer after such changes ",
       "(in C++, or call distribute again on all ranks).");
+}
+
+Journal::Context Stepper::context() {
+  // A step with an external rule has waited for its decision anyway.
+  const int lag = is_external(options.rule) ? 0 : larger(lag_, backend->lag());
+  return {*backend, parameters, scaling, options, team.group(), lag};
+}
+
+void Stepper::check_finished() const {
+  require<StepError>(pending.empty(), "The last step's update is under way: call finish_step.");
 }
 
 void Stepper::distribute(const Parallel& parallel, std::vector<Placement> placements) {
@@ -105,6 +116,10 @@ std::vector<std::size_t> Stepper::average(int threads, StandIns& stand_ins,
 void Stepper::prepare(const StepOptions& step) {
   Stopwatch watch;
   validate(step);
+  check_finished();
+  require<StepError>(
+      !is_external(options.rule) || !backend->capturing(), "A wrapped optimizer's ",
+      "step cannot be captured in a CUDA graph, since the host must see the decision.");
   if (parameters.device().type == DeviceType::cpu) parameters.read_lr_sources();
   scaling.apply(*backend);
   bool any_gradient = false;
@@ -112,10 +127,16 @@ void Stepper::prepare(const StepOptions& step) {
   for (std::size_t i = 0; i < parameters.entries().size(); ++i) {
     const Entry& entry = parameters.entries()[i];
     any_gradient = any_gradient || entry.gradient;
-    if ((entry.gradient || entry.stepped()) && !entry.state) stateless.push_back(i);
+    if (!(entry.gradient || entry.stepped()) || !lacks_state(entry)) continue;
+    if (entry.state) backend->release_work();  // Its step count may be replaced.
+    stateless.push_back(i);
   }
   // Among several ranks, one that scaled the loss is enough, and the decision finds out.
-  if (any_gradient && team.alone()) scaling.check_loss_was_scaled();
+  if (step.outer_scale) {
+    scaling.check_rests();
+  } else if (any_gradient && team.alone()) {
+    scaling.check_loss_was_scaled();
+  }
   if (parameters.needs_plan()) check_steppable(parameters);
   allocate_state(parameters, stateless, *backend, Paging::now, threads_for(step.threads));
   plan.refresh(parameters);
@@ -131,7 +152,8 @@ Work Stepper::work(const StepOptions& step, int threads, bool failed) const {
   } else {
     work.lr_sources = parameters.lr_sources();
   }
-  work.header.loss_was_scaled = scaling.accounted_for();
+  work.header.loss_was_scaled = step.outer_scale || scaling.accounted_for();
+  work.header.overflowed = step.overflowed;
   work.hyperparameters = parameters.hyperparameters();
   work.threads = threads;
   work.settings = {
@@ -142,7 +164,8 @@ Work Stepper::work(const StepOptions& step, int threads, bool failed) const {
       .groups = static_cast<i32>(work.hyperparameters.size()),
       .ranks = team.group().size(),
       .rank = team.group().rank(),
-      .clip_per_group = options.clip_per_group};
+      .clip_per_group = options.clip_per_group,
+      .outer_scale = step.outer_scale.value_or(0)};
   return work;
 }
 
@@ -182,19 +205,26 @@ void Stepper::step(const StepOptions& step, std::optional<Failure> failure) {
   }
   backend->decide(job);
   backend->update(job);
+  const bool external = is_external(options.rule) && !backend->capturing();
+  const auto verdict =
+      backend->lag() == 0 || external ? backend->record(0).decision.verdict : math::Verdict::update;
+  if (external && verdict == math::Verdict::update) {
+    Stopwatch watch;
+    pending = hand_over(parameters, backend->record(0).groups, bench.tools(), threads);
+    if (!stand_ins.empty()) bench.tools().finish();
+    notes.update_seconds = watch.lap();
+  }
   if (!stand_ins.empty()) backend->release_work();
 
   // After a refusal the gradients may be tried again, and still carry their scale.
-  const auto verdict =
-      backend->lag() == 0 ? backend->record(0).decision.verdict : math::Verdict::update;
   if (verdict != math::Verdict::refused) scaling.end_step();
   if (shards() != nullptr && verdict != math::Verdict::refused) {
     Stopwatch watch;
     shards()->rounds().reset(threads);
-    if (verdict == math::Verdict::update) {
+    if (verdict == math::Verdict::update && !external) {
       shards()->gatherer().start(parameters.entries(), sharded, threads);
     }
-    notes.gather_seconds = watch.lap();
+    notes.update_seconds += watch.lap();
   }
   notes.prepare_seconds = std::exchange(prepare_seconds_, 0);
   if (backend->capturing()) return;
@@ -203,9 +233,20 @@ void Stepper::step(const StepOptions& step, std::optional<Failure> failure) {
   journal.add_step(context(), std::move(notes));
 }
 
+void Stepper::finish_step(int threads) {
+  threads = threads_for(threads);
+  auto updated = std::exchange(pending, {});
+  if (updated.empty()) return;
+  take_back(parameters, updated, bench.tools(), threads);
+  if (shards() == nullptr) return;
+  std::erase_if(updated, [&](std::size_t i) { return !parameters.at(i).shard; });
+  shards()->gatherer().start(parameters.entries(), updated, threads);
+}
+
 void Stepper::regroup(std::vector<Group> groups,
                       std::span<const std::optional<std::size_t>> previous) {
-  Parameters next(std::move(groups));
+  check_finished();
+  Parameters next(std::move(groups), options.rule);
   next.inherit(parameters, previous);
   wait();
   sent.clear();

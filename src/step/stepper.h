@@ -20,6 +20,7 @@ struct Stepper {
   void prepare(const StepOptions& step);
   /// With a `failure`, this rank only takes part so that all ranks throw it.
   void step(const StepOptions& step, std::optional<Failure> failure);
+  void finish_step(int threads);
   void regroup(std::vector<Group> groups, std::span<const std::optional<std::size_t>> previous);
   /// Collective. Calls `check` locally, and then `use` while the gradients are averaged.
   void with_averages(int threads, const std::function<void()>& check,
@@ -28,13 +29,13 @@ struct Stepper {
   [[nodiscard]] zero::Shards* shards() const { return knows_layout ? team.shards() : nullptr; }
   /// Throws StepError if the parameters have changed since `distribute`.
   void check_layout() const;
+  /// Throws StepError between a step and its `finish_step`.
+  void check_finished() const;
   /// For weights that are still being gathered.
   void wait() const;
   /// Clears the gradients that ZeRO has taken.
   void drop_sent();
-  Journal::Context context() {
-    return {*backend, parameters, scaling, options, team.group(), larger(lag_, backend->lag())};
-  }
+  Journal::Context context();
 
   Options options;
   Parameters parameters;
@@ -45,7 +46,8 @@ struct Stepper {
   bool knows_layout = true;
   Plan plan;
   Journal journal;
-  std::set<std::size_t> sent;  ///< Dropped since the caller last asked.
+  std::set<std::size_t> sent;        ///< Dropped since the caller last asked.
+  std::vector<std::size_t> pending;  ///< Left for the caller to update.
 
  private:
   /// Collective. Returns the sharded parameters that have a mean.
@@ -61,9 +63,9 @@ struct Stepper {
   int lag_ = 0;  // The largest of any rank's back end. A rank without parameters has the CPU's.
 };
 
-Stepper& stepper_of(AdamW& optimizer);
+Stepper& stepper_of(Optimizer& optimizer);
 
-struct AdamW::Parts : Stepper {
+struct Optimizer::Parts : Stepper {
   using Stepper::Stepper;
 };
 

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "comm/collectives.h"
+#include "step/options.h"
 
 namespace halfstep {
 namespace {
@@ -16,6 +17,9 @@ constexpr double kSlackOfTotal = 1e-4;
 std::string traits_of(const Entry& entry, const Hyperparameters& h, const Options& options) {
   return cat(entry.weight.dtype, " with lr, betas, eps and weight_decay ", h.lr, ", ", h.beta1,
              ", ", h.beta2, ", ", h.eps, ", ", h.weight_decay, h.maximize ? " and maximize" : "",
+             h.amsgrad ? " and amsgrad" : "", h.coupled_decay ? ", coupled" : "",
+             h.momentum != 0 ? cat(", momentum ", h.momentum, " and dampening ", h.dampening) : "",
+             h.nesterov ? " and nesterov" : "",
              options.clip_per_group ? cat(", clipped in group ", entry.group) : "");
 }
 
@@ -24,6 +28,7 @@ std::string settings_of(const Options& options, const Parameters& parameters,
                         const LossScaling& scaling, const Zero& zero) {
   const auto or_none = [](const auto& value) { return value ? cat(*value) : "None"; };
   Writer list;
+  list.text(cat("the rule ", options.rule));
   list.text(cat("max_grad_norm ", or_none(options.max_grad_norm)));
   list.text(cat("norm_type ", options.norm_type));
   list.text(cat("clip_per_group ", options.clip_per_group));
@@ -157,7 +162,8 @@ void Team::shard(const Zero& zero, const Parameters& parameters, const Options& 
   const auto entries = parameters.entries();
   std::vector<bool> owned(entries.size());
   for (std::size_t i = 0; i < owned.size(); ++i) owned[i] = layout_.value().owns(i);
-  zero::Sharing sharing(*group_, zero, averager_.take_pools(), entries, owned);
+  zero::Sharing sharing(*group_, zero, averager_.take_pools(), entries, owned,
+                        is_external(options.rule));
   together(*group_, [&] {
     if (sharing.circles.empty()) return;
     shards_ =

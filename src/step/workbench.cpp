@@ -10,30 +10,34 @@ Tools& Workbench::tools() {
   return *tools_;
 }
 
+void Workbench::Sample::add(const Operand& tensor, Range range, std::size_t group) {
+  segments.push_back(
+      {.begin = range.begin, .count = range.size(), .group = static_cast<i32>(group)});
+  tensors.push_back(tensor);
+  groups = larger(groups, group + 1);
+}
+
 std::vector<math::Totals> Workbench::measure_each(const Parameters& parameters, double norm_type,
                                                   int threads) {
-  const auto entries = parameters.entries();
-  std::vector<math::Totals> totals(entries.size());
-  if (entries.empty()) return totals;
-  // The step's own measure pass, with each parameter as a group.
-  std::vector<Segment> segments;
-  std::vector<Operand> gradients;
-  std::vector<Walk> walks;
-  for (const Entry& entry : entries) {
-    segments.push_back({.begin = entry.range().begin,
-                        .count = entry.range().size(),
-                        .group = static_cast<i32>(segments.size())});
-    gradients.push_back(gradient_of(entry, walks));
+  Sample sample;
+  for (const Entry& entry : parameters.entries()) {
+    sample.add(gradient_of(entry, sample.walks), entry.range(), sample.groups);
   }
-  const std::vector<Hyperparameters> unused(entries.size());
+  return measure(sample, norm_type, threads);
+}
+
+std::vector<math::Totals> Workbench::measure(const Sample& sample, double norm_type, int threads) {
+  std::vector<math::Totals> totals(sample.groups);
+  if (totals.empty()) return totals;
+  const std::vector<Hyperparameters> unused(sample.groups);
   Work work{.hyperparameters = unused,
-            .segments = segments,
-            .walks = walks,
+            .segments = sample.segments,
+            .walks = sample.walks,
             .revision = ++revision_,
-            .gradients = gradients,
+            .gradients = sample.tensors,
             .threads = threads};
   work.settings.norm_type = norm_type;
-  work.settings.groups = static_cast<i32>(entries.size());
+  work.settings.groups = static_cast<i32>(sample.groups);
   work.settings.ranks = 1;
 
   if (!probe_) probe_ = make_backend(device_, {.allocator = allocator_});

@@ -20,6 +20,18 @@ class Workbench {
   [[nodiscard]] void* stream() const { return stream_; }
   Tools& tools();
 
+  /// Ranges of tensors, each in a group.
+  struct Sample {
+    std::vector<Segment> segments;
+    std::vector<Operand> tensors;
+    std::vector<Walk> walks;
+    std::size_t groups = 0;
+
+    void add(const Operand& tensor, Range range, std::size_t group);
+  };
+
+  /// The step's own measure pass. Returns each group's totals.
+  std::vector<math::Totals> measure(const Sample& sample, double norm_type, int threads);
   /// This rank's totals of each parameter's gradient, whoever owns it.
   std::vector<math::Totals> measure_each(const Parameters& parameters, double norm_type,
                                          int threads);

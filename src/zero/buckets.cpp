@@ -56,7 +56,9 @@ std::vector<Message> cut_into_messages(const Sharing& sharing, const Bucket& buc
     }
   }
   if (elements == 0) return {};
-  const i64 count = divide_up(elements * static_cast<i64>(size_of(bucket.dtype)), most_bytes);
+  // Every position gets a slot as large as the fullest, which matters where tensors stay whole.
+  const i64 room = larger(elements, std::ranges::max(totals) * positions / 2);
+  const i64 count = divide_up(room * static_cast<i64>(size_of(bucket.dtype)), most_bytes);
   const i64 stride = divide_up(divide_up(std::ranges::max(totals), count), kAlignment) * kAlignment;
 
   std::vector<Message> messages(divide_up(std::ranges::max(totals), stride),

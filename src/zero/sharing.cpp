@@ -33,18 +33,18 @@ std::vector<std::size_t> whole_order(std::vector<std::size_t> order, std::size_t
 }  // namespace
 
 Sharing::Sharing(Communicator& group, const Zero& zero, const std::vector<Pool>& pools,
-                 Entries entries, const std::vector<bool>& owned)
+                 Entries entries, const std::vector<bool>& owned, bool uncut)
     : options(zero), members(entries.size()) {
   together(group, [&] {
     options.order = whole_order(zero.order, entries.size());
     for (const Pool& pool : pools) {
-      if (!pool.parameters.empty()) deal(pool, entries);
+      if (!pool.parameters.empty()) deal(pool, entries, uncut);
     }
   });
   together(group, [&] { compare(group, entries, owned); });
 }
 
-void Sharing::deal(const Pool& pool, Entries entries) {
+void Sharing::deal(const Pool& pool, Entries entries, bool uncut) {
   const int size = pool.ranks->size();
   // A group of experts may be smaller than the data group that `group_size` was meant for.
   const Circle& circle =
@@ -56,7 +56,14 @@ void Sharing::deal(const Pool& pool, Entries entries) {
             circle.set_size, " cuts one of ", size, " ranks. Leave out one of the two.");
   }
   Dealer dealer(circle.set_size);
-  for (const std::size_t index : pool.parameters) {
+  // Whole tensors come out most even with the largest first. A later group never moves an earlier.
+  auto order = pool.parameters;
+  if (uncut) {
+    std::ranges::stable_sort(order, {}, [&](std::size_t i) {
+      return std::pair(entries[i].group, -entries[i].weight.elements());
+    });
+  }
+  for (const std::size_t index : order) {
     const Entry& entry = entries[index];
     Member& member = members[index];
     member.circle = static_cast<int>(circles.size()) - 1;
@@ -65,7 +72,7 @@ void Sharing::deal(const Pool& pool, Entries entries) {
     require(member.gradient_dtype <= DType::float64, "The gradient_dtype of '", entry.name, "' is ",
             member.gradient_dtype, ", not a floating type.");
     member.elements = entry.weight.elements();
-    member.shares = dealer.deal(member.elements);
+    member.shares = uncut ? dealer.deal_whole(member.elements) : dealer.deal(member.elements);
     const auto own = std::ranges::find(member.shares, circle.position(), &Share::position);
     if (own != member.shares.end()) member.own = own->elements;
   }

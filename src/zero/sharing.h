@@ -49,9 +49,9 @@ struct Member {
 
 struct Sharing {
   /// Collective over `group`. `owned` says which parameters the layout has this rank count.
-  /// Throws ArgumentError on all ranks.
+  /// `uncut` gives each parameter to one rank. Throws ArgumentError on all ranks.
   Sharing(Communicator& group, const Zero& zero, const std::vector<Pool>& pools, Entries entries,
-          const std::vector<bool>& owned);
+          const std::vector<bool>& owned, bool uncut);
 
   /// The same on ranks whose shards fit each other's, and otherwise not.
   [[nodiscard]] u64 signature(Entries entries) const;
@@ -61,7 +61,7 @@ struct Sharing {
   std::vector<Member> members;  ///< One for each parameter.
 
  private:
-  void deal(const Pool& pool, Entries entries);
+  void deal(const Pool& pool, Entries entries, bool uncut);
   void compare(Communicator& group, Entries entries, const std::vector<bool>& owned);
 };
 

@@ -40,14 +40,14 @@ struct Learner {
   std::vector<Values> state() {
     const auto read = [this](const Tensor& tensor) { return Buffer(target, tensor).download(); };
     const ParameterState whole = optimizer.whole_state(0).value();
-    return {param.weight.download(), read(optimizer.master(0)), read(whole.exp_avg),
-            read(whole.exp_avg_sq), read(whole.step)};
+    return {param.weight.download(), read(optimizer.master(0)), read(whole.moments[0]),
+            read(whole.moments[1]), read(whole.step)};
   }
   Contents contents() { return {.optimizer = &optimizer, .threads = 1}; }
 
   Target target;
   Param param;
-  AdamW optimizer;
+  Optimizer optimizer;
 };
 
 /// Gives each tile of a random tiling to one rank, to two replicas, or to two that share it by

@@ -102,7 +102,7 @@ TEST(Costs, EachBatchOfALargeOffloadComesDownWhileTheOneBeforeIsUpdated) {
   const Target gpu = cuda_target(true);
   const Sizes shape{4 * static_cast<std::int64_t>(cuda::kOffloadBatchBytes / 16)};
   const Param p{"p", Buffer(gpu, float64, shape), Buffer(gpu, float64, shape)};
-  AdamW optimizer({{.parameters = {p}}}, {.offload = true});
+  Optimizer optimizer({{.parameters = {p}}}, {.offload = true});
   optimizer.step();
 
   std::string trace;

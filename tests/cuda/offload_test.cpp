@@ -14,7 +14,8 @@ TEST_P(Offload, TheStateIsOnTheHostAndUpToDateWhenAStepReturns) {
     trial.step(0);
     const ParameterState& state = *trial.optimizer->state(0);
     Values seen;
-    for (const Tensor* tensor : {&state.step, &state.exp_avg, &state.exp_avg_sq, &*state.master}) {
+    for (const Tensor* tensor :
+         {&state.step, &state.moments[0], &state.moments[1], &*state.master}) {
       EXPECT_EQ(tensor->device, Device{});
       seen = joined(seen, trial.read(*tensor));
     }

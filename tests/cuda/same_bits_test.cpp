@@ -112,7 +112,7 @@ TEST_P(Kernels, ALargeStrideReachesPastTwoToThe32) {
     Options options;
     if (target.tweak) target.tweak(options);
     const Param p{"p", room.strided({2, 50}, {kFar, 1}), room.strided({2, 50}, {kFar, 1}, 100)};
-    AdamW optimizer({{"", {.lr = 0.1}, {p}}}, options);
+    Optimizer optimizer({{"", {.lr = 0.1}, {p}}}, options);
     optimizer.step();
     const Values master = Buffer(target, optimizer.master(0)).download();
     return joined(joined(master, low.download()), high.download());
@@ -136,8 +136,7 @@ TEST_P(Kernels, ASegmentOfALargeTensorMayBeginPastTwoToThe32) {
                           .count = kCount,
                           .weight = {room.view().data, kNoWalk, bfloat16, true},
                           .extra = zeros(),
-                          .exp_avg = zeros(),
-                          .exp_avg_sq = zeros(),
+                          .moments = {zeros(), zeros()},
                           .step = static_cast<float*>(zeros())};
     const Operand gradient{room.strided({}, {}, kCount).view().data, kNoWalk, bfloat16, true};
     const Hyperparameters hyperparameters{.lr = 0.1};

@@ -110,7 +110,7 @@ Values Trial::outcome() {
   for (std::size_t i = 0; i < optimizer->size(); ++i) {
     const ParameterState* state = optimizer->state(i);
     if (state == nullptr) continue;
-    for (const Tensor* t : {&state->step, &state->exp_avg, &state->exp_avg_sq}) add(read(*t));
+    for (const Tensor* t : {&state->step, &state->moments[0], &state->moments[1]}) add(read(*t));
     if (state->master) add(read(*state->master));
   }
   return all;

@@ -49,7 +49,7 @@ class Trial {
   std::vector<Buffer> storage, weights;
   std::vector<std::vector<Buffer>> gradients;
   std::vector<Group> groups;
-  std::optional<AdamW> optimizer;
+  std::optional<Optimizer> optimizer;
 };
 
 /// The back end under test and, on the emulator, the order in which its streams run.

@@ -19,7 +19,7 @@ std::vector<Spec> model() {
 
 /// Each gradient is made on one of two streams, in memory that held other values until then.
 void backward(Trial& trial, int round, const std::array<Stream, 3>& streams) {
-  AdamW& optimizer = *trial.optimizer;
+  Optimizer& optimizer = *trial.optimizer;
   for (std::size_t i = optimizer.size(); i-- > 0;) {
     cudaStream_t stream = streams[i % 2].get();
     optimizer.set_stream(stream);
@@ -50,7 +50,7 @@ void expect_same_as_alone(const Target& gpu, int ranks, const Zero& zero, bool r
       seen.emplace_back(gpu, storage.view().dtype, storage.view().shape);
     }
     const std::array streams{make_stream(), make_stream(), make_stream()};
-    AdamW& optimizer = *trial.optimizer;
+    Optimizer& optimizer = *trial.optimizer;
     optimizer.set_stream(streams[0].get());
     optimizer.distribute({.group = std::make_shared<StreamRank>(thread, reaches), .zero = zero});
     for (int round = 0; round < kSteps; ++round) {

@@ -21,7 +21,7 @@ TEST_P(Threads, GradientsOfEveryDtypeBecomeTheirMeanRoundedOnce) {
             param(to_string(dtype) + std::to_string(count), gradient(rank->rank(), count), dtype));
       }
     }
-    AdamW optimizer = build({{.parameters = {params.begin(), params.end()}}});
+    Optimizer optimizer = build({{.parameters = {params.begin(), params.end()}}});
     optimizer.distribute({.group = rank, .data = rank});
     const Report report = step(optimizer);
     Values all;
@@ -42,7 +42,7 @@ TEST_P(Threads, GradientsOfEveryDtypeBecomeTheirMeanRoundedOnce) {
 TEST_P(Threads, Float16GradientsNearTheLimitAverageWithoutOverflow) {
   run(3, [](const Rank& rank) {
     const Param p = param("p", {40000, -65504, 0x1P-24}, DType::float16);
-    AdamW optimizer = build({{.parameters = {p}}});
+    Optimizer optimizer = build({{.parameters = {p}}});
     optimizer.distribute({.group = rank, .data = rank});
     EXPECT_FALSE(step(optimizer).skipped);
     EXPECT_TRUE(same(p.gradient.download(), {40000, -65504, 0x1P-24}));
@@ -54,7 +54,7 @@ TEST_P(Threads, AStridedGradientIsAveragedByPositionAndNotByAddress) {
     const Buffer weight(target(), DType::float32, {2, 3}), room(target(), DType::float32, {20});
     const Buffer gradient = room.strided({2, 3}, rank->rank() == 0 ? Sizes{1, 2} : Sizes{8, 2});
     gradient.upload(scaled({1, 2, 3, 4, 5, 6}, 1 + 2 * rank->rank()));
-    AdamW optimizer = build({{.parameters = {{"p", weight.view(), gradient.view()}}}});
+    Optimizer optimizer = build({{.parameters = {{"p", weight.view(), gradient.view()}}}});
     optimizer.distribute({.group = rank, .data = rank});
     step(optimizer);
     EXPECT_TRUE(same(gradient.download(), {2, 4, 6, 8, 10, 12}));
@@ -64,14 +64,14 @@ TEST_P(Threads, AStridedGradientIsAveragedByPositionAndNotByAddress) {
 TEST_P(Threads, AGradientOnSomeRanksIsAveragedOverAllAndOneOnNoneIsLeftAlone) {
   run(3, [](const Rank& rank) {
     const Param some = param("some", {9, -12}), none = param("none", {1});
-    AdamW optimizer = build({{.parameters = {some, none}}});
+    Optimizer optimizer = build({{.parameters = {some, none}}});
     optimizer.distribute({.group = rank, .data = rank});
     optimizer.clear_gradient(1);
     if (rank->rank() != 1) optimizer.clear_gradient(0);
     EXPECT_EQ(step(optimizer).grad_norm, 5);
 
     const Param alone = param("some", {3, -4});
-    AdamW reference = build({{.parameters = {alone}}});
+    Optimizer reference = build({{.parameters = {alone}}});
     step(reference);
     EXPECT_TRUE(same(some.weight.download(), alone.weight.download()));
     EXPECT_TRUE(same(none.weight.download(), {1}));
@@ -84,7 +84,7 @@ TEST_P(Threads, AGroupWithItsOwnDataRanksIsAveragedOverThose) {
   run(4, [&](const Rank& rank) {
     const int r = rank->rank();
     const Param dense = param("dense", {2.0 * r + 3}), expert = param("expert", {r + 1.0});
-    AdamW optimizer = build({{.parameters = {dense}}, {.parameters = {expert}}});
+    Optimizer optimizer = build({{.parameters = {dense}}, {.parameters = {expert}}});
     optimizer.distribute({rank, rank, {nullptr, pairs[r % 2][r / 2]}}, {{}, {.instance = r % 2}});
     EXPECT_EQ(step(optimizer).grad_norm, 7);
     EXPECT_TRUE(same(dense.gradient.download(), {6}));
@@ -104,7 +104,7 @@ TEST(Averaging, LargeGradientsCrossSeveralBuckets) {
                        {&weights[begin], DType::float32, {end - begin}},
                        TensorView{gradient + begin, DType::float32, {end - begin}}};
     };
-    AdamW optimizer({{.parameters = {part("a", 0, kFirst), part("b", kFirst, kCount)}}});
+    Optimizer optimizer({{.parameters = {part("a", 0, kFirst), part("b", kFirst, kCount)}}});
     optimizer.distribute({.group = rank, .data = rank});
     optimizer.step();
     int wrong = 0;
@@ -118,7 +118,7 @@ TEST_P(Threads, ClippingAloneUsesTheUnsplitNormAndMakesNoState) {
     const int r = rank->rank();
     const Param split = param("split", {r == 0 ? 3.0 : -4.0}), bias = param("bias", {12});
     const Param unused = param("unused", {1});
-    AdamW optimizer = build({{.parameters = {split, bias, unused}}});
+    Optimizer optimizer = build({{.parameters = {split, bias, unused}}});
     optimizer.clear_gradient(2);
     optimizer.distribute({.group = rank}, {slice(2, r, r + 1), {}, {}});
     EXPECT_EQ(optimizer.grad_norms(), (std::vector<std::optional<double>>{5, 12, std::nullopt}));

@@ -128,7 +128,7 @@ TEST_P(Conformance, LargeExchangesArriveWhole) {
 TEST_P(Conformance, AStepSeesTheMeanGradientAndLeavesReplicasEqual) {
   GetParam().run([](const Ranks& ranks, const Target& target) {
     const Param p{"p", Buffer(target, DType::bfloat16, {9}), Buffer(target, DType::bfloat16, {9})};
-    AdamW optimizer({{.parameters = {p}}}, {.max_grad_norm = 1});
+    Optimizer optimizer({{.parameters = {p}}}, {.max_grad_norm = 1});
     optimizer.distribute({.group = ranks, .data = ranks});
     for (int t = 0; t < 3; ++t) {
       p.gradient.fill(2 * ranks->rank() + 1);

@@ -67,7 +67,7 @@ struct Local {
 
   std::vector<Param> params;
   std::vector<Placement> placements;
-  std::optional<AdamW> optimizer;
+  std::optional<Optimizer> optimizer;
 };
 
 TEST_P(Threads, AnyTilingHasTheUnsplitNormAndUpdate) {
@@ -102,8 +102,8 @@ TEST_P(Threads, AnyTilingHasTheUnsplitNormAndUpdate) {
         EXPECT_TRUE(near({each.at(i).value_or(kNan)}, {norm_of(model.wholes[w].gradient, p)}, 0,
                          kNormTolerance));
         if (tile.elements.empty()) continue;
-        const Values moment = Buffer(target(), local.optimizer->state(i)->exp_avg).download();
-        const Values expected = Buffer(target(), alone.optimizer->state(w)->exp_avg).download();
+        const Values moment = Buffer(target(), local.optimizer->state(i)->moments[0]).download();
+        const Values expected = Buffer(target(), alone.optimizer->state(w)->moments[0]).download();
         EXPECT_TRUE(near(moment, tile.of(expected), 0, kNormTolerance));
       }
     });
@@ -156,7 +156,7 @@ TEST(Tilings, AGapOrAnOverlapAnywhereIsRefusedOnEveryRank) {
 TEST(Tilings, AGapIsNotMadeUpForByAnOverlapOfTheSameSize) {
   run_ranks(2, [](const Rank& rank) {
     const Buffer weight(cpu_target(), DType::float32, {4});
-    AdamW optimizer({{.parameters = {{"w", weight.view()}}}});
+    Optimizer optimizer({{.parameters = {{"w", weight.view()}}}});
     const Placement part = slice(8, 3 * rank->rank(), 3 * rank->rank() + 4);
     const std::string error =
         error_from<ArgumentError>([&] { optimizer.distribute({.group = rank}, {part}); });
@@ -169,7 +169,7 @@ TEST_P(Threads, FlatPartsOfAnUnknownShapeMakeOneTensor) {
     const int r = rank->rank();
     const Param p = param("flat", std::array{Values{1, 2}, Values{}, Values{2, 4}}.at(r));
     const Range range = std::array{Range{0, 2}, Range{0, 0}, Range{2, 4}}.at(r);
-    AdamW optimizer = build({{.parameters = {p}}});
+    Optimizer optimizer = build({{.parameters = {p}}});
     optimizer.distribute({.group = rank}, {{.global_shape = Sizes{-1}, .flat = range}});
     EXPECT_EQ(step(optimizer).grad_norm, 5);
   });

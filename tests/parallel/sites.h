@@ -42,12 +42,12 @@ class Threads : public testing::TestWithParam<Site> {
     return made;
   }
 
-  static AdamW build(std::vector<Group> groups, Options options = {.loss_scale = 1.0}) {
+  static Optimizer build(std::vector<Group> groups, Options options = {.loss_scale = 1.0}) {
     if (target().tweak) target().tweak(options);
-    return AdamW(std::move(groups), std::move(options));
+    return Optimizer(std::move(groups), std::move(options));
   }
 
-  static Report step(AdamW& optimizer) {
+  static Report step(Optimizer& optimizer) {
     std::ignore = optimizer.begin_backward();
     optimizer.step();
     return optimizer.report().value();
@@ -55,7 +55,7 @@ class Threads : public testing::TestWithParam<Site> {
 
   /// What the next step throws, once as many have followed as errors come late.
   template <class E>
-  static std::string error_of_step(AdamW& optimizer) {
+  static std::string error_of_step(Optimizer& optimizer) {
     return error_from<E>([&] {
       for (int t = 0; t <= target().lag; ++t) optimizer.step();
     });

@@ -18,7 +18,7 @@ TEST_P(Threads, AnEmbeddingTiedAcrossStagesCountsOnce) {
       const bool last = rank->rank() == 1;
       const Param tied = param(last && !one_name ? "head" : "embedding", {12});
       const Param layer = last ? param("layers.1", {4}) : param("layers.0", {3});
-      AdamW optimizer = build({{.parameters = {tied, layer}}});
+      Optimizer optimizer = build({{.parameters = {tied, layer}}});
       optimizer.distribute({.group = rank}, {{.duplicate = last && !one_name}, {}});
       EXPECT_EQ(step(optimizer).grad_norm, 13);
       EXPECT_LT(tied.weight.download()[0], 1);
@@ -31,7 +31,7 @@ TEST_P(Threads, AStageWithNoGradientsOrNoParametersReportsTheSameNorm) {
     const Param p = param("layers." + std::to_string(rank->rank()), {3, 4});
     std::vector<Parameter> parameters;
     if (rank->rank() != 0) parameters.push_back(p);
-    AdamW optimizer = build({{.parameters = parameters}}, {.max_grad_norm = 1});
+    Optimizer optimizer = build({{.parameters = parameters}}, {.max_grad_norm = 1});
     if (rank->rank() == 1) optimizer.clear_gradient(0);
     optimizer.distribute({.group = rank});
     for (int t = 0; t < 4; ++t) EXPECT_EQ(step(optimizer).grad_norm, 5);
@@ -45,7 +45,7 @@ TEST_P(Threads, ANanInAnyOneReplicaMakesEveryRankSkipAndNameIt) {
     const auto scale = std::make_shared<DynamicLossScale>(LossScaleSettings{.init_scale = 64});
     std::string log;
     const auto keep = [&log](LogLevel, const std::string& line) { log += line; };
-    AdamW optimizer = build({{.parameters = {p}}}, {.loss_scale = scale, .log = keep});
+    Optimizer optimizer = build({{.parameters = {p}}}, {.loss_scale = scale, .log = keep});
     optimizer.distribute({.group = rank});
     for (int culprit = 0; culprit < 3; ++culprit) {
       const Values before = p.weight.download();
@@ -71,7 +71,7 @@ TEST_P(Threads, ANanInAnyOneReplicaMakesEveryRankSkipAndNameIt) {
 TEST_P(Threads, AStageWithNoParametersSkipsWithTheOthers) {
   run(2, [](const Rank& rank) {
     const Param p = param("p", {3, 4});
-    AdamW optimizer = build({{.parameters = std::vector<Parameter>(rank->rank(), p)}});
+    Optimizer optimizer = build({{.parameters = std::vector<Parameter>(rank->rank(), p)}});
     optimizer.distribute({.group = rank});
     for (int t = 0; t < 7; ++t) {
       p.gradient.upload({3, t % 3 == 1 ? kInf : 4});
@@ -102,7 +102,7 @@ TEST(Disagreement, OnOptionsShapesOrPlacementsIsRefusedOnEveryRank) {
     run_ranks(3, [&](const Rank& rank) {
       const Side side = rank->rank() == 1 ? odd_ones[i] : Side{};
       const Buffer weight(cpu_target(), DType::float32, side.shape);
-      AdamW optimizer({{.parameters = {{"p", weight.view()}}}}, side.options);
+      Optimizer optimizer({{.parameters = {{"p", weight.view()}}}}, side.options);
       errors.at(rank->rank()) =
           error_from<ArgumentError>([&] { optimizer.distribute({rank}, side.placements); });
     });
@@ -113,7 +113,7 @@ TEST(Disagreement, OnOptionsShapesOrPlacementsIsRefusedOnEveryRank) {
 TEST(Disagreement, OnTheParametersToAverageIsRefusedOnEveryRank) {
   run_ranks(3, [](const Rank& rank) {
     const Buffer weight(cpu_target(), DType::float32, {2});
-    AdamW optimizer({{.parameters = {{rank->rank() == 2 ? "other" : "p", weight.view()}}}});
+    Optimizer optimizer({{.parameters = {{rank->rank() == 2 ? "other" : "p", weight.view()}}}});
     EXPECT_THROW(optimizer.distribute({.group = rank, .data = rank}), ArgumentError);
   });
 }
@@ -121,7 +121,7 @@ TEST(Disagreement, OnTheParametersToAverageIsRefusedOnEveryRank) {
 TEST_P(Threads, StagesThatShareLayerNamesAreRefusedAtTheFirstFiniteStep) {
   run(2, [](const Rank& rank) {
     const Param p = param("layers.0.weight", {kInf, 1});
-    AdamW optimizer = build({{.parameters = {p}}});
+    Optimizer optimizer = build({{.parameters = {p}}});
     optimizer.distribute({.group = rank});
     EXPECT_TRUE(step(optimizer).skipped);
     p.gradient.fill(1 + rank->rank());
@@ -135,7 +135,7 @@ TEST(Absence, ARankThatNeverArrivesIsAnErrorOnTheOthers) {
   ranks.pop_back();
   run_ranks(ranks, [](const Rank& rank) {
     const Buffer weight(cpu_target(), DType::float32, {2});
-    AdamW optimizer({{.parameters = {{"p", weight.view()}}}});
+    Optimizer optimizer({{.parameters = {{"p", weight.view()}}}});
     EXPECT_THROW(optimizer.distribute({.group = rank}), CommunicationError);
   });
 }
@@ -143,7 +143,7 @@ TEST(Absence, ARankThatNeverArrivesIsAnErrorOnTheOthers) {
 TEST_P(Threads, ASteadyStepMakesOneCollectiveAndASkippedOneTwo) {
   run(2, [](const Rank& rank) {
     const Param p = param("p", {1, 2});
-    AdamW optimizer = build({{.parameters = {p}}});
+    Optimizer optimizer = build({{.parameters = {p}}});
     optimizer.distribute({.group = rank});
     const auto calls_of_steps = [&](int steps) {
       const std::int64_t before = rank->traffic.calls;
@@ -163,12 +163,12 @@ TEST_P(Threads, AnErrorOnOneRankIsThrownOnAllAndChangesNothing) {
   for (const bool averaged : {false, true}) {
     run(3, [averaged](const Rank& rank) {
       const Param p = param("p", {3, 4});
-      AdamW optimizer = build({{.parameters = {p}}});
+      Optimizer optimizer = build({{.parameters = {p}}});
       optimizer.distribute({.group = rank, .data = averaged ? rank : nullptr});
       step(optimizer);
       const auto state = [&] {
         return joined(p.weight.download(),
-                      Buffer(target(), optimizer.state(0)->exp_avg).download());
+                      Buffer(target(), optimizer.state(0)->moments[0]).download());
       };
       const Values before = state();
       const std::string error = error_from<StepError>([&] {
@@ -190,7 +190,7 @@ TEST(Failures, ABadArgumentOnOneRankIsThrownOnAllAndTheNextStepWorks) {
   run_ranks(2, [](const Rank& rank) {
     const Param p{"p", {cpu_target(), DType::float32, {2}}, {cpu_target(), DType::float32, {2}}};
     p.gradient.upload({3, 4});
-    AdamW optimizer({{.parameters = {p}}});
+    Optimizer optimizer({{.parameters = {p}}});
     optimizer.distribute({.group = rank});
     const auto bad_step = [&] {
       optimizer.step({.grad_multiplier = rank->rank() == 1 ? kNan : 1});
@@ -210,7 +210,7 @@ TEST(Costs, RanksThatReachTheGpuTakeASteadyStepWithNoHostWait) {
   run_ranks(site.ranks(2), [&](const Rank& rank) {
     const Param p{"p", {site.target, DType::bfloat16, {1}}, {site.target, DType::bfloat16, {1}}};
     p.gradient.fill(3 + rank->rank());
-    AdamW optimizer({{.parameters = {p}}}, {.max_grad_norm = 1});
+    Optimizer optimizer({{.parameters = {p}}}, {.max_grad_norm = 1});
     optimizer.distribute({.group = rank}, {slice(2, rank->rank(), rank->rank() + 1)});
     for (int t = 0; t < 4; ++t) optimizer.step();
     std::ignore = optimizer.report();

@@ -25,7 +25,7 @@ std::vector<Param> make_params(const Target& target, int seed) {
   return params;
 }
 
-AdamW make_optimizer(const Target& target, const std::vector<Param>& params) {
+Optimizer make_optimizer(const Target& target, const std::vector<Param>& params) {
   Group group{.hyperparameters = ZeroModel::kSettings};
   for (const Param& p : params) {
     group.parameters.push_back(
@@ -33,7 +33,7 @@ AdamW make_optimizer(const Target& target, const std::vector<Param>& params) {
   }
   Options options{.max_grad_norm = ZeroModel::kMaxNorm, .loss_scale = 1.0};
   if (target.tweak) target.tweak(options);
-  return AdamW({group}, options);
+  return Optimizer({group}, options);
 }
 
 }  // namespace
@@ -90,7 +90,7 @@ Values ZeroModel::outcome() {
     add(params[i].weight.download());
     const auto state = optimizer.whole_state(i);
     if (!state) continue;
-    for (const Tensor* t : {&state->step, &state->exp_avg, &state->exp_avg_sq}) add(read(*t));
+    for (const Tensor* t : {&state->step, &state->moments[0], &state->moments[1]}) add(read(*t));
     if (state->master) add(read(*state->master));
   }
   return all;

@@ -31,7 +31,7 @@ class ZeroModel {
   [[nodiscard]] Values outcome();
 
   std::vector<Param> params;
-  AdamW optimizer;
+  Optimizer optimizer;
 
  private:
   Target target_;

@@ -115,7 +115,7 @@ class Reference {
       ASSERT_EQ(state.has_value(), kept.steps > 0) << i;
       if (state) {
         EXPECT_TRUE(same(model.read(state->step), {1.0 * kept.steps})) << i;
-        EXPECT_TRUE(near(model.read(state->exp_avg), kept.first, 3e-8)) << i;
+        EXPECT_TRUE(near(model.read(state->moments[0]), kept.first, 3e-8)) << i;
       }
       if (weights_too) {
         EXPECT_TRUE(near(model.read(model.optimizer.master(i)), kept.weight, 1e-6)) << i;
@@ -202,7 +202,7 @@ TEST_P(Threads, ZeroSkipsOnAllRanksAndNamesTheRankThatSentTheNan) {
   for (const int stage : {1, 2}) {
     run(3, [&](const Rank& rank) {
       const Param p = param("p", {3, 4, 0}, DType::bfloat16);
-      AdamW optimizer = build({{.parameters = {p}}});
+      Optimizer optimizer = build({{.parameters = {p}}});
       optimizer.distribute({.group = rank, .zero = {.stage = stage}});
       EXPECT_EQ(optimizer.owners(0), (std::vector<Shard>{{0, {0, 3}}}));
       if (rank->rank() == 2) p.gradient.upload({kNan, kInf, kNan});
@@ -229,7 +229,7 @@ TEST_P(Threads, ZeroShardsEachGroupOverItsOwnDataRanks) {
     const int r = rank->rank();
     const Param dense = param("dense", {r == 0 ? 24.0 : 0});
     const Param expert = param("expert", {r == 0 ? 4.0 : r == 3 ? -6 : 0});
-    AdamW optimizer = build({{.parameters = {dense}}, {.parameters = {expert}}});
+    Optimizer optimizer = build({{.parameters = {dense}}, {.parameters = {expert}}});
     optimizer.distribute({rank, rank, {nullptr, pairs[r % 2][r / 2]}, {.stage = 2}},
                          {{}, {.instance = r % 2}});
     EXPECT_EQ(optimizer.owners(1), (std::vector<Shard>{{r % 2, {0, 1}}}));
@@ -259,7 +259,7 @@ constexpr std::array<std::optional<std::size_t>, 8> kSamePlaces{0, 1, 2, 3, 4, 5
 
 TEST(ZeroRounds, StageTwoHandsBackSentGradientsAndCanDiscardTheirSums) {
   on_two_ranks([](const Rank& rank, ZeroModel& model) {
-    AdamW& optimizer = model.optimizer;
+    Optimizer& optimizer = model.optimizer;
     optimizer.distribute({.group = rank, .zero = {.stage = 2}});
     model.backward(1);
     EXPECT_EQ(optimizer.take_sent_gradients(), (Order{0, 1, 2, 3, 4, 5, 6, 7}));
@@ -275,7 +275,7 @@ TEST(ZeroRounds, StageTwoHandsBackSentGradientsAndCanDiscardTheirSums) {
 
 TEST(ZeroRounds, AtStageOneAGradientThatChangesAfterItWasSentIsSentAgain) {
   on_two_ranks([](const Rank& rank, ZeroModel& model) {
-    AdamW& optimizer = model.optimizer;
+    Optimizer& optimizer = model.optimizer;
     optimizer.distribute({.group = rank, .zero = {.stage = 1}});
     const auto norm = [&] { return optimizer.grad_norms()[ZeroModel::kBias].value_or(0); };
     const Buffer& bias = model.params[ZeroModel::kBias].gradient;
@@ -296,7 +296,7 @@ TEST(ZeroRounds, AtStageOneAGradientThatChangesAfterItWasSentIsSentAgain) {
 
 TEST(ZeroSetUp, AParameterAddedLaterMovesNoShard) {
   on_two_ranks([](const Rank& rank, ZeroModel& model) {
-    AdamW& optimizer = model.optimizer;
+    Optimizer& optimizer = model.optimizer;
     const Parallel parallel{.group = rank, .zero = {.stage = 1}};
     optimizer.distribute(parallel);
     model.backward(1);
@@ -341,7 +341,7 @@ TEST(ZeroSetUp, WhatCannotWorkIsRefusedOnAllRanks) {
 TEST(ZeroRounds, ARefusedCallIsRefusedOnAllRanksAndLosesNoGradient) {
   for (const int stage : {1, 2}) {
     on_two_ranks([stage](const Rank& rank, ZeroModel& model) {
-      AdamW& optimizer = model.optimizer;
+      Optimizer& optimizer = model.optimizer;
       optimizer.distribute({.group = rank, .zero = {.stage = stage}});
       model.backward(0);
       const Buffer narrow(cpu_target(), DType::float16, {7});

@@ -1,7 +1,7 @@
 // What `distribute` costs each rank of a simulated cluster.
 #pragma once
 
-#include <halfstep/adamw.h>
+#include <halfstep/optimizer.h>
 
 #include <string>
 
@@ -58,7 +58,7 @@ inline SetupCosts simulate_setup(const Cluster& cluster) {
       groups[0].parameters.push_back(
           {placements.back().name, {&weights[4 * t], DType::float32, {2, 2}}});
     }
-    AdamW optimizer(std::move(groups));
+    Optimizer optimizer(std::move(groups));
     const double start = thread_cpu_seconds();
     optimizer.distribute({.group = rank}, std::move(placements));
     costs[rank->rank()] = {static_cast<double>(rank->traffic.sent + rank->traffic.received),

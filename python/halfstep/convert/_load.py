@@ -24,6 +24,8 @@ def load_run(opt: Optimizer, match: Callable[[], Run]) -> None:
     """Collective. Nothing changes until `match` and all checks have passed on all ranks."""
     if not isinstance(opt, Optimizer):
         raise ArgumentTypeError(f"opt must be a halfstep optimizer, not a {torch.typename(opt)}.")
+    if opt._RULE != "adamw":
+        raise ArgumentTypeError(f"opt must be halfstep's AdamW or Adam, not {type(opt).__name__}.")
     try:
         with together(opt._world()):
             opt.wait()
@@ -87,7 +89,7 @@ def _entry(name: str, weight: Tensor, saved: Saved) -> dict[str, Any]:
         check_dense(f"The saved master of '{name}'", saved.master)
         check_master(name, weight, saved.master)
         entry |= state_of_master(weight, saved.master)
-    _state.check_entry(name, weight, entry, None)
+    _state.check_entry(name, weight, entry, None, ("exp_avg", "exp_avg_sq"))
     return entry
 
 
@@ -112,7 +114,7 @@ def _warn_of_differences(opt: Optimizer, run: Run) -> None:
             "it, give the optimizer loss_scale='dynamic'.",
             run.scale.scale,
         )
-    limit = opt._options["max_grad_norm"]
+    limit = opt.max_grad_norm
     if run.max_grad_norm is not None and run.max_grad_norm != (limit or 0):
         _log.warning(
             "The run had max_grad_norm=%s, and this optimizer has %s.",

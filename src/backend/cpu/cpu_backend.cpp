@@ -37,7 +37,7 @@ class CpuBackend final : public Backend {
     header = work.header;
     {
       const DefaultFloatMode mode;
-      header.unscale = settings.grad_multiplier / control_->loss_scale;
+      header.unscale = settings.grad_multiplier / math::scale_carried(settings, *control_);
     }
     passes_.measure(work, math::totals_of(slots_.data(), settings, settings.rank));
     record_.timings.measure = watch_.lap();

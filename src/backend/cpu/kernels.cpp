@@ -5,8 +5,9 @@
 #include <type_traits>
 
 #include HALFSTEP_VECTOR_HEADER
+#include "backend/cpu/prefetch.h"
+#include "backend/cpu/update_kernel.h"
 #include "math/elementwise.h"
-#include "math/update.h"
 
 namespace halfstep::cpu {
 namespace {
@@ -14,27 +15,10 @@ namespace {
 using math::kBlock;
 using math::kSumLanes;
 using math::NormKind;
-using Vector = math::Lanes<Floats>;
 using Scalar = math::Lanes<double>;
 
-constexpr i64 kLine = 64;
-// How far ahead to ask for memory. The hardware's own prefetch stops at each 4 KiB page.
 constexpr i64 kMeasureAheadBytes = 4096;
 constexpr i64 kFingerprintAheadBytes = 8192;
-constexpr i64 kUpdateAheadElements = 1024;
-
-/// The update's five streams go to the second-level cache, which can await more lines at once.
-enum Cache { kSecondLevel = 2, kFirstLevel = 3 };
-
-/// Asks for the `count` elements that lie `ahead` elements on. Past the end it does no harm.
-template <Cache kCache = kSecondLevel, class T>
-HALFSTEP_INLINE void prefetch(const T* p, i64 ahead, i64 count) {
-  constexpr auto kSize = static_cast<i64>(sizeof(T));
-  for (i64 byte = 0; byte < count * kSize; byte += kLine) {
-    const auto address = reinterpret_cast<u64>(p) + static_cast<u64>(ahead * kSize + byte);
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kCache);  // NOLINT(*-int-to-ptr)
-  }
-}
 
 /// Calls `visit` on each row of kSumLanes elements, the last one filled up with zeros.
 template <class T, class Visit>
@@ -132,90 +116,24 @@ math::Faults count_faults(const Run& run, double limit) {
   return faults;
 }
 
-/// The root and the division take so long that the processor cannot hide them by itself: it runs
-/// out of room for the operations that wait on them. So each stage runs a few vectors behind the
-/// one before it, and finds its inputs ready.
-template <class Weight, class Gradient>
-HALFSTEP_INLINE void update_vectors(const math::Coefficients<float>& c,
-                                    const math::Operands<Weight, Gradient>& x, i64 count) {
-  constexpr i64 kLag = 4 * kWidth;
-  constexpr i64 kRing = 4 * kWidth;
-  constexpr i64 kStride = kLine / 2;
-  alignas(kLine) float directions[kRing];
-  const auto stages = [&](i64 i, bool first, bool second, bool third)
-                          __attribute__((always_inline)) {
-                            float* slot = directions + static_cast<u64>(i) % kRing;
-                            if (third) math::move_at(c, x, i - kLag - kRing, Vector::load(slot));
-                            if (second)
-                              Vector::store(slot, math::direction_at<Floats>(c, x, i - kLag));
-                            if (first) math::update_moments_at<Floats>(c, x, i);
-                          };
-  for (i64 i = 0; i < count + kLag + kRing; i += kWidth) {
-    if (i >= kLag + kRing) {
-      for (; i + kStride <= count; i += kStride) {
-        prefetch(x.gradient + i, kUpdateAheadElements, kStride);
-        prefetch(x.weight + i, kUpdateAheadElements, kStride);
-        if constexpr (math::Master<Weight>::kHasExtra) {
-          prefetch(x.extra + i, kUpdateAheadElements, kStride);
-        }
-        prefetch(x.exp_avg + i, kUpdateAheadElements, kStride);
-        prefetch(x.exp_avg_sq + i, kUpdateAheadElements, kStride);
-#pragma GCC unroll 2
-        for (i64 v = 0; v < kStride; v += kWidth) stages(i + v, true, true, true);
+void join(const Run& run, const void* extra, bool whole, float* masters) {
+  math::with_master(run.dtype, whole, [&]<class T, class Master>(T, Master) {
+    if constexpr (sizeof(T) == 2) {
+      const auto* weights = static_cast<const T*>(run.data);
+      const auto* rest = static_cast<const typename Master::Extra*>(extra);
+      const i64 count = run.count;
+      i64 i = 0;
+      for (; rest != nullptr && i + kWidth <= count; i += kWidth) {
+        Vector::store(masters + i, Master::template load<Floats>(weights + i, rest + i));
       }
-    }
-    stages(i, i < count, i >= kLag && i < count + kLag, i >= kLag + kRing);
-  }
-}
-
-template <class Weight, class Gradient>
-void update_as(const UpdateRun& run) {
-  using Master = math::Master<Weight>;
-  using Real = typename Master::Real;
-  const auto c = math::coefficients<Real>(*run.hyperparameters, run.multiplier, run.step);
-  const math::Operands<Weight, Gradient> x{
-      static_cast<const Gradient*>(run.gradient.data), static_cast<Weight*>(run.weight),
-      static_cast<typename Master::Extra*>(run.extra), static_cast<Real*>(run.exp_avg),
-      static_cast<Real*>(run.exp_avg_sq)};
-  const i64 count = run.gradient.count;
-  i64 i = 0;
-  if constexpr (std::is_same_v<Real, float>) {
-    i = count - count % kWidth;
-    update_vectors(c, x, i);
-  }
-  for (; i < count; ++i) math::update_at<Real>(c, x, i);
-}
-
-void update(const UpdateRun& run) {
-  math::with_element(run.weight_dtype, [&]<class Weight>(Weight) {
-    math::with_element(run.gradient.dtype,
-                       [&]<class Gradient>(Gradient) { update_as<Weight, Gradient>(run); });
-  });
-}
-
-template <class Weight>
-void join_as(const Weight* weights, const void* extra, i64 count, float* masters) {
-  using Master = math::Master<Weight>;
-  const auto* rest = static_cast<const typename Master::Extra*>(extra);
-  i64 i = 0;
-  for (; rest != nullptr && i + kWidth <= count; i += kWidth) {
-    Vector::store(masters + i, Master::template load<Floats>(weights + i, rest + i));
-  }
-  for (; i < count; ++i) masters[i] = math::master_at(weights + i, extra, i);
-}
-
-void join(const Run& weights, const void* extra, float* masters) {
-  math::with_element(weights.dtype, [&]<class T>(T) {
-    if constexpr (sizeof(T) == 2) {
-      join_as(static_cast<const T*>(weights.data), extra, weights.count, masters);
+      for (; i < count; ++i) masters[i] = math::master_at<Master>(weights + i, extra, i);
     }
   });
 }
 
-void split(const float* masters, i64 count, DType dtype, void* weights, void* extra) {
-  math::with_element(dtype, [=]<class T>(T) {
+void split(const float* masters, i64 count, DType dtype, void* weights, void* extra, bool whole) {
+  math::with_master(dtype, whole, [=]<class T, class Master>(T, Master) {
     if constexpr (sizeof(T) == 2) {
-      using Master = math::Master<T>;
       T* rounded = static_cast<T*>(weights);
       auto* rest = static_cast<typename Master::Extra*>(extra);
       i64 i = 0;
@@ -227,14 +145,28 @@ void split(const float* masters, i64 count, DType dtype, void* weights, void* ex
   });
 }
 
-// These two are plain loops, which the compiler turns into this target's vector code.
-
-void scale(void* data, i64 count, DType dtype, double factor) {
-  math::with_element(dtype, [=]<class T>(T) {
-    for (i64 i = 0; i < count; ++i) math::scale_element(static_cast<T*>(data) + i, factor);
+void copy(void* data, DType dtype, const Run& run, math::Copy how, double number) {
+  math::with_copy(how, dtype, run.dtype, [&]<class How, class To, class From>(How, To, From) {
+    using Real = math::CopyReal<To, From>;
+    To* to = static_cast<To*>(data);
+    const auto* from = static_cast<const From*>(run.data);
+    const auto factor = math::factor_of<Real>(number);
+    const i64 count = run.count;
+    i64 i = 0;
+    if constexpr (std::is_same_v<Real, float>) {
+      for (; i + kStride <= count; i += kStride) {
+        prefetch(to + i, kAheadElements, kStride);
+        prefetch(from + i, kAheadElements, kStride);
+        for (i64 v = i; v < i + kStride; v += kWidth) {
+          math::copy_at<How::value, Floats>(to + v, from + v, factor);
+        }
+      }
+    }
+    for (; i < count; ++i) math::copy_at<How::value, Real>(to + i, from + i, factor);
   });
 }
 
+// A plain loop, which the compiler turns into this target's vector code.
 void mean(const Run& first_part, i64 stride, int ranks, void* out) {
   constexpr int kTile = 128;
   const i64 count = first_part.count;
@@ -255,11 +187,10 @@ void wide_mean(const Run& first_part, i64 stride, int ranks, int divisor, void* 
     auto* means = static_cast<math::Kept<T>*>(out);
     i64 i = 0;
     if constexpr (sizeof(T) == 2) {
-      constexpr i64 kStride = kLine / sizeof(T);
       for (; i + kStride <= count; i += kStride) {
-        prefetch(means + i, kUpdateAheadElements, kStride);
+        prefetch(means + i, kAheadElements, kStride);
         for (i64 rank = 0; rank < ranks; ++rank) {
-          prefetch(parts + rank * stride + i, kUpdateAheadElements, kStride);
+          prefetch(parts + rank * stride + i, kAheadElements, kStride);
         }
 #pragma GCC unroll 4
         for (i64 v = i; v < i + kStride; v += kWidth) {
@@ -315,6 +246,6 @@ u64 fingerprint(const Run& run, i64 index) {
 }  // namespace
 
 const Kernels HALFSTEP_TABLE{HALFSTEP_TARGET, measure, add_powers, count_faults, update,     join,
-                             split,           scale,   mean,       wide_mean,    fingerprint};
+                             split,           copy,    mean,       wide_mean,    fingerprint};
 
 }  // namespace halfstep::cpu

@@ -4,8 +4,10 @@
 #include <halfstep/options.h>
 #include <halfstep/tensor.h>
 
+#include "math/copy.h"
 #include "math/decision.h"
 #include "math/norm.h"
+#include "math/rule.h"
 
 namespace halfstep::cpu {
 
@@ -21,11 +23,11 @@ struct UpdateRun {
   void* weight;
   DType weight_dtype;
   void* extra;
-  void* exp_avg;
-  void* exp_avg_sq;
+  void* moments[math::kMostMoments];
   const Hyperparameters* hyperparameters;
   double multiplier;
   i64 step;
+  int formula = 0;
 };
 
 struct Kernels {
@@ -38,11 +40,12 @@ struct Kernels {
   void (*update)(const UpdateRun& run);
 
   /// From 16-bit weights and their extra state, which may be null, to masters; and back.
-  void (*join)(const Run& weights, const void* extra, float* masters);
-  void (*split)(const float* masters, i64 count, DType dtype, void* weights, void* extra);
+  void (*join)(const Run& weights, const void* extra, bool whole, float* masters);
+  void (*split)(const float* masters, i64 count, DType dtype, void* weights, void* extra,
+                bool whole);
 
   // As in Tools.
-  void (*scale)(void* data, i64 count, DType dtype, double factor);
+  void (*copy)(void* to, DType dtype, const Run& from, math::Copy how, double factor);
   void (*mean)(const Run& first_part, i64 stride, int ranks, void* out);
   void (*wide_mean)(const Run& first_part, i64 stride, int ranks, int divisor, void* out, bool add);
   u64 (*fingerprint)(const Run& run, i64 index);

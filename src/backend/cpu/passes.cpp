@@ -5,7 +5,6 @@
 
 #include "backend/cpu/staging.h"
 #include "backend/cpu/threads.h"
-#include "math/adamw.h"
 #include "math/master.h"
 
 namespace halfstep::cpu {
@@ -132,15 +131,19 @@ UpdateRun update_run(const Segment& segment, i64 first, const Run& gradient, voi
                      const Hyperparameters& hyperparameters, const math::GroupDecision& group) {
   const DType dtype = segment.weight.dtype;
   const std::size_t real = size_of(real_dtype(dtype));
-  return {.gradient = gradient,
-          .weight = weight,
-          .weight_dtype = dtype,
-          .extra = advanced(segment.extra, first, extra_size(dtype)),
-          .exp_avg = advanced(segment.exp_avg, first, real),
-          .exp_avg_sq = advanced(segment.exp_avg_sq, first, real),
-          .hyperparameters = &hyperparameters,
-          .multiplier = group.multiplier,
-          .step = static_cast<i64>(*segment.step)};
+  UpdateRun run{.gradient = gradient,
+                .weight = weight,
+                .weight_dtype = dtype,
+                .extra = advanced(segment.extra, first, extra_size(dtype)),
+                .moments = {},
+                .hyperparameters = &hyperparameters,
+                .multiplier = group.multiplier,
+                .step = static_cast<i64>(*segment.step),
+                .formula = segment.formula};
+  for (int k = 0; k < math::kMostMoments; ++k) {
+    run.moments[k] = advanced(segment.moments[k], first, real);
+  }
+  return run;
 }
 
 std::size_t Passes::buffer_bytes() const {
@@ -154,18 +157,18 @@ void read_master(const Segment& segment, std::span<const Walk> walks, void* out)
     const i64 first = block * math::kBlock;
     const i64 count = std::min(math::kBlock, segment.count - first);
     const Staged staged(segment.weight, walks, segment.begin + first, count);
-    math::with_element(segment.weight.dtype, [&]<class Weight>(Weight) {
-      using Real = typename math::Master<Weight>::Real;
-      for (i64 i = 0; i < count; ++i) {
-        static_cast<Real*>(out)[first + i] = math::master_at(
-            static_cast<const Weight*>(staged.data()) + i, segment.extra, first + i);
-      }
-    });
+    math::with_master(
+        segment.weight.dtype, segment.whole_master, [&]<class Weight, class M>(Weight, M) {
+          for (i64 i = 0; i < count; ++i) {
+            static_cast<typename M::Real*>(out)[first + i] = math::master_at<M>(
+                static_cast<const Weight*>(staged.data()) + i, segment.extra, first + i);
+          }
+        });
   });
 }
 
 void reset_master(const Segment& segment, std::span<const Walk> walks) {
-  if (segment.weight.dtype == DType::float16) {
+  if (keeps_whole(segment)) {
     Segment bare = segment;
     bare.extra = nullptr;
     read_master(bare, walks, segment.extra);

@@ -18,7 +18,9 @@ void for_each_run(const PieceList& list, const Visit& visit) {
   for (const Piece& piece : list.pieces) elements += piece.count;
   parallel_for(std::ssize(list.pieces), team_size(list.threads, elements), [&](i64 index, int) {
     const Piece& piece = list.pieces[index];
-    const i64 length = piece.tensor.walk == kNoWalk ? kChunk : math::kBlock;
+    const bool in_place = piece.tensor.walk == kNoWalk &&
+                          (list.sources.empty() || list.sources[piece.tag].walk == kNoWalk);
+    const i64 length = in_place ? kChunk : math::kBlock;
     for (i64 done = 0; done < piece.count; done += length) {
       const i64 count = smaller(length, piece.count - done);
       Staged staged(piece.tensor, list.walks, piece.first + done, count);
@@ -61,9 +63,11 @@ class CpuTools final : public Tools {
     });
   }
 
-  void scale(const PieceList& list, double factor) override {
-    for_each_run(list, [&](Staged& staged, const Run& run, i64, i32) {
-      kernels_.scale(staged.data(), run.count, run.dtype, factor);
+  void copy(const PieceList& list, math::Copy how, double factor) override {
+    for_each_run(list, [&](Staged& staged, const Run& run, i64 place, i32 tag) {
+      const Operand& source = list.sources[tag];
+      const Staged from(source, list.walks, place, run.count);
+      kernels_.copy(staged.data(), run.dtype, {from.data(), run.count, source.dtype}, how, factor);
       staged.write_back();
     });
   }

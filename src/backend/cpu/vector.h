@@ -59,6 +59,7 @@ struct PortableLanes {
   HALFSTEP_INLINE void store_half(math::Half* p, Floats x) {
     store_shorts(p, math::narrow_to_half<Words>(x));
   }
+  HALFSTEP_INLINE void store_upper(void* p, Words x) { store_shorts(p, x >> 16); }
   HALFSTEP_INLINE void store_halves(math::BFloat* high, Words upper, u16* low, Words lower) {
     store_shorts(high, upper >> 16);
     store_shorts(low, lower);
@@ -99,6 +100,9 @@ struct VectorLanes : Target {
   }
   HALFSTEP_INLINE void store(float* p, Floats x) { store_vector(p, x); }
   HALFSTEP_INLINE void store(math::Half* p, Floats x) { Target::store_half(p, x); }
+  HALFSTEP_INLINE void store(math::BFloat* p, Floats x) {
+    Target::store_upper(p, math::narrow_to_bfloat<Words>(x));
+  }
 };
 
 }  // namespace

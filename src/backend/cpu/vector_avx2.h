@@ -22,6 +22,11 @@ struct Avx2Lanes : PortableLanes {
   HALFSTEP_INLINE void store_half(math::Half* p, Floats x) {
     store_vector(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
   }
+  HALFSTEP_INLINE void store_upper(void* p, Words x) {
+    const auto shifted = bit_cast<__m256i>(x >> 16);
+    store_vector(
+        p, _mm_packus_epi32(_mm256_castsi256_si128(shifted), _mm256_extracti128_si256(shifted, 1)));
+  }
   HALFSTEP_INLINE void store_halves(math::BFloat* high, Words upper, u16* low, Words lower) {
     const __m256i pairs =
         _mm256_blend_epi16(bit_cast<__m256i>(lower), bit_cast<__m256i>(upper), 0xAA);

@@ -9,15 +9,16 @@ __global__ void __launch_bounds__(kThreads)
     read_master_kernel(const Segment segment, const Walk walk, void* out) {
   const i64 first = i64{blockIdx.x} * kChunk;
   const i64 end = smaller(first + kChunk, segment.count);
-  math::with_element(segment.weight.dtype, [&]<class Weight>(Weight) {
-    const auto* weight = static_cast<const Weight*>(segment.weight.data);
-    for (i64 i = first + threadIdx.x; i < end; i += kThreads) {
-      const i64 index = segment.begin + i;
-      const i64 offset = segment.weight.walk == kNoWalk ? index : offset_of(walk, index);
-      static_cast<typename math::Master<Weight>::Real*>(out)[i] =
-          math::master_at(weight + offset, segment.extra, i);
-    }
-  });
+  math::with_master(
+      segment.weight.dtype, segment.whole_master, [&]<class Weight, class M>(Weight, M) {
+        const auto* weight = static_cast<const Weight*>(segment.weight.data);
+        for (i64 i = first + threadIdx.x; i < end; i += kThreads) {
+          const i64 index = segment.begin + i;
+          const i64 offset = segment.weight.walk == kNoWalk ? index : offset_of(walk, index);
+          static_cast<typename M::Real*>(out)[i] =
+              math::master_at<M>(weight + offset, segment.extra, i);
+        }
+      });
 }
 
 template <bool kToStaging>

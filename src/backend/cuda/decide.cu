@@ -1,6 +1,6 @@
 // The decision, made on the device by one thread block, so that the host need not wait for it.
 #include "backend/cuda/device.cuh"
-#include "math/adamw.h"
+#include "math/rule.h"
 
 namespace halfstep::cuda {
 namespace {

@@ -113,9 +113,11 @@ Slots GpuBackend::measure(const Work& work) {
   args_.all_plain = true;
   for (std::size_t s = 0; s < work.segments.size(); ++s) {
     const Operand& gradient = work.gradients[s];
-    if (gradient.present && !(is_plain(gradient) && is_plain(work.segments[s].weight))) {
-      args_.all_plain = false;
-    }
+    if (!gradient.present) continue;
+    const Segment& segment = work.segments[s];
+    args_.all_plain = args_.all_plain && is_plain(gradient);
+    (is_plain(segment.weight, gradient) ? args_.plain_formulas : args_.other_formulas) |=
+        1U << segment.formula;
   }
   args_.state_on_device = state_device().type == DeviceType::cuda;
   args_.epoch = epoch_;
@@ -226,7 +228,7 @@ std::shared_ptr<void> GpuBackend::copy_master(const Segment& segment, std::span<
 
 void GpuBackend::reset_master(const Segment& segment, std::span<const Walk> walks) {
   const auto scope = queue_.enter();
-  if (segment.weight.dtype == DType::float16) {
+  if (keeps_whole(segment)) {
     Segment bare = segment;
     bare.extra = nullptr;
     launch_read_master(bare, walk_of(segment, walks), segment.extra, queue_.stream());

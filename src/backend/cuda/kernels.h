@@ -20,11 +20,19 @@ HALFSTEP_INLINE bool is_plain(const Operand& operand) {
   return operand.walk == kNoWalk && operand.dtype != DType::float64;
 }
 
+/// The same for the update, whose plain kernels exist only for the usual pairs of types.
+HALFSTEP_INLINE bool is_plain(const Operand& weight, const Operand& gradient) {
+  return is_plain(weight) && is_plain(gradient) &&
+         (gradient.dtype == weight.dtype || gradient.dtype == DType::float32);
+}
+
 /// All pointers are to the device.
 struct StepArgs {
   math::StepSettings settings;
   math::RankHeader header;
-  bool all_plain;  ///< Of the gradients that are present, and their weights.
+  bool all_plain;      ///< Of the gradients that are present.
+  u32 plain_formulas;  ///< A bit for each formula that has plain tensors to update.
+  u32 other_formulas;
   bool state_on_device;
   u64 epoch;
   Resident* resident;

@@ -127,7 +127,8 @@ __device__ void write_header(const StepArgs& args) {
   math::RankHeader& header = *math::header_of(args.slots, args.settings, args.settings.rank);
   header = args.header;
   header.refusal = refusal;
-  header.unscale = args.settings.grad_multiplier / args.resident->control.loss_scale;
+  header.unscale =
+      args.settings.grad_multiplier / math::scale_carried(args.settings, args.resident->control);
 }
 
 /// Kind `other` is the second launch for such a norm, and sums against the first one's largest.

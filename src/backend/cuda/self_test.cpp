@@ -12,6 +12,7 @@
 #include "backend/cuda/gpu_backend.h"
 #include "core/cursor.h"
 #include "core/text.h"
+#include "math/formulas.h"
 
 namespace halfstep::cuda {
 namespace {
@@ -47,8 +48,7 @@ struct Scene {
           {.count = c.count,
            .weight = {take(c.count, size_of(c.weight)), kNoWalk, c.weight, true},
            .extra = extra_dtype(c.weight) ? take(c.count, extra_size(c.weight)) : nullptr,
-           .exp_avg = take(c.count, real),
-           .exp_avg_sq = take(c.count, real),
+           .moments = {take(c.count, real), take(c.count, real), take(c.count, real)},
            .step = static_cast<float*>(take(1, sizeof(float))),
            .group = static_cast<i32>(segments.size() % hyperparameters.size())});
       Operand gradient{take(c.count * c.stride + c.shift, size_of(c.gradient)), kNoWalk, c.gradient,
@@ -75,7 +75,7 @@ struct Scene {
                     .hyperparameters = hyperparameters,
                     .segments = segments,
                     .walks = walks,
-                    .revision = 1,
+                    .revision = revision,
                     .gradients = gradients,
                     .header = {.has_gradients = true},
                     .threads = 1};
@@ -85,11 +85,13 @@ struct Scene {
     return backend.record(0);
   }
 
-  std::array<Hyperparameters, 2> hyperparameters{{{.lr = 1e-2}, {.beta2 = 0.95}}};
+  std::array<Hyperparameters, 2> hyperparameters{
+      {{.lr = 1e-2, .momentum = 0.9}, {.beta2 = 0.95, .momentum = 0.5, .nesterov = true}}};
   std::vector<Segment> segments;
   std::vector<Operand> gradients;
   std::vector<Walk> walks;
   std::size_t bytes = 0;
+  u64 revision = 1;
 };
 
 /// Values over 24 binades, so that the order of a sum shows, and float16 has subnormals.
@@ -153,6 +155,13 @@ void self_test(Device device) {
   };
   compare("a first step", 2);
   compare("a step with the 3-norm", 3);
+  for (Scene* scene : {&host, &gpu}) {
+    for (std::size_t i = 0; i < kCases.size(); ++i) {
+      scene->segments[i].formula = static_cast<std::uint8_t>((i + 1) % math::Formulas::kCount);
+    }
+    ++scene->revision;
+  }
+  compare("a step with other rules", 2);
   // Only now does the measure kernel for plain tensors run, which is the one that most runs use.
   for (Scene* scene : {&host, &gpu}) {
     for (Operand& gradient : scene->gradients) gradient.present = is_plain(gradient);

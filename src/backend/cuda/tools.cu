@@ -11,7 +11,7 @@
 namespace halfstep::cuda {
 namespace {
 
-enum class Job { pack, unpack, scale, fingerprint, wide_mean };
+enum class Job { pack, unpack, fingerprint, wide_mean, copy };
 
 struct JobArgs {
   Job job;
@@ -19,6 +19,8 @@ struct JobArgs {
   double factor = 0;
   math::Faults* faults = nullptr;
   Parts parts{};
+  math::Copy how = math::Copy::scaled;
+  const Operand* sources = nullptr;
   const Piece* pieces = nullptr;
   const Walk* walks = nullptr;
   u64* sum = nullptr;
@@ -35,6 +37,22 @@ __global__ void __launch_bounds__(kThreads) wide_mean_kernel(const JobArgs args)
                       piece.tag != 0);
     }
   });
+}
+
+__global__ void __launch_bounds__(kThreads, 2) copy_kernel(const JobArgs args) {
+  const Piece piece = args.pieces[blockIdx.x];
+  const Operand source = args.sources[piece.tag];
+  math::with_copy(args.how, piece.tensor.dtype, source.dtype,
+                  [&]<class How, class To, class From>(How, To, From) {
+                    using Real = math::CopyReal<To, From>;
+                    const Elements<To> to(piece.tensor, args.walks, piece.first);
+                    const Elements<From> from(source, args.walks, piece.place);
+                    const auto factor = math::factor_of<Real>(args.factor);
+#pragma unroll 1
+                    for (i64 i = threadIdx.x; i < piece.count; i += kThreads) {
+                      math::copy_at<How::value, Real>(to.at(i), from.at(i), factor);
+                    }
+                  });
 }
 
 __global__ void __launch_bounds__(kThreads, 2) piece_kernel(const JobArgs args) {
@@ -56,7 +74,6 @@ __global__ void __launch_bounds__(kThreads, 2) piece_kernel(const JobArgs args) 
         math::count_fault(faults, math::Lanes<math::Kept<T>>::load(element), math::kInfinity);
       }
       if (args.job == Job::unpack) *element = packed[place];
-      if (args.job == Job::scale) math::scale_element(element, args.factor);
       if (args.job == Job::fingerprint) {
         sum += math::fingerprint_term(*element, static_cast<u32>(place), math::seed_of(place));
       }
@@ -130,8 +147,8 @@ class GpuTools final : public Tools {
   void unpack(const PieceList& list, const void* packed) override {
     run(list, {.job = Job::unpack, .packed = const_cast<void*>(packed)});
   }
-  void scale(const PieceList& list, double factor) override {
-    run(list, {.job = Job::scale, .factor = factor});
+  void copy(const PieceList& list, math::Copy how, double factor) override {
+    run(list, {.job = Job::copy, .factor = factor, .how = how});
   }
   u64 fingerprint(const PieceList& list) override {
     u64 sum = 0;
@@ -174,6 +191,7 @@ class GpuTools final : public Tools {
     cursor.take(sizeof(u64));
     const std::size_t pieces = cursor.take(list.pieces.size() * sizeof(Piece));
     const std::size_t walks = cursor.take(list.walks.size() * sizeof(Walk));
+    const std::size_t sources = cursor.take(list.sources.size() * sizeof(Operand));
     const std::size_t bytes = cursor.end();
     // Allocating may wait for the device, so it leaves room to spare.
     const std::size_t room = larger<std::size_t>(2 * bytes, 32768);
@@ -191,14 +209,18 @@ class GpuTools final : public Tools {
     *static_cast<u64*>(image) = 0;
     std::copy(list.pieces.begin(), list.pieces.end(), at_offset<Piece>(image, pieces));
     std::copy(list.walks.begin(), list.walks.end(), at_offset<Walk>(image, walks));
+    std::copy(list.sources.begin(), list.sources.end(), at_offset<Operand>(image, sources));
 
     cudaStream_t stream = queue_.stream();
     HALFSTEP_CUDA(cudaMemcpyAsync(table_.get(), image, bytes, cudaMemcpyHostToDevice, stream));
     note.read.record(stream);
     args.pieces = at_offset<Piece>(table_.get(), pieces);
     args.walks = at_offset<Walk>(table_.get(), walks);
+    args.sources = at_offset<Operand>(table_.get(), sources);
     args.sum = static_cast<u64*>(table_.get());
-    launch(args.job == Job::wide_mean ? wide_mean_kernel : piece_kernel,
+    launch(args.job == Job::wide_mean ? wide_mean_kernel
+           : args.job == Job::copy    ? copy_kernel
+                                      : piece_kernel,
            static_cast<i64>(list.pieces.size()), stream, args);
     queue_.mark();
   }

@@ -2,65 +2,86 @@
 #include <type_traits>
 
 #include "backend/cuda/device.cuh"
+#include "math/formulas.h"
 #include "math/update.h"
 
 namespace halfstep::cuda {
 namespace {
 
-// Four blocks to a multiprocessor leave each thread 64 registers.
-constexpr int kBlocksPerMultiprocessor = 4;
+/// Four blocks to a multiprocessor leave each thread 64 registers. A formula that needs the weight
+/// beside several moments needs more.
+template <class Rule>
+constexpr int kBlocksPerMultiprocessor = Rule::kReadsWeight ? 2 : 4;
 
 /// Worked out by one thread for its whole block.
+template <class Rule>
 union SharedCoefficients {
-  math::Coefficients<float> single;
-  math::Coefficients<double> wide;
+  math::Coefficients<Rule, float> single;
+  math::Coefficients<Rule, double> wide;
 };
 
-template <class Weight, class Gradient>
-__device__ __forceinline__ void update_packs(const math::Coefficients<float>& c,
+template <class Rule, class Weight, class Gradient>
+__device__ __forceinline__ void update_packs(const math::Coefficients<Rule, float>& c,
                                              const math::Operands<Weight, Gradient>& x, int count) {
   using Master = math::Master<Weight>;
+  // All loads go out together, unless a float32 gradient needs the registers first.
+  constexpr bool kWeightFirst = sizeof(Gradient) == 2 || Rule::kReadsWeight;
 #pragma unroll 1
   for (int i = static_cast<int>(threadIdx.x) * kPack; i < count; i += kThreads * kPack) {
     const Pack<Gradient> gradient = load_pack(x.gradient + i);
-    Pack<float> m = load_wide(x.exp_avg + i);
-    Pack<float> v = load_wide(x.exp_avg_sq + i);
+    Pack<float> moments[math::kMostMoments];
     Pack<Weight> weight{};
     Pack<typename Master::Extra> extra{};
+    math::Operands<Weight, Gradient> held{gradient.at, weight.at, extra.at, {}};
+#pragma unroll
+    for (int m = 0; m < Rule::kMoments; ++m) {
+      moments[m] = load_wide(x.moments[m] + i);
+      held.moments[m] = moments[m].at;
+    }
     const auto load_master = [&] {
       weight = load_pack(x.weight + i);
       if constexpr (Master::kHasExtra) extra = load_wide(x.extra + i);
     };
-    // All loads go out together, unless a float32 gradient needs the registers first.
-    if (sizeof(Gradient) == 2) load_master();
+    if (kWeightFirst) load_master();
 
-    const math::Operands<Weight, Gradient> held{gradient.at, weight.at, extra.at, m.at, v.at};
+    math::Push<float> pushes[kPack];
 #pragma unroll
-    for (int k = 0; k < kPack; ++k) math::update_moments_at<float>(c, held, k);
-    store_wide(x.exp_avg + i, m);
-    store_wide(x.exp_avg_sq + i, v);
-    if (sizeof(Gradient) != 2) load_master();
+    for (int k = 0; k < kPack; ++k) pushes[k] = math::advance_at<float>(c, held, k);
 #pragma unroll
-    for (int k = 0; k < kPack; ++k)
-      math::move_at(c, held, k, math::direction_at<float>(c, held, k));
+    for (int m = 0; m < Rule::kMoments; ++m) store_wide(x.moments[m] + i, moments[m]);
+    if (!kWeightFirst) load_master();
+#pragma unroll
+    for (int k = 0; k < kPack; ++k) math::move_at(c, held, k, Rule::direction(c.terms, pushes[k]));
     store_pack(x.weight + i, weight);
     if constexpr (Master::kHasExtra) store_wide(x.extra + i, extra);
   }
 }
 
-template <bool kPlain, class Weight, class Gradient, class Real>
-__device__ __forceinline__ void update_chunk(const StepArgs& args, const Chunk& chunk,
-                                             const math::Coefficients<Real>& c) {
+template <class Rule, bool kPlain, class Weight, class Gradient>
+__device__ __forceinline__ auto operands_at(const StepArgs& args, const Chunk& chunk, i64 i,
+                                            const Gradient* gradient) {
   using Master = math::Master<Weight>;
   const Segment& segment = args.segments[chunk.segment];
+  const i64 first = chunk.first + i;
+  math::Operands<Weight, Gradient> x{
+      gradient,
+      Elements<Weight, kPlain>(segment.weight, args.walks, segment.begin).at(first),
+      Master::kHasExtra ? in_global<typename Master::Extra>(segment.extra) + first : nullptr,
+      {}};
+#pragma unroll
+  for (int m = 0; m < Rule::kMoments; ++m) {
+    x.moments[m] = in_global<typename Master::Real>(segment.moments[m]) + first;
+  }
+  return x;
+}
+
+template <bool kPlain, class Weight, class Rule, class Real>
+__device__ __forceinline__ void update_chunk(const StepArgs& args, const Chunk& chunk,
+                                             const math::Coefficients<Rule, Real>& c) {
   const Operand& gradient = args.gradients[chunk.segment];
-  const auto operands_at = [&](i64 i) {
-    const i64 first = chunk.first + i;
-    return math::Operands<Weight, Gradient>{
-        Elements<Gradient, kPlain>(gradient, args.walks, segment.begin).at(first),
-        Elements<Weight, kPlain>(segment.weight, args.walks, segment.begin).at(first),
-        Master::kHasExtra ? in_global<typename Master::Extra>(segment.extra) + first : nullptr,
-        in_global<Real>(segment.exp_avg) + first, in_global<Real>(segment.exp_avg_sq) + first};
+  const auto gradient_at = [&]<class T>(T, i64 i) {
+    return Elements<T, kPlain>(gradient, args.walks, args.segments[chunk.segment].begin)
+        .at(chunk.first + i);
   };
 
   const int packed = kPlain ? chunk.count - chunk.count % kPack : 0;
@@ -68,10 +89,20 @@ __device__ __forceinline__ void update_chunk(const StepArgs& args, const Chunk& 
   for (int i = packed + static_cast<int>(threadIdx.x); i < chunk.count; i += kThreads) {
     // Read again each time, the tables and coefficients need no registers in between.
     asm volatile("" ::: "memory");
-    math::update_at<Real>(c, operands_at(i), 0);
+    Real wide = 0;
+    with_type<kPlain>(gradient.dtype,
+                      [&](auto type) { wide = math::Lanes<Real>::load(gradient_at(type, i)); });
+    math::update_at<Real>(c, operands_at<Rule, kPlain, Weight>(args, chunk, i, &wide), 0);
   }
   // Last, so that nothing else is kept in registers meanwhile.
-  if constexpr (kPlain) update_packs(c, operands_at(0), packed);
+  if constexpr (kPlain) {
+    with_type<kPlain>(gradient.dtype, [&]<class Gradient>(Gradient type) {
+      if constexpr (math::kIsUsual<Weight, Gradient>) {
+        update_packs(c, operands_at<Rule, kPlain, Weight>(args, chunk, 0, gradient_at(type, 0)),
+                     packed);
+      }
+    });
+  }
 }
 
 template <bool kPlain>
@@ -93,47 +124,57 @@ __device__ __forceinline__ void count_faults(const StepArgs& args, const Chunk& 
   add_from_warp(&total.too_large, found.too_large);
 }
 
-template <bool kPlain>
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    update_kernel(const StepArgs args) {
-  __shared__ SharedCoefficients shared;
+template <bool kPlain, class Rule>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Rule>)
+    update_kernel(const StepArgs args, const int formula) {
   const math::Verdict verdict = args.decision->verdict;
   const Chunk chunk = args.chunks[blockIdx.x];
   const Segment& segment = args.segments[chunk.segment];
   const Operand& gradient = args.gradients[chunk.segment];
-  if (!gradient.present || kPlain != (is_plain(gradient) && is_plain(segment.weight))) return;
+  if (!gradient.present || segment.formula != formula) return;
+  if (kPlain != is_plain(segment.weight, gradient)) return;
   // The gradients may be gone by the time the host reads the report, so they are counted now.
   if (verdict == math::Verdict::non_finite) return count_faults<kPlain>(args, chunk);
   if (verdict != math::Verdict::update || !args.state_on_device) return;
 
-  if (threadIdx.x == 0) {
-    const Hyperparameters& values = args.resolved[segment.group];
-    const double multiplier = args.groups[segment.group].multiplier;
-    const auto step = static_cast<i64>(*segment.step);
-    if (segment.weight.dtype == DType::float64) {
-      shared.wide = math::coefficients<double>(values, multiplier, step);
-    } else {
-      shared.single = math::coefficients<float>(values, multiplier, step);
-    }
-  }
-  __syncthreads();
-
-  with_type<kPlain>(segment.weight.dtype, [&]<class Weight>(Weight) {
-    with_type<kPlain>(gradient.dtype, [&]<class Gradient>(Gradient) {
-      if constexpr (std::is_same_v<Weight, double>) {
-        update_chunk<kPlain, Weight, Gradient>(args, chunk, shared.wide);
+  if constexpr (Rule::kUpdates) {
+    __shared__ SharedCoefficients<Rule> shared;
+    if (threadIdx.x == 0) {
+      const Hyperparameters& values = args.resolved[segment.group];
+      const double multiplier = args.groups[segment.group].multiplier;
+      const auto step = static_cast<i64>(*segment.step);
+      if (!kPlain && segment.weight.dtype == DType::float64) {
+        shared.wide = math::coefficients<Rule, double>(values, multiplier, step);
       } else {
-        update_chunk<kPlain, Weight, Gradient>(args, chunk, shared.single);
+        shared.single = math::coefficients<Rule, float>(values, multiplier, step);
+      }
+    }
+    __syncthreads();
+
+    with_type<kPlain>(segment.weight.dtype, [&]<class Weight>(Weight) {
+      if constexpr (std::is_same_v<Weight, double>) {
+        update_chunk<kPlain, Weight>(args, chunk, shared.wide);
+      } else {
+        update_chunk<kPlain, Weight>(args, chunk, shared.single);
       }
     });
-  });
+  }
+}
+
+template <bool kPlain, class Rule>
+void launch_if_used(const StepArgs& args, int formula, cudaStream_t stream) {
+  if (((kPlain ? args.plain_formulas : args.other_formulas) >> formula & 1U) == 0) return;
+  launch(update_kernel<kPlain, Rule>, args.chunk_count, stream, args, formula);
 }
 
 }  // namespace
 
 void launch_update(const StepArgs& args, cudaStream_t stream) {
-  launch(update_kernel<true>, args.chunk_count, stream, args);
-  if (!args.all_plain) launch(update_kernel<false>, args.chunk_count, stream, args);
+  static_assert(math::Formulas::kCount <= 32);
+  math::Formulas::for_each([&]<class Rule>(Rule, int formula) {
+    launch_if_used<true, Rule>(args, formula, stream);
+    launch_if_used<false, Rule>(args, formula, stream);
+  });
 }
 
 }  // namespace halfstep::cuda

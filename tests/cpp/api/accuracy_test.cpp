@@ -49,7 +49,7 @@ TEST_P(Api, TwoHundredStepsOfMixedDtypesMatchTheReference) {
       references.emplace_back(params.back().weight.download());
     }
   }
-  AdamW optimizer = build_groups(groups, {.max_grad_norm = kLimit, .loss_scale = kScale});
+  Optimizer optimizer = build_groups(groups, {.max_grad_norm = kLimit, .loss_scale = kScale});
 
   int clipped = 0;
   for (int t = 0; t < kSteps; ++t) {
@@ -78,8 +78,8 @@ TEST_P(Api, TwoHundredStepsOfMixedDtypesMatchTheReference) {
     const double rounding = 3 * (dtype == float64 ? 0x1P-52 : 0x1P-24);
     const Values master = read(optimizer.master(i));
     EXPECT_TRUE(near(master, references[i].w, kSteps * rounding));
-    EXPECT_TRUE(near(read(optimizer.state(i)->exp_avg), references[i].m, 10 * rounding));
-    EXPECT_TRUE(near(read(optimizer.state(i)->exp_avg_sq), references[i].v, 0, kSteps * rounding));
+    EXPECT_TRUE(near(read(optimizer.state(i)->moments[0]), references[i].m, 10 * rounding));
+    EXPECT_TRUE(near(read(optimizer.state(i)->moments[1]), references[i].v, 0, kSteps * rounding));
     const double half_unit = dtype == float16 ? 0x1P-11 : dtype == bfloat16 ? 0x1P-8 : 0;
     EXPECT_TRUE(near(params[i].weight.download(), master, 0x1P-14 * half_unit, half_unit));
   }
@@ -101,8 +101,8 @@ TEST_P(Api, ASeededRunGivesThePinnedBitsUnderAnyConditions) {
     }
     for (const double p : {1.0, 2.0, 3.0, kInf}) {
       const Under under(conditions);
-      AdamW optimizer = build({params.begin(), params.end()}, {.lr = 0.01},
-                              {.max_grad_norm = 0.3, .norm_type = p, .loss_scale = 100.0});
+      Optimizer optimizer = build({params.begin(), params.end()}, {.lr = 0.01},
+                                  {.max_grad_norm = 0.3, .norm_type = p, .loss_scale = 100.0});
       for (int t = 0; t < 2; ++t) {
         results.push_back(step(optimizer, {.threads = conditions.threads}).grad_norm);
       }
@@ -124,7 +124,7 @@ TEST_P(Api, TheNormOfALargeTensorLosesNoDigits) {
                     buffer(float32, {0.001}).strided({count}, {0})};
   // A skipped step still measures each group, and leaves gigabytes of state untouched.
   const Param spoiler = param("spoiler", float32, {0}, {kNan});
-  AdamW optimizer = build_groups({{.parameters = {large}}, {.parameters = {spoiler}}});
+  Optimizer optimizer = build_groups({{.parameters = {large}}, {.parameters = {spoiler}}});
   optimizer.make_state(std::vector<std::size_t>{0, 1});
   EXPECT_TRUE(near({step(optimizer).groups[0].grad_norm}, {0.001F * std::sqrt(count)}, 0, 1e-12));
 }
@@ -134,12 +134,12 @@ TEST_P(Api, HugeAndTinyGradientsHaveTheRightNormAndAreNotSkipped) {
     for (const double size : {1e30, 1e-30}) {
       for (const double p : {1.0, 2.0, 3.0, kInf}) {
         const Param a = param("a", dtype, Values(67), Random(3).uniform(67, size));
-        AdamW optimizer = build({a}, {.beta1 = 0}, {.max_grad_norm = 1, .norm_type = p});
+        Optimizer optimizer = build({a}, {.beta1 = 0}, {.max_grad_norm = 1, .norm_type = p});
         const Report report = step(optimizer);
         const double norm = norm_of(a.gradient.download(), p);
         EXPECT_FALSE(report.skipped);
         EXPECT_TRUE(near({report.grad_norm}, {norm}, 0, p == 3 ? 1e-11 : 1e-14)) << p;
-        EXPECT_TRUE(near(read(optimizer.state(0)->exp_avg),
+        EXPECT_TRUE(near(read(optimizer.state(0)->moments[0]),
                          scaled(a.gradient.download(), clip_coef(1, norm)), 0, 0x1P-22));
       }
     }
@@ -155,12 +155,12 @@ TEST_P(Api, EveryNormClipsAllDtypesTogether) {
       params.push_back(param("", dtype, Values(4200), random.uniform(4200, 5)));
       gradients = joined(gradients, params.back().gradient.download());
     }
-    AdamW optimizer = build({params.begin(), params.end()}, {.beta1 = 0},
-                            {.max_grad_norm = 2, .norm_type = p, .loss_scale = 1.0});
+    Optimizer optimizer = build({params.begin(), params.end()}, {.beta1 = 0},
+                                {.max_grad_norm = 2, .norm_type = p, .loss_scale = 1.0});
     EXPECT_TRUE(near({step(optimizer).grad_norm}, {norm_of(gradients, p)}, 0, 1e-12)) << p;
     // With beta1 = 0, the first moment is the clipped gradient.
     for (std::size_t i = 0; i < 4; ++i)
-      applied = joined(applied, read(optimizer.state(i)->exp_avg));
+      applied = joined(applied, read(optimizer.state(i)->moments[0]));
     EXPECT_NEAR(norm_of(applied, p), 2, 1e-6) << p;
   }
 }
@@ -168,8 +168,8 @@ TEST_P(Api, EveryNormClipsAllDtypesTogether) {
 TEST_P(Api, GroupsAreClippedByTheirOwnNormsOnlyIfAsked) {
   for (const bool per_group : {false, true}) {
     const Param a = param("a", float32, {0, 0}, {3, 4}), b = param("b", float32, {0}, {12});
-    AdamW optimizer = build_groups({{"small", {}, {a}}, {"big", {}, {b}}},
-                                   {.max_grad_norm = 6, .clip_per_group = per_group});
+    Optimizer optimizer = build_groups({{"small", {}, {a}}, {"big", {}, {b}}},
+                                       {.max_grad_norm = 6, .clip_per_group = per_group});
     const Report report = step(optimizer);
     const Values coefs = per_group ? Values{1, clip_coef(6, 12)} : Values(2, clip_coef(6, 13));
     EXPECT_EQ(report.groups.at(1).name, "big");
@@ -177,14 +177,15 @@ TEST_P(Api, GroupsAreClippedByTheirOwnNormsOnlyIfAsked) {
               (Values{13, 5, 12}));
     EXPECT_EQ((Values{report.groups[0].clip_coef, report.groups[1].clip_coef}), coefs);
     EXPECT_EQ(report.clip_coef, coefs[1]);
-    EXPECT_TRUE(near(read(optimizer.state(0)->exp_avg), scaled({0.3, 0.4}, coefs[0]), 0, 0x1P-22));
+    EXPECT_TRUE(
+        near(read(optimizer.state(0)->moments[0]), scaled({0.3, 0.4}, coefs[0]), 0, 0x1P-22));
   }
 }
 
 TEST_P(Api, StepsFarUnderABFloat16UnitAddUpAsInFloat32) {
   const Param narrow = param("narrow", bfloat16, Values(35, 1), Values(35, 1));
   const Param wide = param("wide", float32, Values(35, 1), Values(35, 1));
-  AdamW optimizer = build({narrow, wide}, {.lr = 1e-5, .weight_decay = 0});
+  Optimizer optimizer = build({narrow, wide}, {.lr = 1e-5, .weight_decay = 0});
   for (int t = 0; t < 2000; ++t) optimizer.step();
   EXPECT_TRUE(same(read(optimizer.master(0)), wide.weight.download()));
   EXPECT_TRUE(near(wide.weight.download(), Values(35, 0.98), 2000 * 0x1P-25));
@@ -195,7 +196,7 @@ TEST_P(Api, APowerOfTwoLossScaleChangesNoBit) {
   const auto run = [](double scale) {
     Random random(5);
     const Param a = param("a", float16, random.uniform(99), Values(99));
-    AdamW optimizer = build({a}, {}, {.max_grad_norm = 1, .loss_scale = scale});
+    Optimizer optimizer = build({a}, {}, {.max_grad_norm = 1, .loss_scale = scale});
     Values norms;
     for (int t = 0; t < 10; ++t) {
       a.gradient.upload(scaled(rounded(float16, random.spread(99, -12, 2)), scale));
@@ -209,8 +210,8 @@ TEST_P(Api, APowerOfTwoLossScaleChangesNoBit) {
 
 TEST_P(Api, TheGradientMultiplierAppliesBeforeTheNorm) {
   const Param a = param("a", float32, {1, 1}, {12, 16}), b = param("b", float32, {1, 1}, {3, 4});
-  AdamW multiplied = build({a}, {}, {.max_grad_norm = 2});
-  AdamW plain = build({b}, {}, {.max_grad_norm = 2});
+  Optimizer multiplied = build({a}, {}, {.max_grad_norm = 2});
+  Optimizer plain = build({b}, {}, {.max_grad_norm = 2});
   EXPECT_EQ(step(multiplied, {.grad_multiplier = 0.25}).grad_norm, 5);
   step(plain);
   EXPECT_TRUE(same(snapshot(multiplied), snapshot(plain)));

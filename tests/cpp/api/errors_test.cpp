@@ -17,7 +17,7 @@ testing::AssertionResult refused(const std::vector<std::string>& words,
 
 TEST_P(Api, BadHyperparametersAreRefusedAtTheStartAndLater) {
   const Param a = param("a", float32, {1}, {1});
-  AdamW optimizer = build({a}, {.lr = 0.5});
+  Optimizer optimizer = build({a}, {.lr = 0.5});
   const Cases<Hyperparameters> cases{{"lr", {.lr = -1}},
                                      {"lr", {.lr = kNan}},
                                      {"lr", {.lr = kInf}},
@@ -68,7 +68,7 @@ TEST_P(Api, UnfitWeightsAreRefusedByName) {
 
 TEST_P(Api, RefusedCallsLeaveTheRunAsItWas) {
   const Param a = param("a", bfloat16, {1, 2}, {1, 1}), b = param("b", bfloat16, {1, 2}, {1, 1});
-  AdamW tried = build({a}), steady = build({b});
+  Optimizer tried = build({a}), steady = build({b});
   step(tried);
   step(steady);
   const Buffer longer = buffer(bfloat16, {1, 2, 3}), integers = buffer(int16, {1, 2});
@@ -103,7 +103,7 @@ TEST_P(Api, OverlappingWeightsAreRefusedWhileBothHaveGradients) {
   const Buffer storage = buffer(float32, {1, 2, 3}), gradient = buffer(float32, {1, 1});
   const Param low{"low", storage.strided({2}, {}), gradient};
   const Param high{"high", storage.strided({2}, {}, 1), gradient};
-  AdamW optimizer = build({low, high});
+  Optimizer optimizer = build({low, high});
   for (int attempt = 0; attempt < 2; ++attempt) {
     EXPECT_TRUE(refused<StepError>({"'low'", "'high'"}, [&] { optimizer.step(); }));
   }
@@ -126,7 +126,7 @@ TEST(Backends, TheEnvironmentPicksAmongTheAvailableInstructionSets) {
 TEST(Backends, AnUnknownInstructionSetIsRefusedWithTheChoices) {
   const ForcedIsa forced("mmx");
   EXPECT_TRUE(refused({"HALFSTEP_ISA", "mmx", "baseline"}, [] { backends(); }));
-  EXPECT_TRUE(refused({"HALFSTEP_ISA"}, [] { std::ignore = AdamW({Group{}}); }));
+  EXPECT_TRUE(refused({"HALFSTEP_ISA"}, [] { std::ignore = Optimizer({Group{}}); }));
 }
 
 }  // namespace

@@ -24,7 +24,7 @@ struct Ending {
 };
 
 /// Steps until NonFiniteError, without reading a report.
-Ending run_to_error(AdamW& optimizer, int most_steps) {
+Ending run_to_error(Optimizer& optimizer, int most_steps) {
   for (int t = 1; t <= most_steps; ++t) {
     const std::string message = error_from<NonFiniteError>([&] {
       std::ignore = optimizer.begin_backward();
@@ -44,7 +44,7 @@ TEST_P(Api, OneNonFiniteElementAnywhereSkipsTheStepAndIsNamed) {
           Options{.max_grad_norm = 1, .norm_type = kInf}}) {
       const Param good = param("good", bfloat16, {1, 2}, {1, 1});
       const Param bad = param("bad", dtype, Values(kCount, 1), Values(kCount, 0.5));
-      AdamW optimizer = build({good, bad}, {}, options);
+      Optimizer optimizer = build({good, bad}, {}, options);
       step(optimizer);
       const Values before = snapshot(optimizer);
       for (const std::int64_t position : Sizes{0, 4095, kCount - 5, kCount - 1}) {
@@ -68,14 +68,14 @@ TEST_P(Api, OneNonFiniteElementAnywhereSkipsTheStepAndIsNamed) {
 TEST_P(Api, OppositeInfinitiesDoNotCancelAndEveryFaultIsCounted) {
   const Param a = param("a", bfloat16, Values(3), {kInf, 1, -kInf});
   const Param b = param("b", float32, Values(70000), Values(70000, kNan));
-  AdamW optimizer = build({a, b});
+  Optimizer optimizer = build({a, b});
   EXPECT_EQ(faults_of(step(optimizer, {.threads = 3})), "a:0,2,0;b:70000,0,0;");
 }
 
 TEST_P(Api, AGradientTooLargeToSquareIsSkippedWithoutClipping) {
   for (const DType dtype : {bfloat16, float32}) {
     const Param a = param("a", dtype, {1, 1}, {1, 1e19});
-    AdamW optimizer = build({a});
+    Optimizer optimizer = build({a});
     EXPECT_FALSE(step(optimizer).skipped);
     const Values before = snapshot(optimizer);
     EXPECT_TRUE(std::isfinite(norm_of(before, 1)));
@@ -87,14 +87,14 @@ TEST_P(Api, AGradientTooLargeToSquareIsSkippedWithoutClipping) {
 
 TEST_P(Api, AFloat64GradientPastFloat32IsSkippedEvenWithClipping) {
   const Param a = param("a", float64, {1, 1}, {1, 1e200});
-  AdamW optimizer = build({a}, {}, {.max_grad_norm = 1});
+  Optimizer optimizer = build({a}, {}, {.max_grad_norm = 1});
   EXPECT_EQ(faults_of(step(optimizer)), "a:0,0,1;");
   EXPECT_EQ(a.weight.download(), (Values{1, 1}));
 }
 
 TEST_P(Api, AFloat16WeightSaturatesWhileItsMasterGrowsOn) {
   const Param a = param("a", float16, {65504, -65504}, {-1, 1});
-  AdamW optimizer = build({a}, {.lr = 1000, .weight_decay = 0}, {.loss_scale = 1.0});
+  Optimizer optimizer = build({a}, {.lr = 1000, .weight_decay = 0}, {.loss_scale = 1.0});
   for (int t = 0; t < 3; ++t) step(optimizer);
   EXPECT_EQ(a.weight.download(), (Values{65504, -65504}));
   EXPECT_TRUE(near(read(optimizer.master(0)), {68504, -68504}, 0, 3 * 0x1P-24));
@@ -102,7 +102,7 @@ TEST_P(Api, AFloat16WeightSaturatesWhileItsMasterGrowsOn) {
 
 TEST_P(Api, ASkippedStepLeavesNoTraceButInTheReport) {
   const Param a = param("a", bfloat16, {1}, {1}), b = param("b", bfloat16, {1}, {1});
-  AdamW interrupted = build({a}), steady = build({b});
+  Optimizer interrupted = build({a}), steady = build({b});
   for (const double gradient : {kNan, 1.0, kInf, 1.0}) {
     a.gradient.fill(gradient);
     EXPECT_EQ(step(interrupted).skipped, gradient != 1);
@@ -117,7 +117,7 @@ TEST_P(Api, ASkippedStepLeavesNoTraceButInTheReport) {
 TEST_P(Api, EndlessNansEndInAnErrorThatNamesTheTensor) {
   for (const DType dtype : kHalfTypes) {
     const Param good = param("good", dtype, {1}, {0}), bad = param("bad", dtype, {1}, {kNan});
-    AdamW optimizer = build({good, bad});
+    Optimizer optimizer = build({good, bad});
     const Ending ending = run_to_error(optimizer, 200);
     // float16 first halves its scale from 2^16 down to 1.
     EXPECT_EQ(ending.step, (dtype == float16 ? 16 : 0) + 100 + GetParam().lag);
@@ -129,7 +129,7 @@ TEST_P(Api, EndlessNansEndInAnErrorThatNamesTheTensor) {
 
 TEST_P(Api, OnlySkipsInARowCountTowardsTheLimit) {
   const Param a = param("a", bfloat16, {1}, {1});
-  AdamW optimizer = build({a}, {}, {.max_skipped_steps = 3});
+  Optimizer optimizer = build({a}, {}, {.max_skipped_steps = 3});
   for (const double gradient : {kNan, kNan, 1.0, kNan, kNan, 1.0}) {
     a.gradient.fill(gradient);
     ASSERT_EQ(run_to_error(optimizer, 1).step, 0);
@@ -140,7 +140,7 @@ TEST_P(Api, OnlySkipsInARowCountTowardsTheLimit) {
 
 TEST_P(Api, WithNoLimitSkipsGoOnAndTheScaleStaysPositive) {
   const Param a = param("a", float16, {1}, {kNan});
-  AdamW optimizer = build({a}, {}, {.max_skipped_steps = std::nullopt});
+  Optimizer optimizer = build({a}, {}, {.max_skipped_steps = std::nullopt});
   EXPECT_EQ(run_to_error(optimizer, 300).step, 0);
   EXPECT_EQ(optimizer.loss_scale(), 0x1P-126);
 }
@@ -149,7 +149,7 @@ TEST_P(Api, APolicyThatRaisesAtItsFloorEndsTheRunThere) {
   const Param a = param("a", float16, {1}, {kInf});
   const auto scale = std::make_shared<DynamicLossScale>(
       LossScaleSettings{.policy = ScalePolicy::deepspeed, .init_scale = 4});
-  AdamW optimizer = build({a}, {}, {.loss_scale = scale});
+  Optimizer optimizer = build({a}, {}, {.loss_scale = scale});
   // One overflow is forgiven, two cut the scale to 1, and the fourth finds it there.
   EXPECT_EQ(run_to_error(optimizer, 10).step, 4 + GetParam().lag);
 }
@@ -161,7 +161,7 @@ TEST_P(Api, SkipsAndScaleChangesAreLoggedAndCleanStepsAreNot) {
   };
   const Param a = param("a", float16, {1}, {1});
   const auto scale = std::make_shared<DynamicLossScale>(LossScaleSettings{.init_scale = 2});
-  AdamW optimizer = build({a}, {}, {.loss_scale = scale, .log = log});
+  Optimizer optimizer = build({a}, {}, {.loss_scale = scale, .log = log});
   for (const double gradient : joined({1, kInf, kNan}, Values(GetParam().lag, 1))) {
     a.gradient.fill(gradient);
     ASSERT_EQ(run_to_error(optimizer, 1).step, 0);

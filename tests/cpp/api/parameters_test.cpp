@@ -10,7 +10,7 @@ using Positions = std::vector<std::optional<std::size_t>>;
 TEST_P(Api, AParameterIsLeftAloneOnStepsWithoutItsGradient) {
   const Param busy = param("busy", bfloat16, {1}, {3});
   const Param rare = param("rare", bfloat16, {2}, {4}), twin = param("twin", bfloat16, {2}, {4});
-  AdamW optimizer = build({busy, rare}), alone = build({twin});
+  Optimizer optimizer = build({busy, rare}), alone = build({twin});
   for (const bool present : {false, true, false, false, true, false}) {
     optimizer.clear_gradient(1);
     if (present) {
@@ -26,7 +26,7 @@ TEST_P(Api, AParameterIsLeftAloneOnStepsWithoutItsGradient) {
 TEST_P(Api, AStepWithNoGradientsChangesNeitherWeightsNorScale) {
   const Buffer weight = buffer(float16, {1});
   const auto scale = std::make_shared<DynamicLossScale>(LossScaleSettings{.growth_interval = 1});
-  AdamW optimizer = build({{.weight = weight.view()}}, {.lr = 1}, {.loss_scale = scale});
+  Optimizer optimizer = build({{.weight = weight.view()}}, {.lr = 1}, {.loss_scale = scale});
   optimizer.step();
   EXPECT_FALSE(optimizer.report()->skipped);
   EXPECT_EQ(optimizer.report()->grad_norm, 0);
@@ -39,7 +39,7 @@ TEST_P(Api, ScalarsEmptyTensorsAndEmptyGroupsAllStep) {
   const Param scalar{"scalar", buffer(bfloat16, {1}).strided({}, {}),
                      buffer(bfloat16, {2}).strided({}, {})};
   const TensorView nothing{nullptr, bfloat16, {3, 0}, {}, GetParam().device};
-  AdamW optimizer = build_groups(
+  Optimizer optimizer = build_groups(
       {{}, {"", {.lr = 0.25, .weight_decay = 0}, {{"empty", nothing, nothing}, scalar}}});
   const Report report = step(optimizer);
   EXPECT_EQ((Values{report.groups.at(0).grad_norm, report.grad_norm}), (Values{0, 2}));
@@ -66,7 +66,7 @@ TEST_P(Api, AnyStridesGiveTheResultOfContiguousTensors) {
   const Values weights = random.uniform(kCount), gradients = random.uniform(kCount);
   for (const DType dtype : kFloatingTypes) {
     const Param plain = param("plain", dtype, weights, gradients);
-    AdamW expected = build({plain}, {.lr = 0.1}, {.loss_scale = 1.0});
+    Optimizer expected = build({plain}, {.lr = 0.1}, {.loss_scale = 1.0});
     step(expected);
     const double norm = step(expected).grad_norm;
     for (const auto& [w, g] : cases) {
@@ -76,7 +76,7 @@ TEST_P(Api, AnyStridesGiveTheResultOfContiguousTensors) {
                     Buffer(GetParam(), dtype, {kRoom}).strided(shape, g.strides, g.offset)};
       p.weight.upload(weights);
       p.gradient.upload(gradients);
-      AdamW optimizer = build({p}, {.lr = 0.1}, {.loss_scale = 1.0});
+      Optimizer optimizer = build({p}, {.lr = 0.1}, {.loss_scale = 1.0});
       step(optimizer);
       EXPECT_TRUE(near({step(optimizer).grad_norm}, {norm}, 0, 1e-14));
       EXPECT_TRUE(same(snapshot(optimizer), snapshot(expected)));
@@ -92,7 +92,7 @@ TEST_P(Api, AGradientMayChangeItsAddressDtypeAndStridesBetweenSteps) {
   const Values gradient{2, 2, 2};
   const Param a = param("a", bfloat16, {1, 2, 3}, gradient);
   const Param b = param("b", bfloat16, {1, 2, 3}, gradient);
-  AdamW changing = build({a}), steady = build({b});
+  Optimizer changing = build({a}), steady = build({b});
   Buffer last = a.gradient;
   for (const Buffer& next : {buffer(bfloat16, gradient), buffer(bfloat16, gradient),
                              buffer(float64, gradient), buffer(float16, {2}).strided({3}, {0})}) {
@@ -109,7 +109,7 @@ TEST_P(Api, TheNextStepStartsFromAnEditedWeight) {
   for (const DType dtype : kFloatingTypes) {
     Random random(2);
     const Param a = param("a", dtype, Values(200), random.uniform(200));
-    AdamW optimizer = build({a}, {}, {.loss_scale = 1.0});
+    Optimizer optimizer = build({a}, {}, {.loss_scale = 1.0});
     for (const Values& edit : {random.uniform(200), random.uniform(200), Values(200)}) {
       a.weight.upload(edit);
       optimizer.set_lr(0);
@@ -127,7 +127,7 @@ TEST_P(Api, TheNextStepStartsFromAnEditedWeight) {
 TEST_P(Api, RefreshingMakesEveryMasterItsWeight) {
   for (const DType dtype : kHalfTypes) {
     const Param a = param("a", dtype, Random(3).uniform(99), Values(99, 1));
-    AdamW optimizer = build({a}, {}, {.loss_scale = 1.0});
+    Optimizer optimizer = build({a}, {}, {.loss_scale = 1.0});
     step(optimizer);
     const Values weights = a.weight.download();
     EXPECT_NE(read(optimizer.master(0)), weights);
@@ -141,7 +141,7 @@ TEST_P(Api, AMovedWeightKeepsItsStateAndItsOldMemoryIsLeftAlone) {
   const auto matrix = [](const Values& v) { return buffer(bfloat16, v).strided({2, 3}, {}); };
   const Param a{"a", matrix(weights), matrix(gradients)};
   const Param b{"b", matrix(weights), matrix(gradients)};
-  AdamW moving = build({a}, {.lr = 0.3}), steady = build({b}, {.lr = 0.3});
+  Optimizer moving = build({a}, {.lr = 0.3}), steady = build({b}, {.lr = 0.3});
   step(moving);
   step(steady);
   const Values left = a.weight.download();
@@ -158,7 +158,7 @@ TEST_P(Api, RegroupingKeepsTheStateOfOldParametersAndStartsNewOnes) {
   const Param kept = param("kept", bfloat16, {1}, {1}), twin = param("twin", bfloat16, {1}, {1});
   const Param dropped = param("dropped", float32, {1, 2}, {1, 1});
   const Param added = param("added", float32, {1}, {1});
-  AdamW optimizer = build({dropped, kept}), steady = build({twin});
+  Optimizer optimizer = build({dropped, kept}), steady = build({twin});
   step(optimizer);
   step(steady);
   const Values left = dropped.weight.download();
@@ -176,7 +176,7 @@ TEST_P(Api, RegroupingKeepsTheStateOfOldParametersAndStartsNewOnes) {
 
 TEST_P(Api, TheFirstFloat16ParameterTurnsTheAutomaticScaleOn) {
   const Param a = param("a", bfloat16, {1}, {1}), b = param("b", float16, {1}, {1});
-  AdamW optimizer = build({a});
+  Optimizer optimizer = build({a});
   EXPECT_EQ(optimizer.loss_scale(), 1);
   optimizer.regroup({{.parameters = {a, b}}}, Positions{0});
   EXPECT_EQ(optimizer.loss_scale(), 0x1P16);

@@ -14,21 +14,21 @@ std::shared_ptr<DynamicLossScale> dynamic(const LossScaleSettings& settings) {
 TEST_P(Api, AStepOnWhichTheScaleGrowsUnscalesByTheOldOne) {
   const Param a = param("a", float16, {1, 1}, {0, 0});
   const auto scale = dynamic({.init_scale = 8, .growth_interval = 1});
-  AdamW optimizer = build({a}, {.beta1 = 0}, {.loss_scale = scale});
+  Optimizer optimizer = build({a}, {.beta1 = 0}, {.loss_scale = scale});
   EXPECT_FALSE(optimizer.report().has_value());
   for (const double expected : {8, 16, 32}) {
     a.gradient.upload(scaled({3, 4}, optimizer.begin_backward()));
     const Report report = step(optimizer);
     EXPECT_EQ((Values{report.grad_norm, report.loss_scale, report.next_loss_scale, scale->scale()}),
               (Values{5, expected, 2 * expected, 2 * expected}));
-    EXPECT_EQ(read(optimizer.state(0)->exp_avg), (Values{3, 4}));
+    EXPECT_EQ(read(optimizer.state(0)->moments[0]), (Values{3, 4}));
   }
 }
 
 TEST_P(Api, GradientsThatMissedTheLossScaleAreRefused) {
   for (const LossScale& scale : {LossScale{}, LossScale{128.0}}) {
     const Param a = param("a", float16, {1}, {1});
-    AdamW optimizer = build({a}, {}, {.loss_scale = scale});
+    Optimizer optimizer = build({a}, {}, {.loss_scale = scale});
     for (int t = 1; t <= 2; ++t) {
       const Values before = snapshot(optimizer);
       EXPECT_TRUE(contains(error_from<StepError>([&] { optimizer.step(); }), {"begin_backward"}));
@@ -40,7 +40,7 @@ TEST_P(Api, GradientsThatMissedTheLossScaleAreRefused) {
 
 TEST_P(Api, AnOverrideWaitsForTheStepAndPinsTheScaleUntilLifted) {
   const Param a = param("a", float16, {1}, {8});
-  AdamW optimizer = build({a}, {}, {.loss_scale = dynamic({.init_scale = 8})});
+  Optimizer optimizer = build({a}, {}, {.loss_scale = dynamic({.init_scale = 8})});
   EXPECT_EQ(optimizer.begin_backward(), 8);
   optimizer.override_loss_scale(2);
   EXPECT_EQ(step(optimizer).grad_norm, 1);
@@ -54,7 +54,7 @@ TEST_P(Api, AnOverrideWaitsForTheStepAndPinsTheScaleUntilLifted) {
 TEST_P(Api, TheOptimizerFollowsAScaleLoadedIntoItsDynamicLossScale) {
   const Param a = param("a", float16, {1}, {1});
   const auto scale = dynamic({});
-  AdamW optimizer = build({a}, {}, {.loss_scale = scale});
+  Optimizer optimizer = build({a}, {}, {.loss_scale = scale});
   step(optimizer);
   scale->load(DynamicLossScale({.init_scale = 4, .growth_interval = 1}));
   const Report report = step(optimizer);
@@ -71,7 +71,8 @@ TEST_P(Api, ARunResumedAtAnyStepContinuesBitForBit) {
     }
     return params;
   };
-  const auto train = [](AdamW& optimizer, const std::vector<Param>& params, int first, int end) {
+  const auto train = [](Optimizer& optimizer, const std::vector<Param>& params, int first,
+                        int end) {
     Values seen;
     for (int t = first; t < end; ++t) {
       for (const Param& p : params) p.gradient.upload(Random(t).uniform(37, 16));
@@ -89,8 +90,8 @@ TEST_P(Api, ARunResumedAtAnyStepContinuesBitForBit) {
     const auto params = make_params(), loaded = make_params();
     const auto scale =
         dynamic({.policy = ScalePolicy::megatron, .init_scale = 16, .growth_interval = 3});
-    AdamW original = build({params.begin(), params.end()}, {}, {.loss_scale = scale});
-    AdamW resumed = build({loaded.begin(), loaded.end()});
+    Optimizer original = build({params.begin(), params.end()}, {}, {.loss_scale = scale});
+    Optimizer resumed = build({loaded.begin(), loaded.end()});
     train(original, params, 0, saved_at);
 
     resumed.set_run_state(original.run_state());
@@ -101,8 +102,8 @@ TEST_P(Api, ARunResumedAtAnyStepContinuesBitForBit) {
       resumed.make_state({&i, 1});
       const ParameterState& to = *resumed.state(i);
       copy(from->step, to.step);
-      copy(from->exp_avg, to.exp_avg);
-      copy(from->exp_avg_sq, to.exp_avg_sq);
+      copy(from->moments[0], to.moments[0]);
+      copy(from->moments[1], to.moments[1]);
       if (from->master) copy(*from->master, *to.master);
     }
     EXPECT_TRUE(
@@ -113,7 +114,7 @@ TEST_P(Api, ARunResumedAtAnyStepContinuesBitForBit) {
 
 TEST_P(Api, TheRunStateCarriesTheSkipCountAndTheOverride) {
   const Param a = param("a", float16, {1}, {kNan});
-  AdamW original = build({a}), resumed = build({a});
+  Optimizer original = build({a}), resumed = build({a});
   original.override_loss_scale(32);
   step(original);
   step(original);
@@ -126,11 +127,11 @@ TEST_P(Api, StateOutlivesItsOptimizer) {
   const Param a = param("a", bfloat16, {1}, {2});
   Tensor moment;
   {
-    AdamW first = build({a}, {.beta1 = 0.5});
+    Optimizer first = build({a}, {.beta1 = 0.5});
     step(first);
-    AdamW second = std::move(first);
+    Optimizer second = std::move(first);
     step(second);
-    moment = second.state(0)->exp_avg;
+    moment = second.state(0)->moments[0];
   }
   EXPECT_EQ(read(moment), Values{1.5});
 }
@@ -143,7 +144,7 @@ TEST_P(Api, MemoryIsCountedInBytesPerElement) {
                                                     {float64, {800, 800, 0, 1600}}};
   for (const auto& [dtype, expected] : cases) {
     const Param a = param("a", dtype, Values(100), Values(100));
-    AdamW optimizer = build({a});
+    Optimizer optimizer = build({a});
     EXPECT_EQ(optimizer.memory().moments, 0U);
     step(optimizer);
     const MemoryUse use = optimizer.memory();
@@ -161,7 +162,7 @@ TEST_P(Api, ASteadyStepAllocatesNothingThatGrowsWithTheModel) {
                         i % 2 == 0 ? gradient : gradient.strided({rows, 64}, {1, rows})});
     }
     const std::size_t at_start = bytes_allocated();
-    AdamW optimizer = build({params.begin(), params.end()}, {}, {.max_grad_norm = 1});
+    Optimizer optimizer = build({params.begin(), params.end()}, {}, {.max_grad_norm = 1});
     for (int t = 0; t <= GetParam().lag; ++t) optimizer.step({.threads = 2});
     const std::size_t before = bytes_allocated();
     EXPECT_GT(before, at_start) << "Allocations are not being counted.";

@@ -164,8 +164,7 @@ TEST(LargeIndices, ASegmentThatBeginsFarIntoItsParameterIsUpdated) {
            .count = far.count,
            .weight = operand(weight),
            .extra = far.extra.data(),
-           .exp_avg = far.exp_avg.data(),
-           .exp_avg_sq = far.exp_avg_sq.data()},
+           .moments = {far.exp_avg.data(), far.exp_avg_sq.data()}},
           operand(gradient));
   EXPECT_EQ(rig.step().decision.norm, reference.step().decision.norm);
   std::memcpy(far.weight.data(), &weight[kPast32Bits], far.weight.size());

@@ -31,8 +31,7 @@ void HostParameter::update(const cpu::Kernels& kernels, const Hyperparameters& h
                   .weight = weight.data(),
                   .weight_dtype = dtype,
                   .extra = extra.data(),
-                  .exp_avg = exp_avg.data(),
-                  .exp_avg_sq = exp_avg_sq.data(),
+                  .moments = {exp_avg.data(), exp_avg_sq.data()},
                   .hyperparameters = &hyperparameters,
                   .multiplier = 1,
                   .step = step});
@@ -55,8 +54,7 @@ void Rig::add(HostParameter& p, const Share& share) {
        .count = (share.end < 0 ? p.count : share.end) - share.begin,
        .weight = {.data = p.weight.data(), .dtype = p.dtype, .present = true},
        .extra = p.extra.data() + share.begin * extra_size(p.dtype),
-       .exp_avg = p.exp_avg.data() + share.begin * real,
-       .exp_avg_sq = p.exp_avg_sq.data() + share.begin * real,
+       .moments = {p.exp_avg.data() + share.begin * real, p.exp_avg_sq.data() + share.begin * real},
        .group = share.group,
        .counted = share.counted},
       {.data = p.gradient.data(), .dtype = p.gradient_dtype, .present = true});

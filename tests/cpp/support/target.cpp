@@ -116,18 +116,18 @@ Param Api::param(std::string name, DType dtype, const Values& weight, const Valu
   return {std::move(name), buffer(dtype, weight), buffer(dtype, gradient)};
 }
 
-AdamW Api::build_groups(std::vector<Group> groups, Options options) {
+Optimizer Api::build_groups(std::vector<Group> groups, Options options) {
   const ForcedIsa forced(GetParam().isa);
   if (GetParam().tweak) GetParam().tweak(options);
-  return AdamW(std::move(groups), std::move(options));
+  return Optimizer(std::move(groups), std::move(options));
 }
 
-AdamW Api::build(std::vector<Parameter> parameters, const Hyperparameters& hyperparameters,
-                 Options options) {
+Optimizer Api::build(std::vector<Parameter> parameters, const Hyperparameters& hyperparameters,
+                     Options options) {
   return build_groups({{"all", hyperparameters, std::move(parameters)}}, std::move(options));
 }
 
-Report Api::step(AdamW& optimizer, const StepOptions& options) {
+Report Api::step(Optimizer& optimizer, const StepOptions& options) {
   std::ignore = optimizer.begin_backward();
   optimizer.step(options);
   return optimizer.report().value();
@@ -135,15 +135,15 @@ Report Api::step(AdamW& optimizer, const StepOptions& options) {
 
 Values Api::read(const Tensor& tensor) { return Buffer(GetParam(), tensor).download(); }
 
-double Api::updates(const AdamW& optimizer, std::size_t parameter) {
+double Api::updates(const Optimizer& optimizer, std::size_t parameter) {
   const ParameterState* state = optimizer.state(parameter);
   return state == nullptr ? 0 : read(state->step).at(0);
 }
 
-Values Api::snapshot(const AdamW& optimizer, std::size_t parameter) {
+Values Api::snapshot(const Optimizer& optimizer, std::size_t parameter) {
   Values all = read({optimizer.parameter(parameter).weight});
   if (const ParameterState* state = optimizer.state(parameter)) {
-    for (const Tensor* tensor : {&state->step, &state->exp_avg, &state->exp_avg_sq}) {
+    for (const Tensor* tensor : {&state->step, &state->moments[0], &state->moments[1]}) {
       all = joined(std::move(all), read(*tensor));
     }
     if (state->master) all = joined(std::move(all), read(*state->master));
@@ -151,7 +151,7 @@ Values Api::snapshot(const AdamW& optimizer, std::size_t parameter) {
   return all;
 }
 
-Values Api::snapshot(const AdamW& optimizer) {
+Values Api::snapshot(const Optimizer& optimizer) {
   Values all;
   for (std::size_t i = 0; i < optimizer.size(); ++i) {
     all = joined(std::move(all), snapshot(optimizer, i));

@@ -99,18 +99,18 @@ class Api : public testing::TestWithParam<Target> {
   static Buffer buffer(DType dtype, const Values& values);
   static Param param(std::string name, DType dtype, const Values& weight, const Values& gradient);
 
-  static AdamW build_groups(std::vector<Group> groups, Options options = {});
-  static AdamW build(std::vector<Parameter> parameters, const Hyperparameters& hyperparameters = {},
-                     Options options = {});
+  static Optimizer build_groups(std::vector<Group> groups, Options options = {});
+  static Optimizer build(std::vector<Parameter> parameters,
+                         const Hyperparameters& hyperparameters = {}, Options options = {});
   /// Says that the loss was scaled, steps, and reads the report.
-  static Report step(AdamW& optimizer, const StepOptions& options = {});
+  static Report step(Optimizer& optimizer, const StepOptions& options = {});
 
   static Values read(const Tensor& tensor);
   /// The updates that a parameter has taken.
-  static double updates(const AdamW& optimizer, std::size_t parameter);
+  static double updates(const Optimizer& optimizer, std::size_t parameter);
   /// A parameter's weight, then all of its state.
-  static Values snapshot(const AdamW& optimizer, std::size_t parameter);
-  static Values snapshot(const AdamW& optimizer);
+  static Values snapshot(const Optimizer& optimizer, std::size_t parameter);
+  static Values snapshot(const Optimizer& optimizer);
 };
 
 }  // namespace halfstep::test

@@ -7,7 +7,7 @@ int main() {
   float never_read = 0;
   const halfstep::TensorView weight{.data = &never_read, .device = {halfstep::DeviceType::cuda, 0}};
   try {
-    const halfstep::AdamW optimizer({{.parameters = {{.weight = weight}}}}, {});
+    const halfstep::Optimizer optimizer({{.parameters = {{.weight = weight}}}}, {});
   } catch (const halfstep::Error& error) {
     std::puts(error.what());
     return 0;

@@ -1,5 +1,5 @@
 // The part of the public face that is about ZeRO.
-#include <halfstep/adamw.h>
+#include <halfstep/optimizer.h>
 
 #include "core/text.h"
 #include "step/state.h"
@@ -7,7 +7,7 @@
 
 namespace halfstep {
 
-void AdamW::gradient_ready(std::size_t parameter, const TensorView& gradient, int threads) {
+void Optimizer::gradient_ready(std::size_t parameter, const TensorView& gradient, int threads) {
   Parts& p = *parts_;
   threads = threads_for(threads);
   p.parameters.set_gradient(parameter, gradient);
@@ -20,14 +20,14 @@ void AdamW::gradient_ready(std::size_t parameter, const TensorView& gradient, in
   p.drop_sent();
 }
 
-void AdamW::end_backward(int threads) {
+void Optimizer::end_backward(int threads) {
   Parts& p = *parts_;
   if (p.shards() == nullptr) return;
   p.shards()->rounds().end_round(p.parameters.entries(), threads_for(threads));
   p.drop_sent();
 }
 
-std::vector<std::size_t> AdamW::take_sent_gradients() {
+std::vector<std::size_t> Optimizer::take_sent_gradients() {
   std::vector<std::size_t> sent;
   // One that was set again since is not the caller's to free.
   for (const std::size_t parameter : std::exchange(parts_->sent, {})) {
@@ -36,11 +36,11 @@ std::vector<std::size_t> AdamW::take_sent_gradients() {
   return sent;
 }
 
-bool AdamW::holds_gradients() const {
+bool Optimizer::holds_gradients() const {
   return parts_->team.shards() != nullptr && parts_->team.shards()->rounds().holds_gradients();
 }
 
-void AdamW::discard_gradients() {
+void Optimizer::discard_gradients() {
   // At stage 1 the gradients themselves say what counts.
   zero::Shards* shards = parts_->shards();
   if (shards != nullptr && shards->sharing().options.stage == 2) {
@@ -48,18 +48,18 @@ void AdamW::discard_gradients() {
   }
 }
 
-void AdamW::wait(std::optional<std::size_t> parameter) {
+void Optimizer::wait(std::optional<std::size_t> parameter) {
   if (!parameter) return parts_->wait();
   if (shard(*parameter) && parts_->shards() != nullptr) {
     parts_->shards()->gatherer().wait(*parameter);
   }
 }
 
-std::optional<Range> AdamW::shard(std::size_t parameter) const {
+std::optional<Range> Optimizer::shard(std::size_t parameter) const {
   return parts_->parameters.at(parameter).shard;
 }
 
-std::vector<Shard> AdamW::owners(std::size_t parameter) const {
+std::vector<Shard> Optimizer::owners(std::size_t parameter) const {
   std::vector<Shard> found;
   if (!shard(parameter)) return found;
   parts_->check_layout();
@@ -74,18 +74,18 @@ std::vector<Shard> AdamW::owners(std::size_t parameter) const {
   return found;
 }
 
-std::optional<std::uint64_t> AdamW::shard_signature() const {
+std::optional<std::uint64_t> Optimizer::shard_signature() const {
   if (parts_->team.shards() == nullptr) return std::nullopt;
   parts_->check_layout();
   return parts_->shards()->sharing().signature(parts_->parameters.entries());
 }
 
-std::vector<std::int64_t> AdamW::state_strides(std::size_t parameter) const {
+std::vector<std::int64_t> Optimizer::state_strides(std::size_t parameter) const {
   const Entry& entry = parts_->parameters.at(parameter);
   return dense_strides(entry.weight.shape, entry.order);
 }
 
-std::optional<ParameterState> AdamW::whole_state(std::size_t parameter) {
+std::optional<ParameterState> Optimizer::whole_state(std::size_t parameter) {
   const Entry& entry = parts_->parameters.at(parameter);
   if (!entry.shard) return entry.state;
   parts_->check_layout();
@@ -93,8 +93,8 @@ std::optional<ParameterState> AdamW::whole_state(std::size_t parameter) {
   if (!shards.on_all_ranks(parameter, entry.state.has_value())) return std::nullopt;
   std::ignore = parts_->backend->loss_scale();  // Puts the stream behind the back end's work.
   ParameterState whole = entry.state.value();
-  whole.exp_avg = whole_of(shards, entry, parameter, whole.exp_avg);
-  whole.exp_avg_sq = whole_of(shards, entry, parameter, whole.exp_avg_sq);
+  whole.gradient.reset();
+  for (Tensor& moment : whole.moments) moment = whole_of(shards, entry, parameter, moment);
   if (whole.master) whole.master = whole_of(shards, entry, parameter, *whole.master);
   return whole;
 }

@@ -1,5 +1,5 @@
 // The public face of the Stepper.
-#include <halfstep/adamw.h>
+#include <halfstep/optimizer.h>
 
 #include <cmath>
 #include <utility>
@@ -11,62 +11,66 @@
 
 namespace halfstep {
 
-Stepper& stepper_of(AdamW& optimizer) { return *optimizer.parts_; }
+Stepper& stepper_of(Optimizer& optimizer) { return *optimizer.parts_; }
 
-AdamW::AdamW(std::vector<Group> groups, Options options) {
+Optimizer::Optimizer(std::vector<Group> groups, Options options) {
   validate(options);
   parts_ = std::make_unique<Parts>(std::move(groups), std::move(options));
 }
 
-AdamW::AdamW(AdamW&&) noexcept = default;
-AdamW& AdamW::operator=(AdamW&&) noexcept = default;
-AdamW::~AdamW() = default;
+Optimizer::Optimizer(Optimizer&&) noexcept = default;
+Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
+Optimizer::~Optimizer() = default;
 
-double AdamW::begin_backward() {
+double Optimizer::begin_backward() {
   parts_->scaling.begin_backward(*parts_->backend);
   return parts_->backend->control().loss_scale;
 }
 
-std::optional<Tensor> AdamW::begin_backward_on_device() {
+std::optional<Tensor> Optimizer::begin_backward_on_device() {
   parts_->scaling.begin_backward(*parts_->backend);
   if (!parts_->scaling.scales()) return std::nullopt;
   return parts_->backend->loss_scale();
 }
 
-void AdamW::set_stream(void* stream) {
+void Optimizer::set_stream(void* stream) {
   parts_->backend->set_stream(stream);
   parts_->bench.set_stream(stream);
   if (zero::Shards* shards = parts_->team.shards()) shards->tools().set_stream(stream);
 }
 
-void AdamW::set_gradient(std::size_t parameter, const TensorView& gradient) {
+void Optimizer::set_gradient(std::size_t parameter, const TensorView& gradient) {
   parts_->parameters.set_gradient(parameter, gradient);
   if (zero::Shards* shards = parts_->shards()) shards->rounds().changed(parameter);
 }
 
-void AdamW::clear_gradient(std::size_t parameter) {
+void Optimizer::clear_gradient(std::size_t parameter) {
   parts_->parameters.clear_gradient(parameter);
   if (zero::Shards* shards = parts_->shards()) shards->rounds().changed(parameter);
 }
 
-void AdamW::set_weight(std::size_t parameter, const TensorView& weight) {
+void Optimizer::set_weight(std::size_t parameter, const TensorView& weight) {
   if (parts_->shards() != nullptr && weight != this->parameter(parameter).weight) wait(parameter);
   parts_->parameters.set_weight(parameter, weight);
 }
 
-void AdamW::prepare(const StepOptions& options) { parts_->prepare(options); }
+void Optimizer::prepare(const StepOptions& options) { parts_->prepare(options); }
 
-void AdamW::step(const StepOptions& options) { parts_->step(options, std::nullopt); }
+void Optimizer::step(const StepOptions& options) { parts_->step(options, std::nullopt); }
 
-void AdamW::abort_step(const Error& error) { parts_->step({}, Failure(error)); }
+const std::vector<std::size_t>& Optimizer::pending() const { return parts_->pending; }
 
-void AdamW::distribute(const Parallel& parallel, std::vector<Placement> placements) {
+void Optimizer::finish_step(int threads) { parts_->finish_step(threads); }
+
+void Optimizer::abort_step(const Error& error) { parts_->step({}, Failure(error)); }
+
+void Optimizer::distribute(const Parallel& parallel, std::vector<Placement> placements) {
   parts_->distribute(parallel, std::move(placements));
 }
 
-bool AdamW::knows_layout() const { return parts_->knows_layout; }
+bool Optimizer::knows_layout() const { return parts_->knows_layout; }
 
-std::vector<std::optional<double>> AdamW::grad_norms(int threads) {
+std::vector<std::optional<double>> Optimizer::grad_norms(int threads) {
   Parts& p = *parts_;
   std::vector<std::optional<double>> norms;
   p.with_averages(
@@ -81,7 +85,7 @@ std::vector<std::optional<double>> AdamW::grad_norms(int threads) {
   return norms;
 }
 
-double AdamW::clip_gradients(double max_norm, double norm_type, int threads) {
+double Optimizer::clip_gradients(double max_norm, double norm_type, int threads) {
   Parts& p = *parts_;
   const auto check = [&] {
     require(max_norm >= 0, "max_norm must be at least 0, not ", max_norm, ".");
@@ -102,24 +106,33 @@ double AdamW::clip_gradients(double max_norm, double norm_type, int threads) {
   return norm;
 }
 
-std::optional<Report> AdamW::report() { return parts_->journal.latest(parts_->context()); }
+std::optional<Report> Optimizer::report() { return parts_->journal.latest(parts_->context()); }
 
-const Hyperparameters& AdamW::hyperparameters(std::size_t group) const {
+const Hyperparameters& Optimizer::hyperparameters(std::size_t group) const {
   return parts_->parameters.hyperparameters(group);
 }
 
-void AdamW::set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters) {
+void Optimizer::set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters) {
   parts_->parameters.set_hyperparameters(group, hyperparameters);
   parts_->backend->set_hyperparameters(group, hyperparameters);
 }
 
-void AdamW::set_lr_source(std::size_t group, const std::optional<TensorView>& lr) {
+void Optimizer::set_lr_source(std::size_t group, const std::optional<TensorView>& lr) {
   parts_->parameters.set_lr_source(group, lr);
 }
 
-double AdamW::lr() const { return hyperparameters(0).lr; }
+const std::string& Optimizer::rule() const { return parts_->options.rule; }
 
-void AdamW::set_lr(double lr) {
+std::optional<double> Optimizer::max_grad_norm() const { return parts_->options.max_grad_norm; }
+
+void Optimizer::set_max_grad_norm(std::optional<double> norm) {
+  validate(Options{.max_grad_norm = norm});
+  parts_->options.max_grad_norm = norm;
+}
+
+double Optimizer::lr() const { return hyperparameters(0).lr; }
+
+void Optimizer::set_lr(double lr) {
   for (std::size_t group = 0; group < parts_->parameters.hyperparameters().size(); ++group) {
     Hyperparameters changed = hyperparameters(group);
     changed.lr = lr;
@@ -127,47 +140,49 @@ void AdamW::set_lr(double lr) {
   }
 }
 
-double AdamW::loss_scale() {
+double Optimizer::loss_scale() {
   parts_->scaling.apply(*parts_->backend);
   return parts_->backend->control().loss_scale;
 }
 
-void AdamW::override_loss_scale(std::optional<double> scale) {
+void Optimizer::override_loss_scale(std::optional<double> scale) {
   parts_->scaling.set_override(scale);
   parts_->scaling.apply(*parts_->backend);  // Now, so that replays of a graph see it.
 }
 
-std::size_t AdamW::size() const { return parts_->parameters.entries().size(); }
+std::size_t Optimizer::size() const { return parts_->parameters.entries().size(); }
 
-Device AdamW::device() const { return parts_->parameters.device(); }
+Device Optimizer::device() const { return parts_->parameters.device(); }
 
-const Parameter& AdamW::parameter(std::size_t parameter) const {
+const Parameter& Optimizer::parameter(std::size_t parameter) const {
   return parts_->parameters.at(parameter);
 }
 
-void AdamW::regroup(std::vector<Group> groups,
-                    std::span<const std::optional<std::size_t>> previous) {
+void Optimizer::regroup(std::vector<Group> groups,
+                        std::span<const std::optional<std::size_t>> previous) {
   parts_->regroup(std::move(groups), previous);
 }
 
-const ParameterState* AdamW::state(std::size_t parameter) const {
+const ParameterState* Optimizer::state(std::size_t parameter) const {
   const auto& state = parts_->parameters.at(parameter).state;
   return state ? &*state : nullptr;
 }
 
-void AdamW::make_state(std::span<const std::size_t> parameters) {
+void Optimizer::make_state(std::span<const std::size_t> parameters) {
   parts_->backend->release_work();
+  for (const std::size_t index : parameters) std::ignore = parameter(index);
+  for (const std::size_t index : parameters) parts_->parameters.set_state(index, std::nullopt);
   allocate_state(parts_->parameters, parameters, *parts_->backend, Paging::on_write, 0);
 }
 
-RunState AdamW::run_state() { return parts_->scaling.save(*parts_->backend); }
+RunState Optimizer::run_state() { return parts_->scaling.save(*parts_->backend); }
 
-void AdamW::set_run_state(const RunState& state) {
+void Optimizer::set_run_state(const RunState& state) {
   validate(state);
   parts_->scaling.restore(state, *parts_->backend);
 }
 
-Tensor AdamW::master(std::size_t parameter) {
+Tensor Optimizer::master(std::size_t parameter) {
   const Entry& entry = parts_->parameters.at(parameter);
   parts_->wait();
   std::vector<Walk> walks;
@@ -181,7 +196,7 @@ Tensor AdamW::master(std::size_t parameter) {
                   {own.get(), dtype, {segment.count}, {}, entry.weight.device});
 }
 
-void AdamW::refresh_masters() {
+void Optimizer::refresh_masters() {
   parts_->wait();
   std::vector<Walk> walks;
   std::vector<Segment> segments;
@@ -191,7 +206,7 @@ void AdamW::refresh_masters() {
   for (const Segment& segment : segments) parts_->backend->reset_master(segment, walks);
 }
 
-MemoryUse AdamW::memory() const {
+MemoryUse Optimizer::memory() const {
   MemoryUse use{.buffers = parts_->plan.bytes() + parts_->backend->buffer_bytes() +
                            parts_->team.averager().bytes()};
   if (zero::Shards* shards = parts_->team.shards()) {
@@ -203,8 +218,8 @@ MemoryUse AdamW::memory() const {
     if (entry.gradient) use.gradients += entry.gradient->bytes();
     if (const auto& state = entry.state) {
       use.masters += state->master ? state->master->bytes() : 0;
-      use.moments += state->exp_avg.bytes() + state->exp_avg_sq.bytes();
-      use.buffers += state->step.bytes();
+      for (const Tensor& moment : state->moments) use.moments += moment.bytes();
+      use.buffers += state->step.bytes() + (state->gradient ? state->gradient->bytes() : 0);
     }
   }
   return use;

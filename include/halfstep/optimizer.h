@@ -1,4 +1,4 @@
-// The optimizer: unscale, overflow check, norm, clip and AdamW on float32 masters, in two passes.
+// The optimizer: unscale, overflow check, norm, clip and update of float32 masters, in two passes.
 #pragma once
 
 #include <halfstep/communicator.h>
@@ -20,13 +20,16 @@ namespace halfstep {
 
 /// One parameter's state, live: what is written here, the next step reads. The tensors have the
 /// weight's shape, and the order in memory that it had when they were made. With `offload` they
-/// are on the host. Under ZeRO they are flat, and hold the elements of `AdamW::shard`.
+/// are on the host. Under ZeRO they are flat, and hold the elements of `Optimizer::shard`.
 struct ParameterState {
-  Tensor step;        ///< The updates taken. A float32 scalar, as in torch: it stops at 2^24.
-  Tensor exp_avg;     ///< float32, or float64 for a float64 weight.
-  Tensor exp_avg_sq;  ///< Likewise.
+  Tensor step;  ///< The updates taken. A float32 scalar, as in torch: it stops at 2^24.
+  /// In the order of `moment_names`. float32, or float64 for a float64 weight.
+  std::vector<Tensor> moments;
   /// For float16 the float32 master, for bfloat16 the int16 that the weight lacks, else absent.
+  /// With the rule "external", bfloat16 has a float32 master too.
   std::optional<Tensor> master;
+  /// With the rule "external": unscaled and clipped, in the master's type.
+  std::optional<Tensor> gradient;
 };
 
 /// What a resumed run needs beside hyperparameters and each parameter's state.
@@ -39,13 +42,13 @@ struct RunState {
 
 /// Parameters are numbered from 0 across the groups, in the order given. The caller keeps their
 /// memory alive. Use an optimizer from one thread at a time; separate ones are independent.
-class AdamW {
+class Optimizer {
  public:
   /// Throws ArgumentError for a bad option, hyperparameter or tensor.
-  explicit AdamW(std::vector<Group> groups, Options options = {});
-  AdamW(AdamW&&) noexcept;
-  AdamW& operator=(AdamW&&) noexcept;
-  ~AdamW();
+  explicit Optimizer(std::vector<Group> groups, Options options = {});
+  Optimizer(Optimizer&&) noexcept;
+  Optimizer& operator=(Optimizer&&) noexcept;
+  ~Optimizer();
 
   // Taking a step.
 
@@ -71,6 +74,13 @@ class AdamW {
   /// before changing anything, and NonFiniteError after a skip. On a GPU it only queues the step,
   /// and that error and the log lines come from the second call after it.
   void step(const StepOptions& options = {});
+  /// With the rule "external", `step` waits for its decision and changes no weight. These are the
+  /// parameters that it has left to update, on any rank: none after a skip. The caller changes each
+  /// one's `master`, or else its weight, by its `gradient`. Under ZeRO one rank has all of its
+  /// state.
+  [[nodiscard]] const std::vector<std::size_t>& pending() const;
+  /// Rounds the masters into the weights. Under ZeRO it is collective, and gathers them.
+  void finish_step(int threads = 0);
   /// Of the last step, for which it waits. Empty before the first. After replays of a CUDA graph,
   /// their errors and log lines come from here.
   [[nodiscard]] std::optional<Report> report();
@@ -125,6 +135,10 @@ class AdamW {
 
   [[nodiscard]] const Hyperparameters& hyperparameters(std::size_t group) const;
   void set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters);
+  [[nodiscard]] const std::string& rule() const;
+  [[nodiscard]] std::optional<double> max_grad_norm() const;
+  /// All ranks must set the same. A captured step keeps the one that it had.
+  void set_max_grad_norm(std::optional<double> norm);
   /// The first group's.
   [[nodiscard]] double lr() const;
   /// All groups'. Like `set_hyperparameters`, it reaches later replays of a captured step.
@@ -158,7 +172,7 @@ class AdamW {
   [[nodiscard]] MemoryUse memory() const;
 
  private:
-  friend struct Stepper& stepper_of(AdamW& optimizer);
+  friend struct Stepper& stepper_of(Optimizer& optimizer);
 
   struct Parts;
   std::unique_ptr<Parts> parts_;

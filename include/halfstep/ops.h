@@ -1,0 +1,63 @@
+// The step's kernels on their own, for lists of tensors of any floating types and strides.
+#pragma once
+
+#include <halfstep/options.h>
+#include <halfstep/tensor.h>
+
+#include <memory>
+#include <span>
+#include <vector>
+
+namespace halfstep {
+
+using TensorList = std::span<const TensorView>;
+
+/// A norm that is built up over several calls of `Ops::add_to`, on any devices. For the 1-, 2- and
+/// inf-norm, how the tensors were split among the calls changes no bit.
+class RunningNorm {
+ public:
+  /// Any p >= 1, or infinity.
+  explicit RunningNorm(double norm_type = 2);
+  RunningNorm(RunningNorm&&) noexcept;
+  RunningNorm& operator=(RunningNorm&&) noexcept;
+  ~RunningNorm();
+
+  /// NaN if any element was, else infinite if any was past float32's range.
+  [[nodiscard]] double value() const;
+
+ private:
+  friend class Ops;
+  struct Sum;
+  std::unique_ptr<Sum> sum_;
+};
+
+/// For tensors on one device, from one thread at a time. A call throws ArgumentError before it
+/// changes anything. On a GPU, those that return nothing are only queued.
+class Ops {
+ public:
+  explicit Ops(Device device = {}, Allocator allocator = {});
+  Ops(Ops&&) noexcept;
+  Ops& operator=(Ops&&) noexcept;
+  ~Ops();
+
+  void set_stream(void* stream);
+  /// On the host. 0 chooses.
+  void set_threads(int threads);
+
+  [[nodiscard]] double total_norm(TensorList tensors, double norm_type = 2);
+  [[nodiscard]] std::vector<double> norms(TensorList tensors, double norm_type = 2);
+  void add_to(RunningNorm& norm, TensorList tensors);
+  [[nodiscard]] bool has_non_finite(TensorList tensors);
+
+  /// A tensor that is listed twice is scaled once.
+  void scale(TensorList tensors, double factor);
+  /// Each target becomes its source times `factor`, rounded to nearest. The two have one shape,
+  /// and are either the same tensor or apart in memory.
+  void copy(TensorList targets, TensorList sources, double factor = 1);
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace halfstep

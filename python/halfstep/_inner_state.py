@@ -1,0 +1,137 @@
+"""A wrapped optimizer's state in a checkpoint.
+
+A tensor that is shaped like its parameter `w` is saved as `w/key`, and is cut like `w` in any layout.
+All else is JSON in `w//json`, with its tensors beside it, and stays whole.
+"""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep import _extra, _groups, _local, _native
+from halfstep._contents import STORED_AS, Contents, Piece
+from halfstep._inner import Inner
+from halfstep.errors import CheckpointError
+from halfstep.wrapper import Wrapped
+
+_JSON = "/json"
+_FLOATS = dict(zip(("F16", "BF16", "F32", "F64"), _local.FLOATS, strict=True))
+_DTYPES = _FLOATS | {name: dtype for dtype, name in STORED_AS.items()}
+# Experts of one name are loaded by one description, so their texts get one length.
+_TEXT_STEP = 256
+
+
+def _held(opt: Wrapped, contents: Contents) -> list[tuple[Inner, Tensor, list[Piece]]]:
+    pairs = [(inner, p) for inner in opt.optimizers for p in _groups.listed(inner.param_groups)]
+    return [
+        (inner, param, pieces)
+        for index, ((inner, param), pieces) in enumerate(zip(pairs, contents.pieces, strict=True))
+        if opt._is_here(index) and pieces and param.numel() > 0
+    ]
+
+
+def _add(contents: Contents, piece: Piece, name: str, key: str, tensor: Tensor) -> None:
+    _, placement, elements = piece
+    whole = key.startswith("/")
+    part = tensor if whole or elements is None else tensor[slice(*elements)]
+    contents.add(f"{name}/{key}", part, "state", placement.renamed(f"{name}/{key}", whole))
+
+
+def add_for_save(opt: Wrapped, contents: Contents) -> None:
+    for inner, param, pieces in _held(opt, contents):
+        if not (entry := inner.state.get(param)):
+            continue
+        tensors = {
+            key: _local.weight_of(value)
+            for key, value in entry.items()
+            if isinstance(key, str) and "/" not in key and torch.is_tensor(value)
+            if value.dim() > 0 and _local.weight_of(value).shape == _local.weight_of(param).shape
+        }
+        rest = {key: value for key, value in entry.items() if key not in tensors}
+        encoder = _extra.Encoder()
+        try:
+            encoded = encoder.encode(rest, "state")
+        except TypeError as error:
+            raise type(error)(f"For '{pieces[0][0].name}', {error}") from None
+        on_device = [name for name, tensor in encoder.tensors.items() if not tensor.is_cpu]
+        tree = ["list", ["list", *on_device], encoded]
+        tensors |= {f"/{name}": tensor for name, tensor in encoder.tensors.items()}
+        tensors[_JSON] = _extra.as_tensor(tree, _TEXT_STEP)
+        for piece in pieces:
+            for key, tensor in tensors.items():
+                _add(contents, piece, piece[0].name, key, tensor)
+
+
+@dataclass
+class _Arrival:
+    inner: Inner
+    param: Tensor
+    names: list[str]
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Arrivals:
+    """Room for the state that a checkpoint has, which becomes the optimizers' after the load."""
+
+    def __init__(self, opt: Wrapped, contents: Contents, folder: bytes) -> None:
+        self._size = opt._world().size
+        self._per_rank: list[str] = []
+        saved: dict[str, dict[str, tuple[list[int], torch.dtype]]] = defaultdict(dict)
+        for full, rank, shape, dtype in _native.saved_state(folder):
+            full = re.sub(r"\[\d+ of \d+\]$", "", full)
+            name, double, key = full.partition("//")
+            name, key = (name, "/" + key) if double else full.rpartition("/")[::2]
+            if key not in saved[name] or rank == opt._world().rank:
+                saved[name][key] = (shape, _DTYPES[dtype])
+            self._per_rank += [] if rank is None else [full]
+        self._arrivals = []
+        for inner, param, pieces in _held(opt, contents):
+            arrival = _Arrival(inner, param, [piece[0].name for piece in pieces])
+            self._arrivals.append(arrival)
+            for piece in pieces:
+                name = next((n for n in (piece[0].name, *piece[0].aliases) if n in saved), None)
+                for key, (shape, dtype) in () if name is None else saved[name].items():
+                    if key.startswith("/") and key in arrival.tensors:
+                        continue
+                    if key not in arrival.tensors:
+                        arrival.tensors[key] = self._room(arrival, key, shape, dtype)
+                    arrival.names.append(f"{name}/{key}")
+                    _add(contents, piece, str(name), key, arrival.tensors[key])
+
+    @staticmethod
+    def _room(arrival: _Arrival, key: str, shape: list[int], dtype: torch.dtype) -> Tensor:
+        if key.startswith("/"):
+            return torch.empty(shape, dtype=dtype)
+        weight = _local.weight_of(arrival.param)
+        # A load writes only once all is verified, so what is there already can be used again.
+        old = _local.weight_of((arrival.inner.state.get(arrival.param) or {}).get(key))
+        if torch.is_tensor(old) and (old.shape, old.dtype) == (weight.shape, dtype):
+            return old
+        return torch.zeros_like(weight, dtype=dtype, requires_grad=False)
+
+    def check(self, ranks: int) -> None:
+        if self._per_rank and ranks != self._size:
+            raise CheckpointError(
+                f"Each of the {ranks} ranks that saved had its own '{self._per_rank[0]}', which "
+                f"cannot be dealt to {self._size}. To load without it, turn `moments` off."
+            )
+
+    def install(self, unmatched: str) -> None:
+        for arrival in self._arrivals:
+            if any(f"'{name}'" in unmatched for name in arrival.names):
+                continue
+            param, tensors = arrival.param, arrival.tensors
+            arrival.inner.state.pop(param, None)
+            if _JSON not in tensors:
+                continue
+            text = _extra.as_text(tensors.pop(_JSON))
+            rest = {key[1:]: value for key, value in tensors.items() if key.startswith("/")}
+            on_device = _extra.decode(text, rest, {})[0]
+            moved = rest | {name: rest[name].to(param.device) for name in on_device}
+            entry: dict[str, Any] = _extra.decode(text, moved, {})[1]
+            entry.update((k, _local.like(param, v)) for k, v in tensors.items() if k[0] != "/")
+            arrival.inner.state[param] = entry

@@ -1,0 +1,88 @@
+"""The layout of a state dict: torch's, with the loss scale and counters in the first group."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from halfstep import _dcp, _groups, _native, _shards, _state
+from halfstep._groups import Group
+from halfstep._values import fields
+from halfstep.errors import ArgumentError
+
+Mark = dict[str, Any] | None
+
+
+def pack(
+    engine: _native.Engine, groups: list[Group], entries: Iterable[dict[str, Any]], mark: Mark
+) -> dict[str, Any]:
+    """`entries` has each parameter's state, in order."""
+    packed = [
+        {**group, "params": [engine.index_of(param) for param in group["params"]]}
+        for group in groups
+    ]
+    for group in packed:
+        group.pop("data_group", None)
+    run = packed[0][_state.RUN_KEY] = _state.save_run(engine.run_state())
+    if mark:
+        _dcp.refuse_zero_shards()
+        run[_shards.MARK] = mark
+    sharded = map(_dcp.as_sharded, engine.params(), entries)
+    return {"state": {i: entry for i, entry in enumerate(sharded) if entry}, "param_groups": packed}
+
+
+class Unpacked(NamedTuple):
+    groups: list[Group]
+    state: dict[Tensor, Any]
+    run: _native.RunState | None
+
+
+def unpack(saved: dict[str, Any], live: list[Group], defaults: Group, mark: Mark) -> Unpacked:
+    """What an optimizer with the groups `live` would become. It changes nothing."""
+    saved_groups, saved_state = fields("The state dict", saved, "param_groups", "state")
+    state = _match(live, saved_groups, saved_state)
+    groups = []
+    for group, theirs in zip(live, saved_groups, strict=True):
+        own = {key: group[key] for key in _groups.OWN_KEYS if key in group}
+        name = {"name": group["name"]} if "name" in group else {}
+        loaded = {key: value for key, value in theirs.items() if key not in _groups.OWN_KEYS}
+        groups.append({**defaults, **name, **copy.deepcopy(loaded), **own})
+    popped = [group.pop(_state.RUN_KEY, None) for group in groups]
+    runs = [run for run in popped if run is not None]
+    if _state.RUN_KEY in live[0]:
+        _dcp.reserve_run_key(groups)
+    run = _state.load_run(runs[0]) if runs else None
+    if runs:
+        _shards.check_mark(runs[0], mark)
+    return Unpacked(groups, state, run)
+
+
+def _match(
+    groups: list[Group], saved_groups: Any, saved_state: Any
+) -> dict[Tensor, dict[str, Any]]:
+    """Each parameter's entry in a state dict, by name if both sides have the same ones."""
+    if not isinstance(saved_groups, list | tuple) or not isinstance(saved_state, Mapping):
+        raise ArgumentError("A state dict needs a list of 'param_groups' and a dict of 'state'.")
+    if len(saved_groups) != len(groups):
+        raise ArgumentError(
+            "The state dict has a different number of parameter groups: "
+            f"{len(saved_groups)}, and the optimizer has {len(groups)}."
+        )
+    state = {}
+    for index, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
+        (listed,) = fields(f"Saved parameter group {index}", saved, "params")
+        keys = list(dict.fromkeys(listed))  # torch keeps a parameter that was listed twice.
+        if len(keys) != len(group["params"]):
+            raise ArgumentError(
+                f"Parameter group {index} has {len(keys)} parameters in the state dict, which "
+                f"doesn't match the size of the optimizer's group, {len(group['params'])}."
+            )
+        names, saved_names = group.get("param_names", ()), saved.get("param_names", ())
+        by_name = dict(zip(saved_names, listed, strict=False))
+        if len(by_name) == len(names) == len(keys) and by_name.keys() == set(names):
+            keys = [by_name[name] for name in names]
+        for key, param in zip(keys, group["params"], strict=True):
+            if key in saved_state:
+                state[param] = copy.copy(saved_state[key])
+    return state

@@ -1,0 +1,122 @@
+"""Norms, the overflow check, scaling and copying. Each is one pass, and local to this rank."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from halfstep import _cuda, _groups, _local, _native
+from halfstep._values import norm_order, number
+from halfstep.errors import ArgumentError, ArgumentTypeError
+
+Tensors: TypeAlias = Tensor | Iterable[Tensor]
+
+_thread = threading.local()
+
+
+def listed(tensors: Tensors) -> list[Tensor]:
+    if not isinstance(tensors, Tensor | Iterable):
+        raise ArgumentTypeError(f"Expected tensors, not {torch.typename(tensors)}.")
+    items = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    for index, item in enumerate(items):
+        if not isinstance(item, Tensor):
+            raise ArgumentTypeError(f"Item {index} is {torch.typename(item)}, not a tensor.")
+        if type(item) is not Tensor and _local.is_dtensor(item):
+            raise ArgumentTypeError(
+                f"Tensor {index} is a DTensor, and these functions never communicate. Pass its "
+                "to_local(), or use halfstep.clip_grad_norm_."
+            )
+    return items
+
+
+def _by_device(tensors: list[Tensor]) -> Iterator[tuple[_native.Ops, list[int]]]:
+    places: dict[int, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        places.setdefault(tensor.get_device() if tensor.is_cuda else -1, []).append(index)
+    kept: dict[int, _native.Ops] = vars(_thread).setdefault("ops", {})
+    for device, indices in places.items():
+        if device not in kept:
+            kept[device] = _native.Ops(None if device < 0 else device)
+        kept[device].use(0 if device < 0 else _cuda.current_stream(device), torch.get_num_threads())
+        yield kept[device], indices
+
+
+class RunningNorm:
+    """A norm that is built up over several calls. `float()` gives it too."""
+
+    def __init__(self, norm_type: float | str = 2.0) -> None:
+        self._order = norm_order(norm_type)
+        self._native = _native.RunningNorm(self._order)
+
+    def add(self, tensors: Tensors) -> "RunningNorm":
+        items = listed(tensors)
+        _groups.check_norm_type(self._order, items)
+        for ops, indices in _by_device(items):
+            ops.add_to(self._native, [items[index] for index in indices])
+        return self
+
+    @property
+    def value(self) -> float:
+        return self._native.value()
+
+    def __float__(self) -> float:
+        return self.value
+
+
+def total_norm(
+    tensors: Tensors, norm_type: float | str = 2.0, *, per_tensor: bool = False
+) -> Tensor:
+    """The norm of all elements, or one for each tensor, in float64 on the first one's device.
+
+    It is NaN if an element is, and else infinite if one is past float32's range.
+    """
+    items = listed(tensors)
+    device = items[0].device if items else None
+    total = RunningNorm(norm_type)
+    if not per_tensor:
+        return torch.tensor(total.add(items).value, dtype=torch.float64, device=device)
+    _groups.check_norm_type(total._order, items)
+    norms: dict[int, float] = {}
+    for ops, indices in _by_device(items):
+        norms.update(
+            zip(indices, ops.norms([items[i] for i in indices], total._order), strict=True)
+        )
+    return torch.tensor([norms[i] for i in range(len(items))], dtype=torch.float64, device=device)
+
+
+def has_non_finite(tensors: Tensors) -> bool:
+    """Whether any element is NaN or infinite."""
+    items = listed(tensors)
+    found = [ops.has_non_finite([items[i] for i in indices]) for ops, indices in _by_device(items)]
+    return any(found)
+
+
+def scale_(tensors: Tensors, factor: float | Tensor) -> None:
+    """Multiplies in place, in float32 or wider. A tensor that is listed twice is scaled once."""
+    items, value = listed(tensors), number("factor", factor)
+    for ops, indices in _by_device(items):
+        ops.scale([items[index] for index in indices], value)
+    _note_change(items)
+
+
+def copy_(targets: Tensors, sources: Tensors, factor: float | Tensor = 1.0) -> None:
+    """Sets each target to its source times `factor`. The two may differ in type and strides."""
+    to, value = listed(targets), number("factor", factor)
+    given = [source.resolve_conj().resolve_neg() for source in listed(sources)]
+    if len(to) != len(given):
+        raise ArgumentError(f"There are {len(to)} targets and {len(given)} sources.")
+    for index, (target, source) in enumerate(zip(to, given, strict=True)):
+        if target.is_conj() or target.is_neg() or target.is_complex() != source.is_complex():
+            raise ArgumentError(
+                f"Target {index} is a negated or conjugated view, or only one of it and its "
+                "source is complex."
+            )
+    for ops, indices in _by_device(to):
+        ops.copy([to[index] for index in indices], [given[index] for index in indices], value)
+    _note_change(to)
+
+
+def _note_change(tensors: list[Tensor]) -> None:
+    torch.autograd.graph.increment_version([t for t in tensors if not t.is_inference()])

@@ -1,0 +1,119 @@
+// The update pass's part of kernels.cpp.
+#pragma once
+
+#include HALFSTEP_VECTOR_HEADER
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/prefetch.h"
+#include "math/formulas.h"
+#include "math/update.h"
+
+namespace halfstep::cpu {
+namespace {
+
+using Vector = math::Lanes<Floats>;
+
+/// The elements in a cache line of a 16-bit type.
+constexpr i64 kStride = kLine / 2;
+
+template <class Rule, class Weight, class Gradient>
+HALFSTEP_INLINE void prefetch_all(const math::Operands<Weight, Gradient>& x, i64 i) {
+  prefetch(x.gradient + i, kAheadElements, kStride);
+  prefetch(x.weight + i, kAheadElements, kStride);
+  if constexpr (math::Master<Weight>::kHasExtra) prefetch(x.extra + i, kAheadElements, kStride);
+  for (int k = 0; k < Rule::kMoments; ++k) prefetch(x.moments[k] + i, kAheadElements, kStride);
+}
+
+/// A root and a division take so long that the processor cannot hide them by itself: it runs out
+/// of room for the operations that wait on them. So each stage runs a few vectors behind the one
+/// before it, and finds its inputs ready.
+template <class Rule, class... Types>
+HALFSTEP_INLINE void update_in_stages(const math::Coefficients<Rule, float>& c,
+                                      const math::Operands<Types...>& x, i64 count) {
+  constexpr u64 kRing = 4;
+  constexpr i64 kLag = kRing * kWidth;
+  math::Push<Floats> pushes[kRing];
+  Floats directions[kRing];
+  const auto stages = [&](i64 i, bool first, bool second, bool third)
+                          __attribute__((always_inline)) {
+                            const u64 slot = static_cast<u64>(i) / kWidth % kRing;
+                            if (third) math::move_at(c, x, i - 2 * kLag, directions[slot]);
+                            if (second) directions[slot] = Rule::direction(c.terms, pushes[slot]);
+                            if (first) pushes[slot] = math::advance_at<Floats>(c, x, i);
+                          };
+  for (i64 i = 0; i < count + 2 * kLag; i += kWidth) {
+    if (i >= 2 * kLag) {
+      for (; i + kStride <= count; i += kStride) {
+        prefetch_all<Rule>(x, i);
+#pragma GCC unroll 2
+        for (i64 v = 0; v < kStride; v += kWidth) stages(i + v, true, true, true);
+      }
+    }
+    stages(i, i < count, i >= kLag && i < count + kLag, i >= 2 * kLag);
+  }
+}
+
+template <class Rule, class Weight, class Gradient>
+__attribute__((noinline)) void update_as(const UpdateRun& run, const Gradient* gradient, i64 first,
+                                         i64 count) {
+  using Master = math::Master<Weight>;
+  using Real = typename Master::Real;
+  const auto c = math::coefficients<Rule, Real>(*run.hyperparameters, run.multiplier, run.step);
+  math::Operands<Weight, Gradient> x{gradient, static_cast<Weight*>(run.weight) + first, {}, {}};
+  if (Master::kHasExtra) x.extra = static_cast<typename Master::Extra*>(run.extra) + first;
+  for (int k = 0; k < Rule::kMoments; ++k) {
+    x.moments[k] = static_cast<Real*>(run.moments[k]) + first;
+  }
+  i64 i = 0;
+  if constexpr (std::is_same_v<Real, float> && Rule::kSlow) {
+    i = count - count % kWidth;
+    update_in_stages(c, x, i);
+  } else if constexpr (std::is_same_v<Real, float>) {
+    for (; i + kWidth <= count; i += kWidth) {
+      if (i % kStride == 0) prefetch_all<Rule>(x, i);
+      math::update_at<Floats>(c, x, i);
+    }
+  }
+#pragma GCC unroll 1
+  for (; i < count; ++i) math::update_at<Real>(c, x, i);
+}
+
+template <class Weight, class Gradient>
+void update_range(const UpdateRun& run, const Gradient* gradient, i64 first, i64 count) {
+  math::Formulas::for_each([&]<class Rule>(Rule, int number) {
+    if constexpr (Rule::kUpdates) {
+      if (number == run.formula) update_as<Rule, Weight>(run, gradient, first, count);
+    }
+  });
+}
+
+template <class Weight, class Gradient>
+void update_typed(const UpdateRun& run) {
+  using Real = typename math::Master<Weight>::Real;
+  const auto* gradient = static_cast<const Gradient*>(run.gradient.data);
+  if constexpr (math::kIsUsual<Weight, Gradient>) {
+    update_range<Weight>(run, gradient, 0, run.gradient.count);
+  } else {
+    using F = std::conditional_t<std::is_same_v<Real, float>, Floats, Real>;
+    constexpr i64 kStep = sizeof(F) / sizeof(Real);
+    Real wide[math::kBlock];
+    for (i64 first = 0; first < run.gradient.count; first += math::kBlock) {
+      const i64 count = smaller(math::kBlock, run.gradient.count - first);
+      i64 i = 0;
+      for (; i + kStep <= count; i += kStep) {
+        math::Lanes<F>::store(wide + i, math::Lanes<F>::load(gradient + first + i));
+      }
+      for (; i < count; ++i) wide[i] = math::Lanes<Real>::load(gradient + first + i);
+      update_range<Weight>(run, +wide, first, count);
+    }
+  }
+}
+
+inline void update(const UpdateRun& run) {
+  math::with_element(run.weight_dtype, [&]<class Weight>(Weight) {
+    math::with_element(run.gradient.dtype,
+                       [&]<class Gradient>(Gradient) { update_typed<Weight, Gradient>(run); });
+  });
+}
+
+}  // namespace
+}  // namespace halfstep::cpu
