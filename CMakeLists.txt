@@ -56,6 +56,7 @@ halfstep_batch(halfstep step
   src/step/optimizer_zero.cpp
   src/step/averaging.cpp
   src/step/external.cpp
+  src/step/formats.cpp
   src/step/journal.cpp
   src/step/loss_scaling.cpp
   src/step/norms.cpp
@@ -78,6 +79,7 @@ halfstep_batch(halfstep format
   src/checkpoint/porter.cpp
   src/checkpoint/safetensors.cpp)
 halfstep_batch(halfstep checkpoint
+  src/checkpoint/coded.cpp
   src/checkpoint/folder.cpp
   src/checkpoint/load.cpp
   src/checkpoint/matching.cpp

@@ -1,5 +1,5 @@
 add_executable(halfstep_cli)
-halfstep_batch(halfstep_cli all checkpoints.cpp machine.cpp main.cpp terminal.cpp)
+halfstep_batch(halfstep_cli all checkpoints.cpp machine.cpp main.cpp sizes.cpp terminal.cpp)
 set_target_properties(halfstep_cli PROPERTIES OUTPUT_NAME halfstep)
 halfstep_internal(halfstep_cli)
 halfstep_use_json(halfstep_cli)

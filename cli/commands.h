@@ -24,6 +24,7 @@ Result inspect(const Arguments& arguments);
 Result verify(const Arguments& arguments);
 Result export_weights(const Arguments& arguments);
 Result info(const Arguments& arguments);
+Result plan(const Arguments& arguments);
 Result bench(const Arguments& arguments);
 
 }  // namespace halfstep::cli

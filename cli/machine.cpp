@@ -13,6 +13,7 @@
 #include "core/cursor.h"
 #include "core/stopwatch.h"
 #include "core/text.h"
+#include "sizes.h"
 #include "terminal.h"
 
 namespace halfstep::cli {
@@ -29,11 +30,6 @@ std::string processor() {
   return "unknown";
 }
 
-i64 option_or(const Arguments& arguments, const std::string& name, i64 fallback, i64 most) {
-  const auto given = arguments.options.find(name);
-  return given == arguments.options.end() ? fallback : count_in(name, given->second, most);
-}
-
 /// Values of about `size`, in no order.
 std::shared_ptr<void> filled(i64 elements, DType dtype, float size, int threads) {
   auto memory = cpu::allocate_host(elements * size_of(dtype), Paging::now, threads);
@@ -48,13 +44,6 @@ std::shared_ptr<void> filled(i64 elements, DType dtype, float size, int threads)
                         at_offset<char>(memory.get(), first * size_of(dtype)), dtype, {});
   }
   return memory;
-}
-
-/// The bytes that a step reads and writes for one parameter: the gradient twice, and the weight,
-/// its extra state and two moments in and out.
-i64 traffic_of(DType dtype) {
-  return static_cast<i64>(4 * size_of(dtype) + 2 * extra_size(dtype) +
-                          4 * size_of(real_dtype(dtype)));
 }
 
 }  // namespace
@@ -86,21 +75,21 @@ Result info(const Arguments& /*arguments*/) {
 }
 
 Result bench(const Arguments& arguments) {
-  const i64 elements = option_or(arguments, "parameters", 124'000'000, i64{1} << 40);
+  const Setup setup(arguments);
+  const i64 elements = setup.parameters;
+  const DType dtype = setup.dtype;
+  const double traffic = setup.traffic(setup.weight());
   const i64 steps = option_or(arguments, "steps", 10, 1'000'000);
   const auto threads =
       static_cast<int>(option_or(arguments, "threads", cpu::step_threads(0), 4096));
-  const auto named = arguments.options.find("dtype");
-  const DType dtype =
-      named == arguments.options.end() ? DType::bfloat16 : dtype_named(named->second);
-  const u64 needed = elements * traffic_of(dtype) / 2;
+  const auto needed = static_cast<u64>(static_cast<double>(elements) * traffic / 2);
   const u64 present = static_cast<u64>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
   require<Error>(needed < present, elements, " parameters need ", in_bytes(needed),
                  ", and this machine has ", in_bytes(present), ".");
 
   const auto weights = filled(elements, dtype, 0.05F, threads);
   const auto gradients = filled(elements, dtype, 0.01F, threads);
-  Group group;
+  Group group{.hyperparameters = setup.hyperparameters, .format = setup.format};
   for (i64 first = 0; first < elements; first += kTensorElements) {
     const auto view = [&](const std::shared_ptr<void>& memory) {
       return TensorView{at_offset<char>(memory.get(), first * size_of(dtype)),
@@ -109,7 +98,7 @@ Result bench(const Arguments& arguments) {
     };
     group.parameters.push_back({"", view(weights), view(gradients)});
   }
-  Optimizer optimizer({group}, {.max_grad_norm = 1.0, .loss_scale = 1.0});
+  Optimizer optimizer({group}, {.rule = setup.rule, .max_grad_norm = 1.0, .loss_scale = 1.0});
   optimizer.step({.threads = threads});  // It makes the state.
   Meter meter("Timing");
   std::vector<double> times;
@@ -121,18 +110,17 @@ Result bench(const Arguments& arguments) {
   }
   std::ranges::sort(times);
   const double seconds = times[times.size() / 2];
-  const double rate = static_cast<double>(elements * traffic_of(dtype)) / seconds;
-  return {
-      {{"parameters", elements},
-       {"dtype", to_string(dtype)},
-       {"cpu", backends().cpu},
-       {"threads", threads},
-       {"steps", steps},
-       {"seconds", seconds},
-       {"bytes_per_second", rate}},
-      cat("AdamW with clipping, ", elements, " parameters in ", dtype, ", ", backends().cpu,
-          ", threads: ", threads, "\n", fixed(1e3 * seconds, 2), " ms a step (median of ", steps,
-          "), ", fixed(rate / 1e9, 1), " GB/s at ", traffic_of(dtype), " bytes a parameter\n")};
+  const double rate = static_cast<double>(elements) * traffic / seconds;
+  return {{{"parameters", elements},
+           {"dtype", to_string(dtype)},
+           {"cpu", backends().cpu},
+           {"threads", threads},
+           {"steps", steps},
+           {"seconds", seconds},
+           {"bytes_per_second", rate}},
+          cat(elements, " parameters in ", setup.describe(), ", with clipping; ", backends().cpu,
+              ", threads: ", threads, "\n", fixed(1e3 * seconds, 2), " ms a step (median of ",
+              steps, "), ", fixed(rate / 1e9, 1), " GB/s at ", traffic, " bytes a parameter\n")};
 }
 
 }  // namespace halfstep::cli

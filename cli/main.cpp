@@ -32,6 +32,18 @@ struct Command {
   Result (*run)(const Arguments&);
 };
 
+/// The options that describe a model and its optimizer, and then these.
+std::vector<Option> with_setup(const std::vector<Option>& own) {
+  std::vector<Option> all{
+      {"parameters", "N", "Such as 124M, the default, or 1.2B."},
+      {"dtype", "TYPE", "fp16, bf16 (the default), fp32 or fp64."},
+      {"rule", "RULE", "adamw (the default), lion, or sgd with momentum."},
+      {"moments", "FORMAT", "fp32 (the default), bf16 or 8bit."},
+      {"master", "yes|no", "Whether bf16 weights have masters. By default yes."}};
+  all.insert(all.end(), own.begin(), own.end());
+  return all;
+}
+
 std::vector<Command> commands() {
   return {
       {"inspect", "CHECKPOINT", 1, 1, "List what a checkpoint holds.", {}, inspect},
@@ -44,15 +56,13 @@ std::vector<Command> commands() {
        {{"dtype", "TYPE", "fp16, bf16, fp32 or fp64. By default, each tensor's in the model."}},
        export_weights},
       {"info", "", 0, 0, "Show the processor and the back ends.", {}, info},
-      {"bench",
-       "",
-       0,
-       0,
-       "Time the step on this processor.",
-       {{"parameters", "N", "Such as 124M, the default, or 1.2B."},
-        {"dtype", "TYPE", "fp16, bf16 (the default), fp32 or fp64."},
-        {"threads", "N", "By default, all."},
-        {"steps", "N", "How many to time. By default 10."}},
+      {"plan", "", 0, 0, "Work out each rank's memory, and the bytes that a step moves.",
+       with_setup({{"zero", "STAGE", "0 (the default), 1 or 2."},
+                   {"ranks", "N", "The data-parallel ones. By default 1."}}),
+       plan},
+      {"bench", "", 0, 0, "Time the step on this processor.",
+       with_setup({{"threads", "N", "By default, all."},
+                   {"steps", "N", "How many to time. By default 10."}}),
        bench},
   };
 }

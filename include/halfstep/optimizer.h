@@ -23,9 +23,13 @@ namespace halfstep {
 /// are on the host. Under ZeRO they are flat, and hold the elements of `Optimizer::shard`.
 struct ParameterState {
   Tensor step;  ///< The updates taken. A float32 scalar, as in torch: it stops at 2^24.
-  /// In the order of `moment_names`. float32, or float64 for a float64 weight.
+  /// In the order of `moment_names`. float32, or float64 for a float64 weight; in the lean formats,
+  /// bfloat16 or uint8 codes.
   std::vector<Tensor> moments;
-  /// For float16 the float32 master, for bfloat16 the int16 that the weight lacks, else absent.
+  /// For each moment of codes, a bfloat16 for every 32 elements. Such state is always row-major.
+  std::vector<Tensor> scales;
+  /// For float16 the float32 master, for bfloat16 the int16 that the weight lacks. Else, and
+  /// without `master_weights`, absent.
   /// With the rule "external", bfloat16 has a float32 master too.
   std::optional<Tensor> master;
   /// With the rule "external": unscaled and clipped, in the master's type.
@@ -177,6 +181,12 @@ class Optimizer {
   struct Parts;
   std::unique_ptr<Parts> parts_;
 };
+
+/// Between a rule's 8-bit moment of that number and float32, for adjacent elements on the host.
+void decode_moment(const std::string& rule, std::size_t moment, const TensorView& codes,
+                   const TensorView& scales, const TensorView& values);
+void encode_moment(const std::string& rule, std::size_t moment, const TensorView& codes,
+                   const TensorView& scales, const TensorView& values);
 
 /// Throws ArgumentError for a counter or scale out of range.
 void validate(const RunState& state);

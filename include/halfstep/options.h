@@ -49,10 +49,27 @@ struct Parameter {
   std::optional<DType> gradient_dtype{};  ///< By default the present gradient's, or the weight's.
 };
 
+enum class Moments : std::uint8_t { fp32, bf16, eight_bit };
+
+/// "fp32", "bf16" or "8bit".
+std::string to_string(Moments moments);
+/// Throws ArgumentError for any other name.
+Moments moments_named(const std::string& name);
+
+/// How state is stored. The default is exact. The others round by chance, and so without bias.
+struct Format {
+  Moments moments = Moments::fp32;
+  /// Without it a bfloat16 weight is updated directly. float16 needs it, and wider types ignore it.
+  bool master_weights = true;
+
+  bool operator==(const Format&) const = default;
+};
+
 struct Group {
   std::string name{};
   Hyperparameters hyperparameters{};
   std::vector<Parameter> parameters{};
+  Format format{};
 };
 
 /// A dynamic scale if any parameter is float16, and otherwise none.
@@ -76,8 +93,9 @@ struct Options {
   LossScale loss_scale{};
   /// NonFiniteError after this many skips in a row that a lower scale cannot cure.
   std::optional<std::int64_t> max_skipped_steps = 100;
-  bool offload = false;   ///< Keep the state of GPU parameters in pinned host memory.
-  Allocator allocator{};  ///< Without one, cudaMalloc.
+  bool offload = false;    ///< Keep the state of GPU parameters in pinned host memory.
+  std::uint64_t seed = 0;  ///< With each parameter's name, it makes the lean formats' noise.
+  Allocator allocator{};   ///< Without one, cudaMalloc.
   /// Hears of skips and scale changes.
   std::function<void(LogLevel, const std::string&)> log{};
 };

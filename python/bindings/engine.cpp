@@ -10,7 +10,11 @@ namespace halfstep::python {
 
 Engine::Engine(const std::vector<GroupSpec>& groups, Options options)
     : optimizer_(read_groups(groups), with_log(std::move(options))) {
-  for (const char* name : math::moments_of(optimizer_.rule())) moment_keys_.push_back(intern(name));
+  // Codes have keys of their own, so that no other optimizer takes them for values.
+  for (const std::string name : math::moments_of(optimizer_.rule())) {
+    moment_keys_.push_back({intern(name.c_str()), intern((name + "_codes").c_str()),
+                            intern((name + "_scales").c_str())});
+  }
   remember(groups);
 }
 
@@ -28,8 +32,8 @@ Optimizer& Engine::optimizer() {
 
 std::vector<Group> Engine::read_groups(const std::vector<GroupSpec>& specs) {
   std::vector<Group> groups;
-  for (const auto& [group_name, hyperparameters, params] : specs) {
-    Group& group = groups.emplace_back(Group{group_name, hyperparameters});
+  for (const auto& [group_name, hyperparameters, format, params] : specs) {
+    Group& group = groups.emplace_back(Group{group_name, hyperparameters, {}, format});
     for (const auto& [name, param] : params) {
       try {
         group.parameters.push_back({name, reader_.view(local_.attr("weight_of")(param))});
@@ -52,8 +56,8 @@ void Engine::remember(const std::vector<GroupSpec>& specs) {
   group_sizes_.clear();
   indices_.clear();
   for (const auto& spec : specs) {
-    group_sizes_.push_back(std::get<2>(spec).size());
-    for (const auto& [name, param] : std::get<2>(spec)) {
+    group_sizes_.push_back(std::get<3>(spec).size());
+    for (const auto& [name, param] : std::get<3>(spec)) {
       indices_.emplace(param.ptr(), params_.size());
       params_.push_back(param);
       complex_.push_back(param.attr("is_complex")().is(Py_True));
@@ -99,7 +103,10 @@ bool Engine::owns(std::size_t index, nb::handle entry) {
   if (state == nullptr || !PyDict_Check(dict) || !views(dict, keys_.step, state->step))
     return false;
   for (std::size_t k = 0; k < state->moments.size(); ++k) {
-    if (!views(dict, moment_keys_[k], state->moments[k])) return false;
+    const auto& [values, codes, scales] = moment_keys_[k];
+    const bool coded = !state->scales.empty();
+    if (!views(dict, coded ? codes : values, state->moments[k])) return false;
+    if (coded && !views(dict, scales, state->scales[k])) return false;
   }
   return !state->master || views(dict, master_key(*state->master), *state->master);
 }
@@ -146,14 +153,17 @@ nb::dict Engine::as_entry(std::size_t index, const ParameterState* state) const 
   nb::dict entry;
   if (state == nullptr) return entry;
   const auto shown = [&](const Tensor& tensor) {
-    const bool pairs = complex_[index] && tensor.dtype != DType::int16 &&
+    const bool pairs = complex_[index] &&
+                       (tensor.dtype == DType::float32 || tensor.dtype == DType::float64) &&
                        (state != optimizer_.state(index) || !optimizer_.shard(index));
     nb::object real = to_torch(tensor);
     return pairs ? nb::module_::import_("torch").attr("view_as_complex")(real) : real;
   };
   entry[keys_.step] = to_torch(state->step);
   for (std::size_t k = 0; k < state->moments.size(); ++k) {
-    entry[moment_keys_[k]] = shown(state->moments[k]);
+    const auto& [values, codes, scales] = moment_keys_[k];
+    entry[state->scales.empty() ? values : codes] = shown(state->moments[k]);
+    if (!state->scales.empty()) entry[scales] = to_torch(state->scales[k]);
   }
   if (state->master) entry[master_key(*state->master)] = shown(*state->master);
   if (state->gradient) entry[keys_.gradient] = shown(*state->gradient);

@@ -15,9 +15,9 @@
 
 namespace halfstep::python {
 
-/// A name, hyperparameters, and named parameters.
-using GroupSpec =
-    std::tuple<std::string, Hyperparameters, std::vector<std::pair<std::string, nb::object>>>;
+/// A name, hyperparameters, a format, and named parameters.
+using GroupSpec = std::tuple<std::string, Hyperparameters, Format,
+                             std::vector<std::pair<std::string, nb::object>>>;
 
 class Engine {
  public:
@@ -122,7 +122,10 @@ class Engine {
   std::vector<bool> complex_;
   std::vector<int>
       arrays_known_;  // How many moments each had when Python last heard; -1 without state.
-  std::vector<nb::object> moment_keys_;
+  struct MomentKeys {
+    nb::object values, codes, scales;
+  };
+  std::vector<MomentKeys> moment_keys_;
   bool averages_ = false;
   std::vector<std::size_t> group_sizes_;
   std::unordered_map<PyObject*, std::size_t> indices_;

@@ -21,13 +21,15 @@ using std::size_t;
 
 void construct(Engine* self, const std::vector<GroupSpec>& groups, nb::handle loss_scale,
                optional<double> max_grad_norm, double norm_type, bool clip_per_group,
-               optional<std::int64_t> max_skipped_steps, bool offload, const std::string& rule) {
+               optional<std::int64_t> max_skipped_steps, bool offload, const std::string& rule,
+               std::int64_t seed) {
   Options options{.rule = rule,
                   .max_grad_norm = max_grad_norm,
                   .norm_type = norm_type,
                   .clip_per_group = clip_per_group,
                   .max_skipped_steps = max_skipped_steps,
                   .offload = offload,
+                  .seed = static_cast<std::uint64_t>(seed),
                   .allocator = allocate_from_torch};
   if (nb::isinstance<DynamicLossScale>(loss_scale)) {
     options.loss_scale = nb::cast<std::shared_ptr<DynamicLossScale>>(loss_scale);
@@ -81,6 +83,18 @@ void bind_values(nb::module_& module) {
           "maximize"_a = false, "amsgrad"_a = false, "coupled_decay"_a = false, "momentum"_a = 0.0,
           "dampening"_a = 0.0, "nesterov"_a = false);
   module.def("moment_names", &moment_names);
+  nb::class_<Format>(module, "Format")
+      .def("__init__", [](Format* self, const std::string& moments, bool master_weights) {
+        new (self) Format{moments_named(moments), master_weights};
+      });
+  module.def("recode", [](const std::string& rule, size_t moment, nb::handle codes,
+                          nb::handle scales, nb::handle values, bool to_codes) {
+    TensorReader reader;
+    const TensorView code_view = reader.view(codes);
+    const TensorView scale_view = reader.view(scales);
+    (to_codes ? encode_moment : decode_moment)(rule, moment, code_view, scale_view,
+                                               reader.view(values));
+  });
 
   nb::class_<StepOptions>(module, "StepOptions")
       .def(
@@ -165,7 +179,8 @@ void bind_engine(nb::module_& module) {
   engine
       .def("__init__", &construct, "groups"_a, "loss_scale"_a.none(),
            "max_grad_norm"_a = nb::none(), "norm_type"_a = 2.0, "clip_per_group"_a = false,
-           "max_skipped_steps"_a = nb::none(), "offload"_a = false, "rule"_a = "adamw")
+           "max_skipped_steps"_a = nb::none(), "offload"_a = false, "rule"_a = "adamw",
+           "seed"_a = 0)
       .def("same_params", &Engine::same_params)
       .def("indirect_params", &Engine::indirect_params)
       .def("take_fresh", &Engine::take_fresh)

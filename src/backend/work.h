@@ -12,6 +12,7 @@
 #include "core/strides.h"
 #include "core/walk.h"
 #include "math/decision.h"
+#include "math/lean.h"
 #include "math/rule.h"
 
 namespace halfstep {
@@ -59,6 +60,11 @@ struct Segment {
   bool counted = true;        ///< Whether this rank counts it in the norm.
   bool whole_master = false;  ///< See math::with_master.
   std::uint8_t formula = 0;   ///< Its number in math::Formulas.
+  /// Whether its moments are in a lean `format`, or it is bfloat16 with no `extra`.
+  bool lean = false;
+  Moments format = Moments::fp32;
+  void* scales[math::kMostLeanMoments] = {};
+  u64 key = 0;
 
   bool operator==(const Segment&) const = default;
 };
@@ -66,6 +72,11 @@ struct Segment {
 /// The type of a weight's moments and master.
 inline DType real_dtype(DType weight) {
   return weight == DType::float64 ? DType::float64 : DType::float32;
+}
+
+inline DType moment_dtype(DType weight, Moments format) {
+  if (format == Moments::fp32) return real_dtype(weight);
+  return format == Moments::bf16 ? DType::bfloat16 : DType::uint8;
 }
 
 /// The type of a weight's extra state, if it has any.

@@ -64,9 +64,11 @@ void visit_moves(const std::vector<Move>& whole, std::size_t size, Crew& crew,
         room = kBatch;
       }
       const i64 count = std::min(room, move.count);
-      moves.push_back({move.local, move.global, count, move.source, move.file});
-      move = {move.local + count, move.global + count, move.count - count,
-              move.source + count * size, move.file};
+      moves.push_back(move);
+      moves.back().count = count;
+      move = {move.local + count,         move.global + count, move.count - count,
+              move.source + count * size, move.file,           move.scales,
+              move.place + count};
       room -= count;
     }
   }
@@ -150,16 +152,37 @@ const Archive::OpenFile& Archive::open(std::size_t file) {
   return files_.emplace(file, std::move(made)).first->second;
 }
 
-const char* Archive::array_of(const Record& record, const Slot& slot, const StoredPiece& piece) {
-  const OpenFile& file = open(piece.file);
-  const std::string key = key_of(record.name, slot.name, piece.id);
-  const auto found = file.header.arrays.find(key);
-  if (found == file.header.arrays.end() || found->second.type != slot.type ||
-      found->second.elements() != piece.part.elements()) {
-    throw CheckpointError(cat("'", path_of(piece.file), "' lacks '", key, "', of ",
-                              piece.part.elements(), " elements of ", slot.type.name, "."));
+const char* Archive::find_array(std::size_t file, const std::string& key, const ElementType& type,
+                                i64 elements) {
+  const OpenFile& opened = open(file);
+  const auto found = opened.header.arrays.find(key);
+  if (found == opened.header.arrays.end() || found->second.type != type ||
+      found->second.elements() != elements) {
+    throw CheckpointError(cat("'", path_of(file), "' lacks '", key, "', of ", elements,
+                              " elements of ", type.name, "."));
   }
-  return file.mapped->data() + file.start + found->second.offset;
+  return opened.mapped->data() + opened.start + found->second.offset;
+}
+
+const char* Archive::array_of(const Record& record, const Slot& slot, const StoredPiece& piece) {
+  return find_array(piece.file, key_of(record.name, slot.name, piece.id), slot.type,
+                    piece.part.elements());
+}
+
+const u16* Archive::scales_of(const Record& record, const Slot& slot, const StoredPiece& piece) {
+  const std::string key = key_of(record.name, slot.scales_name(), piece.id);
+  const ElementType type = element_type(DType::bfloat16);
+  const i64 groups = divide_up(piece.phase + piece.part.elements(), math::kGroup);
+  const char* scales = find_array(piece.file, key, type, groups);
+  if (!sound_scales_.contains(scales)) {
+    const std::string path = path_of(piece.file);
+    require<CheckpointError>(fingerprint_of(scales, type, groups, 0) ==
+                                 fingerprint_in(open(piece.file).header, key, path),
+                             "'", path, "' is damaged: the ", slot.scales_name(), " of '",
+                             record.name, "' do not match their fingerprint.");
+    sound_scales_.insert(scales);
+  }
+  return reinterpret_cast<const u16*>(scales);
 }
 
 void Archive::check_arrays(const Record& record) {
@@ -175,14 +198,17 @@ std::vector<Move> Archive::moves_into(const Record& record, const Slot& slot, co
   for (const StoredPiece& piece : record.pieces) {
     const char* array = nullptr;
     const MappedFile* file = nullptr;
+    const u16* scales = nullptr;
     intersect(wanted, piece.part, [&](i64 local, i64 global, i64 count, i64 place) {
       if (array == nullptr) {
         array = array_of(record, slot, piece);
         file = open(piece.file).mapped.get();
+        if (slot.coded()) scales = scales_of(record, slot, piece);
       }
       found += count;
       if (found <= part.elements()) {
-        moves.push_back({local, global, count, array + place * slot.type.size(), file});
+        moves.push_back({local, global, count, array + place * slot.type.size(), file, scales,
+                         piece.phase + place});
       }
     });
   }

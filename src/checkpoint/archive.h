@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 
 #include "checkpoint/manifest.h"
 #include "checkpoint/porter.h"
@@ -17,6 +18,9 @@ struct Move {
   i64 count;
   const char* source;
   const MappedFile* file;
+  // For an 8-bit moment. Element i has the scale (place + i) / kGroup.
+  const u16* scales = nullptr;
+  i64 place = 0;
 };
 
 /// The moves that fill at most kBatch adjacent elements of a part.
@@ -61,6 +65,10 @@ class Archive {
 
   const OpenFile& open(std::size_t file);
   const char* array_of(const Record& record, const Slot& slot, const StoredPiece& piece);
+  /// Verified when it is first asked for.
+  const u16* scales_of(const Record& record, const Slot& slot, const StoredPiece& piece);
+  const char* find_array(std::size_t file, const std::string& key, const ElementType& type,
+                         i64 elements);
   std::vector<Move> moves_into(const Record& record, const Slot& slot, const Part& part);
   [[nodiscard]] std::string path_of(std::size_t file) const;
 
@@ -68,6 +76,7 @@ class Archive {
   Manifest manifest_;
   u64 identity_;
   std::map<std::size_t, OpenFile> files_;
+  std::set<const char*> sound_scales_;
 };
 
 /// Whether they have an element in common.

@@ -6,10 +6,13 @@
 
 #include "backend/cpu/host_memory.h"
 #include "backend/cpu/staging.h"
+#include "checkpoint/coded.h"
 #include "checkpoint/matching.h"
 #include "checkpoint/proof.h"
 #include "comm/collectives.h"
 #include "core/text.h"
+#include "math/catalogue.h"
+#include "step/formats.h"
 #include "step/state.h"
 #include "step/stepper.h"
 
@@ -22,9 +25,11 @@ struct History {
   std::set<i64> steps;
   std::set<std::size_t> groups;
   bool trained = false;
+  std::vector<const Target*> targets;
 };
 
 void add_history(const Target& target, History& history) {
+  history.targets.push_back(&target);
   const auto& pieces = target.record->pieces;
   const bool alike = std::ranges::all_of(pieces, [&](const StoredPiece& piece) {
     return piece.step == pieces[0].step && piece.group == pieces[0].group;
@@ -74,6 +79,7 @@ class Loader {
     together(*group_, [&] { make_state(); });
     together(*group_, [&] {
       for (const Target& target : targets_) fill(target);
+      if (options_.moments) fill_all_codes();
       if (contents_.optimizer != nullptr) set_settings(*contents_.optimizer);
     });
     if (contents_.optimizer != nullptr) gather_weights(stepper_of(*contents_.optimizer));
@@ -130,6 +136,12 @@ class Loader {
       sources[entry.group].insert(history.groups.begin(), history.groups.end());
     }
     for (std::size_t g = 0; g < sources.size(); ++g) choose_group(g, sources[g]);
+    for (const Entry& entry : parameters.entries()) {
+      if (const auto& group = loaded_.groups[entry.group]) {
+        check_format(entry, math::formula_for(parameters.rule(), group->hyperparameters),
+                     parameters.rule());
+      }
+    }
   }
 
   /// A group takes the settings that its parameters had, and one with none those of its place.
@@ -217,6 +229,12 @@ class Loader {
         rest = {porter.begin_write(*extra, batch.first, batch.count, 1), extra->view.dtype};
       for (const Move& move : batch.moves) {
         const i64 at = move.local - batch.first;
+        if (slot.coded()) {
+          const auto moment = static_cast<std::size_t>(&slot - record.slots.data()) - 1;
+          decode_move(move, math::is_square(manifest().rule, moment),
+                      cpu::advanced(values, at, size_of(dtype)), dtype);
+          continue;
+        }
         convert(move.source, slot.type.carrier, move.count,
                 cpu::advanced(values, at, size_of(dtype)), dtype, rest.from(at));
       }
@@ -242,6 +260,7 @@ class Loader {
     if (!state || !options_.moments) return;
     std::size_t slot = 1;
     for (const Window& moment : state->moments) {
+      if (!state->scales.empty()) break;
       if (slot < record->slots.size()) {
         copy(*record, record->slots[slot++], part, moment, std::nullopt);
       } else {
@@ -253,6 +272,16 @@ class Loader {
     *static_cast<float*>(porter.begin_write(state->step, 0, 1, 0)) =
         steps.empty() ? 0 : static_cast<float>(*steps.begin());
     porter.end_write(state->step, 0, 1, 0);
+  }
+
+  /// By parameter, since a group of elements may span several of its portions.
+  void fill_all_codes() {
+    for (const auto& [index, history] : histories_) {
+      const ParameterState* state = contents_.optimizer->state(index);
+      for (std::size_t k = 0; state != nullptr && k < state->scales.size(); ++k) {
+        fill_codes(*archive_, contents_, history.targets, k, *crew_);
+      }
+    }
   }
 
   void set_settings(Optimizer& optimizer) const {

@@ -9,6 +9,7 @@
 #include "comm/wire.h"
 #include "core/float_mode.h"
 #include "math/catalogue.h"
+#include "math/lean.h"
 
 namespace halfstep {
 
@@ -136,6 +137,7 @@ SavedGroup group_of(const Field& field) {
 Json json_of(const StoredPiece& piece) {
   Json json{{"file", piece.file}, {"id", piece.id}};
   if (piece.step > 0) json["step"] = piece.step;
+  if (piece.phase > 0) json["phase"] = piece.phase;
   if (piece.group) json["group"] = *piece.group;
   const Part& part = piece.part;
   if (part.flat) json["flat"] = {part.flat->begin, part.flat->end};
@@ -165,6 +167,7 @@ StoredPiece piece_of(const Field& field, const Record& record, const Manifest& m
   StoredPiece piece{static_cast<std::size_t>(field["file"].count(std::ssize(manifest.files) - 1)),
                     field["id"].count(), part_of(placement)};
   if (field.has("step")) piece.step = field["step"].count();
+  if (field.has("phase")) piece.phase = field["phase"].count(math::kGroup - 1);
   if (field.has("group")) piece.group = field["group"].count(std::ssize(manifest.groups) - 1);
   return piece;
 }
@@ -209,9 +212,12 @@ void read_slots(const Field& field, const Manifest& manifest, Record& record) {
   for (const Field& slot : field.items(1 + moments.size())) {
     const ElementType type = type_of(slot["dtype"]);
     record.slots.push_back({name_of(slot["name"]), type, slot["fingerprint"].hex()});
-    slot["dtype"].expect(record.slots[0].name == "value" ? type == record.type
-                                                         : type.converts && record.type.converts,
-                         "of a type that suits the tensor");
+    slot["dtype"].expect(
+        record.slots[0].name == "value"
+            ? type == record.type
+            : (type.converts || (record.slots.size() > 1 && record.slots.back().coded())) &&
+                  record.type.converts,
+        "of a type that suits the tensor");
   }
   const auto& slots = record.slots;
   const std::size_t least =

@@ -22,6 +22,10 @@ struct Slot {
   std::string name;
   ElementType type;
   u64 fingerprint = 0;
+
+  /// Whether it is an 8-bit moment. Each piece then has an array of scales too.
+  [[nodiscard]] bool coded() const { return type.name == "U8" && name != "value"; }
+  [[nodiscard]] std::string scales_name() const { return name + "_scales"; }
 };
 
 /// A part of a tensor, of which one file has an array for each slot.
@@ -31,6 +35,7 @@ struct StoredPiece {
   Part part;
   i64 step = 0;
   std::optional<std::size_t> group{};
+  i64 phase = 0;  ///< Its first element's place among those that share an 8-bit scale.
 };
 
 struct Record {

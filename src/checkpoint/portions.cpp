@@ -142,6 +142,11 @@ std::optional<StateWindows> state_of(const Portion& portion, const Contents& con
   StateWindows windows{{state.step, 0}, {}, {}};
   for (const Tensor& moment : state.moments) windows.moments.push_back(window_of(moment));
   if (state.master) windows.extra = window_of(*state.master);
+  if (state.scales.empty()) return windows;
+  const i64 first = larger<i64>(portion.value.first - entry.range().begin, 0);
+  for (const Tensor& scales : state.scales)
+    windows.scales.push_back({scales, first / math::kGroup});
+  windows.phase = first % math::kGroup;
   return windows;
 }
 

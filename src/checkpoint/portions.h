@@ -28,6 +28,8 @@ struct StateWindows {
   Window step;
   std::vector<Window> moments;
   std::optional<Window> extra;
+  std::vector<Window> scales{};  ///< Of 8-bit moments, from the first element's group on.
+  i64 phase = 0;                 ///< That element's place in its group.
 };
 
 /// It waits for the optimizer's work first. Throws ArgumentError.

@@ -37,6 +37,14 @@ RankFile::RankFile(const std::vector<Assignment>& assignments, const std::vector
       header_.arrays[source.key] = {slot.type, stored_shape(part)};
       header_.metadata[source.key] = to_hex(0);
       sources_.push_back(std::move(source));
+      if (!slot.coded()) continue;
+      const i64 groups = divide_up((state ? state->phase : 0) + part.elements(), math::kGroup);
+      Source scales{
+          key_of(name, slot.scales_name(), static_cast<i64>(index)), whole_part({groups}), {}, {}};
+      if (state && s <= state->scales.size()) scales.window = state->scales[s - 1];
+      header_.arrays[scales.key] = {element_type(DType::bfloat16), {groups}};
+      header_.metadata[scales.key] = to_hex(0);
+      sources_.push_back(std::move(scales));
     }
   }
   data_bytes_ = header_.lay_out();

@@ -27,6 +27,9 @@ struct Offer {
   std::optional<std::size_t> group;
   u64 sample;
   std::size_t moments = 0;
+  DType moment_dtype = DType::float32;
+  bool has_master = false;
+  i64 phase = 0;
 };
 
 /// Tells supposed replicas apart. An optimizer that spans all ranks has compared its own already.
@@ -86,6 +89,10 @@ std::string offers_of(const Communicator& group, const Contents& contents,
                    : -1);
     out.number(static_cast<i64>(sample_of(portion, contents, group.size(), porter)));
     out.number(state && options.moments ? std::ssize(state->moments) : 0);
+    out.number(state && !state->moments.empty() ? static_cast<i64>(state->moments[0].view.dtype)
+                                                : 0);
+    out.number(state && state->extra ? 1 : 0);
+    out.number(state ? state->phase : 0);
   }
   return out.bytes();
 }
@@ -171,6 +178,9 @@ class Planner {
       if (const i64 group = in.number(); group >= 0) offer.group = groups.at(group);
       offer.sample = static_cast<u64>(in.number());
       offer.moments = static_cast<std::size_t>(in.number());
+      offer.moment_dtype = static_cast<DType>(in.number());
+      offer.has_master = in.number() != 0;
+      offer.phase = in.number();
       tensors_[{offer.kind == TensorKind::extra, name, own}][instance].push_back(std::move(offer));
     }
   }
@@ -227,30 +237,44 @@ class Planner {
     add_record(name, rank, parts);
   }
 
+  /// Of a parameter for which some rank has state.
+  [[nodiscard]] std::vector<Slot> slots_of(const Record& record,
+                                           const std::vector<Replicas>& parts) const {
+    std::vector<Slot> slots{{"master", record.type}};
+    const Offer* most = nullptr;
+    for (const Replicas& replicas : parts) {
+      for (const Offer* offer : replicas) {
+        if (offer->has_master) slots[0].type = element_type(DType::float32);
+        if (offer->moments == 0) continue;
+        require(most == nullptr || most->moment_dtype == offer->moment_dtype, "The parts of '",
+                record.name, "' have moments of different formats, and a checkpoint gives it one.");
+        if (most == nullptr || offer->moments > most->moments) most = offer;
+      }
+    }
+    for (std::size_t k = 0; most != nullptr && k < most->moments; ++k) {
+      slots.push_back({math::moments_of(manifest_.rule)[k], element_type(most->moment_dtype)});
+    }
+    return slots;
+  }
+
   void add_record(const std::string& name, std::optional<int> rank, std::vector<Replicas> parts) {
     const Offer& first = *parts.at(0).at(0);
     Record record{name, first.kind, rank, first.part.shape, first.type};
     std::set<std::string> aliases;
     bool trained = false;
-    std::size_t moments = 0;
     for (Replicas& replicas : parts) {
       i64 step = -1;
       for (const Offer* offer : replicas) {
         record.kind = std::min(record.kind, offer->kind);
         aliases.insert(offer->aliases.begin(), offer->aliases.end());
         step = std::max(step, offer->step);
-        moments = std::max(moments, offer->moments);
       }
       // A tied copy may be frozen, or in no optimizer.
       std::erase_if(replicas, [step](const Offer* offer) { return offer->step < step; });
       trained = trained || step >= 0;
     }
     record.aliases.assign(aliases.begin(), aliases.end());
-    const ElementType type = trained ? element_type(real_dtype(record.type.carrier)) : record.type;
-    record.slots = {{trained ? "master" : "value", type}};
-    for (const char* moment : math::moments_of(manifest_.rule).first(moments)) {
-      record.slots.push_back({moment, type});
-    }
+    record.slots = trained ? slots_of(record, parts) : std::vector<Slot>{{"value", record.type}};
     for (Replicas& replicas : parts) {
       const u64 bytes = replicas[0]->part.elements() * record.slots[0].type.size();
       duties_.push_back(
@@ -265,7 +289,7 @@ class Planner {
     loads_[offer.rank] += duty.bytes;
     Record& record = manifest_.records[duty.record];
     record.pieces.push_back({static_cast<std::size_t>(offer.rank), static_cast<i64>(offer.portion),
-                             offer.part, std::max<i64>(offer.step, 0), offer.group});
+                             offer.part, std::max<i64>(offer.step, 0), offer.group, offer.phase});
     Writer& reply = replies_[offer.rank];
     reply.number(static_cast<i64>(offer.portion));
     reply.text(record.name);

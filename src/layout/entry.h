@@ -14,7 +14,9 @@ struct Entry : Parameter {
   i32 group = 0;
   DimOrder order{};  ///< The state's. It stays when the weight is laid out anew.
   std::optional<ParameterState> state{};
-  int formula = 0;      ///< Its group's, in math::Formulas.
+  int formula = 0;  ///< Its group's, in math::Formulas.
+  Format format{};
+  u64 key = 0;          ///< Of the lean formats' noise. Replicas have the same.
   bool counted = true;  ///< In the norm, by this rank.
   /// Under ZeRO, the elements whose state is here. `mean` then takes the gradient's place.
   std::optional<Range> shard{};

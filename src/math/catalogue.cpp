@@ -13,13 +13,15 @@ struct Listed {
   std::string_view rule;
   bool (*suits)(const Hyperparameters&);
   std::span<const char* const> moments;
+  std::size_t first_square;
 };
 
 const std::vector<Listed>& catalogue() {
   static const auto kAll = [] {
     std::vector<Listed> all;
     Formulas::for_each([&]<class F>(F, int) {
-      all.push_back({F::kRule, &F::suits, std::span(F::kNames).first(F::kMoments)});
+      all.push_back(
+          {F::kRule, &F::suits, std::span(F::kNames).first(F::kMoments), F::kFirstSquare});
     });
     return all;
   }();
@@ -52,6 +54,10 @@ std::span<const char* const> moments_of(std::string_view rule) {
     if (listed.rule == rule && listed.moments.size() > longest.size()) longest = listed.moments;
   }
   return longest;
+}
+
+bool is_square(std::string_view rule, std::size_t moment) {
+  return moment >= catalogue()[formula_for(rule, {})].first_square;
 }
 
 }  // namespace halfstep::math

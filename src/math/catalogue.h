@@ -13,5 +13,6 @@ int formula_for(std::string_view rule, const Hyperparameters& hyperparameters);
 std::span<const char* const> moments_of(int formula);
 /// The longest such list among the rule's formulas. Throws ArgumentError for an unknown rule.
 std::span<const char* const> moments_of(std::string_view rule);
+bool is_square(std::string_view rule, std::size_t moment);
 
 }  // namespace halfstep::math

@@ -44,6 +44,8 @@ struct Push {
 
 struct Formula {
   static constexpr bool kUpdates = true;
+  static constexpr int kFirstSquare =
+      kMostMoments;                            ///< The moments from it on are means of squares.
   static constexpr bool kReadsWeight = false;  ///< In `advance`.
   static constexpr bool kSlow =
       false;  ///< Whether kernels should overlap `direction` with the rest.

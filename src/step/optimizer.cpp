@@ -219,6 +219,7 @@ MemoryUse Optimizer::memory() const {
     if (const auto& state = entry.state) {
       use.masters += state->master ? state->master->bytes() : 0;
       for (const Tensor& moment : state->moments) use.moments += moment.bytes();
+      for (const Tensor& scales : state->scales) use.moments += scales.bytes();
       use.buffers += state->step.bytes() + (state->gradient ? state->gradient->bytes() : 0);
     }
   }

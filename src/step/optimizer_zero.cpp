@@ -95,6 +95,8 @@ std::optional<ParameterState> Optimizer::whole_state(std::size_t parameter) {
   ParameterState whole = entry.state.value();
   whole.gradient.reset();
   for (Tensor& moment : whole.moments) moment = whole_of(shards, entry, parameter, moment);
+  for (Tensor& scales : whole.scales)
+    scales = whole_of(shards, entry, parameter, scales, math::kGroup);
   if (whole.master) whole.master = whole_of(shards, entry, parameter, *whole.master);
   return whole;
 }

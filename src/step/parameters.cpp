@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <utility>
 
+#include "comm/wire.h"
 #include "core/text.h"
 #include "math/catalogue.h"
+#include "math/lean.h"
+#include "step/formats.h"
 
 namespace halfstep {
 namespace {
@@ -17,6 +20,12 @@ void check_weight(const std::string& name, const TensorView& weight) {
              " and strides ", weight.strides, ", so its elements share memory. Clone it.");
 }
 
+/// Which elements share an 8-bit scale must not depend on the weight's strides.
+DimOrder order_for(const Entry& entry) {
+  return entry.format.moments == Moments::eight_bit ? row_major(entry.weight.shape.size())
+                                                    : memory_order(entry.weight);
+}
+
 void check_same_kind(const Entry& entry, const TensorView& weight) {
   const TensorView& old = entry.weight;
   if (weight.dtype == old.dtype && weight.shape == old.shape && weight.device == old.device) return;
@@ -27,7 +36,8 @@ void check_same_kind(const Entry& entry, const TensorView& weight) {
 
 }  // namespace
 
-Parameters::Parameters(std::vector<Group> groups, std::string rule) : rule_(std::move(rule)) {
+Parameters::Parameters(std::vector<Group> groups, const Options& options)
+    : rule_(options.rule), seed_(options.seed) {
   for (auto& group : groups) {
     const std::size_t index = hyper_.size();
     hyper_.emplace_back();
@@ -48,8 +58,13 @@ Parameters::Parameters(std::vector<Group> groups, std::string rule) : rule_(std:
                                 entries_[0].name, "' is on ", device_,
                                 ". One optimizer steps one device."));
       }
-      entries_.push_back({given, static_cast<i32>(index), memory_order(weight)});
-      entries_.back().formula = math::formula_for(rule_, group.hyperparameters);
+      entries_.push_back({given, static_cast<i32>(index), {}});
+      Entry& e = entries_.back();
+      e.formula = math::formula_for(rule_, group.hyperparameters);
+      e.format = group.format;
+      e.order = order_for(e);
+      check_format(e, e.formula, rule_);
+      set_key(entries_.size() - 1, name);
       if (gradient) set_gradient(entries_.size() - 1, *gradient);
     }
   }
@@ -69,6 +84,8 @@ void Parameters::inherit(const Parameters& old,
     taken[*position] = true;
     if (!source.state) continue;
     check_same_kind(source, entries_[i].weight);
+    require(source.format == entries_[i].format, "The state of '", source.name,
+            "' is in another format. Save it and load it to convert it.");
     entries_[i].state = source.state;
     entries_[i].order = source.order;
     entries_[i].shard = source.shard;
@@ -81,7 +98,7 @@ void Parameters::set_weight(std::size_t index, const TensorView& weight) {
   check_same_kind(e, weight);
   check_weight<StepError>(e.name, weight);
   e.weight = weight;
-  if (!e.state && !e.shard) e.order = memory_order(weight);
+  if (!e.state && !e.shard) e.order = order_for(e);
   needs_plan_ = true;
 }
 
@@ -121,6 +138,11 @@ void Parameters::set_role(std::size_t index, bool counted, std::optional<Range> 
   needs_plan_ = true;
 }
 
+void Parameters::set_key(std::size_t index, std::string_view name) {
+  entry(index).key = math::scramble(math::scramble(seed_) ^ hash_of(name));
+  needs_plan_ = true;
+}
+
 void Parameters::set_mean(std::size_t index, const Operand& mean) {
   Entry& e = entry(index);
   needs_plan_ = needs_plan_ || e.mean != mean;
@@ -149,12 +171,19 @@ void Parameters::set_hyperparameters(std::size_t group, const Hyperparameters& h
     throw ArgumentError(cat("In parameter group ", group, ", ", error.what()));
   }
   const int formula = math::formula_for(rule_, hyperparameters);
-  if (formula != math::formula_for(rule_, std::exchange(hyper_[group], hyperparameters))) {
+  if (formula != math::formula_for(rule_, hyper_[group])) {
+    const auto in_group = [group](const Entry& e) {
+      return static_cast<std::size_t>(e.group) == group;
+    };
+    for (const Entry& e : entries_) {
+      if (in_group(e)) check_format(e, formula, rule_);
+    }
     for (Entry& e : entries_) {
-      if (static_cast<std::size_t>(e.group) == group) e.formula = formula;
+      if (in_group(e)) e.formula = formula;
     }
     needs_plan_ = true;
   }
+  hyper_[group] = hyperparameters;
 }
 
 void Parameters::set_lr_source(std::size_t group, const std::optional<TensorView>& lr) {

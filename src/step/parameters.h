@@ -15,7 +15,7 @@ namespace halfstep {
 class Parameters {
  public:
   /// Throws ArgumentError.
-  Parameters(std::vector<Group> groups, std::string rule);
+  Parameters(std::vector<Group> groups, const Options& options);
 
   /// Takes over state from `old`, as Optimizer::regroup describes. Throws if it does not fit.
   void inherit(const Parameters& old, std::span<const std::optional<std::size_t>> previous);
@@ -26,6 +26,8 @@ class Parameters {
   /// With no checks.
   void swap_gradient(std::size_t index, std::optional<TensorView>& gradient) noexcept;
   void set_role(std::size_t index, bool counted, std::optional<Range> shard);
+  /// Its noise then follows this name.
+  void set_key(std::size_t index, std::string_view name);
   void set_mean(std::size_t index, const Operand& mean);
   void set_state(std::size_t index, std::optional<ParameterState> state);
   void set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters);
@@ -54,6 +56,7 @@ class Parameters {
   Entry& entry(std::size_t index);
 
   std::string rule_;
+  u64 seed_;
   std::vector<Entry> entries_;
   std::vector<Hyperparameters> hyper_;
   std::vector<Operand> lr_sources_;

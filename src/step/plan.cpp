@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "step/formats.h"
 
 namespace halfstep {
 namespace {
@@ -24,6 +25,10 @@ Segment segment_of(const Entry& entry, std::vector<Walk>& walks) {
     segment.extra = state->master ? state->master->data : nullptr;
     segment.whole_master = state->master && state->master->dtype == DType::float32;
     std::ranges::transform(state->moments, segment.moments, &Tensor::data);
+    std::ranges::transform(state->scales, segment.scales, &Tensor::data);
+    segment.lean = is_lean(entry);
+    segment.format = entry.format.moments;
+    segment.key = entry.key;
     segment.step = static_cast<float*>(state->step.data);
   }
   return segment;

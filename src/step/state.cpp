@@ -5,6 +5,7 @@
 #include "backend/cpu/host_memory.h"
 #include "core/cursor.h"
 #include "math/catalogue.h"
+#include "step/formats.h"
 #include "step/options.h"
 
 namespace halfstep {
@@ -13,11 +14,13 @@ namespace {
 /// An array that a parameter lacks.
 struct Wanted {
   std::optional<DType> dtype;
+  i64 count = 0;
   std::size_t offset = 0;
 };
 
 // After the moments.
-constexpr std::size_t kMasterAt = math::kMostMoments;
+constexpr std::size_t kScalesAt = math::kMostMoments;
+constexpr std::size_t kMasterAt = kScalesAt + math::kMostLeanMoments;
 constexpr std::size_t kGradientAt = kMasterAt + 1;
 using Wants = std::array<Wanted, kGradientAt + 1>;
 
@@ -25,19 +28,21 @@ Wants wants_of(const Entry& entry, bool external) {
   const DType real = real_dtype(entry.weight.dtype);
   Wants wants{};
   const std::size_t held = entry.state ? entry.state->moments.size() : 0;
-  for (std::size_t k = held; k < math::moments_of(entry.formula).size(); ++k) wants[k].dtype = real;
+  const i64 count = entry.range().size();
+  for (std::size_t k = held; k < math::moments_of(entry.formula).size(); ++k) {
+    wants[k] = {moment_dtype(entry.weight.dtype, entry.format.moments), count};
+    if (entry.format.moments != Moments::eight_bit) continue;
+    wants[kScalesAt + k] = {DType::bfloat16, divide_up(count, math::kGroup)};
+  }
   if (entry.state) return wants;
-  wants[kMasterAt].dtype = extra_dtype(entry.weight.dtype, external);
-  if (external) wants[kGradientAt].dtype = real;
+  wants[kMasterAt] = {master_dtype(entry.weight.dtype, entry.format, external), count};
+  if (external) wants[kGradientAt] = {real, count};
   return wants;
 }
 
-/// For the elements that this rank steps.
-Tensor state_tensor(const Entry& entry, DType dtype, Device device,
-                    const std::shared_ptr<void>& memory, std::size_t offset) {
-  if (!entry.shard) return tensor_like(entry, dtype, device, memory, offset);
-  return {{at_offset<char>(memory.get(), offset), dtype, {entry.shard->size()}, {1}, device},
-          memory};
+Tensor flat_tensor(i64 count, DType dtype, Device device, const std::shared_ptr<void>& memory,
+                   std::size_t offset) {
+  return {{at_offset<char>(memory.get(), offset), dtype, {count}, {1}, device}, memory};
 }
 
 }  // namespace
@@ -51,13 +56,15 @@ Tensor tensor_like(const Entry& entry, DType dtype, Device device,
 }
 
 Tensor whole_of(zero::Shards& shards, const Entry& entry, std::size_t parameter,
-                const TensorView& shard) {
-  const std::size_t bytes = entry.weight.elements() * size_of(shard.dtype);
+                const TensorView& shard, i64 per) {
+  const i64 count = divide_up(entry.weight.elements(), per);
+  const std::size_t bytes = count * size_of(shard.dtype);
   const auto memory = shard.device.type == DeviceType::cpu
                           ? cpu::allocate_host(bytes, Paging::on_write, 0)
                           : shards.tools().allocate(bytes);
-  Tensor whole = tensor_like(entry, shard.dtype, shard.device, memory, 0);
-  shards.gather(parameter, shard, whole);
+  Tensor whole = per == 1 ? tensor_like(entry, shard.dtype, shard.device, memory, 0)
+                          : flat_tensor(count, shard.dtype, shard.device, memory, 0);
+  shards.gather(parameter, shard, whole, per);
   return whole;
 }
 
@@ -78,8 +85,8 @@ void allocate_state(Parameters& parameters, std::span<const std::size_t> indices
   cursor.take(indices.size() * sizeof(float));
   for (std::size_t kind = 0; kind <= kGradientAt; ++kind) {
     for (std::size_t i = 0; i < indices.size(); ++i) {
-      auto& [dtype, offset] = wants[i][kind];
-      if (dtype) offset = cursor.take(size_of(*dtype) * parameters.at(indices[i]).range().size());
+      auto& [dtype, count, offset] = wants[i][kind];
+      if (dtype) offset = cursor.take(size_of(*dtype) * count);
     }
   }
 
@@ -93,10 +100,13 @@ void allocate_state(Parameters& parameters, std::span<const std::size_t> indices
                     memory};
     }
     for (std::size_t kind = 0; kind <= kGradientAt; ++kind) {
-      const auto& [dtype, offset] = wants[i][kind];
+      const auto& [dtype, count, offset] = wants[i][kind];
       if (!dtype) continue;
-      const Tensor tensor = state_tensor(entry, *dtype, device, memory, offset);
-      if (kind < kMasterAt) state.moments.push_back(tensor);
+      const bool is_scales = kind >= kScalesAt && kind < kMasterAt;
+      const Tensor tensor = entry.shard || is_scales
+                                ? flat_tensor(count, *dtype, device, memory, offset)
+                                : tensor_like(entry, *dtype, device, memory, offset);
+      if (kind < kMasterAt) (is_scales ? state.scales : state.moments).push_back(tensor);
       if (kind == kMasterAt) state.master = tensor;
       if (kind == kGradientAt) state.gradient = tensor;
     }

@@ -21,8 +21,9 @@ void allocate_state(Parameters& parameters, std::span<const std::size_t> indices
 Tensor tensor_like(const Entry& entry, DType dtype, Device device,
                    const std::shared_ptr<void>& memory, std::size_t offset);
 
-/// Collective over the parameter's data group. All ranks' flat shards as such a tensor.
+/// Collective over the parameter's data group. All ranks' flat shards as such a tensor, or as a
+/// flat one if each of their elements stands for `per` of the parameter's.
 Tensor whole_of(zero::Shards& shards, const Entry& entry, std::size_t parameter,
-                const TensorView& shard);
+                const TensorView& shard, i64 per = 1);
 
 }  // namespace halfstep

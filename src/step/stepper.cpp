@@ -31,7 +31,7 @@ int threads_for(int asked) { return asked > 0 ? asked : cpu::step_threads(0); }
 
 Stepper::Stepper(std::vector<Group> groups, Options given)
     : options(std::move(given)),
-      parameters(std::move(groups), options.rule),
+      parameters(std::move(groups), options),
       backend(make_backend(parameters.device(), options)),
       bench(parameters.device(), options.allocator),
       scaling(options.loss_scale) {
@@ -246,7 +246,7 @@ void Stepper::finish_step(int threads) {
 void Stepper::regroup(std::vector<Group> groups,
                       std::span<const std::optional<std::size_t>> previous) {
   check_finished();
-  Parameters next(std::move(groups), options.rule);
+  Parameters next(std::move(groups), options);
   next.inherit(parameters, previous);
   wait();
   sent.clear();

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "comm/collectives.h"
+#include "step/formats.h"
 #include "step/options.h"
 
 namespace halfstep {
@@ -15,12 +16,15 @@ constexpr double kRelativeSlack = 1e-2;
 constexpr double kSlackOfTotal = 1e-4;
 
 std::string traits_of(const Entry& entry, const Hyperparameters& h, const Options& options) {
-  return cat(entry.weight.dtype, " with lr, betas, eps and weight_decay ", h.lr, ", ", h.beta1,
-             ", ", h.beta2, ", ", h.eps, ", ", h.weight_decay, h.maximize ? " and maximize" : "",
-             h.amsgrad ? " and amsgrad" : "", h.coupled_decay ? ", coupled" : "",
-             h.momentum != 0 ? cat(", momentum ", h.momentum, " and dampening ", h.dampening) : "",
-             h.nesterov ? " and nesterov" : "",
-             options.clip_per_group ? cat(", clipped in group ", entry.group) : "");
+  return cat(
+      entry.weight.dtype, " with lr, betas, eps and weight_decay ", h.lr, ", ", h.beta1, ", ",
+      h.beta2, ", ", h.eps, ", ", h.weight_decay, h.maximize ? " and maximize" : "",
+      h.amsgrad ? " and amsgrad" : "", h.coupled_decay ? ", coupled" : "",
+      h.momentum != 0 ? cat(", momentum ", h.momentum, " and dampening ", h.dampening) : "",
+      h.nesterov ? " and nesterov" : "",
+      entry.format.moments != Moments::fp32 ? cat(", ", entry.format.moments, " moments") : "",
+      entry.format.master_weights ? "" : ", no master",
+      options.clip_per_group ? cat(", clipped in group ", entry.group) : "");
 }
 
 /// All that must be equal for ranks to decide alike, as texts such as "norm_type 2".
@@ -33,6 +37,7 @@ std::string settings_of(const Options& options, const Parameters& parameters,
   list.text(cat("norm_type ", options.norm_type));
   list.text(cat("clip_per_group ", options.clip_per_group));
   list.text(cat("max_skipped_steps ", or_none(options.max_skipped_steps)));
+  list.text(cat("seed ", options.seed));
   list.text(cat("offload ", options.offload));
   list.text(cat("zero ", zero.stage));
   if (zero.stage > 0) {
@@ -120,6 +125,10 @@ Team::Team(const Parallel& given, std::vector<Placement> placements, const Param
     placements.resize(entries.size());
     for (std::size_t i = 0; i < entries.size(); ++i) {
       if (placements[i].name.empty()) placements[i].name = entries[i].name;
+      require(
+          !(placements[i].duplicate && is_lean(entries[i])), "'", entries[i].name,
+          "' is marked as a copy of a weight that may have another name, and so would be rounded ",
+          "differently. Give both one name with place() in place of the mark, or keep them exact.");
       if (placements[i].instance_guessed) guessed_.push_back(i);
       holdings.push_back(
           {placements[i], &entries[i].weight,
@@ -183,6 +192,7 @@ void Team::assign(Parameters& parameters) const {
     const bool counted =
         shard ? shards_->sharing().members[i].counted : !layout_ || layout_->owns(i);
     parameters.set_role(i, counted, shard);
+    if (layout_) parameters.set_key(i, placements_[i].name);
   }
 }
 

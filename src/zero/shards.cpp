@@ -89,12 +89,21 @@ void Shards::broadcast(const Circle& circle, PieceList& list, DType dtype, i64 c
   list.pieces.clear();
 }
 
-void Shards::gather(std::size_t parameter, const TensorView& shard, const Tensor& whole) {
-  const Member& member = sharing_.members[parameter];
+void Shards::gather(std::size_t parameter, const TensorView& shard, const Tensor& whole, i64 per) {
+  Member member = sharing_.members[parameter];
+  const auto shrink = [per](Range& range) {
+    range = {divide_up(range.begin, per), divide_up(range.end, per)};
+  };
+  shrink(member.own);
+  for (Share& share : member.shares) shrink(share.elements);
   const Circle& circle = sharing_.circles[member.circle];
   void* own = at_offset<char>(whole.data, member.own.begin * size_of(whole.dtype));
   if (whole.device.type == DeviceType::cpu) {
     std::copy_n(static_cast<const char*>(shard.data), shard.bytes(), static_cast<char*>(own));
+  } else if (shard.dtype == DType::uint8) {  // No kernel moves bytes.
+    std::vector<char> bytes(shard.bytes());
+    tools_->download(bytes.data(), shard.data, bytes.size());
+    tools_->upload(own, bytes.data(), bytes.size());
   } else {
     // Only the bits matter.
     const DType dtype = shard.dtype == DType::int16 ? DType::bfloat16 : shard.dtype;

@@ -24,7 +24,8 @@ class Shards {
   /// Gives all ranks their circle's rank 0's values of the weights that are new there.
   void broadcast(Entries entries, const std::function<bool(std::size_t)>& is_new, int threads);
   /// Fills `whole`, which has no gaps and lies in the state's order, from all ranks' shards.
-  void gather(std::size_t parameter, const TensorView& shard, const Tensor& whole);
+  /// Each element stands for `per` of the parameter's.
+  void gather(std::size_t parameter, const TensorView& shard, const Tensor& whole, i64 per);
   /// Whether `holds` on all ranks. Throws ArgumentError unless all name the same parameter.
   bool on_all_ranks(std::size_t parameter, bool holds);
   /// Turns the 2-norms of shards into those of whole parameters.

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include HALFSTEP_VECTOR_HEADER
+#include "backend/cpu/lean_kernel.h"
 #include "backend/cpu/prefetch.h"
 #include "backend/cpu/update_kernel.h"
 #include "math/elementwise.h"
@@ -116,6 +117,8 @@ math::Faults count_faults(const Run& run, double limit) {
   return faults;
 }
 
+void update(const UpdateRun& run) { (run.lean ? update_lean : update_exact)(run); }
+
 void join(const Run& run, const void* extra, bool whole, float* masters) {
   math::with_master(run.dtype, whole, [&]<class T, class Master>(T, Master) {
     if constexpr (sizeof(T) == 2) {
@@ -168,14 +171,14 @@ void copy(void* data, DType dtype, const Run& run, math::Copy how, double number
 
 // A plain loop, which the compiler turns into this target's vector code.
 void mean(const Run& first_part, i64 stride, int ranks, void* out) {
-  constexpr int kTile = 128;
+  constexpr int kAtOnce = 128;
   const i64 count = first_part.count;
   math::with_element(first_part.dtype, [&]<class T>(T) {
     const auto* parts = static_cast<const T*>(first_part.data);
     T* means = static_cast<T*>(out);
     i64 i = 0;
-    for (; i + kTile <= count; i += kTile)
-      math::mean_of<kTile>(parts + i, stride, ranks, means + i);
+    for (; i + kAtOnce <= count; i += kAtOnce)
+      math::mean_of<kAtOnce>(parts + i, stride, ranks, means + i);
     for (; i < count; ++i) math::mean_of<1>(parts + i, stride, ranks, means + i);
   });
 }

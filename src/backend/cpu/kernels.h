@@ -6,6 +6,7 @@
 
 #include "math/copy.h"
 #include "math/decision.h"
+#include "math/lean.h"
 #include "math/norm.h"
 #include "math/rule.h"
 
@@ -28,6 +29,11 @@ struct UpdateRun {
   double multiplier;
   i64 step;
   int formula = 0;
+  // As in Segment.
+  bool lean = false;
+  Moments format = Moments::fp32;
+  void* scales[math::kMostLeanMoments] = {};
+  u32 counter = 0;  ///< The first element's.
 };
 
 struct Kernels {

@@ -130,7 +130,7 @@ void count_steps(const Work& work) {
 UpdateRun update_run(const Segment& segment, i64 first, const Run& gradient, void* weight,
                      const Hyperparameters& hyperparameters, const math::GroupDecision& group) {
   const DType dtype = segment.weight.dtype;
-  const std::size_t real = size_of(real_dtype(dtype));
+  const std::size_t moment_size = size_of(moment_dtype(dtype, segment.format));
   UpdateRun run{.gradient = gradient,
                 .weight = weight,
                 .weight_dtype = dtype,
@@ -141,8 +141,15 @@ UpdateRun update_run(const Segment& segment, i64 first, const Run& gradient, voi
                 .step = static_cast<i64>(*segment.step),
                 .formula = segment.formula};
   for (int k = 0; k < math::kMostMoments; ++k) {
-    run.moments[k] = advanced(segment.moments[k], first, real);
+    run.moments[k] = advanced(segment.moments[k], first, moment_size);
   }
+  if (!segment.lean) return run;
+  run.lean = true;
+  run.format = segment.format;
+  for (int k = 0; k < math::kMostLeanMoments; ++k) {
+    run.scales[k] = advanced(segment.scales[k], first / math::kGroup, sizeof(u16));
+  }
+  run.counter = math::counter_of(segment.key, run.step, segment.begin + first);
   return run;
 }
 

@@ -1,4 +1,4 @@
-// The update pass's part of kernels.cpp.
+// The part of kernels.cpp that updates in the exact format.
 #pragma once
 
 #include HALFSTEP_VECTOR_HEADER
@@ -108,7 +108,7 @@ void update_typed(const UpdateRun& run) {
   }
 }
 
-inline void update(const UpdateRun& run) {
+inline void update_exact(const UpdateRun& run) {
   math::with_element(run.weight_dtype, [&]<class Weight>(Weight) {
     math::with_element(run.gradient.dtype,
                        [&]<class Gradient>(Gradient) { update_typed<Weight, Gradient>(run); });

@@ -18,6 +18,20 @@ struct Avx512Lanes : PortableLanes {
   HALFSTEP_INLINE Words load_signed(const void* p) {
     return bit_cast<Words>(_mm512_cvtepi16_epi32(load_vector<__m256i>(p)));
   }
+  HALFSTEP_INLINE Words load_bytes(const u8* p) {
+    return bit_cast<Words>(_mm512_cvtepu8_epi32(load_vector<__m128i>(p)));
+  }
+  HALFSTEP_INLINE Words load_signed_bytes(const u8* p) {
+    return bit_cast<Words>(_mm512_cvtepi8_epi32(load_vector<__m128i>(p)));
+  }
+  HALFSTEP_INLINE void store_bytes(u8* p, Words x) {
+    store_vector(p, _mm512_cvtepi32_epi8(bit_cast<__m512i>(x)));
+  }
+  HALFSTEP_INLINE void store_upper(void* p, Words x) {
+    constexpr ShortPairs kPick{1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+    store_vector(p, _mm512_castsi512_si256(
+                        _mm512_permutexvar_epi16(bit_cast<__m512i>(kPick), bit_cast<__m512i>(x))));
+  }
   HALFSTEP_INLINE Floats load_half(const math::Half* p) {
     return _mm512_cvtph_ps(load_vector<__m256i>(p));
   }

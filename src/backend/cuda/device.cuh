@@ -70,6 +70,25 @@ struct Elements {
   i64 first;
 };
 
+template <bool kPlain>
+static __device__ __forceinline__ void count_faults(const StepArgs& args, const Chunk& chunk) {
+  const Segment& segment = args.segments[chunk.segment];
+  const Operand& gradient = args.gradients[chunk.segment];
+  const double limit = args.groups[segment.group].limit;
+  math::Faults found{};
+  with_type<kPlain>(gradient.dtype, [&]<class T>(T) {
+    const Elements<T, kPlain> elements(gradient, args.walks, segment.begin + chunk.first);
+#pragma unroll 1
+    for (int i = static_cast<int>(threadIdx.x); i < chunk.count; i += kThreads) {
+      math::count_fault(found, math::Lanes<double>::load(elements.at(i)), limit);
+    }
+  });
+  math::Faults& total = args.faults[chunk.segment];
+  add_from_warp(&total.nans, found.nans);
+  add_from_warp(&total.infs, found.infs);
+  add_from_warp(&total.too_large, found.too_large);
+}
+
 template <class T>
 struct alignas(16) Pack {
   T at[kPack];

@@ -116,8 +116,9 @@ Slots GpuBackend::measure(const Work& work) {
     if (!gradient.present) continue;
     const Segment& segment = work.segments[s];
     args_.all_plain = args_.all_plain && is_plain(gradient);
-    (is_plain(segment.weight, gradient) ? args_.plain_formulas : args_.other_formulas) |=
-        1U << segment.formula;
+    (segment.lean                         ? args_.lean_formulas
+     : is_plain(segment.weight, gradient) ? args_.plain_formulas
+                                          : args_.other_formulas) |= 1U << segment.formula;
   }
   args_.state_on_device = state_device().type == DeviceType::cuda;
   args_.epoch = epoch_;
@@ -147,6 +148,7 @@ void GpuBackend::decide(const Work& /*work*/) {
 void GpuBackend::update(const Work& /*work*/) {
   const auto scope = queue_.enter();
   launch_update(args_, queue_.stream());
+  launch_lean_update(args_, queue_.stream());
   if (capturing_step_) return;
   Flight& flight = next_flight();
   HALFSTEP_CUDA(cudaMemcpyAsync(flight.result(), tables_->result(), flight.packing.result_bytes,

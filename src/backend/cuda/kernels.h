@@ -33,6 +33,7 @@ struct StepArgs {
   bool all_plain;      ///< Of the gradients that are present.
   u32 plain_formulas;  ///< A bit for each formula that has plain tensors to update.
   u32 other_formulas;
+  u32 lean_formulas;
   bool state_on_device;
   u64 epoch;
   Resident* resident;
@@ -60,6 +61,7 @@ struct StepArgs {
 void launch_measure(const StepArgs& args, int multiprocessors, cudaStream_t stream);
 void launch_decide(const StepArgs& args, cudaStream_t stream);
 void launch_update(const StepArgs& args, cudaStream_t stream);
+void launch_lean_update(const StepArgs& args, cudaStream_t stream);
 
 /// Sets one value, with no host memory that would have to outlive the call.
 void launch_write(Hyperparameters* to, const Hyperparameters& value, cudaStream_t stream);

@@ -105,25 +105,6 @@ __device__ __forceinline__ void update_chunk(const StepArgs& args, const Chunk& 
   }
 }
 
-template <bool kPlain>
-__device__ __forceinline__ void count_faults(const StepArgs& args, const Chunk& chunk) {
-  const Segment& segment = args.segments[chunk.segment];
-  const Operand& gradient = args.gradients[chunk.segment];
-  const double limit = args.groups[segment.group].limit;
-  math::Faults found{};
-  with_type<kPlain>(gradient.dtype, [&]<class T>(T) {
-    const Elements<T, kPlain> elements(gradient, args.walks, segment.begin + chunk.first);
-#pragma unroll 1
-    for (int i = static_cast<int>(threadIdx.x); i < chunk.count; i += kThreads) {
-      math::count_fault(found, math::Lanes<double>::load(elements.at(i)), limit);
-    }
-  });
-  math::Faults& total = args.faults[chunk.segment];
-  add_from_warp(&total.nans, found.nans);
-  add_from_warp(&total.infs, found.infs);
-  add_from_warp(&total.too_large, found.too_large);
-}
-
 template <bool kPlain, class Rule>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Rule>)
     update_kernel(const StepArgs args, const int formula) {
@@ -131,7 +112,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Rule>)
   const Chunk chunk = args.chunks[blockIdx.x];
   const Segment& segment = args.segments[chunk.segment];
   const Operand& gradient = args.gradients[chunk.segment];
-  if (!gradient.present || segment.formula != formula) return;
+  if (!gradient.present || segment.formula != formula || segment.lean) return;
   if (kPlain != is_plain(segment.weight, gradient)) return;
   // The gradients may be gone by the time the host reads the report, so they are counted now.
   if (verdict == math::Verdict::non_finite) return count_faults<kPlain>(args, chunk);

@@ -12,6 +12,7 @@ struct Adam : Formula {
   static constexpr const char* kRule = "adamw";
   static constexpr int kMoments = kAmsgrad ? 3 : 2;
   static constexpr const char* kNames[] = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
+  static constexpr int kFirstSquare = 1;
   static constexpr bool kReadsWeight = kCoupled;
   static constexpr bool kSlow = true;
 

@@ -1,0 +1,35 @@
+// What a parameter takes, by arithmetic, in each format.
+#pragma once
+
+#include <halfstep/options.h>
+
+#include "commands.h"
+
+namespace halfstep::cli {
+
+struct Setup {
+  std::int64_t parameters = 0;
+  DType dtype = DType::bfloat16;
+  std::string rule = "adamw";
+  Hyperparameters hyperparameters{.momentum = 0.9};
+  Format format{};
+
+  /// From --parameters, --dtype, --rule, --moments and --master. Throws UsageError.
+  explicit Setup(const Arguments& arguments);
+
+  // In bytes a parameter.
+
+  [[nodiscard]] double weight() const;
+  [[nodiscard]] double master() const;
+  [[nodiscard]] double moments() const;
+  /// A step reads the gradient twice, and all else in and out.
+  [[nodiscard]] double traffic(double gradient) const;
+
+  /// "bfloat16, adamw with 8bit moments and no master".
+  [[nodiscard]] std::string describe() const;
+};
+
+std::int64_t option_or(const Arguments& arguments, const std::string& name, std::int64_t fallback,
+                       std::int64_t most);
+
+}  // namespace halfstep::cli

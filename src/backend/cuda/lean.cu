@@ -1,0 +1,236 @@
+// The update pass in the lean formats. A thread takes eight elements, so four make a group.
+#include "backend/cuda/device.cuh"
+#include "math/formulas.h"
+#include "math/update.h"
+
+namespace halfstep::cuda {
+namespace {
+
+constexpr int kThreadsPerGroup = math::kGroup / kPack;
+
+/// A thread's elements. At a tensor's end there are fewer than kPack, or none.
+struct Share {
+  i64 first;
+  int count;
+};
+
+/// What is missing is zero.
+template <class T>
+__device__ __forceinline__ Pack<T> fetch(const Elements<T>& from, const Share& share) {
+  Pack<T> pack{};
+  if (share.count == kPack && from.walk == nullptr) {
+    if constexpr (sizeof(T) > 1) {
+      return load_pack(from.at(share.first));
+    } else {
+      const u64 bytes = *reinterpret_cast<const u64*>(from.at(share.first));
+      __builtin_memcpy(pack.at, &bytes, sizeof bytes);
+      return pack;
+    }
+  }
+  // Shifting, since an index that is not a constant would put the pack in memory.
+#pragma unroll 1
+  for (int i = 0; i < kPack; ++i) {
+#pragma unroll
+    for (int k = 1; k < kPack; ++k) pack.at[k - 1] = pack.at[k];
+    pack.at[kPack - 1] = i < share.count ? *from.at(share.first + i) : T{};
+  }
+  return pack;
+}
+
+template <class T>
+__device__ __forceinline__ void put(const Elements<T>& to, const Share& share, Pack<T> pack) {
+  if (share.count == kPack && to.walk == nullptr) {
+    if constexpr (sizeof(T) > 1) {
+      store_pack(to.at(share.first), pack);
+    } else {
+      u64 bytes = 0;
+      __builtin_memcpy(&bytes, pack.at, sizeof bytes);
+      *reinterpret_cast<u64*>(to.at(share.first)) = bytes;
+    }
+    return;
+  }
+#pragma unroll 1
+  for (int i = 0; i < share.count; ++i) {
+    *to.at(share.first + i) = pack.at[0];
+#pragma unroll
+    for (int k = 1; k < kPack; ++k) pack.at[k - 1] = pack.at[k];
+  }
+}
+
+template <class T>
+__device__ __forceinline__ Elements<T> state_of(void* data) {
+  return Elements<T>({.data = data}, nullptr, 0);
+}
+
+template <class T>
+__device__ __forceinline__ Pack<float> widened(const Pack<T>& pack) {
+  Pack<float> wide;
+#pragma unroll
+  for (int k = 0; k < kPack; ++k) wide.at[k] = math::Lanes<float>::load(pack.at + k);
+  return wide;
+}
+
+__device__ __forceinline__ u32 noise_at(u32 counter, int k) {
+  return math::noise_of(counter + k * math::kCounterStep);
+}
+
+template <bool kSquare>
+__device__ __forceinline__ Pack<float> load_moment(const Segment& segment, int m,
+                                                   const Share& share) {
+  if (segment.format == Moments::fp32) return fetch(state_of<float>(segment.moments[m]), share);
+  if (segment.format == Moments::bf16) {
+    return widened(fetch(state_of<math::BFloat>(segment.moments[m]), share));
+  }
+  const Pack<u8> codes = fetch(state_of<u8>(segment.moments[m]), share);
+  const u32 scale =
+      share.count > 0 ? in_global<u16>(segment.scales[m])[share.first / math::kGroup] : 0;
+  Pack<float> moment;
+#pragma unroll
+  for (int k = 0; k < kPack; ++k) {
+    moment.at[k] = math::Code<kSquare>::template decode<float>(codes.at + k, scale << 16);
+  }
+  return moment;
+}
+
+/// The whole warp must call it.
+template <bool kSquare>
+__device__ __forceinline__ void store_moment(const Segment& segment, int m, const Share& share,
+                                             const Pack<float>& moment, u32 counter) {
+  if (segment.format == Moments::fp32)
+    return put(state_of<float>(segment.moments[m]), share, moment);
+  if (segment.format == Moments::bf16) {
+    Pack<u16> halves;
+#pragma unroll
+    for (int k = 0; k < kPack; ++k) {
+      halves.at[k] =
+          static_cast<u16>(math::moment_by_chance(moment.at[k], noise_at(counter, k)) >> 16);
+    }
+    return put(state_of<u16>(segment.moments[m]), share, halves);
+  }
+  u32 largest = 0;
+#pragma unroll
+  for (int k = 0; k < kPack; ++k)
+    largest = larger(largest, bit_cast<u32>(moment.at[k]) & ~math::kSignBit);
+  for (int distance = 1; distance < kThreadsPerGroup; distance *= 2) {
+    largest = larger(largest, __shfl_xor_sync(kWholeWarp, largest, distance));
+  }
+  const u32 floor = math::Code<kSquare>::floor_for(largest);
+  Pack<u8> codes;
+#pragma unroll
+  for (int k = 0; k < kPack; ++k) {
+    codes.at[k] =
+        static_cast<u8>(math::Code<kSquare>::encode(moment.at[k], floor, noise_at(counter, k)));
+  }
+  put(state_of<u8>(segment.moments[m]), share, codes);
+  // The shuffle has used what the group's other threads made of the old scale.
+  if (share.count > 0 && share.first % math::kGroup == 0) {
+    in_global<u16>(segment.scales[m])[share.first / math::kGroup] = static_cast<u16>(floor >> 16);
+  }
+}
+
+__device__ __forceinline__ Pack<float> load_masters(const StepArgs& args, const Segment& segment,
+                                                    const Share& share) {
+  Pack<float> masters;
+  with_type<true>(segment.weight.dtype, [&]<class Weight>(Weight) {
+    using Master = math::Master<Weight>;
+    const auto weights = fetch(Elements<Weight>(segment.weight, args.walks, segment.begin), share);
+    masters = widened(weights);
+    if constexpr (Master::kHasExtra) {
+      if (segment.extra == nullptr) return;
+      const auto extra = fetch(state_of<typename Master::Extra>(segment.extra), share);
+#pragma unroll
+      for (int k = 0; k < kPack; ++k)
+        masters.at[k] = Master::template load<float>(weights.at + k, extra.at + k);
+    }
+  });
+  return masters;
+}
+
+__device__ __forceinline__ void store_masters(const StepArgs& args, const Segment& segment,
+                                              const Share& share, const Pack<float>& masters,
+                                              u32 counter) {
+  with_type<true>(segment.weight.dtype, [&]<class Weight>(Weight) {
+    using Master = math::Master<Weight>;
+    Pack<Weight> weights;
+    Pack<typename Master::Extra> extra;
+#pragma unroll
+    for (int k = 0; k < kPack; ++k) {
+      Master::store(weights.at + k, extra.at + k, masters.at[k]);
+      if constexpr (std::is_same_v<Weight, math::BFloat>) {
+        const u32 bits = math::weight_by_chance(masters.at[k], noise_at(counter, k));
+        if (segment.extra == nullptr) weights.at[k].bits = static_cast<u16>(bits >> 16);
+      }
+    }
+    put(Elements<Weight>(segment.weight, args.walks, segment.begin), share, weights);
+    if constexpr (Master::kHasExtra) {
+      if (segment.extra != nullptr)
+        put(state_of<typename Master::Extra>(segment.extra), share, extra);
+    }
+  });
+}
+
+template <class Rule>
+__global__ void __launch_bounds__(kThreads, 2) lean_kernel(const StepArgs args, const int formula) {
+  const math::Verdict verdict = args.decision->verdict;
+  const Chunk chunk = args.chunks[blockIdx.x];
+  const Segment& segment = args.segments[chunk.segment];
+  const Operand& gradient = args.gradients[chunk.segment];
+  if (!gradient.present || segment.formula != formula || !segment.lean) return;
+  if (verdict == math::Verdict::non_finite) return count_faults<false>(args, chunk);
+  if (verdict != math::Verdict::update || !args.state_on_device) return;
+
+  const auto step = static_cast<i64>(*segment.step);
+  __shared__ math::Coefficients<Rule, float> c;
+  if (threadIdx.x == 0) {
+    c = math::coefficients<Rule, float>(args.resolved[segment.group],
+                                        args.groups[segment.group].multiplier, step);
+  }
+  __syncthreads();
+
+  constexpr bool kSquare = Rule::kFirstSquare == 1;
+#pragma unroll 1
+  for (int round = 0; round < chunk.count; round += kThreads * kPack) {
+    const int i = round + static_cast<int>(threadIdx.x) * kPack;
+    const Share share{chunk.first + i, larger(smaller(chunk.count - i, kPack), 0)};
+    const u32 counter = math::counter_of(segment.key, step, segment.begin + share.first);
+    Pack<float> gradients;
+    math::with_element(gradient.dtype, [&]<class T>(T) {
+      gradients = widened(fetch(Elements<T>(gradient, args.walks, segment.begin), share));
+    });
+    Pack<float> masters = load_masters(args, segment, share);
+    Pack<float> first{};
+    Pack<float> second{};
+    if constexpr (Rule::kMoments > 0) first = load_moment<false>(segment, 0, share);
+    if constexpr (Rule::kMoments > 1) second = load_moment<kSquare>(segment, 1, share);
+#pragma unroll
+    for (int k = 0; k < kPack; ++k) {
+      float moments[math::kMostMoments] = {first.at[k], second.at[k]};
+      const auto push = Rule::advance(c.terms, math::times(gradients.at[k], c.multiplier),
+                                      masters.at[k], moments);
+      masters.at[k] =
+          masters.at[k] * c.terms.decay - Rule::direction(c.terms, push) * c.terms.step_size;
+      first.at[k] = moments[0];
+      second.at[k] = moments[1];
+    }
+    store_masters(args, segment, share, masters, counter);
+    if constexpr (Rule::kMoments > 0) store_moment<false>(segment, 0, share, first, counter);
+    if constexpr (Rule::kMoments > 1) store_moment<kSquare>(segment, 1, share, second, counter);
+  }
+}
+
+template <class Rule>
+void launch_lean(const StepArgs& args, int formula, cudaStream_t stream) {
+  if constexpr (math::kCanBeLean<Rule>) {
+    if ((args.lean_formulas >> formula & 1U) == 0) return;
+    launch(lean_kernel<Rule>, args.chunk_count, stream, args, formula);
+  }
+}
+
+}  // namespace
+
+void launch_lean_update(const StepArgs& args, cudaStream_t stream) {
+  math::Formulas::for_each(
+      [&]<class Rule>(Rule, int formula) { launch_lean<Rule>(args, formula, stream); });
+}
+
+}  // namespace halfstep::cuda

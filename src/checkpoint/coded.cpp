@@ -1,0 +1,122 @@
+#include "checkpoint/coded.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/cursor.h"
+#include "math/catalogue.h"
+#include "math/codes.h"
+#include "step/stepper.h"
+
+namespace halfstep::checkpoint {
+namespace {
+
+using math::kGroup;
+
+/// The elements that are handled at once. Each takes nine bytes meanwhile.
+constexpr i64 kSpan = 4 * kBatch;
+
+// In place of an element's scale.
+constexpr i32 kPlainValue = -1;
+constexpr i32 kNotLoaded = -2;
+
+/// What a checkpoint has for a span of a parameter's elements.
+struct Arrived {
+  explicit Arrived(i64 count) : values(count), codes(count), scales(count, kNotLoaded) {}
+
+  void take(const Move& move, const Slot& slot, i64 at) {
+    if (!slot.coded()) {
+      convert(move.source, slot.type.carrier, move.count, &values[at], DType::float32, {});
+      std::fill_n(&scales[at], move.count, kPlainValue);
+      return;
+    }
+    std::copy_n(move.source, move.count, reinterpret_cast<char*>(&codes[at]));
+    for (i64 i = 0; i < move.count; ++i) scales[at + i] = move.scales[(move.place + i) / kGroup];
+  }
+
+  /// Leaves a group alone if nothing of it was loaded. What else was not is FSDP's padding, or a
+  /// neighbour in its flat parameter, and starts afresh.
+  void settle(bool square, i64 first, i64 count, u8* to, u16& scale) {
+    const std::span own(&scales[first], count);
+    const i32 highest = std::ranges::max(own);
+    if (highest == kNotLoaded) return;
+    if (highest >= 0 &&
+        std::ranges::all_of(own, [=](i32 s) { return s == highest || s == kNotLoaded; })) {
+      std::copy_n(&codes[first], count, to);
+      scale = static_cast<u16>(highest);
+      return;
+    }
+    for (i64 i = first; i < first + count; ++i) {
+      if (scales[i] >= 0)
+        values[i] = math::decode_one(square, codes[i], static_cast<u16>(scales[i]));
+    }
+    scale = math::encode_group(square, &values[first], count, to);
+  }
+
+  std::vector<float> values;
+  std::vector<u8> codes;
+  std::vector<i32> scales;
+};
+
+}  // namespace
+
+void decode_move(const Move& move, bool square, void* values, DType dtype) {
+  std::array<float, 1024> tile;
+  for (i64 done = 0; done < move.count; done += std::ssize(tile)) {
+    const i64 count = std::min(std::ssize(tile), move.count - done);
+    for (i64 i = 0; i < count; ++i) {
+      tile[i] = math::decode_one(square, static_cast<u8>(move.source[done + i]),
+                                 move.scales[(move.place + done + i) / kGroup]);
+    }
+    convert(tile.data(), DType::float32, count, at_offset<char>(values, done * size_of(dtype)),
+            dtype, {});
+  }
+}
+
+void fill_codes(Archive& archive, const Contents& contents, std::span<const Target* const> targets,
+                std::size_t moment, Crew& crew) {
+  const Entry& entry =
+      stepper_of(*contents.optimizer).parameters.at(targets[0]->portion->parameter.value());
+  const ParameterState& state = entry.state.value();
+  const Window codes{state.moments[moment], 0};
+  const Window scales{state.scales[moment], 0};
+  const bool square = math::is_square(contents.optimizer->rule(), moment);
+  for (i64 first = 0; first < entry.range().size(); first += kSpan) {
+    const i64 count = std::min(kSpan, entry.range().size() - first);
+    Arrived arrived(count);
+    for (const Target* target : targets) {
+      const i64 start = target->portion->value.first - entry.range().begin - first;
+      const Range wanted{std::max<i64>(-start, 0),
+                         std::min(count - start, target->part.elements())};
+      if (wanted.size() <= 0) continue;
+      const i64 at = start + wanted.begin;
+      if (moment + 1 >= target->record->slots.size()) {
+        std::fill_n(&arrived.scales[at], wanted.size(), kPlainValue);
+        continue;
+      }
+      const Slot& slot = target->record->slots[moment + 1];
+      archive.read(*target->record, slot, flat_range_of(target->part, wanted), crew,
+                   [&](const Batch& batch, Porter& /*porter*/) {
+                     for (const Move& move : batch.moves) arrived.take(move, slot, at + move.local);
+                   });
+    }
+    crew.run(divide_up(count, kBatch), [&](std::size_t job, Porter& porter) {
+      const i64 at = static_cast<i64>(job) * kBatch;
+      const i64 length = std::min(kBatch, count - at);
+      const i64 group = (first + at) / kGroup;
+      const i64 groups = divide_up(length, kGroup);
+      // Reading first brings a GPU's values to where they will be written.
+      porter.read(codes, first + at, length, 0);
+      porter.read(scales, group, groups, 1);
+      auto* to = static_cast<u8*>(porter.begin_write(codes, first + at, length, 0));
+      auto* floors = static_cast<u16*>(porter.begin_write(scales, group, groups, 1));
+      for (i64 i = 0; i < length; i += kGroup) {
+        arrived.settle(square, at + i, std::min(kGroup, length - i), to + i, floors[i / kGroup]);
+      }
+      porter.end_write(codes, first + at, length, 0);
+      porter.end_write(scales, group, groups, 1);
+    });
+  }
+}
+
+}  // namespace halfstep::checkpoint
