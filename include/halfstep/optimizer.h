@@ -134,6 +134,7 @@ class Optimizer {
   // Settings.
 
   [[nodiscard]] const Hyperparameters& hyperparameters(std::size_t group) const;
+  /// Settings that need another formula, such as `amsgrad`, make a captured step stale.
   void set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters);
   [[nodiscard]] const std::string& rule() const;
   [[nodiscard]] std::optional<double> max_grad_norm() const;

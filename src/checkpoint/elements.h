@@ -34,6 +34,9 @@ struct Rest {
   [[nodiscard]] Rest from(i64 element) const;
 };
 
+/// No state, but it makes `convert` break bfloat16's ties as this rule's steps do.
+Rest rounding_of(const std::string& rule);
+
 void join_masters(const void* weights, DType dtype, const Rest& rest, i64 count, float* masters);
 /// Rounds as a step does. For a 16-bit `to`, what that loses goes to `rest`.
 void convert(const void* source, DType from, i64 count, void* target, DType to, const Rest& rest);

@@ -48,7 +48,7 @@ void write_array(Archive& archive, const Record& record, const Array& array, con
                    fingerprint += fingerprint_of(move.source, slot.type, move.count, move.global);
                    convert(move.source, slot.type.carrier, move.count,
                            at_offset<char>(values, (move.local - batch.first) * size),
-                           array.type.carrier, {});
+                           array.type.carrier, rounding_of(archive.manifest().rule));
                  }
                  out.write(start + array.offset + batch.first * size, values, batch.count * size);
                });

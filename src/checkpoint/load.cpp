@@ -22,6 +22,7 @@ struct History {
   std::set<i64> steps;
   std::set<std::size_t> groups;
   bool trained = false;
+  std::size_t moments = 0;
 };
 
 void add_history(const Target& target, History& history) {
@@ -29,6 +30,7 @@ void add_history(const Target& target, History& history) {
   const bool alike = std::ranges::all_of(pieces, [&](const StoredPiece& piece) {
     return piece.step == pieces[0].step && piece.group == pieces[0].group;
   });
+  history.moments = std::max(history.moments, target.record->slots.size() - 1);
   // Layers that share a name may have taken different numbers of steps.
   for (const StoredPiece& piece : pieces) {
     if (!alike && !overlap(target.uncut, piece.part)) continue;
@@ -178,32 +180,25 @@ class Loader {
     }
   }
 
-  /// The settings come first, since they say which moments there are.
+  /// With the moments that were saved, also those that the settings leave unused for now.
   void make_state() {
     if (contents_.optimizer == nullptr) return;
     Stepper& stepper = stepper_of(*contents_.optimizer);
-    Parameters& parameters = stepper.parameters;
-    const std::vector before(parameters.hyperparameters().begin(),
-                             parameters.hyperparameters().end());
-    for (std::size_t g = 0; g < before.size(); ++g) {
-      if (const auto& group = loaded_.groups[g]) {
-        parameters.set_hyperparameters(g, group->hyperparameters);
-      }
-    }
     std::vector<std::size_t> lacking;
+    std::vector<std::size_t> moments;
     for (const auto& [index, history] : histories_) {
-      if (history.trained && lacks_state(parameters.at(index))) lacking.push_back(index);
+      const auto& state = stepper.parameters.at(index).state;
+      const bool enough = state && (!options_.moments || state->moments.size() >= history.moments);
+      if (!history.trained || enough) continue;
+      lacking.push_back(index);
+      if (options_.moments) moments.push_back(history.moments);
     }
-    bool made = true;
     try {
       if (!lacking.empty()) stepper.backend->release_work();
-      allocate_state(parameters, lacking, *stepper.backend, Paging::on_write, 0);
+      allocate_state(stepper.parameters, lacking, *stepper.backend, Paging::on_write, 0, moments);
     } catch (const std::bad_alloc&) {
-      made = false;
+      throw CheckpointError("There is no memory for the optimizer's state.");
     }
-    // Another rank may fail yet.
-    for (std::size_t g = 0; g < before.size(); ++g) parameters.set_hyperparameters(g, before[g]);
-    require<CheckpointError>(made, "There is no memory for the optimizer's state.");
     stepper.backend->control();  // A GPU may still be zeroing it.
   }
 
@@ -212,7 +207,7 @@ class Loader {
     const DType dtype = window.view.dtype;
     archive_->read(record, slot, part, *crew_, [&](const Batch& batch, Porter& porter) {
       void* values = porter.begin_write(window, batch.first, batch.count, 0);
-      Rest rest;
+      Rest rest = rounding_of(manifest().rule);
       if (extra)
         rest = {porter.begin_write(*extra, batch.first, batch.count, 1), extra->view.dtype};
       for (const Move& move : batch.moves) {
@@ -248,10 +243,12 @@ class Loader {
         zero(moment, part.elements());
       }
     }
-    const auto& steps = histories_[portion->parameter.value()].steps;
+    const History& history = histories_[portion->parameter.value()];
+    // A step count starts with the first moment, and these are new.
+    const bool fresh = history.steps.empty() || (history.moments == 0 && !state->moments.empty());
     Porter& porter = crew_->porter();
     *static_cast<float*>(porter.begin_write(state->step, 0, 1, 0)) =
-        steps.empty() ? 0 : static_cast<float>(*steps.begin());
+        fresh ? 0 : static_cast<float>(*history.steps.begin());
     porter.end_write(state->step, 0, 1, 0);
   }
 

@@ -25,8 +25,11 @@ HALFSTEP_INLINE void copy_at(To* to, const From* from, const Factor<Real>& facto
     WholeMaster<To>::store_weight(to, L::load(from));
   } else if constexpr (kHow == Copy::from_weights) {
     // Edits are rare, and memory that is not written need not be written back.
+    // Bits are compared, or the sign of a zero would depend on its neighbours in the vector.
+    using U = typename L::Bits;
     const F master = WholeMaster<From>::template load<F>(from, to);
-    if (L::any_beyond(master - L::load(to), 0)) L::store(to, master);
+    const F edited = bit_cast<U>(master) == bit_cast<U>(L::load(to)) ? F{} : F{} + 1.0F;
+    if (L::any_beyond(edited, 0)) L::store(to, master);
   } else if constexpr (std::is_same_v<F, double> && sizeof(To) < 8) {
     Lanes<float>::store(to, static_cast<float>(times(L::load(from), factor)));
   } else {

@@ -129,6 +129,8 @@ bool Ops::has_non_finite(TensorList tensors) {
 void Ops::scale(TensorList tensors, double factor) {
   parts_->check(tensors, "Tensor ");
   std::vector<TensorView> distinct(tensors.begin(), tensors.end());
+  // An empty one may have another's address, and would stand between its repeats.
+  std::erase_if(distinct, [](const TensorView& tensor) { return tensor.elements() == 0; });
   std::ranges::sort(distinct, {}, &TensorView::data);
   distinct.erase(std::unique(distinct.begin(), distinct.end()), distinct.end());
   copy(distinct, distinct, factor);

@@ -2,8 +2,10 @@
 #include <halfstep/optimizer.h>
 
 #include <cmath>
+#include <map>
 #include <utility>
 
+#include "math/catalogue.h"
 #include "step/norms.h"
 #include "step/options.h"
 #include "step/state.h"
@@ -36,6 +38,7 @@ std::optional<Tensor> Optimizer::begin_backward_on_device() {
 void Optimizer::set_stream(void* stream) {
   parts_->backend->set_stream(stream);
   parts_->bench.set_stream(stream);
+  if (is_external(rule())) parts_->bench.tools().join();  // It may still be writing weights.
   if (zero::Shards* shards = parts_->team.shards()) shards->tools().set_stream(stream);
 }
 
@@ -113,7 +116,10 @@ const Hyperparameters& Optimizer::hyperparameters(std::size_t group) const {
 }
 
 void Optimizer::set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters) {
+  const int formula = math::formula_for(rule(), this->hyperparameters(group));
   parts_->parameters.set_hyperparameters(group, hyperparameters);
+  // A captured step would go on with the old formula's kernel.
+  if (math::formula_for(rule(), hyperparameters) != formula) parts_->backend->release_work();
   parts_->backend->set_hyperparameters(group, hyperparameters);
 }
 
@@ -169,10 +175,21 @@ const ParameterState* Optimizer::state(std::size_t parameter) const {
 }
 
 void Optimizer::make_state(std::span<const std::size_t> parameters) {
-  parts_->backend->release_work();
-  for (const std::size_t index : parameters) std::ignore = parameter(index);
-  for (const std::size_t index : parameters) parts_->parameters.set_state(index, std::nullopt);
-  allocate_state(parts_->parameters, parameters, *parts_->backend, Paging::on_write, 0);
+  Parts& p = *parts_;
+  p.check_finished();
+  std::vector<std::size_t> distinct;
+  std::map<std::size_t, std::optional<ParameterState>> before;
+  for (const std::size_t index : parameters) {
+    if (before.emplace(index, p.parameters.at(index).state).second) distinct.push_back(index);
+  }
+  p.release_state();
+  for (const std::size_t index : distinct) p.parameters.set_state(index, std::nullopt);
+  try {
+    allocate_state(p.parameters, distinct, *p.backend, Paging::on_write, 0);
+  } catch (...) {
+    for (auto& [index, state] : before) p.parameters.set_state(index, std::move(state));
+    throw;
+  }
 }
 
 RunState Optimizer::run_state() { return parts_->scaling.save(*parts_->backend); }

@@ -2,8 +2,6 @@
 
 #include <halfstep/optimizer.h>
 
-#include <cmath>
-
 #include "core/text.h"
 #include "math/catalogue.h"
 #include "math/scale_rule.h"
@@ -33,8 +31,8 @@ void validate(const Hyperparameters& h) {
   check_size("epsilon value", "eps", h.eps);
   check_size("weight_decay value", "weight_decay", h.weight_decay);
   check_size("momentum value", "momentum", h.momentum);
-  require(std::abs(h.dampening) <= math::kLargestFloat, "dampening must be finite, not ",
-          h.dampening, ".");
+  require(h.dampening >= 0 && h.dampening <= 1, "Invalid dampening value: ", h.dampening,
+          ". dampening must be between 0 and 1.");
   require(!h.nesterov || (h.momentum > 0 && h.dampening == 0),
           "Nesterov momentum requires a momentum and zero dampening, not ", h.momentum, " and ",
           h.dampening, ".");

@@ -21,11 +21,11 @@ constexpr std::size_t kMasterAt = math::kMostMoments;
 constexpr std::size_t kGradientAt = kMasterAt + 1;
 using Wants = std::array<Wanted, kGradientAt + 1>;
 
-Wants wants_of(const Entry& entry, bool external) {
+Wants wants_of(const Entry& entry, std::size_t moments, bool external) {
   const DType real = real_dtype(entry.weight.dtype);
   Wants wants{};
   const std::size_t held = entry.state ? entry.state->moments.size() : 0;
-  for (std::size_t k = held; k < math::moments_of(entry.formula).size(); ++k) wants[k].dtype = real;
+  for (std::size_t k = held; k < moments; ++k) wants[k].dtype = real;
   if (entry.state) return wants;
   wants[kMasterAt].dtype = extra_dtype(entry.weight.dtype, external);
   if (external) wants[kGradientAt].dtype = real;
@@ -66,11 +66,13 @@ bool lacks_state(const Entry& entry) {
 }
 
 void allocate_state(Parameters& parameters, std::span<const std::size_t> indices, Backend& backend,
-                    Paging paging, int threads) {
+                    Paging paging, int threads, std::span<const std::size_t> moments) {
   if (indices.empty()) return;
   std::vector<Wants> wants;
-  for (const std::size_t index : indices) {
-    wants.push_back(wants_of(parameters.at(index), is_external(parameters.rule())));
+  for (std::size_t i = 0; i < indices.size(); ++i) {
+    const Entry& entry = parameters.at(indices[i]);
+    const auto count = moments.empty() ? math::moments_of(entry.formula).size() : moments[i];
+    wants.push_back(wants_of(entry, count, is_external(parameters.rule())));
   }
   // Each kind of state lies in one run, so that a step streams through many small tensors as
   // through one large one.

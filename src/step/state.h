@@ -13,9 +13,9 @@ namespace halfstep {
 bool lacks_state(const Entry& entry);
 
 /// Gives these parameters the state that they lack, zeroed, all in one allocation. A step count
-/// starts with the first moment.
+/// starts with the first moment. `moments` says how many each gets, in place of its formula.
 void allocate_state(Parameters& parameters, std::span<const std::size_t> indices, Backend& backend,
-                    Paging paging, int threads);
+                    Paging paging, int threads, std::span<const std::size_t> moments = {});
 
 /// A tensor with the weight's shape in the state's order, at `offset` bytes into `memory`.
 Tensor tensor_like(const Entry& entry, DType dtype, Device device,

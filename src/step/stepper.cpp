@@ -56,10 +56,16 @@ void Stepper::check_finished() const {
   require<StepError>(pending.empty(), "The last step's update is under way: call finish_step.");
 }
 
+void Stepper::release_state() {
+  backend->release_work();
+  if (is_external(options.rule)) bench.tools().finish();
+}
+
 void Stepper::distribute(const Parallel& parallel, std::vector<Placement> placements) {
   wait();
   if (parallel.group) {  // Whatever the stage, on which the ranks may not agree.
     together(*parallel.group, [&] {
+      check_finished();
       require(team.shards() == nullptr || !team.shards()->rounds().holds_gradients(),
               "At ZeRO stage 2, the parameters cannot change between backward and the step, ",
               "since the gradients sent so far would be lost.");
@@ -251,7 +257,7 @@ void Stepper::regroup(std::vector<Group> groups,
   wait();
   sent.clear();
   journal.fetch_all(context());
-  backend->release_work();
+  release_state();
   if (next.device() != parameters.device()) {
     auto moved = make_backend(next.device(), options);
     moved->set_control(backend->control());

@@ -31,6 +31,8 @@ struct Stepper {
   void check_layout() const;
   /// Throws StepError between a step and its `finish_step`.
   void check_finished() const;
+  /// Waits for the work that uses any state, so that it can be freed.
+  void release_state();
   /// For weights that are still being gathered.
   void wait() const;
   /// Clears the gradients that ZeRO has taken.

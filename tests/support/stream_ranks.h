@@ -62,9 +62,9 @@ class StreamRank final : public Communicator {
     move(equal_parts(sums.send, bytes), equal_parts(parts, bytes), sums.device, sums.stream);
     tools->mean(parts, size(), count, sums.dtype, sums.receive, 1);
     PieceList mean;
-    add_pieces(mean.pieces,
-               {{.data = sums.receive, .dtype = sums.dtype, .present = true}, 0, count, 0});
-    tools->scale(mean, size());
+    const Start start{{.data = sums.receive, .dtype = sums.dtype, .present = true}, 0};
+    add_copy(mean, start, start, count);
+    tools->copy(mean, math::Copy::scaled, size());
     return pending(sums.device);
   }
 
