@@ -1,4 +1,4 @@
-"""These tests need the peers. scripts/check/peer-checkpoints.sh installs them and runs it all."""
+"""These tests need the peers. scripts/check/peers.sh installs them and runs it all."""
 
 import sys
 from pathlib import Path

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs that DeepSpeed, Megatron and InternEvo have saved go on in halfstep as they do in the peers.
+# Runs that DeepSpeed, Megatron and InternEvo have saved go on in halfstep as they do in the peers,
+# and their optimizers step alike patched and unpatched.
 # With `--record=tests/data/peers`, it also writes the fixtures of tests/python/test_convert.py.
 source "$(dirname "$0")/../common.sh"
 
