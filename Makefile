@@ -4,7 +4,7 @@
 PYTHON ?= python3
 export PYTHON
 
-.PHONY: help run bench bench-zero bench-checkpoint test check gpu-stage gpu-check format install clean
+.PHONY: help run bench bench-zero bench-patch bench-checkpoint test check gpu-stage gpu-check format install clean
 .NOTPARALLEL:
 
 help: ## List these commands
@@ -18,6 +18,9 @@ bench: install ## Time the step beside PyTorch's. ARGS="--help" lists the option
 
 bench-zero: install ## Time ZeRO beside DeepSpeed's and PyTorch's. ARGS="--help" lists the options
 	@scripts/bench_zero.sh $(ARGS)
+
+bench-patch: install ## Time DeepSpeed's and Megatron's steps, patched and not. ARGS="--help" lists the options
+	@scripts/bench_patch.sh $(ARGS)
 
 bench-checkpoint: install ## Time saving and loading beside PyTorch's. ARGS="--folder DIR" picks the disk
 	@.venv/bin/python -m benchmarks.checkpoint $(ARGS)
