@@ -24,12 +24,12 @@ constexpr std::size_t kMasterAt = kScalesAt + math::kMostLeanMoments;
 constexpr std::size_t kGradientAt = kMasterAt + 1;
 using Wants = std::array<Wanted, kGradientAt + 1>;
 
-Wants wants_of(const Entry& entry, bool external) {
+Wants wants_of(const Entry& entry, std::size_t moments, bool external) {
   const DType real = real_dtype(entry.weight.dtype);
   Wants wants{};
   const std::size_t held = entry.state ? entry.state->moments.size() : 0;
   const i64 count = entry.range().size();
-  for (std::size_t k = held; k < math::moments_of(entry.formula).size(); ++k) {
+  for (std::size_t k = held; k < moments; ++k) {
     wants[k] = {moment_dtype(entry.weight.dtype, entry.format.moments), count};
     if (entry.format.moments != Moments::eight_bit) continue;
     wants[kScalesAt + k] = {DType::bfloat16, divide_up(count, math::kGroup)};
@@ -73,11 +73,13 @@ bool lacks_state(const Entry& entry) {
 }
 
 void allocate_state(Parameters& parameters, std::span<const std::size_t> indices, Backend& backend,
-                    Paging paging, int threads) {
+                    Paging paging, int threads, std::span<const std::size_t> moments) {
   if (indices.empty()) return;
   std::vector<Wants> wants;
-  for (const std::size_t index : indices) {
-    wants.push_back(wants_of(parameters.at(index), is_external(parameters.rule())));
+  for (std::size_t i = 0; i < indices.size(); ++i) {
+    const Entry& entry = parameters.at(indices[i]);
+    const auto count = moments.empty() ? math::moments_of(entry.formula).size() : moments[i];
+    wants.push_back(wants_of(entry, count, is_external(parameters.rule())));
   }
   // Each kind of state lies in one run, so that a step streams through many small tensors as
   // through one large one.
