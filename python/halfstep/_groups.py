@@ -68,7 +68,7 @@ def listed(groups: Iterable[Any]) -> Iterator[Any]:
 def complete(given: Group, defaults: Mapping[str, Any], others: Sequence[Group]) -> Group:
     """A copy of `given` with its defaults, and each parameter once.
 
-    A parameter that one of `others` holds with equal settings stays there.
+    A tied weight that one of `others` holds under another name, with equal settings, stays there.
     """
     if not isinstance(given, dict):
         raise ArgumentTypeError(f"A parameter group must be a dict, not {type(given).__name__}.")
@@ -77,20 +77,42 @@ def complete(given: Group, defaults: Mapping[str, Any], others: Sequence[Group])
     group = {"params": [], **defaults, **given}
     items = given["params"]
     items = [items] if isinstance(items, Tensor) else _as_list("params", items)
-    seen = {id(p) for other in others if _alike(other, group) for p in other["params"]}
+    elsewhere = {
+        id(param): name
+        for other in others
+        if _alike(other, group)
+        for name, param in zip(other.get("param_names", ()), other["params"], strict=False)
+    }
+    seen = set()
     params, names = [], []
     for item in items:
         name, param = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
-        if id(param) not in seen:
+        is_tie = name is not None and elsewhere.get(id(param), name) != name
+        if id(param) not in seen and not is_tie:
             seen.add(id(param))
             params.append(param)
             names.append(name)
     group["params"] = params
     if any(name is not None for name in names):
         if None in names:
-            raise ArgumentError("In one group, give either all parameters a name or none.")
+            raise ArgumentError(
+                "In a group, all optimizer params should be with/without names. Some param names "
+                "are missing."
+            )
         group["param_names"] = names
+    if defaults:  # wrap has none, and the optimizers that it joins may differ in this.
+        _check_names(group, others)
     return group
+
+
+def _check_names(group: Group, others: Sequence[Group]) -> None:
+    """A group with no parameters suits either kind."""
+    named = ["param_names" in held for held in (*others, group) if held["params"]]
+    if len(set(named)) > 1:
+        raise ArgumentError(
+            "As in torch, all optimizer param groups should be with/without names. cannot add "
+            f"param group {'with' if named[-1] else 'without'} names to the optimizer."
+        )
 
 
 def check(named: Iterable[tuple[str, Any]]) -> None:
@@ -108,8 +130,8 @@ def check(named: Iterable[tuple[str, Any]]) -> None:
             raise ArgumentError(f"Parameter '{name}' is a {how} view. Call resolve_{cure}() on it.")
         if id(param) in seen:
             raise ArgumentError(
-                f"Parameter '{seen[id(param)]}' appears in more than one parameter group, or "
-                "twice in one. List it once."
+                "In this optimizer some parameters appear in more than one parameter group, or "
+                f"twice in one. List '{seen[id(param)]}' once."
             )
         seen[id(param)] = name
 

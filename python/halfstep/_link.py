@@ -3,6 +3,8 @@
 Those two are the truth, as in torch. Schedulers and trainers edit both freely.
 """
 
+import bisect
+import itertools
 import logging
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, TypeAlias
@@ -52,8 +54,21 @@ class Link:
         self.on_stream().make_state(to_copy)
         params = self.engine.params()
         for index in to_copy:
-            live, shard = self.engine.state(index), self.engine.shard(index)
-            state[params[index]] = _state.fill_entry(live, state[params[index]], shard)
+            live, saved = self.engine.state(index), state[params[index]]
+            if _state.has_no_room(live, saved):
+                live = self._make_all_moments(index, groups)
+            state[params[index]] = _state.fill_entry(live, saved, self.engine.shard(index))
+
+    def _make_all_moments(self, index: int, groups: list[Group]) -> dict[str, Tensor]:
+        """A setting that is off for now may be turned on again, and finds its moment as it was."""
+        number = bisect.bisect(list(itertools.accumulate(self._sizes)), index)
+        settings = self._hyperparameters(number, groups[number])
+        try:
+            self.engine.set_hyperparameters(number, _state.with_all_moments())
+            self.engine.make_state([index])
+        finally:
+            self.engine.set_hyperparameters(number, settings)
+        return self.engine.state(index)
 
     def regroup(self, groups: list[Group], state: Mapping[Tensor, Any]) -> list[int]:
         """Checks both and hands the engine `groups`. Returns the parameters with foreign state."""
@@ -62,16 +77,14 @@ class Link:
         previous: list[int | None] = []
         to_copy = []
         same = [len(group["params"]) for group in groups] == self._sizes
-        listed = ((settings, *pair) for _, settings, pairs in specs for pair in pairs)
-        for index, (settings, name, param) in enumerate(listed):
+        for index, (name, param) in enumerate(pair for _, _, pairs in specs for pair in pairs):
             entry, old = state.get(param), engine.index_of(param)
             owned = old is not None and engine.owns(old, entry)
             previous.append(old if owned else None)
             same = same and old == index
             if entry and not owned:
                 shard = None if old is None else engine.shard(old)
-                moments = _native.moment_names(self._rule, settings)
-                _state.check_entry(name, _local.weight_of(param), entry, shard, moments)
+                _state.check_entry(name, _local.weight_of(param), entry, shard, self._rule)
                 to_copy.append(index)
         engine.regroup(specs, previous)
         self._sizes = [len(group["params"]) for group in groups]

@@ -1,7 +1,7 @@
 """Moves state between torch's dicts and the engine's memory."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import torch
@@ -18,6 +18,9 @@ RUN_KEY = "halfstep"
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 MASTERS = ("master", "master_remainder")
+# Settings can turn these on in mid-run, and they then start from zero.
+_OPTIONAL = ("max_exp_avg_sq", "momentum_buffer")
+_MOMENTS = ("exp_avg", "exp_avg_sq", *_OPTIONAL)
 
 # Under ZeRO, a begin and an end, and the strides in whose order they count.
 Shard: TypeAlias = tuple[int, int, list[int]] | None
@@ -47,17 +50,29 @@ def load_run(saved: Any) -> _native.RunState:
     )
 
 
-def check_entry(name: str, param: Tensor, entry: Any, shard: Shard, moments: Sequence[str]) -> None:
+def with_all_moments() -> _native.Hyperparameters:
+    """Settings under which a rule uses every moment that it can have."""
+    return _native.Hyperparameters(amsgrad=True, momentum=1.0)
+
+
+def has_no_room(live: Mapping[str, Tensor], saved: Mapping[str, Any]) -> bool:
+    """Whether `saved` has a moment that the present settings leave unused."""
+    return any(saved.get(key) is not None and key not in live for key in _OPTIONAL)
+
+
+def check_entry(name: str, param: Tensor, entry: Any, shard: Shard, rule: str) -> None:
     """Refuses state that `fill_entry` could not copy, or that is not this parameter's."""
     what = f"The state of '{name}'"
-    # Rules with one moment need no count, and others' optimizers keep none.
-    fields(what, entry, *(("step", *moments) if len(moments) > 1 else ()))
+    moments = _native.moment_names(rule, with_all_moments())
+    needed = [key for key in moments if key not in _OPTIONAL]
+    # Only Adam's bias correction needs a count, and others' SGD and Lion keep none.
+    fields(what, entry, *(["step"] if len(needed) > 1 else []), *needed)
+    if foreign := [key for key in _MOMENTS if key not in moments and entry.get(key) is not None]:
+        raise ArgumentError(f"{what} has {foreign[0]!r}, so it is another update rule's.")
     if (step := integer(f"The step count of '{name}'", entry.get("step", 1))) < 0:
         raise ArgumentError(f"{what} has a negative step count, {step}.")
-    if len(moments) == 1 and moments[0] not in entry and entry.keys() - {"step", *MASTERS}:
-        raise ArgumentError(f"{what} lacks {moments[0]!r}.")
     for key in (*moments, *MASTERS):
-        if (value := entry.get(key)) is None and (key not in entry or len(moments) == 1):
+        if (value := entry.get(key)) is None and (key not in entry or key in _OPTIONAL):
             continue
         if type(value) not in _PLAIN or value.layout != torch.strided or value.is_meta:
             raise ArgumentError(f"{what} needs a plain dense tensor with values as '{key}'.")
@@ -81,11 +96,12 @@ def _as_real(tensor: Tensor) -> Tensor:
 def fill_entry(live: dict[str, Tensor], saved: Mapping[str, Any], shard: Shard) -> dict[str, Any]:
     """Copies checked state into the engine's zeroed tensors. Keys of the user's own are kept."""
     moments = [key for key in live if key not in ("step", "gradient", *MASTERS)]
-    if all(saved.get(key) is not None for key in moments):
+    present = [key for key in moments if saved.get(key) is not None]
+    # SGD starts a buffer at its step 1, so one that is yet to come leaves the count at 0.
+    if present or not moments:
         live["step"].fill_(integer("step", saved.get("step", 1)))
-        for key in moments:
-            _copy(live[key], saved[key], shard)
-    saved = {key: value for key, value in saved.items() if value is not None or key not in MASTERS}
+    for key in present:
+        _copy(live[key], saved[key], shard)
     for key in MASTERS:
         if key in live and key in saved and _as_real(saved[key]).dtype == _as_real(live[key]).dtype:
             _copy(live[key], saved[key], shard)
@@ -98,7 +114,7 @@ def fill_entry(live: dict[str, Tensor], saved: Mapping[str, Any], shard: Shard) 
                 key,
                 saved[key].dtype,
             )
-    return {key: value for key, value in saved.items() if key not in MASTERS} | live
+    return {key: value for key, value in saved.items() if key not in (*_MOMENTS, *MASTERS)} | live
 
 
 def _copy(live: Tensor, saved: Tensor, shard: Shard) -> None:

@@ -18,7 +18,9 @@ def number(name: str, value: Any) -> float:
         return value
     if isinstance(value, torch.Tensor):
         if value.numel() != 1:
-            raise ArgumentError(f"A tensor {name} must have 1 element, not {value.numel()}.")
+            raise ArgumentError(f"Tensor {name} must be 1-element, not of {value.numel()}.")
+        if value.is_complex():
+            raise ArgumentTypeError(f"{name} must be a real number, not {value.dtype}.")
         value = value.detach()
     if not isinstance(value, str | bytes | bool):
         try:

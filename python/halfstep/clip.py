@@ -43,6 +43,14 @@ def _fill_in(link: Link, groups: list[Group], lacking: list[Tensor]) -> list[Ten
     return link.bind(groups, {})[1]
 
 
+def _resolve_views(params: list[Tensor]) -> None:
+    """The engine reads such a gradient through a copy, and would clip only that."""
+    for param in params:
+        grad = getattr(param, "grad", None)
+        if grad is not None and (grad.is_conj() or grad.is_neg()):
+            param.grad = grad.resolve_conj().resolve_neg()
+
+
 def clip_grad_norm_(
     parameters: Tensor | _groups.Params,
     max_norm: float,
@@ -72,6 +80,7 @@ def clip_grad_norm_(
             )
         limit, order = number("max_norm", max_norm), norm_order(norm_type)
         _groups.check_norm_type(order, params)
+        _resolve_views(params)
         labels = [(group.get("param_names"), group.get("data_group")) for group in groups]
         key = (chosen, labels, list(map(id, modules)), list(map(placed, params)))
         clipper = getattr(params[0], _CACHE, None) if params else None

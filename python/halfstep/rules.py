@@ -10,6 +10,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from halfstep import _native
+from halfstep._conventions import check_adam, checked_params
 from halfstep._groups import Params
 from halfstep._values import fields, number
 from halfstep.errors import ArgumentError
@@ -72,7 +73,9 @@ class Adam(_AdamRule):
         decoupled_weight_decay: bool = False,
         **keywords: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, _defaults(locals()), **keywords)
+        defaults = _defaults(locals())
+        check_adam(defaults)
+        super().__init__(checked_params(params), defaults, **keywords)
 
 
 class AdamW(_AdamRule):
@@ -94,7 +97,9 @@ class AdamW(_AdamRule):
         fused: bool | None = None,
         **keywords: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, _defaults(locals()) | {"decoupled_weight_decay": True}, **keywords)
+        defaults = _defaults(locals()) | {"decoupled_weight_decay": True}
+        check_adam(defaults)
+        super().__init__(checked_params(params), defaults, **keywords)
 
     @staticmethod
     def _hyperparameters(group: Mapping[str, Any]) -> _native.Hyperparameters:
@@ -127,7 +132,7 @@ class SGD(Optimizer):
         fused: bool | None = None,
         **keywords: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, _defaults(locals()), **keywords)
+        super().__init__(checked_params(params), _defaults(locals()), **keywords)
 
     @staticmethod
     def _hyperparameters(group: Mapping[str, Any]) -> _native.Hyperparameters:
@@ -155,7 +160,7 @@ class Lion(Optimizer):
         maximize: bool = False,
         **keywords: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, _defaults(locals()), **keywords)
+        super().__init__(checked_params(params), _defaults(locals()), **keywords)
 
     @staticmethod
     def _hyperparameters(group: Mapping[str, Any]) -> _native.Hyperparameters:

@@ -385,6 +385,23 @@ def test_fused_adam_that_the_configuration_keeps_from_decoupling_is_refused():
     assert_refused("deepspeed_bf16", convert.deepspeed_fp16, file, "decouple")
 
 
+@pytest.mark.parametrize("decoupled", [False, True])
+def test_adam_takes_the_runs_kind_of_weight_decay(decoupled):
+    source = saved("deepspeed_bf16")
+    for group in source["optimizer_state_dict"]["param_groups"]:
+        group.update(weight_decay=0.1, decoupled_weight_decay=decoupled)
+    groups = [{"params": group["params"]} for group in build("deepspeed_bf16")[1].param_groups]
+    opt = halfstep.Adam(groups, amsgrad=True, decoupled_weight_decay=not decoupled)
+    convert.deepspeed_fp16(source, opt)
+    kinds = {(group["decoupled_weight_decay"], group["amsgrad"]) for group in opt.param_groups}
+    assert kinds == {(decoupled, False)}
+
+
+def test_a_rule_that_is_not_adam_is_refused():
+    with pytest.raises(halfstep.ArgumentTypeError, match="not Lion"):
+        convert.deepspeed_fp16(saved("deepspeed_bf16"), halfstep.Lion(build("deepspeed_bf16")[0]))
+
+
 def test_internevos_other_optimizer_is_named():
     source = saved("internevo_fp16") | {"flat_fp32_weights": {0: torch.zeros(55)}}
     assert_refused("internevo_fp16", convert.internevo, source, "HybridZeroOptimizer")

@@ -104,7 +104,9 @@ def test_a_parameter_in_two_groups_that_differ_slightly_is_refused(device):
     p = make_param((3,), FP32, device)
     for other in ({"lr": torch.tensor(1.04e-3)}, {"lr": torch.tensor(1e-3), "lr_scale": 0.1}):
         with pytest.raises(halfstep.ArgumentError, match="more than one"):
-            adamw([{"params": [p], "lr": torch.tensor(1e-3)}, {"params": [p], **other}])
+            adamw(
+                [{"params": [("a", p)], "lr": torch.tensor(1e-3)}, {"params": [("b", p)], **other}]
+            )
 
 
 def test_a_scale_given_to_two_live_optimizers_warns(device):

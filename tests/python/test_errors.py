@@ -36,7 +36,6 @@ BAD_GROUP_SETTINGS = [
     ("weight_decay", -0.1),
     ("weight_decay", NAN),
     ("weight_decay", INF),
-    ("amsgrad", True),
     ("differentiable", True),
 ]
 BAD_OPTIMIZER_SETTINGS = [
@@ -135,13 +134,13 @@ def test_a_non_finite_grad_multiplier_is_refused(device, multiplier):
     [
         lambda device: torch.zeros(3, dtype=torch.int32, device=device),
         lambda device: torch.zeros(3, dtype=torch.bool, device=device),
-        lambda device: torch.zeros(3, dtype=torch.complex64, device=device, requires_grad=True),
+        lambda device: torch.zeros(3, dtype=torch.complex64, device=device).conj(),
         lambda device: torch.zeros(3, device=device).to(torch.float8_e4m3fn).requires_grad_(),
         lambda device: torch.zeros(3, device=device).to_sparse().requires_grad_(),
         lambda device: torch.zeros(3, device="meta", requires_grad=True),
         lambda device: torch.zeros(3, device=device, requires_grad=True) * 2,
     ],
-    ids=["integer", "bool", "complex", "fp8", "sparse", "meta", "non_leaf"],
+    ids=["integer", "bool", "conjugated", "fp8", "sparse", "meta", "non_leaf"],
 )
 def test_a_parameter_that_cannot_be_stepped_is_refused_by_name(device, make):
     params = [make_param((3,), FP32, device), make(device)]
@@ -177,12 +176,11 @@ def test_a_parameter_whose_storage_was_freed_is_refused_by_name(device):
     "arrange",
     [
         lambda p: p,
-        lambda p: {p},
         lambda p: [p, 3.0],
         lambda p: [{"params": {p}}],
         lambda p: [{"params": [p, "bias"]}],
     ],
-    ids=["bare_tensor", "set", "number", "set_in_a_group", "string_in_a_group"],
+    ids=["bare_tensor", "number", "set_in_a_group", "string_in_a_group"],
 )
 def test_params_of_the_wrong_type_are_a_type_error(device, arrange):
     with pytest.raises(halfstep.ArgumentTypeError):

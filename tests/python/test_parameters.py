@@ -184,7 +184,7 @@ def test_neighbours_in_one_flat_buffer_are_separate_parameters(device, dtype):
     [
         lambda p, q: [p, q, p],
         lambda p, q: [("embedding", p), ("body", q), ("head", p)],
-        lambda p, q: [{"params": [p, q]}, {"params": [p]}],
+        lambda p, q: [{"params": [("embedding", p), ("body", q)]}, {"params": [("head", p)]}],
         lambda p, q: torch.nn.ParameterList([p, q, p]),
         lambda p, q: [torch.nn.ParameterList([p, q]), torch.nn.ParameterList([p])],
     ],

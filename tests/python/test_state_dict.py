@@ -202,7 +202,7 @@ DAMAGE = {
     "missing_group": lambda s: s["param_groups"].pop(),
     "shorter_group": lambda s: s["param_groups"][1]["params"].pop(),
     "bad_lr": lambda s: s["param_groups"][1].update(lr=NAN),
-    "amsgrad": lambda s: s["param_groups"][1].update(amsgrad=True),
+    "sgds_moment": lambda s: s["state"][11].update(momentum_buffer=torch.zeros(5, 27)),
     "missing_moment": lambda s: s["state"][11].pop("exp_avg_sq"),
     "missing_step": lambda s: s["state"][11].pop("step"),
     "negative_step": lambda s: s["state"][11].update(step=torch.tensor(-1.0)),

@@ -39,5 +39,5 @@ def test_a_rate_of_several_elements_is_refused_with_its_group(device):
     opt = adamw([{"params": [p]} for p in make_params(BF16, device)])
     train(opt, [0])
     opt.param_groups[1]["lr"] = torch.ones(2, device=device)
-    with pytest.raises(halfstep.ArgumentError, match=r"group 1.*lr.*1 (floating )?element"):
+    with pytest.raises(halfstep.ArgumentError, match=r"group 1.*lr.*1( floating |-)element"):
         opt.step()

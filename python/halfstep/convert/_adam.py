@@ -22,7 +22,6 @@ _NOT_CARRIED = (
     RUN_KEY,
     "name",
     "step",
-    "amsgrad",
     "bias_correction",
     "capturable",
     "decoupled_weight_decay",
@@ -72,21 +71,20 @@ def _settings_of(index: int, group: Group, decoupled: bool) -> Group:
         )
     for key, usual in (("amsgrad", False), ("bias_correction", True), ("correct_bias", True)):
         if bool(group.get(key, usual)) != usual:
-            raise CheckpointError(f"Saved group {index} has {key}={not usual}, unlike AdamW.")
+            raise CheckpointError(f"Saved group {index} has {key}={not usual}, unlike plain Adam.")
     decay = number("weight_decay", group.get("weight_decay", 0))
-    if decay != 0 and not group.get("decoupled_weight_decay", decoupled):
-        raise CheckpointError(
-            f"Saved group {index} adds a weight decay of {decay} to the gradient, as Adam does, "
-            "and AdamW would decouple it."
-        )
     # What schedulers keep in a group goes along.
     notes = {k: v for k, v in group.items() if isinstance(v, int | float | str)}
-    return {k: v for k, v in notes.items() if k not in _NOT_CARRIED} | {
+    carried: Group = {k: v for k, v in notes.items() if k not in _NOT_CARRIED}
+    if decay != 0:
+        carried["decoupled_weight_decay"] = bool(group.get("decoupled_weight_decay", decoupled))
+    return carried | {
         "lr": number("lr", group["lr"]),
         "betas": tuple(number("betas", beta) for beta in group["betas"]),
         "eps": number("eps", group["eps"]),
         "weight_decay": decay,
         "maximize": bool(group.get("maximize")),
+        "amsgrad": False,
     }
 
 

@@ -89,7 +89,7 @@ def _entry(name: str, weight: Tensor, saved: Saved) -> dict[str, Any]:
         check_dense(f"The saved master of '{name}'", saved.master)
         check_master(name, weight, saved.master)
         entry |= state_of_master(weight, saved.master)
-    _state.check_entry(name, weight, entry, None, ("exp_avg", "exp_avg_sq"))
+    _state.check_entry(name, weight, entry, None, "adamw")
     return entry
 
 

@@ -10,15 +10,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from halfstep.errors import ArgumentError
-from halfstep.ops._kernels import copy_, has_non_finite, total_norm
+from halfstep.errors import ArgumentError, ArgumentTypeError
+from halfstep.ops._kernels import copy_, has_non_finite, listed, total_norm
 
 Result = TypeVar("Result")
 Lists = Sequence[Sequence[Tensor]]
 
 
 class _Applier:
-    """Calls `op(chunk_size, noop_flag, tensor_lists, *args)`. halfstep's ops choose their chunks."""
+    """Calls `op(chunk_size, noop_flag, tensor_lists, *args)`. halfstep's ignore `chunk_size`."""
 
     available = True
     chunk_size = 2048 * 32
@@ -32,17 +32,26 @@ class _Applier:
 multi_tensor_applier = _Applier()
 
 
-def _expect(name: str, tensor_lists: Lists, count: int) -> None:
+def _checked(name: str, noop_flag: Tensor, tensor_lists: Lists, count: int) -> list[list[Tensor]]:
+    if not isinstance(noop_flag, Tensor) or noop_flag.numel() != 1:
+        raise ArgumentTypeError(f"{name} needs a tensor of one element as noop_flag.")
+    if not isinstance(tensor_lists, Sequence):
+        raise ArgumentTypeError(f"{name} takes a list of lists, not {type(tensor_lists).__name__}.")
     if len(tensor_lists) != count:
-        raise ArgumentError(f"{name} takes {count} lists of tensors, not {len(tensor_lists)}.")
+        raise ArgumentError(
+            f"{name} needs tensor_lists of length {count}, not {len(tensor_lists)}."
+        )
+    return [listed(tensors) for tensors in tensor_lists]
 
 
 def multi_tensor_l2norm(
     chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, per_tensor: bool | None = False
 ) -> tuple[Tensor, Tensor]:
     """The total norm, of shape [1], and each tensor's or an empty tensor. Both are float32."""
-    _expect("multi_tensor_l2norm", tensor_lists, 1)
-    norms = total_norm(tensor_lists[0], per_tensor=bool(per_tensor))
+    (tensors,) = _checked("multi_tensor_l2norm", noop_flag, tensor_lists, 1)
+    norms = total_norm(tensors, per_tensor=bool(per_tensor))
+    if not tensors:
+        norms = norms.to(noop_flag.device)
     total = torch.linalg.vector_norm(norms).float().reshape(1)
     if not math.isfinite(total.item()):
         noop_flag.fill_(1)
@@ -53,9 +62,12 @@ def multi_tensor_scale(
     chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, scale: float | Tensor
 ) -> None:
     """Sets each tensor of the second list to that of the first, times `scale`."""
-    _expect("multi_tensor_scale", tensor_lists, 2)
-    sources, targets = tensor_lists
+    sources, targets = _checked("multi_tensor_scale", noop_flag, tensor_lists, 2)
     found = has_non_finite(sources)
+    # apex compares only the numbers of elements.
+    for index, (source, target) in enumerate(zip(sources, targets, strict=False)):
+        if source.shape != target.shape and source.numel() == target.numel():
+            sources[index] = source.detach().reshape(target.shape)
     copy_(targets, sources, scale)
     if found:
         noop_flag.fill_(1)

@@ -1,65 +1,108 @@
 """An average over ranks that goes on in the background."""
 
+import hashlib
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halfstep import _local, _torch_comm
+from halfstep import _local, _native, _torch_comm
 from halfstep._values import integer, optional
 from halfstep.errors import ArgumentError
 from halfstep.ops._flat import unflatten
 from halfstep.ops._kernels import Tensors, copy_, listed
+from halfstep.parallel import together
 
 
 class Averaging:
     """An average that is under way. Its tensors may be read, and change in `wait`."""
 
-    def __init__(self, group: Any, parts: list[tuple[Any, list[Tensor], list[Tensor]]]) -> None:
+    def __init__(
+        self, group: Any, works: list[Any], targets: list[Tensor], means: list[Tensor]
+    ) -> None:
         self._group = group
-        self._parts = parts
+        self._pending = (works, targets, means)
 
     def wait(self) -> None:
-        while self._parts:
-            work, targets, means = self._parts.pop(0)
+        """Changes all of the tensors or none. A second call does nothing."""
+        works, targets, means = self._pending
+        for work in works:
             with _torch_comm.reaching(self._group):
                 work.wait()
-            copy_(targets, means)
+        copy_(targets, means)
+        self._pending = ([], [], [])
 
 
 def average(
-    tensors: Tensors, group: "dist.ProcessGroup | None" = None, *, to: int | None = None
+    tensors: Tensors,
+    group: "dist.ProcessGroup | None" = None,
+    *,
+    to: int | None = None,
+    check: bool = False,
 ) -> Averaging:
     """Collective. Starts to replace each tensor by its mean over `group`, by default the world.
 
-    With `to`, a rank of the group, only that one's tensors change. The sum is in float32 or wider,
-    and cannot overflow. All ranks must give the same shapes and types.
+    The sum is in float32 or wider. All ranks must give the same shapes, types and `to`.
+
+    Args:
+        to: a rank of the group. Only that one's tensors change.
+        check: wait for all ranks first, and raise on all if they differ or one has bad input.
     """
-    items = list({id(tensor): tensor for tensor in listed(tensors)}.values())
     world = _torch_comm.connect(group)
-    if optional(integer, "to", to) not in (None, *range(world.size)):
-        raise ArgumentError(f"There is no rank {to} among {world.size}.")
-    batches: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    with together(world) if check else nullcontext():
+        items = _floating(tensors)
+        if (to := optional(integer, "to", to)) is not None and not 0 <= to < world.size:
+            raise ArgumentError(f"There is no rank {to} among {world.size}.")
+        if world.size == 1:
+            return Averaging(None, [], [], [])
+        flats, targets, means = _buffers(items)
+        copy_(means, targets, 1 / world.size)  # Before the sum, which could overflow.
+    if check:
+        _check_alike(world, items, to)
+    ranks = _torch_comm.as_group(group)
+    with _torch_comm.reaching(ranks):
+        works = [_start(flat, ranks, to) for flat in flats]
+    if to not in (None, world.rank):
+        targets, means = [], []
+    return Averaging(ranks, works, targets, means)
+
+
+def _floating(tensors: Tensors) -> list[Tensor]:
+    """Each once."""
+    items = listed(tensors)
     for index, tensor in enumerate(items):
         if tensor.dtype.to_real() not in _local.FLOATS:
             raise ArgumentError(f"Tensor {index} is {tensor.dtype}, not of a floating type.")
+    return list({id(tensor): tensor for tensor in items}.values())
+
+
+def _buffers(items: list[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    """One for each device and type of sum, the tensors in that order, and their views."""
+    batches: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for tensor in items:
         wide = torch.promote_types(tensor.dtype, torch.float32)
         batches.setdefault((tensor.device, wide), []).append(tensor)
-    if world.size == 1:
-        return Averaging(None, [])
-    ranks = _torch_comm.as_group(group)
-    parts = []
+    flats, targets, views = [], [], []
     for (device, wide), batch in batches.items():
-        flat = torch.empty(sum(tensor.numel() for tensor in batch), dtype=wide, device=device)
-        means = unflatten(flat, batch)
-        copy_(means, batch, 1 / world.size)
-        with _torch_comm.reaching(ranks):
-            if to is None:
-                work = dist.all_reduce(flat, group=ranks, async_op=True)
-            else:
-                work = dist.reduce(
-                    flat, dist.get_global_rank(ranks, to), group=ranks, async_op=True
-                )
-        parts.append((work, batch, means) if to in (None, world.rank) else (work, [], []))
-    return Averaging(ranks, parts)
+        flats.append(torch.empty(sum(t.numel() for t in batch), dtype=wide, device=device))
+        targets += batch
+        views += unflatten(flats[-1], batch)
+    return flats, targets, views
+
+
+def _check_alike(world: _native.Communicator, items: list[Tensor], to: int | None) -> None:
+    outline = repr([to, *((t.shape, t.dtype, t.device.type) for t in items)])
+    heard = _native.gather(world, hashlib.sha256(outline.encode()).digest())
+    if others := [rank for rank, digest in enumerate(heard) if digest != heard[0]]:
+        raise ArgumentError(
+            f"Ranks 0 and {others[0]} differ in the tensors' shapes, types or order, or in `to`."
+        )
+
+
+def _start(flat: Tensor, ranks: "dist.ProcessGroup", to: int | None) -> Any:
+    real = torch.view_as_real(flat) if flat.is_complex() else flat
+    if to is None:
+        return dist.all_reduce(real, group=ranks, async_op=True)
+    return dist.reduce(real, dist.get_global_rank(ranks, to), group=ranks, async_op=True)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from halfstep import _local
-from halfstep.errors import ArgumentError
+from halfstep.errors import ArgumentError, ArgumentTypeError
 from halfstep.ops._kernels import Tensors, copy_, listed
 
 
@@ -28,6 +28,10 @@ def flatten(tensors: Tensors, dtype: torch.dtype | None = None, *, repoint: bool
             f"The tensors are {', '.join(sorted(map(str, kinds)))}. Give a dtype, or flatten each "
             "list of group_by_dtype."
         )
+    if not isinstance(dtype, torch.dtype | None):
+        raise ArgumentTypeError(f"dtype must be a torch.dtype or None, not {dtype!r}.")
+    if dtype is not None and not dtype.is_complex and any(kind.is_complex for kind in kinds):
+        raise ArgumentError(f"A buffer of {dtype} would lose the complex tensors' imaginary parts.")
     if len(devices := {str(tensor.device) for tensor in items}) > 1:
         raise ArgumentError(f"The tensors are on several devices: {', '.join(sorted(devices))}.")
     if not items:
@@ -51,20 +55,32 @@ def unflatten(flat: Tensor, like: Tensors, *, repoint: bool = False) -> list[Ten
     """
     items = listed(like)
     sizes = [tensor.numel() for tensor in items]
-    if listed([flat])[0].dim() != 1 or flat.numel() < sum(sizes):
+    if not isinstance(flat, Tensor):
+        raise ArgumentTypeError(f"The buffer must be a tensor, not {torch.typename(flat)}.")
+    if flat.dim() != 1 or flat.numel() < sum(sizes):
         raise ArgumentError(
             f"The buffer needs one dimension of at least {sum(sizes)} elements, and has the shape "
             f"{list(flat.shape)}."
         )
-    for index, tensor in enumerate(items if repoint else ()):
-        if (tensor.dtype, tensor.device) != (flat.dtype, flat.device):
-            raise ArgumentError(
-                f"Tensor {index} is {tensor.dtype} on {tensor.device}, and cannot point into a "
-                f"buffer of {flat.dtype} on {flat.device}."
-            )
+    if repoint:
+        _check_can_point(items, flat)
     parts = flat[: sum(sizes)].split(sizes) if items else ()
     views = [part.view(tensor.shape) for part, tensor in zip(parts, items, strict=True)]
     if repoint:
         for tensor, view in zip(items, views, strict=True):
             tensor.data = view
     return views
+
+
+def _check_can_point(tensors: list[Tensor], flat: Tensor) -> None:
+    first: dict[int, int] = {}
+    for index, tensor in enumerate(tensors):
+        if (tensor.dtype, tensor.device) != (flat.dtype, flat.device):
+            raise ArgumentError(
+                f"Tensor {index} is {tensor.dtype} on {tensor.device}, and cannot point into a "
+                f"buffer of {flat.dtype} on {flat.device}."
+            )
+        if (earlier := first.setdefault(id(tensor), index)) != index:
+            raise ArgumentError(
+                f"Tensors {earlier} and {index} are the same, and cannot point at two places."
+            )

@@ -23,6 +23,8 @@ def listed(tensors: Tensors) -> list[Tensor]:
     for index, item in enumerate(items):
         if not isinstance(item, Tensor):
             raise ArgumentTypeError(f"Item {index} is {torch.typename(item)}, not a tensor.")
+        if item.layout != torch.strided:
+            raise ArgumentError(f"Tensor {index} has the layout {item.layout}. It must be dense.")
         if type(item) is not Tensor and _local.is_dtensor(item):
             raise ArgumentTypeError(
                 f"Tensor {index} is a DTensor, and these functions never communicate. Pass its "
@@ -108,10 +110,12 @@ def copy_(targets: Tensors, sources: Tensors, factor: float | Tensor = 1.0) -> N
     if len(to) != len(given):
         raise ArgumentError(f"There are {len(to)} targets and {len(given)} sources.")
     for index, (target, source) in enumerate(zip(to, given, strict=True)):
-        if target.is_conj() or target.is_neg() or target.is_complex() != source.is_complex():
+        if target.is_conj() or target.is_neg():
+            raise ArgumentError(f"Target {index} is a negated or conjugated view.")
+        if target.is_complex() != source.is_complex():
             raise ArgumentError(
-                f"Target {index} is a negated or conjugated view, or only one of it and its "
-                "source is complex."
+                f"Target {index} is {target.dtype} and its source {source.dtype}. Both must be "
+                "complex, or neither."
             )
     for ops, indices in _by_device(to):
         ops.copy([to[index] for index in indices], [given[index] for index in indices], value)

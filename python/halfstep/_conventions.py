@@ -1,0 +1,53 @@
+"""What torch's constructors refuse or warn of, in their words, so that a script runs on both."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from halfstep import _groups, _torch_comm
+from halfstep._groups import Params
+from halfstep.errors import ArgumentError, ArgumentTypeError
+
+# From here, by way of an optimizer's constructor.
+_CALLER = 3
+
+
+def checked_params(params: Params) -> Params:
+    """`params`, in a form that can be read again."""
+    if isinstance(params, Tensor):
+        raise ArgumentTypeError(
+            "The params argument given to the optimizer should be an iterable of Tensors or dicts, "
+            f"or a module, not {torch.typename(params)}."
+        )
+    if isinstance(params, set | frozenset):
+        text = "The optimizer parameters need to be organized in ordered collections, not a set."
+        if _torch_comm.is_running() and dist.get_world_size() > 1:
+            raise ArgumentTypeError(f"{text} Its order differs between ranks. Use a list.")
+        warnings.warn(f"{text} Its order differs between runs.", FutureWarning, stacklevel=_CALLER)
+    readable: Any = list(params) if isinstance(params, Iterator | set | frozenset) else params
+    groups, modules = _groups.split(readable)
+    held = ([*map(id, _groups.listed([group]))] for group in groups)
+    if not modules and any(len(set(ids)) < len(ids) for ids in held):
+        warnings.warn(
+            "The optimizer got a parameter group with duplicate parameters, and keeps each once.",
+            stacklevel=_CALLER,
+        )
+    return readable
+
+
+def check_adam(defaults: Mapping[str, Any]) -> None:
+    betas = defaults["betas"] if isinstance(defaults["betas"], list | tuple) else ()
+    kinds = {isinstance(beta, Tensor) for beta in betas}
+    if len(kinds) > 1:
+        raise ArgumentError("As in torch, betas must be either both floats or both Tensors.")
+    is_tensor = {"lr": isinstance(defaults["lr"], Tensor), "betas[0]": True in kinds}
+    for name in is_tensor if defaults["foreach"] and not defaults["capturable"] else ():
+        if is_tensor[name]:
+            raise ArgumentError(
+                f"As in torch, {name} as a Tensor is not supported for capturable=False and "
+                "foreach=True. Leave foreach out: it has no effect here."
+            )

@@ -1,0 +1,106 @@
+"""What the tests of the update rules share: each formula's settings, and their equations."""
+
+import pytest
+import torch
+
+import halfstep
+import helpers
+from helpers import exact_norm, noise, params_of, wide
+
+# A large eps, so that Adam does not hide a gradient of the wrong scale.
+_ADAM = {"betas": (0.8, 0.6), "eps": 1e-2, "weight_decay": 0.1}
+RULES = {
+    "adamw": ("AdamW", _ADAM),
+    "adamw_amsgrad": ("AdamW", _ADAM | {"amsgrad": True}),
+    "adam": ("Adam", _ADAM),
+    "adam_amsgrad": ("Adam", _ADAM | {"amsgrad": True, "maximize": True}),
+    "sgd": ("SGD", {"weight_decay": 0.1, "maximize": True}),
+    "sgd_dampened": ("SGD", {"momentum": 0.9, "dampening": 0.25}),
+    "sgd_nesterov": ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+    "lion": ("Lion", {"weight_decay": 0.1}),
+    "lion_maximize": ("Lion", {"betas": (0.5, 0.75), "maximize": True}),
+}
+MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
+
+every_rule = pytest.mark.parametrize("rule", RULES)
+torchs_rules = pytest.mark.parametrize("rule", [rule for rule in RULES if "lion" not in rule])
+
+
+def ours(rule, params, **options):
+    kind, settings = RULES[rule]
+    usual = {"lr": 1e-2, "loss_scale": None, "offload": helpers.OFFLOAD}
+    return getattr(halfstep, kind)(params, **usual | settings | options)
+
+
+def torchs(rule, params, **options):
+    kind, settings = RULES[rule]
+    return getattr(torch.optim, kind)(params, **{"lr": 1e-2} | settings | options)
+
+
+def complex_noise(shape, seed, dtype=torch.complex64):
+    return torch.view_as_complex(noise((*shape, 2), seed)).to(dtype)
+
+
+def _adam(w, g, state, group):
+    (beta1, beta2), lr, decay = group["betas"], group["lr"], group["weight_decay"]
+    if group["decoupled_weight_decay"]:
+        w = w - lr * decay * w
+    else:
+        g = g + decay * w
+    t = state["step"] = state.get("step", 0) + 1
+    m = state["exp_avg"] = beta1 * state.get("exp_avg", 0) + (1 - beta1) * g
+    v = state["exp_avg_sq"] = beta2 * state.get("exp_avg_sq", 0) + (1 - beta2) * g**2
+    if group["amsgrad"]:
+        v = state["max_exp_avg_sq"] = v.clamp(min=state.get("max_exp_avg_sq", 0))
+    return w - lr * m / (1 - beta1**t) / ((v / (1 - beta2**t)).sqrt() + group["eps"])
+
+
+def _sgd(w, g, state, group):
+    g = g + group["weight_decay"] * w
+    if momentum := group["momentum"]:
+        old = state.get("momentum_buffer")
+        new = g if old is None else momentum * old + (1 - group["dampening"]) * g
+        state["momentum_buffer"] = new
+        g = g + momentum * new if group["nesterov"] else new
+    return w - group["lr"] * g
+
+
+def _lion(w, g, state, group):
+    (beta1, beta2), m = group["betas"], state.get("exp_avg", 0)
+    state["exp_avg"] = beta2 * m + (1 - beta2) * g
+    return w - group["lr"] * ((beta1 * m + (1 - beta1) * g).sign() + group["weight_decay"] * w)
+
+
+class Equations:
+    """The rules in float64. It reads the optimizer's settings and gradients, and nothing else."""
+
+    def __init__(self, opt):
+        self.opt = opt
+        self.update = {"SGD": _sgd, "Lion": _lion}.get(type(opt).__name__, _adam)
+        self.weights = {p: wide(p) for p in params_of(opt)}
+        self.state = {p: {} for p in params_of(opt)}
+
+    def train(self, seeds):
+        opt = self.opt
+        for seed in seeds:
+            helpers.set_grads(params_of(opt), seed, opt.loss_scale)
+            grads = {p: wide(p.grad) / opt.loss_scale for p in params_of(opt)}
+            norm = exact_norm(grads.values())
+            clip = min(1, (opt.max_grad_norm or helpers.INF) / (norm + 1e-6))
+            for group in opt.param_groups:
+                for p in group["params"]:
+                    g = grads[p] * (-clip if group["maximize"] else clip)
+                    self.weights[p] = self.update(self.weights[p], g, self.state[p], group)
+            assert helpers.step(opt).grad_norm == helpers.close_to(norm)
+
+    def check(self):
+        for p, weight in self.weights.items():
+            master, state = self.opt.master(p), self.opt.state[p]
+            expected = {key: value for key, value in self.state[p].items() if key in MOMENTS}
+            assert state.keys() & set(MOMENTS) == expected.keys()
+            assert helpers.same_bits(p, helpers.rounded(master, p.dtype))
+            for found, exact in [(master, weight), *((state[k], v) for k, v in expected.items())]:
+                assert found.dtype == torch.promote_types(p.dtype, torch.float32)
+                # A few roundings in each of a few steps.
+                bound = 16 * torch.finfo(found.dtype).eps * exact.abs().max()
+                helpers.assert_within(found, exact, bound)
