@@ -21,6 +21,7 @@ from halfstep.errors import (
 from halfstep.loss_scale import DynamicLossScale
 from halfstep.optimizer import Optimizer
 from halfstep.parallel import Parallel
+from halfstep.patching import patch, unpatch
 from halfstep.placement import place
 from halfstep.replicas import Mismatch, check_replicas
 from halfstep.report import NonFinite, Report
@@ -59,8 +60,10 @@ __all__ = [
     "clip_grad_norm_",
     "convert",
     "load",
+    "patch",
     "place",
     "save",
+    "unpatch",
 ]
 
 
