@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ARCHITECTURES = (80, 90, 100, 120)
+ADAMW = "4AdamILb0ELb0EE"  # math::Adam<false, false>, mangled.
 MOST_REGISTERS = 64
 WIDE = r"(?:\.[\w:]+)*\.(?:v4\.[bfsu]32|v2\.[bfsu]64|b128)\b"
 
@@ -21,15 +22,27 @@ class Kernel:
     wide: tuple[str, ...] = ()  # Instructions that must appear 16 bytes wide.
 
 
-KERNELS = [
-    Kernel("plain update", "update", "update_kernelILb1E", MOST_REGISTERS, ("ld", "st")),
-    Kernel("general update", "update", "update_kernelILb0E", MOST_REGISTERS),
+MEASURE = [
     *(
         Kernel(f"plain measure {kind}", "measure", f"NormKindE{kind}ELb1E", wide=("ld",))
         for kind in range(3)
     ),
     *(Kernel(f"general measure {kind}", "measure", f"NormKindE{kind}ELb0E") for kind in range(4)),
 ]
+
+
+def update_kernels(folder: Path) -> Iterator[Kernel]:
+    """Both kernels of AdamW, and of every other formula that was compiled."""
+    report = (folder / "update" / "report.txt").read_text()
+    found = re.findall(r"update_kernelILb[01]ENS_4math(\w+?)EEEvNS", report)
+    for formula in dict.fromkeys([ADAMW, *sorted(found)]):
+        name = re.sub(r"^\d+|I(Lb\dE)+E$", "", formula)
+        title = " ".join([name, *re.findall(r"Lb(\d)E", formula)])
+        registers = MOST_REGISTERS if formula == ADAMW else None
+        wide = () if name == "External" else ("ld", "st")  # It only counts faults.
+        symbol = f"ENS_4math{formula}EEEvNS"
+        yield Kernel(f"plain {title}", "update", f"update_kernelILb1{symbol}", registers, wide)
+        yield Kernel(f"general {title}", "update", f"update_kernelILb0{symbol}", registers)
 
 
 def section(text: str, divider: str, *marks: str) -> str:
@@ -69,16 +82,19 @@ def complaints(folder: Path, kernel: Kernel, architecture: int) -> Iterator[str]
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="as keep_report.sh filled it")
-    folder = parser.parse_args().folder
+    parser.add_argument("--architectures", type=int, nargs="+", default=ARCHITECTURES)
+    arguments = parser.parse_args()
+    folder, architectures = arguments.folder, arguments.architectures
+    kernels = [*update_kernels(folder), *MEASURE]
 
-    print(f"{'registers':<20}", *(f"{f'sm_{a}':>7}" for a in ARCHITECTURES))
-    for kernel in KERNELS:
-        used = (resources(folder, kernel, a) for a in ARCHITECTURES)
+    print(f"{'registers':<20}", *(f"{f'sm_{a}':>7}" for a in architectures))
+    for kernel in kernels:
+        used = (resources(folder, kernel, a) for a in architectures)
         print(f"{kernel.title:<20}", *(f"{u[0] if u else '-':>7}" for u in used))
     errors = [
         f"error: on sm_{architecture}, {kernel.title} {complaint}"
-        for kernel in KERNELS
-        for architecture in ARCHITECTURES
+        for kernel in kernels
+        for architecture in architectures
         for complaint in complaints(folder, kernel, architecture)
     ]
     print("\n".join(errors) or "No spills, and the loads and stores are 16 bytes wide.")

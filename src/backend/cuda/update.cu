@@ -24,8 +24,9 @@ template <class Rule, class Weight, class Gradient>
 __device__ __forceinline__ void update_packs(const math::Coefficients<Rule, float>& c,
                                              const math::Operands<Weight, Gradient>& x, int count) {
   using Master = math::Master<Weight>;
-  // All loads go out together, unless a float32 gradient needs the registers first.
-  constexpr bool kWeightFirst = sizeof(Gradient) == 2 || Rule::kReadsWeight;
+  // All loads go out together, unless a float32 gradient or master would need too many registers.
+  constexpr bool kWeightFirst =
+      (sizeof(Gradient) == 2 && sizeof(typename Master::Extra) == 2) || Rule::kReadsWeight;
 #pragma unroll 1
   for (int i = static_cast<int>(threadIdx.x) * kPack; i < count; i += kThreads * kPack) {
     const Pack<Gradient> gradient = load_pack(x.gradient + i);
