@@ -61,6 +61,7 @@ class BackwardHooks:
             self._watched_task = task
             torch.autograd.Variable._execution_engine.queue_callback(self._end)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _end(self) -> None:
         # Reentrant checkpointing runs a whole backward inside one node of the real one.
         if (node := torch._C._current_autograd_node()) is not None:
@@ -70,11 +71,11 @@ class BackwardHooks:
 
 
 def register(param: Tensor, method: Any, hook: Any) -> RemovableHandle:
-    """Also on a frozen parameter, which may be thawed later."""
+    """Also on a frozen parameter, which may be thawed later. `hook` is never compiled."""
     trained = param.requires_grad
     param.requires_grad_(True)
     try:
-        handle: RemovableHandle = method(hook)
+        handle: RemovableHandle = method(torch.compiler.disable(hook))
         return handle
     finally:
         param.requires_grad_(trained)

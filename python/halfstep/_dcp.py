@@ -67,7 +67,7 @@ def as_local(param: Any, entry: Any) -> Any:
     for key, value in entry.items():
         if not _local.is_dtensor(value):
             continue
-        if not _local.is_dtensor(param) or _layout(value) != _layout(param):
+        if not _local.is_dtensor(param) or _local.layout_of(value) != _local.layout_of(param):
             raise ArgumentError(
                 f"The state dict has '{key}' as a DTensor that is not laid out like its parameter. "
                 "To change the layout, use halfstep.load or torch.distributed.checkpoint."
@@ -81,7 +81,3 @@ def _with_remainder_as(entry: dict[str, Any], old: torch.dtype, new: torch.dtype
     if isinstance(value, Tensor) and value.dtype == old:
         return entry | {"master_remainder": value.view(new)}
     return entry
-
-
-def _layout(tensor: Any) -> tuple[object, ...]:
-    return tensor.shape, tensor.placements, tensor.device_mesh.mesh.tolist()

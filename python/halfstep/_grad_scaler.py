@@ -18,14 +18,14 @@ def is_in_charge(optimizer: object) -> bool:
 def step_options(optimizer: Any, multiplier: float, threads: int) -> _native.StepOptions:
     if not is_in_charge(optimizer):
         return _native.StepOptions(multiplier, threads)
-    if optimizer._zero is not None:
-        raise StepError(
-            "A GradScaler cannot unscale gradients that ZeRO has already sent. Drop it, give "
-            "the optimizer loss_scale='dynamic', and call opt.backward(loss)."
-        )
     if optimizer.grad_scale is not None:
         # The step finds non-finite gradients itself, and names them.
         return _native.StepOptions(multiplier, threads, float(optimizer.grad_scale))
+    if optimizer._zero is not None:
+        raise StepError(
+            "GradScaler.unscale_ does not reach the gradients that ZeRO has already sent. Leave it "
+            "out, and give the optimizer a max_grad_norm."
+        )
     params = optimizer._link.engine.params()
     if any(getattr(param, "main_grad", None) is not None for param in params):
         raise StepError(

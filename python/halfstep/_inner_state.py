@@ -1,7 +1,8 @@
 """A wrapped optimizer's state in a checkpoint.
 
-A tensor that is shaped like its parameter `w` is saved as `w/key`, and is cut like `w` in any layout.
-All else is JSON in `w//json`, with its tensors beside it, and stays whole.
+A tensor that is laid out like its parameter `w` is saved as `w/key`, and is cut anew at a load. All
+else is JSON in `w//json`, with its tensors beside it, and stays whole. So does what belongs to no
+parameter, under the name of the optimizer's place in the list.
 """
 
 import re
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep import _extra, _groups, _local, _native
+from halfstep import _extra, _groups, _inner_dicts, _local, _native
 from halfstep._contents import STORED_AS, Contents, Piece
 from halfstep._inner import Inner
 from halfstep.errors import CheckpointError
@@ -41,29 +42,63 @@ def _add(contents: Contents, piece: Piece, name: str, key: str, tensor: Tensor) 
     contents.add(f"{name}/{key}", part, "state", placement.renamed(f"{name}/{key}", whole))
 
 
+def _name_of(position: int) -> str:
+    return f"optimizers[{position}]"
+
+
+def _is_cut_like(param: Any, value: Any) -> bool:
+    if not torch.is_tensor(value) or value.dim() == 0:
+        return False
+    if _local.is_dtensor(value):
+        return _local.is_dtensor(param) and _local.layout_of(value) == _local.layout_of(param)
+    return value.shape == _local.weight_of(param).shape
+
+
+def _encode(name: str, value: Any) -> dict[str, Tensor]:
+    """Its JSON and its tensors, by their keys."""
+    encoder = _extra.Encoder()
+    try:
+        encoded = encoder.encode(value, "state")
+    except TypeError as error:
+        raise type(error)(f"For '{name}', {error}") from None
+    on_device = [key for key, tensor in encoder.tensors.items() if not tensor.is_cpu]
+    text = _extra.as_tensor(["list", ["list", *on_device], encoded], _TEXT_STEP)
+    return {f"/{key}": tensor for key, tensor in encoder.tensors.items()} | {_JSON: text}
+
+
+def _decode(tensors: dict[str, Tensor], device: torch.device) -> Any:
+    text = _extra.as_text(tensors[_JSON])
+    whole = {key[1:]: value for key, value in tensors.items() if key.startswith("/")}
+    on_device = _extra.decode(text, whole, {})[0]
+    return _extra.decode(text, whole | {key: whole[key].to(device) for key in on_device}, {})[1]
+
+
 def add_for_save(opt: Wrapped, contents: Contents) -> None:
+    """Collective where a DTensor of the state is laid out unlike its parameter."""
     for inner, param, pieces in _held(opt, contents):
         if not (entry := inner.state.get(param)):
             continue
         tensors = {
             key: _local.weight_of(value)
             for key, value in entry.items()
-            if isinstance(key, str) and "/" not in key and torch.is_tensor(value)
-            if value.dim() > 0 and _local.weight_of(value).shape == _local.weight_of(param).shape
+            if isinstance(key, str) and "/" not in key and _is_cut_like(param, value)
         }
-        rest = {key: value for key, value in entry.items() if key not in tensors}
-        encoder = _extra.Encoder()
-        try:
-            encoded = encoder.encode(rest, "state")
-        except TypeError as error:
-            raise type(error)(f"For '{pieces[0][0].name}', {error}") from None
-        on_device = [name for name, tensor in encoder.tensors.items() if not tensor.is_cpu]
-        tree = ["list", ["list", *on_device], encoded]
-        tensors |= {f"/{name}": tensor for name, tensor in encoder.tensors.items()}
-        tensors[_JSON] = _extra.as_tensor(tree, _TEXT_STEP)
+        rest = {
+            key: value.full_tensor() if _local.is_dtensor(value) else value
+            for key, value in entry.items()
+            if key not in tensors
+        }
+        # The optimizer works on this rank's shard with these, and expects no DTensors back.
+        plain = [k for k, v in entry.items() if _local.is_dtensor(param) and type(v) is Tensor]
+        dims = {key: _local.shard_dims(entry[key]) for key in rest if _local.is_dtensor(entry[key])}
+        tensors |= _encode(pieces[0][0].name, [rest, plain, dims])
         for piece in pieces:
             for key, tensor in tensors.items():
                 _add(contents, piece, piece[0].name, key, tensor)
+    for position, inner in enumerate(opt.optimizers):
+        name, rest = _name_of(position), _inner_dicts.read(inner)[1]
+        for key, tensor in _encode(name, rest).items() if rest else ():
+            contents.add(f"{name}/{key}", tensor, "state")
 
 
 @dataclass
@@ -81,26 +116,34 @@ class Arrivals:
         self._size = opt._world().size
         self._per_rank: list[str] = []
         saved: dict[str, dict[str, tuple[list[int], torch.dtype]]] = defaultdict(dict)
-        for full, rank, shape, dtype in _native.saved_state(folder):
+        for full, rank, shape, code in _native.saved_state(folder):
             full = re.sub(r"\[\d+ of \d+\]$", "", full)
             name, double, key = full.partition("//")
             name, key = (name, "/" + key) if double else full.rpartition("/")[::2]
             if key not in saved[name] or rank == opt._world().rank:
-                saved[name][key] = (shape, _DTYPES[dtype])
+                saved[name][key] = (shape, _DTYPES[code])
             self._per_rank += [] if rank is None else [full]
+        self._device = next(_groups.listed(opt.param_groups), torch.empty(0)).device
+        self._rests: list[tuple[Inner, dict[str, Tensor]]] = []
+        for position, inner in enumerate(opt.optimizers):
+            found = saved.get(_name_of(position), {})
+            rooms = {key: torch.empty(shape, dtype=dtype) for key, (shape, dtype) in found.items()}
+            for key, room in rooms.items():
+                contents.add(f"{_name_of(position)}/{key}", room, "state")
+            self._rests.append((inner, rooms))
         self._arrivals = []
         for inner, param, pieces in _held(opt, contents):
             arrival = _Arrival(inner, param, [piece[0].name for piece in pieces])
             self._arrivals.append(arrival)
             for piece in pieces:
-                name = next((n for n in (piece[0].name, *piece[0].aliases) if n in saved), None)
-                for key, (shape, dtype) in () if name is None else saved[name].items():
+                name = next((n for n in (piece[0].name, *piece[0].aliases) if n in saved), "")
+                for key, (shape, dtype) in saved.get(name, {}).items():
                     if key.startswith("/") and key in arrival.tensors:
                         continue
                     if key not in arrival.tensors:
                         arrival.tensors[key] = self._room(arrival, key, shape, dtype)
                     arrival.names.append(f"{name}/{key}")
-                    _add(contents, piece, str(name), key, arrival.tensors[key])
+                    _add(contents, piece, name, key, arrival.tensors[key])
 
     @staticmethod
     def _room(arrival: _Arrival, key: str, shape: list[int], dtype: torch.dtype) -> Tensor:
@@ -128,10 +171,13 @@ class Arrivals:
             arrival.inner.state.pop(param, None)
             if _JSON not in tensors:
                 continue
-            text = _extra.as_text(tensors.pop(_JSON))
-            rest = {key[1:]: value for key, value in tensors.items() if key.startswith("/")}
-            on_device = _extra.decode(text, rest, {})[0]
-            moved = rest | {name: rest[name].to(param.device) for name in on_device}
-            entry: dict[str, Any] = _extra.decode(text, moved, {})[1]
-            entry.update((k, _local.like(param, v)) for k, v in tensors.items() if k[0] != "/")
+            entry, plain, dims = _decode(tensors, param.device)
+            for key, value in entry.items():
+                if torch.is_tensor(value) and value.dim() > 0 and key not in plain:
+                    entry[key] = _local.spread_like(param, value, dims.get(key, ()))
+            for key, value in tensors.items():
+                if not key.startswith("/"):
+                    entry[key] = value if key in plain else _local.like(param, value)
             arrival.inner.state[param] = entry
+        for inner, tensors in self._rests:
+            _inner_dicts.write_rest(inner, _decode(tensors, self._device) if tensors else {})

@@ -1,12 +1,14 @@
 """The plain tensors that this rank holds of a parameter and of its gradient."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
+
+from halfstep.errors import ArgumentError
 
 # Megatron's own FSDP keeps a rank's flat piece beside the parameter.
 SHARD = "fully_shard_param_local_shard"
@@ -15,8 +17,10 @@ SHARD_RANGE = "fully_shard_param_local_index"
 # In the order of the core's DType.
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-# The parameters whose 16-bit gradients are summed in float32, and the hook that does it.
+# The parameters whose 16-bit gradients are summed in float32: who does it, and by which hook.
 summed = WeakIdKeyDictionary()
+# On such a sum, to tell it from a `main_grad` of the caller's, also after pickling.
+IS_SUM = "_halfstep_sum"
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -83,7 +87,35 @@ def release_gradient(param: Tensor) -> None:
     zero_other_gradients(param, True)
 
 
-def settle_gradients(params: Iterable[Any]) -> None:
+@torch.no_grad()
+def add_to_sum(param: Any) -> None:
+    """Moves a 16-bit `grad` into the parameter's float32 sum."""
+    grad = param.grad
+    if grad is None or grad.itemsize != 2 or grad.is_sparse:
+        return
+    if getattr(param, "main_grad", None) is None:
+        param.main_grad = grad.float()
+    else:
+        param.main_grad += grad
+    setattr(param.main_grad, IS_SUM, True)
+    param.grad = None
+
+
+def settle_gradients(params: Sequence[Any]) -> None:
+    """Collective. Makes the gradients whole, for a reader other than their optimizer."""
+    for param in params if summed else ():
+        if param not in summed:
+            continue
+        if summed[param].under_ddp:
+            raise ArgumentError(
+                "With DDP and accumulate_in_fp32, only the step averages the gradients. Give the "
+                "optimizer a max_grad_norm, and read its report."
+            )
+        add_to_sum(param)
+    sum_partial_gradients(params)
+
+
+def sum_partial_gradients(params: Iterable[Any]) -> None:
     """Collective. Lays out each DTensor gradient like its parameter, summing a Partial one."""
     for param in params:
         for attribute in ("grad", "main_grad"):
@@ -107,6 +139,29 @@ def like(param: Any, local: Tensor) -> Tensor:
     spec = type(param._spec)(param.device_mesh, param.placements, tensor_meta=meta)
     made: Tensor = sys.modules["torch.distributed.tensor"].DTensor(local, spec, requires_grad=False)
     return made
+
+
+def shard_dims(tensor: Any) -> list[int | None]:
+    """Along which dimension each axis of a DTensor's mesh cuts it."""
+    return [getattr(placement, "dim", None) for placement in tensor.placements]
+
+
+def spread_like(param: Any, whole: Tensor, dims: Sequence[int | None]) -> Tensor:
+    """`whole` on the parameter's mesh, if it has one. It is cut along `dims` if they suit that."""
+    if not is_dtensor(param):
+        return whole
+    module = sys.modules["torch.distributed.tensor"]
+    made = module.DTensor.from_local(whole, param.device_mesh)
+    if len(dims) == param.device_mesh.ndim:
+        cuts = [module.Replicate() if dim is None else module.Shard(dim) for dim in dims]
+        made = made.redistribute(placements=cuts)
+    spread: Tensor = made
+    return spread
+
+
+def layout_of(tensor: Any) -> tuple[object, ...]:
+    """What two DTensors share if they are cut alike."""
+    return tensor.shape, tensor.placements, tensor.device_mesh.mesh.tolist()
 
 
 def _attached(tensor: Tensor) -> Tensor | None:

@@ -50,13 +50,17 @@ class Shards:
 
     def step(self, weights: list[Tensor], options: _native.StepOptions) -> None:
         engine = self._link.engine
-        if self.forward is not None:
-            self.forward.expect(weights)
+        self.expect(weights)
         try:
             engine.step(options)
         finally:
             engine.release_sent()
             engine.forget_announced()
+
+    def expect(self, weights: list[Tensor]) -> None:
+        """Call before whatever may start to gather them."""
+        if self.forward is not None:
+            self.forward.expect(weights)
 
     def wait_for_uncovered(self) -> None:
         """After a step, for the weights that no forward hook would wait for."""

@@ -18,12 +18,13 @@ from halfstep import (
     _shards,
     _state,
     _state_dict,
+    _sums,
     _torch_comm,
 )
 from halfstep._groups import Group, Models, Params
 from halfstep._link import Link, State
 from halfstep._names import Names
-from halfstep._sums import Sums, detach, ranks_for
+from halfstep._sums import Sums
 from halfstep._values import fields, integer, norm_order, number, optional
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError, StepError
 from halfstep.loss_scale import DynamicLossScale
@@ -71,6 +72,8 @@ class Optimizer(torch.optim.Optimizer):
     _RULE: str
     # The keys of a group that a checkpoint's manifest has fields for.
     _SETTINGS: tuple[str, ...] = ("lr", "weight_decay", "maximize")
+    # How far up from the constructor a warning is to point.
+    _CALLER = 3
     # With it a GradScaler always calls `step`, and leaves the unscaling to it.
     _step_supports_amp_scaling = True
     _zero: _shards.Shards | None = None
@@ -99,10 +102,9 @@ class Optimizer(torch.optim.Optimizer):
         self._choice = parallel
         self._parallel: Parallel | None = choose(parallel, _groups.listed(groups), groups)
         if accumulate_in_fp32:
-            self._sums = Sums(has_zero)
-            self._parallel = ranks_for(
-                parallel, self._parallel, _groups.as_modules(model) or modules
-            )
+            ddp = _sums.find_ddp(_groups.as_modules(model) or modules)
+            self._parallel = _sums.ranks_for(parallel, self._parallel, ddp)
+            self._sums = Sums(under_zero=has_zero, under_ddp=ddp is not None)
         with together(self._world()):
             self._hyperparameters(defaults)
             self._options: dict[str, Any] = {
@@ -119,8 +121,7 @@ class Optimizer(torch.optim.Optimizer):
                 raise ArgumentError("zero needs the other ranks, and parallel=False forbids that.")
             # torch's constructor hands each group to add_param_group.
             super().__init__([{"params": []}], defaults)
-            for group in groups:
-                self.param_groups.append(_groups.complete(group, defaults, self.param_groups))
+            self._complete(groups)
             if self._parallel is None and len(groups) == 1 and not self.param_groups[0]["params"]:
                 raise ArgumentError("The optimizer got an empty parameter list.")
             self._start_engine(Names(modules))
@@ -130,13 +131,17 @@ class Optimizer(torch.optim.Optimizer):
         self._place()
         local_matters = max_grad_norm is not None or self.loss_scale != 1
         if parallel is None and self._parallel is None and local_matters:
-            warn_if_in_doubt(modules, stacklevel=3)
+            warn_if_in_doubt(modules, stacklevel=self._CALLER)
         # As in torch, the caller's dicts are the groups, so later edits through them count.
         for given, group in zip(groups, self.param_groups, strict=True):
             given.update(group)
         self.param_groups = groups
         if any(map(_local.is_dtensor, _groups.listed(groups))):
             _dcp.reserve_run_key(groups)
+
+    def _complete(self, groups: list[Group]) -> None:
+        for group in groups:
+            self.param_groups.append(_groups.complete(group, self.defaults, self.param_groups))
 
     @staticmethod
     def _hyperparameters(group: Mapping[str, Any]) -> _native.Hyperparameters:
@@ -154,13 +159,18 @@ class Optimizer(torch.optim.Optimizer):
         """`loss` times the loss scale, in float32 or wider."""
         if not isinstance(loss, Tensor):
             raise ArgumentTypeError(f"The loss must be a tensor, not {type(loss).__name__}.")
+        wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
+        scale: Tensor | None = self._begin_backward(wide.device, wide.dtype)
+        return wide if scale is None else wide * scale
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _begin_backward(self, device: torch.device, dtype: torch.dtype) -> Tensor | None:
         if self._scale is None and self._parallel is None and not self._held:
             # "auto" must see a model.half() that came after the constructor.
             self._link.rebuild(self.param_groups, self._held)
         scale = self._link.on_stream().begin_backward()
-        wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
         # A copy, since the graph keeps it and the next step changes the scale in place.
-        return wide if scale is None else wide * scale.to(wide.device, wide.dtype, copy=True)
+        return None if scale is None else scale.to(device, dtype, copy=True)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """Backward of the scaled loss. Takes `retain_graph`, `create_graph` and the like."""
@@ -181,13 +191,16 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._answer_step(grad_multiplier)
+        return loss
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _answer_step(self, grad_multiplier: float) -> None:
         if not self.state and _dcp.is_priming():
             self._prime()
         else:
             with _grad_scaler.answering(self):
                 self._step(grad_multiplier)
-        return loss
 
     def _step(self, grad_multiplier: float) -> None:
         link, threads = self._link, torch.get_num_threads()
@@ -222,16 +235,20 @@ class Optimizer(torch.optim.Optimizer):
             link.expose(link.engine.take_fresh(), self._held)
             if self._sums is not None and not refused:
                 self._sums.clear(link.engine.params())
-            self._finish_step(refused)
+            self._finish_step(weights, refused)
             link.write_log()
 
-    def _finish_step(self, refused: bool) -> None:
+    def _finish_step(self, weights: list[Tensor], refused: bool) -> None:
         if self._zero is not None:
             self._zero.wait_for_uncovered()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in torch. A `main_grad` of the caller's is zeroed in place."""
         super().zero_grad(set_to_none)
+        self._zero_other_gradients(set_to_none)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _zero_other_gradients(self, set_to_none: bool) -> None:
         if self._sums is not None and set_to_none:
             self._sums.clear(_groups.listed(self.param_groups))
         for param in _groups.listed(self.param_groups):
@@ -323,7 +340,7 @@ class Optimizer(torch.optim.Optimizer):
         value = number("lr", lr)
         self._hyperparameters({**self.defaults, "lr": value})
         for group in self.param_groups:
-            if isinstance(group["lr"], Tensor):
+            if isinstance(group.get("lr"), Tensor):
                 group["lr"].detach().fill_(value)
             else:
                 group["lr"] = value
@@ -335,12 +352,7 @@ class Optimizer(torch.optim.Optimizer):
         """As in torch. The first argument's forms of listing parameters work here too."""
         if not hasattr(self, "_link"):
             return
-        if self._zero is not None:
-            with together(self._world()):
-                if self._link.engine.holds_gradients():
-                    raise ArgumentError(
-                        "At ZeRO stage 2, add a group before backward or after the step."
-                    )
+        self._check_nothing_sent()
         try:
             with together(self._world()):
                 group = _groups.complete(param_group, self.defaults, ())
@@ -356,6 +368,14 @@ class Optimizer(torch.optim.Optimizer):
             raise
         param_group.update(group)
         self.param_groups.append(param_group)
+
+    def _check_nothing_sent(self) -> None:
+        if self._zero is not None:
+            with together(self._world()):
+                if self._link.engine.holds_gradients():
+                    raise ArgumentError(
+                        "At ZeRO stage 2, add a group before backward or after the step."
+                    )
 
     # Masters and memory.
 
@@ -397,7 +417,7 @@ class Optimizer(torch.optim.Optimizer):
         It never communicates. Under ZeRO it is this rank's shard, which loads on this rank alone.
         """
         self._sync()
-        return self._packed(self._entries, self._mark())
+        return self._with_hooks(self._own_dict)
 
     def consolidated_state_dict(self, rank: int | None = None) -> dict[str, Any]:
         """Collective. The state dict that this optimizer would have without ZeRO.
@@ -410,8 +430,15 @@ class Optimizer(torch.optim.Optimizer):
             self._sync()
             if optional(integer, "rank", rank) not in (None, *range(world.size)):
                 raise ArgumentError(f"There is no rank {rank} among {world.size}.")
-        keeps = rank in (None, world.rank)
-        return self._packed(lambda: (e if keeps else {} for e in self._whole_entries()), None)
+        return self._with_hooks(lambda: self._whole_dict(rank))
+
+    def _own_dict(self) -> dict[str, Any]:
+        return _state_dict.pack(self._sync(), self.param_groups, self._entries(), self._mark())
+
+    def _whole_dict(self, rank: int | None) -> dict[str, Any]:
+        keeps = rank in (None, self._world().rank)
+        entries = (entry if keeps else {} for entry in self._whole_entries())
+        return _state_dict.pack(self._sync(), self.param_groups, entries, None)
 
     def _entries(self) -> Iterable[dict[str, Any]]:
         return (dict(self.state.get(param) or {}) for param in self._link.engine.params())
@@ -426,13 +453,11 @@ class Optimizer(torch.optim.Optimizer):
                 }
             yield entry
 
-    def _packed(
-        self, entries: Callable[[], Iterable[dict[str, Any]]], mark: _state_dict.Mark
-    ) -> dict[str, Any]:
+    def _with_hooks(self, pack: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
         self.wait()
-        saved = _state_dict.pack(self._sync(), self.param_groups, entries(), mark)
+        saved = pack()
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             saved = post_hook(self, saved) or saved
         return saved
@@ -469,7 +494,7 @@ class Optimizer(torch.optim.Optimizer):
             )
         run = _state.save_run(self._sync().run_state())
         own = {key: vars(self)[key] for key in ("_options", "_scale", "_choice", "_parallel")}
-        own["_sums"] = self._sums and Sums(under_zero=False)
+        own["_sums"] = self._sums and Sums(under_zero=False, under_ddp=False)
         return {**super().__getstate__(), **own, "_names": self._link.names, "_run": run}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -484,7 +509,6 @@ class Optimizer(torch.optim.Optimizer):
 
     def _start_engine(self, names: Names) -> None:
         scale = self._scale._native if isinstance(self._scale, DynamicLossScale) else self._scale
-        detach(_groups.listed(self.param_groups))
         self._watch(self.param_groups)
         link = Link(names, self._RULE, self._hyperparameters)
         link.start(self.param_groups, loss_scale=scale, **self._options)
@@ -494,8 +518,8 @@ class Optimizer(torch.optim.Optimizer):
         self._sync()
 
     def _watch(self, groups: list[Group]) -> None:
-        if self._sums is not None:
-            self._sums.attach(p for p in _groups.listed(groups) if isinstance(p, Tensor))
+        params = [param for param in _groups.listed(groups) if isinstance(param, Tensor)]
+        _sums.take_over(params, self._sums)
 
     def _sync(self) -> _native.Engine:
         return self._link.sync(self.param_groups, self._held)
@@ -543,8 +567,10 @@ class Optimizer(torch.optim.Optimizer):
                 self._sync()
             self._place()
         if self._sums is not None:
+            if self._parallel is None:
+                self._sums.refuse_unseen_ddp()
             self._sums.gather(link.engine.params())
-        _local.settle_gradients(link.engine.indirect_params())
+        _local.sum_partial_gradients(link.engine.indirect_params())
 
 
 def _choose_scale(choice: float | str | DynamicLossScale | None) -> float | DynamicLossScale | None:

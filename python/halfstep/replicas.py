@@ -11,6 +11,7 @@ from halfstep._names import Names
 from halfstep.errors import ArgumentTypeError
 from halfstep.optimizer import Optimizer
 from halfstep.parallel import Member, Parallel, placements, together
+from halfstep.wrapper import Wrapped
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ def check_replicas(
         kept = [
             (key, entry[key]) for key in _keys(source, member) if torch.is_tensor(entry.get(key))
         ]
+        if isinstance(source, Wrapped) and source._zero is None:
+            kept += _inner_tensors(source, member.param)
         shard = _shard_of(source, member, world.rank) if isinstance(source, Optimizer) else None
         held.append((placement, [("weight", weight), *(kept if shard is None else ())]))
         if shard is not None and kept:
@@ -77,6 +80,17 @@ def _keys(source: object, member: Member) -> list[str]:
     engine = source._link.engine
     index = engine.index_of(member.param)
     return [] if index is None else [key for key in engine.state(index) if key != "gradient"]
+
+
+def _inner_tensors(optimizer: Wrapped, param: Tensor) -> list[tuple[str, Tensor]]:
+    """Those of a wrapped optimizer's state that are shaped like the weight."""
+    shape = _local.weight_of(param).shape
+    return [
+        (key, _local.weight_of(value))
+        for key, value in (optimizer.state.get(param) or {}).items()
+        if key != "step" and torch.is_tensor(value) and value.dtype in _local.FLOATS
+        if _local.weight_of(value).shape == shape
+    ]
 
 
 def _shard_of(optimizer: Optimizer, member: Member, rank: int) -> _native.Placement | None:

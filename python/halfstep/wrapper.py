@@ -1,25 +1,23 @@
 """halfstep's step around any torch optimizer."""
 
-import inspect
-import io
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from halfstep import _dcp, _groups, _inner, _local, _native, _state, _state_dict
+from halfstep import _dcp, _groups, _inner, _inner_checks, _inner_dicts, _local, _native, _state
 from halfstep._groups import Group
 from halfstep._inner import Inner
+from halfstep._inner_dicts import Entry
 from halfstep._link import State
-from halfstep.errors import ArgumentError, ArgumentTypeError
+from halfstep._state_dict import Mark, pack, unpack
+from halfstep._values import fields
+from halfstep.errors import ArgumentError, CommunicationError
 from halfstep.optimizer import Keywords, Optimizer
 from halfstep.parallel import together
-
-# In a state dict, for what the inner optimizers' own have beside state and groups.
-_OTHERS = "wrapped"
 
 
 def wrap(optimizer: Inner | Sequence[Inner], **keywords: Unpack[Keywords]) -> "Wrapped":
@@ -36,76 +34,162 @@ class Wrapped(Optimizer):
 
     _RULE = "external"
     _SETTINGS = ()
+    _CALLER = 4
 
     def __init__(self, optimizer: Inner | Sequence[Inner], **keywords: Unpack[Keywords]) -> None:
-        self.optimizers = _checked(optimizer)
+        self.optimizers = _inner_checks.checked(optimizer)
         self._masters: State = defaultdict(dict)
-        super().__init__(self._inner_groups(), {}, **keywords)
+        self._stand_ins: dict[int, Tensor] = {}
+        super().__init__(list(self.param_groups), {}, **keywords)
         self.defaults = self.optimizers[0].defaults
-        self.state = _inner.JointState(self.optimizers)  # type: ignore[assignment]
-        self._adopt_state()
+        _inner_checks.guard(self, self.optimizers)
+
+    # The inner optimizers' own calls replace their groups and state, so no copy is kept. Neither
+    # takes the empty values that torch's constructor assigns.
+
+    @property
+    def param_groups(self) -> list[Group]:
+        if len(self.optimizers) == 1:
+            return self.optimizers[0].param_groups
+        return [group for inner in self.optimizers for group in inner.param_groups]
+
+    @param_groups.setter
+    def param_groups(self, groups: list[Group]) -> None:
+        if not hasattr(self, "_link"):
+            return
+        if len(groups) != len(self.param_groups):
+            raise ArgumentError(
+                f"The wrapped optimizers have {len(self.param_groups)} groups, not {len(groups)}. "
+                "Use add_param_group."
+            )
+        for inner, own in self._deal(groups):
+            inner.param_groups[:] = own
+
+    @property  # type: ignore[override]
+    def state(self) -> State:
+        if len(self.optimizers) == 1:
+            return self.optimizers[0].state
+        return _inner.JointState(self.optimizers)
+
+    @state.setter
+    def state(self, state: State) -> None:
+        if hasattr(self, "_link"):
+            entries = dict(state)
+            self.state.clear()
+            self.state.update(entries)
+
+    def _deal(self, groups: list[Group]) -> list[tuple[Inner, list[Group]]]:
+        rest = iter(groups)
+        return [(inner, [next(rest) for _ in inner.param_groups]) for inner in self.optimizers]
+
+    def _complete(self, groups: list[Group]) -> None:
+        """The inner optimizers have done so."""
 
     @staticmethod
     def _hyperparameters(group: Mapping[str, Any]) -> _native.Hyperparameters:
-        return _native.Hyperparameters()
+        """The core only checks them and compares them among ranks. A rule may have none."""
+        keys = ("lr", "weight_decay")
+        settings: dict[str, Any] = {k: group[k] for k in keys if type(group.get(k)) in (int, float)}
+        return _native.Hyperparameters(**settings)
 
     @property
     def _held(self) -> State:
         return self._masters
-
-    def _inner_groups(self) -> list[Group]:
-        return [group for inner in self.optimizers for group in inner.param_groups]
-
-    def _follow(self) -> None:
-        """The inner optimizers' own calls may have added or replaced groups."""
-        if isinstance(self.state, _inner.JointState):
-            self.param_groups = self._inner_groups()
-
-    def _sync(self) -> _native.Engine:
-        self._follow()
-        return super()._sync()
-
-    def _settle(self) -> None:
-        self._follow()
-        super()._settle()
 
     def _is_here(self, index: int) -> bool:
         """Under ZeRO, one rank of each set has a parameter's state."""
         shard = self._link.engine.shard(index)
         return shard is None or shard[1] > shard[0]
 
-    def _adopt_state(self) -> None:
-        for inner in self.optimizers:
-            _inner.widen_state(inner)
+    def _place(self, groups: list[Group] | None = None) -> None:
+        """Also adopts the state that some optimizers make as soon as they get a group."""
+        super()._place(groups)
+        self._stand_ins.clear()
+        state = self.state
         for index, param in enumerate(self._link.engine.params()):
-            if not self._is_here(index) and param in self.state:
-                del self.state[param]
+            if param not in state:
+                continue
+            if not self._is_here(index):
+                del state[param]
+            elif not self._masters.get(param):
+                _inner.widen(state[param], param)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds it to the last of the optimizers."""
+        if not hasattr(self, "_link"):
+            return
+        self._check_nothing_sent()
+        inner = self.optimizers[-1]
+        count = len(inner.param_groups)
+        try:
+            with together(self._world()):
+                inner.add_param_group(param_group)
+                self._watch(self.param_groups)
+                self._sync()
+            self._place()
+        except Exception as error:
+            # All ranks are here, and some may have gone further than others.
+            del inner.param_groups[count:]
+            if not isinstance(error, CommunicationError):
+                self._sync()
+                self._place()
+            raise
+
+    def memory(self) -> dict[str, int]:
+        """`moments` are the inner optimizers' tensors. `buffers` has the float32 gradients."""
+        entries = (entry for entry in self.state.values() if isinstance(entry, dict))
+        tensors = (value for entry in entries for value in entry.values() if torch.is_tensor(value))
+        return super().memory() | {"moments": sum(_local.weight_of(t).nbytes for t in tensors)}
 
     # The step.
 
-    def _finish_step(self, refused: bool) -> None:
+    def _finish_step(self, weights: list[Tensor], refused: bool) -> None:
         engine = self._link.engine
+        for inner in self.optimizers:
+            # Or a scheduler on it would warn when the first step is skipped.
+            inner._opt_called = True  # type: ignore[attr-defined]
         try:
             if not refused:
-                with together(self._world()):
-                    self._update(engine.pending())
+                self._update_together(engine.pending())
         finally:
+            if self._zero is not None:
+                self._zero.expect(weights)  # An inner hook may have asked the model for them.
             # Also after an error, so that no rank's weights fall behind its masters.
             engine.finish_step(torch.get_num_threads())
-            super()._finish_step(refused)
+            super()._finish_step(weights, refused)
+
+    def _update_together(self, pending: list[int]) -> None:
+        own_error = None
+        try:
+            with together(self._world()):
+                try:
+                    self._update(pending)
+                except Exception as error:
+                    own_error = error
+                    raise
+        except ArgumentError as error:
+            if own_error is not None:
+                raise
+            raise RuntimeError(f"A wrapped optimizer failed in its step. {error}") from None
 
     def _update(self, pending: list[int]) -> None:
         params = self._link.engine.params()
-        arrays = {id(params[i]): self._arrays(i, params[i]) for i in pending if self._is_here(i)}
-        stand_ins = {id(p): _inner.stand_in(p, *arrays[id(p)]) for p in params if id(p) in arrays}
+        arrays = [(params[i], *self._arrays(i, params[i])) for i in pending if self._is_here(i)]
+        shown = {}
+        for param, master, gradient in arrays:
+            made = _inner.stand_in(param, master, self._stand_ins.get(id(param)))
+            made.grad = _local.like(param, gradient)
+            shown[id(param)] = self._stand_ins[id(param)] = made
         stepped = {id(params[index]) for index in pending}
         for inner in self.optimizers:
             # On every rank, so that what an optimizer counts in its groups stays the same.
             if any(id(param) in stepped for param in _groups.listed(inner.param_groups)):
-                with _inner.standing_in(inner, stand_ins):
+                with _inner.standing_in(inner, shown):
                     inner.step()
-        for key, (master, _) in arrays.items():
-            updated = _local.weight_of(stand_ins[key]).detach()
+        state = self.state
+        for param, master, gradient in arrays:
+            _inner.copy_kept_gradient(state.get(param), gradient)
+            updated = _local.weight_of(shown[id(param)]).detach()
             if updated.data_ptr() != master.data_ptr():  # It assigned to `data`.
                 master.copy_(updated)
 
@@ -123,159 +207,82 @@ class Wrapped(Optimizer):
         return array.as_strided(weight.shape, shard[2])
 
     def _prime(self) -> None:
-        """Only a step makes another optimizer's state. This one has a rate of 0."""
-        self._link.on_stream().begin_backward()
-        self._step(1.0)
+        """Only a step makes another optimizer's state. This has a rate of 0, and does not count."""
+        self._link.rebuild(self.param_groups, self._masters)
+        engine = self._link.engine
+        params = engine.params()
+        fresh = [i for i, p in enumerate(params) if p.grad is not None and not self._masters.get(p)]
+        engine.make_state(fresh)
+        self._link.expose(fresh, self._masters)
+        for index in filter(self._is_here, fresh):
+            master, _ = self._arrays(index, params[index])
+            master.copy_(_local.weight_of(params[index]).detach())
+        self._update(fresh)
         _dcp.reserve_run_key(self.param_groups)
-
-    def add_param_group(self, param_group: Group) -> None:
-        """Adds it to the last of the optimizers."""
-        if not hasattr(self, "_link"):
-            return
-        inner = self.optimizers[-1]
-        with together(self._world()):
-            inner.add_param_group(param_group)
-        try:
-            self._settle()
-        except Exception:
-            inner.param_groups.pop()
-            self._settle()
-            raise
-        self._adopt_state()
-
-    def memory(self) -> dict[str, int]:
-        """`moments` are the inner optimizers' tensors. `buffers` has the float32 gradients."""
-        entries = (entry for entry in self.state.values() if isinstance(entry, dict))
-        tensors = (value for entry in entries for value in entry.values() if torch.is_tensor(value))
-        return super().memory() | {"moments": sum(_local.weight_of(t).nbytes for t in tensors)}
 
     # Saving and loading.
 
-    def _inner_dicts(self) -> list[dict[str, Any]]:
-        saved = []
-        for inner in self.optimizers:
-            with _inner.standing_in(inner, _inner.placeholders(inner)):
-                saved.append(inner.state_dict())
-        return saved
+    def _own_dict(self) -> dict[str, Any]:
+        return self._pack(*self._read(), self._mark())
 
-    def _entries(self) -> Iterator[dict[str, Any]]:
-        own = self._inner_dicts()
-        self._others = [
-            {key: saved[key] for key in saved.keys() - {"state", "param_groups"}} for saved in own
-        ]
-        entries = (
-            dict(saved["state"].get(key, {}))
-            for saved in own
-            for key in _groups.listed(saved["param_groups"])
-        )
-        params = self._link.engine.params()
+    def _whole_dict(self, rank: int | None) -> dict[str, Any]:
+        world = self._world()
+        with together(world):
+            entries, rests = self._read()
+        if self._zero is not None:
+            entries = _inner_dicts.consolidate(world, self._link.engine, entries, rank)
+        keeps = rank in (None, world.rank)
+        return self._pack([entry if keeps else {} for entry in entries], rests, None)
+
+    def _read(self) -> tuple[list[Entry], list[dict[str, Any]]]:
+        """Each parameter's state with its master, and the rest of each optimizer's."""
+        params = self._sync().params()
+        read = [_inner_dicts.read(inner) for inner in self.optimizers]
+        entries = [entry for own, _ in read for entry in own]
         for index, (param, entry) in enumerate(zip(params, entries, strict=True)):
             if "master" in entry:
                 raise ArgumentError("The wrapped optimizer has masters of its own. Turn them off.")
-            if "master" in self._masters.get(param, ()) and self._is_here(index):
+            if not self._is_here(index):
+                entry.clear()
+            elif "master" in self._masters.get(param, ()):
                 entry["master"] = self._arrays(index, param)[0]
-            yield entry
+            elif entry and param.itemsize == 2:
+                # torch.distributed.checkpoint loads only the keys that it finds here.
+                entry["master"] = _local.weight_of(param).detach().float()
+        return entries, [rest for _, rest in read]
 
-    def _whole_entries(self) -> Iterator[dict[str, Any]]:
-        engine, entries = self._link.engine, list(self._entries())
-        if self._zero is None:
-            return iter(entries)
-        file = io.BytesIO()
-        # A view would take the storage of all masters along.
-        torch.save({engine.name(i): _on_host(entry) for i, entry in enumerate(entries)}, file)
-        sent = _native.gather(self._world(), file.getvalue())
-        heard: dict[int, dict[str, Any]] = {}
-        for index in range(len(entries)):
-            for owner, _, _ in engine.owners(index)[:1]:
-                if owner not in heard:
-                    heard[owner] = torch.load(io.BytesIO(sent[owner]), weights_only=True)
-                entries[index] = heard[owner][engine.name(index)]
-        return iter(entries)
-
-    def _packed(self, entries: Any, mark: _state_dict.Mark) -> dict[str, Any]:
-        saved = super()._packed(entries, mark)
-        if any(others := vars(self).pop("_others", ())):
-            saved[_OTHERS] = others
-        return saved
+    def _pack(self, entries: list[Entry], rests: list[Any], mark: Mark) -> dict[str, Any]:
+        saved = pack(self._link.engine, self.param_groups, entries, mark)
+        return saved | {_inner_dicts.RESTS: rests} if any(rests) else saved
 
     def _take(self, saved: dict[str, Any]) -> _native.RunState | None:
         engine = self._sync()
-        groups, state, run = _state_dict.unpack(saved, self.param_groups, {}, self._mark())
+        groups, state, run = unpack(saved, self.param_groups, {}, self._mark())
+        rests = _inner_dicts.rests_in(saved, len(self.optimizers))
         masters: State = defaultdict(dict)
         for index, param in enumerate(engine.params()):
-            if not isinstance(entry := state.get(param), dict) or not self._is_here(index):
-                state.pop(param, None)
-            elif kept := {key: entry.pop(key) for key in _state.MASTERS if key in entry}:
-                masters[param] = _dcp.as_local(param, kept)
-        before = [(inner.param_groups, dict(inner.state)) for inner in self.optimizers]
-        others = saved.get(_OTHERS) or [{}] * len(self.optimizers)
-        try:
-            rest = iter(groups)
-            for inner, extra in zip(self.optimizers, others, strict=True):
-                _load_into(inner, [next(rest) for _ in inner.param_groups], state, extra)
-            self._link.regroup(self._inner_groups(), masters)
-        except BaseException:
-            for inner, (old_groups, old_state) in zip(self.optimizers, before, strict=True):
-                inner.param_groups, inner.state = old_groups, defaultdict(dict, old_state)
-            raise
+            entry = state.pop(param, None)
+            if entry is None or not self._is_here(index):
+                continue
+            fields(f"The state of '{engine.name(index)}'", entry)
+            kept = {key: entry.pop(key) for key in _state.MASTERS if key in entry}
+            # Even with no master the engine must know of it, so that ZeRO keeps it on this rank.
+            masters[param] = _dcp.as_local(param, {"step": 0, **kept})
+            if entry:
+                state[param] = entry
+        with _inner_dicts.all_or_nothing(self.optimizers):
+            for (inner, own), rest in zip(self._deal(groups), rests, strict=True):
+                _inner_dicts.write(inner, own, state, rest)
+            self._link.regroup(self.param_groups, masters)
         self._masters = masters
+        self._stand_ins.clear()
         return run
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"optimizers": self.optimizers, "_masters": self._masters}
+        state = super().__getstate__()
+        del state["state"], state["param_groups"]
+        return state | {"optimizers": self.optimizers, "_masters": self._masters, "_stand_ins": {}}
 
-
-def _checked(given: Inner | Sequence[Inner]) -> list[Inner]:
-    optimizers = list(given) if isinstance(given, list | tuple) else [given]
-    checked = [inner for inner in optimizers if isinstance(inner, Inner)]
-    if not checked or len(checked) != len(optimizers):
-        raise ArgumentTypeError(
-            f"wrap needs a torch optimizer or a list of them, not {[*map(torch.typename, optimizers)]}."
-        )
-    for inner in checked:
-        if isinstance(inner, Optimizer):
-            raise ArgumentError(
-                f"halfstep.{type(inner).__name__} has all that wrap adds. To join it with others, "
-                "wrap torch's optimizer of that rule."
-            )
-        closure = inspect.signature(type(inner).step).parameters.get("closure")
-        if closure is not None and closure.default is closure.empty:
-            raise ArgumentError(
-                f"{type(inner).__name__} evaluates the model during its step, and cannot be wrapped."
-            )
-    groups = [group for inner in checked for group in inner.param_groups]
-    _groups.check(
-        (f"param_groups[{g}][{i}]", param)
-        for g, group in enumerate(groups)
-        for i, param in enumerate(group["params"])
-    )
-    return checked
-
-
-def _on_host(entry: dict[str, Any]) -> dict[str, Any]:
-    return {k: v.to("cpu", copy=True) if torch.is_tensor(v) else v for k, v in entry.items()}
-
-
-def _load_into(
-    inner: Inner, groups: list[Group], state: Mapping[Tensor, Any], extra: Group
-) -> None:
-    """Through its own method, which casts to the stand-ins' float32 and not to the weights' type."""
-    params = list(_groups.listed(groups))
-    numbers = iter(range(len(params)))
-    saved = {
-        "state": {i: state[param] for i, param in enumerate(params) if param in state},
-        "param_groups": [
-            {key: value for key, value in group.items() if key != "data_group"}
-            | {"params": [next(numbers) for _ in group["params"]]}
-            for group in groups
-        ],
-    }
-    old = [(group, group["params"]) for group in inner.param_groups]
-    try:
-        with _inner.standing_in(inner, _inner.placeholders(inner)):
-            inner.load_state_dict(extra | saved)
-    finally:
-        for group, held in old:
-            group["params"] = held
-    for group, given in zip(inner.param_groups, groups, strict=True):
-        group.update({key: given[key] for key in _groups.OWN_KEYS if key in given})
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _inner_checks.guard(self, self.optimizers)

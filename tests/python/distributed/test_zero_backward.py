@@ -309,7 +309,8 @@ def test_what_would_act_on_one_ranks_gradients_is_refused():
         opt, scaler = sharded(model, stage), torch.amp.GradScaler("cpu")
         before = model.w[0].clone()
         scaler.scale(model(model.gradients(0))).backward()
-        with pytest.raises(StepError, match=r"GradScaler.*loss_scale='dynamic'"):
+        scaler.unscale_(opt)
+        with pytest.raises(StepError, match=r"GradScaler.unscale_.*max_grad_norm"):
             scaler.step(opt)
         with pytest.raises(ArgumentError, match="max_grad_norm"):
             halfstep.clip_grad_norm_(model, 1.0)
