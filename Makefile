@@ -14,7 +14,7 @@ run: install ## Train a small GPT. ARGS="--dtype fp16" or ARGS="--text FILE"
 	@.venv/bin/python examples/train_gpt.py $(ARGS)
 
 bench: install ## Time the step beside PyTorch's. ARGS="--help" lists the options
-	@.venv/bin/python -m benchmarks $(ARGS)
+	@scripts/bench.sh $(ARGS)
 
 bench-zero: install ## Time ZeRO beside DeepSpeed's and PyTorch's. ARGS="--help" lists the options
 	@scripts/bench_zero.sh $(ARGS)

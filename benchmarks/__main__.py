@@ -11,6 +11,7 @@ import halfstep
 from . import machine
 from .compare import compare, peak_bytes
 from .idle_rows import time_idle_rows
+from .lean import compare_formats
 from .replicas import time_replica_check
 from .workloads import WORKLOADS
 
@@ -25,6 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, help="default: 21, or 5 with --brief")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--brief", action="store_true", help="only halfstep and PyTorch's recipes")
+    parser.add_argument("--formats", action="store_true", help="only the lean formats")
     args = parser.parse_args()
     if args.rounds is None:
         args.rounds = 5 if args.brief else 21
@@ -53,6 +55,9 @@ def main() -> int:
     torch.manual_seed(0)
     torch.set_num_threads(args.threads)
     print(machine.describe(args.device))
+    if args.formats:
+        compare_formats(workload, args.device, args.rounds)
+        return 0
     for dtype in [args.dtype] if args.dtype else DTYPES:
         print(
             f"\n{workload.title} in {dtype}, one optimizer step: {len(workload.shapes)} tensors, "
@@ -65,6 +70,9 @@ def main() -> int:
             torch.cuda.empty_cache()
         elif not args.brief:
             time_idle_rows(workload.embedding, DTYPES[dtype], args.device)
+    if args.dtype != "fp16" and not args.brief:
+        compare_formats(workload, args.device, args.rounds)
+        gc.collect()
     if args.device == "cpu" and not args.brief:
         time_replica_check(workload, args.rounds, args.threads)
     return 0

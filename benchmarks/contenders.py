@@ -23,11 +23,11 @@ def moment_bytes(optimizer: torch.optim.Optimizer) -> int:
 
 
 class Halfstep:
-    def __init__(self, parameters: list[Tensor], offload: bool = False) -> None:
+    def __init__(self, parameters: list[Tensor], **keywords: Any) -> None:
         self.parameters = parameters
         scale = loss_scale_for(parameters[0].dtype)
         self.optimizer = halfstep.AdamW(
-            parameters, max_grad_norm=MAX_GRAD_NORM, loss_scale=scale, offload=offload, **ADAMW
+            parameters, max_grad_norm=MAX_GRAD_NORM, loss_scale=scale, **ADAMW, **keywords
         )
         self.loss = torch.zeros((), device=parameters[0].device) if scale else None
 

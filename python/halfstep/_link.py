@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from halfstep import _cuda, _groups, _local, _native, _state
+from halfstep import _cuda, _formats, _groups, _local, _native, _state
 from halfstep._groups import Group
 from halfstep._names import Names
 from halfstep.errors import ArgumentError, ArgumentTypeError
@@ -20,7 +20,7 @@ from halfstep.parallel import Parallel, distribute
 
 State: TypeAlias = MutableMapping[Tensor, Any]
 Settings: TypeAlias = Callable[[Mapping[str, Any]], _native.Hyperparameters]
-_Spec: TypeAlias = tuple[str, _native.Hyperparameters, list[tuple[str, Tensor]]]
+_Spec: TypeAlias = tuple[str, _native.Hyperparameters, _native.Format, list[tuple[str, Tensor]]]
 
 _log = logging.getLogger("halfstep")
 
@@ -36,7 +36,21 @@ class Link:
     def start(self, groups: list[Group], **options: Any) -> None:
         self._norm_type = options.get("norm_type", 2)
         self.engine = _native.Engine(self._specs(groups), rule=self._rule, **options)
+        self._remember(groups)
+
+    def _remember(self, groups: list[Group]) -> None:
         self._sizes = [len(group["params"]) for group in groups]
+        self._formats = self._formats_of(groups)
+
+    def _formats_of(self, groups: list[Group]) -> list[_formats.Format]:
+        # A wrapped optimizer may have keys of these names for its own ends.
+        return [_formats.of({} if self._rule == "external" else group) for group in groups]
+
+    def _format_at(self, index: int) -> _formats.Format:
+        return self._formats[self._group_at(index)]
+
+    def _group_at(self, index: int) -> int:
+        return bisect.bisect(list(itertools.accumulate(self._sizes)), index)
 
     def on_stream(self) -> _native.Engine:
         if (index := self.engine.cuda_index()) is not None:
@@ -44,7 +58,7 @@ class Link:
         return self.engine
 
     def sync(self, groups: list[Group], state: State) -> _native.Engine:
-        if not self.on_stream().matches(groups, state):
+        if not self.on_stream().matches(groups, state) or self._formats != self._formats_of(groups):
             self.rebuild(groups, state)
         return self.engine
 
@@ -55,13 +69,17 @@ class Link:
         params = self.engine.params()
         for index in to_copy:
             live, saved = self.engine.state(index), state[params[index]]
-            if _state.has_no_room(live, saved):
+            if _state.has_no_room(live, saved) and self._format_at(index) == _formats.Format():
                 live = self._make_all_moments(index, groups)
-            state[params[index]] = _state.fill_entry(live, saved, self.engine.shard(index))
+            if not self._format_at(index).master_weights:
+                saved = {key: value for key, value in saved.items() if key != "master_remainder"}
+            state[params[index]] = _formats.fill_entry(
+                live, saved, self.engine.shard(index), self._rule
+            )
 
     def _make_all_moments(self, index: int, groups: list[Group]) -> dict[str, Tensor]:
         """A setting that is off for now may be turned on again, and finds its moment as it was."""
-        number = bisect.bisect(list(itertools.accumulate(self._sizes)), index)
+        number = self._group_at(index)
         settings = self._hyperparameters(number, groups[number])
         try:
             self.engine.set_hyperparameters(number, _state.with_all_moments())
@@ -77,17 +95,22 @@ class Link:
         previous: list[int | None] = []
         to_copy = []
         same = [len(group["params"]) for group in groups] == self._sizes
-        for index, (name, param) in enumerate(pair for _, _, pairs in specs for pair in pairs):
+        formats = zip(self._formats_of(groups), specs, strict=True)
+        before = [
+            f for f, size in zip(self._formats, self._sizes, strict=True) for _ in range(size)
+        ]
+        listed = ((wanted, *pair) for wanted, spec in formats for pair in spec[-1])
+        for index, (wanted, name, param) in enumerate(listed):
             entry, old = state.get(param), engine.index_of(param)
-            owned = old is not None and engine.owns(old, entry)
+            owned = old is not None and before[old] == wanted and engine.owns(old, entry)
             previous.append(old if owned else None)
             same = same and old == index
             if entry and not owned:
                 shard = None if old is None else engine.shard(old)
-                _state.check_entry(name, _local.weight_of(param), entry, shard, self._rule)
+                _formats.check_entry(name, _local.weight_of(param), entry, shard, self._rule)
                 to_copy.append(index)
         engine.regroup(specs, previous)
-        self._sizes = [len(group["params"]) for group in groups]
+        self._remember(groups)
         self.placed = self.placed and same
         return to_copy
 
@@ -147,10 +170,15 @@ class Link:
             raise type(error)(f"In parameter group {index}: {error}") from None
 
     def _specs(self, groups: list[Group]) -> list[_Spec]:
-        named = self.names.of(groups)
+        named, formats = self.names.of(groups), self._formats_of(groups)
         _groups.check(pair for pairs in named for pair in pairs)
         _groups.check_norm_type(self._norm_type, _groups.listed(groups))
         return [
-            (str(group.get("name") or ""), self._hyperparameters(index, group), named[index])
+            (
+                str(group.get("name") or ""),
+                self._hyperparameters(index, group),
+                formats[index].native(),
+                named[index],
+            )
             for index, group in enumerate(groups)
         ]

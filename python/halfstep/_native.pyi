@@ -47,6 +47,13 @@ class Hyperparameters:
 
 def moment_names(rule: str, settings: Hyperparameters, /) -> list[str]: ...
 
+class Format:
+    def __init__(self, moments: str, master_weights: bool, /) -> None: ...
+
+def recode(
+    rule: str, moment: int, codes: Tensor, scales: Tensor, values: Tensor, to_codes: bool, /
+) -> None: ...
+
 class StepOptions:
     def __init__(
         self,
@@ -126,7 +133,7 @@ def check_replicas(
 class Engine:
     def __init__(
         self,
-        groups: Sequence[tuple[str, Hyperparameters, Sequence[tuple[str, Tensor]]]],
+        groups: Sequence[tuple[str, Hyperparameters, Format, Sequence[tuple[str, Tensor]]]],
         loss_scale: DynamicLossScale | float | None,
         max_grad_norm: float | None = None,
         norm_type: float = 2.0,
@@ -134,10 +141,11 @@ class Engine:
         max_skipped_steps: int | None = None,
         offload: bool = False,
         rule: str = "adamw",
+        seed: int = 0,
     ) -> None: ...
     def regroup(
         self,
-        groups: Sequence[tuple[str, Hyperparameters, Sequence[tuple[str, Tensor]]]],
+        groups: Sequence[tuple[str, Hyperparameters, Format, Sequence[tuple[str, Tensor]]]],
         previous: Sequence[int | None],
         /,
     ) -> None: ...

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from halfstep import _dcp, _groups, _native, _shards, _state
+from halfstep import _dcp, _formats, _groups, _native, _shards, _state
 from halfstep._groups import Group
 from halfstep._values import fields
 from halfstep.errors import ArgumentError
@@ -48,6 +48,10 @@ def unpack(saved: dict[str, Any], live: list[Group], defaults: Group, mark: Mark
         name = {"name": group["name"]} if "name" in group else {}
         loaded = {key: value for key, value in theirs.items() if key not in _groups.OWN_KEYS}
         groups.append({**defaults, **name, **copy.deepcopy(loaded), **own})
+        # The state is converted to the optimizer's format.
+        for key in _formats.Format._fields if defaults else ():
+            groups[-1].pop(key, None)
+            groups[-1].update({key: group[key]} if key in group else {})
     popped = [group.pop(_state.RUN_KEY, None) for group in groups]
     runs = [run for run in popped if run is not None]
     if _state.RUN_KEY in live[0]:

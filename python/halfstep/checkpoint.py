@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from halfstep import _extra, _groups, _inner_state, _native, _state, _torch_comm
+from halfstep import _extra, _formats, _groups, _inner_state, _native, _state, _torch_comm
 from halfstep._contents import STORED_AS, Contents, contents_of
 from halfstep._groups import Group, Models
 from halfstep.errors import ArgumentError, ArgumentTypeError, CheckpointError, Error
@@ -219,7 +219,8 @@ def _described(opt: Optimizer) -> list[Group]:
     if isinstance(opt, Wrapped):
         inners = opt.optimizers
         return [g | {_INNER: type(inner).__name__} for inner in inners for g in inner.param_groups]
-    return [{k: v for k, v in g.items() if k not in opt._SETTINGS} for g in opt.param_groups]
+    own = (*opt._SETTINGS, *_formats.Format._fields)
+    return [{k: v for k, v in g.items() if k not in own} for g in opt.param_groups]
 
 
 def _notes_of(group: Group) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor
 from halfstep import (
     _backward_hooks,
     _dcp,
+    _formats,
     _grad_scaler,
     _groups,
     _local,
@@ -42,6 +43,9 @@ class Keywords(TypedDict, total=False):
     loss_scale: float | str | DynamicLossScale | None
     max_skipped_steps: int | None
     accumulate_in_fp32: bool
+    moments: str
+    master_weights: bool
+    seed: int
     offload: bool
     parallel: Choice
     zero: int | Zero
@@ -62,6 +66,9 @@ class Optimizer(torch.optim.Optimizer):
             scale cannot cure. None never raises.
         accumulate_in_fp32: sum the 16-bit gradients of micro-batches in float32, as each
             parameter's `main_grad`. A step uses the sums up.
+        moments: "fp32", or the lean "bf16" or "8bit". A group may have its own.
+        master_weights: False updates bfloat16 weights directly. A group may have its own.
+        seed: of the noise by which the lean formats round.
         offload: keep the state of GPU parameters in pinned host memory, and update it there.
         parallel: the ranks that step together. None finds out from the parameters, and False
             keeps the step local.
@@ -90,6 +97,9 @@ class Optimizer(torch.optim.Optimizer):
         loss_scale: float | str | DynamicLossScale | None = "auto",
         max_skipped_steps: int | None = 100,
         accumulate_in_fp32: bool = False,
+        moments: str = "fp32",
+        master_weights: bool = True,
+        seed: int = 0,
         offload: bool = False,
         parallel: Choice = None,
         zero: int | Zero = 0,
@@ -107,11 +117,17 @@ class Optimizer(torch.optim.Optimizer):
             self._sums = Sums(under_zero=has_zero, under_ddp=ddp is not None)
         with together(self._world()):
             self._hyperparameters(defaults)
+            lean = _formats.Format(moments, master_weights)
+            lean.native()
+            if self._RULE == "external" and lean.as_keys():
+                raise ArgumentError("A wrapped optimizer keeps its own state, in no lean format.")
+            defaults = defaults | lean.as_keys()
             self._options: dict[str, Any] = {
                 "max_grad_norm": optional(number, "max_grad_norm", max_grad_norm),
                 "norm_type": norm_order(norm_type),
                 "clip_per_group": bool(clip_per_group),
                 "max_skipped_steps": optional(integer, "max_skipped_steps", max_skipped_steps),
+                "seed": integer("seed", seed),
                 "offload": bool(offload),
             }
             self._scale = _choose_scale(loss_scale)
@@ -386,7 +402,19 @@ class Optimizer(torch.optim.Optimizer):
         """
         index = self._index_of("master", param)
         self._link.bind_weight(index, self.param_groups, self._held)
-        return _local.like(param, self._link.engine.master(index))
+        master = self._link.engine.master(index)
+        return _local.like(param, torch.view_as_complex(master) if param.is_complex() else master)
+
+    def moments(self, param: Tensor) -> dict[str, Tensor]:
+        """Copies of this rank's moments as float32 or wider, whatever their format, by name."""
+        entry = _formats.decoded(
+            self._link.engine.state(self._index_of("moments", param)), self._RULE
+        )
+        return {
+            key: value.to(torch.promote_types(value.dtype, torch.float32), copy=True)
+            for key, value in entry.items()
+            if key not in ("step", "gradient", *_state.MASTERS)
+        }
 
     def refresh_masters(self) -> None:
         """Sets every master to its weight, dropping the bits that the weight lacks."""

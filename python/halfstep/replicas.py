@@ -62,15 +62,23 @@ def check_replicas(
         kept = [
             (key, entry[key]) for key in _keys(source, member) if torch.is_tensor(entry.get(key))
         ]
+        kept = [(key, _digest(t) if key.endswith(("_codes", "_scales")) else t) for key, t in kept]
         if isinstance(source, Wrapped) and source._zero is None:
             kept += _inner_tensors(source, member.param)
         shard = _shard_of(source, member, world.rank) if isinstance(source, Optimizer) else None
         held.append((placement, [("weight", weight), *(kept if shard is None else ())]))
         if shard is not None and kept:
-            held.append((shard, sorted(kept, key=lambda pair: pair[0] == "step")))
+            held.append((shard, sorted(kept, key=lambda pair: pair[1].dim() == 0)))
         if weight.is_cuda:
             stream = _cuda.current_stream(weight.device.index)
     return [Mismatch(*found) for found in _native.check_replicas(world, held, stream)]
+
+
+def _digest(tensor: Tensor) -> Tensor:
+    """Of 8-bit state, which the fingerprint's kernels do not read, as one float64."""
+    rows = tensor.reshape(-1).view(torch.uint8).split(1 << 20)
+    places = torch.arange(len(rows[0]), dtype=torch.float64, device=tensor.device) % 8191 + 1
+    return torch.stack([row.double() @ places[: len(row)] for row in rows]).sum()
 
 
 def _keys(source: object, member: Member) -> list[str]:

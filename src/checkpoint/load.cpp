@@ -138,7 +138,11 @@ class Loader {
       sources[entry.group].insert(history.groups.begin(), history.groups.end());
     }
     for (std::size_t g = 0; g < sources.size(); ++g) choose_group(g, sources[g]);
-    for (const Entry& entry : parameters.entries()) {
+    for (const auto& [index, history] : histories_) {
+      const Entry& entry = parameters.at(index);
+      require<CheckpointError>(
+          entry.format == Format{} || history.moments <= math::kMostLeanMoments, "'", entry.name,
+          "' was saved with amsgrad, which needs the exact format.");
       if (const auto& group = loaded_.groups[entry.group]) {
         check_format(entry, math::formula_for(parameters.rule(), group->hyperparameters),
                      parameters.rule());

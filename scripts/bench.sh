@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# bench.sh [OPTIONS]: installs the low-bit peers, and runs the benchmark of the step.
+source "$(dirname "$0")/common.sh"
+
+# Apart from .venv's packages, since transformers imports them wherever it finds them.
+peers="$VENV/low-bit-peers"
+[[ -d "$peers" ]] ||
+  python -m pip install --quiet --no-deps --target "$peers" torchao bitsandbytes ||
+  echo "The low-bit peers could not be installed, and are left out."
+PYTHONPATH="$peers${PYTHONPATH:+:$PYTHONPATH}" python -m benchmarks "$@"
