@@ -86,7 +86,7 @@ TEST_F(Damage, AManifestMustMakeSense) {
   const std::vector<std::array<std::string, 3>> cases{
       {"\"format_version\": 1", "\"format_version\": 2", "newer halfstep"},
       {"\"halfstep\"", "\"other\"", "not the manifest"},
-      {"adamw", "lion", "only rule"},
+      {"adamw", "adagrad", "no rule 'adagrad'"},
       {"\"run\": null", "\"run\": " + std::string(100000, '['), "nests more than 16"},
       {"\"run\": null", std::string("\0", 1), "zero byte"},
       {second, "../" + second, "in the folder itself"},

@@ -47,8 +47,11 @@ add_executable(halfstep_tests)
 halfstep_batch(halfstep_tests api
   api/accuracy_test.cpp
   api/errors_test.cpp
+  api/external_test.cpp
   api/non_finite_test.cpp
+  api/ops_test.cpp
   api/parameters_test.cpp
+  api/rules_test.cpp
   api/run_test.cpp)
 halfstep_batch(halfstep_tests rest
   kernels/conversions_test.cpp

@@ -15,13 +15,15 @@ TEST(Costs, AStepIsThreeLaunchesHoweverManyTensorsAndOneMoreForEachRarity) {
     DType dtype;
     Layout layout;
     int launches;
+    bool mixed = false;  // The first tensor is a plain one, beside the others.
   };
-  for (const Case& c :
-       {Case{2, bfloat16, {}, 3}, Case{kInf, float32, {1}, 3}, Case{3, float16, {}, 4},
-        Case{2, float64, {}, 4}, Case{3, bfloat16, {0, 2}, 5}}) {
+  for (const Case& c : {Case{2, bfloat16, {}, 3}, Case{kInf, float32, {1}, 3},
+                        Case{3, float16, {}, 4}, Case{2, float64, {}, 3},
+                        Case{2, float64, {}, 4, true}, Case{3, bfloat16, {0, 2}, 5, true}}) {
     std::vector<std::int64_t> calls;
-    for (const std::size_t tensors : {1, 60}) {
+    for (const std::size_t tensors : {2, 60}) {
       std::vector<Spec> specs(tensors, {c.dtype, c.dtype, 50, 0, {}, c.layout});
+      if (c.mixed) specs[0] = {bfloat16, bfloat16, 50};
       for (std::size_t i = 0; i < tensors; ++i) specs[i].group = i % 7;
       Trial trial(cuda_target(false), specs, 1, {.max_grad_norm = 1, .norm_type = c.norm_type});
       for (int t = 0; t < 3; ++t) trial.step(0);

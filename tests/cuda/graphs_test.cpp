@@ -140,6 +140,25 @@ TEST_P(Gpu, AGraphFromBeforeARegroupChangesNothingAndIsReported) {
   EXPECT_TRUE(same(trial.outcome(), before));
 }
 
+TEST_P(Gpu, SettingsThatNeedAnotherFormulaMakeAGraphStale) {
+  Trial trial(gpu, small_model(), 1);
+  warm_up(trial, stream);
+  const Replay stale(trial, stream);
+  const Values before = trial.weights[0].download();
+  trial.optimizer->set_hyperparameters(0, {.coupled_decay = true});
+  stale();
+  EXPECT_TRUE(
+      contains(error_from<Error>([&] { std::ignore = trial.optimizer->report(); }), {"graph"}));
+  EXPECT_TRUE(same(trial.weights[0].download(), before));
+}
+
+TEST_P(Gpu, AnExternalRuleCannotBeCaptured) {
+  Trial trial(gpu, small_model(), 1, {.rule = "external"});
+  warm_up(trial, stream);
+  trial.optimizer->finish_step();
+  EXPECT_TRUE(contains(error_from<StepError>([&] { Replay(trial, stream); }), {"CUDA graph"}));
+}
+
 TEST_P(Either, AFirstStepCannotBeCapturedAndTheOptimizerCarriesOn) {
   EXPECT_TRUE(as_on_cpu(gpu, [&](const Target& target) {
     Trial trial(target, small_model(), 1);

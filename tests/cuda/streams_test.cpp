@@ -57,6 +57,33 @@ TEST_P(Either, StepsOnChangingStreamsKeepTheirOrder) {
   }));
 }
 
+TEST_P(Gpu, AnExternalUpdateIsFinishedBeforeWorkOnTheNextStream) {
+  EXPECT_TRUE(as_on_cpu(gpu, [&](const Target& target) {
+    Trial trial(target, small_model(), 1, {.rule = "external"});
+    trial.optimizer->set_stream(stream.get());
+    trial.step(0);
+    descend(target, *trial.optimizer);
+    trial.optimizer->finish_step();
+    const Stream next = make_stream();
+    trial.optimizer->set_stream(next.get());
+    const Tensor master = trial.optimizer->master(0);
+    return seen_from(next.get(), master);
+  }));
+}
+
+TEST_P(Gpu, StateStaysIfThereIsNoMemoryToMakeItAnew) {
+  bool full = false;
+  const auto allocator = [&](std::size_t bytes, Device) {
+    return full ? nullptr : kDeviceMemory.allocate_zeroed(bytes);
+  };
+  Trial trial(gpu, {{bfloat16, bfloat16, 9}}, 1, {.allocator = allocator});
+  trial.step(0);
+  const Values before = trial.outcome();
+  full = true;
+  EXPECT_THROW(trial.optimizer->make_state(std::vector<std::size_t>{0}), Error);
+  EXPECT_TRUE(same(trial.outcome(), before));
+}
+
 TEST_P(Either, TheScaleOnTheDeviceIsThatOfTheNextStepOnAnyStream) {
   const auto scale =
       std::make_shared<DynamicLossScale>(LossScaleSettings{.init_scale = 2, .growth_interval = 1});

@@ -109,9 +109,7 @@ Values Trial::outcome() {
   for (const Buffer& buffer : storage) add(buffer.download());
   for (std::size_t i = 0; i < optimizer->size(); ++i) {
     const ParameterState* state = optimizer->state(i);
-    if (state == nullptr) continue;
-    for (const Tensor* t : {&state->step, &state->moments[0], &state->moments[1]}) add(read(*t));
-    if (state->master) add(read(*state->master));
+    if (state != nullptr) add(values_of(target, *state));
   }
   return all;
 }

@@ -25,22 +25,24 @@ std::vector<Param> make_params(const Target& target, int seed) {
   return params;
 }
 
-Optimizer make_optimizer(const Target& target, const std::vector<Param>& params) {
-  Group group{.hyperparameters = ZeroModel::kSettings};
+Optimizer make_optimizer(const Target& target, const std::vector<Param>& params,
+                         const std::string& rule, const Hyperparameters& settings) {
+  Group group{.hyperparameters = settings};
   for (const Param& p : params) {
     group.parameters.push_back(
         {.name = p.name, .weight = p.weight.view(), .gradient_dtype = p.gradient.view().dtype});
   }
-  Options options{.max_grad_norm = ZeroModel::kMaxNorm, .loss_scale = 1.0};
-  if (target.tweak) target.tweak(options);
+  Options options{.rule = rule, .max_grad_norm = ZeroModel::kMaxNorm, .loss_scale = 1.0};
+  if (target.tweak && rule != "external") target.tweak(options);
   return Optimizer({group}, options);
 }
 
 }  // namespace
 
-ZeroModel::ZeroModel(const Target& target, int weight_seed)
+ZeroModel::ZeroModel(const Target& target, int weight_seed, const std::string& rule,
+                     const Hyperparameters& settings)
     : params(make_params(target, weight_seed)),
-      optimizer(make_optimizer(target, params)),
+      optimizer(make_optimizer(target, params, rule, settings)),
       target_(target) {}
 
 Values ZeroModel::gradient(int seed, std::size_t parameter) const {
@@ -76,6 +78,8 @@ void ZeroModel::backward(int seed, bool announce, const std::vector<std::size_t>
 
 Report ZeroModel::step() {
   optimizer.step();
+  descend(target_, optimizer);
+  optimizer.finish_step();
   for (std::size_t i = 0; i < params.size(); ++i) optimizer.clear_gradient(i);
   return optimizer.report().value();
 }
@@ -88,10 +92,7 @@ Values ZeroModel::outcome() {
   for (std::size_t i = 0; i < params.size(); ++i) {
     optimizer.wait(i);
     add(params[i].weight.download());
-    const auto state = optimizer.whole_state(i);
-    if (!state) continue;
-    for (const Tensor* t : {&state->step, &state->moments[0], &state->moments[1]}) add(read(*t));
-    if (state->master) add(read(*state->master));
+    if (const auto state = optimizer.whole_state(i)) add(values_of(target_, *state));
   }
   return all;
 }

@@ -14,7 +14,13 @@ class ZeroModel {
   /// The two bfloat16 weights then travel alone, in several messages, and are gathered in place.
   static constexpr std::int64_t kSmallBuckets = 8192;
 
-  ZeroModel(const Target& target, int weight_seed);
+  /// Each rule then keeps all the moments that it can.
+  static constexpr Hyperparameters kAllMoments{
+      .lr = 0.01, .amsgrad = true, .momentum = 0.9, .dampening = 0.5};
+  static constexpr std::array kRules{"adamw", "sgd", "lion", "external"};
+
+  ZeroModel(const Target& target, int weight_seed, const std::string& rule = "adamw",
+            const Hyperparameters& settings = kSettings);
 
   /// Multiples of 1/32, so that the sum of a few is exact in every dtype.
   [[nodiscard]] Values gradient(int seed, std::size_t parameter) const;
@@ -23,7 +29,7 @@ class ZeroModel {
   /// As autograd does, it adds to the gradients that the optimizer still has.
   void backward(int seed, bool announce, const std::vector<std::size_t>& order);
   void backward(int seed, bool announce = true) { backward(seed, announce, backwards()); }
-  /// Clears the gradients afterwards.
+  /// Descends if the rule is external, and clears the gradients afterwards.
   Report step();
 
   [[nodiscard]] Values read(const Tensor& tensor) const;

@@ -1,4 +1,5 @@
 // Same gradients, same bits: on every kernel table, thread count and floating-point mode.
+#include "math/formulas.h"
 #include "support/float_modes.h"
 #include "support/rig.h"
 
@@ -77,6 +78,28 @@ TEST_P(SameBits, OnEveryInstructionSetThreadCountAndFloatMode) {
         const HostParameter& p = actual.parameters[i];
         ASSERT_TRUE(p == expected.parameters[i]) << "parameter " << i << ": " << to_string(p.dtype)
                                                  << " with " << to_string(p.gradient_dtype);
+      }
+    }
+  }
+}
+
+TEST(Formulas, GiveTheSameBitsOnEveryInstructionSetForExtremeValues) {
+  const Hyperparameters settings{.coupled_decay = true, .momentum = 0.9, .nesterov = true};
+  for (const HostParameter& start : awkward_parameters()) {
+    if (start.count > 1000) continue;
+    for (int formula = 1; formula < math::Formulas::kCount; ++formula) {
+      const auto updated = [&](const cpu::Kernels& kernels) {
+        HostParameter p = start;
+        for (const i64 step : {1, 2}) p.update(kernels, settings, step, formula);
+        Values all = joined(decode(p.dtype, p.weight), p.masters());
+        for (const Bytes* moment : {&p.exp_avg, &p.exp_avg_sq, &p.max_exp_avg_sq}) {
+          all = joined(all, decode(real_dtype(p.dtype), *moment));
+        }
+        return all;
+      };
+      const Values expected = updated(cpu::kernels_baseline);
+      for (const cpu::Kernels* kernels : kernel_tables()) {
+        ASSERT_TRUE(same(updated(*kernels), expected)) << kernels->name << ", " << formula;
       }
     }
   }

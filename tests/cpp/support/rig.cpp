@@ -23,18 +23,20 @@ HostParameter::HostParameter(DType weight_type, const Values& weights, DType gra
       gradient(encode(gradient_dtype, gradients)),
       extra(weights.size() * extra_size(dtype)),
       exp_avg(weights.size() * size_of(real_dtype(dtype))),
-      exp_avg_sq(exp_avg) {}
+      exp_avg_sq(exp_avg),
+      max_exp_avg_sq(exp_avg) {}
 
 void HostParameter::update(const cpu::Kernels& kernels, const Hyperparameters& hyperparameters,
-                           i64 step) {
+                           i64 step, int formula) {
   kernels.update({.gradient = {gradient.data(), count, gradient_dtype},
                   .weight = weight.data(),
                   .weight_dtype = dtype,
                   .extra = extra.data(),
-                  .moments = {exp_avg.data(), exp_avg_sq.data()},
+                  .moments = {exp_avg.data(), exp_avg_sq.data(), max_exp_avg_sq.data()},
                   .hyperparameters = &hyperparameters,
                   .multiplier = 1,
-                  .step = step});
+                  .step = step,
+                  .formula = formula});
 }
 
 Values HostParameter::masters() const {

@@ -22,13 +22,14 @@ struct HostParameter {
                 const Values& gradients);
 
   /// One call of the update kernel on the whole parameter.
-  void update(const cpu::Kernels& kernels, const Hyperparameters& hyperparameters, i64 step = 1);
+  void update(const cpu::Kernels& kernels, const Hyperparameters& hyperparameters, i64 step = 1,
+              int formula = 0);
   [[nodiscard]] Values masters() const;
   bool operator==(const HostParameter&) const = default;
 
   DType dtype, gradient_dtype;
   i64 count;
-  Bytes weight, gradient, extra, exp_avg, exp_avg_sq;
+  Bytes weight, gradient, extra, exp_avg, exp_avg_sq, max_exp_avg_sq;
 };
 
 /// Part of a parameter, by default all of it.

@@ -99,6 +99,26 @@ Values Buffer::download() const {
 
 void Buffer::fill(double value) const { upload(Values(tensor_.elements(), value)); }
 
+Values values_of(const Target& target, const ParameterState& state) {
+  Values all = Buffer(target, state.step).download();
+  const auto add = [&](const Tensor& t) { all = joined(all, Buffer(target, t).download()); };
+  for (const Tensor& moment : state.moments) add(moment);
+  if (state.master) add(*state.master);
+  return all;
+}
+
+void descend(const Target& target, Optimizer& optimizer, double lr) {
+  for (const std::size_t index : optimizer.pending()) {
+    const ParameterState& state = *optimizer.state(index);
+    const Values gradient = Buffer(target, state.gradient.value()).download();
+    if (gradient.empty()) continue;  // It is another rank's.
+    const Buffer master(target, state.master.value_or(Tensor{optimizer.parameter(index).weight}));
+    Values values = master.download();
+    for (std::size_t i = 0; i < values.size(); ++i) values[i] -= lr * gradient.at(i);
+    master.upload(values);
+  }
+}
+
 ForcedIsa::ForcedIsa(const std::string& isa) {
   if (const char* previous = std::getenv(kIsaVariable)) previous_ = previous;
   setenv(kIsaVariable, isa.c_str(), 1);
@@ -142,13 +162,8 @@ double Api::updates(const Optimizer& optimizer, std::size_t parameter) {
 
 Values Api::snapshot(const Optimizer& optimizer, std::size_t parameter) {
   Values all = read({optimizer.parameter(parameter).weight});
-  if (const ParameterState* state = optimizer.state(parameter)) {
-    for (const Tensor* tensor : {&state->step, &state->moments[0], &state->moments[1]}) {
-      all = joined(std::move(all), read(*tensor));
-    }
-    if (state->master) all = joined(std::move(all), read(*state->master));
-  }
-  return all;
+  const ParameterState* state = optimizer.state(parameter);
+  return state == nullptr ? all : joined(all, values_of(GetParam(), *state));
 }
 
 Values Api::snapshot(const Optimizer& optimizer) {

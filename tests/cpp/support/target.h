@@ -71,6 +71,12 @@ struct Param {
   operator Parameter() const { return {name, weight.view(), gradient.view()}; }
 };
 
+/// The count of steps, the moments, and last the master's own array.
+Values values_of(const Target& target, const ParameterState& state);
+
+/// The caller's part of a step with the rule "external": plain descent.
+void descend(const Target& target, Optimizer& optimizer, double lr = 1.0 / 64);
+
 /// Sets HALFSTEP_ISA for its lifetime.
 class ForcedIsa {
  public:
