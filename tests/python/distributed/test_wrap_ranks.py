@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import halfstep
 from halfstep import ArgumentError, Parallel, Zero
-from helpers import BF16, FP16, FP32, INF, close_to, exact_norm, make_param
+from helpers import BF16, FP16, FP32, INF, close_to, exact_norm, make_param, noise
+from layouts import in_layouts, make_share
 from ranks import from_all, my_group, on_ranks, rank, world_size
 from sharded import Wire
 from wrapping import MATRICES, RULES, ByHand, Matrices, assert_same, train, whole
@@ -222,6 +223,35 @@ def test_fsdp2_steps_whole_matrices_and_resumes_in_another_layout(tmp_path):
         halfstep.load(tmp_path, resumed, again)
         train(again, resumed, [3])
         torch.testing.assert_close(masters(again, resumed), masters(model, opt), **slack)
+
+
+@in_layouts("local_shards-grad", "own_experts")
+def test_shards_and_experts_that_the_peers_mark_are_stepped_and_resume(name, tmp_path):
+    def build():
+        share = make_share(name)
+        share.model.to(BF16)
+        for p, held in zip(share.model.parameters(), share.held, strict=True):
+            if held is not p:
+                held.data = held.to(BF16)
+        opt = halfstep.wrap(RULES["rmsprop"](share.model.parameters()), model=share.model)
+        return share, opt
+
+    share, opt = build()
+    hand = ByHand(share.held, RULES["rmsprop"])
+    for seed in range(3):
+        if seed == 2:
+            halfstep.save(tmp_path, opt, share.model)
+            share, opt = build()
+            halfstep.load(tmp_path, opt, share.model)
+        gradients = [noise(p.shape, seed).to(BF16) for p in share.held]
+        for p, gradient in zip(share.held, gradients, strict=True):
+            p.grad = gradient
+        if name == "own_experts":  # Equal gradients would give the experts away as replicas.
+            share.model.head.experts[0].weight.grad *= 1 + rank()
+        opt.step()
+        hand.step(gradients)
+    assert_same([*map(opt.master, share.model.parameters())], hand.masters)
+    assert_same(share.held, [master.to(BF16) for master in hand.masters])
 
 
 class Unit(Matrices):
