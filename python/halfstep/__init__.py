@@ -5,7 +5,7 @@ from typing import Any
 # First, so that the extension finds PyTorch's OpenMP runtime loaded and shares its threads.
 import torch  # noqa: F401
 
-from halfstep import _native, convert, ops
+from halfstep import _native, convert, integrations, ops
 from halfstep._extra import PerRank
 from halfstep.checkpoint import BackgroundSave, load, save
 from halfstep.clip import clip_grad_norm_
@@ -59,6 +59,7 @@ __all__ = [
     "check_replicas",
     "clip_grad_norm_",
     "convert",
+    "integrations",
     "load",
     "patch",
     "place",

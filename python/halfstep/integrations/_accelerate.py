@@ -1,0 +1,219 @@
+"""Accelerate's Accelerator, for halfstep's optimizers."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import accelerate
+import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from halfstep._values import norm_order
+from halfstep.errors import ArgumentError
+from halfstep.integrations import _common
+from halfstep.optimizer import Optimizer
+
+
+class PreparedOptimizer(AcceleratedOptimizer):
+    """What `prepare` returns for a halfstep optimizer, whose `report` and the like show through."""
+
+    optimizer: Optimizer
+    clipping: _common.Clipping
+    # What `state_dict` gives while a checkpoint is being written.
+    whole_state: dict[str, Any] | None = None
+
+    def step(self, closure: Any = None) -> None:
+        if not self.gradient_state.sync_gradients:
+            return
+        try:
+            super().step(closure)
+        finally:
+            self.clipping.end()
+        report = self.optimizer.report
+        self._is_overflow = report is not None and report.skipped
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.whole_state or self.optimizer.state_dict()
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        return self.optimizer.max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, norm: float | None) -> None:
+        self.clipping.end()
+        self.optimizer.max_grad_norm = norm
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "optimizer":
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+
+class Accelerator(accelerate.Accelerator):
+    """Takes the place of `accelerate.Accelerator`. Other optimizers work as they do there."""
+
+    scaler: Any
+    # The optimizers of a `prepare` in progress, which may come after their model.
+    _arriving: tuple[Any, ...] = ()
+    # The ids of the parameters that DDP averages.
+    _under_ddp: frozenset[int] = frozenset()
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        """A model whose optimizer has `zero` gets no DDP wrapper."""
+        arriving = tuple(arg for arg in args if isinstance(arg, torch.optim.Optimizer))
+        self._check(arriving)
+        self._arriving = arriving
+        try:
+            return super().prepare(*args, **kwargs)
+        finally:
+            self._arriving = ()
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        under_zero = _common.replaces_ddp([*self._optimizers, *self._arriving], model)
+        # Evaluation mode does all but wrap the model.
+        prepared = super().prepare_model(model, device_placement, evaluation_mode or under_zero)
+        if any(isinstance(part, DistributedDataParallel) for part in prepared.modules()):
+            self._under_ddp |= set(map(id, model.parameters()))
+        return prepared
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
+        if self._check([optimizer]) and _common.is_on(self.scaler):
+            self.scaler = torch.amp.GradScaler(enabled=False)
+        if isinstance(optimizer, PreparedOptimizer):
+            if optimizer not in self._optimizers:
+                self._optimizers.append(optimizer)
+            return optimizer
+        prepared = super().prepare_optimizer(optimizer, device_placement)
+        if isinstance(prepared.optimizer, Optimizer):
+            prepared.__class__ = PreparedOptimizer
+            prepared.clipping = _common.Clipping(prepared.optimizer)
+        return prepared
+
+    def _check(self, arriving: Iterable[Any]) -> bool:
+        """Returns whether the loss scale is halfstep's."""
+        optimizers = list(dict.fromkeys(map(_common.innermost, [*self._optimizers, *arriving])))
+        for opt in _common.halfstep_ones(optimizers):
+            kind = self.distributed_type.value
+            if kind in ("DEEPSPEED", "MEGATRON_LM", "XLA") or (
+                kind == "FSDP" and _common.zero_stage(opt)
+            ):
+                raise ArgumentError(
+                    f"Accelerate is set up for {kind}, which does this optimizer's work itself. "
+                    "Launch it as for DDP, and shard with zero=1 or zero=2."
+                )
+            if _common.zero_stage(opt) and not _common.trained_by(opt).isdisjoint(self._under_ddp):
+                raise ArgumentError(
+                    "zero takes the place of DDP, which has already wrapped the model. Give the "
+                    "model and the optimizer to one call of prepare."
+                )
+        return _common.replaces_scaler(optimizers, self.scaler)
+
+    def _prepared(self) -> list[PreparedOptimizer]:
+        return [opt for opt in self._optimizers if isinstance(opt, PreparedOptimizer)]
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._under_ddp = frozenset()
+        return super().free_memory(*objects)
+
+    # The step.
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        """Backward of the loss, scaled and divided by the steps of accumulation."""
+        if not _common.is_on(self.scaler):
+            # Among several optimizers, none has a scale.
+            for prepared in self._prepared():
+                loss = prepared.optimizer.scale_loss(loss)
+        super().backward(loss, **kwargs)
+
+    @contextmanager
+    def no_sync(self, model: nn.Module) -> Iterator[None]:
+        with super().no_sync(model), _common.accumulating(self._optimizers):
+            yield
+
+    def clip_grad_norm_(
+        self, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2
+    ) -> Any:
+        """Has the next step clip, and leaves `p.grad` as it is. Returns the unscaled norm.
+
+        The norm costs a read of the gradients, which the optimizer's own `max_grad_norm` saves.
+        """
+        params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        prepared = self._owner_of(params)
+        if prepared is None:
+            return super().clip_grad_norm_(params, max_norm, norm_type)
+        opt, order = prepared.optimizer, norm_order(norm_type)
+        if order != opt._options["norm_type"]:
+            raise ArgumentError(
+                f"clip_grad_norm_ got norm_type={order}, and the optimizer has "
+                f"norm_type={opt._options['norm_type']}. Give both the same."
+            )
+        prepared.clipping.request(max_norm, "clip_grad_norm_'s max_norm")
+        norms = torch.tensor([0.0, *opt.grad_norms().values()], dtype=torch.float64)
+        total = torch.linalg.vector_norm(norms, order) / self._scale_on(opt)
+        return total.to(self.device, torch.float32)
+
+    def _owner_of(self, params: list[Tensor]) -> PreparedOptimizer | None:
+        given = set(map(id, params))
+        owners = [opt for opt in self._optimizers if not given.isdisjoint(_common.trained_by(opt))]
+        ours = [opt for opt in owners if isinstance(opt, PreparedOptimizer)]
+        if not ours:
+            return None
+        if len(owners) > 1 or not given >= _common.trained_by(ours[0]):
+            raise ArgumentError(
+                "halfstep clips in the step, so clip_grad_norm_ needs all parameters of one "
+                "optimizer and none of another. For parts of one, give it clip_per_group=True. "
+                "For one norm over several, join them with halfstep.wrap."
+            )
+        return ours[0]
+
+    def _scale_on(self, opt: Optimizer) -> float:
+        """What a GradScaler has left on the gradients."""
+        if not _common.is_on(self.scaler):
+            return 1.0
+        unscaled = self.scaler._per_optimizer_states[id(opt)]["stage"].name == "UNSCALED"
+        return 1.0 if unscaled else float(self.scaler.get_scale())
+
+    def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
+        for opt in _common.halfstep_ones(self._optimizers):
+            _common.check_gradients_are_plain(opt, "clip_grad_value_")
+        super().clip_grad_value_(parameters, clip_value)
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        for opt in filter(_common.has_scale, _common.halfstep_ones(self._optimizers)):
+            _common.check_gradients_are_plain(opt, "unscale_gradients")
+        super().unscale_gradients(optimizer)
+
+    # Checkpoints.
+
+    @contextmanager
+    def consolidating(self, on_each_node: bool) -> Iterator[None]:
+        """Collective. Inside, `state_dict` is the whole state on the ranks that write it."""
+        sharded = [opt for opt in self._prepared() if _common.zero_stage(opt.optimizer)]
+        try:
+            for opt in sharded:
+                opt.whole_state = opt.optimizer.consolidated_state_dict(None if on_each_node else 0)
+            yield
+        finally:
+            for opt in sharded:
+                opt.whole_state = None
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        """Under ZeRO all ranks must call it. What it writes loads on any number of ranks."""
+        with self.consolidating(self.project_configuration.save_on_each_node):
+            return super().save_state(*args, **kwargs)
+
+    def load_state(self, *args: Any, **kwargs: Any) -> Any:
+        if self._prepared():
+            # halfstep copies its part into place. A GPU may have no room for the whole.
+            kwargs.setdefault("map_location", "cpu")
+        return super().load_state(*args, **kwargs)
+
+    def end_training(self) -> None:
+        for prepared in self._prepared():
+            prepared.optimizer.wait()
+        super().end_training()

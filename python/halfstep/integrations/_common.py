@@ -1,0 +1,132 @@
+"""What all adapters do with an optimizer, whichever trainer drives it."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from halfstep import _groups
+from halfstep.errors import ArgumentError
+from halfstep.optimizer import Optimizer
+
+
+def innermost(optimizer: Any) -> Any:
+    """Without Accelerate's or Lightning's wrapper. Lightning's poses as the class it wraps."""
+    while True:
+        inside = vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer"))
+        if not isinstance(inside, torch.optim.Optimizer):
+            return optimizer
+        optimizer = inside
+
+
+def halfstep_ones(optimizers: Iterable[Any]) -> list[Optimizer]:
+    return [opt for opt in map(innermost, optimizers) if isinstance(opt, Optimizer)]
+
+
+def zero_stage(opt: Optimizer) -> int:
+    return 0 if opt._zero is None else opt._zero._zero.stage
+
+
+def trained_by(optimizer: Any) -> set[int]:
+    """The ids of its parameters that are not frozen."""
+    return {id(p) for p in _groups.listed(optimizer.param_groups) if p.requires_grad}
+
+
+def replaces_ddp(optimizers: Sequence[Any], model: torch.nn.Module) -> bool:
+    """Whether ZeRO averages the gradients of `model`."""
+    names = {id(param): name for name, param in model.named_parameters()}
+    sharded = {
+        key for opt in halfstep_ones(optimizers) if zero_stage(opt) for key in trained_by(opt)
+    }
+    if sharded.isdisjoint(names):
+        return False
+    others = {key for opt in optimizers for key in trained_by(opt)} - sharded
+    if left_out := [name for key, name in names.items() if key in others]:
+        raise ArgumentError(
+            f"zero takes the place of DDP, so nothing would average '{left_out[0]}', whose "
+            "optimizer has no zero. Join the optimizers with halfstep.wrap([a, b], zero=1)."
+        )
+    return True
+
+
+def has_scale(opt: Optimizer) -> bool:
+    if opt._scale is None:
+        if any(p.dtype in (torch.half, torch.chalf) for p in _groups.listed(opt.param_groups)):
+            return True
+    elif not isinstance(opt._scale, float):
+        return True
+    return opt.loss_scale != 1
+
+
+def replaces_scaler(optimizers: Sequence[Any], scaler: Any) -> bool:
+    """Whether halfstep's loss scale takes the place of the trainer's GradScaler, if it has one."""
+    ours = halfstep_ones(optimizers)
+    if any(map(has_scale, ours)):
+        if len(optimizers) > 1:
+            raise ArgumentError(
+                f"The trainer has {len(optimizers)} optimizers, and its loss can carry the loss "
+                "scale of only one. Join them with halfstep.wrap([a, b]), or train in bfloat16."
+            )
+        return True
+    if is_on(scaler) and any(map(zero_stage, ours)):
+        raise ArgumentError(
+            "The trainer's GradScaler cannot unscale gradients that ZeRO has sent. Give the "
+            "optimizer loss_scale='dynamic', which then takes the scaler's place."
+        )
+    return False
+
+
+def is_on(scaler: Any) -> bool:
+    return scaler is not None and bool(scaler.is_enabled())
+
+
+def check_gradients_are_plain(opt: Optimizer, action: str) -> None:
+    """For a trainer's call that works on `p.grad` itself."""
+    if has_scale(opt):
+        cause = "it carries halfstep's loss scale until the step"
+    elif zero_stage(opt):
+        cause = "under ZeRO it is not the ranks' mean"
+    elif opt._sums is not None:
+        cause = "with accumulate_in_fp32 it is not the sum"
+    else:
+        return
+    raise ArgumentError(
+        f"{action} works on p.grad, but {cause}. Clip by norm, and read opt.grad_norms()."
+    )
+
+
+@contextmanager
+def accumulating(optimizers: Iterable[Any]) -> Iterator[None]:
+    """In place of DDP's `no_sync`. Stage 2 goes on sending, or it would keep whole gradients."""
+    with ExitStack() as stack:
+        for opt in halfstep_ones(optimizers):
+            if zero_stage(opt) == 1:
+                stack.enter_context(opt.no_sync())
+        yield
+
+
+class Clipping:
+    """Hands a trainer's request to clip on to the next step, which clips in its own pass."""
+
+    def __init__(self, opt: Optimizer) -> None:
+        self._opt = opt
+        self._lent = False
+
+    def request(self, limit: float, setting: str) -> None:
+        own = None if self._lent else self._opt.max_grad_norm
+        if limit in (own, math.inf):
+            return
+        if own is not None:
+            raise ArgumentError(
+                f"{setting} is {limit}, and the optimizer's max_grad_norm is {own}. Gradients are "
+                "clipped once, so set only one of them."
+            )
+        self._opt.max_grad_norm = limit
+        self._lent = True
+
+    def end(self) -> None:
+        """After the step. As in torch, a request does not hold for the next."""
+        if self._lent:
+            self._opt.max_grad_norm, self._lent = None, False

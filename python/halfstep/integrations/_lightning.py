@@ -1,0 +1,206 @@
+"""A Lightning callback that fits the trainer to halfstep's optimizers.
+
+Lightning has a class for each precision and each strategy. So that any of them will do, the
+callback replaces a few methods on the trainer's own objects for the length of a fit.
+"""
+
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ParallelStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from halfstep.errors import ArgumentError
+from halfstep.integrations import _common
+from halfstep.optimizer import Optimizer
+from halfstep.report import Report
+
+Method = Callable[..., Any]
+
+
+class LightningCallback(Callback):
+    """Goes in `Trainer(callbacks=...)`, where `configure_optimizers` returns halfstep's.
+
+    Args:
+        log: the name under which each step's gradient norm is logged. None logs nothing.
+    """
+
+    def __init__(self, log: str | None = "grad_norm") -> None:
+        self._name = log
+        self._undo = ExitStack()
+        self._clipping: dict[Optimizer, _common.Clipping] = {}
+        self._reports: dict[Optimizer, Report] = {}  # Of the steps in this batch.
+        self._had_backward = False
+
+    # Set-up.
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "fit":
+            return
+        if sum(isinstance(callback, LightningCallback) for callback in trainer.callbacks) > 1:
+            raise ArgumentError("The trainer has two LightningCallbacks. Give it one.")
+        if isinstance(trainer.strategy, DeepSpeedStrategy):
+            raise ArgumentError(
+                "DeepSpeed does the optimizer's work itself. Use strategy='ddp', and shard with "
+                "zero=1 or zero=2."
+            )
+        if isinstance(trainer.strategy, DDPStrategy):
+            self._intercept(trainer.strategy, "setup_optimizers", _under_ddp)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        strategy, plugin = trainer.strategy, trainer.precision_plugin
+        ours = _common.halfstep_ones(trainer.optimizers)
+        if not ours:
+            raise ArgumentError(
+                "configure_optimizers returned no optimizer of halfstep's. Return one such as "
+                "halfstep.AdamW(self), or halfstep.wrap(optimizer)."
+            )
+        scaler = getattr(plugin, "scaler", None)
+        if _common.replaces_scaler(trainer.optimizers, scaler) and scaler is not None:
+            self._set(plugin, "scaler", None)
+        if _common.replaces_ddp(trainer.optimizers, pl_module):
+            self._take_over_from_ddp(strategy, pl_module)
+        for wrapper in strategy._lightning_optimizers:
+            # It inherits the optimizer's class, whose defaults would hide these.
+            for opt in _common.halfstep_ones([wrapper]):
+                vars(wrapper).update(_zero=opt._zero, _sums=opt._sums)
+        self._clipping = {opt: _common.Clipping(opt) for opt in ours}
+        self._intercept(plugin, "backward", self._backward)
+        self._intercept(plugin, "clip_gradients", self._clip)
+        self._intercept(plugin, "optimizer_step", self._step)
+        self._intercept(trainer.fit_loop.epoch_loop, "update_lr_schedulers", self._schedule)
+
+    def _take_over_from_ddp(self, strategy: Any, module: Any) -> None:
+        if isinstance(strategy.model, DistributedDataParallel):
+            strategy.model = module
+            gc.collect()  # DDP's buckets are as large as the gradients.
+        elif strategy.world_size > 1:
+            raise ArgumentError(f"zero needs strategy='ddp', not {type(strategy).__name__}.")
+        if isinstance(strategy, ParallelStrategy):
+            accumulating = partial(_common.accumulating, strategy.optimizers)
+            self._set(strategy, "block_backward_sync", accumulating)
+        # This one stays, since checkpoints are also saved after the fit.
+        strategy.optimizer_state = partial(_whole_state, strategy)
+
+    def _intercept(self, owner: Any, name: str, method: Method) -> None:
+        """`method` gets the one that it replaces as its first argument."""
+        self._set(owner, name, partial(method, getattr(owner, name)))
+
+    def _set(self, owner: Any, name: str, value: Any) -> None:
+        self._undo.enter_context(_replaced(owner, name, value))
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        for opt in self._clipping:
+            opt.wait()
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._leave()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._leave()
+
+    def _leave(self) -> None:
+        self._undo.close()
+        self._clipping, self._reports, self._had_backward = {}, {}, False
+
+    # The step.
+
+    def _backward(
+        self, backward: Method, loss: Tensor, model: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._had_backward = True
+        # A module's own `backward` may call opt.backward. If it should and does not, the step says.
+        by_module = is_overridden("backward", model, LightningModule)
+        if not by_module and not _has_scaler(model):
+            for opt in self._clipping:  # Among several, none has a scale.
+                loss = opt.scale_loss(loss)
+        backward(loss, model, *args, **kwargs)
+
+    def _clip(
+        self,
+        clip: Method,
+        optimizer: Any,
+        clip_val: float = 0.0,
+        gradient_clip_algorithm: Any = "norm",
+    ) -> None:
+        opt = _common.innermost(optimizer)
+        if opt not in self._clipping or clip_val <= 0:
+            clip(optimizer, clip_val, gradient_clip_algorithm)
+        elif gradient_clip_algorithm == "norm":
+            self._clipping[opt].request(clip_val, "gradient_clip_val")
+        else:
+            _common.check_gradients_are_plain(opt, "Clipping by value")
+            clip(optimizer, clip_val, gradient_clip_algorithm)
+
+    def _step(self, step: Method, opt: Any, model: Any, closure: Method, **kwargs: Any) -> Any:
+        if opt not in self._clipping:
+            return step(opt, model=model, closure=closure, **kwargs)
+
+        def whole_closure() -> Any:
+            loss = closure()
+            if model.automatic_optimization and not self._had_backward and not _has_scaler(model):
+                # `training_step` returned None, which is no reason to miss the scale.
+                opt.scale_loss(torch.zeros(()))
+            return loss
+
+        before = opt.report
+        try:
+            result = step(opt, model=model, closure=whole_closure, **kwargs)
+        finally:
+            self._had_backward = False
+            self._clipping[opt].end()
+        # With a GradScaler and no loss, Lightning takes no step.
+        if (report := opt.report) is not None and (before is None or report.step != before.step):
+            self._reports[opt] = report
+        return result
+
+    def _schedule(self, update: Method, interval: str, update_plateau_schedulers: bool) -> None:
+        if interval != "step" or not any(report.skipped for report in self._reports.values()):
+            update(interval, update_plateau_schedulers)
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._reports = {}
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        for index, opt in enumerate(trainer.optimizers):
+            if self._name is not None and opt in self._reports:
+                name = self._name if len(trainer.optimizers) == 1 else f"{self._name}_{index}"
+                pl_module.log(name, self._reports[opt].grad_norm)
+
+
+def _has_scaler(module: Any) -> bool:
+    return _common.is_on(getattr(module.trainer.precision_plugin, "scaler", None))
+
+
+def _under_ddp(setup_optimizers: Method, trainer: Any) -> None:
+    """The module cannot see the DDP around it, so its optimizer would warn that there is none."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There are several ranks, but halfstep sees neither")
+        setup_optimizers(trainer)
+
+
+def _whole_state(strategy: Any, optimizer: Any) -> Any:
+    """All ranks ask for it, and rank 0 writes it."""
+    for opt in filter(_common.zero_stage, _common.halfstep_ones([optimizer])):
+        return opt.consolidated_state_dict(rank=0)
+    return type(strategy).optimizer_state(strategy, optimizer)
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    own = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        vars(owner).update(own)
