@@ -75,11 +75,21 @@ class Accelerator(accelerate.Accelerator):
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
         under_zero = _common.replaces_ddp([*self._optimizers, *self._arriving], model)
+        if not (under_zero or evaluation_mode) and self._lacks_ddp(model):
+            # Accelerate never wraps a model twice, even if the first time was for an evaluation.
+            self.unwrap_model(model, keep_fp32_wrapper=False)
+            model._is_accelerate_prepared = False  # type: ignore[assignment]
         # Evaluation mode does all but wrap the model.
         prepared = super().prepare_model(model, device_placement, evaluation_mode or under_zero)
-        if any(isinstance(part, DistributedDataParallel) for part in prepared.modules()):
+        if _has_ddp(prepared):
             self._under_ddp |= set(map(id, model.parameters()))
         return prepared
+
+    def _lacks_ddp(self, model: nn.Module) -> bool:
+        """Whether it counts as prepared, and yet nothing would average its gradients."""
+        is_for_ddp = self.distributed_type.value.startswith("MULTI_")
+        is_prepared = getattr(model, "_is_accelerate_prepared", False)
+        return bool(is_for_ddp and is_prepared and not _has_ddp(model))
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         if self._check([optimizer]) and _common.is_on(self.scaler):
@@ -217,3 +227,7 @@ class Accelerator(accelerate.Accelerator):
         for prepared in self._prepared():
             prepared.optimizer.wait()
         super().end_training()
+
+
+def _has_ddp(model: nn.Module) -> bool:
+    return any(isinstance(part, DistributedDataParallel) for part in model.modules())

@@ -14,7 +14,7 @@ from halfstep.integrations._accelerate import Accelerator, PreparedOptimizer
 from halfstep.optimizer import Keywords, Optimizer
 from halfstep.parallel import Parallel
 from halfstep.rules import AdamW
-from halfstep.wrapper import wrap
+from halfstep.wrapper import Wrapped, wrap
 
 # An override of a method that is gone would do nothing, and say nothing.
 _OVERRIDDEN = (
@@ -150,10 +150,12 @@ class Trainer(transformers.Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         files = [Path(checkpoint or "", name) for name in ("optimizer.pt", "scheduler.pt")]
-        sharded = _common.zero_stage(self._stepped().optimizer)
-        if not (checkpoint and sharded and all(file.is_file() for file in files)):
+        opt = self._stepped().optimizer
+        if not (checkpoint and _common.zero_stage(opt) and all(file.is_file() for file in files)):
             super()._load_optimizer_and_scheduler(checkpoint)
             return
-        # Trainer would read the whole state onto each GPU. Mapped, a rank reads only its shard.
-        self.optimizer.load_state_dict(torch.load(files[0], "cpu", weights_only=True, mmap=True))
+        # Trainer would read the whole state onto each GPU. Mapped, a rank reads only its shard,
+        # but a wrapped optimizer would keep the mapping of a file that Trainer later removes.
+        mapped = not isinstance(opt, Wrapped)
+        opt.load_state_dict(torch.load(files[0], "cpu", weights_only=True, mmap=mapped))
         self.lr_scheduler.load_state_dict(torch.load(files[1], weights_only=True))
