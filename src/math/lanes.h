@@ -49,8 +49,6 @@ struct ScalarLanes<float> {
   HALFSTEP_INLINE u32 load_signed(const u16* p) {
     return static_cast<u32>(i32{static_cast<std::int16_t>(*p)});
   }
-  HALFSTEP_INLINE u32 load_bytes(const u8* p) { return *p; }
-  HALFSTEP_INLINE u32 load_signed_bytes(const u8* p) { return (u32{*p} ^ 0x80U) - 0x80U; }
 
   HALFSTEP_INLINE void store(float* p, float x) { *p = x; }
   HALFSTEP_INLINE void store(Half* p, float x) {

@@ -64,60 +64,72 @@ HALFSTEP_INLINE U moment_by_chance(F moment, U noise) {
   return bit_cast<U>(moment) + (noise >> 16);
 }
 
+/// The upper 12 bits are rounded, and the next 4 mean nothing.
+template <class F, class U>
+HALFSTEP_INLINE U code_by_chance(F moment, U noise) {
+  return bit_cast<U>(moment) + (noise >> 12);
+}
+
 /// A moment as a byte. A code counts steps up from its group's floor, among the floats that have
 /// three bits of mantissa: eight steps double the value. The floor follows the group's largest
-/// element, and is stored as a bfloat16. All functions take its bits as a float32.
+/// element, and is the scale that is stored. `H` holds the bits of one or more bfloat16s: the upper
+/// half of `code_by_chance`. In 16 bits, a vector does twice as many at once.
 template <bool kSquare>
 struct Code;
 
-inline constexpr int kCodeShift = 20;
-inline constexpr u32 kCodeStep = 1U << kCodeShift;
-
-/// The floor from which the step of `largest` is `steps` up. A lower one would give subnormals.
-template <class U>
-HALFSTEP_INLINE U floor_under(U largest, u32 steps, u32 lowest) {
-  const U top = larger<U>(largest & ~(kCodeStep - 1), U{} + (steps + lowest) * kCodeStep);
-  return largest == 0 ? U{} : top - steps * kCodeStep;
+/// The floor from which `largest` is `kSteps` up. One under 2^-125 would give subnormals.
+template <u16 kSteps, class H>
+HALFSTEP_INLINE H floor_under(H largest) {
+  const H top = largest & 0xFFF0;
+  return top == 0 ? H{} : H(larger<H>(top, H{} + u16{(kSteps + 16) * 16}) - u16{kSteps * 16});
 }
 
 /// A mean of squares. What is under 2^-32 of the largest is raised to that, and never becomes zero.
 template <>
 struct Code<true> {
-  template <class U>
-  HALFSTEP_INLINE U floor_for(U largest) {
-    return floor_under(largest, 254, 16);
+  template <class H>
+  HALFSTEP_INLINE H magnitude(H x) {
+    return x;
   }
-  template <class F, class U>
-  HALFSTEP_INLINE U encode(F x, U floor, U noise) {
-    return (larger<U>(bit_cast<U>(x) + (noise >> (32 - kCodeShift)), floor) - floor) >> kCodeShift;
+  template <class H>
+  HALFSTEP_INLINE H floor_for(H largest) {
+    return floor_under<255>(largest);
   }
-  template <class F, class U>
-  HALFSTEP_INLINE F decode(const u8* code, U floor) {
-    return bit_cast<F>((Lanes<F>::load_bytes(code) << kCodeShift) + floor);
+  template <class H>
+  HALFSTEP_INLINE H encode(H x, H floor) {
+    return (larger<H>(x, floor) - floor) >> 4;
+  }
+  template <class H>
+  HALFSTEP_INLINE H decode(H code, H floor) {
+    return (code << 4) + floor;
   }
 };
 
-/// A sign, and seven bits for the magnitude plus the floor. So zero is exact, and under 2^-16 of
-/// the largest the steps are even: small enough that rounding up is no large update beside the
-/// floor of the squares.
+/// A sign and seven bits. What is under 2^-16 of the largest becomes zero.
 template <>
 struct Code<false> {
-  template <class U>
-  HALFSTEP_INLINE U floor_for(U largest) {
-    return floor_under(largest, 125, 40);
+  template <class H>
+  HALFSTEP_INLINE H magnitude(H x) {
+    return x & 0x7FFF;
   }
-  template <class F, class U>
-  HALFSTEP_INLINE U encode(F x, U floor, U noise) {
-    const U raised = bit_cast<U>(Lanes<F>::abs(x) + bit_cast<F>(floor));
-    return ((raised + (noise >> (32 - kCodeShift)) - floor) >> kCodeShift) |
-           ((bit_cast<U>(x) >> 24) & 0x80U);
+  template <class H>
+  HALFSTEP_INLINE H floor_for(H largest) {
+    return floor_under<127>(largest);
   }
-  template <class F, class U>
-  HALFSTEP_INLINE F decode(const u8* code, U floor) {
-    const U bits = Lanes<F>::load_signed_bytes(code) << kCodeShift;
-    const U signed_floor = (bits & kSignBit) | floor;
-    return bit_cast<F>((bits & (127 * kCodeStep)) + signed_floor) - bit_cast<F>(signed_floor);
+  template <class H>
+  HALFSTEP_INLINE H encode(H x, H floor) {
+    return Code<true>::encode(magnitude(x), floor) | ((x >> 8) & 0x80);
+  }
+  template <class H>
+  HALFSTEP_INLINE H decode(H code, H floor) {
+    const H steps = code & 0x7F;
+    return steps == 0 ? H{} : H(Code<true>::decode(steps, floor) | ((code << 8) & 0x8000));
   }
 };
+
+template <bool kSquare>
+HALFSTEP_INLINE float value_of_code(u8 code, u16 floor) {
+  return bit_cast<float>(Code<kSquare>::template decode<u32>(code, floor) << 16);
+}
 
 }  // namespace halfstep::math

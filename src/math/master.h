@@ -45,20 +45,28 @@ struct Master<BFloat> {
   using Extra = u16;
   static constexpr bool kHasExtra = true;
 
+  /// `remainder` is sign-extended.
+  template <class F, class U>
+  HALFSTEP_INLINE F joined(F weight, U remainder) {
+    // A weight that the user set to zero or infinity drops its remainder, which could make NaN.
+    return weight + weight == weight ? weight : bit_cast<F>(bit_cast<U>(weight) + remainder);
+  }
+  /// Its lower half is the remainder. Plus kHalfway, its upper half is the weight.
+  template <class F>
+  HALFSTEP_INLINE auto bits_of(F master) {
+    constexpr float kLargestThatRoundsFinite = 0x1.fefffeP127F;
+    return bit_cast<typename Lanes<F>::Bits>(saturate(master, kLargestThatRoundsFinite));
+  }
+  static constexpr u32 kHalfway = 0x8000U;
+
   template <class F>
   HALFSTEP_INLINE F load(const BFloat* weight, const u16* remainder) {
-    using U = typename Lanes<F>::Bits;
-    const F rounded = Lanes<F>::load(weight);
-    const F joined = bit_cast<F>(bit_cast<U>(rounded) + Lanes<F>::load_signed(remainder));
-    // A weight that the user set to zero or infinity drops its remainder, which could make NaN.
-    return rounded + rounded == rounded ? rounded : joined;
+    return joined(Lanes<F>::load(weight), Lanes<F>::load_signed(remainder));
   }
   template <class F>
   HALFSTEP_INLINE void store(BFloat* weight, u16* remainder, F master) {
-    using U = typename Lanes<F>::Bits;
-    constexpr float kLargestThatRoundsFinite = 0x1.fefffeP127F;
-    const U bits = bit_cast<U>(saturate(master, kLargestThatRoundsFinite));
-    Lanes<F>::store_halves(weight, bits + 0x8000U, remainder, bits);
+    const auto bits = bits_of(master);
+    Lanes<F>::store_halves(weight, bits + kHalfway, remainder, bits);
   }
 };
 

@@ -3,6 +3,7 @@
 // depends on few choices, and is compiled for few.
 #pragma once
 
+#include "backend/cpu/pairs.h"
 #include "backend/cpu/update_kernel.h"
 #include "math/lean.h"
 
@@ -10,8 +11,9 @@ namespace halfstep::cpu {
 namespace {
 
 using math::kGroup;
-constexpr i64 kGroups = 16;
+constexpr i64 kGroups = 32;
 constexpr i64 kTile = kGroups * kGroup;
+constexpr i64 kAhead = 2 * kTile;
 
 template <Moments kFormat>
 using Stored = std::conditional_t<kFormat == Moments::fp32, float,
@@ -20,10 +22,10 @@ using Stored = std::conditional_t<kFormat == Moments::fp32, float,
 struct Tile {
   float gradients[kTile];  // Only of types that have no loop of their own.
   float weights[kTile];    // Only for a formula that reads them.
-  float directions[kTile];
-  float moments[math::kMostLeanMoments][kTile];
-  u32 largest[math::kMostLeanMoments][kGroups * kWidth];  // In each lane, for each group.
-  u32 floors[math::kMostLeanMoments][kGroups];
+  Pair<Floats> directions[kTile / kPair];
+  Pair<Words> noise[kTile / kPair];
+  Halves rounded[math::kMostLeanMoments][kTile / kPair];  // On their way to 8 bits.
+  u16 largest[math::kMostLeanMoments][kGroups * kPair];   // In each lane, for each group.
 };
 
 /// Whole groups of a run, at most a tile.
@@ -37,12 +39,6 @@ struct Stretch {
   u32 counter;
 };
 
-HALFSTEP_INLINE Words counters_from(u32 counter) {
-  Words counters{};
-  for (int lane = 0; lane < kWidth; ++lane) counters[lane] = lane * math::kCounterStep;
-  return counters + counter;
-}
-
 /// Calls `visit` with a weight of the run's type, and its kind of master, or null without any.
 template <class Visit>
 HALFSTEP_INLINE void with_weights(const UpdateRun& run, const Visit& visit) {
@@ -52,105 +48,140 @@ HALFSTEP_INLINE void with_weights(const UpdateRun& run, const Visit& visit) {
   visit(math::BFloat{}, math::NoMaster{});
 }
 
+template <Moments kFormat, bool kSquare>
+HALFSTEP_INLINE Pair<Floats> load_moment(const Stretch& s, int k, i64 i) {
+  const auto* at = static_cast<const Stored<kFormat>*>(s.moments[k]) + i;
+  if constexpr (kFormat == Moments::eight_bit) {
+    const Halves floor = Halves{} + s.scales[k][static_cast<u64>(i) / kGroup];
+    return widen(math::Code<kSquare>::decode(Vector::load_bytes(at), floor));
+  } else {
+    return load_pair(at);
+  }
+}
+
+/// An 8-bit one waits in the tile for its group's floor.
+template <Moments kFormat, bool kSquare>
+HALFSTEP_INLINE void store_moment(const Stretch& s, int k, i64 i, const Pair<Floats>& x,
+                                  const Pair<Words>& noise, Tile& tile, Halves& largest) {
+  auto* at = static_cast<Stored<kFormat>*>(s.moments[k]) + i;
+  if constexpr (kFormat == Moments::eight_bit) {
+    const Halves rounded = upper_halves(math::code_by_chance(x.at[0], noise.at[0]),
+                                        math::code_by_chance(x.at[1], noise.at[1]));
+    tile.rounded[k][static_cast<u64>(i) / kPair] = rounded;
+    largest = larger(largest, math::Code<kSquare>::magnitude(rounded));
+  } else if constexpr (kFormat == Moments::bf16) {
+    store_vector(at, upper_halves(math::moment_by_chance(x.at[0], noise.at[0]),
+                                  math::moment_by_chance(x.at[1], noise.at[1])));
+  } else {
+    store_vector(at, in_order(x));
+  }
+}
+
 template <class Rule, Moments kFormat, class Gradient>
 __attribute__((noinline)) void advance_tile(const math::Coefficients<Rule, float> c,
                                             const Stretch s, Tile& tile) {
   const auto* gradient = static_cast<const Gradient*>(s.gradient);
-  Words counters = counters_from(s.counter);
+  Words counters{};
+  for (int lane = 0; lane < kWidth; ++lane) counters[lane] = 2 * lane * math::kCounterStep;
+  counters += s.counter;
   for (i64 first = 0; first < s.count; first += kGroup) {
-    prefetch(gradient + first, kAheadElements, kGroup);
-    Words floors[math::kMostLeanMoments] = {};
-    Words largest[math::kMostLeanMoments] = {};
+    prefetch(gradient + first, kAhead, kGroup);
     for (int k = 0; k < Rule::kMoments; ++k) {
-      prefetch(static_cast<Stored<kFormat>*>(s.moments[k]) + first, kAheadElements, kGroup);
-      if (kFormat == Moments::eight_bit) floors[k] += tile.floors[k][first / kGroup];
+      prefetch(static_cast<Stored<kFormat>*>(s.moments[k]) + first, kAhead, kGroup);
     }
+    Halves largest[math::kMostLeanMoments] = {};
+    for (i64 i = first; i < first + kGroup; i += kPair) {
+      const u64 slot = static_cast<u64>(i) / kPair;
+      const Pair<Words> noise{math::noise_of(counters),
+                              math::noise_of(counters + math::kCounterStep)};
+      counters += static_cast<u32>(kPair) * math::kCounterStep;
+      tile.noise[slot] = noise;
+      const Pair<Floats> gradients = load_pair(gradient + i);
+      Pair<Floats> weights{}, means{}, squares{};
+      if (Rule::kReadsWeight) weights = load_pair(tile.weights + i);
+      if (Rule::kMoments > 0) means = load_moment<kFormat, false>(s, 0, i);
+      if (Rule::kMoments > 1) squares = load_moment<kFormat, true>(s, 1, i);
 #pragma GCC unroll 2
-    for (i64 i = first; i < first + kGroup; i += kWidth, counters += kWidth * math::kCounterStep) {
-      Floats moments[math::kMostMoments] = {};
-      for (int k = 0; k < Rule::kMoments; ++k) {
-        const auto* at = static_cast<Stored<kFormat>*>(s.moments[k]) + i;
-        if constexpr (kFormat == Moments::eight_bit) {
-          moments[k] = k >= Rule::kFirstSquare ? math::Code<true>::decode<Floats>(at, floors[k])
-                                               : math::Code<false>::decode<Floats>(at, floors[k]);
-        } else {
-          moments[k] = Vector::load(at);
-        }
+      for (int h = 0; h < 2; ++h) {
+        Floats moments[] = {means.at[h], squares.at[h]};
+        const auto push = Rule::advance(c.terms, math::times(gradients.at[h], c.multiplier),
+                                        weights.at[h], moments);
+        tile.directions[slot].at[h] = Rule::direction(c.terms, push);
+        means.at[h] = moments[0];
+        squares.at[h] = moments[1];
       }
-      const auto push =
-          Rule::advance(c.terms, math::times(Vector::load(gradient + i), c.multiplier),
-                        Rule::kReadsWeight ? Vector::load(tile.weights + i) : Floats{}, moments);
-      Vector::store(tile.directions + i, Rule::direction(c.terms, push));
-      for (int k = 0; k < Rule::kMoments; ++k) {
-        auto* at = static_cast<Stored<kFormat>*>(s.moments[k]) + i;
-        if constexpr (kFormat == Moments::eight_bit) {
-          Vector::store(tile.moments[k] + i, moments[k]);
-          largest[k] = larger(largest[k], bit_cast<Words>(Vector::abs(moments[k])));
-        } else if constexpr (kFormat == Moments::bf16) {
-          Vector::store_upper(at, math::moment_by_chance(moments[k], math::noise_of(counters)));
-        } else {
-          Vector::store(at, moments[k]);
-        }
-      }
+      if (Rule::kMoments > 0) store_moment<kFormat, false>(s, 0, i, means, noise, tile, largest[0]);
+      if (Rule::kMoments > 1)
+        store_moment<kFormat, true>(s, 1, i, squares, noise, tile, largest[1]);
     }
     for (int k = 0; kFormat == Moments::eight_bit && k < Rule::kMoments; ++k) {
-      store_vector(tile.largest[k] + first / kGroup * kWidth, largest[k]);
+      store_vector(tile.largest[k] + first / kGroup * kPair, largest[k]);
     }
   }
 }
 
 /// The largest of each `kLanes` neighbours. Halving all groups at once takes few shuffles.
 template <int kLanes>
-HALFSTEP_INLINE void fold_largest(const u32* lanes, u32* largest) {
-  u32 half[kGroups * kLanes / 2];
-  u32* out = kLanes == 2 ? largest : half;
-  for (int i = 0; i < kGroups * kLanes / 2; ++i) out[i] = larger(lanes[2 * i], lanes[2 * i + 1]);
+HALFSTEP_INLINE void fold_largest(const u16* lanes, u16* largest) {
+  u16 half[kGroups * kLanes / 2];
+  u16* out = kLanes == 2 ? largest : half;
+  for (i64 i = 0; i < kGroups * kLanes / 2; ++i) out[i] = larger(lanes[2 * i], lanes[2 * i + 1]);
   if constexpr (kLanes > 2) fold_largest<kLanes / 2>(half, largest);
 }
 
 template <bool kSquare>
-HALFSTEP_INLINE void choose_floors(const Stretch& s, Tile& tile, int k) {
-  u32 largest[kGroups];
-  fold_largest<kWidth>(tile.largest[k], largest);
-  for (i64 g = 0; g < kGroups; ++g) tile.floors[k][g] = math::Code<kSquare>::floor_for(largest[g]);
-  for (i64 g = 0; g < s.count / kGroup; ++g)
-    s.scales[k][g] = static_cast<u16>(tile.floors[k][g] >> 16);
+__attribute__((noinline)) void encode_tile(const Stretch s, const Tile& tile, int k) {
+  using Code = math::Code<kSquare>;
+  u16 floors[kGroups];
+  fold_largest<kPair>(tile.largest[k], floors);
+  for (i64 g = 0; g < kGroups; g += kPair) {
+    store_vector(floors + g, Code::floor_for(load_vector<Halves>(floors + g)));
+  }
+  u16* scales = s.scales[k];
+  u8* codes = static_cast<u8*>(s.moments[k]);
+  prefetch(scales, 2 * kAhead / kGroup, kGroups);
+  for (u64 i = 0; i < static_cast<u64>(s.count); i += kPair) {
+    const u16 floor = scales[i / kGroup] = floors[i / kGroup];
+    Vector::store_bytes(codes + i, Code::encode(tile.rounded[k][i / kPair], Halves{} + floor));
+  }
 }
 
-/// Moves the weights, and stores `kCoded` moments of 8 bits: a signed one, then a square.
-template <int kCoded, class Weight, class Master>
-__attribute__((noinline)) void finish_tile(const Stretch s, Tile& tile, float decay,
-                                           float step_size) {
-  if (kCoded > 0) choose_floors<false>(s, tile, 0);
-  if (kCoded > 1) choose_floors<true>(s, tile, 1);
+template <class Weight, class Master>
+__attribute__((noinline)) void move_tile(const Stretch s, const Tile& tile, float decay,
+                                         float step_size) {
   auto* weight = static_cast<Weight*>(s.weight);
   auto* extra = static_cast<typename Master::Extra*>(s.extra);
-  Words counters = counters_from(s.counter);
-  for (i64 first = 0; first < s.count; first += kGroup) {
-    prefetch(weight + first, kAheadElements, kGroup);
-    if (Master::kHasExtra) prefetch(extra + first, kAheadElements, kGroup);
-    const Words floors[] = {Words{} + tile.floors[0][first / kGroup],
-                            Words{} + tile.floors[1][first / kGroup]};
-#pragma GCC unroll 2
-    for (i64 i = first; i < first + kGroup; i += kWidth, counters += kWidth * math::kCounterStep) {
-      const Words noise = math::noise_of(counters);
-      auto* rest = Master::kHasExtra ? extra + i : nullptr;
-      const Floats moved = Master::template load<Floats>(weight + i, rest) * decay -
-                           Vector::load(tile.directions + i) * step_size;
-      if constexpr (std::is_same_v<Master, math::NoMaster>) {
-        Vector::store_upper(weight + i, math::weight_by_chance(moved, noise));
-      } else {
-        Master::store(weight + i, rest, moved);
-      }
-      if (kCoded > 0) {
-        Vector::store_bytes(
-            static_cast<u8*>(s.moments[0]) + i,
-            math::Code<false>::encode(Vector::load(tile.moments[0] + i), floors[0], noise));
-      }
-      if (kCoded > 1) {
-        Vector::store_bytes(
-            static_cast<u8*>(s.moments[1]) + i,
-            math::Code<true>::encode(Vector::load(tile.moments[1] + i), floors[1], noise));
+  const auto moved = [=](Floats master, Floats direction) {
+    return master * decay - direction * step_size;
+  };
+  for (i64 i = 0; i < s.count; i += kPair) {
+    if (i % kGroup == 0) prefetch(weight + i, kAhead, kGroup);
+    if (i % kGroup == 0 && Master::kHasExtra) prefetch(extra + i, kAhead, kGroup);
+    const u64 slot = static_cast<u64>(i) / kPair;
+    const Pair<Floats>& directions = tile.directions[slot];
+    if constexpr (std::is_same_v<Master, math::NoMaster>) {
+      const auto [even, odd] = load_pair(weight + i).at;
+      const Pair<Words>& noise = tile.noise[slot];
+      store_vector(weight + i,
+                   upper_halves(math::weight_by_chance(moved(even, directions.at[0]), noise.at[0]),
+                                math::weight_by_chance(moved(odd, directions.at[1]), noise.at[1])));
+    } else if constexpr (std::is_same_v<Weight, math::BFloat>) {
+      const Pair<Floats> weights = load_pair(weight + i);
+      const auto rest = load_vector<Words>(extra + i);
+      const auto bits = [&](int h, Words raised) {
+        const auto remainder = bit_cast<Words>(bit_cast<Ints>(raised) >> 16);
+        return Master::bits_of(moved(Master::joined(weights.at[h], remainder), directions.at[h]));
+      };
+      const Words even = bits(0, rest << 16);
+      const Words odd = bits(1, rest);
+      store_vector(weight + i, upper_halves(even + Master::kHalfway, odd + Master::kHalfway));
+      store_vector(extra + i, lower_halves(even, odd));
+    } else {
+      const Pair<Floats> ordered = in_order(directions);
+      for (i64 h = 0; h < 2; ++h) {
+        Weight* at = weight + i + h * kWidth;
+        auto* rest = Master::kHasExtra ? extra + i + h * kWidth : nullptr;
+        Master::store(at, rest, moved(Master::template load<Floats>(at, rest), ordered.at[h]));
       }
     }
   }
@@ -159,14 +190,10 @@ __attribute__((noinline)) void finish_tile(const Stretch s, Tile& tile, float de
 /// Brings what the formula's loop reads into the form that it expects.
 __attribute__((noinline)) inline void begin_tile(const UpdateRun& run, Stretch& s, Tile& tile,
                                                  bool reads_weight) {
-  for (int k = 0; k < math::kMostLeanMoments && s.scales[k] != nullptr; ++k) {
-    prefetch(s.scales[k], 2 * kAheadElements / kGroup, 1);
-    for (i64 g = 0; g < s.count / kGroup; ++g) tile.floors[k][g] = u32{s.scales[k][g]} << 16;
-  }
   if (run.gradient.dtype == DType::float16 || run.gradient.dtype == DType::float64) {
     math::with_element(run.gradient.dtype, [&]<class T>(T) {
       for (i64 i = 0; i < s.count; i += kWidth) {
-        prefetch(static_cast<const T*>(s.gradient) + i, kAheadElements, kWidth);
+        prefetch(static_cast<const T*>(s.gradient) + i, kAhead, kWidth);
         Vector::store(tile.gradients + i, Vector::load(static_cast<const T*>(s.gradient) + i));
       }
     });
@@ -194,9 +221,10 @@ HALFSTEP_INLINE void update_tile(const UpdateRun& run, const math::Coefficients<
     advance_tile<Rule, kFormat, float>(c, s, tile);
   }
   with_weights(run, [&]<class Weight, class Master>(Weight, Master) {
-    finish_tile<kFormat == Moments::eight_bit ? Rule::kMoments : 0, Weight, Master>(
-        s, tile, c.terms.decay, c.terms.step_size);
+    move_tile<Weight, Master>(s, tile, c.terms.decay, c.terms.step_size);
   });
+  if (kFormat == Moments::eight_bit && Rule::kMoments > 0) encode_tile<false>(s, tile, 0);
+  if (kFormat == Moments::eight_bit && Rule::kMoments > 1) encode_tile<true>(s, tile, 1);
 }
 
 /// Calls `visit` on each tile. A last group that is not whole is copied, and filled up with zeros.
@@ -247,8 +275,7 @@ __attribute__((noinline)) void update_lean_as(const UpdateRun& run) {
   const auto c = math::coefficients<Rule, float>(*run.hyperparameters, run.multiplier, run.step);
   alignas(kLine) Tile tile;
   // A short tile folds these for all groups.
-  __builtin_memset(tile.largest, 0, sizeof tile.largest);
-  __builtin_memset(tile.floors, 0, sizeof tile.floors);
+  if (run.format == Moments::eight_bit) __builtin_memset(tile.largest, 0, sizeof tile.largest);
   for_each_tile(run, [&](const Stretch& s) {
     if constexpr (Rule::kMoments > 0) {
       if (run.format == Moments::bf16) return update_tile<Rule, Moments::bf16>(run, c, s, tile);

@@ -14,7 +14,9 @@ using Words = u32 __attribute__((vector_size(4 * kWidth)));
 using Ints = i32 __attribute__((vector_size(4 * kWidth)));
 using Shorts = std::int16_t __attribute__((vector_size(2 * kWidth)));
 using ShortPairs = std::int16_t __attribute__((vector_size(4 * kWidth)));
-using Bytes = u8 __attribute__((vector_size(kWidth)));
+/// One register of 16-bit lanes, so twice as many as the rest, and as many bytes.
+using Halves = u16 __attribute__((vector_size(4 * kWidth)));
+using Bytes = u8 __attribute__((vector_size(2 * kWidth)));
 /// One register of doubles, so half as many lanes as the rest.
 using Doubles = double __attribute__((vector_size(4 * kWidth)));
 using Longs = u64 __attribute__((vector_size(4 * kWidth)));
@@ -51,12 +53,11 @@ struct PortableLanes {
   HALFSTEP_INLINE Words load_signed(const void* p) {
     return bit_cast<Words>(__builtin_convertvector(load_vector<Shorts>(p), Ints));
   }
-  HALFSTEP_INLINE Words load_bytes(const u8* p) {
-    return __builtin_convertvector(load_vector<Bytes>(p), Words);
+  HALFSTEP_INLINE Halves load_bytes(const u8* p) {
+    return __builtin_convertvector(load_vector<Bytes>(p), Halves);
   }
-  HALFSTEP_INLINE Words load_signed_bytes(const u8* p) { return (load_bytes(p) ^ 0x80U) - 0x80U; }
   /// Each lane is under 256.
-  HALFSTEP_INLINE void store_bytes(u8* p, Words x) {
+  HALFSTEP_INLINE void store_bytes(u8* p, Halves x) {
     store_vector(p, __builtin_convertvector(x, Bytes));
   }
   HALFSTEP_INLINE Floats load_half(const math::Half* p) {

@@ -16,17 +16,13 @@ struct Avx2Lanes : PortableLanes {
   HALFSTEP_INLINE Words load_signed(const void* p) {
     return bit_cast<Words>(_mm256_cvtepi16_epi32(load_vector<__m128i>(p)));
   }
-  HALFSTEP_INLINE Words load_bytes(const u8* p) {
-    return bit_cast<Words>(_mm256_cvtepu8_epi32(_mm_loadu_si64(p)));
+  HALFSTEP_INLINE Halves load_bytes(const u8* p) {
+    return bit_cast<Halves>(_mm256_cvtepu8_epi16(load_vector<__m128i>(p)));
   }
-  HALFSTEP_INLINE Words load_signed_bytes(const u8* p) {
-    return bit_cast<Words>(_mm256_cvtepi8_epi32(_mm_loadu_si64(p)));
-  }
-  HALFSTEP_INLINE void store_bytes(u8* p, Words x) {
-    const auto words = bit_cast<__m256i>(x);
-    const __m128i shorts =
-        _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
-    _mm_storeu_si64(p, _mm_packus_epi16(shorts, shorts));
+  HALFSTEP_INLINE void store_bytes(u8* p, Halves x) {
+    const auto lanes = bit_cast<__m256i>(x);
+    store_vector(
+        p, _mm_packus_epi16(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256(lanes, 1)));
   }
   HALFSTEP_INLINE Floats load_half(const math::Half* p) {
     return _mm256_cvtph_ps(load_vector<__m128i>(p));

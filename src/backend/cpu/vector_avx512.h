@@ -18,14 +18,11 @@ struct Avx512Lanes : PortableLanes {
   HALFSTEP_INLINE Words load_signed(const void* p) {
     return bit_cast<Words>(_mm512_cvtepi16_epi32(load_vector<__m256i>(p)));
   }
-  HALFSTEP_INLINE Words load_bytes(const u8* p) {
-    return bit_cast<Words>(_mm512_cvtepu8_epi32(load_vector<__m128i>(p)));
+  HALFSTEP_INLINE Halves load_bytes(const u8* p) {
+    return bit_cast<Halves>(_mm512_cvtepu8_epi16(load_vector<__m256i>(p)));
   }
-  HALFSTEP_INLINE Words load_signed_bytes(const u8* p) {
-    return bit_cast<Words>(_mm512_cvtepi8_epi32(load_vector<__m128i>(p)));
-  }
-  HALFSTEP_INLINE void store_bytes(u8* p, Words x) {
-    store_vector(p, _mm512_cvtepi32_epi8(bit_cast<__m512i>(x)));
+  HALFSTEP_INLINE void store_bytes(u8* p, Halves x) {
+    store_vector(p, _mm512_cvtepi16_epi8(bit_cast<__m512i>(x)));
   }
   HALFSTEP_INLINE void store_upper(void* p, Words x) {
     constexpr ShortPairs kPick{1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};

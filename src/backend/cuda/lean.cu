@@ -87,7 +87,7 @@ __device__ __forceinline__ Pack<float> load_moment(const Segment& segment, int m
   Pack<float> moment;
 #pragma unroll
   for (int k = 0; k < kPack; ++k) {
-    moment.at[k] = math::Code<kSquare>::template decode<float>(codes.at + k, scale << 16);
+    moment.at[k] = math::value_of_code<kSquare>(codes.at[k], static_cast<u16>(scale));
   }
   return moment;
 }
@@ -107,10 +107,13 @@ __device__ __forceinline__ void store_moment(const Segment& segment, int m, cons
     }
     return put(state_of<u16>(segment.moments[m]), share, halves);
   }
+  u32 rounded[kPack];
   u32 largest = 0;
 #pragma unroll
-  for (int k = 0; k < kPack; ++k)
-    largest = larger(largest, bit_cast<u32>(moment.at[k]) & ~math::kSignBit);
+  for (int k = 0; k < kPack; ++k) {
+    rounded[k] = math::code_by_chance(moment.at[k], noise_at(counter, k)) >> 16;
+    largest = larger(largest, math::Code<kSquare>::magnitude(rounded[k]));
+  }
   for (int distance = 1; distance < kThreadsPerGroup; distance *= 2) {
     largest = larger(largest, __shfl_xor_sync(kWholeWarp, largest, distance));
   }
@@ -118,13 +121,12 @@ __device__ __forceinline__ void store_moment(const Segment& segment, int m, cons
   Pack<u8> codes;
 #pragma unroll
   for (int k = 0; k < kPack; ++k) {
-    codes.at[k] =
-        static_cast<u8>(math::Code<kSquare>::encode(moment.at[k], floor, noise_at(counter, k)));
+    codes.at[k] = static_cast<u8>(math::Code<kSquare>::encode(rounded[k], floor));
   }
   put(state_of<u8>(segment.moments[m]), share, codes);
   // The shuffle has used what the group's other threads made of the old scale.
   if (share.count > 0 && share.first % math::kGroup == 0) {
-    in_global<u16>(segment.scales[m])[share.first / math::kGroup] = static_cast<u16>(floor >> 16);
+    in_global<u16>(segment.scales[m])[share.first / math::kGroup] = static_cast<u16>(floor);
   }
 }
 
