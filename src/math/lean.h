@@ -64,6 +64,12 @@ HALFSTEP_INLINE U moment_by_chance(F moment, U noise) {
   return bit_cast<U>(moment) + (noise >> 16);
 }
 
+/// As `flushed`, for the bits of one or more bfloat16s.
+template <class H>
+HALFSTEP_INLINE H flushed_bfloat(H x) {
+  return (x & 0x7F00) == 0 ? H{} : x;
+}
+
 /// The upper 12 bits are rounded, and the next 4 mean nothing.
 template <class F, class U>
 HALFSTEP_INLINE U code_by_chance(F moment, U noise) {

@@ -27,6 +27,14 @@ HALFSTEP_INLINE F zero_under(F x, Real least) {
   return Lanes<F>::abs(x) < least ? F{} : x;
 }
 
+/// A new moment. The lean formats go without `kFlush`, and do that more cheaply as they store it.
+template <bool kFlush, class Real, bool kSquare = false, class F>
+HALFSTEP_INLINE F flushed(F moment) {
+  if constexpr (!kFlush) return moment;
+  if constexpr (kSquare) return moment < kSmallestMoment<Real> ? F{} : moment;
+  return zero_under(moment, kSmallestMoment<Real>);
+}
+
 /// The gradient of the loss plus an L2 penalty.
 template <class F, class Real>
 HALFSTEP_INLINE F penalised(F gradient, F weight, Real penalty) {

@@ -55,8 +55,8 @@ HALFSTEP_INLINE Push<F> advance_at(const Coefficients<Rule, Real>& c, const Oper
   for (int k = 0; k < Rule::kMoments; ++k) moments[k] = L::load(x.moments[k] + i);
   F weight{};
   if constexpr (Rule::kReadsWeight) weight = weight_at<F>(x, i);
-  const Push<F> push =
-      Rule::advance(c.terms, times(L::load(x.gradient + i), c.multiplier), weight, moments);
+  const Push<F> push = Rule::template advance<true>(
+      c.terms, times(L::load(x.gradient + i), c.multiplier), weight, moments);
   for (int k = 0; k < Rule::kMoments; ++k) L::store(x.moments[k] + i, moments[k]);
   return push;
 }

@@ -70,10 +70,12 @@ HALFSTEP_INLINE void store_moment(const Stretch& s, int k, i64 i, const Pair<Flo
     tile.rounded[k][static_cast<u64>(i) / kPair] = rounded;
     largest = larger(largest, math::Code<kSquare>::magnitude(rounded));
   } else if constexpr (kFormat == Moments::bf16) {
-    store_vector(at, upper_halves(math::moment_by_chance(x.at[0], noise.at[0]),
-                                  math::moment_by_chance(x.at[1], noise.at[1])));
+    store_vector(at,
+                 math::flushed_bfloat(upper_halves(math::moment_by_chance(x.at[0], noise.at[0]),
+                                                   math::moment_by_chance(x.at[1], noise.at[1]))));
   } else {
-    store_vector(at, in_order(x));
+    store_vector(
+        at, in_order({math::flushed<true, float>(x.at[0]), math::flushed<true, float>(x.at[1])}));
   }
 }
 
@@ -104,8 +106,8 @@ __attribute__((noinline)) void advance_tile(const math::Coefficients<Rule, float
 #pragma GCC unroll 2
       for (int h = 0; h < 2; ++h) {
         Floats moments[] = {means.at[h], squares.at[h]};
-        const auto push = Rule::advance(c.terms, math::times(gradients.at[h], c.multiplier),
-                                        weights.at[h], moments);
+        const auto push = Rule::template advance<false>(
+            c.terms, math::times(gradients.at[h], c.multiplier), weights.at[h], moments);
         tile.directions[slot].at[h] = Rule::direction(c.terms, push);
         means.at[h] = moments[0];
         squares.at[h] = moments[1];

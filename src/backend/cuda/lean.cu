@@ -96,14 +96,18 @@ __device__ __forceinline__ Pack<float> load_moment(const Segment& segment, int m
 template <bool kSquare>
 __device__ __forceinline__ void store_moment(const Segment& segment, int m, const Share& share,
                                              const Pack<float>& moment, u32 counter) {
-  if (segment.format == Moments::fp32)
-    return put(state_of<float>(segment.moments[m]), share, moment);
+  if (segment.format == Moments::fp32) {
+    Pack<float> kept;
+#pragma unroll
+    for (int k = 0; k < kPack; ++k) kept.at[k] = math::flushed<true, float>(moment.at[k]);
+    return put(state_of<float>(segment.moments[m]), share, kept);
+  }
   if (segment.format == Moments::bf16) {
     Pack<u16> halves;
 #pragma unroll
     for (int k = 0; k < kPack; ++k) {
-      halves.at[k] =
-          static_cast<u16>(math::moment_by_chance(moment.at[k], noise_at(counter, k)) >> 16);
+      halves.at[k] = static_cast<u16>(
+          math::flushed_bfloat(math::moment_by_chance(moment.at[k], noise_at(counter, k)) >> 16));
     }
     return put(state_of<u16>(segment.moments[m]), share, halves);
   }
@@ -207,8 +211,8 @@ __global__ void __launch_bounds__(kThreads, 2) lean_kernel(const StepArgs args, 
 #pragma unroll
     for (int k = 0; k < kPack; ++k) {
       float moments[math::kMostMoments] = {first.at[k], second.at[k]};
-      const auto push = Rule::advance(c.terms, math::times(gradients.at[k], c.multiplier),
-                                      masters.at[k], moments);
+      const auto push = Rule::template advance<false>(
+          c.terms, math::times(gradients.at[k], c.multiplier), masters.at[k], moments);
       masters.at[k] =
           masters.at[k] * c.terms.decay - Rule::direction(c.terms, push) * c.terms.step_size;
       first.at[k] = moments[0];

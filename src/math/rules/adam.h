@@ -41,12 +41,11 @@ struct Adam : Formula {
             Real(larger(h.eps, least_eps))};
   }
 
-  template <class F, class Real>
+  template <bool kFlush, class F, class Real>
   HALFSTEP_INLINE Push<F> advance(const Terms<Real>& t, F g, F weight, F* moments) {
     if constexpr (kCoupled) g = penalised(g, weight, t.penalty);
-    const F m = moments[0] = zero_under(moments[0] * t.beta1 + g * t.rest1, kSmallestMoment<Real>);
-    F v = moments[1] * t.beta2 + g * g * t.rest2;
-    v = moments[1] = v < kSmallestMoment<Real> ? F{} : v;
+    const F m = moments[0] = flushed<kFlush, Real>(moments[0] * t.beta1 + g * t.rest1);
+    F v = moments[1] = flushed<kFlush, Real, true>(moments[1] * t.beta2 + g * g * t.rest2);
     if constexpr (kAmsgrad) v = moments[2] = larger(moments[2], v);
     return {m, v};
   }

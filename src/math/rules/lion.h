@@ -25,10 +25,10 @@ struct Lion : Formula {
             Real(h.lr)};
   }
 
-  template <class F, class Real>
+  template <bool kFlush, class F, class Real>
   HALFSTEP_INLINE Push<F> advance(const Terms<Real>& t, F g, F /*weight*/, F* moments) {
     const F blend = moments[0] * t.beta1 + g * t.rest1;
-    moments[0] = zero_under(moments[0] * t.beta2 + g * t.rest2, kSmallestMoment<Real>);
+    moments[0] = flushed<kFlush, Real>(moments[0] * t.beta2 + g * t.rest2);
     const F one = F{} + Real(1);
     return {blend > Real(0) ? one : (blend < Real(0) ? -one : F{}), F{}};
   }

@@ -28,11 +28,11 @@ struct Sgd : Formula {
             Real(h.lr),           h.nesterov};
   }
 
-  template <class F, class Real>
+  template <bool kFlush, class F, class Real>
   HALFSTEP_INLINE Push<F> advance(const Terms<Real>& t, F g, F weight, F* moments) {
     g = penalised(g, weight, t.penalty);
     if constexpr (kMomentum) {
-      moments[0] = zero_under(moments[0] * t.momentum + g * t.rest, kSmallestMoment<Real>);
+      moments[0] = flushed<kFlush, Real>(moments[0] * t.momentum + g * t.rest);
       g = t.nesterov ? g + moments[0] * t.momentum : moments[0];
     }
     return {g, F{}};
