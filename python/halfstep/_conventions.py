@@ -28,7 +28,8 @@ def checked_params(params: Params) -> Params:
         if _torch_comm.is_running() and dist.get_world_size() > 1:
             raise ArgumentTypeError(f"{text} Its order differs between ranks. Use a list.")
         warnings.warn(f"{text} Its order differs between runs.", FutureWarning, stacklevel=_CALLER)
-    readable: Any = list(params) if isinstance(params, Iterator | set | frozenset) else params
+    items: Any = params
+    readable: Params = list(items) if isinstance(items, Iterator | set | frozenset) else params
     groups, modules = _groups.split(readable)
     held = ([*map(id, _groups.listed([group]))] for group in groups)
     if not modules and any(len(set(ids)) < len(ids) for ids in held):

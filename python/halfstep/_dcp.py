@@ -49,13 +49,13 @@ def reserve_run_key(groups: list[Group]) -> None:
 
 def as_sharded(param: Tensor, entry: dict[str, Any]) -> dict[str, Any]:
     """A DTensor's state as DTensors on the same memory. DCP takes plain ones for replicas."""
-    if not _local.is_dtensor(param):
-        return entry
     if any(str(key).endswith("_codes") for key in entry) and _called_from("_get_optim_state_dict"):
         raise ArgumentError(
             "torch.distributed.checkpoint cannot cut the scales of 8-bit moments. Use "
             "halfstep.save and halfstep.load."
         )
+    if not _local.is_dtensor(param):
+        return entry
     entry = _with_remainder_as(entry, torch.int16, _CARRIER)
     shape = _local.weight_of(param).shape
     return entry | {

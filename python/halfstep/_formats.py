@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from halfstep import _native, _state
+from halfstep import _local, _marks, _native, _state
 from halfstep._state import Shard
+from halfstep._values import integer
 from halfstep.errors import ArgumentError, ArgumentTypeError
 
 _GROUP = 32
@@ -38,6 +39,42 @@ def of(group: Mapping[str, Any]) -> Format:
     return Format(group.get("moments", "fp32"), group.get("master_weights", True))
 
 
+def checked_seed(value: Any) -> int:
+    """Any that torch.manual_seed takes, as an int64 with the same bits."""
+    seed = value if type(value) is int else integer("seed", value)
+    if not -(2**63) <= seed < 2**64:
+        raise ArgumentError(f"seed must fit in 64 bits, and {seed} does not.")
+    return (seed + 2**63) % 2**64 - 2**63
+
+
+def check_change(name: str, param: Tensor, old: Format, new: Format) -> None:
+    """Of a parameter that the ranks have compared, for what they would have to look at again."""
+    if new != Format() and _marks.is_copy(param):
+        raise ArgumentError(
+            f"'{name}' is marked as a copy of a weight that may have another name, and so would be "
+            "rounded differently. Give both one name with place() in place of the mark, or keep "
+            "them exact."
+        )
+    weight = _local.weight_of(param)
+    strides = [s for s, n in zip(weight.stride(), weight.shape, strict=True) if n > 1]
+    reorders = (old.moments == "8bit") != (new.moments == "8bit")
+    if reorders and strides != sorted(strides, reverse=True):
+        raise ArgumentError(
+            f"'{name}' is not row-major, as 8-bit moments are, so on several ranks its moments "
+            f"cannot turn from {old.moments} to {new.moments} in place. Use halfstep.save, and "
+            "halfstep.load into a new optimizer."
+        )
+
+
+def has_no_room(live: Mapping[str, Tensor], saved: Mapping[str, Any]) -> bool:
+    """As `_state.has_no_room`, for any format."""
+    return _state.has_no_room(_by_name(live), _by_name(saved))
+
+
+def _by_name(entry: Mapping[str, Any]) -> dict[str, Any]:
+    return {str(key).removesuffix("_codes"): value for key, value in entry.items()}
+
+
 def _coded(entry: Any, rule: str) -> list[tuple[int, str]]:
     """The numbers and names of the moments that it has as codes."""
     names = _native.moment_names(rule, _state.with_all_moments())
@@ -52,7 +89,11 @@ def _less_codes(entry: Mapping[str, Any], rule: str) -> dict[str, Any]:
 
 def check_entry(name: str, param: Tensor, entry: Any, shard: Shard, rule: str) -> None:
     """As `_state.check_entry`, for any format."""
-    for _, moment in _coded(entry, rule):
+    # Those of other rules too, which are then refused as such.
+    coded = [m for m in _state.MOMENTS if isinstance(entry, Mapping) and f"{m}_codes" in entry]
+    for moment in coded:
+        if entry.get(moment) is not None:
+            raise ArgumentError(f"The state of '{name}' has both '{moment}' and '{moment}_codes'.")
         codes, scales = entry[f"{moment}_codes"], entry.get(f"{moment}_scales")
         if not (
             _is_dense(codes, torch.uint8)

@@ -30,6 +30,7 @@ class Link:
         self.names = names
         self.placed = False
         """Whether the ranks have looked at the present parameters."""
+        self._distributed = False
         self._rule = rule
         self._settings = settings
 
@@ -69,7 +70,9 @@ class Link:
         params = self.engine.params()
         for index in to_copy:
             live, saved = self.engine.state(index), state[params[index]]
-            if _state.has_no_room(live, saved) and self._format_at(index) == _formats.Format():
+            # No lean format has amsgrad's maximum.
+            can_grow = self._rule != "adamw" or self._format_at(index) == _formats.Format()
+            if can_grow and _formats.has_no_room(live, saved):
                 live = self._make_all_moments(index, groups)
             if not self._format_at(index).master_weights:
                 saved = {key: value for key, value in saved.items() if key != "master_remainder"}
@@ -102,6 +105,8 @@ class Link:
         listed = ((wanted, *pair) for wanted, spec in formats for pair in spec[-1])
         for index, (wanted, name, param) in enumerate(listed):
             entry, old = state.get(param), engine.index_of(param)
+            if self._distributed and old is not None and before[old] != wanted:
+                _formats.check_change(name, param, before[old], wanted)
             owned = old is not None and before[old] == wanted and engine.owns(old, entry)
             previous.append(old if owned else None)
             same = same and old == index
@@ -119,7 +124,7 @@ class Link:
     ) -> None:
         """Collective."""
         distribute(self.on_stream(), parallel, groups, self.names.modules(), zero)
-        self.placed = True
+        self.placed = self._distributed = True
 
     def bind(self, groups: list[Group], state: State) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the weights that a step may write, and the gradients, to be kept alive."""

@@ -95,7 +95,7 @@ def check_mark(run: Mapping[str, Any], own: dict[str, Any] | None) -> None:
     elif (rank, size) != (own["rank"], own["size"]):
         here = f"this is rank {own['rank']} of {own['size']}"
     else:
-        here = "this optimizer has other parameters or another group_size"
+        here = "this optimizer has other parameters, orders in memory or another group_size"
     raise ArgumentError(
         f"The state dict is the ZeRO shard of rank {rank} of {size}, but {here}. Save and load "
         "each rank's own, or use consolidated_state_dict(), which loads anywhere."

@@ -20,7 +20,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 MASTERS = ("master", "master_remainder")
 # Settings can turn these on in mid-run, and they then start from zero.
 _OPTIONAL = ("max_exp_avg_sq", "momentum_buffer")
-_MOMENTS = ("exp_avg", "exp_avg_sq", *_OPTIONAL)
+MOMENTS = ("exp_avg", "exp_avg_sq", *_OPTIONAL)
 
 # Under ZeRO, a begin and an end, and the strides in whose order they count.
 Shard: TypeAlias = tuple[int, int, list[int]] | None
@@ -67,7 +67,7 @@ def check_entry(name: str, param: Tensor, entry: Any, shard: Shard, rule: str) -
     needed = [key for key in moments if key not in _OPTIONAL]
     # Only Adam's bias correction needs a count, and others' SGD and Lion keep none.
     fields(what, entry, *(["step"] if len(needed) > 1 else []), *needed)
-    if foreign := [key for key in _MOMENTS if key not in moments and entry.get(key) is not None]:
+    if foreign := [key for key in MOMENTS if key not in moments and entry.get(key) is not None]:
         raise ArgumentError(f"{what} has {foreign[0]!r}, so it is another update rule's.")
     if (step := integer(f"The step count of '{name}'", entry.get("step", 1))) < 0:
         raise ArgumentError(f"{what} has a negative step count, {step}.")
@@ -114,7 +114,7 @@ def fill_entry(live: dict[str, Tensor], saved: Mapping[str, Any], shard: Shard) 
                 key,
                 saved[key].dtype,
             )
-    return {key: value for key, value in saved.items() if key not in (*_MOMENTS, *MASTERS)} | live
+    return {key: value for key, value in saved.items() if key not in (*MOMENTS, *MASTERS)} | live
 
 
 def _copy(live: Tensor, saved: Tensor, shard: Shard) -> None:

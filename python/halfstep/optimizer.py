@@ -127,7 +127,7 @@ class Optimizer(torch.optim.Optimizer):
                 "norm_type": norm_order(norm_type),
                 "clip_per_group": bool(clip_per_group),
                 "max_skipped_steps": optional(integer, "max_skipped_steps", max_skipped_steps),
-                "seed": integer("seed", seed),
+                "seed": _formats.checked_seed(seed),
                 "offload": bool(offload),
             }
             self._scale = _choose_scale(loss_scale)
@@ -406,15 +406,23 @@ class Optimizer(torch.optim.Optimizer):
         return _local.like(param, torch.view_as_complex(master) if param.is_complex() else master)
 
     def moments(self, param: Tensor) -> dict[str, Tensor]:
-        """Copies of this rank's moments as float32 or wider, whatever their format, by name."""
-        entry = _formats.decoded(
-            self._link.engine.state(self._index_of("moments", param)), self._RULE
-        )
-        return {
+        """Copies of this rank's moments as float32 or wider, whatever their format, by name.
+
+        Under ZeRO they are its flat shard.
+        """
+        if self._RULE == "external":
+            raise ArgumentError("A wrapped optimizer keeps its own moments. Read its state[p].")
+        index = self._index_of("moments", param)
+        engine = self._link.engine
+        found = {
             key: value.to(torch.promote_types(value.dtype, torch.float32), copy=True)
-            for key, value in entry.items()
-            if key not in ("step", "gradient", *_state.MASTERS)
+            for key, value in _formats.decoded(engine.state(index), self._RULE).items()
+            if key in _state.MOMENTS
         }
+        if param.is_complex() and engine.shard(index) is None:
+            # The lean formats have no complex type, and hold pairs.
+            return {k: v if v.is_complex() else torch.view_as_complex(v) for k, v in found.items()}
+        return found
 
     def refresh_masters(self) -> None:
         """Sets every master to its weight, dropping the bits that the weight lacks."""
