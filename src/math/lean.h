@@ -83,11 +83,15 @@ HALFSTEP_INLINE U code_by_chance(F moment, U noise) {
 template <bool kSquare>
 struct Code;
 
-/// The floor from which `largest` is `kSteps` up. One under 2^-125 would give subnormals.
+/// 2^-125. A lower floor would give subnormals, and a group that is all under it becomes zero.
+inline constexpr u16 kLowestFloor = 0x100;
+
+/// The floor from which `largest` is `kSteps` up.
 template <u16 kSteps, class H>
 HALFSTEP_INLINE H floor_under(H largest) {
   const H top = largest & 0xFFF0;
-  return top == 0 ? H{} : H(larger<H>(top, H{} + u16{(kSteps + 16) * 16}) - u16{kSteps * 16});
+  const H floor = larger<H>(top, H{} + u16{kLowestFloor + kSteps * 16}) - u16{kSteps * 16};
+  return top < kLowestFloor ? H{} : floor;
 }
 
 /// A mean of squares. What is under 2^-32 of the largest is raised to that, and never becomes zero.
@@ -103,7 +107,8 @@ struct Code<true> {
   }
   template <class H>
   HALFSTEP_INLINE H encode(H x, H floor) {
-    return (larger<H>(x, floor) - floor) >> 4;
+    const H least = larger<H>(floor, H{} + u16{kLowestFloor});
+    return (larger<H>(x, least) - least) >> 4;
   }
   template <class H>
   HALFSTEP_INLINE H decode(H code, H floor) {
