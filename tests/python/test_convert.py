@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import halfstep
+import lean
 from halfstep import CheckpointError, convert
 from halfstep.convert._files import read
 
@@ -413,3 +414,15 @@ def test_arguments_of_the_wrong_type_are_refused():
         convert.megatron(saved("megatron_bf16"), torch.optim.AdamW(model.parameters()))
     with pytest.raises(halfstep.ArgumentTypeError, match="path"):
         convert.megatron(None, opt)
+
+
+@pytest.mark.parametrize(
+    ("run", "name"),
+    [("zero2_bf16", "leanest"), ("megatron_bf16", "bf16_no_master"), ("deepspeed_fp16", "8bit")],
+)
+def test_a_run_moves_into_a_lean_format(run, name):
+    exact, ours = build(run), build(run, **lean.FORMATS[name])
+    for each in (exact, ours):
+        load(run, DATA, *each)
+    lean.assert_converted(lean.values(ours[1]), lean.values(exact[1]), "exact", name)
+    assert all(lean.FORMATS[name].items() <= group.items() for group in ours[1].param_groups)

@@ -2,10 +2,13 @@
 
 import codecs
 import importlib
+import json
+import multiprocessing.dummy
 import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -148,10 +151,36 @@ def test_the_benchmarks_recipes_take_the_same_step_as_halfstep(load, recipe, dty
         torch.testing.assert_close(moment, expected, rtol=1e-4, atol=0)
 
 
-@pytest.mark.parametrize(("options", "rows"), [([], 11), (["--brief", "--dtype", "fp16"], 3)])
+@pytest.mark.parametrize(("options", "rows"), [([], 16), (["--brief", "--dtype", "fp16"], 3)])
 def test_the_benchmark_runs(options, rows):
     result = run_python("-m", "benchmarks", "--workload", "tiny", "--rounds", "2", *options)
     assert result.returncode == 0, result.stderr
-    assert len(re.findall(r" to [\d.]+ +[\d.]+x", result.stdout)) == rows
+    ours = re.sub(r".*bare AdamW8bit.*", "", result.stdout)  # Rows of peers that may be installed.
+    assert len(re.findall(r" to [\d.]+ +[\d.]+x", ours)) == rows
     if not options:
         assert result.stdout.count("100% of moments end at zero") == 2
+
+
+def test_the_benchmark_of_the_formats_runs(load, monkeypatch, capsys):
+    lean = load("benchmarks.lean")
+    monkeypatch.setattr(lean, "PEERS", {"no_such_peer": {}})  # The real ones compile for minutes.
+    lean.compare_formats(load("benchmarks.workloads").WORKLOADS["tiny"], "cpu", rounds=2)
+    printed = capsys.readouterr().out
+    assert len(re.findall(r" to [\d.]+ +[\d.]+x", printed)) == len(lean.FORMATS)
+    assert "no_such_peer is left out" in printed
+
+
+def test_the_comparison_of_formats_runs(load, monkeypatch, set_threads, tmp_path, capsys):
+    script, file = load("compare_formats"), tmp_path / "curves.json"
+    threads = SimpleNamespace(get_context=lambda _: multiprocessing.dummy)
+    monkeypatch.setattr(script, "multiprocessing", threads)
+    for name in ("BATCH_ROWS", "HELD_OUT_ROWS", "POINTS"):
+        monkeypatch.setattr(script, name, 2)
+    monkeypatch.setattr(sys, "argv", ["", "--steps=2", "--seeds=1", "--jobs=1", f"--json={file}"])
+    assert script.main() == 0
+    curves = json.loads(file.read_text())
+    assert list(curves) == [*script.FORMATS, script.PLAIN]
+    assert all(last < first for ((first, last),) in curves.values())
+    assert "8-bit moments, no master" in capsys.readouterr().out
+    curves["no master"][0][-1] *= 1.02
+    assert not script.judge(curves)

@@ -180,6 +180,7 @@ def test_complex_parameters_step_as_in_torch(device, rule, dtype):
         assert step(opt).grad_norm == close_to(norm.item(), 1e-5)
     for p, twin in zip(params, twins, strict=True):
         torch.testing.assert_close(p, twin)
+        assert torch.equal(opt.master(p), p)
         for key, expected in peer.state[twin].items():
             torch.testing.assert_close(opt.state[p][key], expected, check_device=False)
 
