@@ -94,7 +94,7 @@ void update_typed(const UpdateRun& run) {
     update_range<Weight>(run, gradient, 0, run.gradient.count);
   } else {
     using F = std::conditional_t<std::is_same_v<Real, float>, Floats, Real>;
-    constexpr i64 kStep = sizeof(F) / sizeof(Real);
+    constexpr i64 kStep = std::is_same_v<F, Real> ? 1 : kWidth;
     Real wide[math::kBlock];
     for (i64 first = 0; first < run.gradient.count; first += math::kBlock) {
       const i64 count = smaller(math::kBlock, run.gradient.count - first);
