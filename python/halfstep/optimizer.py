@@ -1,7 +1,6 @@
 """The torch.optim.Optimizer around the C++ step, whatever the update rule."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypedDict, TypeVar, overload
 
@@ -9,24 +8,20 @@ import torch
 from torch import Tensor
 
 from halfstep import (
-    _backward_hooks,
     _dcp,
     _formats,
     _grad_scaler,
     _groups,
     _local,
-    _native,
     _shards,
     _state,
-    _state_dict,
     _sums,
-    _torch_comm,
 )
 from halfstep._groups import Group, Models, Params
-from halfstep._link import Link, State
 from halfstep._names import Names
+from halfstep._saving import Saving
 from halfstep._sums import Sums
-from halfstep._values import fields, integer, norm_order, number, optional
+from halfstep._values import integer, norm_order, number, optional
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError, StepError
 from halfstep.loss_scale import DynamicLossScale
 from halfstep.parallel import Choice, Parallel, choose, together, warn_if_in_doubt
@@ -52,7 +47,7 @@ class Keywords(TypedDict, total=False):
     model: Models | None
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(Saving):
     """What all of halfstep's optimizers are. They share these arguments.
 
     Args:
@@ -76,15 +71,12 @@ class Optimizer(torch.optim.Optimizer):
         model: gives the parameters' names when `params` does not.
     """
 
-    _RULE: str
     # The keys of a group that a checkpoint's manifest has fields for.
     _SETTINGS: tuple[str, ...] = ("lr", "weight_decay", "maximize")
     # How far up from the constructor a warning is to point.
     _CALLER = 3
     # With it a GradScaler always calls `step`, and leaves the unscaling to it.
     _step_supports_amp_scaling = True
-    _zero: _shards.Shards | None = None
-    _sums: Sums | None = None
 
     def __init__(
         self,
@@ -105,12 +97,13 @@ class Optimizer(torch.optim.Optimizer):
         zero: int | Zero = 0,
         model: Models | None = None,
     ) -> None:
+        self._zero, self._sums = None, None
         groups, modules = _groups.split(params)
         has_zero = bool(zero.stage if isinstance(zero, Zero) else zero)
         if parallel is None and has_zero:
             parallel = Parallel()
         self._choice = parallel
-        self._parallel: Parallel | None = choose(parallel, _groups.listed(groups), groups)
+        self._parallel = choose(parallel, _groups.listed(groups), groups)
         if accumulate_in_fp32:
             ddp = _sums.find_ddp(_groups.as_modules(model) or modules)
             self._parallel = _sums.ranks_for(parallel, self._parallel, ddp)
@@ -122,7 +115,7 @@ class Optimizer(torch.optim.Optimizer):
             if self._RULE == "external" and lean.as_keys():
                 raise ArgumentError("A wrapped optimizer keeps its own state, in no lean format.")
             defaults = defaults | lean.as_keys()
-            self._options: dict[str, Any] = {
+            self._options = {
                 "max_grad_norm": optional(number, "max_grad_norm", max_grad_norm),
                 "norm_type": norm_order(norm_type),
                 "clip_per_group": bool(clip_per_group),
@@ -158,16 +151,6 @@ class Optimizer(torch.optim.Optimizer):
     def _complete(self, groups: list[Group]) -> None:
         for group in groups:
             self.param_groups.append(_groups.complete(group, self.defaults, self.param_groups))
-
-    @staticmethod
-    def _hyperparameters(group: Mapping[str, Any]) -> _native.Hyperparameters:
-        """The rule's settings in `group`, checked."""
-        raise NotImplementedError
-
-    @property
-    def _held(self) -> State:
-        """Where the engine's state shows."""
-        return self.state
 
     # The step.
 
@@ -309,11 +292,6 @@ class Optimizer(torch.optim.Optimizer):
         finally:
             hooks.syncing = before
 
-    def wait(self) -> None:
-        """With `overlap_gather`, waits for the weights that are still on their way. It is local."""
-        if self._zero is not None:
-            self._zero.wait()
-
     def owners(self, param: Tensor) -> dict[int, range]:
         """The ranks of `param`'s data group that have a part of its state, and which elements.
 
@@ -363,35 +341,6 @@ class Optimizer(torch.optim.Optimizer):
         self._sync()
         # For replays of a CUDA graph, which do not come by `step`.
         self._link.send_hyperparameters(self.param_groups)
-
-    def add_param_group(self, param_group: Group) -> None:
-        """As in torch. The first argument's forms of listing parameters work here too."""
-        if not hasattr(self, "_link"):
-            return
-        self._check_nothing_sent()
-        try:
-            with together(self._world()):
-                group = _groups.complete(param_group, self.defaults, ())
-                self._watch([group])
-                self._link.regroup([*self.param_groups, group], self._held)
-            self._place([*self.param_groups, group])
-        except CommunicationError:
-            raise
-        except Exception:
-            # All ranks are here, and some may have gone further than others.
-            self._sync()
-            self._place()
-            raise
-        param_group.update(group)
-        self.param_groups.append(param_group)
-
-    def _check_nothing_sent(self) -> None:
-        if self._zero is not None:
-            with together(self._world()):
-                if self._link.engine.holds_gradients():
-                    raise ArgumentError(
-                        "At ZeRO stage 2, add a group before backward or after the step."
-                    )
 
     # Masters and memory.
 
@@ -444,169 +393,6 @@ class Optimizer(torch.optim.Optimizer):
             "moments": use.moments,
             "buffers": use.buffers,
         }
-
-    # Saving and loading.
-
-    def state_dict(self) -> dict[str, Any]:
-        """As in torch, with masters and the loss scale. Its tensors view the live state.
-
-        It never communicates. Under ZeRO it is this rank's shard, which loads on this rank alone.
-        """
-        self._sync()
-        return self._with_hooks(self._own_dict)
-
-    def consolidated_state_dict(self, rank: int | None = None) -> dict[str, Any]:
-        """Collective. The state dict that this optimizer would have without ZeRO.
-
-        What was sharded is copied to the host. Given a `rank` of the parallel group, only that one
-        keeps the state, and the others' dicts have none.
-        """
-        world = self._world()
-        with together(world):
-            self._sync()
-            if optional(integer, "rank", rank) not in (None, *range(world.size)):
-                raise ArgumentError(f"There is no rank {rank} among {world.size}.")
-        return self._with_hooks(lambda: self._whole_dict(rank))
-
-    def _own_dict(self) -> dict[str, Any]:
-        return _state_dict.pack(self._sync(), self.param_groups, self._entries(), self._mark())
-
-    def _whole_dict(self, rank: int | None) -> dict[str, Any]:
-        keeps = rank in (None, self._world().rank)
-        entries = (entry if keeps else {} for entry in self._whole_entries())
-        return _state_dict.pack(self._sync(), self.param_groups, entries, None)
-
-    def _entries(self) -> Iterable[dict[str, Any]]:
-        return (dict(self.state.get(param) or {}) for param in self._link.engine.params())
-
-    def _whole_entries(self) -> Iterator[dict[str, Any]]:
-        engine = self._link.engine
-        for index, entry in enumerate(self._entries()):
-            if engine.shard(index) is not None:
-                parts = engine.whole_state(index)
-                entry = parts and entry | {
-                    k: v.to("cpu", copy=k == "step") for k, v in parts.items()
-                }
-            yield entry
-
-    def _with_hooks(self, pack: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
-            pre_hook(self)
-        self.wait()
-        saved = pack()
-        for post_hook in self._optimizer_state_dict_post_hooks.values():
-            saved = post_hook(self, saved) or saved
-        return saved
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads all or nothing, from halfstep or from torch. Nothing is cast to 16 bits."""
-        fields("The state dict", state_dict)
-        state_dict = dict(state_dict)
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
-            state_dict = pre_hook(self, state_dict) or state_dict
-        run = self._take(state_dict)
-        if run is not None:
-            self._link.engine.set_run_state(run)
-        self._sync()
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
-            post_hook(self)
-
-    def _take(self, saved: dict[str, Any]) -> _native.RunState | None:
-        groups, state, run = _state_dict.unpack(
-            saved, self.param_groups, self.defaults, self._mark()
-        )
-        state = {param: _dcp.as_local(param, entry) for param, entry in state.items()}
-        self._link.regroup(groups, state)
-        # The load takes effect here, whole. Should the copying be interrupted, the next call
-        # does it. New memory costs nothing until written, so the old state is gone by then.
-        self.param_groups, self.state = groups, defaultdict(dict, state)
-        return run
-
-    def __getstate__(self) -> dict[str, Any]:
-        if self._mark():
-            raise ArgumentTypeError(
-                "An optimizer under ZeRO is tied to its ranks, and cannot be copied or pickled. "
-                "Use state_dict() or consolidated_state_dict()."
-            )
-        run = _state.save_run(self._sync().run_state())
-        own = {key: vars(self)[key] for key in ("_options", "_scale", "_choice", "_parallel")}
-        own["_sums"] = self._sums and Sums(under_zero=False, under_ddp=False)
-        return {**super().__getstate__(), **own, "_names": self._link.names, "_run": run}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        run, names = state.pop("_run", None), state.pop("_names", None)
-        super().__setstate__(state)
-        if run is not None:
-            self._start_engine(names)
-            self._link.engine.set_run_state(_state.load_run(run))
-
-    # The engine and the ranks.
-
-    def _start_engine(self, names: Names) -> None:
-        scale = self._scale._native if isinstance(self._scale, DynamicLossScale) else self._scale
-        self._watch(self.param_groups)
-        link = Link(names, self._RULE, self._hyperparameters)
-        link.start(self.param_groups, loss_scale=scale, **self._options)
-        self._link = link
-        if isinstance(self._scale, DynamicLossScale):
-            self._scale._attach(self)
-        self._sync()
-
-    def _watch(self, groups: list[Group]) -> None:
-        params = [param for param in _groups.listed(groups) if isinstance(param, Tensor)]
-        _sums.take_over(params, self._sums)
-
-    def _sync(self) -> _native.Engine:
-        return self._link.sync(self.param_groups, self._held)
-
-    def _prime(self) -> None:
-        """Makes the state of the parameters that have a gradient, with no step."""
-        self._link.rebuild(self.param_groups, self._held)
-        engine = self._link.engine
-        wanted = [index for index, param in enumerate(engine.params()) if param.grad is not None]
-        engine.make_state(wanted)
-        self._link.expose(wanted, self._held)
-        _dcp.reserve_run_key(self.param_groups)
-
-    def _index_of(self, caller: str, param: Tensor) -> int:
-        index = self._sync().index_of(param)
-        if index is None:
-            raise ArgumentError(
-                f"{caller}() got something that is not a parameter of this optimizer."
-            )
-        return index
-
-    def _mark(self) -> dict[str, Any] | None:
-        return None if self._zero is None else self._zero.mark()
-
-    def _world(self) -> _native.Communicator:
-        parallel = self._parallel
-        return _native.Alone() if parallel is None else _torch_comm.connect(parallel.group)
-
-    def _place(self, groups: list[Group] | None = None) -> None:
-        """Collective. Has the ranks compare the parameters, which the engine holds already."""
-        groups = groups or self.param_groups
-        self._parallel = self._parallel or choose(self._choice, _groups.listed(groups), groups)
-        if self._parallel is not None:
-            (self._zero or self._link).distribute(self._parallel, groups)
-        if self._zero is None:
-            _backward_hooks.unhook(_groups.listed(groups))
-        self._link.placed = True
-
-    def _settle(self) -> None:
-        """Collective. Follows parameters that were swapped, and sums Partial gradients."""
-        link = self._link
-        if not (link.placed and link.engine.same_params(self.param_groups)):
-            with together(self._world()):
-                self._watch(self.param_groups)
-                self._sync()
-            self._place()
-        if self._sums is not None:
-            if self._parallel is None:
-                self._sums.refuse_unseen_ddp()
-            self._sums.gather(link.engine.params())
-        _local.sum_partial_gradients(link.engine.indirect_params())
 
 
 def _choose_scale(choice: float | str | DynamicLossScale | None) -> float | DynamicLossScale | None:

@@ -68,10 +68,6 @@ class LightningCallback(Callback):
             self._set(plugin, "scaler", None)
         if _common.replaces_ddp(trainer.optimizers, pl_module):
             self._take_over_from_ddp(strategy, pl_module)
-        for wrapper in strategy._lightning_optimizers:
-            # It inherits the optimizer's class, whose defaults would hide these.
-            for opt in _common.halfstep_ones([wrapper]):
-                vars(wrapper).update(_zero=opt._zero, _sums=opt._sums)
         self._clipping = {opt: _common.Clipping(opt) for opt in ours}
         self._intercept(plugin, "backward", self._backward)
         self._intercept(plugin, "clip_gradients", self._clip)

@@ -1,0 +1,145 @@
+"""The part of an optimizer that keeps the engine and the ranks in line with its groups."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep import (
+    _backward_hooks,
+    _dcp,
+    _groups,
+    _local,
+    _native,
+    _shards,
+    _sums,
+    _torch_comm,
+)
+from halfstep._groups import Group
+from halfstep._link import Link, State
+from halfstep._names import Names
+from halfstep._sums import Sums
+from halfstep.errors import ArgumentError, CommunicationError
+from halfstep.loss_scale import DynamicLossScale
+from halfstep.parallel import Choice, Parallel, choose, together
+
+
+class Linked(torch.optim.Optimizer):
+    _RULE: str
+    # No defaults here: Lightning's proxy subclasses the optimizer, and would see them instead.
+    _choice: Choice
+    _parallel: Parallel | None
+    _options: dict[str, Any]
+    _scale: float | DynamicLossScale | None
+    _zero: _shards.Shards | None
+    _sums: Sums | None
+
+    @staticmethod
+    def _hyperparameters(group: Mapping[str, Any]) -> _native.Hyperparameters:
+        """The rule's settings in `group`, checked."""
+        raise NotImplementedError
+
+    @property
+    def _held(self) -> State:
+        """Where the engine's state shows."""
+        return self.state
+
+    def add_param_group(self, param_group: Group) -> None:
+        """As in torch. The first argument's forms of listing parameters work here too."""
+        if not hasattr(self, "_link"):
+            return
+        self._check_nothing_sent()
+        try:
+            with together(self._world()):
+                group = _groups.complete(param_group, self.defaults, ())
+                self._watch([group])
+                self._link.regroup([*self.param_groups, group], self._held)
+            self._place([*self.param_groups, group])
+        except CommunicationError:
+            raise
+        except Exception:
+            # All ranks are here, and some may have gone further than others.
+            self._sync()
+            self._place()
+            raise
+        param_group.update(group)
+        self.param_groups.append(param_group)
+
+    def _check_nothing_sent(self) -> None:
+        if self._zero is not None:
+            with together(self._world()):
+                if self._link.engine.holds_gradients():
+                    raise ArgumentError(
+                        "At ZeRO stage 2, add a group before backward or after the step."
+                    )
+
+    def wait(self) -> None:
+        """With `overlap_gather`, waits for the weights that are still on their way. It is local."""
+        if self._zero is not None:
+            self._zero.wait()
+
+    def _start_engine(self, names: Names) -> None:
+        scale = self._scale._native if isinstance(self._scale, DynamicLossScale) else self._scale
+        self._watch(self.param_groups)
+        link = Link(names, self._RULE, self._hyperparameters)
+        link.start(self.param_groups, loss_scale=scale, **self._options)
+        self._link = link
+        if isinstance(self._scale, DynamicLossScale):
+            self._scale._attach(self)
+        self._sync()
+
+    def _watch(self, groups: list[Group]) -> None:
+        params = [param for param in _groups.listed(groups) if isinstance(param, Tensor)]
+        _sums.take_over(params, self._sums)
+
+    def _sync(self) -> _native.Engine:
+        return self._link.sync(self.param_groups, self._held)
+
+    def _prime(self) -> None:
+        """Makes the state of the parameters that have a gradient, with no step."""
+        self._link.rebuild(self.param_groups, self._held)
+        engine = self._link.engine
+        wanted = [index for index, param in enumerate(engine.params()) if param.grad is not None]
+        engine.make_state(wanted)
+        self._link.expose(wanted, self._held)
+        _dcp.reserve_run_key(self.param_groups)
+
+    def _index_of(self, caller: str, param: Tensor) -> int:
+        index = self._sync().index_of(param)
+        if index is None:
+            raise ArgumentError(
+                f"{caller}() got something that is not a parameter of this optimizer."
+            )
+        return index
+
+    def _mark(self) -> dict[str, Any] | None:
+        return None if self._zero is None else self._zero.mark()
+
+    def _world(self) -> _native.Communicator:
+        parallel = self._parallel
+        return _native.Alone() if parallel is None else _torch_comm.connect(parallel.group)
+
+    def _place(self, groups: list[Group] | None = None) -> None:
+        """Collective. Has the ranks compare the parameters, which the engine holds already."""
+        groups = groups or self.param_groups
+        self._parallel = self._parallel or choose(self._choice, _groups.listed(groups), groups)
+        if self._parallel is not None:
+            (self._zero or self._link).distribute(self._parallel, groups)
+        if self._zero is None:
+            _backward_hooks.unhook(_groups.listed(groups))
+        self._link.placed = True
+
+    def _settle(self) -> None:
+        """Collective. Follows parameters that were swapped, and sums Partial gradients."""
+        link = self._link
+        if not (link.placed and link.engine.same_params(self.param_groups)):
+            with together(self._world()):
+                self._watch(self.param_groups)
+                self._sync()
+            self._place()
+        if self._sums is not None:
+            if self._parallel is None:
+                self._sums.refuse_unseen_ddp()
+            self._sums.gather(link.engine.params())
+        _local.sum_partial_gradients(link.engine.indirect_params())

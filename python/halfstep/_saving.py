@@ -1,0 +1,114 @@
+"""The part of an optimizer that makes and loads state dicts, and is copied or pickled."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from halfstep import (
+    _dcp,
+    _native,
+    _state,
+    _state_dict,
+)
+from halfstep._linked import Linked
+from halfstep._sums import Sums
+from halfstep._values import fields, integer, optional
+from halfstep.errors import ArgumentError, ArgumentTypeError
+from halfstep.parallel import together
+
+
+class Saving(Linked):
+    def state_dict(self) -> dict[str, Any]:
+        """As in torch, with masters and the loss scale. Its tensors view the live state.
+
+        It never communicates. Under ZeRO it is this rank's shard, which loads on this rank alone.
+        """
+        self._sync()
+        return self._with_hooks(self._own_dict)
+
+    def consolidated_state_dict(self, rank: int | None = None) -> dict[str, Any]:
+        """Collective. The state dict that this optimizer would have without ZeRO.
+
+        What was sharded is copied to the host. Given a `rank` of the parallel group, only that one
+        keeps the state, and the others' dicts have none.
+        """
+        world = self._world()
+        with together(world):
+            self._sync()
+            if optional(integer, "rank", rank) not in (None, *range(world.size)):
+                raise ArgumentError(f"There is no rank {rank} among {world.size}.")
+        return self._with_hooks(lambda: self._whole_dict(rank))
+
+    def _own_dict(self) -> dict[str, Any]:
+        return _state_dict.pack(self._sync(), self.param_groups, self._entries(), self._mark())
+
+    def _whole_dict(self, rank: int | None) -> dict[str, Any]:
+        keeps = rank in (None, self._world().rank)
+        entries = (entry if keeps else {} for entry in self._whole_entries())
+        return _state_dict.pack(self._sync(), self.param_groups, entries, None)
+
+    def _entries(self) -> Iterable[dict[str, Any]]:
+        return (dict(self.state.get(param) or {}) for param in self._link.engine.params())
+
+    def _whole_entries(self) -> Iterator[dict[str, Any]]:
+        engine = self._link.engine
+        for index, entry in enumerate(self._entries()):
+            if engine.shard(index) is not None:
+                parts = engine.whole_state(index)
+                entry = parts and entry | {
+                    k: v.to("cpu", copy=k == "step") for k, v in parts.items()
+                }
+            yield entry
+
+    def _with_hooks(self, pack: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+            pre_hook(self)
+        self.wait()
+        saved = pack()
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            saved = post_hook(self, saved) or saved
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads all or nothing, from halfstep or from torch. Nothing is cast to 16 bits."""
+        fields("The state dict", state_dict)
+        state_dict = dict(state_dict)
+        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = pre_hook(self, state_dict) or state_dict
+        run = self._take(state_dict)
+        if run is not None:
+            self._link.engine.set_run_state(run)
+        self._sync()
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    def _take(self, saved: dict[str, Any]) -> _native.RunState | None:
+        groups, state, run = _state_dict.unpack(
+            saved, self.param_groups, self.defaults, self._mark()
+        )
+        state = {param: _dcp.as_local(param, entry) for param, entry in state.items()}
+        self._link.regroup(groups, state)
+        # The load takes effect here, whole. Should the copying be interrupted, the next call
+        # does it. New memory costs nothing until written, so the old state is gone by then.
+        self.param_groups, self.state = groups, defaultdict(dict, state)
+        return run
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._mark():
+            raise ArgumentTypeError(
+                "An optimizer under ZeRO is tied to its ranks, and cannot be copied or pickled. "
+                "Use state_dict() or consolidated_state_dict()."
+            )
+        run = _state.save_run(self._sync().run_state())
+        own = {key: vars(self)[key] for key in ("_options", "_scale", "_choice", "_parallel")}
+        own["_zero"] = None
+        own["_sums"] = self._sums and Sums(under_zero=False, under_ddp=False)
+        return {**super().__getstate__(), **own, "_names": self._link.names, "_run": run}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        run, names = state.pop("_run", None), state.pop("_names", None)
+        super().__setstate__(state)
+        if run is not None:
+            self._start_engine(names)
+            self._link.engine.set_run_state(_state.load_run(run))
