@@ -31,18 +31,30 @@ MEASURE = [
 ]
 
 
+def title_of(formula: str) -> str:
+    name = re.sub(r"^\d+|I(Lb\dE)+E$", "", formula)
+    return " ".join([name, *re.findall(r"Lb(\d)E", formula)])
+
+
 def update_kernels(folder: Path) -> Iterator[Kernel]:
     """Both kernels of AdamW, and of every other formula that was compiled."""
     report = (folder / "update" / "report.txt").read_text()
     found = re.findall(r"update_kernelILb[01]ENS_4math(\w+?)EEEvNS", report)
     for formula in dict.fromkeys([ADAMW, *sorted(found)]):
-        name = re.sub(r"^\d+|I(Lb\dE)+E$", "", formula)
-        title = " ".join([name, *re.findall(r"Lb(\d)E", formula)])
+        title = title_of(formula)
         registers = MOST_REGISTERS if formula == ADAMW else None
-        wide = () if name == "External" else ("ld", "st")  # It only counts faults.
+        wide = () if title == "External" else ("ld", "st")  # It only counts faults.
         symbol = f"ENS_4math{formula}EEEvNS"
         yield Kernel(f"plain {title}", "update", f"update_kernelILb1{symbol}", registers, wide)
         yield Kernel(f"general {title}", "update", f"update_kernelILb0{symbol}", registers)
+
+
+def lean_kernels(folder: Path) -> Iterator[Kernel]:
+    report = (folder / "lean" / "report.txt").read_text()
+    found = re.findall(r"lean_kernelINS_4math(\w+?)EEEvNS", report)
+    for formula in dict.fromkeys([ADAMW, *sorted(found)]):
+        symbol = f"lean_kernelINS_4math{formula}EEEvNS"
+        yield Kernel(f"lean {title_of(formula)}", "lean", symbol, wide=("ld", "st"))
 
 
 def section(text: str, divider: str, *marks: str) -> str:
@@ -72,8 +84,10 @@ def complaints(folder: Path, kernel: Kernel, architecture: int) -> Iterator[str]
         yield f"uses {registers} registers, and may use {kernel.most_registers}"
 
     ptx = (folder / kernel.source / f"{kernel.source}.compute_{architecture}.ptx").read_text()
-    # At least one for each plain dtype. A single one might be the load of a table entry.
     body = section(ptx, ".entry ", kernel.symbol)
+    if kernel.source == "lean" and "__local_depot" in body:
+        yield "keeps an array in local memory"
+    # At least one for each plain dtype. A single one might be the load of a table entry.
     for instruction in kernel.wide:
         if (count := len(re.findall(rf"\b{instruction}\.global{WIDE}", body))) < 3:
             yield f"has {count} 16-byte {instruction}.global instructions, and needs 3"
@@ -85,7 +99,7 @@ def main() -> int:
     parser.add_argument("--architectures", type=int, nargs="+", default=ARCHITECTURES)
     arguments = parser.parse_args()
     folder, architectures = arguments.folder, arguments.architectures
-    kernels = [*update_kernels(folder), *MEASURE]
+    kernels = [*update_kernels(folder), *lean_kernels(folder), *MEASURE]
 
     print(f"{'registers':<20}", *(f"{f'sm_{a}':>7}" for a in architectures))
     for kernel in kernels:

@@ -47,6 +47,7 @@ Trial::Trial(const Target& on, const std::vector<Spec>& specs, int rounds, Optio
     while (groups.size() <= s.group) {
       groups.push_back({.hyperparameters = {.lr = 0.01 + 1e-4 * groups.size()}});
     }
+    groups[s.group].format = s.format;
     groups[s.group].parameters.push_back({.weight = weights.back().view()});
   }
   if (target.tweak) target.tweak(options);

@@ -23,6 +23,7 @@ struct Spec {
   std::size_t group = 0;
   Layout weight_layout{};
   Layout gradient_layout{};
+  Format format{};  ///< Of its whole group.
 };
 
 /// One small tensor of each dtype, in two groups.

@@ -30,6 +30,29 @@ TEST_P(Threads, ZeroGivesEveryRuleTheBitsOfOneProcessAsItsMomentsGrow) {
   }
 }
 
+TEST_P(Threads, ZeroGivesTheLeanFormatsTheBitsOfOneProcess) {
+  const bool on_cpu = target().device.type == DeviceType::cpu;
+  for (const Format& format : kLeanFormats) {
+    if (!on_cpu && format != kLeanFormats.back()) continue;
+    const auto train = [&](const Target& on, const Parallel& parallel) {
+      ZeroModel model(on, 0, "adamw", ZeroModel::kSettings, format);
+      if (parallel.group) model.optimizer.distribute(parallel);
+      for (int t = 0; t < 2; ++t) {
+        model.backward(t);
+        model.step();
+      }
+      return model.outcome();
+    };
+    const Values alone = train(cpu_target(), {});
+    for (int stage = on_cpu ? 1 : 2; stage <= 2; ++stage) {
+      run(4 - stage, [&](const Rank& rank) {
+        EXPECT_TRUE(same(train(target(), {.group = rank, .zero = {.stage = stage}}), alone))
+            << to_string(format.moments) << format.master_weights << stage;
+      });
+    }
+  }
+}
+
 TEST_P(Threads, AnExternalRuleHasWholeTensorsDealtEvenlyAndAllRanksSkipAlike) {
   run(3, [&](const Rank& rank) {
     // In this order, giving each to the least loaded rank would end at 7, 9 and 11 thousand.

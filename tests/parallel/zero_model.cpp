@@ -5,17 +5,19 @@
 namespace halfstep::test {
 namespace {
 
-std::vector<Param> make_params(const Target& target, int seed) {
+std::vector<Param> make_params(const Target& target, int seed, const Format& format) {
   using enum DType;
+  const DType half = format.master_weights ? float16 : bfloat16;
+  const DType widest = format.moments == Moments::fp32 ? float64 : float32;
   const auto plain = [&](const char* name, DType weight, DType gradient, const Sizes& shape) {
     return Param{name, {target, weight, shape}, {target, gradient, shape}};
   };
   std::vector<Param> params{plain("embedding", bfloat16, bfloat16, {97, 127}),
-                            plain("transposed", float16, float16, {60, 70}),
+                            plain("transposed", half, half, {60, 70}),
                             plain("gapped", bfloat16, bfloat16, {4100}),
                             plain("bias", float32, float32, {7}),
                             plain("empty", bfloat16, bfloat16, {0}),
-                            plain("double", float64, float64, {33}),
+                            plain("double", widest, widest, {33}),
                             plain("scalar", float32, float32, {}),
                             plain("wide_gradient", bfloat16, float32, {300})};
   params[1].weight = params[1].weight.strided({60, 70}, {1, 60});
@@ -26,8 +28,9 @@ std::vector<Param> make_params(const Target& target, int seed) {
 }
 
 Optimizer make_optimizer(const Target& target, const std::vector<Param>& params,
-                         const std::string& rule, const Hyperparameters& settings) {
-  Group group{.hyperparameters = settings};
+                         const std::string& rule, const Hyperparameters& settings,
+                         const Format& format) {
+  Group group{.hyperparameters = settings, .format = format};
   for (const Param& p : params) {
     group.parameters.push_back(
         {.name = p.name, .weight = p.weight.view(), .gradient_dtype = p.gradient.view().dtype});
@@ -40,9 +43,9 @@ Optimizer make_optimizer(const Target& target, const std::vector<Param>& params,
 }  // namespace
 
 ZeroModel::ZeroModel(const Target& target, int weight_seed, const std::string& rule,
-                     const Hyperparameters& settings)
-    : params(make_params(target, weight_seed)),
-      optimizer(make_optimizer(target, params, rule, settings)),
+                     const Hyperparameters& settings, const Format& format)
+    : params(make_params(target, weight_seed, format)),
+      optimizer(make_optimizer(target, params, rule, settings, format)),
       target_(target) {}
 
 Values ZeroModel::gradient(int seed, std::size_t parameter) const {

@@ -19,8 +19,9 @@ class ZeroModel {
       .lr = 0.01, .amsgrad = true, .momentum = 0.9, .dampening = 0.5};
   static constexpr std::array kRules{"adamw", "sgd", "lion", "external"};
 
+  /// Where a lean format refuses a dtype, another takes its place.
   ZeroModel(const Target& target, int weight_seed, const std::string& rule = "adamw",
-            const Hyperparameters& settings = kSettings);
+            const Hyperparameters& settings = kSettings, const Format& format = {});
 
   /// Multiples of 1/32, so that the sum of a few is exact in every dtype.
   [[nodiscard]] Values gradient(int seed, std::size_t parameter) const;

@@ -82,8 +82,10 @@ __device__ __forceinline__ Pack<float> load_moment(const Segment& segment, int m
     return widened(fetch(state_of<math::BFloat>(segment.moments[m]), share));
   }
   const Pack<u8> codes = fetch(state_of<u8>(segment.moments[m]), share);
+  // As on the CPU, what fills up a last group has that group's scale.
+  const i64 group = share.first / math::kGroup;
   const u32 scale =
-      share.count > 0 ? in_global<u16>(segment.scales[m])[share.first / math::kGroup] : 0;
+      group * math::kGroup < segment.count ? in_global<u16>(segment.scales[m])[group] : 0;
   Pack<float> moment;
 #pragma unroll
   for (int k = 0; k < kPack; ++k) {

@@ -23,16 +23,33 @@ struct Case {
   i64 count;
   i64 shift;   // Of the gradient, in elements, off its alignment.
   i64 stride;  // Of the gradient.
+  Format format{};
 };
 
-// Wide loads, several chunks, tails, an unaligned and a strided gradient, and every dtype.
+// Wide loads, several chunks, tails, an unaligned and a strided gradient, every dtype and
+// every format.
 constexpr std::array kCases{
     Case{DType::bfloat16, DType::bfloat16, kChunk + math::kBlock + 77, 0, 1},
     Case{DType::float16, DType::float16, math::kBlock + 203, 0, 1},
     Case{DType::float32, DType::float32, 1001, 0, 1},
     Case{DType::float64, DType::float64, 301, 0, 1},
     Case{DType::float16, DType::bfloat16, 700, 1, 1},
-    Case{DType::bfloat16, DType::float32, 500, 0, 2}};
+    Case{DType::bfloat16, DType::float32, 500, 0, 2},
+    Case{DType::bfloat16, DType::bfloat16, math::kBlock + 77, 0, 1, {Moments::eight_bit, false}},
+    Case{DType::bfloat16, DType::bfloat16, 300, 0, 1, {Moments::bf16}},
+    Case{DType::bfloat16, DType::float32, 203, 0, 2, {Moments::fp32, false}},
+    Case{DType::float16, DType::float16, 203, 1, 1, {Moments::eight_bit}},
+    Case{DType::float32, DType::float32, 101, 0, 1, {Moments::bf16}}};
+
+/// The cases of each kind take their formulas in turn.
+std::uint8_t other_formula(std::size_t index) {
+  const bool lean = kCases[index].format != Format{};
+  std::vector<int> suitable;
+  math::Formulas::for_each([&]<class Rule>(Rule, int formula) {
+    if (!lean || math::kCanBeLean<Rule>) suitable.push_back(formula);
+  });
+  return static_cast<std::uint8_t>(suitable[(index + 1) % suitable.size()]);
+}
 
 /// All of the test's tensors at fixed offsets from `base`, so that two sides compare as bytes.
 struct Scene {
@@ -43,14 +60,22 @@ struct Scene {
       return reinterpret_cast<void*>(reinterpret_cast<u64>(base) + cursor.take(count * size));
     };
     for (const Case& c : kCases) {
-      const std::size_t real = size_of(real_dtype(c.weight));
+      const std::size_t real = size_of(moment_dtype(c.weight, c.format.moments));
+      const bool has_extra = c.format.master_weights && extra_dtype(c.weight);
       segments.push_back(
           {.count = c.count,
            .weight = {take(c.count, size_of(c.weight)), kNoWalk, c.weight, true},
-           .extra = extra_dtype(c.weight) ? take(c.count, extra_size(c.weight)) : nullptr,
+           .extra = has_extra ? take(c.count, extra_size(c.weight)) : nullptr,
            .moments = {take(c.count, real), take(c.count, real), take(c.count, real)},
            .step = static_cast<float*>(take(1, sizeof(float))),
-           .group = static_cast<i32>(segments.size() % hyperparameters.size())});
+           .group = static_cast<i32>(segments.size() % hyperparameters.size()),
+           .lean = c.format != Format{},
+           .format = c.format.moments,
+           .key = segments.size()});
+      for (void*& scales : segments.back().scales) {
+        if (c.format.moments != Moments::eight_bit) break;
+        scales = take(divide_up(c.count, math::kGroup), sizeof(u16));
+      }
       Operand gradient{take(c.count * c.stride + c.shift, size_of(c.gradient)), kNoWalk, c.gradient,
                        true};
       gradient.data = at_offset<char>(gradient.data, c.shift * size_of(c.gradient));
@@ -157,7 +182,7 @@ void self_test(Device device) {
   compare("a step with the 3-norm", 3);
   for (Scene* scene : {&host, &gpu}) {
     for (std::size_t i = 0; i < kCases.size(); ++i) {
-      scene->segments[i].formula = static_cast<std::uint8_t>((i + 1) % math::Formulas::kCount);
+      scene->segments[i].formula = other_formula(i);
     }
     ++scene->revision;
   }
@@ -167,8 +192,10 @@ void self_test(Device device) {
     for (Operand& gradient : scene->gradients) gradient.present = is_plain(gradient);
   }
   compare("a step of plain tensors", 2);
-  static_cast<float*>(host.gradients[2].data)[kCases[2].count - 1] =
-      std::numeric_limits<float>::quiet_NaN();
+  for (const std::size_t i : {std::size_t{2}, kCases.size() - 1}) {
+    static_cast<float*>(host.gradients[i].data)[kCases[i].count - 1] =
+        std::numeric_limits<float>::quiet_NaN();
+  }
   compare("a step with a NaN", 2);
 }
 

@@ -70,7 +70,7 @@ void Rig::add(Segment segment, const Operand& gradient) {
 }
 
 Work Rig::work() {
-  hyperparameters_.resize(settings.groups);
+  hyperparameters_.assign(settings.groups, hyperparameters);
   return {.settings = settings,
           .hyperparameters = hyperparameters_,
           .segments = segments_,

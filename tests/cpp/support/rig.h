@@ -61,6 +61,7 @@ class Rig {
                               .ranks = 1,
                               .rank = 0,
                               .clip_per_group = false};
+  Hyperparameters hyperparameters{};  ///< Of every group.
   int threads = 0;
 
  private:

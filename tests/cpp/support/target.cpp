@@ -103,6 +103,7 @@ Values values_of(const Target& target, const ParameterState& state) {
   Values all = Buffer(target, state.step).download();
   const auto add = [&](const Tensor& t) { all = joined(all, Buffer(target, t).download()); };
   for (const Tensor& moment : state.moments) add(moment);
+  for (const Tensor& scales : state.scales) add(scales);
   if (state.master) add(*state.master);
   return all;
 }

@@ -39,6 +39,12 @@ std::vector<Target> targets();
 std::vector<Target> cuda_targets();
 Target cpu_target(const std::string& isa = {});
 
+inline constexpr std::array<Format, 5> kLeanFormats{{{Moments::bf16, true},
+                                                     {Moments::eight_bit, true},
+                                                     {Moments::fp32, false},
+                                                     {Moments::bf16, false},
+                                                     {Moments::eight_bit, false}}};
+
 using Sizes = std::vector<std::int64_t>;
 
 /// A tensor on a target. Copies share its memory.
@@ -71,7 +77,7 @@ struct Param {
   operator Parameter() const { return {name, weight.view(), gradient.view()}; }
 };
 
-/// The count of steps, the moments, and last the master's own array.
+/// The count of steps, the moments, their scales, and last the master's own array.
 Values values_of(const Target& target, const ParameterState& state);
 
 /// The caller's part of a step with the rule "external": plain descent.
