@@ -2,8 +2,8 @@
 
 add_executable(halfstep_checkpoint_tests)
 halfstep_batch(halfstep_checkpoint_tests all
-  main.cpp disk.cpp crash_test.cpp damage_test.cpp geometry_test.cpp resume_test.cpp
-  rules_test.cpp ../parallel/sites.cpp ../parallel/zero_model.cpp)
+  main.cpp disk.cpp crash_test.cpp damage_test.cpp formats_test.cpp geometry_test.cpp
+  resume_test.cpp rules_test.cpp ../parallel/sites.cpp ../parallel/zero_model.cpp)
 halfstep_parallel_settings(halfstep_checkpoint_tests)
 if(HALFSTEP_WITH_CUDA)
   target_compile_definitions(halfstep_checkpoint_tests PRIVATE HALFSTEP_TESTS_HAVE_CUDA)
