@@ -48,6 +48,7 @@ halfstep_batch(halfstep_tests api
   api/accuracy_test.cpp
   api/errors_test.cpp
   api/external_test.cpp
+  api/formats_test.cpp
   api/non_finite_test.cpp
   api/ops_test.cpp
   api/parameters_test.cpp
@@ -55,8 +56,10 @@ halfstep_batch(halfstep_tests api
   api/run_test.cpp)
 halfstep_batch(halfstep_tests rest
   kernels/conversions_test.cpp
+  kernels/lean_test.cpp
   kernels/same_bits_test.cpp
   kernels/segments_test.cpp
+  math/codes_test.cpp
   math/loss_scale_test.cpp
   math/sums_test.cpp
   main.cpp)
