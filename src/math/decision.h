@@ -46,6 +46,7 @@ struct RankHeader {
   bool overflowed = false;      ///< The caller says so.
   Refusal refusal = Refusal::none;
   double unscale = 0;
+  double max_norm = 0;
 };
 
 HALFSTEP_INLINE i64 bytes_per_rank(const StepSettings& settings) {
@@ -130,7 +131,8 @@ HALFSTEP_INLINE Objection objection_of(void* slots, const StepSettings& settings
   for (i32 rank = 0; rank < settings.ranks; ++rank) {
     const RankHeader& header = *header_of(slots, settings, rank);
     if (header.refusal != Refusal::none) return {header.refusal, rank, false};
-    if (found.rank == 0 && header.unscale != header_of(slots, settings, 0)->unscale) {
+    const RankHeader& first = *header_of(slots, settings, 0);
+    if (found.rank == 0 && (header.unscale != first.unscale || header.max_norm != first.max_norm)) {
       found.refusal = Refusal::scales_differ;
       found.rank = rank;
     }

@@ -117,8 +117,9 @@ void announce(const Report& report, const math::Decision& decision, const Option
                      "replaced, and took no step. Capture it again.");
   require<StepError>(decision.refusal != math::Refusal::unscaled, kLossWasNotScaled);
   require<StepError>(decision.refusal != math::Refusal::scales_differ, "Ranks 0 and ",
-                     decision.refused_by, " differ in their loss scale or grad_multiplier. Give ",
-                     "both the same on all ranks, and load the optimizer's state on all or none.");
+                     decision.refused_by, " differ in their loss scale or grad_multiplier, or ",
+                     "in max_grad_norm. Give each the same on all ranks, and load the optimizer's ",
+                     "state on all or none.");
   if (options.log && report.skipped) {
     // Overflow is how a dynamic scale finds its level, and no cause for alarm.
     const bool routine = decision.control.hopeless_skips == 0 && !decision.give_up;

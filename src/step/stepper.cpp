@@ -172,6 +172,7 @@ Work Stepper::work(const StepOptions& step, int threads, bool failed) const {
       .rank = team.group().rank(),
       .clip_per_group = options.clip_per_group,
       .outer_scale = step.outer_scale.value_or(0)};
+  work.header.max_norm = work.settings.max_norm;
   return work;
 }
 

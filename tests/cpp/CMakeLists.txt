@@ -36,7 +36,8 @@ else()
   target_link_libraries(halfstep_test_support PUBLIC CUDA::cudart_static)
 endif()
 
-halfstep_kernels(wide vector_portable.h 16)
+# Vectors wider than the registers take minutes to optimise fully.
+halfstep_kernels(wide vector_portable.h 16 -O1)
 
 add_library(halfstep_test_rig OBJECT support/allocations.cpp support/rig.cpp)
 halfstep_internal(halfstep_test_rig)

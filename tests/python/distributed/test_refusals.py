@@ -166,7 +166,9 @@ def test_copies_of_an_expert_without_a_data_group_are_refused():
     assert p.tolist() == [1] * 4
 
 
-@pytest.mark.parametrize("fault", ["sparse", "lr", "loss_scale", "grad_multiplier"])
+@pytest.mark.parametrize(
+    "fault", ["sparse", "lr", "loss_scale", "grad_multiplier", "max_grad_norm"]
+)
 @on_ranks(3)
 def test_an_error_in_one_ranks_step_is_raised_on_all_and_the_run_goes_on(fault):
     p = weight()
@@ -175,6 +177,7 @@ def test_an_error_in_one_ranks_step_is_raised_on_all_and_the_run_goes_on(fault):
     def step(fault=None):
         opt.override_loss_scale(8 if fault == "loss_scale" else None)
         opt.param_groups[0]["lr"] = NAN if fault == "lr" else 0.01
+        opt.max_grad_norm = 2.0 if fault == "max_grad_norm" else 1.0
         opt.scale_loss(torch.zeros(()))
         p.grad = torch.ones(4).to_sparse() if fault == "sparse" else torch.ones(4)
         opt.step(grad_multiplier=0.5 if fault == "grad_multiplier" else 1.0)
