@@ -7,6 +7,7 @@
 #include "core/tensor.cpp"
 #include "core/text.cpp"
 #include "layout/part.cpp"
+#include "math/catalogue.cpp"
 #include "math/loss_scale.cpp"
 #include "step/options.cpp"
 // NOLINTEND(bugprone-suspicious-include)
