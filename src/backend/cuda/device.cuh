@@ -117,11 +117,30 @@ static __device__ __forceinline__ Pack<T> held_packed(Words<T> words) {
   return bit_cast<Pack<T>>(words);
 }
 
+// The default cache policies, spelt out: for sm_100, nvcc splits plain accesses in a long kernel.
+
+static __device__ __forceinline__ uint4 load_16_bytes(const uint4* p) {
+#ifdef __CUDA_ARCH__
+  return __ldca(p);
+#else
+  return *p;
+#endif
+}
+
+static __device__ __forceinline__ void store_16_bytes(uint4* p, uint4 bytes) {
+#ifdef __CUDA_ARCH__
+  __stwb(p, bytes);
+#else
+  *p = bytes;
+#endif
+}
+
 template <class T>
 static __device__ __forceinline__ Words<T> load_words(const T* p) {
   Words<T> words;
 #pragma unroll
-  for (int i = 0; i < Words<T>::kCount; ++i) words.at[i] = reinterpret_cast<const uint4*>(p)[i];
+  for (int i = 0; i < Words<T>::kCount; ++i)
+    words.at[i] = load_16_bytes(reinterpret_cast<const uint4*>(p) + i);
   return words;
 }
 
@@ -134,7 +153,8 @@ template <class T>
 static __device__ __forceinline__ void store_wide(T* p, const Pack<T>& pack) {
   const auto words = bit_cast<Words<T>>(pack);
 #pragma unroll
-  for (int i = 0; i < Words<T>::kCount; ++i) reinterpret_cast<uint4*>(p)[i] = words.at[i];
+  for (int i = 0; i < Words<T>::kCount; ++i)
+    store_16_bytes(reinterpret_cast<uint4*>(p) + i, words.at[i]);
 }
 
 /// For the caller's tensors, which may start anywhere.
