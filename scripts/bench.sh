@@ -7,4 +7,5 @@ peers="$VENV/low-bit-peers"
 [[ -d "$peers" ]] ||
   python -m pip install --quiet --no-deps --target "$peers" torchao bitsandbytes ||
   echo "The low-bit peers could not be installed, and are left out."
-PYTHONPATH="$peers${PYTHONPATH:+:$PYTHONPATH}" python -m benchmarks "$@"
+# bitsandbytes would look for kernels on a model hub.
+HF_HUB_OFFLINE=1 PYTHONPATH="$peers${PYTHONPATH:+:$PYTHONPATH}" python -m benchmarks "$@"

@@ -55,8 +55,9 @@ struct Formula {
   static constexpr int kFirstSquare =
       kMostMoments;                            ///< The moments from it on are means of squares.
   static constexpr bool kReadsWeight = false;  ///< In `advance`.
-  static constexpr bool kSlow =
-      false;  ///< Whether kernels should overlap `direction` with the rest.
+  /// Whether kernels should overlap `direction` with the rest. The Push must then be the first
+  /// moment and the last.
+  static constexpr bool kSlow = false;
 
   static constexpr bool suits(const Hyperparameters& /*settings*/) { return true; }
 

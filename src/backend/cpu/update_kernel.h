@@ -31,14 +31,19 @@ HALFSTEP_INLINE void update_in_stages(const math::Coefficients<Rule, float>& c,
                                       const math::Operands<Types...>& x, i64 count) {
   constexpr u64 kRing = 4;
   constexpr i64 kLag = kRing * kWidth;
-  math::Push<Floats> pushes[kRing];
+  // From where it was just stored: a second copy would crowd the queue of stores that await memory.
+  const auto push_at = [&](i64 i) __attribute__((always_inline)) {
+    return math::Push<Floats>{Vector::load(x.moments[0] + i),
+                              Vector::load(x.moments[Rule::kMoments - 1] + i)};
+  };
   Floats directions[kRing];
   const auto stages = [&](i64 i, bool first, bool second, bool third)
                           __attribute__((always_inline)) {
                             const u64 slot = static_cast<u64>(i) / kWidth % kRing;
                             if (third) math::move_at(c, x, i - 2 * kLag, directions[slot]);
-                            if (second) directions[slot] = Rule::direction(c.terms, pushes[slot]);
-                            if (first) pushes[slot] = math::advance_at<Floats>(c, x, i);
+                            if (second)
+                              directions[slot] = Rule::direction(c.terms, push_at(i - kLag));
+                            if (first) math::advance_at<Floats>(c, x, i);
                           };
   for (i64 i = 0; i < count + 2 * kLag; i += kWidth) {
     if (i >= 2 * kLag) {
