@@ -1,5 +1,6 @@
 """What the tests share: synthetic runs, bitwise comparison, and a float64 reference."""
 
+import io
 import json
 import math
 from dataclasses import dataclass
@@ -286,3 +287,10 @@ def with_reference(params, **options):
     opt = adamw(params, **options)
     shared = options.keys() & {"max_grad_norm", "norm_type", "clip_per_group"}
     return opt, Reference(opt, **{key: options[key] for key in shared})
+
+
+def through_a_file(value, map_location=None):
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    buffer.seek(0)
+    return torch.load(buffer, weights_only=True, map_location=map_location)

@@ -1,7 +1,6 @@
 """Checkpoints and state dicts keep each format as it is, and load into every other."""
 
 import copy
-import io
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from safetensors.torch import load_file
 
 import halfstep
 from checkpoints import Run, Small, files_of, flip, header_of, manifest_of, program, raw
-from helpers import BF16, adamw, make_params, params_of, train
+from helpers import BF16, adamw, make_params, params_of, through_a_file, train
 from lean import (
     FORMATS,
     LEANEST,
@@ -21,12 +20,6 @@ from lean import (
     values,
 )
 from test_checkpoint_v1 import DATA, build
-
-
-def through_a_file(saved):
-    file = io.BytesIO()
-    torch.save(saved, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 @pytest.mark.parametrize("source", FORMATS)

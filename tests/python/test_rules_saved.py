@@ -1,7 +1,6 @@
 """Every rule's state survives a state dict, torch's optimizers and a checkpoint."""
 
 import copy
-import io
 
 import pytest
 import torch
@@ -18,16 +17,10 @@ from helpers import (
     set_grads,
     snapshot,
     step,
+    through_a_file,
     train,
 )
 from rules import MOMENTS, complex_noise, every_rule, ours, torchs, torchs_rules
-
-
-def through_a_file(saved):
-    file = io.BytesIO()
-    torch.save(saved, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
 
 
 def by_state_dict(source, target, _):

@@ -1,7 +1,6 @@
 """Saving and resuming, also to and from torch.optim.AdamW."""
 
 import copy
-import io
 
 import pytest
 import torch
@@ -24,6 +23,7 @@ from helpers import (
     set_grads,
     settle,
     snapshot,
+    through_a_file,
     train,
     wide,
     with_reference,
@@ -32,13 +32,6 @@ from helpers import (
 OVERFLOWS = {1, 5, 6, 10}
 
 torch_may_cast = pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")
-
-
-def through_a_file(value, map_location=None):
-    buffer = io.BytesIO()
-    torch.save(value, buffer)
-    buffer.seek(0)
-    return torch.load(buffer, weights_only=True, map_location=map_location)
 
 
 def build(device):

@@ -1,7 +1,6 @@
 """Set-up, the shards, and saving and loading them."""
 
 import copy
-import io
 import os
 from datetime import timedelta
 
@@ -13,16 +12,9 @@ from torch import nn
 
 import halfstep
 from halfstep import ArgumentError, ArgumentTypeError, CommunicationError, Parallel, Zero
-from helpers import BF16, FP16, FP32, differences, same_bits
+from helpers import BF16, FP16, FP32, differences, same_bits, through_a_file
 from ranks import collectives, die, from_all, my_group, on_ranks, rank
 from sharded import BLOCK, SHAPES, Pair, Weights, Wire, alone, sharded, whole_run
-
-
-def through_a_file(state_dict):
-    file = io.BytesIO()
-    torch.save(state_dict, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
 
 
 def train(model, opt, seeds):
