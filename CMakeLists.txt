@@ -41,8 +41,17 @@ halfstep_batch(halfstep layout
   src/layout/directory.cpp
   src/layout/layout.cpp
   src/layout/part.cpp
-  src/layout/partition.cpp
-  src/health/replicas.cpp)
+  src/layout/partition.cpp)
+halfstep_batch(halfstep health
+  src/health/growth.cpp
+  src/health/json_line.cpp
+  src/health/log_file.cpp
+  src/health/log_lines.cpp
+  src/health/replicas.cpp
+  src/health/roster.cpp
+  src/health/story.cpp
+  src/health/underflow.cpp
+  src/health/words.cpp)
 halfstep_batch(halfstep zero
   src/zero/buckets.cpp
   src/zero/gatherer.cpp
@@ -53,6 +62,7 @@ halfstep_batch(halfstep zero
   src/zero/sharing.cpp)
 halfstep_batch(halfstep step
   src/step/optimizer.cpp
+  src/step/optimizer_log.cpp
   src/step/optimizer_zero.cpp
   src/step/averaging.cpp
   src/step/external.cpp
@@ -65,9 +75,11 @@ halfstep_batch(halfstep step
   src/step/parameters.cpp
   src/step/plan.cpp
   src/step/reporting.cpp
+  src/step/run_log.cpp
   src/step/state.cpp
   src/step/stepper.cpp
   src/step/team.cpp
+  src/step/watch.cpp
   src/step/workbench.cpp)
 halfstep_batch(halfstep format
   src/checkpoint/archive.cpp

@@ -4,7 +4,7 @@
 set(folder ${PROJECT_SOURCE_DIR}/src/backend/cuda)
 set(cuda_host_sources cuda_backend.cpp gpu_backend.cpp offload.cpp queue.cpp runtime.cpp
                       self_test.cpp tables.cpp)
-set(cuda_kernel_sources copy.cu decide.cu lean.cu measure.cu tools.cu update.cu)
+set(cuda_kernel_sources copy.cu decide.cu lean.cu measure.cu survey.cu tools.cu update.cu)
 list(TRANSFORM cuda_host_sources PREPEND ${folder}/)
 list(TRANSFORM cuda_kernel_sources PREPEND ${folder}/)
 

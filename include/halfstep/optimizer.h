@@ -14,6 +14,8 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
+#include <variant>
 #include <vector>
 
 namespace halfstep {
@@ -42,6 +44,14 @@ struct RunState {
   std::int64_t hopeless_skips = 0;  ///< The count that `max_skipped_steps` limits.
   std::optional<DynamicLossScale> loss_scale{};
   std::optional<double> loss_scale_override{};
+  std::vector<double> recent_norms{};  ///< The spike guard's, oldest first.
+  std::int64_t spikes_in_a_row = 0;
+};
+
+/// A value of the caller's for the run log: a number, or a tensor of one element.
+struct LogValue {
+  std::string name;
+  std::variant<double, TensorView> value;
 };
 
 /// Parameters are numbered from 0 across the groups, in the order given. The caller keeps their
@@ -88,6 +98,18 @@ class Optimizer {
   /// Of the last step, for which it waits. Empty before the first. After replays of a CUDA graph,
   /// their errors and log lines come from here.
   [[nodiscard]] std::optional<Report> report();
+
+  // The run log. These calls are local, and what they add goes with the last step.
+
+  /// Opens `log_path` now, and throws ArgumentError if that fails. Otherwise `distribute` or the
+  /// first step does.
+  void open_log();
+  /// A tensor on the parameters' GPU is read in its stream's order, with no wait.
+  void log(const std::vector<LogValue>& values);
+  /// The result of `check_replicas`. Any mismatch is also a warning, and a part of the report.
+  void log_replicas(const std::vector<Mismatch>& mismatches);
+  /// On a GPU the log is two steps behind. This waits and writes them, as the destructor does.
+  void flush_log();
 
   // Several ranks. These calls are collective, and after `distribute` so is `step`: an error on
   // one rank is thrown on all.
@@ -144,6 +166,7 @@ class Optimizer {
   [[nodiscard]] std::optional<double> max_grad_norm() const;
   /// All ranks must set the same. A captured step keeps the one that it had.
   void set_max_grad_norm(std::optional<double> norm);
+  [[nodiscard]] const std::optional<SpikeGuard>& skip_spikes() const;
   /// The first group's.
   [[nodiscard]] double lr() const;
   /// All groups'. Like `set_hyperparameters`, it reaches later replays of a captured step.

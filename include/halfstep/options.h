@@ -84,6 +84,18 @@ enum class LogLevel : std::uint8_t { info, warning };
 /// Gives at least `bytes` of GPU memory, aligned to 64, for use on the optimizer's current stream.
 using Allocator = std::function<std::shared_ptr<void>(std::size_t bytes, Device device)>;
 
+/// Skips a step whose norm is far above those of the last steps that were taken.
+struct SpikeGuard {
+  double sigmas = 6;              ///< A spike is more than this many deviations over their mean,
+  double min_ratio = 1.5;         ///< and more than this many times the mean.
+  std::int64_t window = 128;      ///< At most 1024.
+  std::int64_t armed_after = 64;  ///< From 2 up to `window`.
+  std::int64_t patience = 3;      ///< After this many skips in a row, the new level is accepted.
+};
+
+/// Throws ArgumentError for a value out of range.
+void validate(const SpikeGuard& guard);
+
 struct Options {
   /// "adamw", "sgd" or "lion". With "external" the caller updates: see `Optimizer::finish_step`.
   std::string rule = "adamw";
@@ -96,8 +108,13 @@ struct Options {
   bool offload = false;    ///< Keep the state of GPU parameters in pinned host memory.
   std::uint64_t seed = 0;  ///< With each parameter's name, it makes the lean formats' noise.
   Allocator allocator{};   ///< Without one, cudaMalloc.
-  /// Hears of skips and scale changes.
+  /// Hears of skips, scale changes and underflow.
   std::function<void(LogLevel, const std::string&)> log{};
+  std::optional<SpikeGuard> skip_spikes{};
+  /// Each step is appended to this file as JSON Lines, by the lowest rank that names one.
+  std::string log_path{};
+  /// The log gets figures for each tensor this often. 0 is never.
+  std::int64_t log_tensors_every = 100;
 };
 
 struct StepOptions {

@@ -1,14 +1,19 @@
 // What a step found and did.
 #pragma once
 
+#include <halfstep/replicas.h>
+
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 namespace halfstep {
 
-enum class SkipReason : std::uint8_t { none, non_finite };
+enum class SkipReason : std::uint8_t { none, non_finite, spike };
+
+std::string to_string(SkipReason reason);
 
 /// A gradient that made a step skip, with counts of its elements.
 struct NonFinite {
@@ -17,6 +22,13 @@ struct NonFinite {
   std::int64_t nans = 0;
   std::int64_t infs = 0;
   std::int64_t too_large = 0;  ///< Finite, but the square would overflow float32.
+};
+
+/// A tensor's share in a spike, as unscaled 2-norms of its gradient in the unsplit model.
+struct Growth {
+  std::string name;
+  double norm = 0;
+  std::optional<double> usual{};  ///< In one of the last 32 steps taken. Empty just after a resume.
 };
 
 /// Seconds in each phase.
@@ -46,6 +58,9 @@ struct Report {
   std::vector<NonFinite> non_finite;
   Timings timings;
   int threads = 0;  ///< Those that the host was given for the update. 0 if a GPU did it.
+  std::optional<double> spike_limit{};  ///< The norm past which this step was to be skipped.
+  std::vector<Growth> grown{};          ///< On a spike, the five that grew most, in that order.
+  std::vector<Mismatch> mismatches{};   ///< What `Optimizer::log` was given after this step.
 };
 
 /// Bytes on this rank.

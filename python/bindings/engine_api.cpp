@@ -22,7 +22,8 @@ using std::size_t;
 void construct(Engine* self, const std::vector<GroupSpec>& groups, nb::handle loss_scale,
                optional<double> max_grad_norm, double norm_type, bool clip_per_group,
                optional<std::int64_t> max_skipped_steps, bool offload, const std::string& rule,
-               std::int64_t seed) {
+               std::int64_t seed, const optional<SpikeGuard>& skip_spikes,
+               const nb::bytes& log_path, std::int64_t log_tensors_every) {
   Options options{.rule = rule,
                   .max_grad_norm = max_grad_norm,
                   .norm_type = norm_type,
@@ -30,7 +31,10 @@ void construct(Engine* self, const std::vector<GroupSpec>& groups, nb::handle lo
                   .max_skipped_steps = max_skipped_steps,
                   .offload = offload,
                   .seed = static_cast<std::uint64_t>(seed),
-                  .allocator = allocate_from_torch};
+                  .allocator = allocate_from_torch,
+                  .skip_spikes = skip_spikes,
+                  .log_path = {log_path.c_str(), log_path.size()},
+                  .log_tensors_every = log_tensors_every};
   if (nb::isinstance<DynamicLossScale>(loss_scale)) {
     options.loss_scale = nb::cast<std::shared_ptr<DynamicLossScale>>(loss_scale);
   } else if (!loss_scale.is_none()) {
@@ -43,7 +47,7 @@ nb::dict as_dict(const Report& report) {
   nb::dict dict;
   dict["step"] = report.step;
   dict["skipped"] = report.skipped;
-  dict["reason"] = report.skipped ? nb::object(nb::str("non_finite")) : nb::none();
+  dict["reason"] = report.skipped ? nb::cast(to_string(report.reason)) : nb::none();
   dict["grad_norm"] = report.grad_norm;
   dict["clip_coef"] = report.clip_coef;
   dict["loss_scale"] = report.loss_scale;
@@ -58,6 +62,14 @@ nb::dict as_dict(const Report& report) {
     non_finite.append(nb::make_tuple(t.name, t.rank, t.nans, t.infs, t.too_large));
   }
   dict["non_finite"] = non_finite;
+  dict["spike_limit"] = nb::cast(report.spike_limit);
+  nb::list grown;
+  for (const auto& t : report.grown) grown.append(nb::make_tuple(t.name, t.norm, t.usual));
+  dict["grown"] = grown;
+  nb::list mismatches;
+  for (const auto& m : report.mismatches)
+    mismatches.append(nb::make_tuple(m.name, m.label, m.ranks));
+  dict["mismatches"] = mismatches;
   nb::dict timings;
   timings["prepare"] = report.timings.prepare;
   timings["measure"] = report.timings.measure;
@@ -105,16 +117,26 @@ void bind_values(nb::module_& module) {
           },
           "grad_multiplier"_a, "threads"_a, "outer_scale"_a = nb::none(), "overflowed"_a = false);
 
+  nb::class_<SpikeGuard>(module, "SpikeGuard")
+      .def("__init__", [](SpikeGuard* self, double sigmas, double min_ratio, std::int64_t window,
+                          std::int64_t armed_after, std::int64_t patience) {
+        validate(*new (self) SpikeGuard{sigmas, min_ratio, window, armed_after, patience});
+      });
+
   nb::class_<RunState>(module, "RunState")
       .def(
           "__init__",
           [](RunState* self, std::int64_t steps, std::int64_t hopeless_skips,
-             const optional<DynamicLossScale>& scale, optional<double> pinned) {
-            const RunState state{steps, hopeless_skips, scale, pinned};
+             const optional<DynamicLossScale>& scale, optional<double> pinned,
+             std::vector<double> norms, std::int64_t spikes) {
+            const RunState state{steps, hopeless_skips, scale, pinned, std::move(norms), spikes};
             validate(state);
             new (self) RunState(state);
           },
-          "steps"_a, "hopeless_skips"_a, "loss_scale"_a.none(), "loss_scale_override"_a.none())
+          "steps"_a, "hopeless_skips"_a, "loss_scale"_a.none(), "loss_scale_override"_a.none(),
+          "recent_norms"_a = std::vector<double>(), "spikes_in_a_row"_a = 0)
+      .def_ro("recent_norms", &RunState::recent_norms)
+      .def_ro("spikes_in_a_row", &RunState::spikes_in_a_row)
       .def_ro("steps", &RunState::steps)
       .def_ro("hopeless_skips", &RunState::hopeless_skips)
       .def_ro("loss_scale", &RunState::loss_scale, nb::rv_policy::copy)
@@ -165,6 +187,35 @@ void bind_zero(nb::class_<Engine>& engine) {
       });
 }
 
+void bind_log(nb::class_<Engine>& engine) {
+  engine.def("open_log", forward(&Optimizer::open_log))
+      .def("skips_spikes", [](Engine& self) { return self.optimizer().skip_spikes().has_value(); })
+      .def("flush_log", forward(&Optimizer::flush_log))
+      .def("log",
+           [](Engine& self, const std::vector<std::pair<std::string, nb::object>>& given) {
+             TensorReader reader;
+             std::vector<LogValue> values;
+             for (const auto& [name, value] : given) {
+               values.push_back({name, 0.0});
+               if (nb::isinstance<nb::float_>(value)) {
+                 values.back().value = nb::cast<double>(value);
+               } else {
+                 values.back().value = reader.view(value);
+               }
+             }
+             self.optimizer().log(values);
+           })
+      .def("log_replicas",
+           [](Engine& self,
+              const std::vector<std::tuple<std::string, std::string, std::vector<int>>>& given) {
+             std::vector<Mismatch> mismatches;
+             mismatches.reserve(given.size());
+             for (const auto& [name, label, ranks] : given)
+               mismatches.push_back({name, label, ranks});
+             self.optimizer().log_replicas(mismatches);
+           });
+}
+
 }  // namespace
 
 void bind_engine(nb::module_& module) {
@@ -176,11 +227,13 @@ void bind_engine(nb::module_& module) {
   }};
   nb::class_<Engine> engine(module, "Engine", nb::type_slots(kSlots.data()));
   bind_zero(engine);
+  bind_log(engine);
   engine
       .def("__init__", &construct, "groups"_a, "loss_scale"_a.none(),
            "max_grad_norm"_a = nb::none(), "norm_type"_a = 2.0, "clip_per_group"_a = false,
            "max_skipped_steps"_a = nb::none(), "offload"_a = false, "rule"_a = "adamw",
-           "seed"_a = 0)
+           "seed"_a = 0, "skip_spikes"_a = nb::none(), "log_path"_a = nb::bytes(""),
+           "log_tensors_every"_a = 0)
       .def("same_params", &Engine::same_params)
       .def("indirect_params", &Engine::indirect_params)
       .def("take_fresh", &Engine::take_fresh)

@@ -18,13 +18,14 @@ from halfstep.errors import (
     NonFiniteError,
     StepError,
 )
+from halfstep.health import SpikeGuard
 from halfstep.loss_scale import DynamicLossScale
 from halfstep.optimizer import Optimizer
 from halfstep.parallel import Parallel
 from halfstep.patching import patch, unpatch
 from halfstep.placement import place
-from halfstep.replicas import Mismatch, check_replicas
-from halfstep.report import NonFinite, Report
+from halfstep.replicas import check_replicas
+from halfstep.report import Growth, Mismatch, NonFinite, Report
 from halfstep.rules import SGD, Adam, AdamW, Lion
 from halfstep.wrapper import Wrapped, wrap
 from halfstep.zero import Zero
@@ -42,6 +43,7 @@ __all__ = [
     "CommunicationError",
     "DynamicLossScale",
     "Error",
+    "Growth",
     "Lion",
     "Mismatch",
     "NonFinite",
@@ -50,6 +52,7 @@ __all__ = [
     "Parallel",
     "PerRank",
     "Report",
+    "SpikeGuard",
     "StepError",
     "Wrapped",
     "Zero",

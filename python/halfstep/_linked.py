@@ -79,11 +79,13 @@ class Linked(torch.optim.Optimizer):
         if self._zero is not None:
             self._zero.wait()
 
-    def _start_engine(self, names: Names) -> None:
+    def _start_engine(self, names: Names, **log: Any) -> None:
         scale = self._scale._native if isinstance(self._scale, DynamicLossScale) else self._scale
         self._watch(self.param_groups)
         link = Link(names, self._RULE, self._hyperparameters)
-        link.start(self.param_groups, loss_scale=scale, **self._options)
+        guard = self._options.get("skip_spikes")
+        options = self._options | {"skip_spikes": guard and guard.native()}
+        link.start(self.param_groups, loss_scale=scale, **options, **log)
         self._link = link
         if isinstance(self._scale, DynamicLossScale):
             self._scale._attach(self)
@@ -112,6 +114,10 @@ class Linked(torch.optim.Optimizer):
                 f"{caller}() got something that is not a parameter of this optimizer."
             )
         return index
+
+    def _other_state(self, param: Tensor) -> list[tuple[str, Tensor]]:
+        """The tensors of state, shaped like the weight, that the engine does not hold."""
+        return []
 
     def _mark(self) -> dict[str, Any] | None:
         return None if self._zero is None else self._zero.mark()

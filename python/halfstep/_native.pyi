@@ -68,12 +68,21 @@ class RunState:
     hopeless_skips: int
     loss_scale: DynamicLossScale | None
     loss_scale_override: float | None
+    recent_norms: list[float]
+    spikes_in_a_row: int
     def __init__(
         self,
         steps: int,
         hopeless_skips: int,
         loss_scale: DynamicLossScale | None,
         loss_scale_override: float | None,
+        recent_norms: Sequence[float] = (),
+        spikes_in_a_row: int = 0,
+    ) -> None: ...
+
+class SpikeGuard:
+    def __init__(
+        self, sigmas: float, min_ratio: float, window: int, armed_after: int, patience: int, /
     ) -> None: ...
 
 class MemoryUse:
@@ -142,7 +151,15 @@ class Engine:
         offload: bool = False,
         rule: str = "adamw",
         seed: int = 0,
+        skip_spikes: SpikeGuard | None = None,
+        log_path: bytes = b"",
+        log_tensors_every: int = 0,
     ) -> None: ...
+    def skips_spikes(self) -> bool: ...
+    def open_log(self) -> None: ...
+    def flush_log(self) -> None: ...
+    def log(self, values: Sequence[tuple[str, float | Tensor]], /) -> None: ...
+    def log_replicas(self, mismatches: Sequence[tuple[Any, ...]], /) -> None: ...
     def regroup(
         self,
         groups: Sequence[tuple[str, Hyperparameters, Format, Sequence[tuple[str, Tensor]]]],

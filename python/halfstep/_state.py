@@ -26,13 +26,16 @@ MOMENTS = ("exp_avg", "exp_avg_sq", *_OPTIONAL)
 Shard: TypeAlias = tuple[int, int, list[int]] | None
 
 
-def save_run(run: _native.RunState) -> dict[str, Any]:
+def save_run(run: _native.RunState, guarded: bool = False) -> dict[str, Any]:
+    """With the guard the keys are there from the start, since DCP loads only those it finds."""
+    spikes = {"recent_norms": run.recent_norms, "spikes_in_a_row": run.spikes_in_a_row}
     return {
         "format_version": FORMAT_VERSION,
         "steps": run.steps,
         "hopeless_skips": run.hopeless_skips,
         "loss_scale": None if run.loss_scale is None else save_scale(run.loss_scale),
         "loss_scale_override": run.loss_scale_override,
+        **(spikes if guarded else {}),
     }
 
 
@@ -42,11 +45,16 @@ def load_run(saved: Any) -> _native.RunState:
     steps, skips, scale, pinned = fields(
         what, saved, "steps", "hopeless_skips", "loss_scale", "loss_scale_override"
     )
+    norms = saved.get("recent_norms", ())
+    if not isinstance(norms, list | tuple):
+        raise ArgumentError(f"{what} needs a list as 'recent_norms', not {type(norms).__name__}.")
     return _native.RunState(
         integer("steps", steps),
         integer("hopeless_skips", skips),
         None if scale is None else load_scale(scale),
         optional(number, "loss_scale_override", pinned),
+        [number("A recent norm", norm) for norm in norms],
+        integer("spikes_in_a_row", saved.get("spikes_in_a_row", 0)),
     )
 
 

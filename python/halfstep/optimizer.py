@@ -1,5 +1,6 @@
 """The torch.optim.Optimizer around the C++ step, whatever the update rule."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypedDict, TypeVar, overload
@@ -19,14 +20,14 @@ from halfstep import (
 )
 from halfstep._groups import Group, Models, Params
 from halfstep._names import Names
-from halfstep._saving import Saving
 from halfstep._sums import Sums
 from halfstep._values import integer, norm_order, number, optional
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError, StepError
+from halfstep.health import SpikeGuard, Watched, choose_guard, choose_path, choose_period
 from halfstep.loss_scale import DynamicLossScale
-from halfstep.parallel import Choice, Parallel, choose, together, warn_if_in_doubt
+from halfstep.parallel import Choice, Parallel, check_same, choose, together, warn_if_in_doubt
 from halfstep.report import Report, make_report
-from halfstep.zero import Zero, check_stages, choose_zero
+from halfstep.zero import Zero, choose_zero
 
 Loss = TypeVar("Loss")
 
@@ -45,9 +46,13 @@ class Keywords(TypedDict, total=False):
     parallel: Choice
     zero: int | Zero
     model: Models | None
+    skip_spikes: bool | SpikeGuard
+    log_path: str | os.PathLike[str] | None
+    log_tensors_every: int
+    check_replicas_every: int | None
 
 
-class Optimizer(Saving):
+class Optimizer(Watched):
     """What all of halfstep's optimizers are. They share these arguments.
 
     Args:
@@ -69,6 +74,10 @@ class Optimizer(Saving):
             keeps the step local.
         zero: in place of DDP, 1 shards the state and 2 the gradients too. Or a Zero.
         model: gives the parameters' names when `params` does not.
+        skip_spikes: skip a step whose norm is far above recent ones. True, or a SpikeGuard.
+        log_path: append each step to this file as JSON Lines, from one rank.
+        log_tensors_every: how often the log gets figures for each tensor. 0 is never.
+        check_replicas_every: run `check_replicas` after so many steps, and report what it finds.
     """
 
     # The keys of a group that a checkpoint's manifest has fields for.
@@ -96,6 +105,10 @@ class Optimizer(Saving):
         parallel: Choice = None,
         zero: int | Zero = 0,
         model: Models | None = None,
+        skip_spikes: bool | SpikeGuard = False,
+        log_path: str | os.PathLike[str] | None = None,
+        log_tensors_every: int = 100,
+        check_replicas_every: int | None = None,
     ) -> None:
         self._zero, self._sums = None, None
         groups, modules = _groups.split(params)
@@ -122,7 +135,13 @@ class Optimizer(Saving):
                 "max_skipped_steps": optional(integer, "max_skipped_steps", max_skipped_steps),
                 "seed": _formats.checked_seed(seed),
                 "offload": bool(offload),
+                "skip_spikes": choose_guard(skip_spikes),
             }
+            log = {
+                "log_path": choose_path(log_path, self._parallel),
+                "log_tensors_every": integer("log_tensors_every", log_tensors_every),
+            }
+            check_every = choose_period(check_replicas_every)
             self._scale = _choose_scale(loss_scale)
             modules = _groups.as_modules(model) or modules
             sharding = choose_zero(zero, modules)
@@ -133,11 +152,14 @@ class Optimizer(Saving):
             self._complete(groups)
             if self._parallel is None and len(groups) == 1 and not self.param_groups[0]["params"]:
                 raise ArgumentError("The optimizer got an empty parameter list.")
-            self._start_engine(Names(modules))
-        check_stages(self._world(), sharding)
+            self._start_engine(Names(modules), **log)
+        stage = 0 if sharding is None else sharding.stage
+        # This comes first, since set-up makes other calls with ZeRO than without.
+        check_same(self._world(), [f"zero {stage}", f"check_replicas_every {check_every}"])
         if sharding is not None:
             self._zero = _shards.Shards(sharding, self._link)
         self._place()
+        self._start_watching(check_every)
         local_matters = max_grad_norm is not None or self.loss_scale != 1
         if parallel is None and self._parallel is None and local_matters:
             warn_if_in_doubt(modules, stacklevel=self._CALLER)
@@ -200,6 +222,7 @@ class Optimizer(Saving):
         else:
             with _grad_scaler.answering(self):
                 self._step(grad_multiplier)
+            self._check_replicas_if_due()
 
     def _step(self, grad_multiplier: float) -> None:
         link, threads = self._link, torch.get_num_threads()

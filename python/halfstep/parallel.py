@@ -254,3 +254,11 @@ def _with_marks(
             "remove the mark."
         )
     return sharded.stacked(rank, len(slices)) if _marks.is_split(param) else sharded
+
+
+def check_same(world: _native.Communicator, options: list[str]) -> None:
+    """Collective. Each option is a text such as "zero 2"."""
+    if found := _native.first_difference(world, options):
+        raise ArgumentError(
+            "All ranks need the same options, but rank 0 has {} and rank {} has {}.".format(*found)
+        )

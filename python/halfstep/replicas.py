@@ -1,30 +1,20 @@
 """Finding replicas that have drifted apart."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from halfstep import _cuda, _groups, _local, _native, _torch_comm
+from halfstep._linked import Linked
 from halfstep._names import Names
 from halfstep.errors import ArgumentTypeError
-from halfstep.optimizer import Optimizer
 from halfstep.parallel import Member, Parallel, placements, together
-from halfstep.wrapper import Wrapped
-
-
-@dataclass(frozen=True)
-class Mismatch:
-    name: str
-    tensor: str
-    """"weight", or a key of the optimizer's state."""
-    ranks: list[int]
-    """Those outside the majority; all replicas if there is none."""
+from halfstep.report import Mismatch
 
 
 def check_replicas(
-    source: Optimizer | _groups.Params, parallel: Parallel | None = None
+    source: Linked | _groups.Params, parallel: Parallel | None = None
 ) -> list[Mismatch]:
     """Compares fingerprints of the weights, and of an optimizer's state, among all replicas.
 
@@ -34,12 +24,12 @@ def check_replicas(
     """
     if parallel is not None and not isinstance(parallel, Parallel):
         raise ArgumentTypeError(f"parallel must be a Parallel or None, not {parallel!r}.")
-    own = source._parallel if isinstance(source, Optimizer) else None
+    own = source._parallel if isinstance(source, Linked) else None
     parallel = parallel or own or Parallel()
     world = _torch_comm.connect(parallel.group)
     state: Mapping[Tensor, dict[str, Tensor]]
     with together(world):
-        if isinstance(source, Optimizer):
+        if isinstance(source, Linked):
             source.wait()
             source._sync()
             names, groups, state = source._link.names, source.param_groups, source._held
@@ -63,9 +53,9 @@ def check_replicas(
             (key, entry[key]) for key in _keys(source, member) if torch.is_tensor(entry.get(key))
         ]
         kept = [(key, _digest(t) if key.endswith(("_codes", "_scales")) else t) for key, t in kept]
-        if isinstance(source, Wrapped) and source._zero is None:
-            kept += _inner_tensors(source, member.param)
-        shard = _shard_of(source, member, world.rank) if isinstance(source, Optimizer) else None
+        if isinstance(source, Linked) and source._zero is None:
+            kept += source._other_state(member.param)
+        shard = _shard_of(source, member, world.rank) if isinstance(source, Linked) else None
         held.append((placement, [("weight", weight), *(kept if shard is None else ())]))
         if shard is not None and kept:
             held.append((shard, sorted(kept, key=lambda pair: pair[1].dim() == 0)))
@@ -83,25 +73,14 @@ def _digest(tensor: Tensor) -> Tensor:
 
 def _keys(source: object, member: Member) -> list[str]:
     """Those of the engine's state that last from step to step."""
-    if not isinstance(source, Optimizer):
+    if not isinstance(source, Linked):
         return []
     engine = source._link.engine
     index = engine.index_of(member.param)
     return [] if index is None else [key for key in engine.state(index) if key != "gradient"]
 
 
-def _inner_tensors(optimizer: Wrapped, param: Tensor) -> list[tuple[str, Tensor]]:
-    """Those of a wrapped optimizer's state that are shaped like the weight."""
-    shape = _local.weight_of(param).shape
-    return [
-        (key, _local.weight_of(value))
-        for key, value in (optimizer.state.get(param) or {}).items()
-        if key != "step" and torch.is_tensor(value) and value.dtype in _local.FLOATS
-        if _local.weight_of(value).shape == shape
-    ]
-
-
-def _shard_of(optimizer: Optimizer, member: Member, rank: int) -> _native.Placement | None:
+def _shard_of(optimizer: Linked, member: Member, rank: int) -> _native.Placement | None:
     """Under ZeRO the state is a tensor of its own, which only the holders of one shard share."""
     engine = optimizer._link.engine
     index = engine.index_of(member.param)

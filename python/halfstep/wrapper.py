@@ -96,6 +96,15 @@ class Wrapped(Optimizer):
     def _held(self) -> State:
         return self._masters
 
+    def _other_state(self, param: Tensor) -> list[tuple[str, Tensor]]:
+        shape = _local.weight_of(param).shape
+        return [
+            (key, _local.weight_of(value))
+            for key, value in (self.state.get(param) or {}).items()
+            if key != "step" and torch.is_tensor(value) and value.dtype in _local.FLOATS
+            if _local.weight_of(value).shape == shape
+        ]
+
     def _is_here(self, index: int) -> bool:
         """Under ZeRO, one rank of each set has a parameter's state."""
         shard = self._link.engine.shard(index)

@@ -42,14 +42,6 @@ class Zero:
         )
 
 
-def check_stages(world: _native.Communicator, zero: Zero | None) -> None:
-    """Collective. It comes first, since set-up makes other calls with ZeRO than without."""
-    if found := _native.first_difference(world, [f"zero {0 if zero is None else zero.stage}"]):
-        raise ArgumentError(
-            "All ranks need the same options, but rank 0 has {} and rank {} has {}.".format(*found)
-        )
-
-
 def choose_zero(choice: "int | Zero | None", modules: Sequence[nn.Module]) -> Zero | None:
     """The checked settings. None if ZeRO is off."""
     zero = choice if isinstance(choice, Zero) else Zero(0 if choice is None else choice)

@@ -17,7 +17,8 @@ namespace halfstep {
 struct StepRecord {
   math::Decision decision{};
   std::vector<math::GroupDecision> groups;
-  std::vector<math::Faults> faults;  ///< One for each segment, if the step was skipped.
+  std::vector<math::Faults> faults;   ///< One for each segment, if the step was skipped.
+  std::vector<math::Survey> surveys;  ///< One for each segment, if `math::wants_survey`.
   Timings timings;
 };
 
@@ -36,6 +37,8 @@ class Backend {
 
   virtual math::Control control() = 0;
   virtual void set_control(const math::Control& control) = 0;
+  virtual math::NormHistory history() = 0;
+  virtual void set_history(const math::NormHistory& history) = 0;
   /// The control block's loss scale, in place.
   virtual Tensor loss_scale() = 0;
 
@@ -48,6 +51,8 @@ class Backend {
   [[nodiscard]] virtual int lag() const { return 0; }
   /// Of the step that was `age` steps before the last, up to `lag`. Waits for it.
   virtual const StepRecord& record(int age) = 0;
+  /// The last step's surveys on `state_device`, in the stream's order. It does not wait.
+  virtual const void* surveys() = 0;
 
   /// A copy of the segment's masters, on the weight's device. With no `extra`, of its weights.
   virtual std::shared_ptr<void> copy_master(const Segment& segment,

@@ -1,8 +1,10 @@
 // What a device does beside the step. A GPU only queues the calls that give the host nothing.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
+#include <string>
 
 #include "backend/work.h"
 #include "math/copy.h"
@@ -58,6 +60,13 @@ struct Parts {
   int divisor;
 };
 
+/// Gives bytes that were asked for earlier, and waits if they are still on their way.
+using Later = std::function<std::string()>;
+
+inline Later at_hand(const void* from, std::size_t bytes) {
+  return [copy = std::string(static_cast<const char*>(from), bytes)] { return copy; };
+}
+
 class Tools {
  public:
   virtual ~Tools() = default;
@@ -74,6 +83,7 @@ class Tools {
   virtual void clear(void* memory, std::size_t bytes) = 0;
   virtual void upload(void* to, const void* from, std::size_t bytes) = 0;
   virtual void download(void* to, const void* from, std::size_t bytes) = 0;
+  virtual Later download_later(const void* from, std::size_t bytes) { return at_hand(from, bytes); }
 
   /// Copies the pieces to their places. A tensor that is not present gives zeros. With `faults`, it
   /// adds each piece's NaNs and infinities to `faults[tag]`.

@@ -112,6 +112,7 @@ struct Work {
   std::span<const Operand> gradients;
   math::RankHeader header{};  ///< The back end adds what only the device knows.
   int threads = 0;
+  math::Depth survey = math::Depth::none;
 };
 
 /// The most elements in a chunk.

@@ -297,6 +297,8 @@ class Loader {
       const RunState own = optimizer.run_state();
       run.steps = own.steps;
       run.hopeless_skips = own.hopeless_skips;
+      run.recent_norms = own.recent_norms;
+      run.spikes_in_a_row = own.spikes_in_a_row;
     }
     optimizer.set_run_state(run);
   }

@@ -65,6 +65,8 @@ Json json_of(const RunState& run) {
             {"hopeless_skips", run.hopeless_skips},
             {"loss_scale_override", or_null(run.loss_scale_override)},
             {"loss_scale", nullptr}};
+  if (!run.recent_norms.empty()) json["recent_norms"] = run.recent_norms;
+  if (run.spikes_in_a_row > 0) json["spikes_in_a_row"] = run.spikes_in_a_row;
   if (!run.loss_scale) return json;
   const LossScaleSettings& s = run.loss_scale->settings();
   const LossScaleState& state = run.loss_scale->state();
@@ -103,6 +105,12 @@ RunState run_of(const Field& field) {
         LossScaleState{s["scale"].number(), s["clean_steps"].count(),
                        s["hysteresis_left"].count(kAny)});
   }
+  if (field.has("recent_norms")) {
+    for (const Field& norm : field["recent_norms"].items(kMostItems)) {
+      run.recent_norms.push_back(norm.number());
+    }
+  }
+  if (field.has("spikes_in_a_row")) run.spikes_in_a_row = field["spikes_in_a_row"].count();
   validate(run);
   return run;
 }

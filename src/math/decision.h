@@ -7,6 +7,8 @@
 #include "core/portable.h"
 #include "math/norm.h"
 #include "math/scale_rule.h"
+#include "math/spike.h"
+#include "math/survey.h"
 
 namespace halfstep::math {
 
@@ -30,6 +32,8 @@ struct StepSettings {
   i32 rank;
   bool clip_per_group;
   double outer_scale = 0;  ///< Unless 0, the caller's loss scale, in place of the control block's.
+  bool skips_spikes = false;
+  SpikeGuard guard{};
 };
 
 HALFSTEP_INLINE double scale_carried(const StepSettings& settings, const Control& control) {
@@ -47,7 +51,15 @@ struct RankHeader {
   Refusal refusal = Refusal::none;
   double unscale = 0;
   double max_norm = 0;
+  double spike_limit = kInfinity;
 };
+
+/// Adds what only the back end knows.
+HALFSTEP_INLINE void complete(RankHeader& header, const StepSettings& settings,
+                              const Control& control, const NormHistory& history) {
+  header.unscale = settings.grad_multiplier / scale_carried(settings, control);
+  if (settings.skips_spikes) header.spike_limit = limit_in_force(settings.guard, history);
+}
 
 HALFSTEP_INLINE i64 bytes_per_rank(const StepSettings& settings) {
   return static_cast<i64>(sizeof(RankHeader) + sizeof(Totals) * static_cast<u64>(settings.groups));
@@ -61,7 +73,7 @@ HALFSTEP_INLINE Totals* totals_of(void* slots, const StepSettings& settings, i64
   return reinterpret_cast<Totals*>(header_of(slots, settings, rank) + 1);
 }
 
-enum class Verdict : u32 { update, no_gradients, non_finite, refused };
+enum class Verdict : u32 { update, no_gradients, non_finite, spike, refused };
 
 struct GroupDecision {
   double norm;
@@ -79,7 +91,13 @@ struct Decision {
   bool give_up;
   Refusal refusal;
   i32 refused_by;  ///< The lowest such rank.
+  double unscale = 1;
+  double spike_limit = kInfinity;
 };
+
+HALFSTEP_INLINE bool wants_survey(Depth asked, Verdict verdict) {
+  return verdict == Verdict::spike || (asked != Depth::none && verdict != Verdict::refused);
+}
 
 /// Counts of the elements of one gradient that made the step skip.
 struct Faults {
@@ -122,6 +140,7 @@ struct Objection {
   i32 rank;
   bool any_gradients;
   bool overflowed = false;
+  double spike_limit = kInfinity;  ///< The lowest, should one rank have loaded another history.
 };
 
 /// The same on every rank, since it reads nothing but the gathered headers.
@@ -138,6 +157,7 @@ HALFSTEP_INLINE Objection objection_of(void* slots, const StepSettings& settings
     }
     found.any_gradients = found.any_gradients || header.has_gradients;
     found.overflowed = found.overflowed || header.overflowed;
+    found.spike_limit = smaller(found.spike_limit, header.spike_limit);
     scaled = scaled || header.loss_was_scaled;
   }
   if (found.refusal == Refusal::none && found.any_gradients && !scaled)
@@ -150,7 +170,7 @@ HALFSTEP_INLINE bool advance(Control& control, Verdict verdict, const StepSettin
   ++control.steps;
   const bool adapts = control.adapts && settings.outer_scale == 0;
   bool give_up = false;
-  if (verdict == Verdict::update) {
+  if (verdict == Verdict::update || verdict == Verdict::spike) {
     control.hopeless_skips = 0;
     if (adapts) after_clean_step(control.rule, control.dynamic);
   } else if (verdict == Verdict::non_finite) {
@@ -164,9 +184,9 @@ HALFSTEP_INLINE bool advance(Control& control, Verdict verdict, const StepSettin
   return give_up;
 }
 
-/// `merged` holds `merge_ranks` of each group. Fills `groups` and moves `control` on.
+/// `merged` holds `merge_ranks` of each group. Fills `groups` and moves `control` and `history` on.
 HALFSTEP_INLINE Decision decide(const StepSettings& settings, void* slots, const Merged* merged,
-                                Control& control, GroupDecision* groups) {
+                                Control& control, NormHistory& history, GroupDecision* groups) {
   const double p = settings.norm_type;
   const double loss_scale = scale_carried(settings, control);
   const double unscale = settings.grad_multiplier / loss_scale;
@@ -188,9 +208,23 @@ HALFSTEP_INLINE Decision decide(const StepSettings& settings, void* slots, const
       verdict = Verdict::non_finite;
     }
   }
+  if (verdict == Verdict::update && norm > objection.spike_limit) {
+    verdict = Verdict::spike;
+    ++history.spikes;
+  } else if (verdict == Verdict::update && settings.skips_spikes) {
+    accept_norm(settings.guard, history, norm);
+  }
   const bool give_up = advance(control, verdict, settings);
-  return {control,       loss_scale, scale_carried(settings, control), norm, verdict, give_up,
-          Refusal::none, 0};
+  return {control,
+          loss_scale,
+          scale_carried(settings, control),
+          norm,
+          verdict,
+          give_up,
+          Refusal::none,
+          0,
+          unscale,
+          objection.spike_limit};
 }
 
 }  // namespace halfstep::math

@@ -1,30 +1,38 @@
 #include "step/journal.h"
 
+#include <algorithm>
+#include <numeric>
 #include <utility>
 
+#include "health/growth.h"
+#include "health/log_lines.h"
+#include "health/words.h"
 #include "step/reporting.h"
 
 namespace halfstep {
 
 void Journal::add_step(const Context& context, Notes notes) {
+  const bool bound = !notes.failure;
   Step& step = unannounced_.emplace_back();
   step.notes = std::move(notes);
   step.scale_writes = context.scaling.writes();
   // A back end with less lag than the others' does not keep its records as long.
   if (context.backend.lag() < context.lag) fetch_all(context);
-  while (std::ssize(unannounced_) > context.lag) announce_oldest(context);
+  while (std::ssize(unannounced_) > context.lag) announce_oldest(context, bound);
 }
 
 void Journal::take(const Context& context, const StepRecord& record, Step& step) {
-  Report report = make_report(record, context.parameters, context.group.rank());
+  Report report = make_report(record, context.parameters, context.team.group().rank());
   report.timings.prepare = step.notes.prepare_seconds;
   report.timings.update += step.notes.update_seconds;
   report.threads = step.notes.threads;
-  if (report.skipped && !step.notes.sent.empty()) {
+  if (report.reason == SkipReason::non_finite && !step.notes.sent.empty()) {
     const auto faults = by_sender(record.faults, step.notes.sent, context.parameters);
-    step.in_shards = std::exchange(report.non_finite,
-                                   name_faults(faults, context.parameters, context.group.rank()));
+    step.in_shards = std::exchange(
+        report.non_finite, name_faults(faults, context.parameters, context.team.group().rank()));
   }
+  step.findings = context.watch.read(record, context.parameters, context.team);
+  report.grown = health::most_grown(step.findings.parts);
   step.report = std::move(report);
   step.decision = record.decision;
   step.fetched = true;
@@ -43,7 +51,54 @@ void Journal::fetch_all(const Context& context) {
   for (std::size_t i = 0; i < unannounced_.size(); ++i) fetch(context, i);
 }
 
-void Journal::announce_oldest(const Context& context) {
+void Journal::name_other_ranks(Step& step, Communicator& group) {
+  Report& report = step.report;
+  if (report.reason == SkipReason::spike) {
+    report.grown = health::most_grown(step.findings.parts, group);
+    return;
+  }
+  add_other_ranks(report.non_finite, group);
+  if (!report.non_finite.empty()) return;
+  // Every gradient was finite, and a sum was not.
+  report.non_finite = step.in_shards;
+  add_other_ranks(report.non_finite, group);
+}
+
+void Journal::write(const Context& context, Step& step) {
+  if (std::exchange(step.logged, true)) return;
+  RunLog& log = context.log;
+  if (step.decision.verdict != math::Verdict::refused) log.write_step(step.report);
+  for (const auto& lines : step.notes.lines) log.write(lines(step.decision));
+  const std::string& warning = step.findings.warning;
+  if (!warning.empty()) log.write(health::text_line("warning", step.report.step, warning));
+}
+
+void Journal::tell(const Context& context, Step& step, Communicator& group, bool bound) {
+  const Communicator& all = context.team.group();
+  write(context, step);
+  announce(step.report, step.decision, context.options, all.size() > 1);
+  if (step.decision.verdict == math::Verdict::refused) return;
+  if (!step.findings.warning.empty() && context.options.log) {
+    context.options.log(LogLevel::warning, step.findings.warning);
+  }
+  story_.follow(step.report);
+  if (!step.decision.give_up) return;
+
+  const auto stepped = std::ranges::count_if(context.parameters.entries(), &Entry::stepped);
+  const auto counts = gather_values(group, bound ? stepped : -1);
+  health::Ending ending{step.decision.control, all.size(),
+                        static_cast<std::size_t>(stepped * all.size())};
+  if (std::ranges::min(counts) >= 0) {
+    ending.tensors = std::reduce(counts.begin(), counts.end());
+    ending.bad_weights = find_bad_weights(context.parameters, context.bench, all.rank());
+    add_other_ranks(*ending.bad_weights, group);
+  }
+  const std::string story = story_.tell(step.report, ending);
+  context.log.write(health::text_line("error", step.report.step, story));
+  throw NonFiniteError(story);
+}
+
+void Journal::announce_oldest(const Context& context, bool bound) {
   fetch(context, 0);
   Step step = std::move(unannounced_.front());
   unannounced_.erase(unannounced_.begin());
@@ -55,18 +110,13 @@ void Journal::announce_oldest(const Context& context) {
   if (step.decision.give_up || step.decision.refusal != math::Refusal::none) {
     for (Step& later : unannounced_) later.excused = true;
   }
-  Communicator& group = context.group;
+  Communicator& group = context.team.group();
   if (step.decision.refusal == math::Refusal::failed) agree(group, step.notes.failure);
   if (step.report.skipped && group.size() > 1) {
-    add_other_ranks(step.report, group);
-    if (step.report.non_finite.empty()) {
-      // Every gradient was finite, and a sum was not.
-      step.report.non_finite = step.in_shards;
-      add_other_ranks(step.report, group);
-    }
+    name_other_ranks(step, group);
     if (latest_ && latest_->step == step.report.step) latest_ = step.report;
   }
-  announce(step.report, step.decision, context.options, group.size() > 1);
+  tell(context, step, group, bound);
 }
 
 std::optional<Report> Journal::latest(const Context& context) {
@@ -77,13 +127,51 @@ std::optional<Report> Journal::latest(const Context& context) {
   const bool refused = record->decision.verdict == math::Verdict::refused;
   if (refused || record->decision.control.steps != (latest_ ? latest_->step : 0)) {
     // Announcing an ordinary step is collective, and one rank may read its report alone.
-    while (context.group.size() == 1 && !unannounced_.empty()) announce_oldest(context);
+    while (context.team.group().size() == 1 && !unannounced_.empty())
+      announce_oldest(context, true);
     Step step;
     step.scale_writes = context.scaling.writes();
     take(context, *record, step);
-    announce(step.report, step.decision, context.options, context.group.size() > 1);
+    Alone alone;
+    flush_log(context);
+    tell(context, step, alone, context.team.alone());  // A graph's weights stay where they are.
   }
   return latest_;
+}
+
+void Journal::add_lines(const Context& context, RunLog::Lines lines) {
+  if (!unannounced_.empty() && !unannounced_.back().logged) {
+    unannounced_.back().notes.lines.push_back(std::move(lines));
+    return;
+  }
+  math::Decision last{};
+  last.control.steps = context.log.step();
+  context.log.write(lines(last));
+}
+
+void Journal::add_mismatches(const Context& context, const std::vector<Mismatch>& mismatches) {
+  fetch_all(context);
+  if (latest_) latest_->mismatches = mismatches;
+  if (!unannounced_.empty()) unannounced_.back().report.mismatches = mismatches;
+  if (!mismatches.empty() && context.options.log) {
+    const i64 step = latest_ ? latest_->step : context.log.step();
+    context.options.log(LogLevel::warning, health::mismatches_text(step, mismatches));
+  }
+  add_lines(context, [mismatches](const math::Decision& decision) {
+    return health::replicas_line(decision.control.steps, mismatches);
+  });
+}
+
+void Journal::flush_log(const Context& context) {
+  if (!context.log.writes()) return;
+  fetch_all(context);
+  for (Step& step : unannounced_) write(context, step);
+}
+
+void Journal::restart(const Context& context, i64 step) {
+  flush_log(context);
+  context.log.restart(step);
+  story_ = {};
 }
 
 }  // namespace halfstep

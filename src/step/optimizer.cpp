@@ -5,6 +5,7 @@
 #include <map>
 #include <utility>
 
+#include "core/float_mode.h"
 #include "math/catalogue.h"
 #include "step/norms.h"
 #include "step/options.h"
@@ -136,6 +137,10 @@ void Optimizer::set_max_grad_norm(std::optional<double> norm) {
   parts_->options.max_grad_norm = norm;
 }
 
+const std::optional<SpikeGuard>& Optimizer::skip_spikes() const {
+  return parts_->options.skip_spikes;
+}
+
 double Optimizer::lr() const { return hyperparameters(0).lr; }
 
 void Optimizer::set_lr(double lr) {
@@ -192,11 +197,28 @@ void Optimizer::make_state(std::span<const std::size_t> parameters) {
   }
 }
 
-RunState Optimizer::run_state() { return parts_->scaling.save(*parts_->backend); }
+RunState Optimizer::run_state() {
+  RunState state = parts_->scaling.save(*parts_->backend);
+  if (!parts_->options.skip_spikes) return state;
+  math::NormHistory history = parts_->backend->history();
+  for (i32 age = history.count - 1; age >= 0; --age) {
+    state.recent_norms.push_back(math::norm_at(history, age));
+  }
+  state.spikes_in_a_row = history.spikes;
+  return state;
+}
 
 void Optimizer::set_run_state(const RunState& state) {
   validate(state);
+  parts_->journal.restart(parts_->context(), state.steps);
+  parts_->watch.forget();
   parts_->scaling.restore(state, *parts_->backend);
+  const auto& guard = parts_->options.skip_spikes;
+  if (!guard) return;
+  const DefaultFloatMode mode;
+  math::NormHistory history{.spikes = state.spikes_in_a_row};
+  for (const double norm : state.recent_norms) math::remember_norm(*guard, history, norm);
+  parts_->backend->set_history(history);
 }
 
 Tensor Optimizer::master(std::size_t parameter) {

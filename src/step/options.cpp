@@ -5,6 +5,7 @@
 #include "core/text.h"
 #include "math/catalogue.h"
 #include "math/scale_rule.h"
+#include "math/spike.h"
 
 namespace halfstep {
 namespace {
@@ -43,7 +44,26 @@ std::vector<std::string> moment_names(const std::string& rule, const Hyperparame
   return {names.begin(), names.end()};
 }
 
+void validate(const SpikeGuard& guard) {
+  require(guard.sigmas > 0 && guard.sigmas < math::kInfinity,
+          "The spike guard's sigmas must be finite and over 0, not ", guard.sigmas, ".");
+  require(guard.min_ratio >= 1 && guard.min_ratio < math::kInfinity,
+          "The spike guard's min_ratio must be finite and at least 1, not ", guard.min_ratio, ".");
+  require(guard.window >= 2 && guard.window <= math::kMostRecentNorms,
+          "The spike guard's window must be from 2 to ", math::kMostRecentNorms, ", not ",
+          guard.window, ".");
+  require(guard.armed_after >= 2 && guard.armed_after <= guard.window,
+          "The spike guard's armed_after must be from 2 to its window, ", guard.window, ", not ",
+          guard.armed_after, ".");
+  require(guard.patience >= 1, "The spike guard's patience must be at least 1, not ",
+          guard.patience, ".");
+}
+
 void validate(const Options& options) {
+  if (options.skip_spikes) validate(*options.skip_spikes);
+  require(options.log_tensors_every >= 0, "log_tensors_every must be at least 0, not ",
+          options.log_tensors_every, ".");
+  require(options.log_path.find('\0') == std::string::npos, "log_path has a zero byte.");
   math::formula_for(options.rule, {});
   require(!(options.offload && is_external(options.rule)),
           "offload works with the built-in rules, not with an optimizer that is wrapped.");
@@ -70,9 +90,16 @@ void validate(const StepOptions& options) {
 }
 
 void validate(const RunState& state) {
-  for (const i64 count : {state.steps, state.hopeless_skips}) {
+  for (const i64 count : {state.steps, state.hopeless_skips, state.spikes_in_a_row}) {
     require(count >= 0 && count < math::kLargestCount,
             "A saved count of steps must be between 0 and 2^62, not ", count, ".");
+  }
+  require(std::ssize(state.recent_norms) <= math::kMostRecentNorms, "There are ",
+          state.recent_norms.size(), " saved recent norms, and at most ", math::kMostRecentNorms,
+          " are kept.");
+  for (const double norm : state.recent_norms) {
+    require(norm > 0 && norm < math::kInfinity, "A saved recent norm must be finite and over 0, ",
+            "not ", norm, ".");
   }
   if (state.loss_scale_override) {
     math::check_scale("loss_scale_override", *state.loss_scale_override);

@@ -3,55 +3,19 @@
 #include "comm/collectives.h"
 #include "comm/wire.h"
 #include "core/text.h"
+#include "health/words.h"
 #include "step/loss_scaling.h"
 
 namespace halfstep {
-namespace {
-
-constexpr std::size_t kMostNamed = 5;
-
-std::string describe(const NonFinite& tensor, bool with_rank) {
-  std::string counts;
-  const auto add = [&counts](i64 count, const char* what) {
-    if (count > 0) counts += cat(counts.empty() ? "" : ", ", count, " ", what);
-  };
-  add(tensor.nans, "NaN");
-  add(tensor.infs, "inf");
-  add(tensor.too_large, "too large to square");
-  return cat("'", tensor.name, with_rank ? cat("' on rank ", tensor.rank) : "'", " (", counts, ")");
-}
-
-std::string describe(const std::vector<NonFinite>& tensors, bool with_rank) {
-  if (tensors.empty()) return "an overflow that the caller's loss scaler found";
-  std::string text = "non-finite gradients in ";
-  for (std::size_t i = 0; i < smaller(tensors.size(), kMostNamed); ++i) {
-    text += cat(i == 0 ? "" : ", ", describe(tensors[i], with_rank));
-  }
-  if (tensors.size() > kMostNamed) text += cat(" and ", tensors.size() - kMostNamed, " more");
-  return text;
-}
-
-std::string why_giving_up(const Report& report, const math::Control& control, bool with_rank) {
-  const i64 skips = larger<i64>(control.hopeless_skips, 1);
-  const std::string scale = control.adapts ? cat("the loss scale down to ", report.loss_scale)
-                            : report.loss_scale == 1
-                                ? "no loss scale"
-                                : cat("a fixed loss scale of ", report.loss_scale);
-  const bool may_be_the_scale = !control.adapts && report.loss_scale > 1;
-  return cat("Skipped ", skips, skips == 1 ? " step" : " steps in a row", " with ", scale,
-             ". Step ", report.step, " had ", describe(report.non_finite, with_rank), ". ",
-             may_be_the_scale ? "Use a dynamic or lower loss scale, or look" : "Look",
-             " for a NaN or inf in the data, the loss or the weights.");
-}
-
-}  // namespace
 
 Report make_report(const StepRecord& record, const Parameters& parameters, int rank) {
   const math::Decision& decision = record.decision;
   Report report;
   report.step = decision.control.steps;
-  report.skipped = decision.verdict == math::Verdict::non_finite;
-  report.reason = report.skipped ? SkipReason::non_finite : SkipReason::none;
+  if (decision.verdict == math::Verdict::non_finite) report.reason = SkipReason::non_finite;
+  if (decision.verdict == math::Verdict::spike) report.reason = SkipReason::spike;
+  report.skipped = report.reason != SkipReason::none;
+  if (decision.spike_limit != math::kInfinity) report.spike_limit = decision.spike_limit;
   report.grad_norm = decision.norm;
   report.loss_scale = decision.loss_scale;
   report.next_loss_scale = decision.next_loss_scale;
@@ -86,9 +50,9 @@ std::vector<math::Faults> by_sender(std::vector<math::Faults> found,
   return found;
 }
 
-void add_other_ranks(Report& report, Communicator& group) {
+void add_other_ranks(std::vector<NonFinite>& tensors, Communicator& group) {
   std::string own;
-  for (const NonFinite& tensor : report.non_finite) {
+  for (const NonFinite& tensor : tensors) {
     Writer item;
     item.text(tensor.name);
     for (const i64 count : {tensor.nans, tensor.infs, tensor.too_large}) item.number(count);
@@ -98,14 +62,14 @@ void add_other_ranks(Report& report, Communicator& group) {
   std::vector<NonFinite> all;
   for (int rank = 0; rank < group.size(); ++rank) {
     if (rank == group.rank()) {
-      all.insert(all.end(), report.non_finite.begin(), report.non_finite.end());
+      all.insert(all.end(), tensors.begin(), tensors.end());
       continue;
     }
     for (Reader note(notes[rank]); !note.done();) {
       all.push_back({std::string(note.text()), rank, note.number(), note.number(), note.number()});
     }
   }
-  report.non_finite = std::move(all);
+  tensors = std::move(all);
 }
 
 void announce(const Report& report, const math::Decision& decision, const Options& options,
@@ -122,16 +86,14 @@ void announce(const Report& report, const math::Decision& decision, const Option
                      "state on all or none.");
   if (options.log && report.skipped) {
     // Overflow is how a dynamic scale finds its level, and no cause for alarm.
-    const bool routine = decision.control.hopeless_skips == 0 && !decision.give_up;
-    options.log(
-        routine ? LogLevel::info : LogLevel::warning,
-        cat("Step ", report.step, " skipped: ", describe(report.non_finite, with_rank), "."));
+    const bool routine = report.reason == SkipReason::non_finite &&
+                         decision.control.hopeless_skips == 0 && !decision.give_up;
+    options.log(routine ? LogLevel::info : LogLevel::warning, health::skip_text(report, with_rank));
   }
   if (options.log && report.next_loss_scale != report.loss_scale) {
     options.log(LogLevel::info, cat("Step ", report.step, ": the loss scale goes from ",
                                     report.loss_scale, " to ", report.next_loss_scale, "."));
   }
-  if (decision.give_up) throw NonFiniteError(why_giving_up(report, decision.control, with_rank));
 }
 
 }  // namespace halfstep

@@ -1,4 +1,4 @@
-// Tells what a step found: as a report, as log lines, and as an error when the run is lost.
+// Tells what a step found: as a report, as messages, and as an error if it was refused.
 #pragma once
 
 #include <halfstep/options.h>
@@ -20,9 +20,9 @@ std::vector<math::Faults> by_sender(std::vector<math::Faults> found,
                                     const Parameters& parameters);
 
 /// Collective. Adds the faulty tensors of the others, as many of each rank's as fit a note.
-void add_other_ranks(Report& report, Communicator& group);
+void add_other_ranks(std::vector<NonFinite>& tensors, Communicator& group);
 
-/// Logs a skip or a change of scale. Throws if the decision was to give up or to refuse.
+/// Logs a skip or a change of scale. Throws if the decision was to refuse.
 void announce(const Report& report, const math::Decision& decision, const Options& options,
               bool with_rank);
 

@@ -34,9 +34,18 @@ Stepper::Stepper(std::vector<Group> groups, Options given)
       parameters(std::move(groups), options),
       backend(make_backend(parameters.device(), options)),
       bench(parameters.device(), options.allocator),
-      scaling(options.loss_scale) {
+      scaling(options.loss_scale),
+      log(options) {
   if (parameters.any_float16()) scaling.notice_float16();
   scaling.apply(*backend);
+}
+
+Stepper::~Stepper() {
+  options.log = nullptr;  // Its owner may be half gone.
+  try {
+    journal.flush_log(context());
+  } catch (...) {  // NOLINT(bugprone-empty-catch): a GPU that failed has no more to tell.
+  }
 }
 
 void Stepper::check_layout() const {
@@ -49,7 +58,7 @@ void Stepper::check_layout() const {
 Journal::Context Stepper::context() {
   // A step with an external rule has waited for its decision anyway.
   const int lag = is_external(options.rule) ? 0 : larger(lag_, backend->lag());
-  return {*backend, parameters, scaling, options, team.group(), lag};
+  return {*backend, parameters, scaling, options, team, watch, log, bench, lag};
 }
 
 void Stepper::check_finished() const {
@@ -86,6 +95,8 @@ void Stepper::distribute(const Parallel& parallel, std::vector<Placement> placem
   groups_ = parameters.hyperparameters().size();
   knows_layout = true;
   team.assign(parameters);
+  watch.forget();
+  log.join(team, parameters);
 }
 
 void Stepper::wait() const {
@@ -120,9 +131,10 @@ std::vector<std::size_t> Stepper::average(int threads, StandIns& stand_ins,
 }
 
 void Stepper::prepare(const StepOptions& step) {
-  Stopwatch watch;
+  Stopwatch clock;
   validate(step);
   check_finished();
+  log.open();
   require<StepError>(
       !is_external(options.rule) || !backend->capturing(), "A wrapped optimizer's ",
       "step cannot be captured in a CUDA graph, since the host must see the decision.");
@@ -146,7 +158,7 @@ void Stepper::prepare(const StepOptions& step) {
   if (parameters.needs_plan()) check_steppable(parameters);
   allocate_state(parameters, stateless, *backend, Paging::now, threads_for(step.threads));
   plan.refresh(parameters);
-  prepare_seconds_ += watch.lap();
+  prepare_seconds_ += clock.lap();
 }
 
 Work Stepper::work(const StepOptions& step, int threads, bool failed) const {
@@ -171,9 +183,20 @@ Work Stepper::work(const StepOptions& step, int threads, bool failed) const {
       .ranks = team.group().size(),
       .rank = team.group().rank(),
       .clip_per_group = options.clip_per_group,
-      .outer_scale = step.outer_scale.value_or(0)};
+      .outer_scale = step.outer_scale.value_or(0),
+      .skips_spikes = options.skip_spikes.has_value(),
+      .guard = options.skip_spikes.value_or(SpikeGuard{})};
   work.header.max_norm = work.settings.max_norm;
   return work;
+}
+
+math::Depth Stepper::survey_depth(const StepOptions& step) {
+  if (backend->capturing()) return math::Depth::none;  // Every replay would repeat it.
+  log.count_call();
+  const bool scaled = step.outer_scale || scaling.scales();
+  const bool watched = watch.wants_survey(parameters, options, scaled);
+  if (log.tensors_due()) return math::Depth::weights;
+  return watched ? math::Depth::gradients : math::Depth::none;
 }
 
 void Stepper::step(const StepOptions& step, std::optional<Failure> failure) {
@@ -193,17 +216,18 @@ void Stepper::step(const StepOptions& step, std::optional<Failure> failure) {
     get_ready();
   } else {
     attempt(failure, get_ready);
-    Stopwatch watch;
+    Stopwatch clock;
     wait();
     sharded = average(threads, stand_ins, failure);
     // On a GPU this waits for the means, which the step may read from another stream.
     if (shards() != nullptr) notes.sent = shards()->rounds().reducer().faults();
     team.vet_replicas(parameters, bench, threads, failure.has_value());
-    prepare_seconds_ += watch.lap();
+    prepare_seconds_ += clock.lap();
     if (!stand_ins.empty() || shards() != nullptr) attempt(failure, get_ready);
   }
 
-  const Work job = work(step, threads, failure.has_value());
+  Work job = work(step, threads, failure.has_value());
+  job.survey = survey_depth(step);
   const Slots slots = backend->measure(job);
   if (team.alone()) {
     team.group().all_gather(slots);
@@ -215,23 +239,29 @@ void Stepper::step(const StepOptions& step, std::optional<Failure> failure) {
   const bool external = is_external(options.rule) && !backend->capturing();
   const auto verdict =
       backend->lag() == 0 || external ? backend->record(0).decision.verdict : math::Verdict::update;
+  if (job.survey == math::Depth::weights) {
+    const void* surveys =
+        failure || verdict == math::Verdict::refused ? nullptr : backend->surveys();
+    auto lines = log.collect_tensors(team, parameters, surveys, backend->state_device(), bench);
+    if (lines) notes.lines.push_back(std::move(lines));
+  }
   if (external && verdict == math::Verdict::update) {
-    Stopwatch watch;
+    Stopwatch clock;
     pending = hand_over(parameters, backend->record(0).groups, bench.tools(), threads);
     if (!stand_ins.empty()) bench.tools().finish();
-    notes.update_seconds = watch.lap();
+    notes.update_seconds = clock.lap();
   }
   if (!stand_ins.empty()) backend->release_work();
 
   // After a refusal the gradients may be tried again, and still carry their scale.
   if (verdict != math::Verdict::refused) scaling.end_step();
   if (shards() != nullptr && verdict != math::Verdict::refused) {
-    Stopwatch watch;
+    Stopwatch clock;
     shards()->rounds().reset(threads);
     if (verdict == math::Verdict::update && !external) {
       shards()->gatherer().start(parameters.entries(), sharded, threads);
     }
-    notes.update_seconds += watch.lap();
+    notes.update_seconds += clock.lap();
   }
   notes.prepare_seconds = std::exchange(prepare_seconds_, 0);
   if (backend->capturing()) return;
@@ -261,10 +291,13 @@ void Stepper::regroup(std::vector<Group> groups,
   release_state();
   if (next.device() != parameters.device()) {
     auto moved = make_backend(next.device(), options);
+    journal.flush_log(context());
     moved->set_control(backend->control());
+    moved->set_history(backend->history());
     backend = std::move(moved);
     bench = Workbench(next.device(), options.allocator);
   }
+  if (next.outline() != parameters.outline()) watch.forget();
   parameters = std::move(next);
   knows_layout = team.layout() == nullptr || parameters.outline() == outline_;
   if (knows_layout) team.assign(parameters);

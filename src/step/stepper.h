@@ -15,6 +15,9 @@ int threads_for(int asked);
 
 struct Stepper {
   Stepper(std::vector<Group> groups, Options given);
+  ~Stepper();
+  Stepper(const Stepper&) = delete;
+  Stepper& operator=(const Stepper&) = delete;
 
   void distribute(const Parallel& parallel, std::vector<Placement> placements);
   void prepare(const StepOptions& step);
@@ -47,6 +50,8 @@ struct Stepper {
   Team team;
   bool knows_layout = true;
   Plan plan;
+  Watch watch;
+  RunLog log;
   Journal journal;
   std::set<std::size_t> sent;        ///< Dropped since the caller last asked.
   std::vector<std::size_t> pending;  ///< Left for the caller to update.
@@ -56,6 +61,7 @@ struct Stepper {
   std::vector<std::size_t> average(int threads, StandIns& stand_ins,
                                    std::optional<Failure>& failure);
   [[nodiscard]] Work work(const StepOptions& step, int threads, bool failed) const;
+  math::Depth survey_depth(const StepOptions& step);
 
   double prepare_seconds_ = 0;
   // As of the last `distribute`.

@@ -37,6 +37,11 @@ std::string settings_of(const Options& options, const Parameters& parameters,
   list.text(cat("norm_type ", options.norm_type));
   list.text(cat("clip_per_group ", options.clip_per_group));
   list.text(cat("max_skipped_steps ", or_none(options.max_skipped_steps)));
+  const auto& guard = options.skip_spikes;
+  list.text(guard ? cat("skip_spikes with ", guard->sigmas, " sigmas, min_ratio ", guard->min_ratio,
+                        ", window ", guard->window, ", armed_after ", guard->armed_after,
+                        " and patience ", guard->patience)
+                  : "no skip_spikes");
   list.text(cat("seed ", options.seed));
   list.text(cat("offload ", options.offload));
   list.text(cat("zero ", zero.stage));

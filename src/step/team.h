@@ -24,6 +24,10 @@ class Team {
   [[nodiscard]] const std::shared_ptr<Communicator>& shared_group() const { return group_; }
   /// With their names. Empty without a set-up.
   [[nodiscard]] const std::vector<Placement>& placements() const { return placements_; }
+  /// A parameter's name in the unsplit model.
+  [[nodiscard]] const std::string& name_of(const Parameters& parameters, std::size_t i) const {
+    return i < placements_.size() && layout_ ? placements_[i].name : parameters.at(i).name;
+  }
   [[nodiscard]] bool alone() const { return group_->size() == 1; }
   /// Null without a set-up.
   [[nodiscard]] const Layout* layout() const { return layout_ ? &*layout_ : nullptr; }

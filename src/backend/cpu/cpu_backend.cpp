@@ -23,6 +23,8 @@ class CpuBackend final : public Backend {
 
   math::Control control() override { return *control_; }
   void set_control(const math::Control& control) override { *control_ = control; }
+  math::NormHistory history() override { return history_; }
+  void set_history(const math::NormHistory& history) override { history_ = history; }
   Tensor loss_scale() override { return {{&control_->loss_scale, DType::float64}, control_}; }
 
   Slots measure(const Work& work) override {
@@ -37,7 +39,7 @@ class CpuBackend final : public Backend {
     header = work.header;
     {
       const DefaultFloatMode mode;
-      header.unscale = settings.grad_multiplier / math::scale_carried(settings, *control_);
+      math::complete(header, settings, *control_, history_);
     }
     passes_.measure(work, math::totals_of(slots_.data(), settings, settings.rank));
     record_.timings.measure = watch_.lap();
@@ -51,14 +53,18 @@ class CpuBackend final : public Backend {
       merged_[g] = math::merge_ranks(slots_.data(), work.settings, g);
     }
     record_.decision = math::decide(work.settings, slots_.data(), merged_.data(), *control_,
-                                    record_.groups.data());
+                                    history_, record_.groups.data());
     record_.timings.decide = watch_.lap();
   }
 
   void update(const Work& work) override {
     record_.faults.clear();
+    const bool surveys = math::wants_survey(work.survey, record_.decision.verdict);
+    record_.surveys.assign(surveys ? work.segments.size() : 0, {});
+    if (surveys) passes_.survey(work, record_.surveys.data());
     if (record_.decision.verdict == math::Verdict::update) {
-      passes_.update(work, record_.groups);
+      passes_.update(work, record_.groups,
+                     work.survey == math::Depth::weights ? record_.surveys.data() : nullptr);
     } else if (record_.decision.verdict == math::Verdict::non_finite) {
       passes_.count_faults(work, record_.groups, record_.faults);
     }
@@ -66,6 +72,7 @@ class CpuBackend final : public Backend {
   }
 
   const StepRecord& record(int /*age*/) override { return record_; }
+  const void* surveys() override { return record_.surveys.data(); }
 
   std::shared_ptr<void> copy_master(const Segment& segment, std::span<const Walk> walks) override {
     auto copy = allocate_host(master_bytes(segment), Paging::on_write, 0);
@@ -80,6 +87,7 @@ class CpuBackend final : public Backend {
  private:
   Passes passes_;
   std::shared_ptr<math::Control> control_ = std::make_shared<math::Control>();
+  math::NormHistory history_;
   std::vector<u64> slots_;
   std::vector<math::Merged> merged_;
   StepRecord record_;

@@ -7,6 +7,7 @@
 #include HALFSTEP_VECTOR_HEADER
 #include "backend/cpu/lean_kernel.h"
 #include "backend/cpu/prefetch.h"
+#include "backend/cpu/survey_kernel.h"
 #include "backend/cpu/update_kernel.h"
 #include "math/elementwise.h"
 
@@ -248,7 +249,8 @@ u64 fingerprint(const Run& run, i64 index) {
 
 }  // namespace
 
-const Kernels HALFSTEP_TABLE{HALFSTEP_TARGET, measure, add_powers, count_faults, update,     join,
-                             split,           copy,    mean,       wide_mean,    fingerprint};
+const Kernels HALFSTEP_TABLE{
+    HALFSTEP_TARGET, measure,     add_powers,      count_faults,  update, join, split, copy, mean,
+    wide_mean,       fingerprint, survey_gradient, survey_weights};
 
 }  // namespace halfstep::cpu

@@ -55,6 +55,10 @@ struct Kernels {
   void (*mean)(const Run& first_part, i64 stride, int ranks, void* out);
   void (*wide_mean)(const Run& first_part, i64 stride, int ranks, int divisor, void* out, bool add);
   u64 (*fingerprint)(const Run& run, i64 index);
+
+  /// These add to the survey. The masters are float32 or float64.
+  void (*survey_gradient)(const Run& run, math::Survey& survey);
+  void (*survey_weights)(const Run& before, const void* after, math::Survey& survey);
 };
 
 // Each build of kernels.cpp exports its table and nothing else.

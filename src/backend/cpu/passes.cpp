@@ -1,6 +1,7 @@
 #include "backend/cpu/passes.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 
 #include "backend/cpu/staging.h"
@@ -20,6 +21,39 @@ struct Visited {
   i64 first;  // From the segment's start.
   std::size_t thread;
 };
+
+UpdateRun update_run(const Segment& segment, i64 first, const Run& gradient, void* weight,
+                     const Hyperparameters& hyperparameters, const math::GroupDecision& group) {
+  const DType dtype = segment.weight.dtype;
+  const std::size_t moment_size = size_of(moment_dtype(dtype, segment.format));
+  UpdateRun run{.gradient = gradient,
+                .weight = weight,
+                .weight_dtype = dtype,
+                .extra = advanced(segment.extra, first, extra_size(dtype)),
+                .moments = {},
+                .hyperparameters = &hyperparameters,
+                .multiplier = group.multiplier,
+                .step = static_cast<i64>(*segment.step),
+                .formula = segment.formula};
+  for (int k = 0; k < math::kMostMoments; ++k) {
+    run.moments[k] = advanced(segment.moments[k], first, moment_size);
+  }
+  if (!segment.lean) return run;
+  run.lean = true;
+  run.format = segment.format;
+  for (int k = 0; k < math::kMostLeanMoments; ++k) {
+    run.scales[k] = advanced(segment.scales[k], first / math::kGroup, sizeof(u16));
+  }
+  run.counter = math::counter_of(segment.key, run.step, segment.begin + first);
+  return run;
+}
+
+void add_shared(math::Survey& sum, const math::Survey& part) {
+  for (const auto field : math::kSurveyFields) {
+    if (part.*field != 0)
+      std::atomic_ref(sum.*field).fetch_add(part.*field, std::memory_order_relaxed);
+  }
+}
 
 }  // namespace
 
@@ -109,14 +143,24 @@ void Passes::count_faults(const Work& work, std::span<const math::GroupDecision>
   });
 }
 
-void Passes::update(const Work& work, std::span<const math::GroupDecision> groups) {
+void Passes::survey(const Work& work, math::Survey* surveys) {
+  for_each_run(work, [&](const Visited& piece) {
+    math::Survey found{};
+    kernels_.survey_gradient(piece.run, found);
+    add_shared(surveys[piece.segment_index], found);
+  });
+}
+
+void Passes::update(const Work& work, std::span<const math::GroupDecision> groups,
+                    math::Survey* surveys) {
   plan(work);
   count_steps(work);
   for_each_run(work, [&](const Visited& piece) {
     const Segment& segment = piece.segment;
     Staged weight(segment.weight, work.walks, segment.begin + piece.first, piece.run.count);
-    kernels_.update(update_run(segment, piece.first, piece.run, weight.data(),
-                               work.hyperparameters[piece.group], groups[piece.group]));
+    update_part(kernels_, segment, piece.first, piece.run, weight.data(),
+                work.hyperparameters[piece.group], groups[piece.group],
+                surveys == nullptr ? nullptr : surveys + piece.segment_index);
     weight.write_back();
   });
 }
@@ -127,30 +171,33 @@ void count_steps(const Work& work) {
   }
 }
 
-UpdateRun update_run(const Segment& segment, i64 first, const Run& gradient, void* weight,
-                     const Hyperparameters& hyperparameters, const math::GroupDecision& group) {
+void update_part(const Kernels& kernels, const Segment& segment, i64 first, const Run& gradient,
+                 void* weight, const Hyperparameters& hyperparameters,
+                 const math::GroupDecision& group, math::Survey* survey) {
+  if (survey == nullptr) {
+    return kernels.update(update_run(segment, first, gradient, weight, hyperparameters, group));
+  }
   const DType dtype = segment.weight.dtype;
-  const std::size_t moment_size = size_of(moment_dtype(dtype, segment.format));
-  UpdateRun run{.gradient = gradient,
-                .weight = weight,
-                .weight_dtype = dtype,
-                .extra = advanced(segment.extra, first, extra_size(dtype)),
-                .moments = {},
-                .hyperparameters = &hyperparameters,
-                .multiplier = group.multiplier,
-                .step = static_cast<i64>(*segment.step),
-                .formula = segment.formula};
-  for (int k = 0; k < math::kMostMoments; ++k) {
-    run.moments[k] = advanced(segment.moments[k], first, moment_size);
+  const std::size_t extra = extra_size(dtype, segment.whole_master);
+  math::Survey found{};
+  alignas(64) double before[math::kBlock];
+  alignas(64) double after[math::kBlock];
+  for (i64 done = 0; done < gradient.count; done += math::kBlock) {
+    const i64 count = smaller(math::kBlock, gradient.count - done);
+    void* weights = advanced(weight, done, size_of(dtype));
+    const auto read_masters = [&](void* to) {
+      if (size_of(dtype) > 2) return void(std::memcpy(to, weights, count * size_of(dtype)));
+      kernels.join({weights, count, dtype}, advanced(segment.extra, first + done, extra),
+                   segment.whole_master, static_cast<float*>(to));
+    };
+    const Run part{advanced(const_cast<void*>(gradient.data), done, size_of(gradient.dtype)), count,
+                   gradient.dtype};
+    read_masters(before);
+    kernels.update(update_run(segment, first + done, part, weights, hyperparameters, group));
+    read_masters(after);
+    kernels.survey_weights({before, count, real_dtype(dtype)}, after, found);
   }
-  if (!segment.lean) return run;
-  run.lean = true;
-  run.format = segment.format;
-  for (int k = 0; k < math::kMostLeanMoments; ++k) {
-    run.scales[k] = advanced(segment.scales[k], first / math::kGroup, sizeof(u16));
-  }
-  run.counter = math::counter_of(segment.key, run.step, segment.begin + first);
-  return run;
+  add_shared(*survey, found);
 }
 
 std::size_t Passes::buffer_bytes() const {

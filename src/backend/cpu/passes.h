@@ -18,8 +18,10 @@ class Passes {
   /// After `measure`, fills one Faults for each segment.
   void count_faults(const Work& work, std::span<const math::GroupDecision> groups,
                     std::vector<math::Faults>& faults);
-  /// Updates every segment that has a gradient, and counts its step.
-  void update(const Work& work, std::span<const math::GroupDecision> groups);
+  /// Adds each segment's gradient to its survey.
+  void survey(const Work& work, math::Survey* surveys);
+  /// Updates every segment that has a gradient, and counts its step. `surveys` may be null.
+  void update(const Work& work, std::span<const math::GroupDecision> groups, math::Survey* surveys);
 
   [[nodiscard]] std::size_t buffer_bytes() const;
 
@@ -41,9 +43,11 @@ class Passes {
 
 /// Counts a step for each segment that has a gradient. It comes before their updates.
 void count_steps(const Work& work);
-/// The update of a segment's elements from `first` on, whose gradient and weight are at hand.
-UpdateRun update_run(const Segment& segment, i64 first, const Run& gradient, void* weight,
-                     const Hyperparameters& hyperparameters, const math::GroupDecision& group);
+/// Updates a segment's elements from `first` on, whose gradient and weight are at hand. Adds the
+/// masters and their change to `survey`, unless that is null. Threads may share one.
+void update_part(const Kernels& kernels, const Segment& segment, i64 first, const Run& gradient,
+                 void* weight, const Hyperparameters& hyperparameters,
+                 const math::GroupDecision& group, math::Survey* survey);
 
 /// As Backend::copy_master and Backend::reset_master.
 void read_master(const Segment& segment, std::span<const Walk> walks, void* out);

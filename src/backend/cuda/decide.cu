@@ -11,8 +11,8 @@ __global__ void __launch_bounds__(kThreads) decide_kernel(const StepArgs args) {
   }
   __syncthreads();
   if (threadIdx.x == 0) {
-    *args.decision =
-        math::decide(args.settings, args.slots, args.merged, args.resident->control, args.groups);
+    *args.decision = math::decide(args.settings, args.slots, args.merged, args.resident->control,
+                                  args.resident->history, args.groups);
   }
   __syncthreads();
 
@@ -23,6 +23,7 @@ __global__ void __launch_bounds__(kThreads) decide_kernel(const StepArgs args) {
   }
   for (i64 s = threadIdx.x; s < args.segment_count; s += kThreads) {
     args.faults[s] = {};
+    if (math::wants_survey(args.survey, verdict)) args.surveys[s] = {};
     if (verdict == math::Verdict::update && args.state_on_device && args.gradients[s].present) {
       math::count_step(*args.segments[s].step);
     }

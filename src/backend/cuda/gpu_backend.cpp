@@ -3,6 +3,9 @@
 namespace halfstep::cuda {
 namespace {
 
+/// The survey of weights takes this many chunks at a time: 64 MiB of float32 masters.
+constexpr i64 kChunksAtOnce = 512;
+
 Walk walk_of(const Segment& segment, std::span<const Walk> walks) {
   return segment.weight.walk == kNoWalk ? Walk{} : walks[segment.weight.walk];
 }
@@ -37,7 +40,7 @@ std::shared_ptr<void> GpuBackend::allocate(std::size_t bytes, Paging /*paging*/,
 }
 
 std::size_t GpuBackend::buffer_bytes() const {
-  std::size_t bytes = sizeof(Resident) + (tables_ ? tables_->bytes() : 0);
+  std::size_t bytes = sizeof(Resident) + copies_bytes_ + (tables_ ? tables_->bytes() : 0);
   for (const Flight& flight : flights_) bytes += flight.capacity;
   return bytes;
 }
@@ -52,6 +55,18 @@ math::Control GpuBackend::control() {
 void GpuBackend::set_control(const math::Control& control) {
   const auto scope = queue_.enter();
   queue_.upload(&resident()->control, &control, sizeof control);
+}
+
+math::NormHistory GpuBackend::history() {
+  const auto scope = queue_.enter();
+  math::NormHistory history;
+  queue_.download(&history, &resident()->history, sizeof history);
+  return history;
+}
+
+void GpuBackend::set_history(const math::NormHistory& history) {
+  const auto scope = queue_.enter();
+  queue_.upload(&resident()->history, &history, sizeof history);
 }
 
 Tensor GpuBackend::loss_scale() {
@@ -80,6 +95,7 @@ void GpuBackend::queue_input(const Work& work) {
     each.capacity = bytes;
   }
   flight.packing = packing;
+  flight.survey = work.survey;
   packing.write_input(work, flight.pinned.get());
   note(&Flight::started);
   HALFSTEP_CUDA(cudaMemcpyAsync(tables_->input(), flight.pinned.get(), packing.input_bytes,
@@ -98,6 +114,24 @@ void GpuBackend::capture_input(const Work& work) {
   graph_memory_.push_back(own);
   graph_memory_.push_back(tables_);
   tables_captured_ = true;
+}
+
+bool GpuBackend::surveys_weights() const {
+  return args_.survey == math::Depth::weights && args_.state_on_device;
+}
+
+void GpuBackend::make_room_for_copies(const Work& work) {
+  slot_bytes_ = 0;
+  for (const Segment& segment : work.segments) {
+    const auto size = static_cast<i64>(size_of(real_dtype(segment.weight.dtype)));
+    slot_bytes_ = larger(slot_bytes_, divide_up(smaller(segment.count, kChunk) * size, 64) * 64);
+  }
+  const i64 bytes = smaller(args_.chunk_count, kChunksAtOnce) * slot_bytes_;
+  if (bytes <= copies_bytes_) return;
+  auto more = queue_.allocate(bytes);
+  // The old ones are idle, since new sizes mean new tables.
+  copies_ = std::move(more);
+  copies_bytes_ = bytes;
 }
 
 Slots GpuBackend::measure(const Work& work) {
@@ -121,6 +155,8 @@ Slots GpuBackend::measure(const Work& work) {
                                           : args_.other_formulas) |= 1U << segment.formula;
   }
   args_.state_on_device = state_device().type == DeviceType::cuda;
+  args_.survey = work.survey;
+  if (surveys_weights()) make_room_for_copies(work);
   args_.epoch = epoch_;
   args_.resident = resident();
   if (capturing_step_) {
@@ -145,13 +181,30 @@ void GpuBackend::decide(const Work& /*work*/) {
   note(&Flight::decided);
 }
 
-void GpuBackend::update(const Work& /*work*/) {
+void GpuBackend::queue_update() {
+  cudaStream_t stream = queue_.stream();
+  const i64 at_once = surveys_weights() ? kChunksAtOnce : args_.chunk_count;
+  for (i64 first = 0; first < args_.chunk_count; first += at_once) {
+    StepArgs part = args_;
+    part.chunks += first;
+    part.chunk_count = smaller(at_once, args_.chunk_count - first);
+    if (surveys_weights()) launch_weight_survey(part, copies_.get(), slot_bytes_, false, stream);
+    launch_update(part, stream);
+    launch_lean_update(part, stream);
+    if (surveys_weights()) launch_weight_survey(part, copies_.get(), slot_bytes_, true, stream);
+  }
+}
+
+void GpuBackend::update(const Work& work) {
   const auto scope = queue_.enter();
-  launch_update(args_, queue_.stream());
-  launch_lean_update(args_, queue_.stream());
+  const bool may_survey = work.survey != math::Depth::none || work.settings.skips_spikes;
+  if (may_survey) launch_survey(args_, queue_.multiprocessors(), queue_.stream());
+  queue_update();
   if (capturing_step_) return;
   Flight& flight = next_flight();
-  HALFSTEP_CUDA(cudaMemcpyAsync(flight.result(), tables_->result(), flight.packing.result_bytes,
+  const Packing& packing = flight.packing;
+  HALFSTEP_CUDA(cudaMemcpyAsync(flight.result(), tables_->result(),
+                                may_survey ? packing.result_bytes : packing.surveys_at,
                                 cudaMemcpyDeviceToHost, queue_.stream()));
   note(&Flight::finished);
   queue_.mark();
@@ -162,7 +215,7 @@ const StepRecord& GpuBackend::record(int age) {
   const auto scope = queue_.enter();
   const Flight& flight = flights_[flight_index(age)];
   flight.finished.wait_on_host();
-  flight.packing.read_result(flight.result(), record_);
+  flight.packing.read_result(flight.result(), flight.survey, record_);
   record_.timings = {.measure = flight.measured.seconds_since(flight.started),
                      .combine = flight.combined.seconds_since(flight.measured),
                      .decide = flight.decided.seconds_since(flight.combined),
@@ -193,7 +246,7 @@ const StepRecord* GpuBackend::replayed_record() {
   if (!tables_captured_) return nullptr;
   std::vector<char> result(tables_->packing().result_bytes);
   queue_.download(result.data(), tables_->result(), result.size());
-  tables_->packing().read_result(result.data(), record_);
+  tables_->packing().read_result(result.data(), math::Depth::none, record_);
   const bool any_ran = record_.decision.loss_scale != 0;
   return any_ran ? &record_ : nullptr;
 }

@@ -24,6 +24,8 @@ class GpuBackend : public Backend {
 
   math::Control control() override;
   void set_control(const math::Control& control) override;
+  math::NormHistory history() override;
+  void set_history(const math::NormHistory& history) override;
   Tensor loss_scale() override;
 
   Slots measure(const Work& work) override;
@@ -31,6 +33,7 @@ class GpuBackend : public Backend {
   void update(const Work& work) override;
   [[nodiscard]] int lag() const override { return kLag; }
   const StepRecord& record(int age) override;
+  const void* surveys() override { return args_.surveys; }
 
   std::shared_ptr<void> copy_master(const Segment& segment, std::span<const Walk> walks) override;
   void reset_master(const Segment& segment, std::span<const Walk> walks) override;
@@ -59,6 +62,7 @@ class GpuBackend : public Backend {
   /// What the host keeps of a step until its record has been read.
   struct Flight {
     Packing packing;
+    math::Depth survey = math::Depth::none;
     std::shared_ptr<void> pinned;  // The input, then the result.
     std::size_t capacity = 0;
     Event started{Event::kTiming}, measured{Event::kTiming}, combined{Event::kTiming},
@@ -75,6 +79,9 @@ class GpuBackend : public Backend {
   void note(Event Flight::* event);
   void queue_input(const Work& work);
   void capture_input(const Work& work);
+  [[nodiscard]] bool surveys_weights() const;
+  void make_room_for_copies(const Work& work);
+  void queue_update();
 
   Queue queue_;
   std::shared_ptr<void> resident_;
@@ -84,6 +91,10 @@ class GpuBackend : public Backend {
   std::array<Flight, kLag + 1> flights_;
   std::size_t launched_ = 0;
   StepRecord record_;
+  // Where the survey keeps masters while they are updated.
+  std::shared_ptr<void> copies_;
+  i64 copies_bytes_ = 0;
+  i64 slot_bytes_ = 0;
 
   bool capturing_step_ = false;
   bool tables_captured_ = false;

@@ -12,6 +12,7 @@ struct Resident {
   math::Control control{};
   u64 epoch = 0;          ///< Moves on when the tables do, which disarms graphs of the old ones.
   u64 stale_replays = 0;  ///< Of such graphs.
+  math::NormHistory history{};
 };
 
 /// Whether a tensor is of the usual kind, whose kernels need few registers and so run many
@@ -35,6 +36,7 @@ struct StepArgs {
   u32 other_formulas;
   u32 lean_formulas;
   bool state_on_device;
+  math::Depth survey;
   u64 epoch;
   Resident* resident;
 
@@ -55,6 +57,7 @@ struct StepArgs {
   math::GroupDecision* groups;
   Hyperparameters* resolved;  ///< With the rates read from their sources.
   math::Faults* faults;
+  math::Survey* surveys;
 };
 
 /// Adds to this rank's slot, which must be zero. One launch, or two for an unusual norm.
@@ -62,6 +65,13 @@ void launch_measure(const StepArgs& args, int multiprocessors, cudaStream_t stre
 void launch_decide(const StepArgs& args, cudaStream_t stream);
 void launch_update(const StepArgs& args, cudaStream_t stream);
 void launch_lean_update(const StepArgs& args, cudaStream_t stream);
+
+/// It does nothing unless `math::wants_survey`.
+void launch_survey(const StepArgs& args, int multiprocessors, cudaStream_t stream);
+/// Around an update: first copies each chunk's masters to its slot of `copies`, and `after` it
+/// surveys them and their change.
+void launch_weight_survey(const StepArgs& args, void* copies, i64 slot_bytes, bool after,
+                          cudaStream_t stream);
 
 /// Sets one value, with no host memory that would have to outlive the call.
 void launch_write(Hyperparameters* to, const Hyperparameters& value, cudaStream_t stream);

@@ -127,8 +127,7 @@ __device__ void write_header(const StepArgs& args) {
   math::RankHeader& header = *math::header_of(args.slots, args.settings, args.settings.rank);
   header = args.header;
   header.refusal = refusal;
-  header.unscale =
-      args.settings.grad_multiplier / math::scale_carried(args.settings, args.resident->control);
+  math::complete(header, args.settings, args.resident->control, args.resident->history);
 }
 
 /// Kind `other` is the second launch for such a norm, and sums against the first one's largest.

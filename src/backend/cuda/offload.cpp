@@ -87,6 +87,7 @@ class OffloadBackend final : public GpuBackend {
   }
 
   const StepRecord& record(int /*age*/) override { return record_; }
+  const void* surveys() override { return record_.surveys.data(); }
 
   // These two let the GPU reach into the pinned state, and wait, since the host owns it.
 
@@ -208,9 +209,10 @@ class OffloadBackend final : public GpuBackend {
       const Segment& segment = work.segments[chunk.segment];
       const cpu::Run run{at_offset<char>(staged, gradient), chunk.count,
                          work.gradients[chunk.segment].dtype};
-      kernels_.update(cpu::update_run(segment, chunk.first, run, at_offset<char>(staged, weight),
-                                      result.resolved[segment.group],
-                                      result.groups[segment.group]));
+      const bool surveyed = work.survey == math::Depth::weights;
+      cpu::update_part(kernels_, segment, chunk.first, run, at_offset<char>(staged, weight),
+                       result.resolved[segment.group], result.groups[segment.group],
+                       surveyed ? &record_.surveys[chunk.segment] : nullptr);
     });
   }
 

@@ -19,6 +19,7 @@ Packing::Packing(const Work& work)
   groups_at = result.take(groups * sizeof(math::GroupDecision));
   resolved_at = result.take(groups * sizeof(Hyperparameters));
   faults_at = result.take(segments * sizeof(math::Faults));
+  surveys_at = result.take(segments * sizeof(math::Survey));
   result_bytes = result.end();
 }
 
@@ -39,9 +40,10 @@ void Packing::point_at_result(StepArgs& args, void* result) const {
   args.groups = at_offset<math::GroupDecision>(result, groups_at);
   args.resolved = at_offset<Hyperparameters>(result, resolved_at);
   args.faults = at_offset<math::Faults>(result, faults_at);
+  args.surveys = at_offset<math::Survey>(result, surveys_at);
 }
 
-void Packing::read_result(void* result, StepRecord& record) const {
+void Packing::read_result(void* result, math::Depth survey, StepRecord& record) const {
   StepArgs parts{};
   point_at_result(parts, result);
   record.decision = *parts.decision;
@@ -50,6 +52,8 @@ void Packing::read_result(void* result, StepRecord& record) const {
                        parts.groups + (verdict == math::Verdict::refused ? 0 : groups));
   record.faults.assign(parts.faults,
                        parts.faults + (verdict == math::Verdict::non_finite ? segments : 0));
+  record.surveys.assign(parts.surveys,
+                        parts.surveys + (math::wants_survey(survey, verdict) ? segments : 0));
 }
 
 Tables::Tables(const Work& work, Queue& queue)

@@ -1,4 +1,5 @@
 // The tools on a GPU. They are rare or bound by the network, so the kernels are plain.
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -135,6 +136,34 @@ class GpuTools final : public Tools {
     queue_.download(to, from, bytes);
   }
 
+  Later download_later(const void* from, std::size_t bytes) override {
+    const auto scope = enter();
+    const auto is_free = [bytes](const auto& note) {
+      return note.use_count() == 1 && note->capacity >= bytes;
+    };
+    // Pinning may wait for the device, so it makes enough at once for the steps that can be queued.
+    if (std::none_of(inbox_.begin(), inbox_.end(), is_free)) {
+      const std::size_t room = larger<std::size_t>(bytes, 64);
+      const std::size_t count = room <= 64 ? 64 : 4;
+      const auto pinned = allocate_pinned(count * room);
+      for (std::size_t i = 0; i < count; ++i) {
+        inbox_.push_back(std::make_shared<Note>());
+        inbox_.back()->pinned = {pinned, at_offset<char>(pinned.get(), i * room)};
+        inbox_.back()->capacity = room;
+      }
+    }
+    const auto note = *std::find_if(inbox_.begin(), inbox_.end(), is_free);
+    cudaStream_t stream = queue_.stream();
+    HALFSTEP_CUDA(cudaMemcpyAsync(note->pinned.get(), from, bytes, cudaMemcpyDeviceToHost, stream));
+    note->read.record(stream);
+    queue_.mark();
+    return [note, bytes, device = queue_.device().index] {
+      const DeviceScope again(device);
+      note->read.wait_on_host();
+      return std::string(static_cast<const char*>(note->pinned.get()), bytes);
+    };
+  }
+
   void clear(void* memory, std::size_t bytes) override {
     const auto scope = enter();
     HALFSTEP_CUDA(cudaMemsetAsync(memory, 0, bytes, queue_.stream()));
@@ -232,6 +261,7 @@ class GpuTools final : public Tools {
   std::vector<std::shared_ptr<void>> outgrown_;  // A kernel may still read them.
   std::array<Note, 32> notes_;                   // The host may be this many calls ahead.
   std::size_t runs_ = 0;
+  std::vector<std::shared_ptr<Note>> inbox_;
 };
 
 }  // namespace

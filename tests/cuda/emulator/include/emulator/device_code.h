@@ -98,6 +98,14 @@ inline unsigned long long atomicAdd(unsigned long long* address, unsigned long l
   return emulator::replace(address, *address + value, site);
 }
 
+inline double atomicAdd(double* address, double value,
+                        const emulator::Site& site = emulator::Site::current()) {
+  using Bits = unsigned long long;
+  return __builtin_bit_cast(double,
+                            emulator::replace(reinterpret_cast<Bits*>(address),
+                                              __builtin_bit_cast(Bits, *address + value), site));
+}
+
 inline unsigned long long atomicMax(unsigned long long* address, unsigned long long value,
                                     const emulator::Site& site = emulator::Site::current()) {
   return emulator::replace(address, value > *address ? value : *address, site);

@@ -1,0 +1,139 @@
+"""The settings of the spike guard, and the part of an optimizer that feeds the run log."""
+
+import atexit
+import os
+import weakref
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from halfstep import _local, _native
+from halfstep._saving import Saving
+from halfstep._values import integer, number
+from halfstep.errors import ArgumentError, ArgumentTypeError
+from halfstep.parallel import Parallel
+from halfstep.replicas import check_replicas
+
+
+@dataclass(frozen=True)
+class SpikeGuard:
+    """Skips a step whose gradient norm is far above those of the last steps that were taken.
+
+    Args:
+        sigmas: a spike is more than this many standard deviations over their mean,
+        min_ratio: and more than this many times the mean.
+        window: how many norms count. At most 1024.
+        armed_after: no step is skipped until this many are known.
+        patience: after this many skips in a row, the new level is accepted.
+    """
+
+    sigmas: float = 6.0
+    min_ratio: float = 1.5
+    window: int = 128
+    armed_after: int = 64
+    patience: int = 3
+
+    def native(self) -> _native.SpikeGuard:
+        return _native.SpikeGuard(
+            number("sigmas", self.sigmas),
+            number("min_ratio", self.min_ratio),
+            integer("window", self.window),
+            integer("armed_after", self.armed_after),
+            integer("patience", self.patience),
+        )
+
+
+def choose_guard(choice: bool | SpikeGuard | None) -> SpikeGuard | None:
+    if isinstance(choice, SpikeGuard):
+        return choice
+    if choice not in (True, False, None):
+        raise ArgumentTypeError(f"skip_spikes must be True, False or a SpikeGuard, not {choice!r}.")
+    return SpikeGuard() if choice else None
+
+
+def choose_path(path: str | os.PathLike[str] | None, parallel: Parallel | None) -> bytes:
+    """Empty where another rank writes. Optimizers that step apart, as under DDP, look alike."""
+    if path is None:
+        return b""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(f"log_path must be a path or None, not {path!r}.")
+    if not (encoded := os.fsencode(path)):
+        raise ArgumentError("log_path is empty. Pass None for no log.")
+    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    if b"{rank}" in encoded:
+        return encoded.replace(b"{rank}", b"%d" % rank)
+    if rank == 0 or (parallel is not None and parallel.group is None):
+        return encoded
+    return encoded if parallel and 0 in dist.get_process_group_ranks(parallel.group) else b""
+
+
+def choose_period(every: int | None) -> int | None:
+    if every is not None and integer("check_replicas_every", every) < 1:
+        raise ArgumentError(f"check_replicas_every must be at least 1, or None, not {every}.")
+    return every and int(every)
+
+
+_logging: "weakref.WeakSet[Watched]" = weakref.WeakSet()
+
+
+@atexit.register
+def _flush_logs() -> None:
+    for optimizer in _logging:
+        if optimizer._logging_process == os.getpid():
+            optimizer.flush_log()
+
+
+class Watched(Saving):
+    _check_every: int | None
+    _steps_since_check: int
+    _logging_process: int
+
+    def _start_watching(self, check_every: int | None) -> None:
+        self._check_every, self._steps_since_check = check_every, 0
+        self._link.engine.open_log()
+        if self._link.engine.cuda_index() is not None:
+            self._logging_process = os.getpid()
+            _logging.add(self)
+
+    def _check_replicas_if_due(self) -> None:
+        # A copy of an optimizer has no ranks to compare with.
+        if getattr(self, "_check_every", None) is None:
+            return
+        self._steps_since_check += 1
+        if self._steps_since_check == self._check_every:
+            self._steps_since_check = 0
+            self._link.engine.log_replicas([astuple(found) for found in check_replicas(self)])
+            self._link.write_log()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Adds numbers or one-element tensors to the run log, under the last step.
+
+        It is local, and does not wait for a tensor on the parameters' GPU.
+        """
+        if values is not None and not isinstance(values, Mapping):
+            raise ArgumentTypeError(f"log() takes a dict or keywords, not {values!r}.")
+        engine = self._link.on_stream()
+        cuda = engine.cuda_index()
+        engine.log([_as_logged(*item, cuda) for item in {**(values or {}), **named}.items()])
+        self._link.write_log()
+
+    def flush_log(self) -> None:
+        """On a GPU the log is two steps behind. This waits and writes them, as exiting does."""
+        self._link.on_stream().flush_log()
+        self._link.write_log()
+
+
+def _as_logged(name: Any, value: Any, cuda: int | None) -> tuple[str, float | Tensor]:
+    if not isinstance(name, str):
+        raise ArgumentTypeError(f"The name of a logged value must be a str, not {name!r}.")
+    if isinstance(value, Tensor) and value.is_cuda and value.device.index == cuda:
+        if _local.is_dtensor(value):
+            value = _local.weight_of(value)
+        if value.numel() == 1 and not value.is_complex():
+            return name, value.detach().double()
+    return name, float(value) if isinstance(value, bool) else number(f"'{name}'", value)

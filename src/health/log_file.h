@@ -1,0 +1,29 @@
+// The run log's file. Lines go to the system as they come, so a kill can cut only the last.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace halfstep::health {
+
+class LogFile {
+ public:
+  /// Makes it, and the folders above it, or takes it up where it was left. Throws ArgumentError if
+  /// it cannot be written, or is some other file.
+  explicit LogFile(std::string path);
+  ~LogFile();
+  LogFile(const LogFile&) = delete;
+  LogFile& operator=(const LogFile&) = delete;
+
+  /// All of it or nothing. Returns the system's reason for a failure, or else an empty text.
+  [[nodiscard]] std::string append(std::string_view lines) const;
+
+ private:
+  [[nodiscard]] std::string read(long offset, long bytes) const;
+  void resume() const;
+
+  std::string path_;
+  int file_ = -1;
+};
+
+}  // namespace halfstep::health

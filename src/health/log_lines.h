@@ -1,0 +1,31 @@
+// The lines of the run log. docs/health.md describes them.
+#pragma once
+
+#include <halfstep/report.h>
+
+#include <span>
+#include <string>
+#include <utility>
+
+#include "math/survey.h"
+
+namespace halfstep::health {
+
+/// The surveys of all ranks' parts, summed by name.
+struct TensorTable {
+  std::span<const std::string> names;
+  std::span<const math::Survey> surveys;
+  double unscale;
+  bool has_weights;
+  bool has_updates;
+};
+
+std::string start_line(i64 step, std::string_view rule, int ranks);
+std::string step_line(const Report& report);
+std::string tensors_line(i64 step, const TensorTable& table);
+std::string values_line(i64 step, std::span<const std::pair<std::string, double>> values);
+std::string replicas_line(i64 step, std::span<const Mismatch> mismatches);
+/// `type` is "warning" or "error".
+std::string text_line(std::string_view type, i64 step, std::string_view text);
+
+}  // namespace halfstep::health

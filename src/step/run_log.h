@@ -1,0 +1,57 @@
+// The run log: which rank writes it, and what goes into it when.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "health/log_file.h"
+#include "health/roster.h"
+#include "step/team.h"
+
+namespace halfstep {
+
+class RunLog {
+ public:
+  /// Makes lines once their step's decision is known.
+  using Lines = std::function<std::string(const math::Decision& decision)>;
+
+  explicit RunLog(const Options& options);
+
+  /// Collective. The lowest rank with a path writes, and says how often tensors are logged.
+  void join(const Team& team, const Parameters& parameters);
+  /// Throws ArgumentError.
+  void open();
+  [[nodiscard]] bool writes() const { return !path_.empty(); }
+
+  /// Counts calls of `step`, refused ones too, since all ranks make those alike.
+  void count_call() { ++calls_; }
+  [[nodiscard]] bool tensors_due() const {
+    return every_ > 0 && (calls_ == 1 || calls_ % every_ == 0);
+  }
+  /// Collective, after the update of a step for which they were due. `surveys` may be null.
+  Lines collect_tensors(const Team& team, const Parameters& parameters, const void* surveys,
+                        Device device, Workbench& bench);
+
+  /// That of the last step written, or of the state last loaded.
+  [[nodiscard]] i64 step() const { return step_; }
+  /// The run goes on from a loaded state.
+  void restart(i64 step);
+  void write_step(const Report& report);
+  /// A full disk must not end the run, so a failure is only a warning.
+  void write(std::string_view lines);
+
+ private:
+  const Options& options_;
+  std::string path_;  // Empty on the other ranks.
+  i64 every_;
+  int ranks_ = 1;
+  std::optional<health::LogFile> file_;
+  std::shared_ptr<health::Roster> roster_;  // Null when alone.
+  i64 calls_ = 0;
+  i64 step_ = 0;
+  bool started_ = false;
+  bool failing_ = false;
+};
+
+}  // namespace halfstep
