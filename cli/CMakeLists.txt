@@ -1,11 +1,22 @@
+# A log may have millions of lines, so this part is optimised.
+add_library(halfstep_log_reader OBJECT)
+halfstep_batch(halfstep_log_reader reader
+  report/layers.cpp report/reader.cpp report/run.cpp report/tape.cpp)
+halfstep_internal(halfstep_log_reader)
+halfstep_use_json(halfstep_log_reader)
+target_compile_options(halfstep_log_reader PRIVATE -O2)
+target_link_libraries(halfstep_log_reader PRIVATE halfstep::halfstep Threads::Threads)
+
 add_executable(halfstep_cli)
-halfstep_batch(halfstep_cli all checkpoints.cpp machine.cpp main.cpp sizes.cpp terminal.cpp)
+halfstep_batch(halfstep_cli all checkpoints.cpp machine.cpp main.cpp sizes.cpp terminal.cpp
+  report/axis.cpp report/chart.cpp report/command.cpp report/heat_map.cpp report/page.cpp
+  report/summary.cpp report/words.cpp)
 set_target_properties(halfstep_cli PROPERTIES OUTPUT_NAME halfstep)
 halfstep_internal(halfstep_cli)
 halfstep_use_json(halfstep_cli)
-# All work is the library's, so optimising this would only slow the build.
+# All long work is elsewhere, so optimising this would only slow the build.
 target_compile_options(halfstep_cli PRIVATE -O0)
-target_link_libraries(halfstep_cli PRIVATE halfstep::halfstep)
+target_link_libraries(halfstep_cli PRIVATE halfstep_log_reader halfstep::halfstep)
 
 if(SKBUILD)
   install(TARGETS halfstep_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})

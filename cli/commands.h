@@ -23,6 +23,7 @@ struct Result {
 Result inspect(const Arguments& arguments);
 Result verify(const Arguments& arguments);
 Result export_weights(const Arguments& arguments);
+Result report_log(const Arguments& arguments);
 Result info(const Arguments& arguments);
 Result plan(const Arguments& arguments);
 Result bench(const Arguments& arguments);

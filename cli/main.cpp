@@ -55,6 +55,7 @@ std::vector<Command> commands() {
        "Write the unsplit model to FILE, or to model.safetensors.",
        {{"dtype", "TYPE", "fp16, bf16, fp32 or fp64. By default, each tensor's in the model."}},
        export_weights},
+      {"report", "LOG [PAGE]", 1, 2, "Summarise a run's log, and draw it as an HTML page.", {}, report_log},
       {"info", "", 0, 0, "Show the processor and the back ends.", {}, info},
       {"plan", "", 0, 0, "Work out each rank's memory, and the bytes that a step moves.",
        with_setup({{"zero", "STAGE", "0 (the default), 1 or 2."},
@@ -72,7 +73,7 @@ std::string help() {
   for (const Command& c : commands()) rows.push_back({cat("  ", c.name, " ", c.operands), c.help});
   return cat("Usage: halfstep COMMAND [OPTIONS]\n\n", table(rows),
              "\nEach takes --json and --help. The exit code is 0 for success, 1 for a failure or a "
-             "damaged\ncheckpoint, and 2 for a wrong command line.\n");
+             "damaged\nfile, and 2 for a wrong command line.\n");
 }
 
 std::string help(const Command& command) {

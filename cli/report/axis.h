@@ -1,0 +1,56 @@
+// From values to places in a picture, with round ticks.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "timeline.h"
+
+namespace halfstep::cli::report {
+
+class Axis {
+ public:
+  struct Tick {
+    double value;
+    std::string label;
+  };
+
+  /// From the first step to the last.
+  static Axis of_steps(const Envelope& steps, int ticks);
+  /// These two reach a little beyond the values.
+  static Axis linear(double low, double high);
+  /// For positive values. `base` is 2 or 10.
+  static Axis logarithmic(double low, double high, int base);
+
+  /// From 0 to 1.
+  [[nodiscard]] double share(double value) const;
+
+  std::vector<Tick> ticks;
+
+ private:
+  double low_ = 0;
+  double high_ = 1;
+  bool logarithmic_ = false;
+};
+
+/// The part of a picture that holds the data.
+struct Frame {
+  [[nodiscard]] double x(double share) const { return left + share * (right - left); }
+  [[nodiscard]] double y(double share) const { return bottom - share * (bottom - top); }
+
+  double left;
+  double top;
+  double right;
+  double bottom;
+};
+
+/// A coordinate.
+std::string px(double value);
+/// `inside` is markup, here and below.
+std::string svg(double width, double height, const std::string& inside);
+std::string label(double x, double y, const char* style, const std::string& inside);
+std::string box(const Frame& frame, const std::string& attributes, const std::string& tip);
+/// The ticks of `steps`, under the frame.
+std::string step_labels(const Axis& steps, const Frame& frame);
+
+}  // namespace halfstep::cli::report

@@ -1,0 +1,131 @@
+// What a report keeps of a run. Its size does not grow with the run's length.
+#pragma once
+
+#include <deque>
+#include <set>
+
+#include "layers.h"
+
+namespace halfstep::cli::report {
+
+enum class Kind { error, mismatch, slow, spike, non_finite, warning, resume };
+inline constexpr std::array kKinds{Kind::error,      Kind::mismatch, Kind::slow,  Kind::spike,
+                                   Kind::non_finite, Kind::warning,  Kind::resume};
+
+/// Of the user's values, besides the loss, and of the groups' norms.
+inline constexpr std::size_t kMostValues = 12;
+inline constexpr std::size_t kMostGroups = 6;
+
+struct Event {
+  std::int64_t step;
+  std::string text;
+};
+
+/// A tensor that events name, or a section in which a rank was slow.
+struct Culprit {
+  std::string name;
+  std::int64_t count = 0;
+  std::int64_t first = 0;
+  std::int64_t last = 0;
+  std::set<std::int64_t> ranks;
+  double worst = 0;  ///< A spike's norm, or how many times slower a rank was.
+};
+
+/// All events of one kind.
+struct Events {
+  static constexpr std::size_t kKept = 50;
+
+  void add(std::int64_t step, std::string_view text);
+  /// One name is several culprits if it comes with several values of `part`.
+  void blame(std::int64_t step, std::string_view name, std::optional<std::int64_t> rank,
+             double worst = 0, std::int64_t part = 0);
+
+  std::int64_t count = 0;
+  std::deque<Event> kept;  ///< The first ones and the last ones.
+  std::map<std::pair<std::string, std::int64_t>, Culprit> culprits;
+  Timeline<Envelope, 120> marks;
+};
+
+struct Section {
+  struct Time {
+    double seconds;
+    std::int64_t rank;
+  };
+
+  std::string name;
+  std::array<Time, 3> times;  ///< The least, the median and the most.
+  std::optional<double> throughput;
+};
+
+struct RankTime {
+  Envelope compute;
+  Envelope waiting;
+};
+
+/// The first few names, in the order in which they came.
+template <class T>
+struct Named {
+  /// Null if there is no room.
+  T* find_or_add(std::string_view name, std::size_t most) {
+    for (auto& [known, item] : items) {
+      if (known == name) return &item;
+    }
+    if (items.size() < most) return &items.emplace_back(name, T{}).second;
+    more = true;
+    return nullptr;
+  }
+
+  std::vector<std::pair<std::string, T>> items;
+  bool more = false;
+};
+
+class Run {
+ public:
+  static bool knows(std::string_view type) { return adder_of(type) != nullptr; }
+  /// Takes a line of a type that it knows. Throws Flaw.
+  void add(std::string_view type, const Value& line);
+  /// The time until the next step is not the run's.
+  void pause() { clock_ = NAN; }
+
+  Events& operator[](Kind kind) { return events_[static_cast<std::size_t>(kind)]; }
+  const Events& operator[](Kind kind) const { return events_[static_cast<std::size_t>(kind)]; }
+
+  std::string version;
+  std::string rule;
+  std::int64_t ranks = 0;
+  std::int64_t superseded = 0;
+  std::int64_t cut_line = 0;
+
+  std::int64_t steps = 0;
+  std::int64_t skipped = 0;
+  Envelope extent;  ///< Of the steps that any line names.
+  double seconds = 0;
+  Series loss, norm, clip, scale;
+  Named<Series> values, groups;
+  Named<Envelope> phases;
+  Layers layers;
+
+  std::optional<Event> error;  ///< The last, at more length than an event.
+  std::int64_t replica_checks = 0;
+  std::vector<RankTime> rank_times;
+  std::vector<Section> sections;  ///< As last reported.
+
+ private:
+  using Adder = void (Run::*)(std::int64_t, const Value&);
+  static Adder adder_of(std::string_view type);
+
+  void add_step(std::int64_t step, const Value& line);
+  void add_non_finite(std::int64_t step, const Value& line);
+  void add_spike(std::int64_t step, const Value& line);
+  void add_values(std::int64_t step, const Value& line);
+  void add_tensors(std::int64_t step, const Value& line) { layers.add(step, line); }
+  void add_warning(std::int64_t step, const Value& line);
+  void add_error(std::int64_t step, const Value& line);
+  void add_replicas(std::int64_t step, const Value& line);
+  void add_stragglers(std::int64_t step, const Value& line);
+
+  std::array<Events, kKinds.size()> events_;
+  double clock_ = NAN;
+};
+
+}  // namespace halfstep::cli::report

@@ -1,0 +1,31 @@
+// A run in a few lines, and as JSON.
+#pragma once
+
+#include "../commands.h"
+#include "run.h"
+
+namespace halfstep::cli::report {
+
+struct KindNames {
+  const char* key;  ///< In JSON and in CSS.
+  const char* label;
+};
+
+KindNames names_of(Kind kind);
+
+/// All events of one kind, in a sentence and a few details. The texts are not yet escaped.
+struct Finding {
+  Kind kind;
+  std::string headline;
+  std::vector<std::string> details;
+};
+
+/// The gravest first.
+std::vector<Finding> findings_in(const Run& run, std::size_t most_details);
+/// "adamw, 4 ranks, steps 1 to 2,000".
+std::string outline_of(const Run& run);
+/// The sum of the phases' means.
+double seconds_per_step(const Run& run);
+Result summary_of(const Run& run);
+
+}  // namespace halfstep::cli::report
