@@ -52,6 +52,11 @@ halfstep_batch(halfstep health
   src/health/story.cpp
   src/health/underflow.cpp
   src/health/words.cpp)
+halfstep_batch(halfstep stragglers
+  src/health/stragglers.cpp
+  src/health/stragglers_judge.cpp
+  src/health/stragglers_text.cpp
+  src/health/stragglers_timeline.cpp)
 halfstep_batch(halfstep zero
   src/zero/buckets.cpp
   src/zero/gatherer.cpp

@@ -12,5 +12,6 @@
 #include <halfstep/placement.h>
 #include <halfstep/replicas.h>
 #include <halfstep/report.h>
+#include <halfstep/stragglers.h>
 #include <halfstep/tensor.h>
 #include <halfstep/zero.h>

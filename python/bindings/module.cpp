@@ -56,6 +56,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   module.def("backends", &backends);
   halfstep::python::bind_loss_scale(module);
   halfstep::python::bind_parallel(module);
+  halfstep::python::bind_stragglers(module);
   halfstep::python::bind_engine(module);
   halfstep::python::bind_ops(module);
   halfstep::python::bind_checkpoint(module);

@@ -27,6 +27,7 @@ from halfstep.placement import place
 from halfstep.replicas import check_replicas
 from halfstep.report import Growth, Mismatch, NonFinite, Report
 from halfstep.rules import SGD, Adam, AdamW, Lion
+from halfstep.stragglers import StragglerReport, Stragglers
 from halfstep.wrapper import Wrapped, wrap
 from halfstep.zero import Zero
 
@@ -54,6 +55,8 @@ __all__ = [
     "Report",
     "SpikeGuard",
     "StepError",
+    "StragglerReport",
+    "Stragglers",
     "Wrapped",
     "Zero",
     "backends",

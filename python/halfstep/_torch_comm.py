@@ -1,7 +1,8 @@
 """torch.distributed as a communicator for the C++ core."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +16,8 @@ from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
 # Keeps ZeRO's messages apart from the user's own sends.
 _FIRST_TAG = 0x68616C66
 _last_tag = 0
+# Each is in its `waiting()` while halfstep communicates.
+listeners: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def is_running() -> bool:
@@ -147,7 +150,10 @@ def _all_gather() -> Any:
 @contextmanager
 def reaching(group: "dist.ProcessGroup") -> Iterator[None]:
     try:
-        yield
+        with ExitStack() as stack:
+            for listener in listeners:
+                stack.enter_context(listener.waiting())
+            yield
     except RuntimeError as error:
         raise CommunicationError(
             f"Rank {group.rank()} could not reach the others. One may have died, or not made the "

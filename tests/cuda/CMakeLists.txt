@@ -12,7 +12,7 @@ set(sources
   zero_test.cpp)
 if(HALFSTEP_CUDA STREQUAL "EMULATED")
   set(emulated ON)
-  list(APPEND sources costs_test.cpp emulator_test.cpp failures_test.cpp)
+  list(APPEND sources costs_test.cpp emulator_test.cpp failures_test.cpp stragglers_test.cpp)
 endif()
 
 add_library(halfstep_cuda_test_objects OBJECT)

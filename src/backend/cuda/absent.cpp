@@ -19,5 +19,6 @@ bool available() { return false; }
 
 std::unique_ptr<Backend> make_backend(Device device, const Options& /*options*/) { refuse(device); }
 std::unique_ptr<Tools> make_tools(Device device, const Allocator& /*allocator*/) { refuse(device); }
+std::unique_ptr<DeviceClock> make_clock(Device device) { refuse(device); }
 
 }  // namespace halfstep::cuda

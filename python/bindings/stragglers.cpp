@@ -1,0 +1,91 @@
+// Stragglers and its report.
+#include <halfstep/stragglers.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+
+namespace halfstep::python {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+void* as_stream(const nb::int_& stream) { return PyLong_AsVoidPtr(stream.ptr()); }
+
+void construct_stragglers(Stragglers* self, std::shared_ptr<Communicator> group, std::int64_t every,
+                          double ratio, double margin, std::int64_t patience,
+                          std::optional<int> cuda_index) {
+  const Device device = cuda_index ? Device{DeviceType::cuda, *cuda_index} : Device{};
+  new (self) Stragglers(std::move(group), {every, ratio, margin, patience, device});
+}
+
+nb::tuple spread_values(const RankSpread& s) {
+  return nb::make_tuple(s.min, s.min_rank, s.median, s.median_rank, s.max, s.max_rank);
+}
+
+nb::list section_values(const StragglerReport& report) {
+  nb::list list;
+  for (const auto& [name, waits, seconds, throughput] : report.sections) {
+    const nb::object rates = throughput ? nb::object(spread_values(*throughput)) : nb::none();
+    list.append(nb::make_tuple(name, waits, spread_values(seconds), rates));
+  }
+  return list;
+}
+
+nb::list slow_values(const StragglerReport& report) {
+  nb::list list;
+  for (const SlowRank& slow : report.slow) {
+    list.append(nb::make_tuple(slow.rank, slow.section, slow.ratio, slow.reports));
+  }
+  return list;
+}
+
+std::vector<std::string> warnings_of(const StragglerReport& report) {
+  std::vector<std::string> texts;
+  for (const SlowRank& slow : report.slow) {
+    if (slow.is_new) texts.push_back(to_string(slow));
+  }
+  return texts;
+}
+
+}  // namespace
+
+void bind_stragglers(nb::module_& module) {
+  nb::class_<StragglerReport>(module, "StragglerReport")
+      .def_ro("step", &StragglerReport::step)
+      .def_ro("steps", &StragglerReport::steps)
+      .def_ro("compute", &StragglerReport::compute)
+      .def_ro("waiting", &StragglerReport::waiting)
+      .def("sections", &section_values)
+      .def("slow", &slow_values)
+      .def("warnings", &warnings_of)
+      .def("text", [](const StragglerReport& self) { return to_string(self); });
+
+  nb::class_<Stragglers>(module, "Stragglers")
+      .def("__init__", &construct_stragglers, "group"_a, "every"_a, "ratio"_a, "margin"_a,
+           "patience"_a, "cuda_index"_a.none())
+      .def(
+          "begin",
+          [](Stragglers& self, std::string_view name, std::optional<double> work, bool waits,
+             const nb::int_& stream) { return self.begin(name, {work, waits}, as_stream(stream)); },
+          "name"_a, "work"_a.none(), "waits"_a, "stream"_a)
+      .def("begin_wait", [](Stragglers& self,
+                            const nb::int_& stream) { return self.begin_wait(as_stream(stream)); })
+      .def("end", [](Stragglers& self, Stragglers::Token token,
+                     const nb::int_& stream) { self.end(token, as_stream(stream)); })
+      .def("step",
+           [](Stragglers& self, const nb::int_& stream) { return self.step(as_stream(stream)); })
+      .def("report",
+           [](Stragglers& self, const nb::int_& stream) { return self.report(as_stream(stream)); })
+      .def("set_enabled",
+           [](Stragglers& self, bool enabled, const nb::int_& stream) {
+             self.set_enabled(enabled, as_stream(stream));
+           })
+      .def_prop_ro("enabled", &Stragglers::enabled);
+}
+
+}  // namespace halfstep::python

@@ -1,0 +1,50 @@
+// What one rank tells the others of its last steps. Figures are medians over those steps.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace halfstep::stragglers {
+
+inline constexpr const char* kOutside = "(outside sections)";
+
+struct Quartiles {
+  double low = 0;
+  double median = 0;
+  double high = 0;
+};
+
+/// Of the steps in which a section ran, with its repeats in a step added up.
+struct Figures {
+  bool waits = false;
+  bool regular = true;  ///< It ran in at least half of the steps.
+  double calls = 1;
+  double seconds = 0;
+  Quartiles own{};  ///< Seconds, less nested sections and known waits.
+  double end = 0;   ///< Seconds from the step's start to its last end.
+  double work = 0;  ///< 0 if none was given, and so are the next two.
+  double throughput = 0;
+  Quartiles own_per_work{};
+};
+
+struct SectionTimes {
+  std::string name;
+  Figures figures;
+};
+
+struct Totals {
+  std::int64_t steps = 0;
+  double busy = 0;     ///< Seconds in a step, less known waits.
+  double waiting = 0;  ///< The known waits.
+  double early = 0;    ///< How long it waited for the last rank to come to this report.
+  /// The time in no section. Its `end` is where the first section begins.
+  Figures outside{};
+};
+
+struct RankTimes {
+  Totals totals;
+  std::vector<SectionTimes> sections;  ///< In the order in which they first began.
+};
+
+}  // namespace halfstep::stragglers
