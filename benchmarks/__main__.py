@@ -10,6 +10,7 @@ import halfstep
 
 from . import machine
 from .compare import compare, peak_bytes
+from .health import time_health
 from .idle_rows import time_idle_rows
 from .lean import compare_formats
 from .replicas import time_replica_check
@@ -27,6 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--brief", action="store_true", help="only halfstep and PyTorch's recipes")
     parser.add_argument("--formats", action="store_true", help="only the lean formats")
+    parser.add_argument("--health", action="store_true", help="only the spike guard and the log")
     args = parser.parse_args()
     if args.rounds is None:
         args.rounds = 5 if args.brief else 21
@@ -58,6 +60,9 @@ def main() -> int:
     if args.formats:
         compare_formats(workload, args.device, args.rounds)
         return 0
+    if args.health:
+        time_health(workload, args.device)
+        return 0
     for dtype in [args.dtype] if args.dtype else DTYPES:
         print(
             f"\n{workload.title} in {dtype}, one optimizer step: {len(workload.shapes)} tensors, "
@@ -72,6 +77,8 @@ def main() -> int:
             time_idle_rows(workload.embedding, DTYPES[dtype], args.device)
     if args.dtype != "fp16" and not args.brief:
         compare_formats(workload, args.device, args.rounds)
+        gc.collect()
+        time_health(workload, args.device)
         gc.collect()
     if args.device == "cpu" and not args.brief:
         time_replica_check(workload, args.rounds, args.threads)

@@ -1,4 +1,4 @@
-"""Train a small 16-bit GPT with halfstep, sample from it, and time the step beside PyTorch's."""
+"""Train a small 16-bit GPT with halfstep, sample from it, time the step, and draw the run."""
 
 import argparse
 import logging
@@ -6,6 +6,7 @@ import math
 import statistics
 import subprocess
 import sys
+import sysconfig
 import textwrap
 from pathlib import Path
 
@@ -20,9 +21,10 @@ from gpt import GPT, Config
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 BATCH_ROWS = 16
+ROOT = Path(__file__).resolve().parents[1]
 
 
-def make_optimizer(model: GPT, dtype: torch.dtype) -> halfstep.AdamW:
+def make_optimizer(model: GPT, dtype: torch.dtype, log: Path) -> halfstep.AdamW:
     loss_scale = None
     if dtype == torch.float16:
         # The default scale would do. This one starts too high and grows often, so that a short
@@ -35,6 +37,9 @@ def make_optimizer(model: GPT, dtype: torch.dtype) -> halfstep.AdamW:
         weight_decay=0.1,
         max_grad_norm=1.0,
         loss_scale=loss_scale,
+        skip_spikes=True,
+        log_path=log,
+        log_tensors_every=10,
     )
 
 
@@ -54,6 +59,7 @@ def train(model: GPT, optimizer: halfstep.AdamW, tokens: Tensor, steps: int) -> 
         optimizer.backward(loss)
         optimizer.step()
         optimizer.zero_grad()
+        optimizer.log(loss=loss, lr=optimizer.get_lr())
         schedule.step()
 
         report = optimizer.report
@@ -80,7 +86,14 @@ def show_sample(model: GPT, text: str) -> None:
 def show_step_time(dtype: str, device: str) -> int:
     """Run the short form of the benchmark, and return its exit status."""
     command = [sys.executable, "-m", "benchmarks", "--brief", "--dtype", dtype, "--device", device]
-    return subprocess.run(command, cwd=Path(__file__).resolve().parents[1], check=False).returncode
+    return subprocess.run(command, cwd=ROOT, check=False).returncode
+
+
+def show_report(log: Path) -> int:
+    """Run `halfstep report`, and return its exit status."""
+    print(flush=True)
+    program = Path(sysconfig.get_path("scripts"), "halfstep")
+    return subprocess.run([program, "report", log.absolute()], check=False).returncode
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -92,6 +105,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--steps", type=int, default=500, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    parser.add_argument(
+        "--log", type=Path, default=ROOT / "build" / "run.jsonl", help="default: build/run.jsonl"
+    )
     parser.add_argument("--no-timing", action="store_true", help="leave out the step's timing")
     args = parser.parse_args()
     if args.steps < 1:
@@ -113,7 +129,10 @@ def main() -> int:
     torch.manual_seed(args.seed)
     tokens = corpus.encode(text)
     model = GPT(config).to(args.device, DTYPES[args.dtype])
-    optimizer = make_optimizer(model, DTYPES[args.dtype])
+    try:
+        optimizer = make_optimizer(model, DTYPES[args.dtype], args.log)
+    except halfstep.Error as error:
+        sys.exit(f"error: {error}")
     size = sum(parameter.numel() for parameter in model.parameters())
     source = args.text or "Python's language reference"
     print(f"Training a GPT of {size:,} {args.dtype} parameters", end=" ")
@@ -126,7 +145,9 @@ def main() -> int:
         train(model, optimizer, tokens, args.steps)
 
     show_sample(model, text)
-    return 0 if args.no_timing else show_step_time(args.dtype, args.device)
+    status = 0 if args.no_timing else show_step_time(args.dtype, args.device)
+    optimizer.flush_log()
+    return show_report(args.log) or status
 
 
 if __name__ == "__main__":

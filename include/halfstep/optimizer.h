@@ -7,6 +7,7 @@
 #include <halfstep/options.h>
 #include <halfstep/placement.h>
 #include <halfstep/report.h>
+#include <halfstep/stragglers.h>
 #include <halfstep/tensor.h>
 
 #include <cstddef>
@@ -108,6 +109,7 @@ class Optimizer {
   void log(const std::vector<LogValue>& values);
   /// The result of `check_replicas`. Any mismatch is also a warning, and a part of the report.
   void log_replicas(const std::vector<Mismatch>& mismatches);
+  void log_stragglers(const StragglerReport& report);
   /// On a GPU the log is two steps behind. This waits and writes them, as the destructor does.
   void flush_log();
 

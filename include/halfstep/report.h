@@ -60,7 +60,7 @@ struct Report {
   int threads = 0;  ///< Those that the host was given for the update. 0 if a GPU did it.
   std::optional<double> spike_limit{};  ///< The norm past which this step was to be skipped.
   std::vector<Growth> grown{};          ///< On a spike, the five that grew most, in that order.
-  std::vector<Mismatch> mismatches{};   ///< What `Optimizer::log` was given after this step.
+  std::vector<Mismatch> mismatches{};   ///< What `log_replicas` was given after this step.
 };
 
 /// Bytes on this rank.

@@ -76,7 +76,7 @@ class Stragglers:
 
     Args:
         optimizer: any torch optimizer. Its parameters give the device, and show where backward
-            stops computing and waits for DDP.
+            stops computing and waits for DDP. Reports go into its run log, if it has one.
         group: the ranks to compare. By default the optimizer's, or else the world.
         every: steps between reports. With 0, only `report` makes one.
         ratio: a slow rank takes at least this many times as long as the others in a section,
@@ -169,6 +169,9 @@ class Stragglers:
         if self._rank == 0:
             for warning in found.warnings():
                 _log.warning("%s", warning)
+        if isinstance(self._optimizer, Optimizer):
+            self._optimizer._link.on_stream().log_stragglers(found)
+            self._optimizer._link.write_log()
         sections = {
             name: Section(waits, Spread(*seconds), None if rates is None else Spread(*rates))
             for name, waits, seconds, rates in found.sections()

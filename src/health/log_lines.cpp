@@ -42,6 +42,18 @@ void add_cause(JsonLine& line, const Report& report) {
   if (listed.size() < all.size()) line.add("more", all.size() - listed.size());
 }
 
+void add_spread(JsonLine& line, const RankSpread& spread) {
+  line.key("min").real(spread.min, 4).add("min_rank", spread.min_rank);
+  line.key("median").real(spread.median, 4).add("median_rank", spread.median_rank);
+  line.key("max").real(spread.max, 4).add("max_rank", spread.max_rank);
+}
+
+void add_seconds(JsonLine& line, const char* key, const std::vector<double>& seconds) {
+  line.key(key).open('[');
+  for (const double item : seconds) line.real(item, 4);
+  line.close();
+}
+
 }  // namespace
 
 std::string start_line(i64 step, std::string_view rule, int ranks) {
@@ -115,6 +127,27 @@ std::string replicas_line(i64 step, std::span<const Mismatch> mismatches) {
     line.open('{').add("name", name).add("tensor", label).key("ranks").open('[');
     for (const int rank : ranks) line.value(rank);
     line.close().close();
+  }
+  return line.close().text();
+}
+
+std::string stragglers_line(i64 step, const StragglerReport& report) {
+  JsonLine line("stragglers", step);
+  line.add("steps", report.steps).key("sections").open('[');
+  for (const auto& [name, waits, seconds, throughput] : report.sections) {
+    add_spread(line.open('{').add("name", name).add("waits", waits), seconds);
+    if (throughput) {
+      add_spread(line.key("throughput").open('{'), *throughput);
+      line.close();
+    }
+    line.close();
+  }
+  add_seconds(line.close(), "compute", report.compute);
+  add_seconds(line, "waiting", report.waiting);
+  line.key("slow").open('[');
+  for (const SlowRank& slow : report.slow) {
+    line.open('{').add("rank", slow.rank).add("section", slow.section);
+    line.key("ratio").real(slow.ratio, 4).add("reports", slow.reports).close();
   }
   return line.close().text();
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <halfstep/report.h>
+#include <halfstep/stragglers.h>
 
 #include <span>
 #include <string>
@@ -25,6 +26,7 @@ std::string step_line(const Report& report);
 std::string tensors_line(i64 step, const TensorTable& table);
 std::string values_line(i64 step, std::span<const std::pair<std::string, double>> values);
 std::string replicas_line(i64 step, std::span<const Mismatch> mismatches);
+std::string stragglers_line(i64 step, const StragglerReport& report);
 /// `type` is "warning" or "error".
 std::string text_line(std::string_view type, i64 step, std::string_view text);
 

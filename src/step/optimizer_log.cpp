@@ -63,6 +63,13 @@ void Optimizer::log_replicas(const std::vector<Mismatch>& mismatches) {
   parts_->journal.add_mismatches(parts_->context(), mismatches);
 }
 
+void Optimizer::log_stragglers(const StragglerReport& report) {
+  if (!parts_->log.writes()) return;
+  parts_->journal.add_lines(parts_->context(), [report](const math::Decision& decision) {
+    return health::stragglers_line(decision.control.steps, report);
+  });
+}
+
 void Optimizer::flush_log() { parts_->journal.flush_log(parts_->context()); }
 
 }  // namespace halfstep

@@ -31,12 +31,14 @@ def load(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_the_example_learns(device, offload, dtype):
+def test_the_example_learns(device, offload, dtype, tmp_path):
     if offload:
         pytest.skip("the example does not offload")
     options = ("--device", device.type, "--dtype", dtype, "--steps", "40", "--no-timing")
-    result = run_python("examples/train_gpt.py", *options)
+    result = run_python("examples/train_gpt.py", *options, "--log", tmp_path / "run.jsonl")
     assert result.returncode == 0, result.stderr
+    assert "run.html" in result.stdout.splitlines()[-1]
+    assert "<svg" in (tmp_path / "run.html").read_text()
 
     first, last = map(float, re.search(r"Loss: (\S+) -> (\S+)", result.stdout).groups())
     assert last < 0.6 * first
