@@ -10,7 +10,7 @@ export PYTHON
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
 
-run: install ## Train a small GPT. ARGS="--dtype fp16" or ARGS="--text FILE"
+run: install ## Train a small GPT and draw the run. ARGS="--dtype fp16" or ARGS="--text FILE"
 	@.venv/bin/python examples/train_gpt.py $(ARGS)
 
 bench: install ## Time the step beside PyTorch's. ARGS="--help" lists the options

@@ -3,6 +3,7 @@
 set(emulated OFF)
 set(sources
   graphs_test.cpp
+  health_test.cpp
   lean_test.cpp
   main.cpp
   offload_test.cpp
