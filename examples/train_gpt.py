@@ -22,6 +22,7 @@ from gpt import GPT, Config
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 BATCH_ROWS = 16
 ROOT = Path(__file__).resolve().parents[1]
+LOG = ROOT / "build" / "run.jsonl"
 
 
 def make_optimizer(model: GPT, dtype: torch.dtype, log: Path) -> halfstep.AdamW:
@@ -105,9 +106,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--steps", type=int, default=500, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
-    parser.add_argument(
-        "--log", type=Path, default=ROOT / "build" / "run.jsonl", help="default: build/run.jsonl"
-    )
+    parser.add_argument("--log", type=Path, default=LOG, help="default: build/run.jsonl")
     parser.add_argument("--no-timing", action="store_true", help="leave out the step's timing")
     args = parser.parse_args()
     if args.steps < 1:
@@ -129,6 +128,8 @@ def main() -> int:
     torch.manual_seed(args.seed)
     tokens = corpus.encode(text)
     model = GPT(config).to(args.device, DTYPES[args.dtype])
+    if args.log is LOG:
+        LOG.unlink(missing_ok=True)  # The last run's.
     try:
         optimizer = make_optimizer(model, DTYPES[args.dtype], args.log)
     except halfstep.Error as error:

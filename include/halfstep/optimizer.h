@@ -168,7 +168,6 @@ class Optimizer {
   [[nodiscard]] std::optional<double> max_grad_norm() const;
   /// All ranks must set the same. A captured step keeps the one that it had.
   void set_max_grad_norm(std::optional<double> norm);
-  [[nodiscard]] const std::optional<SpikeGuard>& skip_spikes() const;
   /// The first group's.
   [[nodiscard]] double lr() const;
   /// All groups'. Like `set_hyperparameters`, it reaches later replays of a captured step.

@@ -189,7 +189,6 @@ void bind_zero(nb::class_<Engine>& engine) {
 
 void bind_log(nb::class_<Engine>& engine) {
   engine.def("open_log", forward(&Optimizer::open_log))
-      .def("skips_spikes", [](Engine& self) { return self.optimizer().skip_spikes().has_value(); })
       .def("log_stragglers", forward(&Optimizer::log_stragglers))
       .def("flush_log", forward(&Optimizer::flush_log))
       .def("log",

@@ -48,7 +48,8 @@ def answering(optimizer: Any) -> Iterator[None]:
         del optimizer.found_inf, optimizer.grad_scale
         raise
     if (scaler := _calling_scaler()) is not None:
-        found = torch.full((), float(optimizer.report.skipped), device=scaler._scale.device)
+        overflowed = optimizer.report.reason == "non_finite"
+        found = torch.full((), float(overflowed), device=scaler._scale.device)
         scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = {found.device: found}
 
 

@@ -99,7 +99,7 @@ class Saving(Linked):
                 "An optimizer under ZeRO is tied to its ranks, and cannot be copied or pickled. "
                 "Use state_dict() or consolidated_state_dict()."
             )
-        run = _state.save_run(self._sync().run_state(), self._link.engine.skips_spikes())
+        run = _state.save_run(self._sync().run_state())
         own = {key: vars(self)[key] for key in ("_options", "_scale", "_choice", "_parallel")}
         own["_zero"] = None
         own["_sums"] = self._sums and Sums(under_zero=False, under_ddp=False)

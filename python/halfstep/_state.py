@@ -26,16 +26,16 @@ MOMENTS = ("exp_avg", "exp_avg_sq", *_OPTIONAL)
 Shard: TypeAlias = tuple[int, int, list[int]] | None
 
 
-def save_run(run: _native.RunState, guarded: bool = False) -> dict[str, Any]:
-    """With the guard the keys are there from the start, since DCP loads only those it finds."""
-    spikes = {"recent_norms": run.recent_norms, "spikes_in_a_row": run.spikes_in_a_row}
+def save_run(run: _native.RunState) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "steps": run.steps,
         "hopeless_skips": run.hopeless_skips,
         "loss_scale": None if run.loss_scale is None else save_scale(run.loss_scale),
         "loss_scale_override": run.loss_scale_override,
-        **(spikes if guarded else {}),
+        # Also without a guard, since DCP loads only where both sides have the same keys.
+        "recent_norms": run.recent_norms,
+        "spikes_in_a_row": run.spikes_in_a_row,
     }
 
 

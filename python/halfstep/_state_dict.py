@@ -24,7 +24,7 @@ def pack(
     ]
     for group in packed:
         group.pop("data_group", None)
-    run = packed[0][_state.RUN_KEY] = _state.save_run(engine.run_state(), engine.skips_spikes())
+    run = packed[0][_state.RUN_KEY] = _state.save_run(engine.run_state())
     if mark:
         _dcp.refuse_zero_shards()
         run[_shards.MARK] = mark

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halfstep import _local, _native
+from halfstep import _local, _native, _sums
 from halfstep._saving import Saving
 from halfstep._values import integer, number
 from halfstep.errors import ArgumentError, ArgumentTypeError
-from halfstep.parallel import Parallel
+from halfstep.parallel import Choice, Parallel
 from halfstep.replicas import check_replicas
 
 
@@ -71,10 +71,16 @@ def choose_path(path: str | os.PathLike[str] | None, parallel: Parallel | None) 
     return encoded if parallel and 0 in dist.get_process_group_ranks(parallel.group) else b""
 
 
-def choose_period(every: int | None) -> int | None:
-    if every is not None and integer("check_replicas_every", every) < 1:
+def choose_period(every: int | None, parallel: Choice) -> int | None:
+    if every is None:
+        return None
+    if integer("check_replicas_every", every) < 1:
         raise ArgumentError(f"check_replicas_every must be at least 1, or None, not {every}.")
-    return every and int(every)
+    if parallel is False:
+        raise ArgumentError(
+            "check_replicas_every needs the other ranks, and parallel=False forbids that."
+        )
+    return int(every)
 
 
 _logging: "weakref.WeakSet[Watched]" = weakref.WeakSet()
@@ -106,7 +112,9 @@ class Watched(Saving):
         self._steps_since_check += 1
         if self._steps_since_check == self._check_every:
             self._steps_since_check = 0
-            self._link.engine.log_replicas([astuple(found) for found in check_replicas(self)])
+            ddp = None if self._parallel else _sums.find_ddp(self._link.names.modules())
+            found = check_replicas(self, None if ddp is None else Parallel(ddp.process_group))
+            self._link.engine.log_replicas([astuple(mismatch) for mismatch in found])
             self._link.write_log()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -141,7 +141,7 @@ class Optimizer(Watched):
                 "log_path": choose_path(log_path, self._parallel),
                 "log_tensors_every": integer("log_tensors_every", log_tensors_every),
             }
-            check_every = choose_period(check_replicas_every)
+            check_every = choose_period(check_replicas_every, parallel)
             self._scale = _choose_scale(loss_scale)
             modules = _groups.as_modules(model) or modules
             sharding = choose_zero(zero, modules)

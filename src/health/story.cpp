@@ -59,8 +59,7 @@ std::string Story::likely_cause(const Report& report, const Ending& ending) cons
   const auto& faults = report.non_finite;
   if (ending.bad_weights && !ending.bad_weights->empty()) {
     return "the weights themselves, which no loss scale can cure. A step with a NaN or inf is "
-           "never "
-           "applied, so look at how they were made, loaded or edited, and resume from a "
+           "never applied, so look at how they were made, loaded or edited, and resume from a "
            "checkpoint.";
   }
   if (faults.empty()) return "the caller's loss scaler keeps finding an overflow. Ask it where.";
@@ -78,10 +77,11 @@ std::string Story::likely_cause(const Report& report, const Ending& ending) cons
   const std::vector<int> ranks = ranks_in(faults);
   if (!any_of_kind(faults, &NonFinite::nans) && !any_of_kind(faults, &NonFinite::infs)) {
     cause += "gradients that are finite but huge. Set max_grad_norm, and check the loss's size.";
-  } else if (faults.size() < ending.tensors / ending.ranks * ranks.size()) {
-    cause += cat("one operation's backward, since other gradients are finite. A fault spreads to ",
-                 "earlier layers, so look at or just after the last tensor with one, '",
-                 faults.back().name, "'. torch.autograd.detect_anomaly names the operation.");
+  } else if (ending.some_finite) {
+    cause +=
+        cat("one operation or its input, since other gradients are finite. A fault spreads to ",
+            "earlier layers, so look at or just after the last tensor with one, '",
+            faults.back().name, "'. torch.autograd.detect_anomaly names the operation.");
   } else {
     cause +=
         "a NaN or inf in the data, the forward pass or the loss, which reaches every gradient.";

@@ -15,7 +15,7 @@ namespace halfstep::health {
 struct Ending {
   math::Control control;
   int ranks = 1;
-  std::size_t tensors = 0;  ///< The gradients on all ranks.
+  bool some_finite = false;  ///< Among the gradients of the last rank with a fault.
   /// The weights with a NaN or inf. Only `name`, `rank` and whether `nans` is set count.
   std::optional<std::vector<NonFinite>> bad_weights{};
 };

@@ -172,7 +172,7 @@ HALFSTEP_INLINE bool advance(Control& control, Verdict verdict, const StepSettin
   bool give_up = false;
   if (verdict == Verdict::update || verdict == Verdict::spike) {
     control.hopeless_skips = 0;
-    if (adapts) after_clean_step(control.rule, control.dynamic);
+    if (adapts && verdict == Verdict::update) after_clean_step(control.rule, control.dynamic);
   } else if (verdict == Verdict::non_finite) {
     const bool can_fall = settings.outer_scale > 1 ||
                           (adapts && control.loss_scale > larger(control.rule.min_scale, 1.0));

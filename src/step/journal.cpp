@@ -1,7 +1,6 @@
 #include "step/journal.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "health/growth.h"
@@ -67,6 +66,7 @@ void Journal::name_other_ranks(Step& step, Communicator& group) {
 void Journal::write(const Context& context, Step& step) {
   if (std::exchange(step.logged, true)) return;
   RunLog& log = context.log;
+  write_loose(log, 0);
   if (step.decision.verdict != math::Verdict::refused) log.write_step(step.report);
   for (const auto& lines : step.notes.lines) log.write(lines(step.decision));
   const std::string& warning = step.findings.warning;
@@ -84,12 +84,17 @@ void Journal::tell(const Context& context, Step& step, Communicator& group, bool
   story_.follow(step.report);
   if (!step.decision.give_up) return;
 
-  const auto stepped = std::ranges::count_if(context.parameters.entries(), &Entry::stepped);
-  const auto counts = gather_values(group, bound ? stepped : -1);
-  health::Ending ending{step.decision.control, all.size(),
-                        static_cast<std::size_t>(stepped * all.size())};
-  if (std::ranges::min(counts) >= 0) {
-    ending.tensors = std::reduce(counts.begin(), counts.end());
+  const auto& faults = step.report.non_finite;
+  // Only a rank's own list is never cut.
+  const bool some_finite =
+      std::ranges::count(faults, all.rank(), &NonFinite::rank) <
+      std::ranges::count_if(
+          context.parameters.entries(),
+          [](const Entry& e) { return e.stepped() && e.weight.elements() > 0; });
+  const auto told = gather_values(group, bound ? static_cast<int>(some_finite) : -1);
+  health::Ending ending{step.decision.control, all.size(), some_finite};
+  if (group.size() > 1 && !faults.empty()) ending.some_finite = told[faults.back().rank] > 0;
+  if (std::ranges::min(told) >= 0) {
     ending.bad_weights = find_bad_weights(context.parameters, context.bench, all.rank());
     add_other_ranks(*ending.bad_weights, group);
   }
@@ -144,9 +149,20 @@ void Journal::add_lines(const Context& context, RunLog::Lines lines) {
     unannounced_.back().notes.lines.push_back(std::move(lines));
     return;
   }
-  math::Decision last{};
-  last.control.steps = context.log.step();
-  context.log.write(lines(last));
+  // A GPU's values are not there yet. Where no step comes by, as in a graph, later lines push them.
+  constexpr std::size_t kMostLoose = 16;
+  loose_.emplace_back(std::move(lines), context.log.step());
+  write_loose(context.log, context.backend.lag() > 0 ? kMostLoose : 0);
+}
+
+void Journal::write_loose(RunLog& log, std::size_t keep) {
+  while (loose_.size() > keep) {
+    const auto [lines, step] = std::move(loose_.front());
+    loose_.pop_front();
+    math::Decision last{};
+    last.control.steps = step;
+    log.write(lines(last));
+  }
 }
 
 void Journal::add_mismatches(const Context& context, const std::vector<Mismatch>& mismatches) {
@@ -166,6 +182,7 @@ void Journal::flush_log(const Context& context) {
   if (!context.log.writes()) return;
   fetch_all(context);
   for (Step& step : unannounced_) write(context, step);
+  write_loose(context.log, 0);
 }
 
 void Journal::restart(const Context& context, i64 step) {

@@ -2,6 +2,7 @@
 // number of steps later, whenever they were read, so that all ranks raise on the same step.
 #pragma once
 
+#include <deque>
 #include <optional>
 #include <vector>
 
@@ -71,11 +72,13 @@ class Journal {
   /// `bound` says that the parameters' views are of the present call.
   void announce_oldest(const Context& context, bool bound);
   static void name_other_ranks(Step& step, Communicator& group);
-  static void write(const Context& context, Step& step);
+  void write(const Context& context, Step& step);
+  void write_loose(RunLog& log, std::size_t keep);
   /// `group` is the ranks that are here too.
   void tell(const Context& context, Step& step, Communicator& group, bool bound);
 
-  std::vector<Step> unannounced_;  // Oldest first.
+  std::vector<Step> unannounced_;                    // Oldest first.
+  std::deque<std::pair<RunLog::Lines, i64>> loose_;  // Lines whose step is written already.
   std::optional<Report> latest_;
   health::Story story_;
 };

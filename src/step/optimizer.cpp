@@ -137,10 +137,6 @@ void Optimizer::set_max_grad_norm(std::optional<double> norm) {
   parts_->options.max_grad_norm = norm;
 }
 
-const std::optional<SpikeGuard>& Optimizer::skip_spikes() const {
-  return parts_->options.skip_spikes;
-}
-
 double Optimizer::lr() const { return hyperparameters(0).lr; }
 
 void Optimizer::set_lr(double lr) {

@@ -52,11 +52,12 @@ std::vector<math::Faults> by_sender(std::vector<math::Faults> found,
 
 void add_other_ranks(std::vector<NonFinite>& tensors, Communicator& group) {
   std::string own;
-  for (const NonFinite& tensor : tensors) {
+  // The last ones, since a fault spreads from its layer to those before it.
+  for (auto tensor = tensors.rbegin(); tensor != tensors.rend(); ++tensor) {
     Writer item;
-    item.text(tensor.name);
-    for (const i64 count : {tensor.nans, tensor.infs, tensor.too_large}) item.number(count);
-    if (own.size() + item.bytes().size() <= note_limit(group)) own += item.bytes();
+    item.text(tensor->name);
+    for (const i64 count : {tensor->nans, tensor->infs, tensor->too_large}) item.number(count);
+    if (own.size() + item.bytes().size() <= note_limit(group)) own.insert(0, item.bytes());
   }
   const auto notes = gather_cut(group, own, note_limit(group));
   std::vector<NonFinite> all;

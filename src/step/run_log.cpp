@@ -68,12 +68,17 @@ void RunLog::restart(i64 step) {
 }
 
 void RunLog::write_step(const Report& report) {
-  if (writes()) write(health::step_line(report));
+  stepped_ = true;
+  if (writes()) write(std::exchange(early_, {}) + health::step_line(report));
   step_ = report.step;
 }
 
 void RunLog::write(std::string_view lines) {
   if (!writes() || lines.empty()) return;
+  if (!stepped_) {
+    early_ += lines;
+    return;
+  }
   open();
   const health::LogFile& file = file_.value();
   std::string failure =

@@ -50,6 +50,8 @@ class RunLog {
   std::shared_ptr<health::Roster> roster_;  // Null when alone.
   i64 calls_ = 0;
   i64 step_ = 0;
+  std::string early_;  // Until the first step, a load may yet say where the run starts.
+  bool stepped_ = false;
   bool started_ = false;
   bool failing_ = false;
 };

@@ -61,7 +61,7 @@ TEST_P(Either, TheLogHasTheFiguresOfTheCpu) {
     return joined(log.numbers("tensors"), log.numbers("values"));
   };
   const Values expected = figures(cpu_target());
-  ASSERT_EQ(expected.size(), 3 * (1 + 4 * 4) + 4 * 2);
+  ASSERT_EQ(expected.size(), 3 * (1 + 4 * 6) + 4 * 2);  // Each name has two numbers too.
   EXPECT_TRUE(near(figures(gpu), expected, 0, 2e-6));
 }
 
@@ -87,6 +87,19 @@ TEST(Costs, TheGuardAndTheLogNeverWaitForThisStepOrTheOneBefore) {
     before = start;
   }
   EXPECT_EQ(log.numbers("values").size(), 8 * 2);
+}
+
+TEST(Costs, LoggingATensorAfterAStepWithAnExternalRuleDoesNotWait) {
+  const ScratchLog log;
+  Trial trial(cuda_target(false), small_model(), 1,
+              {.rule = "external", .loss_scale = 4.0, .log_path = log.path});
+  trial.step(0);
+  trial.optimizer->finish_step();
+  const auto before = emulator::counters();
+  trial.optimizer->log({{"weight", trial.weights[1].strided({1}, {1}).view()}});
+  EXPECT_EQ(emulator::counters().newest_awaited, before.newest_awaited);
+  trial.optimizer->flush_log();
+  EXPECT_EQ(log.numbers("values").size(), 2);
 }
 #endif
 

@@ -145,9 +145,21 @@ def test_a_full_disk_warns_once_and_the_run_goes_on(caplog):
 
 @pytest.mark.parametrize("values", [{"step": 1}, {"a": "text"}, {"a": torch.ones(2)}, {1: 1}])
 def test_a_bad_value_is_refused_whole(path, values):
+    opt = logged(path)
+    train(opt, [0])
     with pytest.raises(halfstep.Error):
-        logged(path).log({"fine": 1.0, **values})
-    assert read_log(path) == []
+        opt.log({"fine": 1.0, **values})
+    assert read_log(path, "values") == []
+
+
+def test_a_value_from_before_a_load_does_not_start_a_new_run(path):
+    first, second = logged(path), logged(path)
+    train(first, range(2))
+    second.log(parameters=3)
+    second.load_state_dict(first.state_dict())
+    train(second, [2])
+    assert [line["step"] for line in read_log(path, "start")] == [0, 2]
+    assert read_log(path, "values")[0]["parameters"] == 3
 
 
 @pytest.mark.parametrize(("scale", "warned"), [(1.0, True), (65536.0, False)])

@@ -145,3 +145,13 @@ def test_it_guards_a_wrapped_optimizer(device):
 def test_bad_settings_are_named(guard, word):
     with pytest.raises(halfstep.Error, match=word):
         guarded("cpu", guard)
+
+
+def test_a_spike_is_no_overflow_to_a_grad_scaler():
+    opt, scaler = guarded("cpu", dtype=FP32), torch.amp.GradScaler("cpu", init_scale=1024.0)
+    for size in [1] * 10 + [64]:
+        opt.zero_grad()
+        scaler.scale(size * sum(p.sum() for p in params_of(opt))).backward()
+        scaler.step(opt)
+        scaler.update()
+    assert (opt.report.reason, scaler.get_scale()) == ("spike", 1024)

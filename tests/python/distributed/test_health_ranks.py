@@ -105,3 +105,17 @@ def test_the_story_names_the_rank():
             set_grads(params, seed)
             params[1].grad *= NAN if rank() == 1 else 1
             step(opt)
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"), [(300, "reaches every gradient"), (250, "one, 'layer249.weight'")]
+)
+@on_ranks(2)
+def test_all_ranks_find_the_same_cause_in_a_large_model(bad, cause):
+    params = make_params(BF16, "cpu", [(2,)] * 300)
+    opt = adamw(named(params), zero=1, max_skipped_steps=1)
+    set_grads(params, 0)
+    for param in params[:bad]:
+        param.grad *= NAN
+    with pytest.raises(halfstep.NonFiniteError, match=cause):
+        step(opt)
