@@ -12,7 +12,7 @@ import halfstep
 from checkpoints import DAMAGES, PROGRAM, Run, Small, damage, files_of, program, raw
 from helpers import BF16, FP16, FP32, rounded
 
-COMMANDS = ("inspect", "verify", "export", "info", "plan", "bench")
+COMMANDS = ("inspect", "verify", "export", "report", "info", "plan", "bench")
 
 
 def as_json(*words, **options):
