@@ -98,10 +98,10 @@ std::string marks(const Run& run, Kind kind, const Axis& steps, const Frame& fra
     const double x = frame.x(steps.share(span.middle()));
     if (lines && spans.size() <= 30)
       drawn += cat("<path d='M", px(x), " ", px(frame.top), "V", px(frame.bottom), "'/>");
-    drawn += label(x, frame.top - 4, "mid",
-                   cat(sign_of(kind), "<title>", name, ": ", steps_between(span.first, span.last),
-                       span.bin.count > 1 ? cat(", ", plural(span.bin.count, "time")) : "",
-                       "</title>"));
+    drawn +=
+        label(x, frame.top - 4, "mid",
+              cat(sign_of(kind), "<title>", name, ": ", steps_between(span.first, span.last),
+                  span.bin.count > 1 ? cat(", ", plural(span.bin.count, "time")) : "", "</title>"));
   }
   return cat("<g class='marks ", key, "'>", drawn, "</g>");
 }

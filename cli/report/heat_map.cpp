@@ -11,8 +11,12 @@ constexpr const char* kNonFiniteFill = "fill='#4df0ff'";
 
 /// From dark blue through red to pale yellow, ever lighter.
 std::string fill_at(double share) {
-  constexpr std::array<std::array<double, 3>, 6> kStops{
-      {{24, 22, 64}, {72, 36, 128}, {146, 48, 140}, {222, 78, 108}, {252, 150, 94}, {253, 238, 176}}};
+  constexpr std::array<std::array<double, 3>, 6> kStops{{{24, 22, 64},
+                                                         {72, 36, 128},
+                                                         {146, 48, 140},
+                                                         {222, 78, 108},
+                                                         {252, 150, 94},
+                                                         {253, 238, 176}}};
   const double place = share * (kStops.size() - 1);
   const std::size_t i = std::min(static_cast<std::size_t>(place), kStops.size() - 2);
   std::uint64_t rgb = 0;
@@ -70,7 +74,7 @@ Axis colours_for(const std::vector<Band>& bands, bool shares) {
 
 /// The end of a name says the most.
 std::string tail_of(const std::string& name) {
-  constexpr std::size_t kLongest = 28;
+  constexpr std::size_t kLongest = 32;
   if (name.size() <= kLongest) return name;
   std::size_t begin = name.size() - kLongest + 3;
   while (begin < name.size() && (name[begin] & 0xC0) == 0x80) ++begin;
@@ -91,8 +95,8 @@ std::string colour_legend(const Axis& colours, const Frame& bar, bool non_finite
   for (const auto& [value, text] : colours.ticks)
     drawn += label(bar.right + 6, bar.y(colours.share(value)) + 4, "", text);
   if (!non_finite) return drawn;
-  return drawn + box({bar.left, bar.bottom + 8, bar.right, bar.bottom + 18}, kNonFiniteFill, "") +
-         label(bar.right + 6, bar.bottom + 17, "", "NaN, inf");
+  return drawn + box({bar.left, bar.top - 15, bar.right, bar.top - 5}, kNonFiniteFill, "") +
+         label(bar.right + 6, bar.top - 6, "", "NaN, inf");
 }
 
 }  // namespace
@@ -114,10 +118,10 @@ std::string heat_map(const Run& run, std::size_t statistic, double width) {
   double top = frame.top;
   const auto& columns = run.layers.columns.spans();
   for (const auto& [name, record, peaks] : bands) {
-    names += label(frame.left - 8, top + row_height / 2 + 3, "end name",
-                   cat(escaped(tail_of(name)), "<title>", escaped(name), ". Largest: ",
-                       escaped(record.tensor), ", ", value_of(record), " at step ",
-                       with_commas(record.step), "</title>"));
+    names += label(
+        frame.left - 8, top + row_height / 2 + 3, "end name",
+        cat(escaped(tail_of(name)), "<title>", escaped(name), ". Largest: ", escaped(record.tensor),
+            ", ", value_of(record), " at step ", with_commas(record.step), "</title>"));
     Frame cell{0, top, std::floor(frame.left), top + row_height};
     for (std::size_t c = 0; c < columns.size(); ++c) {
       // A column reaches halfway to its neighbours.
@@ -138,9 +142,9 @@ std::string heat_map(const Run& run, std::size_t statistic, double width) {
   cells += colour_legend(colours, {width - 62, frame.top, width - 52, frame.bottom}, non_finite);
   for (const Kind kind : {Kind::non_finite, Kind::spike})
     names += marks(run, kind, steps, frame, false);
-  return svg(width, frame.bottom + 20,
-             cat("<g shape-rendering='crispEdges'>", cells, "</g>", names,
-                 step_labels(steps, frame)));
+  return svg(
+      width, frame.bottom + 20,
+      cat("<g shape-rendering='crispEdges'>", cells, "</g>", names, step_labels(steps, frame)));
 }
 
 }  // namespace halfstep::cli::report

@@ -30,8 +30,9 @@ std::string card(const std::string& title, const std::string& note, const std::s
 
 std::string tile(const char* title, const std::string& figure, const std::string& note,
                  const char* tone = "") {
-  return element("section", cat("tile ", tone),
-                 element("small", "", title) + element("b", "", figure) + element("small", "", note));
+  return element(
+      "section", cat("tile ", tone),
+      element("small", "", title) + element("b", "", figure) + element("small", "", note));
 }
 
 std::string signed_label(Kind kind) {
@@ -42,8 +43,8 @@ std::string name_of(std::string_view name) { return escaped(clipped(name, 60)); 
 
 std::string bar(const char* style, double seconds, double longest) {
   const double share = seconds / longest;
-  return cat("<span class='", style, "' style='width:",
-             px(share > 0 ? 100 * std::min(share, 1.0) : 0), "%'></span>");
+  return cat("<span class='", style,
+             "' style='width:", px(share > 0 ? 100 * std::min(share, 1.0) : 0), "%'></span>");
 }
 
 std::string bar_row(const std::string& name, const std::string& bars, const std::string& figure) {
@@ -60,7 +61,8 @@ std::set<std::int64_t> slow_ranks(const Run& run) {
 
 std::string header(const Run& run, const std::string& title) {
   std::string key;
-  for (const Kind kind : {Kind::spike, Kind::non_finite, Kind::mismatch, Kind::resume, Kind::error}) {
+  for (const Kind kind :
+       {Kind::spike, Kind::non_finite, Kind::mismatch, Kind::resume, Kind::error}) {
     if (run[kind].count > 0) key += element("span", "", signed_label(kind));
   }
   return element("header", "",
@@ -157,8 +159,9 @@ std::string findings(const Run& run) {
                    element("b", "", headline) + element("ul", "", items));
   }
   if (all.empty()) {
-    all = element("div", "finding good",
-                  run.steps > 0 ? "No skipped step, warning or error." : "The log has no steps yet.");
+    all =
+        element("div", "finding good",
+                run.steps > 0 ? "No skipped step, warning or error." : "The log has no steps yet.");
   }
   return card("What happened", "", all);
 }
@@ -174,11 +177,11 @@ std::string phases(const Run& run) {
 
 std::string sections(const Run& run) {
   if (run.sections.empty()) return "";
-  const bool rates = std::ranges::any_of(run.sections, [](const Section& section) {
-    return section.throughput.has_value();
-  });
-  std::string rows = cat("<tr><th>In the last report</th><th>least</th><th>median</th><th>most</th>",
-                         rates ? "<th>work / s</th>" : "", "</tr>");
+  const bool rates = std::ranges::any_of(
+      run.sections, [](const Section& section) { return section.throughput.has_value(); });
+  std::string rows =
+      cat("<tr><th>In the last report</th><th>least</th><th>median</th><th>most</th>",
+          rates ? "<th>work / s</th>" : "", "</tr>");
   for (const auto& [name, times, throughput] : run.sections) {
     std::string cells = element("td", "", name_of(name));
     for (const auto& [seconds, rank] : times)
@@ -244,12 +247,13 @@ std::string footer(const Run& run) {
   std::string notes;
   if (!run.version.empty()) notes += cat("Logged by halfstep ", escaped(run.version), ". ");
   if (run.steps > 0) {
-    notes += "Where steps share a point, the line is their mean and the band their range. "
-             "× marks a value that is not finite. ";
+    notes +=
+        "Where steps share a point, the line is their mean and the band their range. "
+        "× marks a value that is not finite. ";
   }
   if (run.values.more) notes += cat("Only the first ", kMostValues, " other values are shown. ");
   if (run.groups.more) notes += cat("Only the first ", kMostGroups, " groups are shown. ");
-  if (run.cut_line > 0) notes += cat("Line ", run.cut_line, " is cut short, and was left out.");
+  for (const std::string& omission : omissions_in(run)) notes += omission + " ";
   return element("footer", "", notes);
 }
 

@@ -154,7 +154,11 @@ class Reader {
     const std::string_view type = line["type"].text();
     if (type == "start") return take_start(line);
     require<Flaw>(started_, "it does not begin with a line of type 'start'");
-    if (!Run::knows(type)) return;
+    if (!Run::knows(type)) {
+      // A later halfstep may have written it. It may also be damage, so the report tells of it.
+      if (run_.unknown_lines++ == 0) run_.first_unknown_line = number;
+      return;
+    }
     while (upcoming_ < starts_.size() && starts_[upcoming_].line < number) ++upcoming_;
 
     // A new run supersedes step 0 too.

@@ -183,6 +183,8 @@ void Run::add_stragglers(std::int64_t step, const Value& line) {
   const std::vector<double> compute = numbers_in(line["compute"]);
   const std::vector<double> waiting = numbers_in(line["waiting"]);
   line["waiting"].expect(waiting.size() == compute.size(), "one item for each rank");
+  // Under DDP each optimizer steps alone, so the start line counts one rank.
+  ranks = std::max<std::int64_t>(ranks, std::ssize(compute));
   // A resume may change the number of ranks, and with it what each does.
   if (rank_times.size() != compute.size()) rank_times.assign(compute.size(), {});
   for (std::size_t rank = 0; rank < compute.size(); ++rank) {

@@ -95,6 +95,8 @@ class Run {
   std::int64_t ranks = 0;
   std::int64_t superseded = 0;
   std::int64_t cut_line = 0;
+  std::int64_t unknown_lines = 0;
+  std::int64_t first_unknown_line = 0;
 
   std::int64_t steps = 0;
   std::int64_t skipped = 0;

@@ -50,7 +50,8 @@ text { font-size: 11px; fill: var(--dim); }
   color: var(--dim); cursor: pointer; }
 .maps :checked + label { background: #2b3550; color: #fff; }
 .maps :focus-visible + label { outline: 2px solid #5eead4; }
-.maps div { display: none; }
+.maps div { display: none; overflow-x: auto; }
+.maps svg { min-width: 640px; }
 #t0:checked ~ #m0, #t1:checked ~ #m1, #t2:checked ~ #m2, #t3:checked ~ #m3 { display: block; }
 .finding { margin-top: 9px; padding-left: 10px; border-left: 2px solid var(--tone); }
 .finding b { font-weight: 600; font-size: 12.5px; }
@@ -61,6 +62,7 @@ td, th { padding: 4px 14px 4px 0; }
 .ruled td { border-top: 1px solid var(--rule); vertical-align: top; }
 .tight { width: 1%; white-space: nowrap; }
 .bars + table { margin-top: 10px; }
+td small { white-space: nowrap; }
 .bar { display: flex; min-width: 80px; height: 12px; }
 .bar span { background: var(--tone); border-radius: 2px; }
 .compute { --tone: #7aa7ff; } .waiting { --tone: #4a5674; }

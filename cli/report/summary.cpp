@@ -138,6 +138,7 @@ Json json_of(const Run& run) {
             {"skipped", run.skipped},
             {"superseded", run.superseded},
             {"cut_line", run.cut_line > 0 ? Json(run.cut_line) : Json()},
+            {"unknown_lines", run.unknown_lines},
             {"replica_checks", run.replica_checks},
             {"loss", json_of(run.loss)},
             {"grad_norm", json_of(run.norm)},
@@ -167,12 +168,13 @@ std::string text_of(const Run& run) {
     text += cat("Optimizer step: ", duration(seconds_per_step(run)));
     const char* separator = " (";
     for (const auto& [name, times] : run.phases.items)
-      text += cat(std::exchange(separator, ", "), printable(clipped(name)), " ", duration(times.mean));
+      text +=
+          cat(std::exchange(separator, ", "), printable(clipped(name)), " ", duration(times.mean));
     text += ")\n";
   }
   if (run.replica_checks > 0 && run[Kind::mismatch].count == 0)
     text += cat("Replicas agree in ", plural(run.replica_checks, "check"), ".\n");
-  if (run.cut_line > 0) text += cat("Line ", run.cut_line, " is cut short, and was left out.\n");
+  for (const std::string& omission : omissions_in(run)) text += omission + "\n";
   for (const Finding& finding : findings_in(run, 5)) {
     text += cat("\n", finding.headline, "\n");
     for (const std::string& detail : finding.details) text += cat("  ", printable(detail), "\n");
@@ -202,11 +204,21 @@ std::vector<Finding> findings_in(const Run& run, std::size_t most_details) {
   return findings;
 }
 
+std::vector<std::string> omissions_in(const Run& run) {
+  std::vector<std::string> all;
+  if (run.unknown_lines > 0) {
+    all.push_back(cat("Left out ", plural(run.unknown_lines, "line"),
+                      " of an unknown type, from line ", run.first_unknown_line, "."));
+  }
+  if (run.cut_line > 0)
+    all.push_back(cat("Line ", run.cut_line, " is cut short, and was left out."));
+  return all;
+}
+
 std::string outline_of(const Run& run) {
-  return cat(run.rule, run.rule.empty() ? "" : ", ",
-             run.ranks > 0 ? plural(run.ranks, "rank") + ", " : "",
-             run.steps > 0 ? steps_between(run.norm.first.step, run.norm.last.step)
-                           : "no steps yet");
+  return cat(
+      run.rule, run.rule.empty() ? "" : ", ", run.ranks > 1 ? plural(run.ranks, "rank") + ", " : "",
+      run.steps > 0 ? steps_between(run.norm.first.step, run.norm.last.step) : "no steps yet");
 }
 
 double seconds_per_step(const Run& run) {

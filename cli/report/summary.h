@@ -22,6 +22,8 @@ struct Finding {
 
 /// The gravest first.
 std::vector<Finding> findings_in(const Run& run, std::size_t most_details);
+/// Sentences on the lines that were not read.
+std::vector<std::string> omissions_in(const Run& run);
 /// "adamw, 4 ranks, steps 1 to 2,000".
 std::string outline_of(const Run& run);
 /// The sum of the phases' means.

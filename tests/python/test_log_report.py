@@ -279,7 +279,8 @@ def test_the_page_loads_nothing_and_runs_nothing(log):
 @pytest.mark.parametrize("ranks", [4, 512])
 def test_the_slow_rank_is_shown(log, ranks):
     compute = [1] * (ranks - 2) + [3, 1]
-    found = report(log, encoded(start(ranks=ranks), step(1), stragglers(1, compute), mismatch(1)))
+    found = report(log, encoded(start(), step(1), stragglers(1, compute), mismatch(1)))
+    assert found["ranks"] == ranks  # Though the start line counts one, as under DDP.
     assert (found["slow"]["names"][0]["ranks"], found["mismatch"]["count"]) == ([ranks - 2], 1)
     texts = page_of(log).texts
     assert texts[texts.index("slow") - 1] == f"rank {ranks - 2} "
@@ -311,14 +312,21 @@ SOUND = [start(), step(1), values(1, loss=2.5), spike(2, "é"), values(2, loss=1
         lambda text: text.replace(b"\n", b"\r\n"),
         lambda text: b"\n" + text.replace(b"\n", b"\n \t\r\n\n"),
         lambda text: text.rstrip(),
-        lambda text: text + b'{"type": "from a later version"}\n',
         lambda text: text.replace(b'"skipped"', b'"later": [{}], "skipped"'),
     ],
-    ids=["bom", "crlf", "blank lines", "no last line feed", "unknown type", "unknown key"],
+    ids=["bom", "crlf", "blank lines", "no last line feed", "unknown key"],
 )
 def test_harmless_changes_give_the_same_page(log, change):
     expected = report(log, encoded(*SOUND)), log.with_suffix(".html").read_bytes()
     assert (report(log, change(encoded(*SOUND))), log.with_suffix(".html").read_bytes()) == expected
+
+
+def test_lines_of_an_unknown_type_are_left_out_and_counted(log):
+    found = report(log, encoded(*SOUND, {"type": "later"}, step(3, type="Step"), step(4)))
+    assert (found["steps"], found["unknown_lines"]) == (3, 2)
+    note = "Left out 2 lines of an unknown type, from line 6."
+    assert note in program("report", log).stdout
+    assert page_of(log).says(note)
 
 
 def test_the_last_line_may_be_cut_at_any_byte(log):
