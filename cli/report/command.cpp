@@ -14,7 +14,7 @@ namespace {
 using checkpoint::Path;
 
 Path page_for(const Path& log, const std::vector<std::string>& operands) {
-  const Path usual = Path(log).replace_extension(".html");
+  Path usual = Path(log).replace_extension(".html");
   if (operands.size() == 1) return usual;
   const Path page = operands[1];
   std::error_code error;
@@ -30,7 +30,7 @@ void check_replaceable(const Path& page, const Path& log) {
   // As when *.jsonl matches two.
   const checkpoint::Descriptor old = checkpoint::open_to_read(page);
   const std::string head = old.read(0, std::min<std::uint64_t>(old.size(), 200));
-  require(head.starts_with("<") || head.find("\"halfstep-log\"") == std::string::npos, "The page '",
+  require(head.starts_with('<') || head.find("\"halfstep-log\"") == std::string::npos, "The page '",
           page.native(), "' would overwrite another log. Name one log at a time.");
 }
 

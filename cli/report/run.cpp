@@ -73,7 +73,7 @@ Run::Adder Run::adder_of(std::string_view type) {
 void Run::add(std::string_view type, const Value& line) {
   const std::int64_t step = line["step"].count();
   extent.add(static_cast<double>(step));
-  (this->*adder_of(type))(step, line);
+  if (const Adder adder = adder_of(type)) (this->*adder)(step, line);
 }
 
 void Run::add_step(std::int64_t step, const Value& line) {
