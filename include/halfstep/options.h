@@ -87,7 +87,7 @@ using Allocator = std::function<std::shared_ptr<void>(std::size_t bytes, Device 
 /// Skips a step whose norm is far above those of the last steps that were taken.
 struct SpikeGuard {
   double sigmas = 6;              ///< A spike is more than this many deviations over their mean,
-  double min_ratio = 1.5;         ///< and more than this many times the mean.
+  double min_ratio = 2.5;         ///< and more than this many times the mean.
   std::int64_t window = 128;      ///< At most 1024.
   std::int64_t armed_after = 64;  ///< From 2 up to `window`.
   std::int64_t patience = 3;      ///< After this many skips in a row, the new level is accepted.

@@ -32,7 +32,7 @@ class SpikeGuard:
     """
 
     sigmas: float = 6.0
-    min_ratio: float = 1.5
+    min_ratio: float = 2.5
     window: int = 128
     armed_after: int = 64
     patience: int = 3
