@@ -12,6 +12,7 @@ from . import machine
 from .compare import compare, peak_bytes
 from .health import time_health
 from .idle_rows import time_idle_rows
+from .init import time_init
 from .lean import compare_formats
 from .replicas import time_replica_check
 from .workloads import WORKLOADS
@@ -29,6 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--brief", action="store_true", help="only halfstep and PyTorch's recipes")
     parser.add_argument("--formats", action="store_true", help="only the lean formats")
     parser.add_argument("--health", action="store_true", help="only the spike guard and the log")
+    parser.add_argument("--init", action="store_true", help="only the normal initial values")
     args = parser.parse_args()
     if args.rounds is None:
         args.rounds = 5 if args.brief else 21
@@ -63,6 +65,9 @@ def main() -> int:
     if args.health:
         time_health(workload, args.device)
         return 0
+    if args.init:
+        time_init(workload, args.device, min(args.rounds, 5))
+        return 0
     for dtype in [args.dtype] if args.dtype else DTYPES:
         print(
             f"\n{workload.title} in {dtype}, one optimizer step: {len(workload.shapes)} tensors, "
@@ -80,6 +85,7 @@ def main() -> int:
         gc.collect()
         time_health(workload, args.device)
         gc.collect()
+        time_init(workload, args.device, min(args.rounds, 5))
     if args.device == "cpu" and not args.brief:
         time_replica_check(workload, args.rounds, args.threads)
     return 0

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <halfstep/options.h>
+#include <halfstep/placement.h>
 #include <halfstep/tensor.h>
 
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <vector>
@@ -54,6 +56,10 @@ class Ops {
   /// Each target becomes its source times `factor`, rounded to nearest. The two have one shape,
   /// and are either the same tensor or apart in memory.
   void copy(TensorList targets, TensorList sources, double factor = 1);
+  /// Normal values with mean 0. Each depends only on `sigma`, the seed, the placement's name and
+  /// its own position in the unsplit tensor.
+  void fill_normal(const TensorView& tensor, const Placement& placement, double sigma,
+                   std::uint64_t seed);
 
  private:
   struct Parts;

@@ -31,6 +31,8 @@ Optimizer& Engine::optimizer() {
 }
 
 std::vector<Group> Engine::read_groups(const std::vector<GroupSpec>& specs) {
+  const nb::object expected_dtype =
+      nb::module_::import_("halfstep._link").attr("gradient_dtype_number");
   std::vector<Group> groups;
   for (const auto& [group_name, hyperparameters, format, params] : specs) {
     Group& group = groups.emplace_back(Group{group_name, hyperparameters, {}, format});
@@ -39,7 +41,7 @@ std::vector<Group> Engine::read_groups(const std::vector<GroupSpec>& specs) {
         group.parameters.push_back({name, reader_.view(local_.attr("weight_of")(param))});
         group.parameters.back().frozen = !param.attr("requires_grad").is(Py_True);
         group.parameters.back().gradient_dtype =
-            static_cast<DType>(nb::cast<int>(local_.attr("gradient_dtype_number")(param)));
+            static_cast<DType>(nb::cast<int>(expected_dtype(param)));
       } catch (const ArgumentError& cause) {
         throw ArgumentError(cat("Parameter '", name, "' ", cause.what(), "."));
       }

@@ -61,6 +61,13 @@ void bind_ops(nb::module_& module) {
       // It keeps the GIL, since threads may share the norm.
       .def("add_to", [](TorchOps& self, RunningNorm& norm,
                         const nb::list& tensors) { self.ops.add_to(norm, self.views(tensors)); })
+      .def("fill_normal",
+           [](TorchOps& self, const nb::list& tensors, const Placement& placement, double sigma,
+              std::int64_t seed) {
+             const auto views = self.views(tensors);
+             const nb::gil_scoped_release release;
+             self.ops.fill_normal(views.at(0), placement, sigma, static_cast<std::uint64_t>(seed));
+           })
       .def("copy",
            [](TorchOps& self, const nb::list& targets, const nb::list& sources, double factor) {
              const auto to = self.views(targets);

@@ -5,7 +5,7 @@ from typing import Any
 # First, so that the extension finds PyTorch's OpenMP runtime loaded and shares its threads.
 import torch  # noqa: F401
 
-from halfstep import _native, convert, integrations, ops
+from halfstep import _native, convert, integrations, nn, ops, utils
 from halfstep._extra import PerRank
 from halfstep.checkpoint import BackgroundSave, load, save
 from halfstep.clip import clip_grad_norm_
@@ -17,6 +17,7 @@ from halfstep.errors import (
     Error,
     NonFiniteError,
     StepError,
+    UnavailableError,
 )
 from halfstep.health import SpikeGuard
 from halfstep.loss_scale import DynamicLossScale
@@ -57,6 +58,7 @@ __all__ = [
     "StepError",
     "StragglerReport",
     "Stragglers",
+    "UnavailableError",
     "Wrapped",
     "Zero",
     "backends",
@@ -65,11 +67,13 @@ __all__ = [
     "convert",
     "integrations",
     "load",
+    "nn",
     "ops",
     "patch",
     "place",
     "save",
     "unpatch",
+    "utils",
     "wrap",
 ]
 

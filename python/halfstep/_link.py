@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from halfstep import _cuda, _formats, _groups, _local, _native, _state
+from halfstep import _cuda, _deferred, _formats, _groups, _local, _native, _state
 from halfstep._groups import Group
 from halfstep._names import Names
 from halfstep.errors import ArgumentError, ArgumentTypeError
@@ -23,6 +23,19 @@ Settings: TypeAlias = Callable[[Mapping[str, Any]], _native.Hyperparameters]
 _Spec: TypeAlias = tuple[str, _native.Hyperparameters, _native.Format, list[tuple[str, Tensor]]]
 
 _log = logging.getLogger("halfstep")
+
+
+def gradient_dtype_number(param: Tensor) -> int:
+    """The dtype that its gradients are expected to have, as its place in `FLOATS`."""
+    holders = (getattr(param, _local.SHARD, None), param)
+    mains = [main for h in holders if (main := getattr(h, "main_grad", None)) is not None]
+    dtype = mains[0].dtype if mains else param.is_leaf and getattr(param, "grad_dtype", None)
+    dtype = (dtype or param.dtype).to_real()
+    if not mains and (deferred := _deferred.main_grad_dtype(param)):
+        dtype = deferred
+    if param in _local.summed and not mains:
+        dtype = torch.promote_types(dtype, torch.float32)
+    return _local.FLOATS.index(dtype) if dtype in _local.FLOATS else 0
 
 
 class Link:

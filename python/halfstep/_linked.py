@@ -115,6 +115,9 @@ class Linked(torch.optim.Optimizer):
             )
         return index
 
+    def _steps(self, param: Tensor) -> bool:
+        return self._link.engine.index_of(param) is not None
+
     def _other_state(self, param: Tensor) -> list[tuple[str, Tensor]]:
         """The tensors of state, shaped like the weight, that the engine does not hold."""
         return []

@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from halfstep.errors import ArgumentError
-
 # Megatron's own FSDP keeps a rank's flat piece beside the parameter.
 SHARD = "fully_shard_param_local_shard"
 SHARD_RANGE = "fully_shard_param_local_index"
@@ -54,17 +52,6 @@ def gradient_of(param: Tensor) -> Tensor | None:
     return gradient
 
 
-def gradient_dtype_number(param: Tensor) -> int:
-    """The dtype that its gradients are expected to have, as its place in `FLOATS`."""
-    holders = (getattr(param, SHARD, None), param)
-    mains = [main for h in holders if (main := getattr(h, "main_grad", None)) is not None]
-    dtype = mains[0].dtype if mains else param.is_leaf and getattr(param, "grad_dtype", None)
-    dtype = (dtype or param.dtype).to_real()
-    if param in summed and not mains:
-        dtype = torch.promote_types(dtype, torch.float32)
-    return FLOATS.index(dtype) if dtype in FLOATS else 0
-
-
 def is_final(param: Any) -> bool:
     """Whether the `grad` that autograd has just left is what a step would read."""
     if getattr(param, "main_grad", None) is not None or hasattr(param, SHARD):
@@ -99,20 +86,6 @@ def add_to_sum(param: Any) -> None:
         param.main_grad += grad
     setattr(param.main_grad, IS_SUM, True)
     param.grad = None
-
-
-def settle_gradients(params: Sequence[Any]) -> None:
-    """Collective. Makes the gradients whole, for a reader other than their optimizer."""
-    for param in params if summed else ():
-        if param not in summed:
-            continue
-        if summed[param].under_ddp:
-            raise ArgumentError(
-                "With DDP and accumulate_in_fp32, only the step averages the gradients. Give the "
-                "optimizer a max_grad_norm, and read its report."
-            )
-        add_to_sum(param)
-    sum_partial_gradients(params)
 
 
 def sum_partial_gradients(params: Iterable[Any]) -> None:

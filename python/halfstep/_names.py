@@ -8,13 +8,11 @@ from torch import Tensor, nn
 
 from halfstep._groups import Group
 from halfstep.placement import placed
-
-# What torch.compile, FSDP1 and activation checkpointing put into names.
-_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+from halfstep.utils._modules import WRAPPED
 
 
 def without_wrappers(name: str) -> str:
-    return ".".join(word for word in name.split(".") if word not in _WRAPPERS)
+    return ".".join(word for word in name.split(".") if word not in WRAPPED)
 
 
 def _plain_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -23,7 +21,7 @@ def _plain_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, n
     is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
     for name, child in module._modules.items():
         if child is not None:
-            word = "" if is_ddp or name in _WRAPPERS else f"{name}."
+            word = "" if is_ddp or name in WRAPPED else f"{name}."
             yield from _plain_modules(child, prefix + word)
 
 

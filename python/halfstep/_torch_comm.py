@@ -77,7 +77,7 @@ class _Engine:
 
     def all_gather(self, slots: Tensor) -> None:
         with self._filling(slots) as out:
-            _all_gather()(out, self._own(slots).to(out.device, copy=True), group=self._group)
+            all_gather_single(out, self._own(slots).to(out.device, copy=True), group=self._group)
 
     def all_to_all(
         self, send: Tensor, send_bytes: list[int], receive: Tensor, receive_bytes: list[int]
@@ -107,7 +107,7 @@ class _Engine:
             sent[self._group.rank()] = received[self._group.rank()] = own[:0]
             return self.start_exchange(sent, received)
         with reaching(self._group):
-            return self._waiter([_all_gather()(slots, own, group=self._group, async_op=True)])
+            return self._waiter([all_gather_single(slots, own, group=self._group, async_op=True)])
 
     def start_reduce_scatter(self, sent: Tensor, received: Tensor) -> Callable[[], None]:
         scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -143,8 +143,15 @@ def _present_timeout(group: Any) -> tuple[timedelta, ...]:
         return ()
 
 
-def _all_gather() -> Any:
-    return getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+def all_gather_single(*args: Any, **keywords: Any) -> Any:
+    """These two have other names in older releases of torch."""
+    call = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return call(*args, **keywords)
+
+
+def reduce_scatter_single(*args: Any, **keywords: Any) -> Any:
+    call = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    return call(*args, **keywords)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from halfstep import _groups, _local, _native, _torch_comm
+from halfstep import _deferred, _groups, _local, _native, _torch_comm
 from halfstep._backward_hooks import is_under_zero
 from halfstep._groups import Group
 from halfstep._link import Link
@@ -31,6 +31,22 @@ class _Clipper:
 
     def __reduce__(self) -> tuple[type[tuple[()]], tuple[()]]:
         return tuple, ()  # A saved parameter leaves it behind.
+
+
+def _settle_gradients(params: list[Tensor]) -> None:
+    """Collective. Makes the gradients whole, for a reader other than their optimizer."""
+    held = set(map(id, params))
+    _deferred.settle(lambda param: id(param) in held)
+    for param in params if _local.summed else ():
+        if param not in _local.summed:
+            continue
+        if _local.summed[param].under_ddp:
+            raise ArgumentError(
+                "With DDP and accumulate_in_fp32, only the step averages the gradients. Give the "
+                "optimizer a max_grad_norm, and read its report."
+            )
+        _local.add_to_sum(param)
+    _local.sum_partial_gradients(params)
 
 
 def _fill_in(link: Link, groups: list[Group], lacking: list[Tensor]) -> list[Tensor]:
@@ -70,7 +86,7 @@ def clip_grad_norm_(
     params = list(_groups.listed(groups))
     chosen = choose(parallel, params, groups)
     world = _native.Alone() if chosen is None else _torch_comm.connect(chosen.group)
-    _local.settle_gradients(params)
+    _settle_gradients(params)
 
     with together(world):
         if any(map(is_under_zero, params)):

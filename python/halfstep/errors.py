@@ -27,3 +27,7 @@ class CommunicationError(Error, RuntimeError):
 
 class CheckpointError(Error, RuntimeError, ValueError, OSError):
     """A checkpoint cannot be written, is damaged, or does not fit. Nothing has changed."""
+
+
+class UnavailableError(Error, ImportError, RuntimeError):
+    """A package is missing or too old, or an experimental feature is not enabled."""

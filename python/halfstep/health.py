@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halfstep import _local, _native, _sums
+from halfstep import _local, _native, _sums, _torch_comm
 from halfstep._saving import Saving
 from halfstep._values import integer, number
 from halfstep.errors import ArgumentError, ArgumentTypeError
@@ -63,7 +63,7 @@ def choose_path(path: str | os.PathLike[str] | None, parallel: Parallel | None) 
         raise ArgumentTypeError(f"log_path must be a path or None, not {path!r}.")
     if not (encoded := os.fsencode(path)):
         raise ArgumentError("log_path is empty. Pass None for no log.")
-    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    rank = dist.get_rank() if _torch_comm.is_running() else 0
     if b"{rank}" in encoded:
         return encoded.replace(b"{rank}", b"%d" % rank)
     if rank == 0 or (parallel is not None and parallel.group is None):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from halfstep import (
     _dcp,
+    _deferred,
     _formats,
     _grad_scaler,
     _groups,
@@ -228,6 +229,7 @@ class Optimizer(Watched):
         link, threads = self._link, torch.get_num_threads()
         self._settle()
         try:
+            _deferred.settle(self._steps)
             multiplier = number("grad_multiplier", grad_multiplier)
             options = _grad_scaler.step_options(self, multiplier, threads)
             weights, _gradients = link.bind(self.param_groups, self._held)
@@ -257,6 +259,8 @@ class Optimizer(Watched):
             link.expose(link.engine.take_fresh(), self._held)
             if self._sums is not None and not refused:
                 self._sums.clear(link.engine.params())
+            if not refused:
+                _deferred.use_up(self._steps)
             self._finish_step(weights, refused)
             link.write_log()
 
@@ -271,6 +275,7 @@ class Optimizer(Watched):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _zero_other_gradients(self, set_to_none: bool) -> None:
+        _deferred.use_up(self._steps)
         if self._sums is not None and set_to_none:
             self._sums.clear(_groups.listed(self.param_groups))
         for param in _groups.listed(self.param_groups):
@@ -283,6 +288,7 @@ class Optimizer(Watched):
         """The unscaled norm of each parameter's present gradient in the unsplit model."""
         self._settle()
         with together(self._world()):
+            _deferred.settle(self._steps)
             _bound = self._link.bind(self.param_groups, self._held)
         engine = self._link.engine
         try:

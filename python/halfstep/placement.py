@@ -9,6 +9,7 @@ from torch import Tensor
 from halfstep import _native
 from halfstep._values import integer
 from halfstep.errors import ArgumentError, ArgumentTypeError
+from halfstep.utils import divide
 
 Param = TypeVar("Param", bound=Tensor)
 Spans = list[tuple[int, int]]
@@ -120,10 +121,11 @@ def _box(
 
 
 def strided(start: int, local: int, whole: int, pieces: int) -> Spans:
-    if pieces < 1 or local % pieces or whole % pieces:
-        raise ArgumentError(f"A stride of {pieces} must divide both sizes, {local} and {whole}.")
-    starts = (start + j * whole // pieces for j in range(pieces))
-    return [(begin, begin + local // pieces) for begin in starts]
+    if pieces < 1:
+        raise ArgumentError(f"A stride must be at least 1, not {pieces}.")
+    length = divide(local, pieces, "this rank's size, for a stride")
+    apart = divide(whole, pieces, "the whole size, for a stride")
+    return [(start + j * apart, start + j * apart + length) for j in range(pieces)]
 
 
 def _integers(what: str, values: Sequence[int], count: int | None) -> list[int]:

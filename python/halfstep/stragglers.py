@@ -15,6 +15,7 @@ from halfstep._waits import Waits
 from halfstep.errors import ArgumentError, ArgumentTypeError
 from halfstep.optimizer import Optimizer
 from halfstep.parallel import together
+from halfstep.utils import log_on_rank
 
 _log = logging.getLogger("halfstep")
 _UNTIMED = nullcontext()
@@ -113,7 +114,7 @@ class Stragglers:
                 cuda := _cuda_index(device, params),
             )
         self._optimizer = optimizer
-        self._rank, self._alone = world.rank, world.size == 1
+        self._group, self._alone = group, world.size == 1
         self._native = _native.Stragglers(world, *settings)
         self._waits = Waits(self._native, params, cuda)
         self._follow_switch()
@@ -166,9 +167,8 @@ class Stragglers:
         self._follow_switch()
         if found is None:
             return None
-        if self._rank == 0:
-            for warning in found.warnings():
-                _log.warning("%s", warning)
+        for warning in found.warnings():
+            log_on_rank(_log, logging.WARNING, "%s", warning, group=self._group)
         if isinstance(self._optimizer, Optimizer):
             self._optimizer._link.on_stream().log_stragglers(found)
             self._optimizer._link.write_log()
@@ -186,7 +186,7 @@ def _cuda_index(choice: torch.device | str | None, params: list[Tensor]) -> int 
     if choice is None and params:
         return next((param.device.index for param in params if param.is_cuda), None)
     if choice is None:
-        choice = "cuda" if torch.cuda.is_initialized() else "cpu"  # type: ignore[no-untyped-call]
+        choice = "cuda" if torch.cuda.is_initialized() else "cpu"
     try:
         device = torch.device(choice)
     except (RuntimeError, TypeError):

@@ -8,6 +8,7 @@
 
 #include "backend/work.h"
 #include "math/copy.h"
+#include "math/normal.h"
 
 namespace halfstep {
 
@@ -92,6 +93,8 @@ class Tools {
   /// What `add_copy` has listed.
   virtual void copy(const PieceList& list, math::Copy how, double factor) = 0;
   virtual u64 fingerprint(const PieceList& list) = 0;
+  /// A piece's place is in the unsplit tensor.
+  virtual void fill_normal(const PieceList& list, math::Normal normal) = 0;
   /// `parts` holds `ranks` arrays of `count` elements.
   virtual void mean(const void* parts, int ranks, i64 count, DType dtype, void* out,
                     int threads) = 0;

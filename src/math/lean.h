@@ -33,6 +33,10 @@ HALFSTEP_INLINE u64 scramble(u64 x) {
   return x ^ (x >> 31);
 }
 
+HALFSTEP_INLINE u64 key_of(u64 seed, u64 hash_of_name) {
+  return scramble(scramble(seed) ^ hash_of_name);
+}
+
 /// An element's counter is this many more than that of the one before it.
 inline constexpr u32 kCounterStep = 0x9E3779B1U;
 

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "comm/wire.h"
 #include "core/float_mode.h"
 #include "core/text.h"
+#include "layout/part.h"
 #include "step/options.h"
 #include "step/stepper.h"
 
@@ -152,6 +154,23 @@ void Ops::copy(TensorList targets, TensorList sources, double factor) {
   }
   check_apart(targets, sources);
   parts_->bench.tools().copy(list, math::Copy::scaled, factor);
+}
+
+void Ops::fill_normal(const TensorView& tensor, const Placement& placement, double sigma,
+                      std::uint64_t seed) {
+  require(sigma >= 0 && sigma <= math::kLargestFloat, "sigma must be finite and >= 0, not ", sigma,
+          ".");
+  parts_->check({&tensor, 1}, "Tensor ");
+  check_apart({&tensor, 1}, {});
+  const Part part = part_of(placement, tensor);
+  PieceList list{.pieces = {}, .walks = {}, .threads = threads_for(parts_->threads)};
+  const Operand target = operand_of(tensor, row_major(tensor.shape.size()), "A tensor", list.walks);
+  for_each_run(part, [&](i64 local, i64 global, i64 count) {
+    add_pieces(list.pieces, {target, local, count, global});
+  });
+  // One round more than the key of the lean formats' noise, so that the two have nothing in common.
+  const u64 key = math::scramble(math::key_of(seed, hash_of(placement.name)));
+  parts_->bench.tools().fill_normal(list, {key, static_cast<float>(sigma)});
 }
 
 }  // namespace halfstep

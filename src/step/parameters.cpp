@@ -139,7 +139,7 @@ void Parameters::set_role(std::size_t index, bool counted, std::optional<Range> 
 }
 
 void Parameters::set_key(std::size_t index, std::string_view name) {
-  entry(index).key = math::scramble(math::scramble(seed_) ^ hash_of(name));
+  entry(index).key = math::key_of(seed_, hash_of(name));
   needs_plan_ = true;
 }
 

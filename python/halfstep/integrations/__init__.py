@@ -6,7 +6,7 @@ They are `Trainer` for Hugging Face's, `Accelerator` and `LightningCallback`.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from halfstep.errors import Error
+from halfstep.errors import UnavailableError
 
 if TYPE_CHECKING:
     from halfstep.integrations._accelerate import Accelerator as Accelerator
@@ -20,7 +20,7 @@ _ADAPTERS = {
 }
 
 
-class MissingPackageError(Error, ImportError):
+class MissingPackageError(UnavailableError):
     """An adapter's trainer is not installed, or is a release that it cannot work with."""
 
 

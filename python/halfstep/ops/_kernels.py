@@ -37,12 +37,18 @@ def _by_device(tensors: list[Tensor]) -> Iterator[tuple[_native.Ops, list[int]]]
     places: dict[int, list[int]] = {}
     for index, tensor in enumerate(tensors):
         places.setdefault(tensor.get_device() if tensor.is_cuda else -1, []).append(index)
+    for indices in places.values():
+        yield ops_on(tensors[indices[0]]), indices
+
+
+def ops_on(tensor: Tensor) -> _native.Ops:
+    """This thread's, for the tensor's device and the current stream."""
+    device = tensor.get_device() if tensor.is_cuda else -1
     kept: dict[int, _native.Ops] = vars(_thread).setdefault("ops", {})
-    for device, indices in places.items():
-        if device not in kept:
-            kept[device] = _native.Ops(None if device < 0 else device)
-        kept[device].use(0 if device < 0 else _cuda.current_stream(device), torch.get_num_threads())
-        yield kept[device], indices
+    if device not in kept:
+        kept[device] = _native.Ops(None if device < 0 else device)
+    kept[device].use(0 if device < 0 else _cuda.current_stream(device), torch.get_num_threads())
+    return kept[device]
 
 
 class RunningNorm:
@@ -100,7 +106,7 @@ def scale_(tensors: Tensors, factor: float | Tensor) -> None:
     items, value = listed(tensors), number("factor", factor)
     for ops, indices in _by_device(items):
         ops.scale([items[index] for index in indices], value)
-    _note_change(items)
+    note_change(items)
 
 
 def copy_(targets: Tensors, sources: Tensors, factor: float | Tensor = 1.0) -> None:
@@ -119,8 +125,8 @@ def copy_(targets: Tensors, sources: Tensors, factor: float | Tensor = 1.0) -> N
             )
     for ops, indices in _by_device(to):
         ops.copy([to[index] for index in indices], [given[index] for index in indices], value)
-    _note_change(to)
+    note_change(to)
 
 
-def _note_change(tensors: list[Tensor]) -> None:
+def note_change(tensors: list[Tensor]) -> None:
     torch.autograd.graph.increment_version([t for t in tensors if not t.is_inference()])

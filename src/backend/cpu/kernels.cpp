@@ -247,10 +247,32 @@ u64 fingerprint(const Run& run, i64 index) {
   return total;
 }
 
+void fill_normal(void* to, i64 count, DType dtype, i64 index, math::Normal normal) {
+  constexpr i64 kAtOnce = 256;
+  u64 bits[kAtOnce];
+  float values[kAtOnce];
+  for (i64 first = 0; first < count; first += kAtOnce) {
+    const i64 length = smaller(kAtOnce, count - first);
+    // Plain loops, which the compiler vectorises. Short ones let the processor overlap their turns.
+    for (i64 i = 0; i < length; ++i) bits[i] = math::random_bits(normal.key, index + first + i);
+    for (i64 i = 0; i < length; ++i) values[i] = math::radius_of(bits[i]);
+    for (i64 i = 0; i < length; ++i) values[i] = values[i] * math::sine_of(bits[i]) * normal.sigma;
+    math::with_element(dtype, [&]<class T>(T) {
+      T* out = static_cast<T*>(to) + first;
+      i64 i = 0;
+      if constexpr (sizeof(T) < 8) {
+        for (; i + kWidth <= length; i += kWidth) Vector::store(out + i, Vector::load(values + i));
+      }
+      for (; i < length; ++i) math::store_normal(out + i, values[i]);
+    });
+  }
+}
+
 }  // namespace
 
 const Kernels HALFSTEP_TABLE{
-    HALFSTEP_TARGET, measure,     add_powers,      count_faults,  update, join, split, copy, mean,
-    wide_mean,       fingerprint, survey_gradient, survey_weights};
+    HALFSTEP_TARGET, measure,       add_powers, count_faults, update,      join,
+    split,           copy,          mean,       wide_mean,    fingerprint, fill_normal,
+    survey_gradient, survey_weights};
 
 }  // namespace halfstep::cpu

@@ -8,6 +8,7 @@
 #include "math/decision.h"
 #include "math/lean.h"
 #include "math/norm.h"
+#include "math/normal.h"
 #include "math/rule.h"
 
 namespace halfstep::cpu {
@@ -55,6 +56,7 @@ struct Kernels {
   void (*mean)(const Run& first_part, i64 stride, int ranks, void* out);
   void (*wide_mean)(const Run& first_part, i64 stride, int ranks, int divisor, void* out, bool add);
   u64 (*fingerprint)(const Run& run, i64 index);
+  void (*fill_normal)(void* to, i64 count, DType dtype, i64 index, math::Normal normal);
 
   /// These add to the survey. The masters are float32 or float64.
   void (*survey_gradient)(const Run& run, math::Survey& survey);

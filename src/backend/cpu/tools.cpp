@@ -80,6 +80,13 @@ class CpuTools final : public Tools {
     return sum;
   }
 
+  void fill_normal(const PieceList& list, math::Normal normal) override {
+    for_each_run(list, [&](Staged& staged, const Run& run, i64 place, i32) {
+      kernels_.fill_normal(staged.data(), run.count, run.dtype, place, normal);
+      staged.write_back();
+    });
+  }
+
   void mean(const void* parts, int ranks, i64 count, DType dtype, void* out, int threads) override {
     const std::size_t size = size_of(dtype);
     parallel_for(divide_up(count, kChunk), team_size(threads, count * ranks), [&](i64 chunk, int) {

@@ -12,7 +12,7 @@
 namespace halfstep::cuda {
 namespace {
 
-enum class Job { pack, unpack, fingerprint, wide_mean, copy };
+enum class Job { pack, unpack, fingerprint, wide_mean, copy, normal };
 
 struct JobArgs {
   Job job;
@@ -21,6 +21,7 @@ struct JobArgs {
   math::Faults* faults = nullptr;
   Parts parts{};
   math::Copy how = math::Copy::scaled;
+  math::Normal normal{};
   const Operand* sources = nullptr;
   const Piece* pieces = nullptr;
   const Walk* walks = nullptr;
@@ -54,6 +55,19 @@ __global__ void __launch_bounds__(kThreads, 2) copy_kernel(const JobArgs args) {
                       math::copy_at<How::value, Real>(to.at(i), from.at(i), factor);
                     }
                   });
+}
+
+__global__ void __launch_bounds__(kThreads, 2) normal_kernel(const JobArgs args) {
+  const Piece piece = args.pieces[blockIdx.x];
+  math::with_element(piece.tensor.dtype, [&]<class T>(T) {
+    const Elements<T> elements(piece.tensor, args.walks, piece.first);
+#pragma unroll 1
+    for (i64 i = threadIdx.x; i < piece.count; i += kThreads) {
+      const u64 bits = math::random_bits(args.normal.key, piece.place + i);
+      math::store_normal(elements.at(i),
+                         math::radius_of(bits) * math::sine_of(bits) * args.normal.sigma);
+    }
+  });
 }
 
 __global__ void __launch_bounds__(kThreads, 2) piece_kernel(const JobArgs args) {
@@ -185,6 +199,9 @@ class GpuTools final : public Tools {
     if (!list.pieces.empty()) download(&sum, table_.get(), sizeof sum);
     return sum;
   }
+  void fill_normal(const PieceList& list, math::Normal normal) override {
+    run(list, {.job = Job::normal, .normal = normal});
+  }
   void wide_mean(const Parts& parts, const PieceList& means) override {
     run(means, {.job = Job::wide_mean, .parts = parts});
   }
@@ -248,6 +265,7 @@ class GpuTools final : public Tools {
     args.sources = at_offset<Operand>(table_.get(), sources);
     args.sum = static_cast<u64*>(table_.get());
     launch(args.job == Job::wide_mean ? wide_mean_kernel
+           : args.job == Job::normal  ? normal_kernel
            : args.job == Job::copy    ? copy_kernel
                                       : piece_kernel,
            static_cast<i64>(list.pieces.size()), stream, args);

@@ -9,6 +9,25 @@ namespace {
 using enum DType;
 using Views = std::vector<TensorView>;
 
+TEST_P(Api, NormalValuesHaveTheSameBitsOnEveryTargetAndInEveryPart) {
+  const Buffer whole(cpu_target(), float32, {6, 301});
+  {
+    const ForcedIsa plain("baseline");
+    Ops().fill_normal(whole.view(), {.name = "w"}, 0.5, 7);
+  }
+  EXPECT_NEAR(norm_of(whole.download(), 2), 0.5 * std::sqrt(6 * 301), 1);
+  const Values expected = whole.strided({4, 290}, {301, 1}, 301 + 5).download();
+  const ForcedIsa forced(GetParam().isa);
+  Ops ops(GetParam().device);
+  for (const DType dtype : kFloatingTypes) {
+    for (const Sizes& strides : {Sizes{290, 1}, Sizes{1, 4}}) {
+      const Buffer part = Buffer(GetParam(), dtype, {1160}).strided({4, 290}, strides);
+      ops.fill_normal(part.view(), {"w", Sizes{6, 301}, {{{1, 5}}, {{5, 295}}}}, 0.5, 7);
+      EXPECT_TRUE(same(part.download(), rounded(dtype, expected)));
+    }
+  }
+}
+
 TEST_P(Api, OpsTakeNormsOfEachTensorOfAllAndOverSeveralCalls) {
   const ForcedIsa forced(GetParam().isa);
   Ops ops(GetParam().device);

@@ -1,0 +1,92 @@
+"""Initial values that are the same in every layout."""
+
+import math
+from typing import TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+from halfstep import _formats, _local, _marks, _native, _sharding, _torch_comm
+from halfstep._names import without_wrappers
+from halfstep._values import integer, number
+from halfstep.errors import ArgumentError
+from halfstep.ops._kernels import listed, note_change, ops_on
+from halfstep.parallel import Member, Parallel, placements
+from halfstep.placement import placed
+
+Param = TypeVar("Param", bound=Tensor)
+
+
+def normal_(
+    param: Param,
+    sigma: float,
+    *,
+    name: str | None = None,
+    seed: int = 0,
+    tensor_group: "dist.ProcessGroup | None" = None,
+) -> Param:
+    """Fills this rank's part of `param` with normal values of mean 0, and returns it.
+
+    Each depends only on `sigma`, the seed, the name and its place in the unsplit tensor.
+
+    Args:
+        name: in the unsplit model. One from `halfstep.place` comes first.
+        tensor_group: the ranks that the peers' tensor-parallel marks refer to. For a parameter with
+            such a mark, and for no other, the call is collective over it.
+    """
+    (weight,) = listed([_local.weight_of(param)])
+    if not weight.is_floating_point():
+        raise ArgumentError(f"normal_ fills real floating tensors, not one of {weight.dtype}.")
+    placement = _placement(param, name, tensor_group)
+    ops_on(weight).fill_normal(
+        [weight], placement, number("sigma", sigma), _formats.checked_seed(seed)
+    )
+    note_change([param, weight])
+    return param
+
+
+def scaled_normal_(
+    param: Param,
+    sigma: float,
+    layers: int,
+    *,
+    multiplier: float = 2.0,
+    name: str | None = None,
+    seed: int = 0,
+    tensor_group: "dist.ProcessGroup | None" = None,
+) -> Param:
+    """`normal_` with sigma / sqrt(multiplier * layers), for what adds to the residual stream."""
+    depth = number("multiplier", multiplier) * integer("layers", layers)
+    if not (layers > 0 and 0 < depth < math.inf):
+        raise ArgumentError(
+            f"layers and multiplier must be positive, not {layers} and {multiplier}."
+        )
+    scaled = number("sigma", sigma) / math.sqrt(depth)
+    return normal_(param, scaled, name=name, seed=seed, tensor_group=tensor_group)
+
+
+def _placement(
+    param: Tensor, given: str | None, group: "dist.ProcessGroup | None"
+) -> _native.Placement:
+    name, part = placed(param)
+    if name is None and _marks.is_expert(param):
+        raise ArgumentError(
+            "Other ranks' experts have this one's name, and would get its values. Give each its "
+            "own with halfstep.place()."
+        )
+    if name is None and not (isinstance(given, str) and given):
+        raise ArgumentError(
+            f"normal_ needs the parameter's name, not {given!r}: tensors with one name and seed "
+            "get the same values. Pass name=, or use halfstep.place()."
+        )
+    name = name or without_wrappers(str(given))
+    if _sharding.is_fsdp1(param):
+        raise ArgumentError(f"Initialise '{name}' before FSDP1 wraps it, or in its param_init_fn.")
+    if part is None and not (_local.is_indirect(param) or _marks.is_split(param)):
+        return _native.Placement(name, None, [], None, 0, False, False)
+    if part is not None or _local.is_dtensor(param) or not _marks.is_split(param):
+        group = None
+    elif group is None and _torch_comm.is_running() and dist.get_world_size() > 1:
+        raise ArgumentError(f"'{name}' is marked as tensor-parallel. Pass its tensor_group.")
+    world = _native.Alone() if group is None else _torch_comm.connect(group)
+    return placements(world, Parallel(group, tensor=group), [Member(name, param)], [])[0]

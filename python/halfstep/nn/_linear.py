@@ -1,0 +1,147 @@
+"""A linear layer whose backward leaves the weight's gradient for later."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+from halfstep import _local, _torch_comm
+from halfstep._deferred import GradientQueue, Product, layers
+from halfstep._values import integer
+from halfstep.errors import ArgumentError, ArgumentTypeError, StepError
+
+
+class DeferredLinear(nn.Linear):
+    """`nn.Linear`, but backward gives the input's gradient at once and queues the weight's.
+
+    Args:
+        queue: takes the work, and adds its result to `weight.main_grad`.
+        main_grad_dtype: None is the weight's own. A `main_grad` of the caller's keeps its type.
+        sequence_group: for sequence parallelism. Each rank has an equal part of the sequence and
+            its own output features, and gets the output for the whole sequence.
+        sequence_dim: the input's dimension that is split.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        queue: GradientQueue,
+        main_grad_dtype: torch.dtype | None = torch.float32,
+        sequence_group: "dist.ProcessGroup | None" = None,
+        sequence_dim: int = 0,
+    ) -> None:
+        if not isinstance(queue, GradientQueue):
+            raise ArgumentTypeError(f"queue must be a GradientQueue, not {type(queue).__name__}.")
+        if main_grad_dtype not in (None, *_local.FLOATS):
+            raise ArgumentError(f"main_grad_dtype must be floating or None, not {main_grad_dtype}.")
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.queue, self.main_grad_dtype = queue, main_grad_dtype
+        self.sequence_group = (
+            None if sequence_group is None else _torch_comm.as_group(sequence_group)
+        )
+        self.sequence_dim = integer("sequence_dim", sequence_dim)
+        layers[self] = None
+
+    @classmethod
+    def sharing(cls, layer: nn.Linear | nn.Embedding, **keywords: Any) -> "DeferredLinear":
+        """One on the parameters of `layer`. For an embedding, that is the tied output layer."""
+        if not isinstance(layer, nn.Linear | nn.Embedding):
+            raise ArgumentTypeError(f"Expected a Linear or Embedding, not {type(layer).__name__}.")
+        outputs, inputs = layer.weight.shape
+        made = cls(inputs, outputs, bias=False, device="meta", **keywords)
+        made.weight = layer.weight
+        made.register_parameter("bias", getattr(layer, "bias", None))
+        return made
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        layers[self] = None
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, input: Tensor) -> Tensor:
+        self._refuse_wrappers()
+        weight, kind = self.weight, input.device.type
+        if torch.is_autocast_enabled(kind) and weight.dtype != torch.float64:
+            input = input.to(torch.get_autocast_dtype(kind))
+        elif input.dtype != weight.dtype:
+            raise ArgumentError(f"The input is {input.dtype}, and the weight {weight.dtype}.")
+        dim = 0 if self.sequence_group is None else self.sequence_dim
+        if self.sequence_group is not None and not (
+            dim < input.dim() - 1 and -input.dim() <= dim != -1
+        ):
+            raise ArgumentError(f"An input of shape {list(input.shape)} has no sequence at {dim}.")
+        bias = None if self.bias is None else self.bias.to(input.dtype)
+        output: Tensor = _Linear.apply(input.movedim(dim, 0), weight, bias, self)
+        return output.movedim(0, dim) if dim else output
+
+    def _refuse_wrappers(self) -> None:
+        """They reduce `grad`, and would never see this gradient."""
+        weight = self.weight
+        if not (weight.requires_grad and torch.is_grad_enabled()):
+            return
+        sharded = getattr(self, "_is_fsdp_managed_module", False) or _local.is_dtensor(weight)
+        if sharded or not weight.is_leaf:
+            raise StepError(
+                "A DeferredLinear's weight must be a plain parameter: not FSDP's, a DTensor, or "
+                "computed from others. To shard the state, use zero."
+            )
+        in_ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+        if in_ddp and not (weight in _local.summed and _local.summed[weight].under_ddp):
+            raise StepError(
+                "DDP does not average deferred gradients. Give the optimizer the DDP module and "
+                "accumulate_in_fp32=True, or use zero or Parallel(data=group) in place of DDP."
+            )
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, layer: DeferredLinear
+    ) -> Tensor:
+        ctx.save_for_backward(input, weight)
+        # A hook on saved tensors may give back a copy, which has no `main_grad`.
+        ctx.layer, ctx.param = layer, weight
+        whole = layer.queue.gather(input, layer.sequence_group)()
+        # Detached, since what comes next may write to it, which autograd forbids for a view.
+        return F.linear(whole, weight.to(input.dtype), bias).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (input, weight), layer = ctx.saved_tensors, ctx.layer
+        group = layer.sequence_group
+        of_input = of_weight = of_bias = None
+        if ctx.needs_input_grad[0]:
+            of_input = gradient.matmul(weight.to(gradient.dtype))
+            if group is not None:
+                whole, of_input = of_input.contiguous(), input.new_empty(input.shape)
+                with _torch_comm.reaching(group):
+                    _torch_comm.reduce_scatter_single(of_input, whole, group=group)
+        if ctx.needs_input_grad[2]:
+            of_bias = gradient.reshape(-1, gradient.size(-1)).sum(0)
+        if ctx.needs_input_grad[1]:
+            accumulates = _will_accumulate(ctx.next_functions[1][0])
+            if accumulates is None:
+                of_weight = torch.zeros_like(weight)
+                Product(layer, ctx.param, input, gradient).add_to(
+                    of_weight, layer.queue.gather(input, group)()
+                )
+            elif accumulates:
+                layer.queue.put(Product(layer, ctx.param, input, gradient))
+        return of_input, of_weight, of_bias, None
+
+
+def _will_accumulate(node: Any) -> bool | None:
+    """Not in a backward for other inputs. None if `autograd.grad` wants the gradient returned."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:
+        return None

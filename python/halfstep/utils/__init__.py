@@ -1,0 +1,31 @@
+"""Small helpers for parallel training. None needs global ranks: groups are passed in."""
+
+from halfstep.utils._dtensors import data_group, full, local
+from halfstep.utils._lifecycle import enable_experimental, experimental, renamed
+from halfstep.utils._logging import log_on_rank, log_per_stage
+from halfstep.utils._modules import find_attribute, unwrap
+from halfstep.utils._scratch import ScratchPool
+from halfstep.utils._sizes import divide
+from halfstep.utils._versions import has_version, require_version
+from halfstep.utils._views import Handoff, assert_viewless, make_viewless, replace_data
+
+__all__ = [
+    "Handoff",
+    "ScratchPool",
+    "assert_viewless",
+    "data_group",
+    "divide",
+    "enable_experimental",
+    "experimental",
+    "find_attribute",
+    "full",
+    "has_version",
+    "local",
+    "log_on_rank",
+    "log_per_stage",
+    "make_viewless",
+    "renamed",
+    "replace_data",
+    "require_version",
+    "unwrap",
+]

@@ -1,0 +1,49 @@
+"""Looking through the wrappers around a model."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, overload
+
+from torch import nn
+
+from halfstep.errors import ArgumentError, ArgumentTypeError
+
+# What torch.compile, FSDP1 and activation checkpointing call the module inside.
+WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+_NO_DEFAULT = object()
+
+
+def _layers(model: nn.Module) -> Iterator[nn.Module]:
+    """From the outside in. Wrappers pass `getattr` on, so it reads their own children."""
+    if not isinstance(model, nn.Module):
+        raise ArgumentTypeError(f"Expected a module, not {type(model).__name__}.")
+    inner: nn.Module | None = model
+    while inner is not None:
+        yield inner
+        children = inner._modules
+        # A model that has other parts beside its `module` is no wrapper.
+        names = WRAPPED if len(children) > 1 else (*WRAPPED, "module")
+        inner = next((children[name] for name in names if name in children), None)
+
+
+@overload
+def unwrap(model: nn.Module) -> nn.Module: ...
+@overload
+def unwrap(model: Sequence[nn.Module]) -> list[nn.Module]: ...
+def unwrap(model: Any) -> nn.Module | list[nn.Module]:
+    """The model inside DDP, FSDP, `torch.compile` and `.module`s, or a list of them for a list."""
+    if isinstance(model, list | tuple):
+        return [unwrap(chunk) for chunk in model]
+    return list(_layers(model))[-1]
+
+
+def find_attribute(model: nn.Module, name: str, default: Any = _NO_DEFAULT) -> Any:
+    """That of the outermost wrapper that has it, or else of the model."""
+    layers = list(_layers(model))
+    for layer in layers:
+        if hasattr(layer, name):
+            return getattr(layer, name)
+    if default is _NO_DEFAULT:
+        tried = ", ".join(type(layer).__name__ for layer in layers)
+        raise ArgumentError(f"There is no attribute {name!r} on any of {tried}.")
+    return default

@@ -1,0 +1,49 @@
+"""Which release of a package is here."""
+
+import importlib.metadata
+import sys
+
+from packaging.version import InvalidVersion, Version
+
+from halfstep.errors import ArgumentError, ArgumentTypeError, UnavailableError
+
+
+def parse(text: str) -> Version:
+    if not isinstance(text, str):  # As a float, 2.10 is 2.1.
+        raise ArgumentTypeError(f'A version must be a str such as "2.6", not {text!r}.')
+    try:
+        return Version(text)
+    except InvalidVersion:
+        raise ArgumentError(f'{text!r} is not a version such as "2.6" or "2.6.0rc1".') from None
+
+
+def installed(package: str) -> Version | None:
+    """That of the imported module comes first, since it may shadow the installed one."""
+    if isinstance(text := getattr(sys.modules.get(package), "__version__", None), str):
+        return parse(str(text))
+    try:
+        return parse(importlib.metadata.version(package))
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def has_version(package: str, minimum: str, *, prereleases: bool = False) -> bool:
+    """Whether `package` is installed, and at least `minimum`. A local part (+cu130) never counts.
+
+    2.6.0a0, 2.6.0rc1 and 2.6.0.dev1 come before 2.6, and count as it only with `prereleases`.
+    """
+    least, found = Version(parse(minimum).public), installed(package)
+    if found is not None and prereleases and found.is_prerelease and not least.is_prerelease:
+        found = Version(found.base_version)
+    return found is not None and found >= least
+
+
+def require_version(
+    package: str, minimum: str, what: str = "This", *, prereleases: bool = False
+) -> None:
+    """Raises UnavailableError unless `has_version`. `what` names the feature that needs it."""
+    if not has_version(package, minimum, prereleases=prereleases):
+        found = installed(package) or "none"
+        raise UnavailableError(
+            f"{what} needs {package} {minimum} or later, and {found} is installed.", name=package
+        )
