@@ -1,5 +1,6 @@
 """The queue of weight gradients that backward has left for later, and the optimizer's part."""
 
+import functools
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from halfstep import _local, _torch_comm
 from halfstep._values import integer, optional
@@ -16,7 +18,7 @@ from halfstep.utils import ScratchPool, has_version
 
 # Every DeferredLinear, since a parameter has no way back to its layer. They are in the order in
 # which they were made, so that all ranks drain their queues in the same.
-layers: "weakref.WeakKeyDictionary[Any, None]" = weakref.WeakKeyDictionary()
+_layers: "weakref.WeakKeyDictionary[Any, None]" = weakref.WeakKeyDictionary()
 # On a `main_grad` that a queue made, to tell it from one of the caller's.
 _IS_OURS = "_halfstep_deferred"
 _WIDENS_ON_GPU = has_version("torch", "2.8")
@@ -28,14 +30,10 @@ class Product:
     def __init__(self, layer: Any, weight: Tensor, input: Tensor, gradient: Tensor) -> None:
         self.layer, self.weight = layer, weight
         self.input, self._gradient = input.detach(), gradient.detach()
-        self._versions = (input._version, gradient._version)
 
-    def check(self) -> None:
-        if self._versions != (self.input._version, self._gradient._version):
-            raise StepError(
-                f"The input of {self.layer}, or its output's gradient, was changed in place while "
-                "it was queued. Drain the queue before using a buffer again, and zero_grad now."
-            )
+    def keep(self) -> None:
+        """A pipeline receives into its buffers again, and autograd may add to a gradient."""
+        self.input, self._gradient = self.input.clone(), self._gradient.clone()
 
     def add_to(self, total: Tensor, whole_input: Tensor) -> None:
         left = self._gradient.reshape(-1, total.size(0)).t()
@@ -81,6 +79,8 @@ class GradientQueue:
     def put(self, product: Product) -> None:
         # From now on, so that ZeRO does not take a tied weight's `grad` for all of it.
         _main_grad(product.layer, product.weight)
+        if self.limit > 0:
+            product.keep()
         self._products.append(product)
         self._work_off(len(self) - self.limit)
 
@@ -107,8 +107,6 @@ class GradientQueue:
     @torch.no_grad()
     def _work_off(self, count: int) -> list[Tensor]:
         due = self._products
-        for index in range(count):
-            due[index].check()
         done = []
         for turn in range(count):
             if turn == 0:
@@ -147,7 +145,7 @@ def _take_in_grad(weight: Any) -> None:
 
 
 def _layers_of(is_meant: Callable[[Tensor], bool]) -> list[Any]:
-    return [layer for layer in list(layers) if is_meant(layer._parameters.get("weight"))]
+    return [layer for layer in list(_layers) if is_meant(layer._parameters.get("weight"))]
 
 
 def main_grad_dtype(param: Tensor) -> torch.dtype | None:
@@ -164,9 +162,32 @@ def settle(is_meant: Callable[[Tensor], bool]) -> None:
             _take_in_grad(layer.weight)
 
 
-def use_up(is_meant: Callable[[Tensor], bool]) -> None:
+def use_up(is_meant: Callable[[Tensor], bool], sums: bool = True) -> None:
     """Drops what is queued for them, and the sums. A module's `zero_grad` would not."""
     for layer in _layers_of(is_meant):
         layer.queue._drop(is_meant)
-        if hasattr(getattr(layer.weight, "main_grad", None), _IS_OURS):
+        if sums and _has_our_sum(layer.weight):
             del layer.weight.main_grad
+
+
+def _has_our_sum(weight: Tensor) -> bool:
+    return hasattr(getattr(weight, "main_grad", None), _IS_OURS)
+
+
+def register(layer: Any) -> None:
+    _layers[layer] = None
+    _watch_other_optimizers()
+
+
+@functools.cache
+def _watch_other_optimizers() -> None:
+    def refuse(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if hasattr(optimizer, "_link") or not _layers:
+            return
+        if any(_has_our_sum(p) for group in optimizer.param_groups for p in group["params"]):
+            raise StepError(
+                f"{type(optimizer).__name__} does not read the main_grad of a DeferredLinear. Use "
+                "one of halfstep's optimizers, or halfstep.wrap."
+            )
+
+    register_optimizer_step_pre_hook(refuse)

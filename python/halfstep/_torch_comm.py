@@ -110,9 +110,10 @@ class _Engine:
             return self._waiter([all_gather_single(slots, own, group=self._group, async_op=True)])
 
     def start_reduce_scatter(self, sent: Tensor, received: Tensor) -> Callable[[], None]:
-        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         with reaching(self._group):
-            return self._waiter([scatter(received, sent, group=self._group, async_op=True)])
+            return self._waiter(
+                [reduce_scatter_single(received, sent, group=self._group, async_op=True)]
+            )
 
     def _own(self, slots: Tensor) -> Tensor:
         return slots.view(self._group.size(), -1)[self._group.rank()]

@@ -257,10 +257,10 @@ class Optimizer(Watched):
             raise
         finally:
             link.expose(link.engine.take_fresh(), self._held)
-            if self._sums is not None and not refused:
-                self._sums.clear(link.engine.params())
             if not refused:
                 _deferred.use_up(self._steps)
+                if self._sums is not None:
+                    self._sums.clear(link.engine.params())
             self._finish_step(weights, refused)
             link.write_log()
 
@@ -275,7 +275,7 @@ class Optimizer(Watched):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _zero_other_gradients(self, set_to_none: bool) -> None:
-        _deferred.use_up(self._steps)
+        _deferred.use_up(self._steps, sums=set_to_none)
         if self._sums is not None and set_to_none:
             self._sums.clear(_groups.listed(self.param_groups))
         for param in _groups.listed(self.param_groups):

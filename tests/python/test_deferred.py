@@ -138,14 +138,21 @@ def test_autograd_grad_queues_nothing():
     assert len(layer.queue) == 0
 
 
-def test_an_input_that_changed_while_queued_is_refused():
-    layer, x = DeferredLinear(3, 2, queue=GradientQueue()), torch.ones(3)
-    opt, before = halfstep.SGD(layer), layer.weight.clone()
+def test_buffers_may_be_used_again_while_their_values_are_queued():
+    layer, x, gradient = DeferredLinear(1, 1, queue=GradientQueue()), torch.ones(1), torch.ones(1)
+    for value in (1, 10):
+        layer(x.fill_(value)).backward(gradient.fill_(value))
+    layer.queue.drain()
+    assert layer.weight.main_grad.item() == 101
+
+
+def test_what_would_lose_the_gradient_is_refused():
+    layer, x = DeferredLinear(3, 2, queue=GradientQueue()), torch.ones(3, requires_grad=True)
+    with pytest.raises(halfstep.StepError, match="second derivative"):
+        torch.autograd.grad(layer(x).sum(), x, create_graph=True)
     layer(x).sum().backward()
-    x.zero_()
-    with pytest.raises(halfstep.StepError, match="changed in place"):
-        opt.step()
-    assert torch.equal(layer.weight, before)
+    with pytest.raises(halfstep.StepError, match="SGD does not read"):
+        torch.optim.SGD(layer.parameters()).step()
 
 
 def test_bad_arguments_are_named():

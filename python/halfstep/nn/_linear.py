@@ -5,11 +5,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from halfstep import _local, _torch_comm
-from halfstep._deferred import GradientQueue, Product, layers
+from halfstep._deferred import GradientQueue, Product, register
 from halfstep._values import integer
 from halfstep.errors import ArgumentError, ArgumentTypeError, StepError
 
@@ -48,7 +47,7 @@ class DeferredLinear(nn.Linear):
             None if sequence_group is None else _torch_comm.as_group(sequence_group)
         )
         self.sequence_dim = integer("sequence_dim", sequence_dim)
-        layers[self] = None
+        register(self)
 
     @classmethod
     def sharing(cls, layer: nn.Linear | nn.Embedding, **keywords: Any) -> "DeferredLinear":
@@ -63,7 +62,7 @@ class DeferredLinear(nn.Linear):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        layers[self] = None
+        register(self)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: Tensor) -> Tensor:
@@ -114,8 +113,9 @@ class _Linear(torch.autograd.Function):
         return F.linear(whole, weight.to(input.dtype), bias).detach()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise StepError("A DeferredLinear has no second derivative: create_graph is refused.")
         (input, weight), layer = ctx.saved_tensors, ctx.layer
         group = layer.sequence_group
         of_input = of_weight = of_bias = None

@@ -22,7 +22,7 @@ def _layers(model: nn.Module) -> Iterator[nn.Module]:
         yield inner
         children = inner._modules
         # A model that has other parts beside its `module` is no wrapper.
-        names = WRAPPED if len(children) > 1 else (*WRAPPED, "module")
+        names = WRAPPED if len(children) > 1 or inner._parameters else (*WRAPPED, "module")
         inner = next((children[name] for name in names if name in children), None)
 
 

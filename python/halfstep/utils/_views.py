@@ -1,5 +1,6 @@
 """Letting go of memory that a view, or a caller's variable, would keep."""
 
+import math
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -13,7 +14,10 @@ T = TypeVar("T")
 
 def _is_part(tensor: Tensor) -> bool:
     held = _local.weight_of(tensor)
-    return held.layout == torch.strided and held.nbytes < held.untyped_storage().nbytes()
+    if held.layout != torch.strided:
+        return False
+    distinct = math.prod(n for n, stride in zip(held.shape, held.stride(), strict=True) if stride)
+    return distinct * held.itemsize < held.untyped_storage().nbytes()
 
 
 def _apart(tensor: Tensor) -> Tensor:
