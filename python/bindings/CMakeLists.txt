@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE)
-halfstep_batch(_native engine dlpack.cpp engine.cpp engine_api.cpp engine_zero.cpp)
+halfstep_batch(_native engine dlpack.cpp engine.cpp engine_api.cpp engine_bind.cpp engine_zero.cpp)
 halfstep_batch(_native rest checkpoint.cpp loss_scale.cpp module.cpp ops.cpp parallel.cpp
                torch_communicator.cpp)
 halfstep_batch(_native stragglers stragglers.cpp)

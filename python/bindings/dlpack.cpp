@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 
 #include <array>
+#include <bit>
 #include <tuple>
 
 #include "core/text.h"
@@ -75,6 +76,17 @@ bool fill(TensorView& view, const DLTensor& from, nb::handle tensor) {
   return true;
 }
 
+Glance glance_at(const DLTensor& from) {
+  std::uint64_t hash =
+      mixed(std::bit_cast<std::uint32_t>(from.dtype), std::uint64_t(from.ndim) << 32);
+  hash = mixed(hash, std::bit_cast<std::uint64_t>(from.device));
+  for (int d = 0; d < from.ndim; ++d) {
+    hash = mixed(mixed(hash, from.shape[d]), from.strides == nullptr ? -1 : from.strides[d]);
+  }
+  return {from.data == nullptr ? nullptr : static_cast<char*>(from.data) + from.byte_offset,
+          hash | 1};
+}
+
 std::string why_unreadable(nb::handle tensor, const nb::python_error& error) {
   const auto layout = attribute_text(tensor, "layout");
   if (layout != "torch.strided") {
@@ -99,25 +111,38 @@ TensorReader::TensorReader()
   if (api->major == 1) read_directly_ = api->read_directly;
 }
 
+template <class Use>
+auto TensorReader::read(nb::handle tensor, const Use& use) {
+  if (read_directly_ != nullptr) {
+    DLTensor from;
+    if (reinterpret_cast<ReadDirectly>(read_directly_)(tensor.ptr(), &from) != 0) {
+      nb::raise_python_error();
+    }
+    return use(from);
+  }
+  const nb::object capsule = to_dlpack_(tensor);
+  const void* managed = PyCapsule_GetPointer(capsule.ptr(), kCapsuleName);
+  if (managed == nullptr) nb::raise_python_error();
+  return use(static_cast<const ManagedTensor*>(managed)->tensor);
+}
+
 const TensorView& TensorReader::view(nb::handle tensor) {
   try {
-    if (read_directly_ != nullptr) {
-      DLTensor from;
-      if (reinterpret_cast<ReadDirectly>(read_directly_)(tensor.ptr(), &from) != 0) {
-        nb::raise_python_error();
-      }
-      complex_ = fill(view_, from, tensor);
-    } else {
-      const nb::object capsule = to_dlpack_(tensor);
-      const void* managed = PyCapsule_GetPointer(capsule.ptr(), kCapsuleName);
-      if (managed == nullptr) nb::raise_python_error();
-      complex_ = fill(view_, static_cast<const ManagedTensor*>(managed)->tensor, tensor);
-    }
+    complex_ = read(tensor, [&](const DLTensor& from) { return fill(view_, from, tensor); });
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     throw ArgumentError(why_unreadable(tensor, error));
   }
   return view_;
+}
+
+Glance TensorReader::glance(nb::handle tensor) {
+  try {
+    return read(tensor, glance_at);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return {};
+  }
 }
 
 nb::object to_torch(const Tensor& tensor) {

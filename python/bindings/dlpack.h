@@ -8,6 +8,19 @@ namespace halfstep::python {
 
 namespace nb = nanobind;
 
+/// Enough to tell whether a tensor is still what it was.
+struct Glance {
+  void* data = nullptr;
+  std::uint64_t layout = 0;  ///< A hash of its type, device, shape and strides. 0 is no tensor's.
+
+  bool operator==(const Glance&) const = default;
+};
+
+inline std::uint64_t mixed(std::uint64_t hash, std::uint64_t word) {
+  hash = (hash ^ word) * 0x9E3779B97F4A7C15U;
+  return hash ^ (hash >> 32);
+}
+
 class TensorReader {
  public:
   /// Uses the C exchange API where this torch has it, which is four times as fast as a capsule.
@@ -16,10 +29,15 @@ class TensorReader {
   /// Valid until the next call. Throws ArgumentError, with only the cause, for a tensor that
   /// is not plain strided memory of a known dtype. Complex numbers are a last dimension of two.
   const TensorView& view(nb::handle tensor);
+  /// Much cheaper than a view. Empty for a tensor that cannot be read.
+  Glance glance(nb::handle tensor);
   /// Of the last tensor viewed.
   [[nodiscard]] bool was_complex() const { return complex_; }
 
  private:
+  template <class Use>
+  auto read(nb::handle tensor, const Use& use);
+
   void* read_directly_ = nullptr;
   nb::object to_dlpack_;
   TensorView view_;

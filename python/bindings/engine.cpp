@@ -67,6 +67,8 @@ void Engine::remember(const std::vector<GroupSpec>& specs) {
     }
   }
   announced_.assign(params_.size(), {});
+  seen_.assign(params_.size(), {});
+  seen_states_.clear();
 }
 
 void Engine::regroup(const std::vector<GroupSpec>& groups,
@@ -84,71 +86,12 @@ const nb::object& Engine::master_key(const Tensor& master) const {
   return master.dtype == DType::int16 ? keys_.master_remainder : keys_.master;
 }
 
-bool Engine::views(PyObject* entry, const nb::object& key, const Tensor& tensor) {
-  PyObject* value = PyDict_GetItem(entry, key.ptr());
-  if (value == nullptr || !nb::isinstance(value, tensor_type_)) return false;
-  try {
-    const TensorView& view = reader_.view(value);
-    if (view.dtype != tensor.dtype || view.shape != tensor.shape) return false;
-    for (std::size_t d = 0; d < view.strides.size(); ++d) {
-      if (view.shape[d] > 1 && view.strides[d] != tensor.strides[d]) return tensor.elements() == 0;
-    }
-    return view.data == tensor.data || tensor.elements() == 0;
-  } catch (const ArgumentError&) {
-    return false;
-  }
-}
-
-bool Engine::owns(std::size_t index, nb::handle entry) {
-  const ParameterState* state = optimizer().state(index);
-  PyObject* dict = entry.ptr();
-  if (state == nullptr || !PyDict_Check(dict) || !views(dict, keys_.step, state->step))
-    return false;
-  for (std::size_t k = 0; k < state->moments.size(); ++k) {
-    const auto& [values, codes, scales] = moment_keys_[k];
-    const bool coded = !state->scales.empty();
-    if (!views(dict, coded ? codes : values, state->moments[k])) return false;
-    if (coded && !views(dict, scales, state->scales[k])) return false;
-  }
-  return !state->master || views(dict, master_key(*state->master), *state->master);
-}
-
 std::vector<nb::object> Engine::indirect_params() const {
   std::vector<nb::object> found;
   for (std::size_t i = 0; i < params_.size(); ++i) {
     if (indirect_[i]) found.push_back(params_[i]);
   }
   return found;
-}
-
-bool Engine::same_params(const nb::list& param_groups) {
-  if (param_groups.size() != group_sizes_.size()) return false;
-  std::size_t next = 0;
-  for (std::size_t g = 0; g < group_sizes_.size(); ++g) {
-    const nb::object params = param_groups[g][keys_.params];
-    if (!nb::isinstance<nb::list>(params) || nb::len(params) != group_sizes_[g]) return false;
-    for (const nb::handle param : nb::borrow<nb::list>(params)) {
-      if (!param.is(params_[next++])) return false;
-    }
-  }
-  return true;
-}
-
-bool Engine::matches(const nb::list& param_groups, const nb::dict& state) {
-  Stopwatch watch;
-  if (!same_params(param_groups)) return false;
-  // Walking the dict spares a call of the tensors' __hash__, which is written in Python.
-  std::size_t owned = 0;
-  for (const auto [param, entry] : state) {
-    const auto index = index_of(param);
-    if (!index || (PyDict_Check(entry.ptr()) && PyDict_Size(entry.ptr()) == 0)) continue;
-    if (!owns(*index, entry)) return false;
-    ++owned;
-  }
-  std::size_t expected = 0;
-  for (std::size_t i = 0; i < params_.size(); ++i) expected += optimizer_.state(i) != nullptr;
-  handover_seconds_ = watch.lap();
-  return owned == expected;
 }
 
 nb::dict Engine::as_entry(std::size_t index, const ParameterState* state) const {
@@ -170,76 +113,6 @@ nb::dict Engine::as_entry(std::size_t index, const ParameterState* state) const 
   if (state->master) entry[master_key(*state->master)] = shown(*state->master);
   if (state->gradient) entry[keys_.gradient] = shown(*state->gradient);
   return entry;
-}
-
-nb::object Engine::weight_of(std::size_t index) {
-  return indirect_[index] ? local_.attr("weight_of")(params_[index]) : params_[index];
-}
-
-nb::object Engine::gradient_of(std::size_t index) {
-  const nb::object& param = params_[index];
-  if (indirect_[index]) return local_.attr("gradient_of")(param);
-  if (nb::hasattr(param, keys_.main_grad)) {
-    if (nb::object main = nb::getattr(param, keys_.main_grad); !main.is_none()) return main;
-  }
-  return nb::getattr(param, keys_.grad);
-}
-
-bool Engine::bind_weight(std::size_t index) {
-  const TensorView& old = optimizer().parameter(index).weight;
-  try {
-    const TensorView& now = reader_.view(weight_of(index));
-    if (now.dtype != old.dtype || now.shape != old.shape || now.device != old.device) return false;
-    optimizer_.set_weight(index, now);
-    return true;
-  } catch (const ArgumentError&) {
-    return false;  // Regrouping will say what is wrong with it.
-  }
-}
-
-// Autograd can leave three kinds of gradient whose memory does not hold their values.
-const TensorView& Engine::view_gradient(nb::object& gradient) {
-  if (gradient.attr(keys_.is_neg)().is(Py_True)) gradient = gradient.attr("resolve_neg")();
-  const TensorView& view = reader_.view(gradient);
-  if (reader_.was_complex() && gradient.attr("is_conj")().is(Py_True)) {
-    gradient = gradient.attr("resolve_conj")();
-    return reader_.view(gradient);
-  }
-  if (view.data != nullptr || !gradient.attr("_is_zerotensor")().is(Py_True)) return view;
-  gradient = nb::module_::import_("torch").attr("zeros_like")(gradient);
-  return reader_.view(gradient);
-}
-
-std::optional<std::pair<nb::list, nb::list>> Engine::bind() {
-  Stopwatch watch;
-  Optimizer& core = optimizer();
-  nb::list stepped;
-  nb::list gradients;
-  for (std::size_t i = 0; i < params_.size(); ++i) {
-    nb::object gradient = gradient_of(i);
-    // With averaging, another rank may have the gradient.
-    if (!gradient.is_none() || averages_) {
-      if (!bind_weight(i)) return std::nullopt;
-      if (!gradient.is_none() || params_[i].attr("requires_grad").is(Py_True)) {
-        stepped.append(params_[i]);
-        if (indirect_[i]) stepped.append(weight_of(i));
-      }
-    }
-    if (is_as_announced(i, gradient)) continue;
-    announced_[i] = {};
-    if (gradient.is_none()) {
-      core.clear_gradient(i);
-      continue;
-    }
-    try {
-      core.set_gradient(i, view_gradient(gradient));
-    } catch (const ArgumentError& cause) {
-      throw StepError(cat("The gradient of '", core.parameter(i).name, "' ", cause.what(), "."));
-    }
-    gradients.append(gradient);
-  }
-  handover_seconds_ += watch.lap();
-  return std::pair(stepped, gradients);
 }
 
 void Engine::set_lr_source(std::size_t group, nb::handle lr) {

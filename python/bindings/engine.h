@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "dlpack.h"
+#include "hints.h"
 
 namespace halfstep::python {
 
@@ -101,6 +102,21 @@ class Engine {
     const void* data = nullptr;
   };
 
+  /// A parameter as the last step found it.
+  struct Seen {
+    Glance weight{};
+    std::uint64_t gradient_layout = 0;
+    Hints<8> hints{};
+  };
+  /// Its entry in `optimizer.state`, when that was last found to be the engine's.
+  struct SeenState {
+    std::uint64_t digest = 0;
+    Hints<30> hints{};
+  };
+
+  std::uint64_t digest_of(PyObject* entry);
+  bool still_owns(std::size_t index, nb::handle entry);
+  void bind_gradient(std::size_t index, nb::object& gradient);
   [[nodiscard]] int arrays_of(std::size_t index) const;
   bool is_as_announced(std::size_t index, nb::handle gradient);
   std::vector<Group> read_groups(const std::vector<GroupSpec>& specs);
@@ -119,6 +135,10 @@ class Engine {
   std::vector<nb::object> params_;
   std::vector<bool> indirect_;
   std::vector<Announced> announced_;
+  std::vector<Seen> seen_;
+  std::vector<SeenState> seen_states_;
+  std::uint64_t states_seen_at_ = 0;
+  std::size_t with_state_ = 0;
   std::vector<bool> complex_;
   std::vector<int>
       arrays_known_;  // How many moments each had when Python last heard; -1 without state.

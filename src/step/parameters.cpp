@@ -75,6 +75,7 @@ void Parameters::inherit(const Parameters& old,
                          std::span<const std::optional<std::size_t>> previous) {
   require(previous.size() <= entries_.size(), "There are ", entries_.size(), " parameters but ",
           previous.size(), " earlier positions.");
+  state_changes_ = old.state_changes_ + 1;
   std::vector<bool> taken(old.entries_.size());
   for (std::size_t i = 0; i < previous.size(); ++i) {
     const auto position = previous[i];
@@ -119,6 +120,14 @@ void Parameters::set_gradient(std::size_t index, const TensorView& gradient) {
   }
 }
 
+bool Parameters::move_gradient(std::size_t index, void* data) {
+  auto& gradient = entry(index).gradient;
+  if (!gradient || data == nullptr) return false;
+  if ((reinterpret_cast<std::uintptr_t>(data) & (size_of(gradient->dtype) - 1)) != 0) return false;
+  gradient->data = data;
+  return true;
+}
+
 void Parameters::clear_gradient(std::size_t index) {
   Entry& e = entry(index);
   needs_plan_ = needs_plan_ || e.gradient.has_value();
@@ -160,6 +169,7 @@ std::string Parameters::outline() const {
 
 void Parameters::set_state(std::size_t index, std::optional<ParameterState> state) {
   entry(index).state = std::move(state);
+  ++state_changes_;
   needs_plan_ = true;
 }
 

@@ -22,6 +22,8 @@ class Parameters {
 
   void set_weight(std::size_t index, const TensorView& weight);
   void set_gradient(std::size_t index, const TensorView& gradient);
+  /// For one that is laid out like the last. False if it needs `set_gradient` after all.
+  [[nodiscard]] bool move_gradient(std::size_t index, void* data);
   void clear_gradient(std::size_t index);
   /// With no checks.
   void swap_gradient(std::size_t index, std::optional<TensorView>& gradient) noexcept;
@@ -51,6 +53,7 @@ class Parameters {
   /// Whether anything but a gradient's address has changed since `mark_planned`.
   [[nodiscard]] bool needs_plan() const { return needs_plan_; }
   void mark_planned() { needs_plan_ = false; }
+  [[nodiscard]] u64 state_changes() const { return state_changes_; }
 
  private:
   Entry& entry(std::size_t index);
@@ -63,6 +66,7 @@ class Parameters {
   std::vector<std::string> group_names_;
   Device device_;
   bool needs_plan_ = true;
+  u64 state_changes_ = 0;
 };
 
 }  // namespace halfstep

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "backend/cpu/prefetch.h"
 #include "backend/cpu/staging.h"
 #include "backend/cpu/threads.h"
 #include "math/master.h"
@@ -48,6 +49,14 @@ UpdateRun update_run(const Segment& segment, i64 first, const Run& gradient, voi
   return run;
 }
 
+/// A kernel's own prefetch cannot know where the next tensor starts.
+void prefetch_start(const Operand& operand, const Segment& segment) {
+  if (!operand.present || operand.walk != kNoWalk) return;
+  const auto size = static_cast<i64>(size_of(operand.dtype));
+  prefetch(static_cast<const char*>(operand.data), segment.begin * size,
+           smaller(segment.count, kAheadElements) * size);
+}
+
 void add_shared(math::Survey& sum, const math::Survey& part) {
   for (const auto field : math::kSurveyFields) {
     if (part.*field != 0)
@@ -69,12 +78,17 @@ void Passes::plan(const Work& work) {
 }
 
 template <class Visit>
-void Passes::for_each_run(const Work& work, const Visit& visit) {
+void Passes::for_each_run(const Work& work, const Visit& visit, bool with_weights) {
   parallel_for(std::ssize(chunks_), team_, [&](i64 index, int thread) {
     const Chunk& chunk = chunks_[index];
     const Segment& segment = work.segments[chunk.segment];
     const Operand& gradient = work.gradients[chunk.segment];
     if (!gradient.present) return;
+    if (const auto next = static_cast<std::size_t>(chunk.segment) + 1;
+        chunk.first + chunk.count == segment.count && next < work.segments.size()) {
+      prefetch_start(work.gradients[next], work.segments[next]);
+      if (with_weights) prefetch_start(work.segments[next].weight, work.segments[next]);
+    }
     const bool in_place = gradient.walk == kNoWalk && segment.weight.walk == kNoWalk;
     const i64 length = in_place ? kChunk : math::kBlock;
     const i64 end = chunk.first + chunk.count;
@@ -155,14 +169,17 @@ void Passes::update(const Work& work, std::span<const math::GroupDecision> group
                     math::Survey* surveys) {
   plan(work);
   count_steps(work);
-  for_each_run(work, [&](const Visited& piece) {
-    const Segment& segment = piece.segment;
-    Staged weight(segment.weight, work.walks, segment.begin + piece.first, piece.run.count);
-    update_part(kernels_, segment, piece.first, piece.run, weight.data(),
-                work.hyperparameters[piece.group], groups[piece.group],
-                surveys == nullptr ? nullptr : surveys + piece.segment_index);
-    weight.write_back();
-  });
+  for_each_run(
+      work,
+      [&](const Visited& piece) {
+        const Segment& segment = piece.segment;
+        Staged weight(segment.weight, work.walks, segment.begin + piece.first, piece.run.count);
+        update_part(kernels_, segment, piece.first, piece.run, weight.data(),
+                    work.hyperparameters[piece.group], groups[piece.group],
+                    surveys == nullptr ? nullptr : surveys + piece.segment_index);
+        weight.write_back();
+      },
+      true);
 }
 
 void count_steps(const Work& work) {

@@ -30,7 +30,7 @@ class Passes {
 
   void plan(const Work& work);
   template <class Visit>
-  void for_each_run(const Work& work, const Visit& visit);
+  void for_each_run(const Work& work, const Visit& visit, bool with_weights = false);
 
   const Kernels& kernels_;
   u64 revision_ = 0;
