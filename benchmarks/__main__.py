@@ -1,23 +1,28 @@
-"""Time halfstep's whole step beside PyTorch's and beside the memory limit."""
+"""Time halfstep's whole step beside PyTorch's, DeepSpeed's and the memory limit."""
 
 import argparse
 import gc
 import sys
+from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
 import halfstep
 
 from . import machine
+from .chart import chart
 from .compare import compare, peak_bytes
 from .health import time_health
 from .idle_rows import time_idle_rows
 from .init import time_init
 from .lean import compare_formats
 from .replicas import time_replica_check
+from .scale import time_sizes
 from .workloads import WORKLOADS
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+PARTS = ("step", "idle", "formats", "health", "init", "replicas", "scale")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -28,9 +33,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, help="default: 21, or 5 with --brief")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--brief", action="store_true", help="only halfstep and PyTorch's recipes")
-    parser.add_argument("--formats", action="store_true", help="only the lean formats")
-    parser.add_argument("--health", action="store_true", help="only the spike guard and the log")
-    parser.add_argument("--init", action="store_true", help="only the normal initial values")
+    parser.add_argument("--formats", action="store_true", help="the same as --only formats")
+    parser.add_argument("--only", choices=PARTS, nargs="+", help="default: all but scale")
+    parser.add_argument("--deepspeed", action="store_true", help="time DeepSpeedCPUAdam too")
+    parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the first table there")
     args = parser.parse_args()
     if args.rounds is None:
         args.rounds = 5 if args.brief else 21
@@ -40,7 +46,39 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--threads must be at least 1, not {args.threads}")
     if args.device == "cuda" and not (torch.cuda.is_available() and halfstep.backends()["cuda"]):
         parser.error("--device cuda needs a GPU, and PyTorch and halfstep built with CUDA")
+    if args.only is None:
+        args.only = ["formats"] if args.formats else ["step"] if args.brief else usual_parts(args)
     return args
+
+
+def usual_parts(args: argparse.Namespace) -> list[str]:
+    in_bf16 = [] if args.dtype == "fp16" else ["formats", "health", "init"]
+    return ["step", *in_bf16, *(["idle", "replicas"] if args.device == "cpu" else [])]
+
+
+def release_memory(device: str) -> None:
+    gc.collect()  # Optimizers hold reference cycles, and with them gigabytes.
+    if device == "cuda":
+        torch.cuda.empty_cache()
+
+
+def time_steps(args: argparse.Namespace, dtypes: list[str]) -> None:
+    workload = WORKLOADS[args.workload]
+    for dtype in dtypes:
+        title = f"{workload.title} in {dtype}, one optimizer step"
+        print(
+            f"\n{title}: {len(workload.shapes)} tensors, {workload.size:,} parameters, "
+            f"{args.rounds} rounds",
+            flush=True,
+        )
+        medians = compare(
+            workload, DTYPES[dtype], args.device, args.rounds, args.brief, args.deepspeed
+        )
+        if args.chart and dtype == dtypes[0]:
+            args.chart.parent.mkdir(parents=True, exist_ok=True)
+            args.chart.write_text(chart(title, machine.describe(args.device), medians))
+            print(f"  Drew {args.chart}")
+        release_memory(args.device)
 
 
 def main() -> int:
@@ -48,7 +86,7 @@ def main() -> int:
     workload = WORKLOADS[args.workload]
     needed = peak_bytes(workload, args.device, args.brief)
     available = machine.available_bytes(args.device)
-    if needed > available:
+    if needed > available and args.only != ["scale"]:
         print(
             f"Not timing {workload.title}: that takes {needed / 1e9:.1f} GB of memory, and "
             f'{available / 1e9:.1f} GB is free. Try make bench ARGS="--workload many-small".'
@@ -59,35 +97,25 @@ def main() -> int:
     torch.manual_seed(0)
     torch.set_num_threads(args.threads)
     print(machine.describe(args.device))
-    if args.formats:
-        compare_formats(workload, args.device, args.rounds)
-        return 0
-    if args.health:
-        time_health(workload, args.device)
-        return 0
-    if args.init:
-        time_init(workload, args.device, min(args.rounds, 5))
-        return 0
-    for dtype in [args.dtype] if args.dtype else DTYPES:
-        print(
-            f"\n{workload.title} in {dtype}, one optimizer step: {len(workload.shapes)} tensors, "
-            f"{workload.size:,} parameters, {args.rounds} rounds",
-            flush=True,
-        )
-        compare(workload, DTYPES[dtype], args.device, args.rounds, args.brief)
-        gc.collect()  # Optimizers hold reference cycles, and with them gigabytes.
-        if args.device == "cuda":
-            torch.cuda.empty_cache()
-        elif not args.brief:
-            time_idle_rows(workload.embedding, DTYPES[dtype], args.device)
-    if args.dtype != "fp16" and not args.brief:
-        compare_formats(workload, args.device, args.rounds)
-        gc.collect()
-        time_health(workload, args.device)
-        gc.collect()
-        time_init(workload, args.device, min(args.rounds, 5))
-    if args.device == "cpu" and not args.brief:
-        time_replica_check(workload, args.rounds, args.threads)
+    dtypes, device, rounds = [args.dtype] if args.dtype else list(DTYPES), args.device, args.rounds
+
+    def time_idle() -> None:
+        for dtype in dtypes:
+            print(f"\nIdle rows in {dtype}")
+            time_idle_rows(workload.embedding, DTYPES[dtype], device)
+
+    parts: dict[str, Callable[[], object]] = {
+        "step": lambda: time_steps(args, dtypes),
+        "idle": time_idle,
+        "formats": lambda: compare_formats(workload, device, rounds),
+        "health": lambda: time_health(workload, device),
+        "init": lambda: time_init(workload, device, min(rounds, 5)),
+        "replicas": lambda: time_replica_check(workload, rounds, args.threads),
+        "scale": lambda: time_sizes(rounds, args.threads),
+    }
+    for name in args.only:
+        parts[name]()
+        release_memory(device)
     return 0
 
 

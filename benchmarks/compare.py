@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from .contenders import BareFusedAdamW, Halfstep, TorchWithMasters
+from .cpu_adam import DeepSpeedStep, find_cpu_adam
 from .gpu_targets import COPY_BYTES, copy_bandwidth, describe_targets
 from .stream import Stream
 from .timing import time_interleaved
@@ -24,11 +25,11 @@ class Row:
 
 def peak_bytes(workload: Workload, device: str, brief: bool) -> int:
     """Weights, gradients and state of all contenders at once, in fp16, which takes the most."""
-    ours, with_masters, bare, stream, offloaded = 16, 20, 16, 18, 4
+    ours, with_masters, bare, deepspeed, stream, offloaded = 16, 20, 16, 18, 18, 4
     if brief:
         return workload.size * (ours + with_masters)
     if device == "cpu":
-        return workload.size * (ours + with_masters + bare + stream)
+        return workload.size * (ours + with_masters + bare + deepspeed + stream)
     return workload.size * (ours + with_masters + bare + offloaded) + 2 * COPY_BYTES
 
 
@@ -37,7 +38,7 @@ def memory_limit(ours: Halfstep) -> Stream:
     return Stream(*ours.traffic())
 
 
-def make_rows(ours: Halfstep, device: str, brief: bool) -> dict[str, Row]:
+def make_rows(ours: Halfstep, device: str, brief: bool, deepspeed: bool) -> dict[str, Row]:
     peer = TorchWithMasters(copy_parameters(ours.parameters))
     rows = {
         "halfstep": Row(ours.step, ours.state_bytes),
@@ -51,7 +52,13 @@ def make_rows(ours: Halfstep, device: str, brief: bool) -> dict[str, Row]:
     if brief:
         return rows
     bare = BareFusedAdamW(ours.parameters)
-    rows["bare fused AdamW on fp32"] = Row(bare.step, bare.state_bytes)
+    rows["PyTorch, bare AdamW on fp32"] = Row(bare.step, bare.state_bytes)
+    if deepspeed and (adam := find_cpu_adam()) is None:
+        print("  DeepSpeed is not installed, and is left out.")
+    elif deepspeed:
+        theirs = DeepSpeedStep(adam, ours.parameters)
+        rows["DeepSpeed, full step"] = Row(theirs.full_step, theirs.state_bytes)
+        rows["DeepSpeed, bare Adam on fp32"] = Row(theirs.bare_step, theirs.moment_bytes)
     if device == "cpu":
         rows["in-place stream (memory limit)"] = Row(memory_limit(ours).step)
     else:
@@ -66,27 +73,30 @@ def print_table(rows: dict[str, Row], seconds: dict[str, list[float]], size: int
     reference = statistics.median(seconds["halfstep"])
     for name, row in rows.items():
         low, median, high = statistics.quantiles(seconds[name], n=4, method="inclusive")
-        spread = f"{1e3 * low:.1f} to {1e3 * high:.1f}"
+        spread = f"{1e3 * low:.2f} to {1e3 * high:.2f}"
         state = f"{row.state_bytes() / size:.1f}" if row.state_bytes else "-"
         print(
-            layout.format(name, f"{1e3 * median:.1f}", spread, f"{median / reference:.2f}x", state)
+            layout.format(name, f"{1e3 * median:.2f}", spread, f"{median / reference:.2f}x", state)
         )
 
 
-def compare(workload: Workload, dtype: torch.dtype, device: str, rounds: int, brief: bool) -> None:
+def compare(
+    workload: Workload, dtype: torch.dtype, device: str, rounds: int, brief: bool, deepspeed: bool
+) -> dict[str, float]:
+    """Prints the table, and returns each contender's median seconds."""
     ours = Halfstep(random_parameters(workload.shapes, dtype, device))
-    rows = make_rows(ours, device, brief)
+    rows = make_rows(ours, device, brief, deepspeed and device == "cpu")
     seconds = time_interleaved({name: row.step for name, row in rows.items()}, rounds, device)
     print_table(rows, seconds, workload.size)
     ours.checked_report()
+    medians = {name: statistics.median(values) for name, values in seconds.items()}
     if brief:
-        return
+        return medians
     phases = ours.phase_seconds(rounds)
     listed = ", ".join(f"{phase} {1e3 * value:.2f}" for phase, value in phases.items())
     print(f"  halfstep's phases, ms: {listed}")
     if device == "cuda":
         read, rewritten = ours.traffic()
-        medians = {name: statistics.median(values) for name, values in seconds.items()}
         print(
             describe_targets(
                 moved_bytes=read + 2 * rewritten,
@@ -95,3 +105,4 @@ def compare(workload: Workload, dtype: torch.dtype, device: str, rounds: int, br
                 copy_bandwidth=copy_bandwidth(rounds),
             )
         )
+    return medians

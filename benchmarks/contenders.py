@@ -22,6 +22,15 @@ def moment_bytes(optimizer: torch.optim.Optimizer) -> int:
     return sum(state["exp_avg"].nbytes + state["exp_avg_sq"].nbytes for state in states)
 
 
+def copy_and_measure(copies: list[Tensor], gradients: list[Tensor]) -> Tensor:
+    """On a CPU, dot uses every thread and finds the fresh copy in the cache."""
+    squares = []
+    for copy, gradient in zip(copies, gradients, strict=True):
+        flat = copy.copy_(gradient).view(-1)
+        squares.append(flat.dot(flat))
+    return torch.stack(squares).sum().sqrt()
+
+
 class Halfstep:
     def __init__(self, parameters: list[Tensor], **keywords: Any) -> None:
         self.parameters = parameters
@@ -115,12 +124,7 @@ class TorchWithMasters:
         return torch.stack(torch._foreach_norm(self.master_gradients)).square().sum().sqrt()
 
     def _norm_by_dot(self) -> Tensor:
-        # On a CPU, dot uses every thread and finds the fresh copy in the cache.
-        squares = []
-        for copy, gradient in zip(self.master_gradients, self.gradients, strict=True):
-            flat = copy.copy_(gradient).view(-1)
-            squares.append(flat.dot(flat))
-        return torch.stack(squares).sum().sqrt()
+        return copy_and_measure(self.master_gradients, self.gradients)
 
 
 class BareFusedAdamW:

@@ -6,3 +6,4 @@ source "$(dirname "$0")/../common.sh"
 install_requirements requirements-trainers.txt --shared ||
   skip "requirements-trainers.txt could not be installed"
 pytest tests/trainers "$@"
+pytest tests/python/test_docs.py -k trainers

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -161,6 +162,17 @@ def test_the_benchmark_runs(options, rows):
     assert len(re.findall(r" to [\d.]+ +[\d.]+x", ours)) == rows
     if not options:
         assert result.stdout.count("100% of moments end at zero") == 2
+
+
+def test_the_chart_has_a_bar_in_proportion_for_each_contender(load):
+    drawn = load("benchmarks.chart").chart("<a>", "b", {"halfstep": 0.001, "x & y": 0.004})
+    _, *bars = ElementTree.fromstring(drawn).findall("{*}rect")
+    assert [float(bar.get("width")) for bar in bars] == [97.5, 390]
+
+
+def test_the_benchmark_of_sizes_runs(load, capsys):
+    load("benchmarks.scale").time_sizes(2, 1, [load("benchmarks.workloads").WORKLOADS["tiny"]])
+    assert re.search(r"A tiny GPT( +[\d.]+){5}", capsys.readouterr().out)
 
 
 def test_the_benchmark_of_the_formats_runs(load, monkeypatch, capsys):
