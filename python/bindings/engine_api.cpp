@@ -11,6 +11,7 @@
 #include "backend/cpu/threads.h"
 #include "bindings.h"
 #include "engine.h"
+#include "math/lean.h"
 
 namespace halfstep::python {
 namespace {
@@ -99,6 +100,7 @@ void bind_values(nb::module_& module) {
       .def("__init__", [](Format* self, const std::string& moments, bool master_weights) {
         new (self) Format{moments_named(moments), master_weights};
       });
+  module.attr("CODES_PER_SCALE") = math::kGroup;
   module.def("recode", [](const std::string& rule, size_t moment, nb::handle codes,
                           nb::handle scales, nb::handle values, bool to_codes) {
     TensorReader reader;

@@ -133,6 +133,10 @@ void bind_parallel(nb::module_& module) {
   });
   module.def("first_difference", &difference_in);
   module.def("check_replicas", &check);
+  module.def("fingerprint", [](nb::handle tensor, const nb::int_& stream) {
+    TensorReader reader;
+    return static_cast<i64>(fingerprint(reader.view(tensor), {}, PyLong_AsVoidPtr(stream.ptr())));
+  });
 }
 
 }  // namespace halfstep::python

@@ -14,8 +14,6 @@ from halfstep._state import Shard
 from halfstep._values import integer
 from halfstep.errors import ArgumentError, ArgumentTypeError
 
-_GROUP = 32
-
 
 class Format(NamedTuple):
     """Its fields are also keys of a group, which has them only if they were given."""
@@ -98,11 +96,11 @@ def check_entry(name: str, param: Tensor, entry: Any, shard: Shard, rule: str) -
         if not (
             _is_dense(codes, torch.uint8)
             and _is_dense(scales, torch.bfloat16)
-            and scales.shape == (-(-codes.numel() // _GROUP),)
+            and scales.shape == (-(-codes.numel() // _native.CODES_PER_SCALE),)
         ):
             raise ArgumentError(
                 f"The state of '{name}' needs '{moment}_codes' of uint8, and '{moment}_scales' "
-                f"with one bfloat16 for every {_GROUP} of them."
+                f"with one bfloat16 for every {_native.CODES_PER_SCALE} of them."
             )
         entry = {**entry, moment: torch.zeros(()).expand(codes.shape)}
     _state.check_entry(name, param, entry, shard, rule)
@@ -145,7 +143,7 @@ def fill_entry(
         codes, scales, filled = live[f"{name}_codes"], live[f"{name}_scales"], entry.pop(name)
         if filled is codes:
             is_cut = shard is not None and given[name].shape != codes.shape
-            first = shard[0] // _GROUP if shard and is_cut else 0
+            first = shard[0] // _native.CODES_PER_SCALE if shard and is_cut else 0
             scales.copy_(saved[f"{name}_scales"][first : first + len(scales)])
             continue
         made = torch.empty_like(codes, device="cpu"), torch.empty_like(scales, device="cpu")

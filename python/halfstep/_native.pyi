@@ -50,6 +50,8 @@ def moment_names(rule: str, settings: Hyperparameters, /) -> list[str]: ...
 class Format:
     def __init__(self, moments: str, master_weights: bool, /) -> None: ...
 
+CODES_PER_SCALE: int
+
 def recode(
     rule: str, moment: int, codes: Tensor, scales: Tensor, values: Tensor, to_codes: bool, /
 ) -> None: ...
@@ -138,6 +140,7 @@ def check_replicas(
     stream: int,
     /,
 ) -> list[tuple[str, str, list[int]]]: ...
+def fingerprint(tensor: Tensor, stream: int, /) -> int: ...
 
 class Engine:
     def __init__(
