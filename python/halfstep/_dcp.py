@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep import _local, _state
+from halfstep import _local
 from halfstep._groups import Group
+from halfstep._run_state import RUN_KEY
 from halfstep.errors import ArgumentError
 
 _MODULE = "torch.distributed.checkpoint.state_dict"
@@ -44,7 +45,7 @@ def _called_from(function: str) -> bool:
 
 def reserve_run_key(groups: list[Group]) -> None:
     """From a flattened state dict, DCP takes back only the keys that the live groups have."""
-    groups[0].setdefault(_state.RUN_KEY, None)
+    groups[0].setdefault(RUN_KEY, None)
 
 
 def as_sharded(param: Tensor, entry: dict[str, Any]) -> dict[str, Any]:

@@ -3,8 +3,6 @@
 Those two are the truth, as in torch. Schedulers and trainers edit both freely.
 """
 
-import bisect
-import itertools
 import logging
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, TypeAlias
@@ -38,6 +36,11 @@ def gradient_dtype_number(param: Tensor) -> int:
     return _local.FLOATS.index(dtype) if dtype in _local.FLOATS else 0
 
 
+def _group_numbers(groups: list[Group]) -> list[int]:
+    """Of each parameter."""
+    return [number for number, group in enumerate(groups) for _ in group["params"]]
+
+
 class Link:
     def __init__(self, names: Names, rule: str, settings: Settings) -> None:
         self.names = names
@@ -53,7 +56,7 @@ class Link:
         self._remember(groups)
 
     def _remember(self, groups: list[Group]) -> None:
-        self._sizes = [len(group["params"]) for group in groups]
+        self._group_of = _group_numbers(groups)
         self._formats = self._formats_of(groups)
 
     def _formats_of(self, groups: list[Group]) -> list[_formats.Format]:
@@ -61,10 +64,7 @@ class Link:
         return [_formats.of({} if self._rule == "external" else group) for group in groups]
 
     def _format_at(self, index: int) -> _formats.Format:
-        return self._formats[self._group_at(index)]
-
-    def _group_at(self, index: int) -> int:
-        return bisect.bisect(list(itertools.accumulate(self._sizes)), index)
+        return self._formats[self._group_of[index]]
 
     def on_stream(self) -> _native.Engine:
         if (index := self.engine.cuda_index()) is not None:
@@ -85,17 +85,17 @@ class Link:
             live, saved = self.engine.state(index), state[params[index]]
             # No lean format has amsgrad's maximum.
             can_grow = self._rule != "adamw" or self._format_at(index) == _formats.Format()
-            if can_grow and _formats.has_no_room(live, saved):
+            if can_grow and _state.has_no_room(live, saved):
                 live = self._make_all_moments(index, groups)
             if not self._format_at(index).master_weights:
                 saved = {key: value for key, value in saved.items() if key != "master_remainder"}
-            state[params[index]] = _formats.fill_entry(
+            state[params[index]] = _state.fill_entry(
                 live, saved, self.engine.shard(index), self._rule
             )
 
     def _make_all_moments(self, index: int, groups: list[Group]) -> dict[str, Tensor]:
         """A setting that is off for now may be turned on again, and finds its moment as it was."""
-        number = self._group_at(index)
+        number = self._group_of[index]
         settings = self._hyperparameters(number, groups[number])
         try:
             self.engine.set_hyperparameters(number, _state.with_all_moments())
@@ -110,22 +110,20 @@ class Link:
         specs = self._specs(groups)
         previous: list[int | None] = []
         to_copy = []
-        same = [len(group["params"]) for group in groups] == self._sizes
+        same = len(groups) == len(self._formats) and _group_numbers(groups) == self._group_of
         formats = zip(self._formats_of(groups), specs, strict=True)
-        before = [
-            f for f, size in zip(self._formats, self._sizes, strict=True) for _ in range(size)
-        ]
         listed = ((wanted, *pair) for wanted, spec in formats for pair in spec[-1])
         for index, (wanted, name, param) in enumerate(listed):
             entry, old = state.get(param), engine.index_of(param)
-            if self._distributed and old is not None and before[old] != wanted:
-                _formats.check_change(name, param, before[old], wanted)
-            owned = old is not None and before[old] == wanted and engine.owns(old, entry)
+            before = wanted if old is None else self._format_at(old)
+            if self._distributed and before != wanted:
+                _formats.check_change(name, param, before, wanted)
+            owned = old is not None and before == wanted and engine.owns(old, entry)
             previous.append(old if owned else None)
             same = same and old == index
             if entry and not owned:
                 shard = None if old is None else engine.shard(old)
-                _formats.check_entry(name, _local.weight_of(param), entry, shard, self._rule)
+                _state.check_entry(name, _local.weight_of(param), entry, shard, self._rule)
                 to_copy.append(index)
         engine.regroup(specs, previous)
         self._remember(groups)

@@ -4,13 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from halfstep import (
-    _dcp,
-    _native,
-    _state,
-    _state_dict,
-)
+from halfstep import _dcp, _native, _state_dict
 from halfstep._linked import Linked
+from halfstep._run_state import load_run, save_run
 from halfstep._sums import Sums
 from halfstep._values import fields, integer, optional
 from halfstep.errors import ArgumentError, ArgumentTypeError
@@ -99,7 +95,7 @@ class Saving(Linked):
                 "An optimizer under ZeRO is tied to its ranks, and cannot be copied or pickled. "
                 "Use state_dict() or consolidated_state_dict()."
             )
-        run = _state.save_run(self._sync().run_state())
+        run = save_run(self._sync().run_state())
         own = {key: vars(self)[key] for key in ("_options", "_scale", "_choice", "_parallel")}
         own["_zero"] = None
         own["_sums"] = self._sums and Sums(under_zero=False, under_ddp=False)
@@ -111,4 +107,4 @@ class Saving(Linked):
         super().__setstate__(state)
         if run is not None:
             self._start_engine(names)
-            self._link.engine.set_run_state(_state.load_run(run))
+            self._link.engine.set_run_state(load_run(run))

@@ -1,6 +1,6 @@
 """What ZeRO adds to an optimizer: its set-up, its hooks and the mark on its state dict."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,12 +12,8 @@ from halfstep._forward_hooks import ForwardHooks
 from halfstep._groups import Group
 from halfstep._link import Link
 from halfstep._ties import find_ties
-from halfstep._values import fields
-from halfstep.errors import ArgumentError
 from halfstep.parallel import Parallel
 from halfstep.zero import Zero
-
-MARK = "zero"
 
 
 class Shards:
@@ -84,19 +80,3 @@ def _forward_order(engine: _native.Engine, modules: Sequence[nn.Module]) -> list
     listed: list[Tensor] = [param for module in modules for param in module.parameters()]
     known = dict.fromkeys(i for p in listed if (i := engine.index_of(p)) is not None)
     return [*(i for i in range(len(engine.params())) if i not in known), *known]
-
-
-def check_mark(run: Mapping[str, Any], own: dict[str, Any] | None) -> None:
-    if (mark := run.get(MARK)) is None or mark == own:
-        return
-    rank, size = fields("The state dict's mark of its shard", mark, "rank", "size")
-    if own is None:
-        here = "this optimizer is not sharded"
-    elif (rank, size) != (own["rank"], own["size"]):
-        here = f"this is rank {own['rank']} of {own['size']}"
-    else:
-        here = "this optimizer has other parameters, orders in memory or another group_size"
-    raise ArgumentError(
-        f"The state dict is the ZeRO shard of rank {rank} of {size}, but {here}. Save and load "
-        "each rank's own, or use consolidated_state_dict(), which loads anywhere."
-    )

@@ -1,4 +1,7 @@
-"""Moves state between torch's dicts and the engine's memory."""
+"""Moves a parameter's state between torch's dicts and the engine's memory, in any format.
+
+An 8-bit moment `m` shows as `m_codes` and `m_scales`. C++ says what they mean.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -8,13 +11,8 @@ import torch
 from torch import Tensor
 
 from halfstep import _local, _native
-from halfstep._values import check_version, fields, integer, number, optional
+from halfstep._values import fields, integer
 from halfstep.errors import ArgumentError
-from halfstep.loss_scale import load_scale, save_scale
-
-FORMAT_VERSION = 1
-# torch.distributed.checkpoint keeps extra keys only in the groups, so the first holds this one.
-RUN_KEY = "halfstep"
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 MASTERS = ("master", "master_remainder")
@@ -26,38 +24,6 @@ MOMENTS = ("exp_avg", "exp_avg_sq", *_OPTIONAL)
 Shard: TypeAlias = tuple[int, int, list[int]] | None
 
 
-def save_run(run: _native.RunState) -> dict[str, Any]:
-    return {
-        "format_version": FORMAT_VERSION,
-        "steps": run.steps,
-        "hopeless_skips": run.hopeless_skips,
-        "loss_scale": None if run.loss_scale is None else save_scale(run.loss_scale),
-        "loss_scale_override": run.loss_scale_override,
-        # Also without a guard, since DCP loads only where both sides have the same keys.
-        "recent_norms": run.recent_norms,
-        "spikes_in_a_row": run.spikes_in_a_row,
-    }
-
-
-def load_run(saved: Any) -> _native.RunState:
-    what = "The optimizer's saved state"
-    check_version(what, saved, FORMAT_VERSION)
-    steps, skips, scale, pinned = fields(
-        what, saved, "steps", "hopeless_skips", "loss_scale", "loss_scale_override"
-    )
-    norms = saved.get("recent_norms", ())
-    if not isinstance(norms, list | tuple):
-        raise ArgumentError(f"{what} needs a list as 'recent_norms', not {type(norms).__name__}.")
-    return _native.RunState(
-        integer("steps", steps),
-        integer("hopeless_skips", skips),
-        None if scale is None else load_scale(scale),
-        optional(number, "loss_scale_override", pinned),
-        [number("A recent norm", norm) for norm in norms],
-        integer("spikes_in_a_row", saved.get("spikes_in_a_row", 0)),
-    )
-
-
 def with_all_moments() -> _native.Hyperparameters:
     """Settings under which a rule uses every moment that it can have."""
     return _native.Hyperparameters(amsgrad=True, momentum=1.0)
@@ -65,12 +31,20 @@ def with_all_moments() -> _native.Hyperparameters:
 
 def has_no_room(live: Mapping[str, Tensor], saved: Mapping[str, Any]) -> bool:
     """Whether `saved` has a moment that the present settings leave unused."""
-    return any(saved.get(key) is not None and key not in live for key in _OPTIONAL)
+    return any(_has(saved, key) and not _has(live, key) for key in _OPTIONAL)
+
+
+def _has(entry: Mapping[str, Any], moment: str) -> bool:
+    return entry.get(moment) is not None or f"{moment}_codes" in entry
 
 
 def check_entry(name: str, param: Tensor, entry: Any, shard: Shard, rule: str) -> None:
     """Refuses state that `fill_entry` could not copy, or that is not this parameter's."""
     what = f"The state of '{name}'"
+    # Those of other rules too, which are then refused as such.
+    for moment in [m for m in MOMENTS if isinstance(entry, Mapping) and f"{m}_codes" in entry]:
+        _check_codes(what, entry, moment)
+        entry = {**entry, moment: torch.zeros(()).expand(entry[f"{moment}_codes"].shape)}
     moments = _native.moment_names(rule, with_all_moments())
     needed = [key for key in moments if key not in _OPTIONAL]
     # Only Adam's bias correction needs a count, and others' SGD and Lion keep none.
@@ -96,13 +70,88 @@ def check_entry(name: str, param: Tensor, entry: Any, shard: Shard, rule: str) -
             )
 
 
+def _check_codes(what: str, entry: Mapping[str, Any], moment: str) -> None:
+    if entry.get(moment) is not None:
+        raise ArgumentError(f"{what} has both '{moment}' and '{moment}_codes'.")
+    codes = entry[f"{moment}_codes"]
+    scales: Any = entry.get(f"{moment}_scales")
+    if not (
+        _is_dense(codes, torch.uint8)
+        and _is_dense(scales, torch.bfloat16)
+        and scales.shape == (-(-codes.numel() // _native.CODES_PER_SCALE),)
+    ):
+        raise ArgumentError(
+            f"{what} needs '{moment}_codes' of uint8, and '{moment}_scales' with one bfloat16 for "
+            f"every {_native.CODES_PER_SCALE} of them."
+        )
+
+
+def _is_dense(value: Any, dtype: torch.dtype) -> bool:
+    plain = type(value) is Tensor and value.layout == torch.strided and not value.is_meta
+    return plain and value.dtype == dtype
+
+
 def _as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor
 
 
+def _coded(entry: Mapping[str, Any], rule: str) -> list[tuple[int, str]]:
+    """The numbers and names of the moments that it has as codes."""
+    names = _native.moment_names(rule, with_all_moments())
+    return [(k, name) for k, name in enumerate(names) if f"{name}_codes" in entry]
+
+
+def _less_codes(entry: Mapping[str, Any], rule: str) -> dict[str, Any]:
+    keys = {name + end for _, name in _coded(entry, rule) for end in ("_codes", "_scales")}
+    return {key: value for key, value in entry.items() if key not in keys}
+
+
+def decoded(entry: Mapping[str, Any], rule: str) -> dict[str, Any]:
+    """With float32 in place of codes."""
+    plain = _less_codes(entry, rule)
+    for number, name in _coded(entry, rule):
+        codes, scales = entry[f"{name}_codes"], entry[f"{name}_scales"]
+        values = torch.empty(codes.shape, dtype=torch.float32, device="cpu")
+        on_host = codes.cpu().contiguous(), scales.cpu().contiguous()
+        _native.recode(rule, number, *on_host, values, False)
+        plain[name] = values.to(codes.device)
+    return plain
+
+
 @torch.no_grad()
-def fill_entry(live: dict[str, Tensor], saved: Mapping[str, Any], shard: Shard) -> dict[str, Any]:
-    """Copies checked state into the engine's zeroed tensors. Keys of the user's own are kept."""
+def fill_entry(
+    live: dict[str, Tensor], saved: Mapping[str, Any], shard: Shard, rule: str
+) -> dict[str, Any]:
+    """Copies checked state into the engine's zeroed tensors. Keys of the user's own are kept.
+
+    It converts from any format to any other, and codes that fit stay as they are.
+    """
+    coded = _coded(live, rule)
+    if not coded:
+        return _fill_plain(live, decoded(saved, rule), shard)
+    plain, given = _less_codes(live, rule), _less_codes(saved, rule)
+    for _, name in coded:
+        plain[name] = live[f"{name}_codes"]
+        if f"{name}_codes" in saved:
+            given[name] = saved[f"{name}_codes"]
+        else:
+            plain[name] = torch.zeros(plain[name].shape, dtype=torch.float32, device="cpu")
+    entry = _fill_plain(plain, given, shard)
+    for number, name in coded:
+        codes, scales, filled = live[f"{name}_codes"], live[f"{name}_scales"], entry.pop(name)
+        if filled is codes:
+            is_cut = shard is not None and given[name].shape != codes.shape
+            first = shard[0] // _native.CODES_PER_SCALE if shard and is_cut else 0
+            scales.copy_(saved[f"{name}_scales"][first : first + len(scales)])
+            continue
+        made = torch.empty_like(codes, device="cpu"), torch.empty_like(scales, device="cpu")
+        _native.recode(rule, number, *made, filled, True)
+        codes.copy_(made[0])
+        scales.copy_(made[1])
+    return entry | live
+
+
+def _fill_plain(live: dict[str, Tensor], saved: Mapping[str, Any], shard: Shard) -> dict[str, Any]:
     moments = [key for key in live if key not in ("step", "gradient", *MASTERS)]
     present = [key for key in moments if saved.get(key) is not None]
     # SGD starts a buffer at its step 1, so one that is yet to come leaves the count at 0.

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from halfstep import _dcp, _formats, _groups, _native, _shards, _state
+from halfstep import _dcp, _formats, _groups, _native
 from halfstep._groups import Group
+from halfstep._run_state import RUN_KEY, load_run, save_run
 from halfstep._values import fields
 from halfstep.errors import ArgumentError
 
+# Under ZeRO, what says whose shard a state dict is, and its key.
 Mark = dict[str, Any] | None
+_MARK = "zero"
 
 
 def pack(
@@ -24,10 +27,10 @@ def pack(
     ]
     for group in packed:
         group.pop("data_group", None)
-    run = packed[0][_state.RUN_KEY] = _state.save_run(engine.run_state())
+    run = packed[0][RUN_KEY] = save_run(engine.run_state())
     if mark:
         _dcp.refuse_zero_shards()
-        run[_shards.MARK] = mark
+        run[_MARK] = mark
     sharded = map(_dcp.as_sharded, engine.params(), entries)
     return {"state": {i: entry for i, entry in enumerate(sharded) if entry}, "param_groups": packed}
 
@@ -52,13 +55,13 @@ def unpack(saved: dict[str, Any], live: list[Group], defaults: Group, mark: Mark
         for key in _formats.Format._fields if defaults else ():
             groups[-1].pop(key, None)
             groups[-1].update({key: group[key]} if key in group else {})
-    popped = [group.pop(_state.RUN_KEY, None) for group in groups]
+    popped = [group.pop(RUN_KEY, None) for group in groups]
     runs = [run for run in popped if run is not None]
-    if _state.RUN_KEY in live[0]:
+    if RUN_KEY in live[0]:
         _dcp.reserve_run_key(groups)
-    run = _state.load_run(runs[0]) if runs else None
+    run = load_run(runs[0]) if runs else None
     if runs:
-        _shards.check_mark(runs[0], mark)
+        _check_mark(runs[0], mark)
     return Unpacked(groups, state, run)
 
 
@@ -90,3 +93,19 @@ def _match(
             if key in saved_state:
                 state[param] = copy.copy(saved_state[key])
     return state
+
+
+def _check_mark(run: Mapping[str, Any], own: Mark) -> None:
+    if (mark := run.get(_MARK)) is None or mark == own:
+        return
+    rank, size = fields("The state dict's mark of its shard", mark, "rank", "size")
+    if own is None:
+        here = "this optimizer is not sharded"
+    elif (rank, size) != (own["rank"], own["size"]):
+        here = f"this is rank {own['rank']} of {own['size']}"
+    else:
+        here = "this optimizer has other parameters, orders in memory or another group_size"
+    raise ArgumentError(
+        f"The state dict is the ZeRO shard of rank {rank} of {size}, but {here}. Save and load "
+        "each rank's own, or use consolidated_state_dict(), which loads anywhere."
+    )

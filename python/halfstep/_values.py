@@ -43,6 +43,14 @@ def norm_order(value: Any) -> float:
     return torch.inf if value == "inf" else number("norm_type", value)
 
 
+def checked_seed(value: Any) -> int:
+    """Any that torch.manual_seed takes, as an int64 with the same bits."""
+    seed = value if type(value) is int else integer("seed", value)
+    if not -(2**63) <= seed < 2**64:
+        raise ArgumentError(f"seed must fit in 64 bits, and {seed} does not.")
+    return (seed + 2**63) % 2**64 - 2**63
+
+
 def optional(convert: Callable[[str, Any], T], name: str, value: Any) -> T | None:
     return None if value is None else convert(name, value)
 

@@ -12,9 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from halfstep import _extra, _formats, _groups, _inner_state, _native, _state, _torch_comm
+from halfstep import _extra, _formats, _groups, _inner_state, _native, _torch_comm
 from halfstep._contents import STORED_AS, Contents, contents_of
 from halfstep._groups import Group, Models
+from halfstep._run_state import RUN_KEY
 from halfstep.errors import ArgumentError, ArgumentTypeError, CheckpointError, Error
 from halfstep.optimizer import Optimizer
 from halfstep.parallel import Parallel, together
@@ -227,7 +228,7 @@ def _notes_of(group: Group) -> str:
     """What schedulers and users keep in a group, as far as it is plain."""
     notes = []
     for key, value in group.items():
-        if key in (*_groups.OWN_KEYS, _state.RUN_KEY, "name"):
+        if key in (*_groups.OWN_KEYS, RUN_KEY, "name"):
             continue
         encoder = _extra.Encoder()
         plain = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value

@@ -22,7 +22,7 @@ from halfstep import (
 from halfstep._groups import Group, Models, Params
 from halfstep._names import Names
 from halfstep._sums import Sums
-from halfstep._values import integer, norm_order, number, optional
+from halfstep._values import checked_seed, integer, norm_order, number, optional
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError, StepError
 from halfstep.health import SpikeGuard, Watched, choose_guard, choose_path, choose_period
 from halfstep.loss_scale import DynamicLossScale
@@ -134,7 +134,7 @@ class Optimizer(Watched):
                 "norm_type": norm_order(norm_type),
                 "clip_per_group": bool(clip_per_group),
                 "max_skipped_steps": optional(integer, "max_skipped_steps", max_skipped_steps),
-                "seed": _formats.checked_seed(seed),
+                "seed": checked_seed(seed),
                 "offload": bool(offload),
                 "skip_spikes": choose_guard(skip_spikes),
             }
@@ -394,7 +394,7 @@ class Optimizer(Watched):
         engine = self._link.engine
         found = {
             key: value.to(torch.promote_types(value.dtype, torch.float32), copy=True)
-            for key, value in _formats.decoded(engine.state(index), self._RULE).items()
+            for key, value in _state.decoded(engine.state(index), self._RULE).items()
             if key in _state.MOMENTS
         }
         if param.is_complex() and engine.shard(index) is None:

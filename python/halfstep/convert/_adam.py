@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from halfstep._groups import OWN_KEYS, Group
-from halfstep._state import RUN_KEY
+from halfstep._run_state import RUN_KEY
 from halfstep._values import fields, integer, number
 from halfstep.convert._run import Moments
 from halfstep.errors import CheckpointError

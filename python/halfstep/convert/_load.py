@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from halfstep import _local, _native, _state
+from halfstep._run_state import RUN_KEY, save_run
 from halfstep._values import integer, number
 from halfstep.convert._adam import check_dense
 from halfstep.convert._masters import check_master, set_weight, state_of_master
@@ -77,7 +78,7 @@ def _state_dict(opt: Optimizer, run: Run) -> dict[str, Any]:
         pinned = DynamicLossScale(init_scale=run.scale).scale  # Checks the range.
     taken = max((entry["step"] for entry in state.values()), default=0)
     steps = taken if run.steps is None else max(integer("The count of steps", run.steps), 0)
-    groups[0][_state.RUN_KEY] = _state.save_run(_native.RunState(steps, 0, scale, pinned))
+    groups[0][RUN_KEY] = save_run(_native.RunState(steps, 0, scale, pinned))
     return {"state": state, "param_groups": groups}
 
 

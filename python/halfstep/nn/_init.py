@@ -6,9 +6,9 @@ from typing import TypeVar
 import torch.distributed as dist
 from torch import Tensor
 
-from halfstep import _formats, _local, _marks, _native, _sharding, _torch_comm
+from halfstep import _local, _marks, _native, _sharding, _torch_comm
 from halfstep._names import without_wrappers
-from halfstep._values import integer, number
+from halfstep._values import checked_seed, integer, number
 from halfstep.errors import ArgumentError
 from halfstep.ops._kernels import listed, note_change, ops_on
 from halfstep.parallel import Member, Parallel, placements
@@ -38,9 +38,7 @@ def normal_(
     if not weight.is_floating_point():
         raise ArgumentError(f"normal_ fills real floating tensors, not one of {weight.dtype}.")
     placement = _placement(param, name, tensor_group)
-    ops_on(weight).fill_normal(
-        [weight], placement, number("sigma", sigma), _formats.checked_seed(seed)
-    )
+    ops_on(weight).fill_normal([weight], placement, number("sigma", sigma), checked_seed(seed))
     note_change([param, weight])
     return param
 

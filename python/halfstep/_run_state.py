@@ -1,0 +1,44 @@
+"""What a state dict has of the whole run: the counters, the loss scale and the recent norms."""
+
+from typing import Any
+
+from halfstep import _native
+from halfstep._values import check_version, fields, integer, number, optional
+from halfstep.errors import ArgumentError
+from halfstep.loss_scale import load_scale, save_scale
+
+FORMAT_VERSION = 1
+# torch.distributed.checkpoint keeps extra keys only in the groups, so the first holds this one.
+RUN_KEY = "halfstep"
+
+
+def save_run(run: _native.RunState) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "steps": run.steps,
+        "hopeless_skips": run.hopeless_skips,
+        "loss_scale": None if run.loss_scale is None else save_scale(run.loss_scale),
+        "loss_scale_override": run.loss_scale_override,
+        # Also without a guard, since DCP loads only where both sides have the same keys.
+        "recent_norms": run.recent_norms,
+        "spikes_in_a_row": run.spikes_in_a_row,
+    }
+
+
+def load_run(saved: Any) -> _native.RunState:
+    what = "The optimizer's saved state"
+    check_version(what, saved, FORMAT_VERSION)
+    steps, skips, scale, pinned = fields(
+        what, saved, "steps", "hopeless_skips", "loss_scale", "loss_scale_override"
+    )
+    norms = saved.get("recent_norms", ())
+    if not isinstance(norms, list | tuple):
+        raise ArgumentError(f"{what} needs a list as 'recent_norms', not {type(norms).__name__}.")
+    return _native.RunState(
+        integer("steps", steps),
+        integer("hopeless_skips", skips),
+        None if scale is None else load_scale(scale),
+        optional(number, "loss_scale_override", pinned),
+        [number("A recent norm", norm) for norm in norms],
+        integer("spikes_in_a_row", saved.get("spikes_in_a_row", 0)),
+    )
