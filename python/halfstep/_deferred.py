@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from halfstep import _local, _torch_comm
+from halfstep._scratch import ScratchPool
 from halfstep._values import integer, optional
 from halfstep.errors import ArgumentError, StepError
-from halfstep.utils import ScratchPool, has_version
 
 # Every DeferredLinear, since a parameter has no way back to its layer. They are in the order in
 # which they were made, so that all ranks drain their queues in the same.
 _layers: "weakref.WeakKeyDictionary[Any, None]" = weakref.WeakKeyDictionary()
 # On a `main_grad` that a queue made, to tell it from one of the caller's.
 _IS_OURS = "_halfstep_deferred"
-_WIDENS_ON_GPU = has_version("torch", "2.8")
+_WIDENS_ON_GPU = torch.__version__ >= "2.8"  # It compares as a version, not as text.
 
 
 class Product:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep import _extra, _groups, _inner_dicts, _local, _native, utils
+from halfstep import _extra, _groups, _inner_dicts, _local, _native
 from halfstep._contents import STORED_AS, Contents, Piece
 from halfstep._inner import Inner
 from halfstep.errors import CheckpointError
@@ -83,7 +83,11 @@ def add_for_save(opt: Wrapped, contents: Contents) -> None:
             for key, value in entry.items()
             if isinstance(key, str) and "/" not in key and _is_cut_like(param, value)
         }
-        rest = {key: utils.full(value) for key, value in entry.items() if key not in tensors}
+        rest = {
+            key: value.full_tensor() if _local.is_dtensor(value) else value
+            for key, value in entry.items()
+            if key not in tensors
+        }
         # The optimizer works on this rank's shard with these, and expects no DTensors back.
         plain = [k for k, v in entry.items() if _local.is_dtensor(param) and type(v) is Tensor]
         dims = {key: _local.shard_dims(entry[key]) for key in rest if _local.is_dtensor(entry[key])}

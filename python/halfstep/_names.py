@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from halfstep._groups import Group
 from halfstep.placement import placed
-from halfstep.utils._modules import WRAPPED
+
+# What torch.compile, FSDP1 and activation checkpointing call the module inside.
+WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 def without_wrappers(name: str) -> str:

@@ -71,3 +71,11 @@ def check_version(what: str, saved: Any, newest: int) -> None:
             f"{what} has format_version {version}, and this halfstep reads 1 up to {newest}. "
             "A newer one needs a newer halfstep."
         )
+
+
+def divide(numerator: int, denominator: int, what: str = "") -> int:
+    """The exact quotient. `what` says in the error what is being divided."""
+    top, bottom = integer("numerator", numerator), integer("denominator", denominator)
+    if bottom == 0 or top % bottom:
+        raise ArgumentError(f"{top}{what and f' ({what})'} is not divisible by {bottom}.")
+    return top // bottom

@@ -7,9 +7,8 @@ from typing import TypeVar
 from torch import Tensor
 
 from halfstep import _native
-from halfstep._values import integer
+from halfstep._values import divide, integer
 from halfstep.errors import ArgumentError, ArgumentTypeError
-from halfstep.utils import divide
 
 Param = TypeVar("Param", bound=Tensor)
 Spans = list[tuple[int, int]]

@@ -15,7 +15,6 @@ from halfstep._waits import Waits
 from halfstep.errors import ArgumentError, ArgumentTypeError
 from halfstep.optimizer import Optimizer
 from halfstep.parallel import together
-from halfstep.utils import log_on_rank
 
 _log = logging.getLogger("halfstep")
 _UNTIMED = nullcontext()
@@ -114,7 +113,7 @@ class Stragglers:
                 cuda := _cuda_index(device, params),
             )
         self._optimizer = optimizer
-        self._group, self._alone = group, world.size == 1
+        self._warns, self._alone = world.rank == 0, world.size == 1
         self._native = _native.Stragglers(world, *settings)
         self._waits = Waits(self._native, params, cuda)
         self._follow_switch()
@@ -167,8 +166,8 @@ class Stragglers:
         self._follow_switch()
         if found is None:
             return None
-        for warning in found.warnings():
-            log_on_rank(_log, logging.WARNING, "%s", warning, group=self._group)
+        for warning in found.warnings() if self._warns else ():
+            _log.warning("%s", warning)
         if isinstance(self._optimizer, Optimizer):
             self._optimizer._link.on_stream().log_stragglers(found)
             self._optimizer._link.write_log()

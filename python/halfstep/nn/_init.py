@@ -8,9 +8,9 @@ from torch import Tensor
 
 from halfstep import _local, _marks, _native, _sharding, _torch_comm
 from halfstep._names import without_wrappers
+from halfstep._ops import listed, note_change, ops_on
 from halfstep._values import checked_seed, integer, number
 from halfstep.errors import ArgumentError
-from halfstep.ops._kernels import listed, note_change, ops_on
 from halfstep.parallel import Member, Parallel, placements
 from halfstep.placement import placed
 

@@ -9,10 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfstep import _local, _native, _torch_comm
+from halfstep._ops import Tensors, listed
 from halfstep._values import integer, optional
 from halfstep.errors import ArgumentError
 from halfstep.ops._flat import unflatten
-from halfstep.ops._kernels import Tensors, copy_, listed
+from halfstep.ops._kernels import copy_
 from halfstep.parallel import together
 
 

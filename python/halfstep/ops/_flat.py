@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from halfstep import _local
+from halfstep._ops import Tensors, listed
 from halfstep.errors import ArgumentError, ArgumentTypeError
-from halfstep.ops._kernels import Tensors, copy_, listed
+from halfstep.ops._kernels import copy_
 
 
 def group_by_dtype(tensors: Tensors) -> dict[torch.dtype, list[Tensor]]:

@@ -1,36 +1,14 @@
 """Norms, the overflow check, scaling and copying. Each is one pass, and local to this rank."""
 
-import threading
-from collections.abc import Iterable, Iterator
-from typing import TypeAlias
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from halfstep import _cuda, _groups, _local, _native
+from halfstep import _groups, _native
+from halfstep._ops import Tensors, listed, note_change, ops_on
 from halfstep._values import norm_order, number
-from halfstep.errors import ArgumentError, ArgumentTypeError
-
-Tensors: TypeAlias = Tensor | Iterable[Tensor]
-
-_thread = threading.local()
-
-
-def listed(tensors: Tensors) -> list[Tensor]:
-    if not isinstance(tensors, Tensor | Iterable):
-        raise ArgumentTypeError(f"Expected tensors, not {torch.typename(tensors)}.")
-    items = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    for index, item in enumerate(items):
-        if not isinstance(item, Tensor):
-            raise ArgumentTypeError(f"Item {index} is {torch.typename(item)}, not a tensor.")
-        if item.layout != torch.strided:
-            raise ArgumentError(f"Tensor {index} has the layout {item.layout}. It must be dense.")
-        if type(item) is not Tensor and _local.is_dtensor(item):
-            raise ArgumentTypeError(
-                f"Tensor {index} is a DTensor, and these functions never communicate. Pass its "
-                "to_local(), or use halfstep.clip_grad_norm_."
-            )
-    return items
+from halfstep.errors import ArgumentError
 
 
 def _by_device(tensors: list[Tensor]) -> Iterator[tuple[_native.Ops, list[int]]]:
@@ -39,16 +17,6 @@ def _by_device(tensors: list[Tensor]) -> Iterator[tuple[_native.Ops, list[int]]]
         places.setdefault(tensor.get_device() if tensor.is_cuda else -1, []).append(index)
     for indices in places.values():
         yield ops_on(tensors[indices[0]]), indices
-
-
-def ops_on(tensor: Tensor) -> _native.Ops:
-    """This thread's, for the tensor's device and the current stream."""
-    device = tensor.get_device() if tensor.is_cuda else -1
-    kept: dict[int, _native.Ops] = vars(_thread).setdefault("ops", {})
-    if device not in kept:
-        kept[device] = _native.Ops(None if device < 0 else device)
-    kept[device].use(0 if device < 0 else _cuda.current_stream(device), torch.get_num_threads())
-    return kept[device]
 
 
 class RunningNorm:
@@ -126,7 +94,3 @@ def copy_(targets: Tensors, sources: Tensors, factor: float | Tensor = 1.0) -> N
     for ops, indices in _by_device(to):
         ops.copy([to[index] for index in indices], [given[index] for index in indices], value)
     note_change(to)
-
-
-def note_change(tensors: list[Tensor]) -> None:
-    torch.autograd.graph.increment_version([t for t in tensors if not t.is_inference()])

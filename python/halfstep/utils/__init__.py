@@ -1,11 +1,11 @@
 """Small helpers for parallel training. None needs global ranks: groups are passed in."""
 
+from halfstep._scratch import ScratchPool
+from halfstep._values import divide
 from halfstep.utils._dtensors import data_group, full, local
 from halfstep.utils._lifecycle import enable_experimental, experimental, renamed
 from halfstep.utils._logging import log_on_rank, log_per_stage
 from halfstep.utils._modules import find_attribute, unwrap
-from halfstep.utils._scratch import ScratchPool
-from halfstep.utils._sizes import divide
 from halfstep.utils._versions import has_version, require_version
 from halfstep.utils._views import Handoff, assert_viewless, make_viewless, replace_data
 

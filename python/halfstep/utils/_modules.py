@@ -5,10 +5,8 @@ from typing import Any, overload
 
 from torch import nn
 
+from halfstep._names import WRAPPED
 from halfstep.errors import ArgumentError, ArgumentTypeError
-
-# What torch.compile, FSDP1 and activation checkpointing call the module inside.
-WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 _NO_DEFAULT = object()
 
