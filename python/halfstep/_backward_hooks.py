@@ -2,14 +2,12 @@
 
 import weakref
 from collections.abc import Container, Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from halfstep import _local
+from halfstep import _hooks, _local
 from halfstep._link import Link
 
 # The hook on each parameter, and whose it is. A newer optimizer takes it over, since an older one
@@ -48,7 +46,7 @@ class BackwardHooks:
             unhook([param])
             _hooked[param] = (
                 myself,
-                register(param, param.register_post_accumulate_grad_hook, hook),
+                _hooks.register(param, param.register_post_accumulate_grad_hook, hook),
             )
 
     def _announce(self, param: Tensor) -> None:
@@ -68,14 +66,3 @@ class BackwardHooks:
             node.register_hook(self._watch)
         else:
             self._link.on_stream().end_backward(torch.get_num_threads())
-
-
-def register(param: Tensor, method: Any, hook: Any) -> RemovableHandle:
-    """Also on a frozen parameter, which may be thawed later. `hook` is never compiled."""
-    trained = param.requires_grad
-    param.requires_grad_(True)
-    try:
-        handle: RemovableHandle = method(torch.compiler.disable(hook))
-        return handle
-    finally:
-        param.requires_grad_(trained)

@@ -12,6 +12,7 @@ from halfstep._names import Named, model_tensors, without_wrappers
 from halfstep.errors import ArgumentTypeError
 from halfstep.optimizer import Optimizer
 from halfstep.parallel import Member, Parallel, placements, together
+from halfstep.placement import Part
 
 # The types that the core only carries, by their names in safetensors.
 STORED_AS = {
@@ -56,7 +57,7 @@ class Contents:
             raise ArgumentTypeError(f"'{name}' is {tensor.dtype}, which safetensors cannot hold.")
         stored_as = STORED_AS.get(tensor.dtype, "")
         view = tensor.detach().view(_CARRIERS[tensor.itemsize]) if stored_as else tensor.detach()
-        placement = placement or _native.Placement(name, None, [], None, 0, False, False)
+        placement = placement or Part().native(name)
         self.native.add_tensor(placement, view, kind, stored_as, aliases, per_rank)
         self.follow(tensor)
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from halfstep import _groups, _torch_comm
@@ -25,7 +24,7 @@ def checked_params(params: Params) -> Params:
         )
     if isinstance(params, set | frozenset):
         text = "The optimizer parameters need to be organized in ordered collections, not a set."
-        if _torch_comm.is_running() and dist.get_world_size() > 1:
+        if _torch_comm.several_ranks():
             raise ArgumentTypeError(f"{text} Its order differs between ranks. Use a list.")
         warnings.warn(f"{text} Its order differs between runs.", FutureWarning, stacklevel=_CALLER)
     items: Any = params

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halfstep import _hooks
 from halfstep._link import Link
 from halfstep.errors import CommunicationError
 
@@ -42,7 +43,7 @@ class ForwardHooks:
             if isinstance(module._parameters, _WaitingTable):
                 module._parameters.hooks.add(self)
         self._uncovered = [p for p in link.engine.params() if id(p) not in covered]
-        weakref.finalize(self, _remove, self._handles).atexit = False
+        weakref.finalize(self, _hooks.remove_all, self._handles).atexit = False
         _alive.add(self)
 
     def expect(self, weights: Iterable[Tensor]) -> None:
@@ -81,11 +82,6 @@ def _wait_before_exit() -> None:
     for hooks in list(_alive):
         with suppress(CommunicationError):
             hooks.wait()
-
-
-def _remove(handles: list[Any]) -> None:
-    for handle in handles:
-        handle.remove()
 
 
 def _blocks(

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
-from halfstep import _groups, _inner
+from halfstep import _groups, _hooks, _inner
 from halfstep._inner import Inner
 from halfstep.errors import ArgumentError, ArgumentTypeError, StepError
 from halfstep.optimizer import Optimizer
@@ -70,7 +69,7 @@ def guard(wrapper: object, optimizers: Sequence[Inner]) -> None:
     """For as long as `wrapper` lasts."""
     handles = [inner.register_step_pre_hook(_refuse_own_step) for inner in optimizers]
     handles += [inner.register_load_state_dict_post_hook(_widen_own_load) for inner in optimizers]
-    weakref.finalize(wrapper, _remove, handles).atexit = False
+    weakref.finalize(wrapper, _hooks.remove_all, handles).atexit = False
 
 
 def _refuse_own_step(inner: Inner, *_: object) -> None:
@@ -85,8 +84,3 @@ def _widen_own_load(inner: Inner) -> None:
     if not _inner.has_stand_ins(inner):
         for param in _groups.listed(inner.param_groups):
             _inner.widen(inner.state.get(param), param)
-
-
-def _remove(handles: list[RemovableHandle]) -> None:
-    for handle in handles:
-        handle.remove()

@@ -6,12 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from halfstep import _backward_hooks, _local, _sharding, _torch_comm
+from halfstep import _hooks, _local, _sharding, _torch_comm
 from halfstep.errors import ArgumentError, StepError
 from halfstep.parallel import Choice, Parallel
 
@@ -19,11 +18,6 @@ _HOW_TO_AVERAGE = (
     "With accumulate_in_fp32 on several ranks, halfstep must average the sums. Pass the DDP module "
     "as model=, or use zero or Parallel(data=group) in place of DDP."
 )
-
-
-def find_ddp(modules: Sequence[nn.Module]) -> DistributedDataParallel | None:
-    inner = (inner for module in modules for inner in module.modules())
-    return next((module for module in inner if isinstance(module, DistributedDataParallel)), None)
 
 
 def ranks_for(
@@ -37,13 +31,9 @@ def ranks_for(
                 "ignores. Pass Parallel(data=group), and give those a group with a data_group."
             )
         return replace(chosen or Parallel(ddp.process_group), data=ddp.process_group)
-    if chosen is None and choice is None and _several_ranks():
+    if chosen is None and choice is None and _torch_comm.several_ranks():
         raise ArgumentError(f"{_HOW_TO_AVERAGE} If each rank trains alone, pass parallel=False.")
     return chosen
-
-
-def _several_ranks() -> bool:
-    return _torch_comm.is_running() and dist.get_world_size() > 1
 
 
 class _Claim(NamedTuple):
@@ -89,9 +79,9 @@ class Sums:
 
     def __init__(self, under_zero: bool, under_ddp: bool) -> None:
         # DDP reads `grad` after all hooks, so there a gradient stays until the next one comes.
-        self._lazy = not under_zero and (under_ddp or _several_ranks())
+        self._lazy = not under_zero and (under_ddp or _torch_comm.several_ranks())
         self._under_ddp = under_ddp
-        self._looked_for_ddp = under_ddp or not _several_ranks()
+        self._looked_for_ddp = under_ddp or not _torch_comm.several_ranks()
         self._token = object()
         weakref.finalize(self, _let_all_go, self._token).atexit = False
 
@@ -112,7 +102,7 @@ class Sums:
 
         lazy = self._lazy and not _local.is_dtensor(param)
         method = param.register_hook if lazy else param.register_post_accumulate_grad_hook
-        handle = _backward_hooks.register(param, method, hook)
+        handle = _hooks.register(param, method, hook)
         _local.summed[param] = _Claim(self._token, handle, self._under_ddp)
 
     def gather(self, params: Iterable[Tensor]) -> None:

@@ -24,6 +24,10 @@ def is_running() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def several_ranks() -> bool:
+    return is_running() and dist.get_world_size() > 1
+
+
 def connect(group: "dist.ProcessGroup | None", tag: int = 0) -> _native.Communicator:
     """None is the world, or this process alone if torch.distributed is not running."""
     if group is None and not is_running():

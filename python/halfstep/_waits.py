@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from halfstep import _backward_hooks, _cuda, _native, _torch_comm
+from halfstep import _cuda, _hooks, _native, _torch_comm
 
 # One hook that fires in a pass is enough. There are more since parameters may go unused.
 _HOOKS = 8
@@ -24,7 +24,7 @@ class Waits:
         self._params = trained[:: len(trained) // _HOOKS + 1]
         self._handles: list[RemovableHandle] = []
         self._watched_task = -1
-        weakref.finalize(self, _remove, self._handles)
+        weakref.finalize(self, _hooks.remove_all, self._handles)
 
     def stream(self) -> int:
         return 0 if self._cuda is None else _cuda.current_stream(self._cuda)
@@ -32,7 +32,7 @@ class Waits:
     def listen(self, on: bool) -> None:
         if not on:
             _torch_comm.listeners.discard(self)
-            _remove(self._handles)
+            _hooks.remove_all(self._handles)
         elif self not in _torch_comm.listeners:
             _torch_comm.listeners.add(self)
             myself = weakref.ref(self)
@@ -43,7 +43,7 @@ class Waits:
 
             for param in self._params:
                 method = param.register_post_accumulate_grad_hook
-                self._handles.append(_backward_hooks.register(param, method, hook))
+                self._handles.append(_hooks.register(param, method, hook))
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -66,8 +66,3 @@ class Waits:
         torch.autograd.Variable._execution_engine.queue_callback(
             lambda: self._native.end(token, self.stream())
         )
-
-
-def _remove(handles: list[RemovableHandle]) -> None:
-    while handles:
-        handles.pop().remove()

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halfstep import _local, _native, _sums, _torch_comm
+from halfstep import _local, _native, _torch_comm
 from halfstep._saving import Saving
 from halfstep._values import integer, number
 from halfstep.errors import ArgumentError, ArgumentTypeError
-from halfstep.parallel import Choice, Parallel
+from halfstep.parallel import Choice, Parallel, find_ddp
 from halfstep.replicas import check_replicas
 
 
@@ -112,7 +112,7 @@ class Watched(Saving):
         self._steps_since_check += 1
         if self._steps_since_check == self._check_every:
             self._steps_since_check = 0
-            ddp = None if self._parallel else _sums.find_ddp(self._link.names.modules())
+            ddp = None if self._parallel else find_ddp(self._link.names.modules())
             found = check_replicas(self, None if ddp is None else Parallel(ddp.process_group))
             self._link.engine.log_replicas([astuple(mismatch) for mismatch in found])
             self._link.write_log()

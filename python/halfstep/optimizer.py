@@ -26,7 +26,15 @@ from halfstep._values import checked_seed, integer, norm_order, number, optional
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError, StepError
 from halfstep.health import SpikeGuard, Watched, choose_guard, choose_path, choose_period
 from halfstep.loss_scale import DynamicLossScale
-from halfstep.parallel import Choice, Parallel, check_same, choose, together, warn_if_in_doubt
+from halfstep.parallel import (
+    Choice,
+    Parallel,
+    check_same,
+    choose,
+    find_ddp,
+    together,
+    warn_if_in_doubt,
+)
 from halfstep.report import Report, make_report
 from halfstep.zero import Zero, choose_zero
 
@@ -119,7 +127,7 @@ class Optimizer(Watched):
         self._choice = parallel
         self._parallel = choose(parallel, _groups.listed(groups), groups)
         if accumulate_in_fp32:
-            ddp = _sums.find_ddp(_groups.as_modules(model) or modules)
+            ddp = find_ddp(_groups.as_modules(model) or modules)
             self._parallel = _sums.ranks_for(parallel, self._parallel, ddp)
             self._sums = Sums(under_zero=has_zero, under_ddp=ddp is not None)
         with together(self._world()):

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from halfstep import _local, _marks, _native, _sharding, _torch_comm
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
@@ -65,12 +66,14 @@ def _is_sharded(param: Tensor) -> bool:
     )
 
 
+def find_ddp(modules: Iterable[nn.Module]) -> DistributedDataParallel | None:
+    inner = (inner for module in modules for inner in module.modules())
+    return next((module for module in inner if isinstance(module, DistributedDataParallel)), None)
+
+
 def warn_if_in_doubt(modules: Iterable[nn.Module], stacklevel: int) -> None:
     """For a local norm or decision, which is right under DDP and wrong in a pipeline."""
-    if not _torch_comm.is_running() or dist.get_world_size() == 1:
-        return
-    ddp = nn.parallel.DistributedDataParallel
-    if not any(isinstance(inner, ddp) for module in modules for inner in module.modules()):
+    if _torch_comm.several_ranks() and find_ddp(modules) is None:
         warnings.warn(
             "There are several ranks, but halfstep sees neither DDP nor sharding, so it takes the "
             "norm and checks for overflow on this rank alone. That is right if all ranks have the "

@@ -10,6 +10,7 @@ from halfstep._linked import Linked
 from halfstep._names import Names
 from halfstep.errors import ArgumentTypeError
 from halfstep.parallel import Member, Parallel, placements, together
+from halfstep.placement import Part
 from halfstep.report import Mismatch
 
 
@@ -87,4 +88,4 @@ def _shard_of(optimizer: Linked, member: Member, rank: int) -> _native.Placement
     if index is None or (shard := engine.shard(index)) is None:
         return None
     first = min((r for r, *held in engine.owners(index) if held == [*shard[:2]]), default=rank)
-    return _native.Placement(member.name, None, [], None, -1 - first, False, False)
+    return Part(instance=-1 - first).native(member.name)

@@ -9,6 +9,7 @@ from torch import nn
 from halfstep import _native, _torch_comm
 from halfstep._values import integer, optional
 from halfstep.errors import ArgumentError
+from halfstep.parallel import find_ddp
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,7 @@ def choose_zero(choice: "int | Zero | None", modules: Sequence[nn.Module]) -> Ze
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the ranks are not connected. Call "
             "torch.distributed.init_process_group() before building an optimizer with zero."
         )
-    ddp = nn.parallel.DistributedDataParallel
-    if any(isinstance(inner, ddp) for module in modules for inner in module.modules()):
+    if find_ddp(modules) is not None:
         raise ArgumentError("zero takes the place of DDP. Pass the model without that wrapper.")
     if zero.overlap_gather and not modules:
         raise ArgumentError("overlap_gather needs the modules that use the weights. Pass model=.")

@@ -8,12 +8,12 @@ import accelerate
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from halfstep._values import norm_order
 from halfstep.errors import ArgumentError
 from halfstep.integrations import _common
 from halfstep.optimizer import Optimizer
+from halfstep.parallel import find_ddp
 
 
 class PreparedOptimizer(AcceleratedOptimizer):
@@ -81,7 +81,7 @@ class Accelerator(accelerate.Accelerator):
             model._is_accelerate_prepared = False  # type: ignore[assignment]
         # Evaluation mode does all but wrap the model.
         prepared = super().prepare_model(model, device_placement, evaluation_mode or under_zero)
-        if _has_ddp(prepared):
+        if find_ddp([prepared]) is not None:
             self._under_ddp |= set(map(id, model.parameters()))
         return prepared
 
@@ -89,7 +89,7 @@ class Accelerator(accelerate.Accelerator):
         """Whether it counts as prepared, and yet nothing would average its gradients."""
         is_for_ddp = self.distributed_type.value.startswith("MULTI_")
         is_prepared = getattr(model, "_is_accelerate_prepared", False)
-        return bool(is_for_ddp and is_prepared and not _has_ddp(model))
+        return bool(is_for_ddp and is_prepared and find_ddp([model]) is None)
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         if self._check([optimizer]) and _common.is_on(self.scaler):
@@ -227,7 +227,3 @@ class Accelerator(accelerate.Accelerator):
         for prepared in self._prepared():
             prepared.optimizer.wait()
         super().end_training()
-
-
-def _has_ddp(model: nn.Module) -> bool:
-    return any(isinstance(part, DistributedDataParallel) for part in model.modules())

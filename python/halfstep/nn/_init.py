@@ -12,7 +12,7 @@ from halfstep._ops import listed, note_change, ops_on
 from halfstep._values import checked_seed, integer, number
 from halfstep.errors import ArgumentError
 from halfstep.parallel import Member, Parallel, placements
-from halfstep.placement import placed
+from halfstep.placement import Part, placed
 
 Param = TypeVar("Param", bound=Tensor)
 
@@ -81,10 +81,10 @@ def _placement(
     if _sharding.is_fsdp1(param):
         raise ArgumentError(f"Initialise '{name}' before FSDP1 wraps it, or in its param_init_fn.")
     if part is None and not (_local.is_indirect(param) or _marks.is_split(param)):
-        return _native.Placement(name, None, [], None, 0, False, False)
+        return Part().native(name)
     if part is not None or _local.is_dtensor(param) or not _marks.is_split(param):
         group = None
-    elif group is None and _torch_comm.is_running() and dist.get_world_size() > 1:
+    elif group is None and _torch_comm.several_ranks():
         raise ArgumentError(f"'{name}' is marked as tensor-parallel. Pass its tensor_group.")
     world = _native.Alone() if group is None else _torch_comm.connect(group)
     return placements(world, Parallel(group, tensor=group), [Member(name, param)], [])[0]
