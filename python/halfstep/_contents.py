@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import _cuda, _groups, _local, _native, _sharding, _torch_comm
+from halfstep._layout import Member, placements
 from halfstep._names import Named, model_tensors, without_wrappers
 from halfstep.errors import ArgumentTypeError
 from halfstep.optimizer import Optimizer
-from halfstep.parallel import Member, Parallel, placements, together
+from halfstep.parallel import Parallel, together
 from halfstep.placement import Part
 
 # The types that the core only carries, by their names in safetensors.

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from halfstep import _cuda, _deferred, _formats, _groups, _local, _native, _state
 from halfstep._groups import Group
+from halfstep._layout import distribute
 from halfstep._names import Names
 from halfstep.errors import ArgumentError, ArgumentTypeError
-from halfstep.parallel import Parallel, distribute
+from halfstep.parallel import Parallel
 
 State: TypeAlias = MutableMapping[Tensor, Any]
 Settings: TypeAlias = Callable[[Mapping[str, Any]], _native.Hyperparameters]

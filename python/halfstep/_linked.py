@@ -107,14 +107,6 @@ class Linked(torch.optim.Optimizer):
         self._link.expose(wanted, self._held)
         _dcp.reserve_run_key(self.param_groups)
 
-    def _index_of(self, caller: str, param: Tensor) -> int:
-        index = self._sync().index_of(param)
-        if index is None:
-            raise ArgumentError(
-                f"{caller}() got something that is not a parameter of this optimizer."
-            )
-        return index
-
     def _steps(self, param: Tensor) -> bool:
         return self._link.engine.index_of(param) is not None
 

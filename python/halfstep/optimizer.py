@@ -8,23 +8,17 @@ from typing import Any, TypedDict, TypeVar, overload
 import torch
 from torch import Tensor
 
-from halfstep import (
-    _dcp,
-    _deferred,
-    _formats,
-    _grad_scaler,
-    _groups,
-    _local,
-    _shards,
-    _state,
-    _sums,
-)
+from halfstep import _dcp, _deferred, _formats, _grad_scaler, _groups, _local, _shards, _sums
 from halfstep._groups import Group, Models, Params
+from halfstep._held import Held
 from halfstep._names import Names
+from halfstep._saving import Saving
+from halfstep._settings import Settings, choose_scale
 from halfstep._sums import Sums
 from halfstep._values import checked_seed, integer, norm_order, number, optional
+from halfstep._watched import Watched, choose_path, choose_period
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError, StepError
-from halfstep.health import SpikeGuard, Watched, choose_guard, choose_path, choose_period
+from halfstep.health import SpikeGuard, choose_guard
 from halfstep.loss_scale import DynamicLossScale
 from halfstep.parallel import (
     Choice,
@@ -61,7 +55,7 @@ class Keywords(TypedDict, total=False):
     check_replicas_every: int | None
 
 
-class Optimizer(Watched):
+class Optimizer(Settings, Held, Saving, Watched):
     """What all of halfstep's optimizers are. They share these arguments.
 
     Args:
@@ -134,8 +128,6 @@ class Optimizer(Watched):
             self._hyperparameters(defaults)
             lean = _formats.Format(moments, master_weights)
             lean.native()
-            if self._RULE == "external" and lean.as_keys():
-                raise ArgumentError("A wrapped optimizer keeps its own state, in no lean format.")
             defaults = defaults | lean.as_keys()
             self._options = {
                 "max_grad_norm": optional(number, "max_grad_norm", max_grad_norm),
@@ -151,7 +143,7 @@ class Optimizer(Watched):
                 "log_tensors_every": integer("log_tensors_every", log_tensors_every),
             }
             check_every = choose_period(check_replicas_every, parallel)
-            self._scale = _choose_scale(loss_scale)
+            self._scale = choose_scale(loss_scale)
             modules = _groups.as_modules(model) or modules
             sharding = choose_zero(zero, modules)
             if sharding is not None and self._parallel is None:
@@ -314,8 +306,6 @@ class Optimizer(Watched):
             self._link.write_log()
         return None if values is None else make_report(values)
 
-    # ZeRO.
-
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """As in DDP: a backward inside only accumulates, and a later one, or the step, sends."""
@@ -328,119 +318,3 @@ class Optimizer(Watched):
             yield
         finally:
             hooks.syncing = before
-
-    def owners(self, param: Tensor) -> dict[int, range]:
-        """The ranks of `param`'s data group that have a part of its state, and which elements.
-
-        Ranks count in the parallel group, and elements in the weight's order in memory.
-        """
-        engine, index = self._link.engine, self._index_of("owners", param)
-        if engine.shard(index) is None:
-            return {self._world().rank: range(_local.weight_of(param).numel())}
-        return {rank: range(begin, end) for rank, begin, end in sorted(engine.owners(index))}
-
-    # Settings.
-
-    @property
-    def max_grad_norm(self) -> float | None:
-        """The norm that steps clip to. All ranks must set the same."""
-        limit: float | None = self._options["max_grad_norm"]
-        return limit
-
-    @max_grad_norm.setter
-    def max_grad_norm(self, norm: float | None) -> None:
-        limit = optional(number, "max_grad_norm", norm)
-        self._link.engine.set_max_grad_norm(limit)
-        self._options["max_grad_norm"] = limit
-
-    @property
-    def loss_scale(self) -> float:
-        """The scale that the next step's gradients carry; 1.0 with none."""
-        return self._link.on_stream().loss_scale()
-
-    def override_loss_scale(self, scale: float | None) -> None:
-        """Pins the scale until given None. After `backward`, it waits for that step to end."""
-        self._link.on_stream().override_loss_scale(optional(number, "The loss scale", scale))
-
-    def get_lr(self) -> float:
-        """The first group's learning rate."""
-        return number("lr", self.param_groups[0]["lr"])
-
-    def set_lr(self, lr: float) -> None:
-        """Sets every group's learning rate. One that is a tensor is changed in place."""
-        value = number("lr", lr)
-        self._hyperparameters({**self.defaults, "lr": value})
-        for group in self.param_groups:
-            if isinstance(group.get("lr"), Tensor):
-                group["lr"].detach().fill_(value)
-            else:
-                group["lr"] = value
-        self._sync()
-        # For replays of a CUDA graph, which do not come by `step`.
-        self._link.send_hyperparameters(self.param_groups)
-
-    # Masters and memory.
-
-    def master(self, param: Tensor) -> Tensor:
-        """A copy of the master weight: float32, or float64 for a float64 parameter.
-
-        Under ZeRO it is collective over the parameter's data group.
-        """
-        index = self._index_of("master", param)
-        self._link.bind_weight(index, self.param_groups, self._held)
-        master = self._link.engine.master(index)
-        return _local.like(param, torch.view_as_complex(master) if param.is_complex() else master)
-
-    def moments(self, param: Tensor) -> dict[str, Tensor]:
-        """Copies of this rank's moments as float32 or wider, whatever their format, by name.
-
-        Under ZeRO they are its flat shard.
-        """
-        if self._RULE == "external":
-            raise ArgumentError("A wrapped optimizer keeps its own moments. Read its state[p].")
-        index = self._index_of("moments", param)
-        engine = self._link.engine
-        found = {
-            key: value.to(torch.promote_types(value.dtype, torch.float32), copy=True)
-            for key, value in _state.decoded(engine.state(index), self._RULE).items()
-            if key in _state.MOMENTS
-        }
-        if param.is_complex() and engine.shard(index) is None:
-            # The lean formats have no complex type, and hold pairs.
-            return {k: v if v.is_complex() else torch.view_as_complex(v) for k, v in found.items()}
-        return found
-
-    def refresh_masters(self) -> None:
-        """Sets every master to its weight, dropping the bits that the weight lacks."""
-        for index, param in enumerate(self._sync().params()):
-            if self._held.get(param):
-                self._link.bind_weight(index, self.param_groups, self._held)
-        self._link.engine.refresh_masters()
-
-    def memory(self) -> dict[str, int]:
-        """Bytes of `weights`, `gradients`, `masters`, `moments` and `buffers`."""
-        params = self._sync().params()
-        use = self._link.engine.memory()
-        grads = [grad for p in params if (grad := _local.gradient_of(p)) is not None]
-        return {
-            "weights": sum(_local.weight_of(p).nbytes for p in params),
-            "gradients": sum(g.nbytes for g in grads if g.layout == torch.strided)
-            + use.mean_gradients,
-            "masters": use.masters,
-            "moments": use.moments,
-            "buffers": use.buffers,
-        }
-
-
-def _choose_scale(choice: float | str | DynamicLossScale | None) -> float | DynamicLossScale | None:
-    """None stands for "auto" here."""
-    if isinstance(choice, DynamicLossScale):
-        return choice
-    if not isinstance(choice, str):
-        return 1.0 if choice is None else number("loss_scale", choice)
-    if choice not in ("auto", "dynamic"):
-        raise ArgumentError(
-            "loss_scale must be 'auto', 'dynamic', None, a number or a DynamicLossScale, "
-            f"not {choice!r}."
-        )
-    return DynamicLossScale() if choice == "dynamic" else None

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from halfstep import _cuda, _groups, _local, _native, _torch_comm
+from halfstep._layout import Member, placements
 from halfstep._linked import Linked
 from halfstep._names import Names
 from halfstep.errors import ArgumentTypeError
-from halfstep.parallel import Member, Parallel, placements, together
+from halfstep.parallel import Parallel, together
 from halfstep.placement import Part
 from halfstep.report import Mismatch
 

@@ -83,7 +83,9 @@ class Wrapped(Optimizer):
         return [(inner, [next(rest) for _ in inner.param_groups]) for inner in self.optimizers]
 
     def _complete(self, groups: list[Group]) -> None:
-        """The inner optimizers have done so."""
+        """The inner optimizers have done so. Only a lean format would have brought defaults."""
+        if self.defaults:
+            raise ArgumentError("A wrapped optimizer keeps its own state, in no lean format.")
 
     @staticmethod
     def _hyperparameters(group: Mapping[str, Any]) -> _native.Hyperparameters:
@@ -143,6 +145,10 @@ class Wrapped(Optimizer):
                 self._sync()
                 self._place()
             raise
+
+    def moments(self, param: Tensor) -> dict[str, Tensor]:
+        """Raises, since the inner optimizers keep them in `state`."""
+        raise ArgumentError("A wrapped optimizer keeps its own moments. Read its state[p].")
 
     def memory(self) -> dict[str, int]:
         """`moments` are the inner optimizers' tensors. `buffers` has the float32 gradients."""

@@ -7,11 +7,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfstep import _local, _marks, _native, _sharding, _torch_comm
+from halfstep._layout import Member, placements
 from halfstep._names import without_wrappers
 from halfstep._ops import listed, note_change, ops_on
 from halfstep._values import checked_seed, integer, number
 from halfstep.errors import ArgumentError
-from halfstep.parallel import Member, Parallel, placements
+from halfstep.parallel import Parallel
 from halfstep.placement import Part, placed
 
 Param = TypeVar("Param", bound=Tensor)
