@@ -67,10 +67,13 @@ def check_replicas(
 
 
 def _digest(tensor: Tensor) -> Tensor:
-    """Of 8-bit state, which the fingerprint's kernels do not read, as one float64."""
-    rows = tensor.reshape(-1).view(torch.uint8).split(1 << 20)
-    places = torch.arange(len(rows[0]), dtype=torch.float64, device=tensor.device) % 8191 + 1
-    return torch.stack([row.double() @ places[: len(row)] for row in rows]).sum()
+    """Of 8-bit state, which no placement describes: its fingerprint, in the bits of a float64."""
+    raw = tensor.reshape(-1).view(torch.uint8)
+    # The kernels read no single bytes.
+    words = (torch.cat([raw, raw.new_zeros(1)]) if len(raw) % 2 else raw).view(torch.int16)
+    stream = _cuda.current_stream(words.device.index) if words.is_cuda else 0
+    found = torch.tensor(_native.fingerprint(words, stream), dtype=torch.int64, device="cpu")
+    return found.view(torch.float64)
 
 
 def _keys(source: object, member: Member) -> list[str]:

@@ -100,3 +100,24 @@ def test_swapped_elements_differ_and_another_order_in_memory_does_not():
 def test_a_process_with_no_other_ranks_has_no_mismatch():
     model = torch.nn.Linear(3, 2)
     assert mismatches(model) == mismatches(clipping_adamw(model)) == []
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+@on_ranks(2)
+def test_any_change_to_8_bit_moments_is_found(stage):
+    p = make_param((71, 71), BF16, "cpu")
+    # With sets of one rank, each has all of the state, and the other as its replica.
+    zero = halfstep.Zero(stage, group_size=1)
+    opt = clipping_adamw([("w", p)], moments="8bit", zero=zero, parallel=halfstep.Parallel())
+    p.grad = noise(p.shape, 0).to(BF16)
+    opt.step()
+    codes = opt.state[p]["exp_avg_codes"].view(-1)
+    codes[:3] = torch.tensor([5, 5, 5])
+    assert mismatches(opt) == []
+    for label in ("exp_avg_sq_codes", "exp_avg_scales"):
+        flip(opt.state[p][label], on_rank=1)
+        assert mismatches(opt) == [("w", label, [0, 1])]
+        flip(opt.state[p][label], on_rank=1)
+    if rank() == 1:  # This leaves their sum, also if weighted by place.
+        codes[:3] = torch.tensor([6, 3, 6])
+    assert mismatches(opt) == [("w", "exp_avg_codes", [0, 1])]
