@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halfstep import _dcp, _deferred, _formats, _grad_scaler, _groups, _local, _shards, _sums
 from halfstep._groups import Group, Models, Params
-from halfstep._held import Held
+from halfstep._holdings import Holdings
 from halfstep._names import Names
 from halfstep._saving import Saving
 from halfstep._settings import Settings, choose_scale
@@ -55,7 +55,7 @@ class Keywords(TypedDict, total=False):
     check_replicas_every: int | None
 
 
-class Optimizer(Settings, Held, Saving, Watched):
+class Optimizer(Settings, Holdings, Saving, Watched):
     """What all of halfstep's optimizers are. They share these arguments.
 
     Args:

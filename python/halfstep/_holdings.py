@@ -8,7 +8,7 @@ from halfstep._linked import Linked
 from halfstep.errors import ArgumentError
 
 
-class Held(Linked):
+class Holdings(Linked):
     def master(self, param: Tensor) -> Tensor:
         """A copy of the master weight: float32, or float64 for a float64 parameter.
 
