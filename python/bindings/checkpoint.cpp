@@ -49,12 +49,10 @@ nb::dict as_dict(const Loaded& loaded) {
   return dict;
 }
 
-std::string as_path(const nb::bytes& path) { return {path.c_str(), path.size()}; }
-
 /// The names, shapes and types of what a wrapped optimizer has saved.
 nb::list saved_state(const nb::bytes& path) {
   nb::list found;
-  for (const TensorSummary& tensor : inspect_checkpoint(as_path(path)).tensors) {
+  for (const TensorSummary& tensor : inspect_checkpoint(as_text(path)).tensors) {
     if (tensor.kind != TensorKind::state) continue;
     found.append(nb::make_tuple(tensor.name, tensor.rank, tensor.shape, tensor.dtype));
   }
@@ -92,12 +90,12 @@ class TorchContents {
     }
   }
 
-  void set_stream(const nb::int_& stream) { contents_.stream = PyLong_AsVoidPtr(stream.ptr()); }
+  void set_stream(const nb::int_& stream) { contents_.stream = as_stream(stream); }
 
   std::optional<BackgroundSave> save(const nb::bytes& path, bool moments,
                                      std::vector<std::string> notes, bool wait) {
     const SaveOptions options{moments, std::move(notes)};
-    const std::string folder = as_path(path);
+    const std::string folder = as_text(path);
     std::optional<BackgroundSave> started;
     without_gil([&] {
       if (wait) halfstep::save(folder, contents_, options);
@@ -116,7 +114,7 @@ class TorchContents {
         throw CheckpointError(nb::cast<std::string>(nb::str(error.value())));
       }
     };
-    const std::string folder = as_path(path);
+    const std::string folder = as_text(path);
     without_gil([&] { halfstep::load(folder, contents_, {moments, strict, ask}); });
     has_loaded = true;
   }

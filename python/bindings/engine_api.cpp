@@ -34,7 +34,7 @@ void construct(Engine* self, const std::vector<GroupSpec>& groups, nb::handle lo
                   .seed = static_cast<std::uint64_t>(seed),
                   .allocator = allocate_from_torch,
                   .skip_spikes = skip_spikes,
-                  .log_path = {log_path.c_str(), log_path.size()},
+                  .log_path = as_text(log_path),
                   .log_tensors_every = log_tensors_every};
   if (nb::isinstance<DynamicLossScale>(loss_scale)) {
     options.loss_scale = nb::cast<std::shared_ptr<DynamicLossScale>>(loss_scale);
@@ -299,7 +299,7 @@ void bind_engine(nb::module_& module) {
            })
       .def("set_stream",
            [](Engine& self, const nb::int_& stream) {
-             self.optimizer().set_stream(PyLong_AsVoidPtr(stream.ptr()));
+             self.optimizer().set_stream(as_stream(stream));
            })
       .def("set_lr_source", &Engine::set_lr_source, "group"_a, "lr"_a.none())
       .def("loss_scale", forward(&Optimizer::loss_scale))

@@ -52,7 +52,7 @@ void bind_ops(nb::module_& module) {
       .def(nb::init<std::optional<int>>(), "cuda_index"_a.none())
       .def("use",
            [](TorchOps& self, const nb::int_& stream, int pool) {
-             self.ops.set_stream(PyLong_AsVoidPtr(stream.ptr()));
+             self.ops.set_stream(as_stream(stream));
              self.ops.set_threads(cpu::step_threads(pool));
            })
       .def("norms", on_list(&Ops::norms))

@@ -80,14 +80,11 @@ auto check(Communicator& group, const std::vector<HeldSpec>& specs, const nb::in
     }
   });
   std::vector<std::tuple<std::string, std::string, std::vector<int>>> found;
-  for (const auto& [name, label, ranks] :
-       check_replicas(group, held, PyLong_AsVoidPtr(stream.ptr()))) {
+  for (const auto& [name, label, ranks] : check_replicas(group, held, as_stream(stream))) {
     found.emplace_back(name, label, ranks);
   }
   return found;
 }
-
-std::string as_text(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
 nb::list as_bytes(const std::vector<std::string>& texts) {
   nb::list list;
@@ -135,7 +132,7 @@ void bind_parallel(nb::module_& module) {
   module.def("check_replicas", &check);
   module.def("fingerprint", [](nb::handle tensor, const nb::int_& stream) {
     TensorReader reader;
-    return static_cast<i64>(fingerprint(reader.view(tensor), {}, PyLong_AsVoidPtr(stream.ptr())));
+    return static_cast<i64>(fingerprint(reader.view(tensor), {}, as_stream(stream)));
   });
 }
 

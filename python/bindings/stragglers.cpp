@@ -14,8 +14,6 @@ namespace {
 namespace nb = nanobind;
 using namespace nb::literals;
 
-void* as_stream(const nb::int_& stream) { return PyLong_AsVoidPtr(stream.ptr()); }
-
 void construct_stragglers(Stragglers* self, std::shared_ptr<Communicator> group, std::int64_t every,
                           double ratio, double margin, std::int64_t patience,
                           std::optional<int> cuda_index) {
