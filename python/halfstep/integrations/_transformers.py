@@ -108,8 +108,10 @@ class Trainer(transformers.Trainer):
         sharded = self.is_fsdp_enabled or getattr(self, "is_distributed_loading_by_transformers", 0)
         if self.args.world_size > 1 and not sharded and not getattr(zero, "stage", zero):
             # DDP will wrap the model, but never sees the float32 sums.
-            sums = keywords.get("accumulate_in_fp32")
-            keywords.setdefault("parallel", Parallel(data=dist.group.WORLD) if sums else False)
+            if keywords.get("accumulate_in_fp32"):
+                keywords.setdefault("parallel", Parallel(data=dist.group.WORLD))
+            compares = keywords.get("check_replicas_every") is not None
+            keywords.setdefault("parallel", Parallel() if compares else False)
         return keywords
 
     def _stepped(self) -> PreparedOptimizer:
