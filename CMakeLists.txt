@@ -53,10 +53,10 @@ halfstep_batch(halfstep health
   src/health/underflow.cpp
   src/health/words.cpp)
 halfstep_batch(halfstep stragglers
-  src/health/stragglers.cpp
-  src/health/stragglers_judge.cpp
-  src/health/stragglers_text.cpp
-  src/health/stragglers_timeline.cpp)
+  src/health/stragglers/stragglers.cpp
+  src/health/stragglers/judge.cpp
+  src/health/stragglers/text.cpp
+  src/health/stragglers/timeline.cpp)
 halfstep_batch(halfstep zero
   src/zero/buckets.cpp
   src/zero/gatherer.cpp

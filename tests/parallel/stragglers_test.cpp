@@ -1,8 +1,8 @@
 // Judging and summing up, with given times.
 #include <gtest/gtest.h>
 
-#include "health/stragglers_judge.h"
-#include "health/stragglers_timeline.h"
+#include "health/stragglers/judge.h"
+#include "health/stragglers/timeline.h"
 
 namespace halfstep::test {
 namespace {

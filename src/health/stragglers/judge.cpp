@@ -1,7 +1,7 @@
 // A rank that takes long in a section either computes slowly there, or waits inside a collective
 // that nobody marked. It is to blame only if it also has less known waiting than the others, or
 // leaves the section behind them: a rank that waits leaves together with the one it waited for.
-#include "health/stragglers_judge.h"
+#include "health/stragglers/judge.h"
 
 #include <algorithm>
 #include <map>

@@ -1,4 +1,4 @@
-#include "health/stragglers_timeline.h"
+#include "health/stragglers/timeline.h"
 
 #include <algorithm>
 #include <chrono>

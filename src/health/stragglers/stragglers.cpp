@@ -11,8 +11,8 @@
 #include "comm/wire.h"
 #include "core/stopwatch.h"
 #include "core/text.h"
-#include "health/stragglers_judge.h"
-#include "health/stragglers_timeline.h"
+#include "health/stragglers/judge.h"
+#include "health/stragglers/timeline.h"
 
 namespace halfstep {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <span>
 
-#include "health/stragglers_times.h"
+#include "health/stragglers/times.h"
 
 namespace halfstep::stragglers {
 

@@ -6,7 +6,7 @@
 #include <deque>
 
 #include "backend/clock.h"
-#include "health/stragglers_times.h"
+#include "health/stragglers/times.h"
 
 namespace halfstep::stragglers {
 
