@@ -93,6 +93,8 @@ halfstep_batch(halfstep format
   src/checkpoint/files.cpp
   src/checkpoint/inspect.cpp
   src/checkpoint/manifest.cpp
+  src/checkpoint/manifest_read.cpp
+  src/checkpoint/manifest_write.cpp
   src/checkpoint/porter.cpp
   src/checkpoint/safetensors.cpp)
 halfstep_batch(halfstep checkpoint

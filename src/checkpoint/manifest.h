@@ -9,6 +9,7 @@
 
 namespace halfstep::checkpoint {
 
+inline constexpr const char* kFormat = "halfstep";
 inline constexpr int kFormatVersion = 1;
 inline constexpr const char* kManifestName = "manifest.json";
 inline constexpr u64 kMostManifestBytes = u64{128} << 20;

@@ -1,0 +1,257 @@
+// From JSON to a manifest. Nothing in the text is trusted.
+#include <algorithm>
+#include <set>
+
+#include "checkpoint/json.h"
+#include "checkpoint/manifest.h"
+#include "checkpoint/manifest_checksum.h"
+#include "checkpoint/safetensors.h"
+#include "core/float_mode.h"
+#include "math/catalogue.h"
+#include "math/lean.h"
+
+namespace halfstep::checkpoint {
+namespace {
+
+std::optional<double> number_in(const Field& field, const std::string& key) {
+  return field.has(key) ? std::optional(field[key].number()) : std::nullopt;
+}
+
+RunState run_of(const Field& field) {
+  constexpr i64 kAny = std::numeric_limits<i64>::max();
+  RunState run{field["steps"].count(), field["hopeless_skips"].count(), std::nullopt,
+               number_in(field, "loss_scale_override")};
+  if (field.has("loss_scale")) {
+    const Field s = field["loss_scale"];
+    run.loss_scale.emplace(
+        LossScaleSettings{scale_policy(shortened(s["policy"].text())), s["init_scale"].number(),
+                          s["growth_factor"].number(), s["backoff_factor"].number(),
+                          s["growth_interval"].count(kAny), s["hysteresis"].count(kAny),
+                          s["consecutive_hysteresis"].flag(), number_in(s, "min_scale"),
+                          number_in(s, "max_scale"), s["raise_error_at_min_scale"].flag()},
+        LossScaleState{s["scale"].number(), s["clean_steps"].count(),
+                       s["hysteresis_left"].count(kAny)});
+  }
+  if (field.has("recent_norms")) {
+    for (const Field& norm : field["recent_norms"].items(kMostItems)) {
+      run.recent_norms.push_back(norm.number());
+    }
+  }
+  if (field.has("spikes_in_a_row")) run.spikes_in_a_row = field["spikes_in_a_row"].count();
+  validate(run);
+  return run;
+}
+
+SavedGroup group_of(const Field& field) {
+  const auto [beta1, beta2] = field["betas"].pair();
+  const auto is_on = [&](const char* key) { return field.has(key) && field[key].flag(); };
+  SavedGroup group{static_cast<std::size_t>(field["index"].count()),
+                   field["name"].text(),
+                   {field["lr"].number(), beta1.number(), beta2.number(), field["eps"].number(),
+                    field["weight_decay"].number(), field["maximize"].flag(), is_on("amsgrad"),
+                    is_on("coupled_decay"), number_in(field, "momentum").value_or(0),
+                    number_in(field, "dampening").value_or(0), is_on("nesterov")},
+                   field["notes"].text()};
+  validate(group.hyperparameters);
+  return group;
+}
+
+Range range_of(const Field& field) {
+  const auto [begin, end] = field.pair();
+  return {begin.count(), end.count()};
+}
+
+StoredPiece piece_of(const Field& field, const Record& record, const Manifest& manifest) {
+  Placement placement{.name = record.name, .global_shape = record.shape};
+  if (field.has("flat")) placement.flat = range_of(field["flat"]);
+  if (field.has("indices")) {
+    for (const Field& list : field["indices"].items(kMostDims)) {
+      Ranges& ranges = placement.indices.emplace_back();
+      for (const Field& range : list.items(kMostItems)) ranges.push_back(range_of(range));
+    }
+  }
+  StoredPiece piece{static_cast<std::size_t>(field["file"].count(std::ssize(manifest.files) - 1)),
+                    field["id"].count(), part_of(placement)};
+  if (field.has("step")) piece.step = field["step"].count();
+  if (field.has("phase")) piece.phase = field["phase"].count(math::kGroup - 1);
+  if (field.has("group")) piece.group = field["group"].count(std::ssize(manifest.groups) - 1);
+  return piece;
+}
+
+const std::string& name_of(const Field& field) {
+  field.expect(!field.text().empty() && field.text().size() <= kMostNameBytes,
+               "a name of 1 to 4096 bytes");
+  return field.text();
+}
+
+ElementType type_of(const Field& field) {
+  const auto type = element_type(field.text());
+  if (!type) field.fail("is no known type");
+  return *type;
+}
+
+TensorKind kind_of(const Field& field) {
+  for (const auto kind : {TensorKind::parameter, TensorKind::weight, TensorKind::buffer,
+                          TensorKind::state, TensorKind::extra}) {
+    if (field.text() == to_string(kind)) return kind;
+  }
+  field.fail("is no known kind");
+}
+
+void read_slots(const Field& field, const Manifest& manifest, Record& record) {
+  const auto moments = math::moments_of(manifest.rule);
+  for (const Field& slot : field.items(1 + moments.size())) {
+    const ElementType type = type_of(slot["dtype"]);
+    record.slots.push_back({name_of(slot["name"]), type, slot["fingerprint"].hex()});
+    slot["dtype"].expect(
+        record.slots[0].name == "value"
+            ? type == record.type
+            : (type.converts || (record.slots.size() > 1 && record.slots.back().coded())) &&
+                  record.type.converts,
+        "of a type that suits the tensor");
+  }
+  const auto& slots = record.slots;
+  const std::size_t least =
+      manifest.moments ? math::moments_of(math::formula_for(manifest.rule, {})).size() : 0;
+  const bool trained =
+      slots.size() > least && (manifest.moments || slots.size() == 1) &&
+      slots[0].name == "master" && record.kind == TensorKind::parameter &&
+      std::equal(slots.begin() + 1, slots.end(), moments.begin(),
+                 [](const Slot& slot, const char* name) { return slot.name == name; });
+  field.expect(trained || (slots.size() == 1 && slots[0].name == "value"),
+               "a value, or a parameter's master and the moments that were saved");
+}
+
+/// What is left for further pieces. It ties a reader's work to the size of the files.
+struct Room {
+  std::vector<u64> bytes;  // In each file.
+  std::size_t dims = kMostPieceDims;
+
+  void take(const Field& field, const Record& record, const StoredPiece& piece,
+            const Manifest& manifest) {
+    u64 needed = 0;
+    for (const Slot& slot : record.slots) needed += piece.part.elements() * slot.type.size();
+    if (needed > bytes[piece.file]) {
+      const StoredFile& file = manifest.files[piece.file];
+      field.fail(cat("does not fit in the ", file.bytes, " bytes of '", file.name, "'"));
+    }
+    if (record.shape.size() > dims) field.fail("brings all pieces' dimensions to more than 2^23");
+    bytes[piece.file] -= needed;
+    dims -= record.shape.size();
+  }
+};
+
+Record record_of(const Field& field, const Manifest& manifest, Room& room) {
+  Record record{name_of(field["name"]), kind_of(field["kind"])};
+  if (field.has("rank")) {
+    record.rank = static_cast<int>(field["rank"].count(manifest.ranks - 1));
+    field.expect(record.kind >= TensorKind::buffer, "a buffer, a state or an extra to have a rank");
+  }
+  for (const Field& size : field["shape"].items(kMostDims)) record.shape.push_back(size.count());
+  field["shape"].expect(is_within_limits(record.shape), "of at most 2^48 elements");
+  record.type = type_of(field["dtype"]);
+  if (field.has("aliases")) {
+    for (const Field& alias : field["aliases"].items(kMostItems)) {
+      record.aliases.push_back(name_of(alias));
+    }
+  }
+  read_slots(field["slots"], manifest, record);
+
+  std::set<std::pair<std::size_t, i64>> seen;
+  i64 left = record.elements();
+  for (const Field& item : field["pieces"].items(kMostItems)) {
+    const StoredPiece& piece = record.pieces.emplace_back(piece_of(item, record, manifest));
+    item.expect(seen.emplace(piece.file, piece.id).second, "the only one with its file and id");
+    item.expect(piece.part.elements() > 0 || (record.elements() == 0 && seen.size() == 1),
+                "of at least one element, or an empty tensor's only piece");
+    left -= piece.part.elements();
+    if (left < 0) break;
+    room.take(item, record, piece, manifest);
+  }
+  field["pieces"].expect(left == 0 && !record.pieces.empty(), "as large together as the tensor");
+  return record;
+}
+
+StoredFile file_of(const Field& field) {
+  const std::string& name = name_of(field["name"]);
+  field["name"].expect(name.find_first_of(std::string("/\\\0", 3)) == std::string::npos &&
+                           name.ends_with(".safetensors"),
+                       "the name of a .safetensors file in the folder itself");
+  return {name, static_cast<u64>(field["bytes"].count()), field["header"].hex()};
+}
+
+void check_identity(Json& json, const std::string& file) {
+  const Field top(json, file);
+  require<CheckpointError>(top.has("format") && top["format"].json() == kFormat, "'", file,
+                           "' is not the manifest of a halfstep checkpoint.");
+  const i64 version = top["format_version"].count();
+  require<CheckpointError>(version >= 1 && version <= kFormatVersion, "'", file,
+                           "' has format_version ", version, ", and this halfstep reads 1 up to ",
+                           kFormatVersion, ". A newer one needs a newer halfstep.");
+  if (!json.contains("checksum")) top.fail("lacks 'checksum'");
+  if (!top.has("checksum")) return;
+  const u64 expected = top["checksum"].hex();
+  json.erase("checksum");
+  require<CheckpointError>(checksum_of(json) == expected, "'", file, "' is damaged: its values do ",
+                           "not match its checksum. If you changed one on purpose, set ",
+                           "\"checksum\" to null.");
+}
+
+Manifest manifest_of(const Field& top) {
+  Manifest manifest;
+  manifest.format_version = static_cast<int>(top["format_version"].count(kFormatVersion));
+  manifest.rule = top["rule"].text();
+  math::formula_for(manifest.rule, {});
+  manifest.ranks = static_cast<int>(top["ranks"].count(kMostItems));
+  manifest.moments = top["moments"].flag();
+  if (top.has("run")) manifest.run = run_of(top["run"]);
+  for (const Field& group : top["groups"].items(kMostItems)) {
+    manifest.groups.push_back(group_of(group));
+  }
+  std::set<std::string> files;
+  Room room;
+  for (const Field& file : top["files"].items(kMostItems)) {
+    file.expect(files.insert(manifest.files.emplace_back(file_of(file)).name).second,
+                "listed once");
+    room.bytes.push_back(manifest.files.back().bytes);
+  }
+  std::set<std::tuple<bool, std::string, std::optional<int>>> names;
+  for (const Field& item : top["tensors"].items(kMostItems)) {
+    const Record& record = manifest.records.emplace_back(record_of(item, manifest, room));
+    item.expect(names.emplace(record.kind == TensorKind::extra, record.name, record.rank).second,
+                "the only one of its name");
+  }
+  return manifest;
+}
+
+}  // namespace
+
+Manifest parse_manifest(std::string_view text, const std::string& file) {
+  require<CheckpointError>(text.size() <= kMostManifestBytes, "'", file, "' has ", text.size(),
+                           " bytes, and a manifest has at most ", kMostManifestBytes, ".");
+  const DefaultFloatMode mode;  // Reading a decimal number follows the rounding mode.
+  Json json = parse_json(text, file);
+  check_identity(json, file);
+  try {
+    return manifest_of({json, file});
+  } catch (const ArgumentError& error) {
+    throw CheckpointError(cat("In '", file, "': ", error.what()));
+  }
+}
+
+std::string read_manifest(const Path& folder) {
+  std::error_code error;
+  require<CheckpointError>(exists(folder / kManifestName, error) || error,
+                           "There is no checkpoint at '", folder.native(), "': it ",
+                           !exists(folder, error) ? "does not exist."
+                           : is_directory(folder, error)
+                               ? "has no manifest.json."
+                               : "is a file, and a checkpoint is a folder.");
+  const Descriptor file = open_to_read(folder / kManifestName);
+  const u64 bytes = file.size();
+  require<CheckpointError>(bytes <= kMostManifestBytes, "'", file.path().native(), "' has ", bytes,
+                           " bytes, and a manifest has at most ", kMostManifestBytes, ".");
+  return file.read(0, bytes);
+}
+
+}  // namespace halfstep::checkpoint
