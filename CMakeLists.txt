@@ -68,6 +68,8 @@ halfstep_batch(halfstep zero
 halfstep_batch(halfstep step
   src/step/optimizer.cpp
   src/step/optimizer_log.cpp
+  src/step/optimizer_norms.cpp
+  src/step/optimizer_state.cpp
   src/step/optimizer_zero.cpp
   src/step/averaging.cpp
   src/step/external.cpp
@@ -83,7 +85,9 @@ halfstep_batch(halfstep step
   src/step/run_log.cpp
   src/step/state.cpp
   src/step/stepper.cpp
+  src/step/stepper_setup.cpp
   src/step/team.cpp
+  src/step/team_vetting.cpp
   src/step/watch.cpp
   src/step/workbench.cpp)
 halfstep_batch(halfstep format

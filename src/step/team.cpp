@@ -1,8 +1,6 @@
 #include "step/team.h"
 
 #include <algorithm>
-#include <cmath>
-#include <map>
 
 #include "comm/collectives.h"
 #include "step/formats.h"
@@ -10,10 +8,6 @@
 
 namespace halfstep {
 namespace {
-
-// Replicas' gradients may differ by rounding, and one that is nothing but rounding by any factor.
-constexpr double kRelativeSlack = 1e-2;
-constexpr double kSlackOfTotal = 1e-4;
 
 std::string traits_of(const Entry& entry, const Hyperparameters& h, const Options& options) {
   return cat(
@@ -62,37 +56,6 @@ void check_settings(Communicator& group, const std::string& own) {
   if (!difference) return;
   throw ArgumentError(cat("All ranks need the same options, but rank 0 has ", difference->first,
                           " and rank ", difference->rank, " has ", difference->other, "."));
-}
-
-void vet(const Directory& directory, const Listing& listing, const std::vector<double>& norms,
-         double slack) {
-  const auto by_norm = [&](std::size_t holder) { return norms[holder]; };
-  for (const Replicas& replicas : listing.parts) {
-    const auto [low, high] = std::ranges::minmax(replicas, {}, by_norm);
-    require<StepError>(
-        norms[high] - norms[low] <= kRelativeSlack * norms[high] + slack, "Ranks ",
-        directory.holders[low].rank, " and ", directory.holders[high].rank, " hold '", listing.name,
-        "' as replicas, but its gradient has the norms ", norms[low], " and ", norms[high],
-        " there. If it is one tensor, sum or average its gradient before the step.", kHowToName);
-  }
-}
-
-/// What a rank tells all others of its gradients, once.
-struct Summary {
-  double total;
-  u64 guessed_experts;  // A hash of their norms; 0 if all are zero.
-};
-
-// One tensor can match by chance, such as the biases of experts whose outputs are added.
-void vet_experts(const std::vector<Summary>& summaries) {
-  std::map<u64, int> seen;
-  for (int rank = 0; rank < std::ssize(summaries); ++rank) {
-    if (summaries[rank].guessed_experts == 0) continue;
-    const auto [twin, fresh] = seen.emplace(summaries[rank].guessed_experts, rank);
-    require<StepError>(fresh, "Ranks ", twin->second, " and ", rank, " were taken to hold ",
-                       "different experts, but their gradients are the same. Give the experts' ",
-                       "group a data_group: the ranks that hold the same experts.");
-  }
 }
 
 /// An engine may send host and GPU memory by different ways, which would never meet.
@@ -199,41 +162,6 @@ void Team::assign(Parameters& parameters) const {
     parameters.set_role(i, counted, shard);
     if (layout_) parameters.set_key(i, placements_[i].name);
   }
-}
-
-void Team::vet_replicas(const Parameters& parameters, Workbench& bench, int threads, bool failed) {
-  if (vetted_ || alone()) return;
-  std::vector<double> norms;
-  double total = failed ? math::kInfinity : 0;
-  if (!failed) {
-    for (const math::Totals& totals : bench.measure_each(parameters, 2, threads)) {
-      total = std::hypot(total, norms.emplace_back(math::norm_of({totals, 0}, 2)));
-    }
-  }
-  std::string experts;
-  for (const std::size_t i : guessed_) {
-    if (!failed && norms[i] != 0) experts += cat(parameters.at(i).name, norms[i]);
-  }
-  const auto summaries =
-      gather_values(*group_, Summary{total, experts.empty() ? 0 : hash_of(experts)});
-  double largest = 0;
-  for (const Summary& summary : summaries) {
-    if (!std::isfinite(summary.total)) return;
-    largest = std::max(largest, summary.total);
-  }
-  if (largest == 0) return;
-  vet_experts(summaries);
-  if (shards_) shards_->join_norms(norms);
-
-  const Directory& directory = layout_.value().directory();
-  const auto arrived = layout_->to_directory(*group_, norms);
-  const auto vet_all = [&] {
-    for (const Listing& listing : directory.listings) {
-      vet(directory, listing, arrived, kSlackOfTotal * largest);
-    }
-  };
-  together(*group_, vet_all, false);
-  vetted_ = true;
 }
 
 }  // namespace halfstep
