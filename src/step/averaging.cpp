@@ -5,8 +5,10 @@
 #include <utility>
 
 #include "comm/device_link.h"
+#include "comm/wire.h"
 #include "core/cursor.h"
-#include "layout/directory.h"
+#include "core/text.h"
+#include "layout/part.h"
 #include "step/plan.h"
 #include "step/state.h"
 
@@ -165,26 +167,20 @@ void Averager::average_bucket(Communicator& ranks, i64 count, PieceList& list,
   const DType dtype = back[0].tensor.dtype;
   const i64 shard = divide_up(count, ranks.size());
   const std::size_t shard_bytes = shard * size_of(dtype);
-  if (const std::size_t bytes = shard_bytes * ranks.size(); bytes > buffer_bytes_) {
-    tools.finish();  // A kernel may still read the old ones.
-    buffer_bytes_ = 0;
-    own_ = tools.allocate(bytes);
-    others_ = tools.allocate(bytes);
-    buffer_bytes_ = bytes;
-  }
+  void* own = own_.at_least(shard_bytes * ranks.size(), tools).get();
+  void* others = others_.at_least(shard_bytes * ranks.size(), tools).get();
   add_pieces(list.pieces, {{.dtype = dtype}, 0, shard * ranks.size() - count, count});
-  tools.pack(list, own_.get(), nullptr);
+  tools.pack(list, own, nullptr);
 
   const std::vector<std::size_t> sizes(ranks.size(), shard_bytes);
-  all_to_all_on(ranks, {own_.get(), sizes, others_.get(), sizes, bench.device(), tools.stream()},
-                tools);
-  tools.mean(others_.get(), ranks.size(), shard, dtype,
-             at_offset<char>(own_.get(), shard_bytes * ranks.rank()), list.threads);
-  all_gather_on(ranks, {own_.get(), shard_bytes, bench.device(), tools.stream()},
+  all_to_all_on(ranks, {own, sizes, others, sizes, bench.device(), tools.stream()}, tools);
+  tools.mean(others, ranks.size(), shard, dtype, at_offset<char>(own, shard_bytes * ranks.rank()),
+             list.threads);
+  all_gather_on(ranks, {own, shard_bytes, bench.device(), tools.stream()},
                 [&]() -> Tools& { return tools; });
 
   list.pieces = std::exchange(back, {});
-  tools.unpack(list, own_.get());
+  tools.unpack(list, own);
   list.pieces.clear();
 }
 

@@ -10,6 +10,7 @@
 #include <optional>
 #include <vector>
 
+#include "backend/buffer.h"
 #include "comm/collectives.h"
 #include "step/parameters.h"
 #include "step/workbench.h"
@@ -60,7 +61,7 @@ class Averager {
   /// Hands the work over to ZeRO.
   std::vector<Pool> take_pools() { return std::exchange(pools_, {}); }
   [[nodiscard]] bool active() const { return !pools_.empty(); }
-  [[nodiscard]] std::size_t bytes() const { return 2 * buffer_bytes_; }
+  [[nodiscard]] std::size_t bytes() const { return own_.bytes() + others_.bytes(); }
 
  private:
   struct Move {
@@ -75,9 +76,8 @@ class Averager {
                       Workbench& bench);
 
   std::vector<Pool> pools_;
-  std::shared_ptr<void> own_;
-  std::shared_ptr<void> others_;
-  std::size_t buffer_bytes_ = 0;
+  Buffer own_;
+  Buffer others_;
 };
 
 }  // namespace halfstep

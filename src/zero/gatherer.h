@@ -7,6 +7,7 @@
 
 #include <deque>
 
+#include "backend/buffer.h"
 #include "zero/buckets.h"
 #include "zero/parcel.h"
 

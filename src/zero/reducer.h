@@ -7,6 +7,7 @@
 #include <array>
 #include <optional>
 
+#include "backend/buffer.h"
 #include "zero/buckets.h"
 #include "zero/parcel.h"
 
