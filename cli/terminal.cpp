@@ -54,13 +54,6 @@ std::string printable(std::string_view text) {
   return shown;
 }
 
-std::string fixed(double value, int decimals) {
-  std::array<char, 400> digits{};
-  const auto made =
-      std::to_chars(digits.begin(), digits.end(), value, std::chars_format::fixed, decimals);
-  return {digits.begin(), made.ptr};
-}
-
 std::string in_bytes(std::uint64_t bytes) {
   if (bytes < 1000) return cat(bytes, " B");
   constexpr std::array kUnits{" kB", " MB", " GB", " TB"};

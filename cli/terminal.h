@@ -26,7 +26,6 @@ std::int64_t count_in(const std::string& option, const std::string& text, std::i
 
 /// With control characters spelt out, so that a name from a file cannot steer the terminal.
 std::string printable(std::string_view text);
-std::string fixed(double value, int decimals);
 /// "1.49 GB".
 std::string in_bytes(std::uint64_t bytes);
 std::string table(const std::vector<std::vector<std::string>>& rows);

@@ -1,8 +1,6 @@
 #include "words.h"
 
 #include <algorithm>
-#include <array>
-#include <charconv>
 #include <cmath>
 
 #include "../commands.h"
@@ -39,10 +37,7 @@ std::string brief(double value, int digits) {
   if (std::isinf(value)) return value > 0 ? "inf" : "-inf";
   if (std::abs(value) >= std::pow(10, digits) - 0.5 && std::abs(value) < 1e8)
     return fixed(value, 0);
-  std::array<char, 32> room{};
-  const auto made =
-      std::to_chars(room.begin(), room.end(), value, std::chars_format::general, digits);
-  const std::string text(room.begin(), made.ptr);
+  const std::string text = roughly(value, digits);
   const std::size_t e = text.find('e');
   return e == std::string::npos ? text : cat(text.substr(0, e + 1), std::stoi(text.substr(e + 1)));
 }

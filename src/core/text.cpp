@@ -4,10 +4,26 @@
 #include <charconv>
 
 namespace halfstep {
+namespace {
+
+std::string formatted(double value, std::chars_format format, int precision) {
+  std::array<char, 400> text{};  // Enough for the largest double.
+  return {text.data(), std::to_chars(text.begin(), text.end(), value, format, precision).ptr};
+}
+
+}  // namespace
 
 std::string to_string(double value) {
   std::array<char, 32> text{};
   return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr};
+}
+
+std::string fixed(double value, int decimals) {
+  return formatted(value, std::chars_format::fixed, decimals);
+}
+
+std::string roughly(double value, int digits) {
+  return formatted(value, std::chars_format::general, digits);
 }
 
 std::string to_string(const std::vector<std::int64_t>& sizes) {

@@ -15,6 +15,10 @@ namespace halfstep {
 
 /// The shortest text that reads back as `value`.
 std::string to_string(double value);
+/// As "%f" writes it.
+std::string fixed(double value, int decimals);
+/// To that many significant digits, as "%g" writes it.
+std::string roughly(double value, int digits = 3);
 /// "[2, 3]".
 std::string to_string(const std::vector<std::int64_t>& sizes);
 /// "bfloat16 [2, 3] on cpu".

@@ -1,7 +1,6 @@
 #include "health/words.h"
 
 #include <array>
-#include <charconv>
 
 namespace halfstep {
 
@@ -11,12 +10,6 @@ std::string to_string(SkipReason reason) {
 }
 
 namespace health {
-
-std::string roughly(double value) {
-  std::array<char, 32> text{};
-  return {text.begin(),
-          std::to_chars(text.begin(), text.end(), value, std::chars_format::general, 3).ptr};
-}
 
 std::string ranks_text(std::span<const int> ranks) {
   return cat(ranks.size() == 1 ? "rank " : "ranks ", list_of(ranks, [](int rank) { return rank; }));

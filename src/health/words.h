@@ -24,8 +24,6 @@ std::string list_of(const Items& items, const Describe& describe) {
   return count > kMostNamed ? cat(text, " and ", count - kMostNamed, " more") : text;
 }
 
-/// To three digits.
-std::string roughly(double value);
 /// "rank 2", or "ranks 0, 3".
 std::string ranks_text(std::span<const int> ranks);
 std::string faults_text(std::span<const NonFinite> tensors, bool with_rank);

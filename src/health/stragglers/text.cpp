@@ -1,11 +1,10 @@
 // A report on stragglers, for people.
+#include "core/text.h"
+
 #include <halfstep/stragglers.h>
 
 #include <algorithm>
 #include <array>
-#include <charconv>
-
-#include "core/text.h"
 
 namespace halfstep {
 namespace {
@@ -13,15 +12,8 @@ namespace {
 /// Beyond this many ranks, only the slow ones get a line.
 constexpr std::size_t kMostListedRanks = 16;
 
-std::string rounded(double value, std::chars_format format, int precision) {
-  std::array<char, 400> text{};  // Enough for the largest double.
-  return {text.data(), std::to_chars(text.begin(), text.end(), value, format, precision).ptr};
-}
-
-std::string as_time(double seconds) {
-  return rounded(seconds * 1e3, std::chars_format::fixed, 2) + " ms";
-}
-std::string as_rate(double rate) { return rounded(rate, std::chars_format::general, 4) + "/s"; }
+std::string as_time(double seconds) { return fixed(seconds * 1e3, 2) + " ms"; }
+std::string as_rate(double rate) { return roughly(rate, 4) + "/s"; }
 
 using Row = std::array<std::string, 4>;
 
@@ -50,8 +42,8 @@ std::string aligned(const std::vector<Row>& rows) {
 
 std::string to_string(const SlowRank& slow) {
   return cat("Rank ", slow.rank, " is slow: in '", slow.section, "' it takes ",
-             rounded(slow.ratio, std::chars_format::fixed, 1), " times as long as the others (",
-             slow.reports, slow.reports == 1 ? " report)." : " reports in a row).");
+             fixed(slow.ratio, 1), " times as long as the others (", slow.reports,
+             slow.reports == 1 ? " report)." : " reports in a row).");
 }
 
 std::string to_string(const StragglerReport& report) {
