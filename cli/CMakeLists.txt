@@ -8,7 +8,8 @@ target_compile_options(halfstep_log_reader PRIVATE -O2)
 target_link_libraries(halfstep_log_reader PRIVATE halfstep::halfstep Threads::Threads)
 
 add_executable(halfstep_cli)
-halfstep_batch(halfstep_cli all checkpoints.cpp machine.cpp main.cpp sizes.cpp terminal.cpp
+halfstep_batch(halfstep_cli all
+  arguments.cpp checkpoints.cpp machine.cpp main.cpp sizes.cpp terminal.cpp
   report/axis.cpp report/chart.cpp report/command.cpp report/heat_map.cpp report/page.cpp
   report/summary.cpp report/words.cpp)
 set_target_properties(halfstep_cli PROPERTIES OUTPUT_NAME halfstep)

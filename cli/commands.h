@@ -1,19 +1,14 @@
 // The commands of the halfstep program. Each gives its result both as JSON and as text.
 #pragma once
 
-#include <map>
 #include <nlohmann/json.hpp>
 #include <string>
-#include <vector>
+
+#include "arguments.h"
 
 namespace halfstep::cli {
 
 using Json = nlohmann::ordered_json;
-
-struct Arguments {
-  std::vector<std::string> operands;
-  std::map<std::string, std::string> options;
-};
 
 struct Result {
   Json json;

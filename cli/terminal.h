@@ -1,28 +1,14 @@
-// Reading the values of options, and writing for people.
+// Writing for people at a terminal.
 #pragma once
-
-#include <halfstep/tensor.h>
 
 #include <chrono>
 #include <cstdint>
 #include <exception>
-#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
 
 namespace halfstep::cli {
-
-/// The command line is wrong.
-class UsageError : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
-
-/// These two throw UsageError.
-DType dtype_named(const std::string& name);
-/// From 1 to `most`. It may end in k, M or B.
-std::int64_t count_in(const std::string& option, const std::string& text, std::int64_t most);
 
 /// With control characters spelt out, so that a name from a file cannot steer the terminal.
 std::string printable(std::string_view text);
