@@ -1,8 +1,6 @@
 // inspect, verify and export.
 #include <halfstep/checkpoint.h>
 
-#include <algorithm>
-
 #include "commands.h"
 #include "core/text.h"
 #include "terminal.h"

@@ -1,5 +1,7 @@
 #include "summary.h"
 
+#include <utility>
+
 #include "../terminal.h"
 #include "core/text.h"
 #include "words.h"

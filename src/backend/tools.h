@@ -3,8 +3,8 @@
 
 #include <functional>
 #include <memory>
-#include <span>
 #include <string>
+#include <vector>
 
 #include "backend/work.h"
 #include "math/copy.h"

@@ -8,6 +8,7 @@
 #include <halfstep/communicator.h>
 
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "backend/buffer.h"

@@ -1,7 +1,8 @@
 // The part of the public face that is about ZeRO.
 #include <halfstep/optimizer.h>
 
-#include "core/text.h"
+#include <utility>
+
 #include "step/state.h"
 #include "step/stepper.h"
 

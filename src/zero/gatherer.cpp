@@ -1,6 +1,7 @@
 #include "zero/gatherer.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/cursor.h"
 

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 
 #include "comm/collectives.h"
 #include "zero/reducer.h"

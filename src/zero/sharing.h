@@ -5,7 +5,6 @@
 
 #include <memory>
 #include <span>
-#include <utility>
 #include <vector>
 
 #include "layout/entry.h"
