@@ -53,7 +53,8 @@ Later Roster::collect(Communicator& group, const void* surveys, Device device,
     surveys = buffer_.get();
   }
   if (bytes == 0 || surveys == nullptr) return {};
-  return on_host ? at_hand(surveys, bytes) : tools().download_later(surveys, bytes);
+  if (on_host) return at_hand(surveys, bytes);
+  return tools().download_later(surveys, bytes);
 }
 
 std::vector<math::Survey> Roster::sum(std::string_view collected) const {

@@ -23,14 +23,16 @@ void check_values(const std::vector<LogValue>& values, Device device) {
   }
 }
 
+Later bytes_of(const TensorView& element, Workbench& bench) {
+  const std::size_t size = size_of(element.dtype);
+  if (element.device.type == DeviceType::cpu) return at_hand(element.data, size);
+  return bench.tools().download_later(element.data, size);
+}
+
 std::function<double()> read_later(const LogValue& given, Workbench& bench) {
   const auto* tensor = std::get_if<TensorView>(&given.value);
   if (tensor == nullptr) return [number = std::get<double>(given.value)] { return number; };
-  const std::size_t size = size_of(tensor->dtype);
-  const Later bytes = tensor->device.type == DeviceType::cpu
-                          ? at_hand(tensor->data, size)
-                          : bench.tools().download_later(tensor->data, size);
-  return [bytes, dtype = tensor->dtype] {
+  return [bytes = bytes_of(*tensor, bench), dtype = tensor->dtype] {
     double number = 0;
     math::with_element(dtype, [&]<class T>(T element) {
       std::memcpy(&element, bytes().data(), sizeof element);

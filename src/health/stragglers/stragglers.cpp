@@ -58,7 +58,7 @@ void read_plain(Reader& in, Plain& value) {
   const std::string_view bytes = in.text();
   require<CommunicationError>(bytes.size() == sizeof value, "Another rank's times make no sense. ",
                               "Do all ranks make the same calls, with one version?");
-  std::memcpy(&value, bytes.data(), sizeof value);
+  std::memcpy(&value, bytes.data(), bytes.size());
 }
 
 std::vector<RankTimes> gather_times(Communicator& group, const RankTimes& own) {
