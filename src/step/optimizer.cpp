@@ -3,7 +3,6 @@
 
 #include <utility>
 
-#include "math/catalogue.h"
 #include "step/options.h"
 #include "step/stepper.h"
 
@@ -76,10 +75,10 @@ const Hyperparameters& Optimizer::hyperparameters(std::size_t group) const {
 }
 
 void Optimizer::set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters) {
-  const int formula = math::formula_for(rule(), this->hyperparameters(group));
-  parts_->parameters.set_hyperparameters(group, hyperparameters);
   // A captured step would go on with the old formula's kernel.
-  if (math::formula_for(rule(), hyperparameters) != formula) parts_->backend->release_work();
+  if (parts_->parameters.set_hyperparameters(group, hyperparameters)) {
+    parts_->backend->release_work();
+  }
   parts_->backend->set_hyperparameters(group, hyperparameters);
 }
 

@@ -173,7 +173,7 @@ void Parameters::set_state(std::size_t index, std::optional<ParameterState> stat
   needs_plan_ = true;
 }
 
-void Parameters::set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters) {
+bool Parameters::set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters) {
   std::ignore = this->hyperparameters(group);
   try {
     validate(hyperparameters);
@@ -181,7 +181,8 @@ void Parameters::set_hyperparameters(std::size_t group, const Hyperparameters& h
     throw ArgumentError(cat("In parameter group ", group, ", ", error.what()));
   }
   const int formula = math::formula_for(rule_, hyperparameters);
-  if (formula != math::formula_for(rule_, hyper_[group])) {
+  const bool changes = formula != math::formula_for(rule_, hyper_[group]);
+  if (changes) {
     const auto in_group = [group](const Entry& e) {
       return static_cast<std::size_t>(e.group) == group;
     };
@@ -194,6 +195,7 @@ void Parameters::set_hyperparameters(std::size_t group, const Hyperparameters& h
     needs_plan_ = true;
   }
   hyper_[group] = hyperparameters;
+  return changes;
 }
 
 void Parameters::set_lr_source(std::size_t group, const std::optional<TensorView>& lr) {

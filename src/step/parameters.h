@@ -32,7 +32,8 @@ class Parameters {
   void set_key(std::size_t index, std::string_view name);
   void set_mean(std::size_t index, const Operand& mean);
   void set_state(std::size_t index, std::optional<ParameterState> state);
-  void set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters);
+  /// Returns whether they need another formula than the last ones.
+  bool set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters);
   void set_lr_source(std::size_t group, const std::optional<TensorView>& lr);
   /// Takes the rates from their sources, which must be on the host.
   void read_lr_sources();
