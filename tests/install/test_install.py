@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -47,14 +48,37 @@ def install_and_train(requirement, folder, cuda):
     run(sys.executable, script, *expected, cwd=folder, PYTHONPATH=str(site))
 
 
-def test_a_wheel_includes_cuda_where_nvcc_is_found_and_trains_on_the_cpu(tmp_path, nvcc):
+@pytest.fixture(scope="module")
+def sdist(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdist")
+    build = "import sys, scikit_build_core.build as backend; backend.build_sdist(sys.argv[1])"
+    run(sys.executable, "-c", build, folder, cwd=ROOT)
+    (archive,) = folder.glob("halfstep-*.tar.gz")
+    return archive
+
+
+def test_the_sdist_holds_the_sources_and_no_build_outputs(sdist):
+    with tarfile.open(sdist) as archive:
+        held = {Path(*Path(name).parts[1:]) for name in archive.getnames()}
+    folders = ("cli", "cmake", "include", "python", "src")
+    found = (path for folder in folders for path in (ROOT / folder).rglob("*") if path.is_file())
+    outputs = (".pyc", ".so", ".o", ".a", ".whl")
+    assert {path.relative_to(ROOT) for path in found if path.suffix not in outputs} <= held
+    assert [path for path in held if path.suffix in outputs] == []
+    assert {path.parts[0] for path in held if len(path.parts) > 1} == {
+        *folders,
+        *("benchmarks", "docs", "examples", "scripts", "tests"),
+    }
+
+
+def test_a_wheel_from_the_sdist_includes_cuda_where_nvcc_is_found_and_trains(tmp_path, sdist, nvcc):
     options = ("--no-deps", "--wheel-dir", tmp_path, f"-Ccmake.define.{ONE_ARCHITECTURE}")
     run(
         *PIP,
         "wheel",
         *options,
         f"-Ccmake.define.{UNOPTIMISED}",
-        ROOT,
+        sdist,
         cwd=tmp_path,
         CUDACXX=str(nvcc),
     )
