@@ -4,7 +4,7 @@
 PYTHON ?= python3
 export PYTHON
 
-.PHONY: help run bench bench-zero bench-patch bench-checkpoint test check gpu-stage gpu-check format install clean
+.PHONY: help run bench bench-zero bench-patch bench-checkpoint test check release-check gpu-stage gpu-check format install clean
 .NOTPARALLEL:
 
 help: ## List these commands
@@ -30,6 +30,9 @@ test: install ## Run the C++ and Python tests. ONLY="python" picks from scripts/
 
 check: install ## Run linters, sanitizers, nvcc, qemu and installs. ONLY="mypy" picks from scripts/check/
 	@scripts/run_suite.sh check $(ONLY)
+
+release-check: install ## Run what is too slow for CI: TSan and the oldest PyTorch. ONLY="threads" picks from scripts/release/
+	@scripts/run_suite.sh release $(ONLY)
 
 gpu-stage: ## Fetch into build/gpu-stage what gpu-check needs on a machine with no network
 	@scripts/create_venv.sh

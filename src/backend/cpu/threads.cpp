@@ -12,6 +12,10 @@
 #include "core/float_mode.h"
 #include "core/text.h"
 
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#endif
+
 namespace halfstep::cpu {
 namespace {
 
@@ -35,6 +39,30 @@ int usable_cores() {
   cpu_set_t cores;
   return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : omp_get_num_procs();
 }
+
+#ifdef __SANITIZE_THREAD__
+/// ThreadSanitizer cannot see into GCC's OpenMP, so it is told of the fork and of the join. They
+/// have an address each, or a thread that starts late would seem to follow one that has ended.
+template <class Work>
+[[gnu::no_sanitize("thread")]] void on_each_thread(int team, const Work& work) {
+  char forked = 0;
+  char joined = 0;
+  __tsan_release(&forked);
+#pragma omp parallel num_threads(team)
+  {
+    __tsan_acquire(&forked);
+    work();
+    __tsan_release(&joined);
+  }
+  __tsan_acquire(&joined);
+}
+#else
+template <class Work>
+void on_each_thread(int team, const Work& work) {
+#pragma omp parallel num_threads(team)
+  work();
+}
+#endif
 
 }  // namespace
 
@@ -69,13 +97,14 @@ void run_ranges(i64 count, int team, const std::function<void(i64, i64, int)>& b
   // Ranges are long enough for prefetching to pay, and dealt on demand since tensors differ.
   const i64 length = std::clamp<i64>(count / (i64{team} * 16), 1, 64);
   std::atomic<i64> next{0};
-#pragma omp parallel num_threads(team)
-  {
+  // Relaxed: any order between the ranges would hide their races from ThreadSanitizer.
+  const auto take = [&] { return next.fetch_add(length, std::memory_order_relaxed); };
+  on_each_thread(team, [&] {
     const DefaultFloatMode mode;
-    for (i64 begin = next.fetch_add(length); begin < count; begin = next.fetch_add(length)) {
+    for (i64 begin = take(); begin < count; begin = take()) {
       body(begin, std::min(begin + length, count), omp_get_thread_num());
     }
-  }
+  });
 }
 
 }  // namespace halfstep::cpu

@@ -24,7 +24,9 @@ void flush_subnormals() {
 
 }  // namespace
 
-Under::Under(const Conditions& conditions) : conditions_(conditions) {
+// ThreadSanitizer does not see OpenMP's fork and join, which order the reads of `conditions_`.
+[[gnu::no_sanitize("thread")]] Under::Under(const Conditions& conditions)
+    : conditions_(conditions) {
 #pragma omp parallel num_threads(conditions_.threads)
   {
     std::fesetround(conditions_.rounding);
@@ -32,7 +34,7 @@ Under::Under(const Conditions& conditions) : conditions_(conditions) {
   }
 }
 
-Under::~Under() {
+[[gnu::no_sanitize("thread")]] Under::~Under() {
 #pragma omp parallel num_threads(conditions_.threads)
   std::fesetenv(FE_DFL_ENV);
 }
