@@ -12,8 +12,8 @@ export TSAN_OPTIONS=halt_on_error=1 OMP_WAIT_POLICY=passive OMP_NUM_THREADS=3
 fixed=(setarch --addr-no-randomize)
 "${fixed[@]}" true 2>/dev/null || fixed=()
 
-# Those two tests span gigabytes, which the sanitizer would shadow several times over.
-GTEST_FILTER='-LargeIndices.*' "${fixed[@]}" ctest --preset threads -R '^halfstep_.*tests$|planted_race'
+# The sanitizer takes minutes over the tests of huge tensors, which use threads as the others do.
+GTEST_FILTER='-LargeIndices.*:*ALargeTensor*' "${fixed[@]}" ctest --preset threads -R '^halfstep_.*tests$|planted_race'
 
 # The reader gives each megabyte to a thread.
 log=build/threads/long.jsonl

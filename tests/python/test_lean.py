@@ -238,7 +238,7 @@ def test_moments_gives_copies_in_the_parameters_shape_and_kind(device, moments):
         found = opt.moments(p)["exp_avg"]
         assert found.dtype == torch.promote_types(p.dtype, FP32)
         real = torch.view_as_real if p.is_complex() else wide
-        assert_near(real(found), real(p.grad / 2), moments, gaps=1)
+        assert_near(real(found), real(p.grad) / 2, moments, gaps=1)
     with pytest.raises(halfstep.ArgumentError, match="not a parameter"):
         opt.moments(torch.zeros(3))
 

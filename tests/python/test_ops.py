@@ -153,7 +153,7 @@ def test_complex_tensors_and_lazy_views_are_scaled_and_copied_by_their_values(de
     sources = [z.t().conj(), z.conj().imag, z.real[0].expand(5, 7)]
     ops.copy_(targets, sources, 2.0)
     assert all(torch.equal(t, 2 * s.to(t.dtype)) for t, s in zip(targets, sources, strict=True))
-    expected = z / 2
+    expected = z * 0.5  # An older torch rounds a complex quotient, even by two.
     ops.scale_(z.conj(), 0.5)
     assert torch.equal(z, expected)
 

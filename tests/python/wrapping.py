@@ -28,12 +28,30 @@ class Factored(torch.optim.Optimizer):
             )
 
 
+class Orthogonal(torch.optim.Optimizer):
+    """Like Muon, it needs the whole matrix: one Newton-Schulz step on the momentum."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                state = self.state[p]
+                state["momentum_buffer"] = 0.9 * state.get("momentum_buffer", 0) + p.grad
+                x = state["momentum_buffer"] / (state["momentum_buffer"].norm() + 1e-7)
+                p -= group["lr"] * (1.5 * x - 0.5 * x @ x.T @ x)
+
+
+Muon = getattr(torch.optim, "Muon", Orthogonal)  # An older torch has none.
+
 RULES = {
     "factored": Factored,
     "rmsprop": lambda ps: torch.optim.RMSprop(ps, lr=1e-2, momentum=0.9, weight_decay=0.1),
     "adafactor": lambda ps: torch.optim.Adafactor(ps, lr=1e-2),
-    "muon": lambda ps: torch.optim.Muon(ps, lr=1e-2),
-    "two": lambda ps: [torch.optim.Muon(ps[:2], lr=1e-2), torch.optim.AdamW(ps[2:], lr=1e-2)],
+    "muon": lambda ps: Muon(ps, lr=1e-2),
+    "two": lambda ps: [Muon(ps[:2], lr=1e-2), torch.optim.AdamW(ps[2:], lr=1e-2)],
     "sgd": lambda ps: torch.optim.SGD(ps, lr=0.1),
     "adagrad": lambda ps: torch.optim.Adagrad(ps, lr=0.1),
 }

@@ -14,11 +14,15 @@ from torch.distributed.tensor import parallel as tp
 from torch.nn.parallel import DistributedDataParallel
 
 from halfstep import Parallel, place
-from ranks import my_group, on_ranks, rank, world_size
+from halfstep.utils import has_version
+from ranks import HAS_FSDP2, my_group, on_ranks, rank, world_size
 from unsplit import Net, Unsplit, batch, clipping_adamw, cross_entropy, loss_of
 
 CPU = torch.device("cpu")
 LAYOUTS = {}
+# An older torch waits for only one message of a batch, and so hangs on gloo in all but GPipe.
+HAS_1F1B = hasattr(pipelining.schedules, "_wait_batch_p2p")
+Schedule = pipelining.Schedule1F1B if HAS_1F1B else pipelining.ScheduleGPipe
 
 
 @dataclass
@@ -75,9 +79,18 @@ def make_share(name):
     return build(*arguments)
 
 
+def runnable(names):
+    """Without the layouts that this torch cannot run on the CPU."""
+    names = [name for name in names if HAS_FSDP2 or "fsdp2" not in name]
+    return [name for name in names if HAS_1F1B or name != "pipeline_chunks"]
+
+
 def in_layouts(*names, but=()):
     """Runs a test, whose argument is `name`, on the ranks of these layouts or of all."""
-    chosen = pytest.mark.parametrize("name", [n for n in names or LAYOUTS if n not in but])
+    lacking = pytest.mark.skip(reason="this torch cannot run the layout on the CPU")
+    names = [name for name in names or LAYOUTS if name not in but]
+    cases = [pytest.param(name, marks=() if runnable([name]) else lacking) for name in names]
+    chosen = pytest.mark.parametrize("name", cases)
     return lambda test: chosen(on_ranks(lambda name, **_: LAYOUTS[name][0])(test))
 
 
@@ -90,7 +103,8 @@ def square_mesh():
 
 
 def shard(model, mesh):
-    for module in (model.first, model.second, model):
+    # An older torch shards no ModuleDict. Its shards can still be stepped.
+    for module in (model.first, model.second, model) if HAS_FSDP2 else model.values():
         fsdp.fully_shard(module, mesh=mesh)
     return model
 
@@ -206,6 +220,11 @@ def fsdp1_hybrid(form):
 # Pipelines
 
 
+def loss_of_one_in_two(logits, targets):
+    """From torch 2.7 on, the schedule itself divides by the number of micro-batches."""
+    return cross_entropy(logits, targets) / (1 if has_version("torch", "2.7") else 2)
+
+
 def run_pipeline(chunks, after=lambda: None):
     """Only the last stage sees the loss, and so only it scales."""
     count = 2 * len(chunks)
@@ -216,10 +235,10 @@ def run_pipeline(chunks, after=lambda: None):
     scales = []
 
     def loss(logits, targets):
-        return scales[-1](cross_entropy(logits, targets))
+        return scales[-1](loss_of_one_in_two(logits, targets))
 
     if len(stages) == 1:
-        schedule = pipelining.Schedule1F1B(stages[0], 2, loss_fn=loss)
+        schedule = Schedule(stages[0], 2, loss_fn=loss)
     else:
         schedule = pipelining.ScheduleInterleaved1F1B(stages, 2, loss_fn=loss)
 

@@ -35,6 +35,10 @@ CONTEXT.set_forkserver_preload(
     ]
 )
 
+# An older torch shards a model on the CPU, but cannot run its forward there.
+HAS_FSDP2 = hasattr(torch.cpu.Stream, "record_event")
+needs_fsdp2 = pytest.mark.skipif(not HAS_FSDP2, reason="this torch has no FSDP2 on the CPU")
+
 rank, world_size = dist.get_rank, dist.get_world_size
 _to_parent = None
 

@@ -15,10 +15,11 @@ from torch.nn.parallel import DistributedDataParallel
 import halfstep
 from halfstep import ArgumentError, Parallel, StepError
 from helpers import BF16, FP16, FP32, close_to, exact_norm, make_model, model_loss
-from ranks import from_all, on_ranks, rank
+from ranks import HAS_FSDP2, from_all, on_ranks, rank
 from wrapping import ByHand, Matrices, assert_same
 
 CPU = torch.device("cpu")
+LAYOUTS = ["ddp", "averaged", 1, 2] + ["fsdp2"] * HAS_FSDP2
 
 
 def momentum(params):
@@ -60,8 +61,7 @@ def mean_of(batches):
 
 @on_ranks(2)
 def test_the_step_gets_the_mean_of_the_fp32_sums():
-    layouts = ["ddp", "averaged", 1, 2, "fsdp2"]
-    for case, (layout, holds_back) in enumerate(product(layouts, (False, True))):
+    for case, (layout, holds_back) in enumerate(product(LAYOUTS, (False, True))):
         wraps = case % 3 == 0
         views = {"gradient_as_bucket_view": wraps}
         model, opt, hand = start(layout, BF16, wraps, views, accumulate_in_fp32=True)
@@ -147,9 +147,7 @@ def test_halfsteps_clip_grad_norm_sees_the_last_micro_batch_too():
 @on_ranks(2)
 def test_every_grad_scaler_follows_an_overflow_on_one_rank():
     ways = [(FP32, "plain"), (FP32, "unscales"), (FP16, "plain"), (FP16, "sums")]
-    for case, (layout, (dtype, way)) in enumerate(
-        product(["ddp", "averaged", 1, 2, "fsdp2"], ways)
-    ):
+    for case, (layout, (dtype, way)) in enumerate(product(LAYOUTS, ways)):
         if way == "unscales" and layout in (1, 2):
             continue
         options = {"max_grad_norm": 1.0, "accumulate_in_fp32": way == "sums"}

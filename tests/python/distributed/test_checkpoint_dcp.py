@@ -51,7 +51,7 @@ def train(model, opt, steps):
             factor = INF if number == 1 else opt.loss_scale
             grad = noise(p.shape, 100 * number + i).to(p.dtype) * factor
             if isinstance(p, DTensor):
-                grad = distribute_tensor(grad, p.device_mesh, p.placements, src_data_rank=None)
+                grad = distribute_tensor(grad, p.device_mesh, p.placements)
             p.grad = grad
         step(opt)
         opt.zero_grad()

@@ -8,7 +8,7 @@ from torch import nn
 import halfstep
 from checkpoints import Run, Small, manifest_of, program, raw, stored_bytes
 from helpers import BF16, adamw, close_to, noise, train
-from layouts import LAYOUTS, make_share, wrap_in_fsdp1
+from layouts import LAYOUTS, make_share, runnable, wrap_in_fsdp1
 from ranks import on_ranks, rank
 from unsplit import ROUNDING, Net, clipping_adamw, local, loss_of
 
@@ -76,7 +76,7 @@ def test_a_run_passes_through_layouts_unchanged_and_each_piece_is_stored_once(tm
     tied = "tied" in chain
     whole, source = trained_whole(tied), "whole"
     halfstep.save(tmp_path / source, *whole)
-    for names in CHAINS[chain]:
+    for names in map(runnable, CHAINS[chain]):
         pass_on(names=names, source=source, folder=tmp_path, tied=tied)
         source = names[-1]
     model = Net(tied)
@@ -167,11 +167,11 @@ def test_stacked_layers_load_into_pipeline_stages_and_back(tmp_path):
 def test_a_sharded_model_is_saved_and_loaded_straight_after_an_evaluation(tmp_path):
     keeps_weights = dist.fsdp.ShardingStrategy.SHARD_GRAD_OP
     cases = [
-        (make_share("fsdp2"), False),
         (wrap_in_fsdp1("flat"), False),
         (wrap_in_fsdp1("original", sharding_strategy=keeps_weights), True),
     ]
-    for index, (share, with_graph) in enumerate(cases):
+    sharded = [(make_share(name), False) for name in runnable(["fsdp2"])]
+    for index, (share, with_graph) in enumerate(sharded + cases, start=1 - len(sharded)):
         opt = clipping_adamw(share.model.parameters())
 
         def evaluate(model=share.model, with_graph=with_graph):

@@ -30,7 +30,7 @@ def train(share, opt, unsplit, steps):
 def copy_of_run(share, opt):
     weights = [local(p) for p in share.held]
     state = [tensor for entry in opt.state_dict()["state"].values() for tensor in entry.values()]
-    return [tensor.clone() for tensor in weights + state]
+    return [local(tensor).clone() for tensor in weights + state]
 
 
 def same_run(a, b):

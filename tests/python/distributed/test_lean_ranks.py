@@ -13,9 +13,9 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 import halfstep
 from checkpoints import Run, program, raw
 from helpers import BF16, make_model, model_loss, noise, train
-from layouts import make_share
+from layouts import make_share, runnable
 from lean import FORMATS, LEANEST, assert_near, has_master, moments_in, stored
-from ranks import from_all, on_ranks, rank, world_size
+from ranks import from_all, needs_fsdp2, on_ranks, rank, world_size
 from sharded import BLOCK, STAGES, Weights
 from test_checkpoint_dcp import FORMS, both_dicts, restore
 from unsplit import Net, clipping_adamw
@@ -182,7 +182,7 @@ def test_lean_moments_load_into_a_layout_resume_there_and_come_back(tmp_path, si
     for moments in ("bf16", "8bit"):
         first, model = trained_whole(moments)
         halfstep.save(tmp_path / "whole", first, model)
-        for name in names:
+        for name in runnable(names):
             share, resumed = make_share(name), make_share(name)
             opt, other = (each.optimizer(moments=moments) for each in (share, resumed))
             halfstep.load(tmp_path / "whole", opt, share.model)
@@ -206,6 +206,7 @@ def test_lean_moments_load_into_a_layout_resume_there_and_come_back(tmp_path, si
             assert found[0] == found[1] != [], name
 
 
+@needs_fsdp2
 @on_ranks(2)
 def test_torchs_distributed_checkpoint_takes_bf16_moments_and_refuses_codes(tmp_path):
     def build(**keys):

@@ -16,6 +16,7 @@ import halfstep
 from halfstep import _deferred, _torch_comm, utils
 from halfstep.nn import DeferredLinear, GradientQueue, normal_
 from helpers import BF16, FP32, FP64, close_to, exact_norm, make_model, noise, same_bits
+from layouts import Schedule
 from ranks import from_all, my_group, on_ranks, rank
 
 CPU = torch.device("cpu")
@@ -83,7 +84,7 @@ def test_a_pipeline_of_two_stages_steps_as_the_whole_model(micro_batches):
 
     # The schedule would scale `grad` alone.
     options = {"scale_grads": False} if utils.has_version("torch", "2.7") else {}
-    schedule = pipelining.Schedule1F1B(
+    schedule = Schedule(
         pipelining.PipelineStage(stage, rank(), 2, CPU), micro_batches, loss_fn=loss, **options
     )
     for seed in range(3):

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from ranks import needs_fsdp2
+
 ROOT = Path(__file__).resolve().parents[3]
 
 
@@ -23,6 +25,7 @@ def run_python(*arguments):
     return output
 
 
+@needs_fsdp2
 def test_the_example_learns_under_torchrun_with_fsdp_and_tensor_parallel():
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=4", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]

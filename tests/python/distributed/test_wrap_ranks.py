@@ -15,7 +15,7 @@ import halfstep
 from halfstep import ArgumentError, Parallel, Zero
 from helpers import BF16, FP16, FP32, INF, close_to, exact_norm, make_param, noise
 from layouts import in_layouts, make_share
-from ranks import from_all, my_group, on_ranks, rank, world_size
+from ranks import from_all, my_group, needs_fsdp2, on_ranks, rank, world_size
 from sharded import Wire
 from wrapping import MATRICES, RULES, ByHand, Matrices, assert_same, train, whole
 
@@ -174,6 +174,7 @@ def test_it_resumes_exactly_on_another_number_of_ranks(tmp_path):
         resume_everywhere(tmp_path, rule, dtype)
 
 
+@needs_fsdp2
 @on_ranks(2)
 def test_fsdp2_steps_whole_matrices_and_resumes_in_another_layout(tmp_path):
     def matrices(rule, seed):

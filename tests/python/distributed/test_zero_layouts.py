@@ -10,7 +10,7 @@ from torch.distributed.tensor import parallel as tp
 import halfstep
 from halfstep import ArgumentError, Parallel, Zero, place
 from helpers import close_to
-from layouts import marked_experts
+from layouts import Schedule, loss_of_one_in_two, marked_experts
 from ranks import my_group, on_ranks, rank
 from sharded import STAGES
 from unsplit import ROUNDING, Net, Unsplit, batch, clipping_adamw, cross_entropy, local
@@ -83,7 +83,7 @@ def test_zero_under_torchs_pipeline_schedule():
         unsplit = Unsplit(list(model.parameters()))
         opt = clipping_adamw(model, zero=stage, parallel=Parallel(data=data))
         own = pipelining.PipelineStage(model, index, 2, torch.device("cpu"), group=pipe)
-        schedule = pipelining.Schedule1F1B(own, 2, loss_fn=cross_entropy)
+        schedule = Schedule(own, 2, loss_fn=loss_of_one_in_two)
 
         def backward(step, opt=opt, schedule=schedule):
             inputs, targets = batch(step, part, 2)
