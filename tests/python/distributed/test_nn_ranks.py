@@ -17,7 +17,7 @@ from halfstep import _deferred, _torch_comm, utils
 from halfstep.nn import DeferredLinear, GradientQueue, normal_
 from helpers import BF16, FP32, FP64, close_to, exact_norm, make_model, noise, same_bits
 from layouts import Schedule
-from ranks import from_all, my_group, on_ranks, rank
+from ranks import from_all, my_group, needs_fsdp2, on_ranks, rank
 
 CPU = torch.device("cpu")
 
@@ -133,9 +133,14 @@ def test_the_main_gradients_are_averaged(way, dtype):
 
 
 @on_ranks(2)
-def test_wrappers_that_would_miss_the_gradient_are_refused():
+def test_ddp_would_miss_the_gradient_and_is_refused():
     with pytest.raises(halfstep.StepError, match="DDP does not average"):
         DistributedDataParallel(tied(GradientQueue(), FP32))(torch.tensor([1]))
+
+
+@needs_fsdp2
+@on_ranks(2)
+def test_fsdp2_would_miss_the_gradient_and_is_refused():
     layer = DeferredLinear(2, 2, queue=GradientQueue())
     fsdp.fully_shard(layer, mesh=init_device_mesh("cpu", (2,)))
     with pytest.raises(halfstep.StepError, match="FSDP"):

@@ -119,7 +119,7 @@ def test_a_tensor_parallel_mark_needs_its_group():
 @on_ranks(2)
 def test_stages_with_the_same_names_and_seed_are_refused_until_named():
     torch.manual_seed(0)
-    stage = nn.Sequential(nn.Linear(12, 12))
+    stage = nn.Sequential(nn.Linear(12, 12), nn.Tanh())  # In torch 2.6 no output may be a view.
     if rank() == 0:
         stage.register_forward_pre_hook(lambda _, tokens: torch.eye(12)[tokens[0]])
     opt = clipping_adamw(stage, parallel=Parallel())
