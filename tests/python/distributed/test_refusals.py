@@ -228,7 +228,9 @@ def test_clip_grad_norm_tells_every_rank_of_a_nan_in_one_replica():
 @pytest.mark.parametrize("when", ["set-up", "step"])
 @on_ranks(2)
 def test_a_missing_rank_is_an_error_within_the_timeout(when, how):
-    group, p = dist.new_group(), weight()
+    # In torch 2.6, gloo's collectives keep the timeout that their group was made with.
+    dist.barrier()
+    group, p = dist.new_group(timeout=timedelta(seconds=8)), weight()
     p.grad = torch.ones(4)
     if when == "step":
         call = together(p, parallel=Parallel(group)).step
