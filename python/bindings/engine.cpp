@@ -121,8 +121,11 @@ void Engine::set_lr_source(std::size_t group, nb::handle lr) {
 
 std::vector<std::size_t> Engine::prepare(const StepOptions& options) {
   Optimizer& core = optimizer();
-  arrays_known_.resize(params_.size());
-  for (std::size_t i = 0; i < params_.size(); ++i) arrays_known_[i] = arrays_of(i);
+  if (arrays_known_.empty() || arrays_known_at_ != state_changes()) {
+    arrays_known_.resize(params_.size());
+    for (std::size_t i = 0; i < params_.size(); ++i) arrays_known_[i] = arrays_of(i);
+    arrays_known_at_ = state_changes();
+  }
   core.prepare(options);
   return take_fresh();
 }
@@ -134,7 +137,9 @@ int Engine::arrays_of(std::size_t index) const {
 
 std::vector<std::size_t> Engine::take_fresh() {
   std::vector<std::size_t> fresh;
-  for (std::size_t i = 0; !stepping_ && i < arrays_known_.size(); ++i) {
+  if (stepping_ || std::exchange(arrays_known_at_, state_changes()) == state_changes())
+    return fresh;
+  for (std::size_t i = 0; i < arrays_known_.size(); ++i) {
     if (std::exchange(arrays_known_[i], arrays_of(i)) != arrays_of(i)) fresh.push_back(i);
   }
   return fresh;

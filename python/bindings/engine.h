@@ -105,18 +105,20 @@ class Engine {
   /// A parameter as the last step found it.
   struct Seen {
     Glance weight{};
-    std::uint64_t gradient_layout = 0;
-    Hints<8> hints{};
+    Glance gradient{};
+    Hints<11> hints{};
+    Hints<8> gradient_hints{};  // Only of one that stays where it is.
   };
   /// Its entry in `optimizer.state`, when that was last found to be the engine's.
   struct SeenState {
     std::uint64_t digest = 0;
-    Hints<30> hints{};
+    Hints<34> hints{};
   };
 
   std::uint64_t digest_of(PyObject* entry);
   bool still_owns(std::size_t index, nb::handle entry);
   void bind_gradient(std::size_t index, nb::object& gradient);
+  [[nodiscard]] std::uint64_t state_changes();
   [[nodiscard]] int arrays_of(std::size_t index) const;
   bool is_as_announced(std::size_t index, nb::handle gradient);
   std::vector<Group> read_groups(const std::vector<GroupSpec>& specs);
@@ -142,6 +144,7 @@ class Engine {
   std::vector<bool> complex_;
   std::vector<int>
       arrays_known_;  // How many moments each had when Python last heard; -1 without state.
+  std::uint64_t arrays_known_at_ = 0;
   struct MomentKeys {
     nb::object values, codes, scales;
   };

@@ -75,24 +75,26 @@ bool Engine::still_owns(std::size_t index, nb::handle entry) {
   if (digest == seen_states_[index].digest) return true;
   if (!owns(index, entry)) return false;
   SeenState& seen = seen_states_[index] = {digest};
-  seen.hints.add(entry.ptr());
+  seen.hints.add_object(entry.ptr());
   const auto* table =
       reinterpret_cast<char*>(reinterpret_cast<PyDictObject*>(entry.ptr())->ma_keys);
-  seen.hints.add(table);
-  seen.hints.add(table + 64);
+  seen.hints.add_object(table);
+  seen.hints.add_object(table + 64);
   for (const auto [key, value] : nb::borrow<nb::dict>(entry)) {
     if (nb::isinstance(value, tensor_type_)) seen.hints.add_tensor(value, false);
   }
   return true;
 }
 
+std::uint64_t Engine::state_changes() { return stepper_of(optimizer_).parameters.state_changes(); }
+
 bool Engine::matches(const nb::list& param_groups, const nb::dict& state) {
   Stopwatch watch;
   if (!same_params(param_groups)) return false;
   const Parameters& parameters = stepper_of(optimizer()).parameters;
-  if (seen_states_.empty() || states_seen_at_ != parameters.state_changes()) {
+  if (seen_states_.empty() || states_seen_at_ != state_changes()) {
     seen_states_.assign(params_.size(), {});
-    states_seen_at_ = parameters.state_changes();
+    states_seen_at_ = state_changes();
     with_state_ = std::ranges::count_if(parameters.entries(),
                                         [](const Entry& e) { return e.state.has_value(); });
   }
@@ -164,17 +166,23 @@ const TensorView& Engine::view_gradient(nb::object& gradient) {
 void Engine::bind_gradient(std::size_t index, nb::object& gradient) {
   // Under ZeRO, backward's hooks set gradients too.
   const bool plain = !averages_ && !complex_[index] && !gradient.attr(keys_.is_neg)().is(Py_True);
-  const auto [data, layout] = plain ? reader_.glance(gradient) : Glance{};
-  std::uint64_t& seen = seen_[index].gradient_layout;
-  if (layout != 0 && layout == seen &&
-      stepper_of(optimizer_).parameters.move_gradient(index, data)) {
+  const Glance now = plain ? reader_.glance(gradient) : Glance{};
+  Seen& seen = seen_[index];
+  const Glance last = std::exchange(seen.gradient, {});
+  if (now.data != last.data) {
+    seen.gradient_hints = {};
+  } else if (now.data != nullptr && seen.gradient_hints.empty()) {
+    seen.gradient_hints.add_tensor(gradient, false);
+  }
+  if (now.layout != 0 && now.layout == last.layout &&
+      stepper_of(optimizer_).parameters.move_gradient(index, now.data)) {
+    seen.gradient = now;
     return;
   }
-  seen = 0;
   try {
     const nb::object given = gradient;
     optimizer_.set_gradient(index, view_gradient(gradient));
-    if (gradient.is(given)) seen = layout;
+    if (gradient.is(given)) seen.gradient = now;
   } catch (const ArgumentError& cause) {
     throw StepError(
         cat("The gradient of '", optimizer_.parameter(index).name, "' ", cause.what(), "."));
@@ -187,7 +195,10 @@ std::optional<std::pair<nb::list, nb::list>> Engine::bind() {
   nb::list stepped;
   nb::list gradients;
   for (std::size_t i = 0; i < params_.size(); ++i) {
-    if (i + kHintsAhead < seen_.size()) seen_[i + kHintsAhead].hints.fetch();
+    if (i + kHintsAhead < seen_.size()) {
+      seen_[i + kHintsAhead].hints.fetch();
+      seen_[i + kHintsAhead].gradient_hints.fetch();
+    }
     nb::object gradient = gradient_of(i);
     // With averaging, another rank may have the gradient.
     if (!gradient.is_none() || averages_) {

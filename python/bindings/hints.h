@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 
 #include <array>
+#include <cstdint>
 
 namespace halfstep::python {
 
@@ -12,19 +13,30 @@ template <std::size_t kMost>
 class Hints {
  public:
   void add(const void* address) {
-    if (count_ < kMost && address != nullptr) addresses_[count_++] = address;
+    const auto line = [](const void* at) { return reinterpret_cast<std::uintptr_t>(at) / 64; };
+    const bool known = count_ > 0 && line(addresses_[count_ - 1]) == line(address);
+    if (count_ < kMost && address != nullptr && !known) addresses_[count_++] = address;
+  }
+
+  [[nodiscard]] bool empty() const { return count_ == 0; }
+
+  /// One of up to 64 bytes, which may lie in two lines.
+  void add_object(const void* start) {
+    if (start == nullptr) return;
+    add(start);
+    add(static_cast<const char*>(start) + 63);
   }
 
   /// `with_autograd` is for a tensor whose `grad` or version will be read.
   void add_tensor(nanobind::handle tensor, bool with_autograd) {
-    add(tensor.ptr());
+    add_object(tensor.ptr());
     const auto* words = static_cast<void* const*>(PyLong_AsVoidPtr(tensor.attr("_cdata").ptr()));
     if (words == nullptr) nanobind::raise_python_error();
-    // A TensorImpl spans three cache lines, and points to its storage, autograd's part and version.
-    for (const int word : {0, 8, 16, 22}) add(words + word);
-    add(words[2]);
+    // A TensorImpl spans some cache lines, and points to its storage, autograd's part and version.
+    for (const int word : {0, 8, 16, 21}) add(words + word);
+    add_object(words[2]);
     if (!with_autograd) return;
-    add(words[3]);
+    add_object(words[3]);
     add(words[5]);
   }
 
