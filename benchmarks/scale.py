@@ -11,9 +11,12 @@ import halfstep
 
 from . import machine
 from .contenders import Halfstep
+from .stream import Stream
 from .workloads import WORKLOADS, Workload, gpt2_shapes
 
 BYTES_EACH = 14  # A bf16 weight, its gradient, the master's remainder and two moments.
+# The host's speed drifts from one process to the next, so each also times the same stream.
+STREAMED = 30_000_000
 SIZES = [
     Workload("GPT 12M", gpt2_shapes(6, 256, vocabulary=28000, context=512)),
     WORKLOADS["gpt2"],
@@ -21,13 +24,15 @@ SIZES = [
     Workload("GPT 1.2B", gpt2_shapes(22, 2048, vocabulary=50257, context=1024)),
     *(Workload(f"{n:,} x 1,000", [(1000,)] * n) for n in (2000, 6000, 20000)),
     # Too short a tensor, and the time is all overhead.
-    Workload("2,000 x 16", [(16,)] * 2000),
+    *(Workload(f"{n:,} x 16", [(16,)] * n) for n in (2000, 20000)),
 ]
 
 
 class Figures(NamedTuple):
     start_seconds: float
+    touch_seconds: float
     step_seconds: float
+    stream_seconds: float
     peak_bytes: int
 
 
@@ -53,33 +58,52 @@ def _measure(workload: Workload, rounds: int, threads: int) -> Figures:
     _build(WORKLOADS["tiny"])  # Pages the libraries in, which is no cost of the model's.
     before = _memory("VmRSS")
     ours, start_seconds = _build(workload)
-    seconds = []
-    for _ in range(max(rounds, min(200, 10**9 // workload.size))):
-        start = time.perf_counter()
-        ours.step()
-        seconds.append(time.perf_counter() - start)
+    ours.step()
+    peak = _memory("VmHWM") - before
+    start = time.perf_counter()
+    stream = Stream(4 * STREAMED, 12 * STREAMED)  # It also empties the caches.
+    # What the system takes to supply as much fresh memory as the state has.
+    touch_seconds = (time.perf_counter() - start) * ours.state_bytes() / (16 * STREAMED)
+    seconds: tuple[list[float], list[float]] = ([], [])
+    for _ in range(max(rounds, min(101, 4 * 10**9 // workload.size))):
+        for call, times in zip((ours.step, stream.step), seconds, strict=True):
+            start = time.perf_counter()
+            call()
+            times.append(time.perf_counter() - start)
     ours.checked_report()
-    return Figures(start_seconds, statistics.median(seconds), _memory("VmHWM") - before)
+    step, streamed = map(statistics.median, seconds)
+    return Figures(start_seconds, touch_seconds, step, streamed, peak)
 
 
 def time_sizes(rounds: int, threads: int, sizes: list[Workload] = SIZES) -> None:
-    layout = "  {:<16}{:>10}{:>10}{:>11}{:>21}{:>16}"
+    layout = "  {:<16}{:>10}{:>10}{:>10}{:>11}{:>21}{:>11}{:>16}"
     print("\nThe step in bf16 as the model grows")
     print(
-        layout.format("", "step, ms", "ns/param", "us/tensor", "build + 1st step, s", "peak / 14 B")
+        layout.format(
+            "",
+            "step, ms",
+            "ns/param",
+            "/ stream",
+            "us/tensor",
+            "build + 1st step, s",
+            "paging, s",
+            "peak / 14 B",
+        )
     )
     for workload in sizes:
         arithmetic = BYTES_EACH * workload.size
-        if 1.1 * arithmetic > machine.available_bytes("cpu"):
+        if arithmetic + 2e9 > machine.available_bytes("cpu"):
             print(f"  {workload.title} is left out: it takes {arithmetic / 1e9:.1f} GB.")
             continue
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            start, step, peak = pool.apply(_measure, (workload, rounds, threads))
+            start, touch, step, stream, peak = pool.apply(_measure, (workload, rounds, threads))
         cells = (
             f"{1e3 * step:.2f}",
             f"{1e9 * step / workload.size:.3f}",
+            f"{step / workload.size / (stream / STREAMED):.2f}",
             f"{1e6 * step / len(workload.shapes):.2f}",
             f"{start:.2f}",
+            f"{touch:.2f}",
             f"{peak / arithmetic:.3f}",
         )
         print(layout.format(workload.title, *cells), flush=True)

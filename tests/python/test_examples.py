@@ -172,7 +172,7 @@ def test_the_chart_has_a_bar_in_proportion_for_each_contender(load):
 
 def test_the_benchmark_of_sizes_runs(load, capsys):
     load("benchmarks.scale").time_sizes(2, 1, [load("benchmarks.workloads").WORKLOADS["tiny"]])
-    assert re.search(r"A tiny GPT( +[\d.]+){5}", capsys.readouterr().out)
+    assert re.search(r"A tiny GPT( +[\d.]+){7}", capsys.readouterr().out)
 
 
 def test_the_benchmark_of_the_formats_runs(load, monkeypatch, capsys):

@@ -30,6 +30,19 @@ std::vector<const Kernels*> available_kernels() {
   return found;
 }
 
+bool prefers_near_prefetch() {
+#ifdef __x86_64__
+  static const bool kFromZen5 = [] {
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    const bool amd = __builtin_cpu_is("amd") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0;
+    return amd && ((eax >> 8) & 0xF) + ((eax >> 20) & 0xFF) >= 0x1A;
+  }();
+  return kFromZen5;
+#else
+  return false;
+#endif
+}
+
 const Kernels& chosen_kernels() {
   const auto available = available_kernels();
   const char* wanted = std::getenv("HALFSTEP_ISA");

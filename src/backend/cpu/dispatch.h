@@ -13,4 +13,8 @@ std::vector<const Kernels*> available_kernels();
 /// Those that HALFSTEP_ISA names, or else the fastest. Throws ArgumentError if it names others.
 const Kernels& chosen_kernels();
 
+/// Whether the update should prefetch into the first-level cache. That gains 7 % on Zen 5, while
+/// Zen 4 needs the second level to reach the memory limit.
+bool prefers_near_prefetch();
+
 }  // namespace halfstep::cpu

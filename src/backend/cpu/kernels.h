@@ -30,6 +30,7 @@ struct UpdateRun {
   double multiplier;
   i64 step;
   int formula = 0;
+  bool fetch_near = false;  ///< See `prefers_near_prefetch`.
   // As in Segment.
   bool lean = false;
   Moments format = Moments::fp32;

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "backend/cpu/dispatch.h"
 #include "backend/cpu/prefetch.h"
 #include "backend/cpu/staging.h"
 #include "backend/cpu/threads.h"
@@ -35,7 +36,8 @@ UpdateRun update_run(const Segment& segment, i64 first, const Run& gradient, voi
                 .hyperparameters = &hyperparameters,
                 .multiplier = group.multiplier,
                 .step = static_cast<i64>(*segment.step),
-                .formula = segment.formula};
+                .formula = segment.formula,
+                .fetch_near = prefers_near_prefetch()};
   for (int k = 0; k < math::kMostMoments; ++k) {
     run.moments[k] = advanced(segment.moments[k], first, moment_size);
   }

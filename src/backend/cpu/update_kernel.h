@@ -15,12 +15,18 @@ using Vector = math::Lanes<Floats>;
 /// The elements in a cache line of a 16-bit type.
 constexpr i64 kStride = kLine / 2;
 
-template <class Rule, class Weight, class Gradient>
-HALFSTEP_INLINE void prefetch_all(const math::Operands<Weight, Gradient>& x, i64 i) {
-  prefetch(x.gradient + i, kAheadElements, kStride);
-  prefetch(x.weight + i, kAheadElements, kStride);
-  if constexpr (math::Master<Weight>::kHasExtra) prefetch(x.extra + i, kAheadElements, kStride);
-  for (int k = 0; k < Rule::kMoments; ++k) prefetch(x.moments[k] + i, kAheadElements, kStride);
+template <Cache kCache, class Rule, class Weight, class Gradient>
+HALFSTEP_INLINE void prefetch_into(const math::Operands<Weight, Gradient>& x, i64 i) {
+  constexpr i64 kAhead = kCache == kFirstLevel ? 768 : kAheadElements;
+  prefetch<kCache>(x.gradient + i, kAhead, kStride);
+  prefetch<kCache>(x.weight + i, kAhead, kStride);
+  if constexpr (math::Master<Weight>::kHasExtra) prefetch<kCache>(x.extra + i, kAhead, kStride);
+  for (int k = 0; k < Rule::kMoments; ++k) prefetch<kCache>(x.moments[k] + i, kAhead, kStride);
+}
+
+template <class Rule, class... Types>
+HALFSTEP_INLINE void prefetch_all(const math::Operands<Types...>& x, i64 i, bool near) {
+  near ? prefetch_into<kFirstLevel, Rule>(x, i) : prefetch_into<kSecondLevel, Rule>(x, i);
 }
 
 /// A root and a division take so long that the processor cannot hide them by itself: it runs out
@@ -28,7 +34,7 @@ HALFSTEP_INLINE void prefetch_all(const math::Operands<Weight, Gradient>& x, i64
 /// before it, and finds its inputs ready.
 template <class Rule, class... Types>
 HALFSTEP_INLINE void update_in_stages(const math::Coefficients<Rule, float>& c,
-                                      const math::Operands<Types...>& x, i64 count) {
+                                      const math::Operands<Types...>& x, i64 count, bool near) {
   constexpr u64 kRing = 4;
   constexpr i64 kLag = kRing * kWidth;
   // From where it was just stored: a second copy would crowd the queue of stores that await memory.
@@ -48,7 +54,7 @@ HALFSTEP_INLINE void update_in_stages(const math::Coefficients<Rule, float>& c,
   for (i64 i = 0; i < count + 2 * kLag; i += kWidth) {
     if (i >= 2 * kLag) {
       for (; i + kStride <= count; i += kStride) {
-        prefetch_all<Rule>(x, i);
+        prefetch_all<Rule>(x, i, near);
 #pragma GCC unroll 2
         for (i64 v = 0; v < kStride; v += kWidth) stages(i + v, true, true, true);
       }
@@ -68,13 +74,14 @@ __attribute__((noinline)) void update_as(const UpdateRun& run, const Gradient* g
   for (int k = 0; k < Rule::kMoments; ++k) {
     x.moments[k] = static_cast<Real*>(run.moments[k]) + first;
   }
+  [[maybe_unused]] const bool near = run.fetch_near;
   i64 i = 0;
   if constexpr (std::is_same_v<Real, float> && Rule::kSlow) {
     i = count - count % kWidth;
-    update_in_stages(c, x, i);
+    update_in_stages(c, x, i, near);
   } else if constexpr (std::is_same_v<Real, float>) {
     for (; i + kWidth <= count; i += kWidth) {
-      if (i % kStride == 0) prefetch_all<Rule>(x, i);
+      if (i % kStride == 0) prefetch_all<Rule>(x, i, near);
       math::update_at<Floats>(c, x, i);
     }
   }
