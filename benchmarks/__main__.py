@@ -34,7 +34,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--brief", action="store_true", help="only halfstep and PyTorch's recipes")
     parser.add_argument("--formats", action="store_true", help="the same as --only formats")
-    parser.add_argument("--only", choices=PARTS, nargs="+", help="default: all but scale")
+    parser.add_argument(
+        "--only", choices=PARTS, nargs="+", help="default: all but scale (bf16, CPU)"
+    )
     parser.add_argument("--deepspeed", action="store_true", help="time DeepSpeedCPUAdam too")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the first table there")
     args = parser.parse_args()

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from .contenders import BareFusedAdamW, Halfstep, TorchWithMasters
-from .cpu_adam import DeepSpeedStep, find_cpu_adam
+from .flat import FlatDeepSpeed, FlatTorch, find_cpu_adam
 from .gpu_targets import COPY_BYTES, copy_bandwidth, describe_targets
 from .stream import Stream
 from .timing import time_interleaved
@@ -25,11 +25,11 @@ class Row:
 
 def peak_bytes(workload: Workload, device: str, brief: bool) -> int:
     """Weights, gradients and state of all contenders at once, in fp16, which takes the most."""
-    ours, with_masters, bare, deepspeed, stream, offloaded = 16, 20, 16, 18, 18, 4
+    ours, with_masters, bare, flat, stream, offloaded = 16, 20, 16, 18, 18, 4
     if brief:
         return workload.size * (ours + with_masters)
     if device == "cpu":
-        return workload.size * (ours + with_masters + bare + deepspeed + stream)
+        return workload.size * (ours + with_masters + bare + 2 * flat + stream)
     return workload.size * (ours + with_masters + bare + offloaded) + 2 * COPY_BYTES
 
 
@@ -48,18 +48,18 @@ def make_rows(ours: Halfstep, device: str, brief: bool, deepspeed: bool) -> dict
         # With no loss scale that pass only looks for overflow, and some trainers leave it out.
         unchecked_step = partial(peer.usual_step, unscale=False)
         rows["PyTorch, usual less the unscale"] = Row(unchecked_step, peer.state_bytes)
-    rows["PyTorch, best its kernels allow"] = Row(peer.best_step, peer.state_bytes)
+    rows["PyTorch, tuned"] = Row(peer.best_step, peer.state_bytes)
     if brief:
         return rows
     bare = BareFusedAdamW(ours.parameters)
     rows["PyTorch, bare AdamW on fp32"] = Row(bare.step, bare.state_bytes)
-    if deepspeed and (adam := find_cpu_adam()) is None:
-        print("  DeepSpeed is not installed, and is left out.")
-    elif deepspeed:
-        theirs = DeepSpeedStep(adam, ours.parameters)
+    if deepspeed and (adam := find_cpu_adam()) is not None:
+        theirs = FlatDeepSpeed(adam, ours.parameters)
         rows["DeepSpeed, full step"] = Row(theirs.full_step, theirs.state_bytes)
         rows["DeepSpeed, bare Adam on fp32"] = Row(theirs.bare_step, theirs.moment_bytes)
     if device == "cpu":
+        flat = FlatTorch(ours.parameters)
+        rows["PyTorch, tuned, on flat buffers"] = Row(flat.full_step, flat.state_bytes)
         rows["in-place stream (memory limit)"] = Row(memory_limit(ours).step)
     else:
         offloaded = Halfstep(copy_parameters(ours.parameters), offload=True)

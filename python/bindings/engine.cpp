@@ -15,7 +15,7 @@ Engine::Engine(const std::vector<GroupSpec>& groups, Options options)
     moment_keys_.push_back({intern(name.c_str()), intern((name + "_codes").c_str()),
                             intern((name + "_scales").c_str())});
   }
-  remember(groups);
+  remember(groups, kinds_of(groups));
 }
 
 Options Engine::with_log(Options options) {
@@ -50,10 +50,22 @@ std::vector<Group> Engine::read_groups(const std::vector<GroupSpec>& specs) {
   return groups;
 }
 
-void Engine::remember(const std::vector<GroupSpec>& specs) {
-  params_.clear();
-  indirect_.clear();
-  complex_.clear();
+Engine::Kinds Engine::kinds_of(const std::vector<GroupSpec>& specs) {
+  Kinds kinds;
+  for (const auto& spec : specs) {
+    for (const auto& [name, param] : std::get<3>(spec)) {
+      kinds.complex.push_back(param.attr("is_complex")().is(Py_True));
+      kinds.indirect.push_back(nb::cast<bool>(local_.attr("is_indirect")(param)));
+    }
+  }
+  return kinds;
+}
+
+void Engine::remember(const std::vector<GroupSpec>& specs, Kinds kinds) {
+  // Releasing a parameter may run Python, so the old ones go last.
+  const auto old = std::exchange(params_, {});
+  complex_ = std::move(kinds.complex);
+  indirect_ = std::move(kinds.indirect);
   arrays_known_.clear();
   group_sizes_.clear();
   indices_.clear();
@@ -62,19 +74,19 @@ void Engine::remember(const std::vector<GroupSpec>& specs) {
     for (const auto& [name, param] : std::get<3>(spec)) {
       indices_.emplace(param.ptr(), params_.size());
       params_.push_back(param);
-      complex_.push_back(param.attr("is_complex")().is(Py_True));
-      indirect_.push_back(nb::cast<bool>(local_.attr("is_indirect")(param)));
     }
   }
-  announced_.assign(params_.size(), {});
   seen_.assign(params_.size(), {});
   seen_states_.clear();
+  announced_.assign(params_.size(), {});
 }
 
 void Engine::regroup(const std::vector<GroupSpec>& groups,
                      const std::vector<std::optional<std::size_t>>& previous) {
+  // All calls of Python come first, so that Ctrl-C cannot part the engine from the optimizer.
+  Kinds kinds = kinds_of(groups);
   optimizer().regroup(read_groups(groups), previous);
-  remember(groups);
+  remember(groups, std::move(kinds));
 }
 
 std::optional<std::size_t> Engine::index_of(nb::handle param) const {

@@ -122,7 +122,15 @@ class Engine {
   [[nodiscard]] int arrays_of(std::size_t index) const;
   bool is_as_announced(std::size_t index, nb::handle gradient);
   std::vector<Group> read_groups(const std::vector<GroupSpec>& specs);
-  void remember(const std::vector<GroupSpec>& specs);
+  struct Kinds {
+    std::vector<bool> complex, indirect;
+  };
+  Kinds kinds_of(const std::vector<GroupSpec>& specs);
+  void remember(const std::vector<GroupSpec>& specs, Kinds kinds);
+  /// No subclass, which could answer anything when asked for hints.
+  [[nodiscard]] bool is_plain(nb::handle tensor) const {
+    return tensor.type().is(tensor_type_) || tensor.type().is(parameter_type_);
+  }
   const TensorView& view_gradient(nb::object& gradient);
   nb::object weight_of(std::size_t index);
   nb::object gradient_of(std::size_t index);
@@ -170,6 +178,7 @@ class Engine {
   } keys_;
   [[nodiscard]] const nb::object& master_key(const Tensor& master) const;
   nb::object tensor_type_ = nb::module_::import_("torch").attr("Tensor");
+  nb::object parameter_type_ = nb::module_::import_("torch.nn").attr("Parameter");
 };
 
 }  // namespace halfstep::python

@@ -81,7 +81,7 @@ bool Engine::still_owns(std::size_t index, nb::handle entry) {
   seen.hints.add_object(table);
   seen.hints.add_object(table + 64);
   for (const auto [key, value] : nb::borrow<nb::dict>(entry)) {
-    if (nb::isinstance(value, tensor_type_)) seen.hints.add_tensor(value, false);
+    if (is_plain(value)) seen.hints.add_tensor(value, false);
   }
   return true;
 }
@@ -143,7 +143,7 @@ bool Engine::bind_weight(std::size_t index) {
     if (now.dtype != old.dtype || now.shape != old.shape || now.device != old.device) return false;
     core.set_weight(index, now);
     seen = {glance};
-    seen.hints.add_tensor(weight, true);
+    if (is_plain(weight)) seen.hints.add_tensor(weight, true);
     return true;
   } catch (const ArgumentError&) {
     return false;  // Regrouping will say what is wrong with it.
@@ -171,7 +171,7 @@ void Engine::bind_gradient(std::size_t index, nb::object& gradient) {
   const Glance last = std::exchange(seen.gradient, {});
   if (now.data != last.data) {
     seen.gradient_hints = {};
-  } else if (now.data != nullptr && seen.gradient_hints.empty()) {
+  } else if (now.data != nullptr && seen.gradient_hints.empty() && is_plain(gradient)) {
     seen.gradient_hints.add_tensor(gradient, false);
   }
   if (now.layout != 0 && now.layout == last.layout &&

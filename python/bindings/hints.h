@@ -27,7 +27,8 @@ class Hints {
     add(static_cast<const char*>(start) + 63);
   }
 
-  /// `with_autograd` is for a tensor whose `grad` or version will be read.
+  /// Of a plain Tensor or Parameter. `with_autograd` is for one whose `grad` or version will be
+  /// read.
   void add_tensor(nanobind::handle tensor, bool with_autograd) {
     add_object(tensor.ptr());
     const auto* words = static_cast<void* const*>(PyLong_AsVoidPtr(tensor.attr("_cdata").ptr()));

@@ -1,4 +1,4 @@
-"""The benchmark's DeepSpeed does the same work as halfstep."""
+"""The benchmark's peers on flat buffers do the same work as halfstep."""
 
 import importlib
 from pathlib import Path
@@ -8,15 +8,19 @@ import torch
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_its_full_step_is_halfsteps(monkeypatch, dtype):
+@pytest.mark.parametrize("peer", ["deepspeed", "torch"])
+def test_the_full_step_is_halfsteps(monkeypatch, dtype, peer):
     monkeypatch.syspath_prepend(Path(__file__).parents[2])
-    cpu_adam, contenders, workloads = (
+    flat, contenders, workloads = (
         importlib.import_module(f"benchmarks.{name}")
-        for name in ("cpu_adam", "contenders", "workloads")
+        for name in ("flat", "contenders", "workloads")
     )
     torch.manual_seed(0)
     parameters = workloads.random_parameters(workloads.WORKLOADS["tiny"].shapes, dtype, "cpu")
-    theirs = cpu_adam.DeepSpeedStep(cpu_adam.find_cpu_adam(), parameters)
+    if peer == "torch":
+        theirs = flat.FlatTorch(parameters)
+    else:
+        theirs = flat.FlatDeepSpeed(flat.find_cpu_adam(), parameters)
     ours = contenders.Halfstep(parameters)
     for _ in range(3):
         theirs.full_step()

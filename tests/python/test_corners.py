@@ -115,3 +115,35 @@ def test_a_scale_given_to_two_live_optimizers_warns(device):
     with pytest.warns(UserWarning, match="Another optimizer holds"):
         second = adamw(make_params(FP16, device), loss_scale=scale)
     assert first.loss_scale == second.loss_scale
+
+
+def test_ctrl_c_while_the_engine_regroups_loses_no_parameter(monkeypatch):
+    params = [torch.ones(2, requires_grad=True) for _ in range(6)]
+    opt = halfstep.SGD(params, lr=1.0)
+
+    def interrupted(param):
+        if param is params[3]:
+            raise KeyboardInterrupt
+        return False
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(halfstep._local, "is_indirect", interrupted)
+        opt.backward(sum(p.sum() for p in params))
+    sum(p.sum() for p in params).backward()
+    opt.step()
+    assert not any(p.any() for p in params)
+
+
+def test_a_tensor_subclass_of_the_users_may_lie_in_the_state():
+    class Closed(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_, **__):
+            return NotImplemented
+
+    param = torch.ones(2, requires_grad=True)
+    param.grad = torch.ones(2)
+    opt = halfstep.SGD([param], lr=1.0)
+    opt.step()
+    opt.state[param]["mine"] = torch.ones(1).as_subclass(Closed)
+    opt.step()
+    assert param.tolist() == [-1, -1]

@@ -154,7 +154,7 @@ def test_the_benchmarks_recipes_take_the_same_step_as_halfstep(load, recipe, dty
         torch.testing.assert_close(moment, expected, rtol=1e-4, atol=0)
 
 
-@pytest.mark.parametrize(("options", "rows"), [([], 16), (["--brief", "--dtype", "fp16"], 3)])
+@pytest.mark.parametrize(("options", "rows"), [([], 18), (["--brief", "--dtype", "fp16"], 3)])
 def test_the_benchmark_runs(options, rows):
     result = run_python("-m", "benchmarks", "--workload", "tiny", "--rounds", "2", *options)
     assert result.returncode == 0, result.stderr
