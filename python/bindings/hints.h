@@ -34,7 +34,7 @@ class Hints {
     const auto* words = static_cast<void* const*>(PyLong_AsVoidPtr(tensor.attr("_cdata").ptr()));
     if (words == nullptr) nanobind::raise_python_error();
     // A TensorImpl spans some cache lines, and points to its storage, autograd's part and version.
-    for (const int word : {0, 8, 16, 21}) add(words + word);
+    for (const int word : {0, 8, 16, 21}) add(static_cast<const void*>(words + word));
     add_object(words[2]);
     if (!with_autograd) return;
     add_object(words[3]);
