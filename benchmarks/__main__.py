@@ -73,12 +73,12 @@ def time_steps(args: argparse.Namespace, dtypes: list[str]) -> None:
             f"{args.rounds} rounds",
             flush=True,
         )
-        medians = compare(
+        seconds = compare(
             workload, DTYPES[dtype], args.device, args.rounds, args.brief, args.deepspeed
         )
         if args.chart and dtype == dtypes[0]:
             args.chart.parent.mkdir(parents=True, exist_ok=True)
-            args.chart.write_text(chart(title, machine.describe(args.device), medians))
+            args.chart.write_text(chart(title, machine.describe(args.device), seconds))
             print(f"  Drew {args.chart}")
         release_memory(args.device)
 

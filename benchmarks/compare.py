@@ -11,7 +11,7 @@ from .contenders import BareFusedAdamW, Halfstep, TorchWithMasters
 from .flat import FlatDeepSpeed, FlatTorch, find_cpu_adam
 from .gpu_targets import COPY_BYTES, copy_bandwidth, describe_targets
 from .stream import Stream
-from .timing import time_interleaved
+from .timing import ratios_to, time_interleaved
 from .workloads import Workload, copy_parameters, random_parameters
 
 USUAL = "PyTorch, usual recipe"
@@ -70,28 +70,27 @@ def make_rows(ours: Halfstep, device: str, brief: bool, deepspeed: bool) -> dict
 def print_table(rows: dict[str, Row], seconds: dict[str, list[float]], size: int) -> None:
     layout = "  {:<32}{:>10}{:>19}{:>13}{:>15}"
     print(layout.format("", "median ms", "middle half, ms", "/ halfstep", "state B/param"))
-    reference = statistics.median(seconds["halfstep"])
+    ratios = ratios_to("halfstep", seconds)
     for name, row in rows.items():
         low, median, high = statistics.quantiles(seconds[name], n=4, method="inclusive")
         spread = f"{1e3 * low:.2f} to {1e3 * high:.2f}"
         state = f"{row.state_bytes() / size:.1f}" if row.state_bytes else "-"
         print(
-            layout.format(name, f"{1e3 * median:.2f}", spread, f"{median / reference:.2f}x", state)
+            layout.format(name, f"{1e3 * median:.2f}", spread, f"{ratios[name]:.2f}x", state)
         )
 
 
 def compare(
     workload: Workload, dtype: torch.dtype, device: str, rounds: int, brief: bool, deepspeed: bool
-) -> dict[str, float]:
-    """Prints the table, and returns each contender's median seconds."""
+) -> dict[str, list[float]]:
+    """Prints the table, and returns each contender's seconds in each round."""
     ours = Halfstep(random_parameters(workload.shapes, dtype, device))
     rows = make_rows(ours, device, brief, deepspeed and device == "cpu")
     seconds = time_interleaved({name: row.step for name, row in rows.items()}, rounds, device)
     print_table(rows, seconds, workload.size)
     ours.checked_report()
-    medians = {name: statistics.median(values) for name, values in seconds.items()}
     if brief:
-        return medians
+        return seconds
     phases = ours.phase_seconds(rounds)
     listed = ", ".join(f"{phase} {1e3 * value:.2f}" for phase, value in phases.items())
     print(f"  halfstep's phases, ms: {listed}")
@@ -100,9 +99,9 @@ def compare(
         print(
             describe_targets(
                 moved_bytes=read + 2 * rewritten,
-                step_seconds=medians["halfstep"],
-                recipe_seconds=medians[USUAL],
+                step_seconds=statistics.median(seconds["halfstep"]),
+                recipe_seconds=statistics.median(seconds[USUAL]),
                 copy_bandwidth=copy_bandwidth(rounds),
             )
         )
-    return medians
+    return seconds

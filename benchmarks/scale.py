@@ -12,6 +12,7 @@ import halfstep
 from . import machine
 from .contenders import Halfstep
 from .stream import Stream
+from .timing import ratios_to
 from .workloads import WORKLOADS, Workload, gpt2_shapes
 
 BYTES_EACH = 14  # A bf16 weight, its gradient, the master's remainder and two moments.
@@ -32,7 +33,7 @@ class Figures(NamedTuple):
     start_seconds: float
     touch_seconds: float
     step_seconds: float
-    stream_seconds: float
+    to_stream: float
     peak_bytes: int
 
 
@@ -64,15 +65,15 @@ def _measure(workload: Workload, rounds: int, threads: int) -> Figures:
     stream = Stream(4 * STREAMED, 12 * STREAMED)  # It also empties the caches.
     # What the system takes to supply as much fresh memory as the state has.
     touch_seconds = (time.perf_counter() - start) * ours.state_bytes() / (16 * STREAMED)
-    seconds: tuple[list[float], list[float]] = ([], [])
+    seconds: dict[str, list[float]] = {"step": [], "stream": []}
     for _ in range(max(rounds, min(101, 4 * 10**9 // workload.size))):
-        for call, times in zip((ours.step, stream.step), seconds, strict=True):
+        for call, times in zip((ours.step, stream.step), seconds.values(), strict=True):
             start = time.perf_counter()
             call()
             times.append(time.perf_counter() - start)
     ours.checked_report()
-    step, streamed = map(statistics.median, seconds)
-    return Figures(start_seconds, touch_seconds, step, streamed, peak)
+    to_stream = ratios_to("stream", seconds)["step"] * STREAMED / workload.size
+    return Figures(start_seconds, touch_seconds, statistics.median(seconds["step"]), to_stream, peak)
 
 
 def time_sizes(rounds: int, threads: int, sizes: list[Workload] = SIZES) -> None:
@@ -96,11 +97,11 @@ def time_sizes(rounds: int, threads: int, sizes: list[Workload] = SIZES) -> None
             print(f"  {workload.title} is left out: it takes {arithmetic / 1e9:.1f} GB.")
             continue
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            start, touch, step, stream, peak = pool.apply(_measure, (workload, rounds, threads))
+            start, touch, step, to_stream, peak = pool.apply(_measure, (workload, rounds, threads))
         cells = (
             f"{1e3 * step:.2f}",
             f"{1e9 * step / workload.size:.3f}",
-            f"{step / workload.size / (stream / STREAMED):.2f}",
+            f"{to_stream:.2f}",
             f"{1e6 * step / len(workload.shapes):.2f}",
             f"{start:.2f}",
             f"{touch:.2f}",

@@ -33,6 +33,15 @@ def time_interleaved(
     return {key: values[warmup:] for key, values in seconds.items()}
 
 
+def ratios_to(reference: Key, seconds: Mapping[Key, list[float]]) -> dict[Key, float]:
+    """The median of each round's ratio. On a host that flips between a fast and a slow spell, two
+    medians can fall in different spells, and their ratio would mean nothing."""
+    return {
+        key: statistics.median(a / b for a, b in zip(values, seconds[reference], strict=True))
+        for key, values in seconds.items()
+    }
+
+
 def fastest(calls: list[Callable[[], Result]], device: str) -> Callable[[], Result]:
     """Of several ways to do one thing, the quickest on this machine."""
     seconds = time_interleaved(dict(enumerate(calls)), rounds=3, device=device, warmup=1)

@@ -165,7 +165,9 @@ def test_the_benchmark_runs(options, rows):
 
 
 def test_the_chart_has_a_bar_in_proportion_for_each_contender(load):
-    drawn = load("benchmarks.chart").chart("<a>", "b", {"halfstep": 0.001, "x & y": 0.004})
+    # The host is slow in one round and a half, so the ratio of the medians would be 8.
+    seconds = {"halfstep": [1.0, 2.0, 1.0], "x & y": [4.0, 8.0, 8.0]}
+    drawn = load("benchmarks.chart").chart("<a>", "b", seconds)
     _, *bars = ElementTree.fromstring(drawn).findall("{*}rect")
     assert [float(bar.get("width")) for bar in bars] == [97.5, 390]
 
