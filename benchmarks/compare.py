@@ -75,9 +75,7 @@ def print_table(rows: dict[str, Row], seconds: dict[str, list[float]], size: int
         low, median, high = statistics.quantiles(seconds[name], n=4, method="inclusive")
         spread = f"{1e3 * low:.2f} to {1e3 * high:.2f}"
         state = f"{row.state_bytes() / size:.1f}" if row.state_bytes else "-"
-        print(
-            layout.format(name, f"{1e3 * median:.2f}", spread, f"{ratios[name]:.2f}x", state)
-        )
+        print(layout.format(name, f"{1e3 * median:.2f}", spread, f"{ratios[name]:.2f}x", state))
 
 
 def compare(

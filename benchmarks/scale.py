@@ -73,7 +73,9 @@ def _measure(workload: Workload, rounds: int, threads: int) -> Figures:
             times.append(time.perf_counter() - start)
     ours.checked_report()
     to_stream = ratios_to("stream", seconds)["step"] * STREAMED / workload.size
-    return Figures(start_seconds, touch_seconds, statistics.median(seconds["step"]), to_stream, peak)
+    return Figures(
+        start_seconds, touch_seconds, statistics.median(seconds["step"]), to_stream, peak
+    )
 
 
 def time_sizes(rounds: int, threads: int, sizes: list[Workload] = SIZES) -> None:
