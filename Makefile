@@ -31,7 +31,7 @@ test: install ## Run the C++ and Python tests. ONLY="python" picks from scripts/
 check: install ## Run linters, sanitizers, nvcc, qemu and installs. ONLY="mypy" picks from scripts/check/
 	@scripts/run_suite.sh check $(ONLY)
 
-release-check: install ## Run what is too slow for CI: TSan and the oldest PyTorch. ONLY="threads" picks from scripts/release/
+release-check: install ## Run what is too slow for CI: TSan, the oldest PyTorch and more installs. ONLY="threads" picks from scripts/release/
 	@scripts/run_suite.sh release $(ONLY)
 
 gpu-stage: ## Fetch into build/gpu-stage what gpu-check needs on a machine with no network

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Each way to install halfstep gives something that trains.
+# A wheel from the sdist, and the CMake package, each give something that trains.
 source "$(dirname "$0")/../common.sh"
 source scripts/nvcc/provide.sh
 
-need_program git git
 need_nvcc
-pytest tests/install
+# Each of the others compiles the library once more, so scripts/release/ runs them.
+pytest tests/install -k 'not (from_git or with_cuda)'
