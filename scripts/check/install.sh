@@ -4,5 +4,5 @@ source "$(dirname "$0")/../common.sh"
 source scripts/nvcc/provide.sh
 
 need_nvcc
-# Each of the others compiles the library once more, so scripts/release/ runs them.
+# Each of the others compiles the library once more, so scripts/release-check/ runs them.
 pytest tests/install -k 'not (from_git or with_cuda)'
