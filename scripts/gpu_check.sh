@@ -83,7 +83,8 @@ require_cuda() {
 start_suites() {
   local pytest=("$python" -m pytest -q -p no:cacheprovider --tb=short tests/python)
   test_part cpp ctest --test-dir "$build" --output-on-failure --no-tests=error
-  test_part python-cpu "${pytest[@]}" -k "not cuda"
+  # One process would not finish these in time.
+  test_part python-cpu "${pytest[@]}" -k "not cuda" --numprocesses $((JOBS / 2 + 1)) --dist worksteal
   test_part python-cuda "${pytest[@]}" -k "cuda and not cuda_offload"
   if $rehearsal; then
     skip_part python-offload "no GPU"
@@ -135,7 +136,7 @@ conclude() {
 
 CUDACXX="$(find_nvcc)" || die "nvcc is missing. Put it on PATH, or set CUDACXX."
 export CUDACXX
-"$python" -c 'import hypothesis, nanobind, pytest, pytest_timeout, safetensors, tqdm' ||
+"$python" -c 'import hypothesis, nanobind, pytest, pytest_timeout, safetensors, tqdm, xdist' ||
   die "a package is missing. Run 'make gpu-stage' where there is a network, and bring $stage."
 if $rehearsal; then
   found="90 a rehearsal without a GPU"

@@ -12,7 +12,7 @@ cp -r /usr/src/googletest/googletest/{include,src} "$stage/googletest/googletest
 # Pure Python only, since that machine may have another version of it.
 python -m pip install --quiet --no-compile --no-deps --target "$stage/python" \
   --only-binary :all: --platform any --python-version 3.10 \
-  'hypothesis>=6.100' attrs exceptiongroup sortedcontainers pytest-timeout tqdm \
+  'hypothesis>=6.100' attrs exceptiongroup sortedcontainers pytest-timeout pytest-xdist execnet tqdm \
   "$(grep nlohmann-json requirements-dev.txt)"
 # Its one build serves every Python.
 python -m pip install --quiet --no-compile --no-deps --target "$stage/python" safetensors
