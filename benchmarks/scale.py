@@ -66,6 +66,7 @@ def _measure(workload: Workload, rounds: int, threads: int) -> Figures:
     # What the system takes to supply as much fresh memory as the state has.
     touch_seconds = (time.perf_counter() - start) * ours.state_bytes() / (16 * STREAMED)
     seconds: dict[str, list[float]] = {"step": [], "stream": []}
+    # Not time_interleaved, which shuffles: each step must follow a stream.
     for _ in range(max(rounds, min(101, 4 * 10**9 // workload.size))):
         for call, times in zip((ours.step, stream.step), seconds.values(), strict=True):
             start = time.perf_counter()
