@@ -78,6 +78,8 @@ class Model:
 
     def count_step(self, overflow):
         self.steps += 1
+        if all(p.grad is None for p in self.params):
+            return  # Such a step says nothing about the scale.
         self.clean_steps = 0 if overflow else self.clean_steps + 1
         if overflow:
             self.scale = max(self.scale / 2, SCALE["min_scale"])
