@@ -130,13 +130,16 @@ void bind_values(nb::module_& module) {
           "__init__",
           [](RunState* self, std::int64_t steps, std::int64_t hopeless_skips,
              const optional<DynamicLossScale>& scale, optional<double> pinned,
-             std::vector<double> norms, std::int64_t spikes) {
-            const RunState state{steps, hopeless_skips, scale, pinned, std::move(norms), spikes};
+             std::vector<double> norms, std::int64_t spikes, optional<std::uint64_t> seed) {
+            const RunState state{steps,  hopeless_skips, scale, pinned, std::move(norms),
+                                 spikes, seed};
             validate(state);
             new (self) RunState(state);
           },
           "steps"_a, "hopeless_skips"_a, "loss_scale"_a.none(), "loss_scale_override"_a.none(),
-          "recent_norms"_a = std::vector<double>(), "spikes_in_a_row"_a = 0)
+          "recent_norms"_a = std::vector<double>(), "spikes_in_a_row"_a = 0,
+          "seed"_a = nb::none())
+      .def_ro("seed", &RunState::seed)
       .def_ro("recent_norms", &RunState::recent_norms)
       .def_ro("spikes_in_a_row", &RunState::spikes_in_a_row)
       .def_ro("steps", &RunState::steps)

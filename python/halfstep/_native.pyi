@@ -72,6 +72,7 @@ class RunState:
     loss_scale_override: float | None
     recent_norms: list[float]
     spikes_in_a_row: int
+    seed: int | None
     def __init__(
         self,
         steps: int,
@@ -80,6 +81,7 @@ class RunState:
         loss_scale_override: float | None,
         recent_norms: Sequence[float] = (),
         spikes_in_a_row: int = 0,
+        seed: int | None = None,
     ) -> None: ...
 
 class SpikeGuard:

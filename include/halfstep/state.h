@@ -1,0 +1,42 @@
+// What an optimizer keeps from step to step.
+#pragma once
+
+#include <halfstep/loss_scale.h>
+#include <halfstep/tensor.h>
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+namespace halfstep {
+
+/// One parameter's state, live: what is written here, the next step reads. The tensors have the
+/// weight's shape, and the order in memory that it had when they were made. With `offload` they
+/// are on the host. Under ZeRO they are flat, and hold the elements of `Optimizer::shard`.
+struct ParameterState {
+  Tensor step;  ///< The updates taken. A float32 scalar, as in torch: it stops at 2^24.
+  /// In the order of `moment_names`. float32, or float64 for a float64 weight; in the lean formats,
+  /// bfloat16 or uint8 codes.
+  std::vector<Tensor> moments;
+  /// For each moment of codes, a bfloat16 for every 32 elements. Such state is always row-major.
+  std::vector<Tensor> scales;
+  /// For float16 the float32 master, for bfloat16 the int16 that the weight lacks. Else, and
+  /// without `master_weights`, absent.
+  /// With the rule "external", bfloat16 has a float32 master too.
+  std::optional<Tensor> master;
+  /// With the rule "external": unscaled and clipped, in the master's type.
+  std::optional<Tensor> gradient;
+};
+
+/// What a resumed run needs beside hyperparameters and each parameter's state.
+struct RunState {
+  std::int64_t steps = 0;
+  std::int64_t hopeless_skips = 0;  ///< The count that `max_skipped_steps` limits.
+  std::optional<DynamicLossScale> loss_scale{};
+  std::optional<double> loss_scale_override{};
+  std::vector<double> recent_norms{};  ///< The spike guard's, oldest first.
+  std::int64_t spikes_in_a_row = 0;
+  std::optional<std::uint64_t> seed{};  ///< Without one, the optimizer keeps its own.
+};
+
+}  // namespace halfstep
