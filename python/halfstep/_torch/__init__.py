@@ -1,0 +1,1 @@
+"""Uses of torch's private parts."""
