@@ -1,6 +1,7 @@
 """An average over ranks that goes on in the background."""
 
 import hashlib
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halfstep import _local, _native, _torch_comm
+from halfstep import _local, _torch_comm
 from halfstep._ops import Tensors, listed
 from halfstep._values import integer, optional
 from halfstep.errors import ArgumentError
@@ -21,19 +22,26 @@ class Averaging:
     """An average that is under way. Its tensors may be read, and change in `wait`."""
 
     def __init__(
-        self, group: Any, works: list[Any], targets: list[Tensor], means: list[Tensor]
+        self,
+        group: Any,
+        works: list[Any],
+        targets: list[Tensor],
+        means: list[Tensor],
+        compare: Callable[[], None] = lambda: None,
     ) -> None:
         self._group = group
+        self._compare = compare
         self._pending = (works, targets, means)
 
     def wait(self) -> None:
         """Changes all of the tensors or none. A second call does nothing."""
         works, targets, means = self._pending
+        self._compare()
         for work in works:
             with _torch_comm.reaching(self._group):
                 work.wait()
         copy_(targets, means)
-        self._pending = ([], [], [])
+        self._pending, self._compare = ([], [], []), lambda: None
 
 
 def average(
@@ -50,6 +58,7 @@ def average(
     Args:
         to: a rank of the group. Only that one's tensors change.
         check: wait for all ranks first, and raise on all if they differ or one has bad input.
+            Without it, `wait` raises for ranks that differ.
     """
     world = _torch_comm.connect(group)
     with together(world) if check else nullcontext():
@@ -60,14 +69,15 @@ def average(
             return Averaging(None, [], [], [])
         flats, targets, means = _buffers(items)
         copy_(means, targets, 1 / world.size)  # Before the sum, which could overflow.
-    if check:
-        _check_alike(world, items, to)
     ranks = _torch_comm.as_group(group)
+    compare = _start_comparing(ranks, items, to)
+    if check:
+        compare()
     with _torch_comm.reaching(ranks):
         works = [_start(flat, ranks, to) for flat in flats]
     if to not in (None, world.rank):
         targets, means = [], []
-    return Averaging(ranks, works, targets, means)
+    return Averaging(ranks, works, targets, means, compare)
 
 
 def _floating(tensors: Tensors) -> list[Tensor]:
@@ -93,13 +103,28 @@ def _buffers(items: list[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tens
     return flats, targets, views
 
 
-def _check_alike(world: _native.Communicator, items: list[Tensor], to: int | None) -> None:
+def _start_comparing(
+    ranks: "dist.ProcessGroup", items: list[Tensor], to: int | None
+) -> Callable[[], None]:
+    """Returns what waits for the ranks' answers, and raises if they differ."""
     outline = repr([to, *((t.shape, t.dtype, t.device.type) for t in items)])
-    heard = _native.gather(world, hashlib.sha256(outline.encode()).digest())
-    if others := [rank for rank, digest in enumerate(heard) if digest != heard[0]]:
-        raise ArgumentError(
-            f"Ranks 0 and {others[0]} differ in the tensors' shapes, types or order, or in `to`."
-        )
+    device = "cpu" if "cpu:" in dist.get_backend_config(ranks) else "cuda"
+    digest = int.from_bytes(hashlib.sha256(outline.encode()).digest()[:7], "little")
+    own = torch.full((1,), digest, dtype=torch.int64, device=device)
+    told = own.new_empty(ranks.size())
+    with _torch_comm.reaching(ranks):
+        work = _torch_comm.all_gather_single(told, own, group=ranks, async_op=True)
+
+    def compare() -> None:
+        with _torch_comm.reaching(ranks):
+            work.wait()
+        heard = told.tolist()
+        if others := [rank for rank, theirs in enumerate(heard) if theirs != heard[0]]:
+            raise ArgumentError(
+                f"Ranks 0 and {others[0]} differ in the tensors' shapes, types or order, or `to`."
+            )
+
+    return compare
 
 
 def _start(flat: Tensor, ranks: "dist.ProcessGroup", to: int | None) -> Any:

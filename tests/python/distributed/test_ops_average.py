@@ -69,6 +69,8 @@ def test_bad_input_changes_nothing_and_with_check_is_raised_on_all_ranks():
         ops.average(tensor[: 2 + rank()], check=True)
     with pytest.raises(halfstep.ArgumentError, match="Ranks 0 and 1 differ"):
         ops.average(tensor, to=rank(), check=True)
+    with pytest.raises(halfstep.ArgumentError, match="Ranks 0 and 1 differ"):
+        ops.average(tensor.view(1 + rank(), -1)).wait()
     with pytest.raises(halfstep.ArgumentError, match=r"torch\.int64"):
         ops.average(tensor.long() if rank() else tensor, check=True)
     first = tensor.double()
