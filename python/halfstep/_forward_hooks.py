@@ -3,7 +3,8 @@
 A block waits for its weights before its forward. For every other use (a parent that reads a
 child's weight, `parameters()`, `state_dict()`, a copy) the modules' tables of parameters wait.
 Compiled code reads past those tables, so there a layer waits for all that it holds, and a module
-outside the layers for the whole model.
+outside the layers for the whole model. Through a reference from before the step, the parameter
+itself waits. One that cannot, such as one with a view, has arrived when the step returns.
 """
 
 import atexit
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 
 from halfstep import _hooks
 from halfstep._link import Link
+from halfstep._torch import arriving
 from halfstep.errors import CommunicationError
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
@@ -30,6 +32,8 @@ class ForwardHooks:
         self._awaited: dict[int, int] = {}
         # Weights arrive in place, so their memory must last even if `p.data` is replaced.
         self._memory: list[Tensor] = []
+        self._guarded: dict[int, Tensor] = {}
+        self._exposed: list[Tensor] = []
         self._handles = []
         covered = set()
         for module, params, layer in (block for root in modules for block in _blocks(root, True)):
@@ -49,12 +53,24 @@ class ForwardHooks:
     def expect(self, weights: Iterable[Tensor]) -> None:
         """Call before a step that may start to gather them."""
         self.wait()
+        params = self._link.engine.params()
+        self._exposed = [p for p in params if not arriving.can_guard(p)]
         self._memory = [weight.detach() for weight in weights]
-        self._awaited = {id(p): index for index, p in enumerate(self._link.engine.params())}
+        self._awaited = {id(p): index for index, p in enumerate(params)}
 
     def wait_for_uncovered(self) -> None:
-        """For the weights that no module will wait for."""
-        self.wait(self._uncovered)
+        """After the step. Waits for the weights that nothing else can, and guards the others."""
+        self.wait([*self._uncovered, *self._exposed])
+        myself = weakref.ref(self)
+
+        def wait(param: Tensor) -> None:
+            if (hooks := myself()) is not None:
+                hooks.wait([param])
+
+        params = self._link.engine.params()
+        self._guarded = {key: params[index] for key, index in self._awaited.items()}
+        for param in self._guarded.values():
+            arriving.guard(param, wait)
 
     def wait(self, params: Iterable[object] | None = None) -> None:
         if not self._awaited:
@@ -62,9 +78,13 @@ class ForwardHooks:
         if params is None:
             self._link.on_stream().wait(None)
             self._awaited = {}
+            while self._guarded:
+                arriving.release(self._guarded.popitem()[1])
         for param in params or ():
             if (index := self._awaited.pop(id(param), None)) is not None:
                 self._link.on_stream().wait(index)
+                if id(param) in self._guarded:
+                    arriving.release(self._guarded.pop(id(param)))
         if not self._awaited:
             self._memory = []
 

@@ -98,9 +98,11 @@ def test_every_way_of_reading_the_weights_waits(tmp_path):
     def after(call):
         return lambda: (call(), held)[1]
 
-    step(pair, wire)
-    assert not same_weights(held, pair.twin)  # Nothing can make a kept reference wait.
     for read in (
+        lambda: held,
+        lambda: copy.deepcopy(held),
+        lambda: {name: param.data for name, param in held.items()},
+        lambda: dict(zip(held, torch._foreach_mul([*held.values()], 1), strict=True)),
         after(opt.wait),
         after(opt.state_dict),
         after(opt.step),
@@ -129,6 +131,32 @@ def test_every_way_of_reading_the_weights_waits(tmp_path):
     step(pair, wire)
     del pair.opt, opt, read
     assert same_weights(held, pair.twin)
+
+
+@on_ranks(2)
+def test_views_edits_and_compiled_functions_from_before_the_step_meet_the_new_weights():
+    wire = Wire(late=True)
+    pair = Pair(2, Model(), zero=OVERLAP)
+    table, head = pair.model.embed.weight, pair.model.head.weight
+    view, doubled = table.detach()[1:], torch.compile(lambda: head * 2, backend="eager")
+    for seed in range(2):
+        step(pair, wire, seed)
+        assert same_bits(view, pair.twin.embed.weight[1:])
+        assert same_bits(doubled(), pair.twin.head.weight * 2)
+    step(pair, wire)
+    with torch.no_grad():
+        for weight in (head, pair.twin.head.weight):
+            weight.clamp_(-0.01, 0.01)
+    pair.assert_same()
+    assert {type(param) for param in pair.opt.param_groups[0]["params"]} == {nn.Parameter}
+
+
+@on_ranks(2)
+def test_the_last_weights_arrive_after_the_process_group_is_destroyed():
+    pair = Pair(2, Model(), zero=OVERLAP)
+    step(pair, Wire(late=True))
+    dist.destroy_process_group()
+    assert same_weights(pair.model.state_dict(), pair.twin)
 
 
 @on_ranks(2)
