@@ -7,11 +7,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfstep._local import SHARD, SHARD_RANGE
+from halfstep._torch.swapping import keep_across_swaps
 from halfstep.errors import ArgumentError
 from halfstep.placement import Part, strided
 
 _SPLIT = ("tensor_model_parallel", "model_parallel", "is_tensor_parallel")
 _COPY = ("shared", "ds_pipe_replicated")
+_OTHER = ("allreduce", "partition_dim", "partition_stride", "pipeline_shared_module_pg")
 
 
 class Slice(NamedTuple):
@@ -48,6 +50,7 @@ def is_copy(param: Tensor) -> bool:
 
 def own_slice(param: Tensor, data_group: "dist.ProcessGroup | None") -> Slice:
     """Ranks that hold the same experts know them by the lowest of their global ranks."""
+    keep_across_swaps(_SPLIT + _COPY + _OTHER)  # A checkpoint reads them again.
     instance = 0
     if is_expert(param) and dist.is_initialized():
         ranks = (

@@ -87,6 +87,10 @@ class Names:
     def modules(self) -> list[nn.Module]:
         return [module for ref in self._modules if (module := ref()) is not None]
 
+    def from_modules(self) -> list[tuple[Tensor, str]]:
+        """The parameters of the last call of `of` that a module has, or once had."""
+        return self._known
+
     def _in_modules(self) -> dict[int, str]:
         return {key: named.name for key, named in _tensors_of(self.modules(), "weight").items()}
 

@@ -1,6 +1,5 @@
 """Reads which part a parameter is from PyTorch's own kinds of sharding."""
 
-import gc
 import math
 import sys
 from collections.abc import Iterable, Sequence
@@ -9,7 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from halfstep import _local
+from halfstep import _groups, _local, _torch_comm
+from halfstep._torch.owners import instances, parameters_in
 from halfstep.errors import ArgumentError
 from halfstep.placement import Part, Spans
 
@@ -111,7 +111,7 @@ def reshard(params: Sequence[Tensor], modules: Sequence[nn.Module]) -> None:
     units: list[Any] = [inner for module in modules for inner in module.modules()]
     if not modules and any(is_fsdp1(p) or _local.is_dtensor(p) for p in params):
         # A parameter has no way back to its module.
-        units = [item for item in gc.get_objects() if issubclass(type(item), nn.Module)]
+        units = instances(nn.Module)
     for unit in units:
         if isinstance(unit, getattr(fsdp, "FSDPModule", ())):
             unit.reshard()  # type: ignore[union-attr]
@@ -120,6 +120,31 @@ def reshard(params: Sequence[Tensor], modules: Sequence[nn.Module]) -> None:
             has_run = handle is not None and hasattr(handle.flat_param, "_full_param_padded")
             if has_run and handle._training_state.name == "IDLE" and not handle.needs_unshard():
                 fsdp._runtime_utils._reshard(unit, handle, True)
+
+
+def follow_fsdp(groups: Sequence[Any], modules: Sequence[nn.Module]) -> None:
+    """Where unchecked groups have FSDP's gathered copies, puts the parameters in their place."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    unit_type = getattr(fsdp, "FSDPModule", None)
+    if unit_type is None or not _torch_comm.is_running():
+        return
+    if not modules and unit_type.__subclasses__():  # fully_shard makes a subclass.
+        plain = {id(param) for param in _groups.listed(groups) if not _local.is_dtensor(param)}
+        units = instances(unit_type) if plain else []
+        modules = [unit for unit in units if not plain.isdisjoint(map(id, parameters_in([unit])))]
+    tables = [inner._parameters for module in modules for inner in module.modules()]
+    shown = [(table, key, param) for table in tables for key, param in table.items()]
+    reshard([], modules)
+    real = {id(old): new for table, key, old in shown if (new := table.get(key, old)) is not old}
+
+    def followed(item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return type(item)(map(followed, item))
+        return real.get(id(item), item)
+
+    for group in groups if real else ():
+        if isinstance(group, dict) and "params" in group:
+            group["params"] = followed(group["params"])
 
 
 def _handles(wanted: set[int], modules: Iterable[nn.Module]) -> list[Any]:
@@ -131,7 +156,7 @@ def _handles(wanted: set[int], modules: Iterable[nn.Module]) -> list[Any]:
     if wanted <= _parts_in(handles).keys():
         return handles
     # A parameter has no way back to its handle, and the modules were not given.
-    return [item for item in gc.get_objects() if type(item) is handle_type]
+    return instances(handle_type)
 
 
 def _original_part(shape: Sequence[int], info: Any) -> Part:

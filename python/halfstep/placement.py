@@ -7,6 +7,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from halfstep import _native
+from halfstep._torch.swapping import keep_across_swaps
 from halfstep._values import divide, integer
 from halfstep.errors import ArgumentError, ArgumentTypeError
 
@@ -86,13 +87,16 @@ def place(
     if stack is not None:
         part = (part or Part.whole(param.shape)).stacked(*_integers("stack", stack, 2))
     old_name, old_part = placed(param)
+    keep_across_swaps([_ATTRIBUTE])
     setattr(param, _ATTRIBUTE, {"name": name or old_name, "part": _plain(part or old_part)})
     return param
 
 
 def placed(param: object) -> tuple[str | None, Part | None]:
     """What `place` was told."""
-    given = getattr(param, _ATTRIBUTE, None) or {"name": None, "part": None}
+    if not (given := getattr(param, _ATTRIBUTE, None)):
+        return None, None
+    keep_across_swaps([_ATTRIBUTE])  # It may have come from a file.
     return given["name"], given["part"] and Part(**given["part"])
 
 
