@@ -23,6 +23,8 @@ class Zero:
         reduce_scatter: use the engine's own reduce-scatter and all-gather. It then sums in the
             gradients' dtype and in an order of its own.
         bucket_bytes: the most gradients that travel together.
+        broadcast_buffers: as in DDP, buffers follow those of the data group's first rank. With
+            stage 0 it applies to `Parallel(data=group)`.
     """
 
     stage: int
@@ -31,6 +33,7 @@ class Zero:
     _: KW_ONLY
     reduce_scatter: bool = False
     bucket_bytes: int = 8 << 20
+    broadcast_buffers: bool = True
 
     def native(self, order: Sequence[int] = ()) -> _native.Zero:
         return _native.Zero(
