@@ -1,7 +1,6 @@
 """Which ranks step together."""
 
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -11,8 +10,16 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from halfstep import _local, _marks, _native, _sharding, _torch_comm
+from halfstep._torch.owners import ddp_around
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
 from halfstep.placement import placed
+
+IN_DOUBT = (
+    "There are several ranks, but halfstep sees neither DDP nor sharding, so it cannot tell whose "
+    "gradients count in the norm and the check for overflow. If this rank has all of them, because "
+    "it trains alone or you average them yourself, pass parallel=False. For a model that is split "
+    "over ranks, such as a pipeline, pass parallel=halfstep.Parallel()."
+)
 
 
 @dataclass(frozen=True)
@@ -64,16 +71,10 @@ def find_ddp(modules: Iterable[nn.Module]) -> DistributedDataParallel | None:
     return next((module for module in inner if isinstance(module, DistributedDataParallel)), None)
 
 
-def warn_if_in_doubt(modules: Iterable[nn.Module], stacklevel: int) -> None:
-    """For a local norm or decision, which is right under DDP and wrong in a pipeline."""
-    if _torch_comm.several_ranks() and find_ddp(modules) is None:
-        warnings.warn(
-            "There are several ranks, but halfstep sees neither DDP nor sharding, so it takes the "
-            "norm and checks for overflow on this rank alone. That is right if all ranks have the "
-            "same gradients: say so with parallel=False. For a model that is split over ranks, "
-            "such as a pipeline, pass parallel=halfstep.Parallel().",
-            stacklevel=stacklevel + 1,
-        )
+def refuse_if_in_doubt(params: Iterable[Tensor], modules: Sequence[nn.Module]) -> None:
+    """For a local norm, which is right under DDP and wrong in a pipeline."""
+    if _torch_comm.several_ranks() and not ddp_around(params, modules):
+        raise ArgumentError(IN_DOUBT)
 
 
 @contextmanager

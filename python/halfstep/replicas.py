@@ -1,14 +1,16 @@
 """Finding replicas that have drifted apart."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from halfstep import _cuda, _groups, _local, _native, _torch_comm
+from halfstep import _cuda, _groups, _local, _marks, _native, _torch_comm
 from halfstep._layout import Member, placements
 from halfstep._linked import Linked
 from halfstep._names import Names
+from halfstep._torch import owners
 from halfstep.errors import ArgumentTypeError
 from halfstep.parallel import Parallel, together
 from halfstep.placement import Part
@@ -30,6 +32,7 @@ def check_replicas(
     parallel = parallel or own or Parallel()
     world = _torch_comm.connect(parallel.group)
     state: Mapping[Tensor, dict[str, Tensor]]
+    data_groups: dict[int, Any] = {}
     with together(world):
         if isinstance(source, Linked):
             source.wait()
@@ -38,8 +41,9 @@ def check_replicas(
         else:
             groups, modules = _groups.bare(source)
             names, state = Names(modules), {}
+            data_groups = _data_groups_of_experts(groups)
         members = [
-            Member(name, param, group.get("data_group"))
+            Member(name, param, group.get("data_group") or data_groups.get(id(param)))
             for group, named in zip(groups, names.of(groups), strict=True)
             for name, param in named
         ]
@@ -64,6 +68,21 @@ def check_replicas(
         if weight.is_cuda:
             stream = _cuda.current_stream(weight.device.index)
     return [Mismatch(*found) for found in _native.check_replicas(world, held, stream)]
+
+
+def _data_groups_of_experts(groups: list[_groups.Group]) -> dict[int, Any]:
+    """By their ids. A module does not say which ranks hold the same ones, but an optimizer may."""
+    lacking = (group for group in groups if group.get("data_group") is None)
+    experts = {id(param) for param in _groups.listed(lacking) if _marks.is_expert(param)}
+
+    def known_to(optimizer: Linked) -> dict[int, Any]:
+        # Lightning's proxy has no engine of its own, and a failed constructor leaves none.
+        held = optimizer.param_groups if "_link" in vars(optimizer) else []
+        pairs = ((id(p), group.get("data_group")) for group in held for p in group["params"])
+        return {key: data for key, data in pairs if key in experts and data is not None}
+
+    found = owners.living(Linked, lambda optimizer: bool(known_to(optimizer))) if experts else []
+    return {key: data for optimizer in found for key, data in known_to(optimizer).items()}
 
 
 def _digest(tensor: Tensor) -> Tensor:

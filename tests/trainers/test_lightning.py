@@ -1,7 +1,5 @@
 """Lightning."""
 
-import warnings
-
 import lightning
 import pytest
 import torch
@@ -83,9 +81,7 @@ def make_trainer(module, callbacks=(), **settings):
 
 def fit(module, trainer=None, resume=None):
     trainer = trainer or make_trainer(module)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "There are several ranks")
-        trainer.fit(module, ckpt_path=resume, weights_only=True)
+    trainer.fit(module, ckpt_path=resume, weights_only=True)
     scheduled = trainer.lr_scheduler_configs[0].scheduler.last_epoch
     scaler = None if module.case.own_scale else getattr(trainer.precision_plugin, "scaler", None)
     return training.outcome(module, trainer.optimizers[0], module.norms, scheduled, scaler)

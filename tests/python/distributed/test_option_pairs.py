@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import json
 import logging
-import warnings
 
 import pytest
 import torch
@@ -279,5 +278,4 @@ def test_every_pair_on_one_rank(tmp_path):
 @on_ranks(2)
 def test_every_pair_with_a_parallel_option_on_two_ranks(part, tmp_path):
     logging.getLogger("halfstep").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", "There are several ranks")
     sweep(covering(ON_TWO_RANKS, 2)[part::2], ON_TWO_RANKS, 2, tmp_path)

@@ -1,7 +1,6 @@
 """What cannot be done right raises on every rank, and changes nothing."""
 
 import time
-import warnings
 from datetime import timedelta
 
 import pytest
@@ -15,7 +14,7 @@ import halfstep
 from halfstep import ArgumentError, CommunicationError, Parallel, StepError, place
 from helpers import BF16, INF, NAN, close_to, differences, exact_norm, noise, snapshot
 from layouts import run_pipeline
-from ranks import collectives, die, on_ranks, rank
+from ranks import die, on_ranks, rank
 from unsplit import Net, clipping_adamw
 
 
@@ -251,33 +250,6 @@ def test_a_missing_rank_is_an_error_within_the_timeout(when, how):
     assert time.monotonic() - start < 20
     assert isinstance(caught.value, RuntimeError)
     assert p.tolist() == [1] * 4
-
-
-def warnings_of_a_run(model, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        before = collectives()
-        opt = clipping_adamw(model, **options)
-        for p in model.parameters():
-            p.grad = torch.full_like(p, 1.0 + rank())
-        opt.step()
-        opt.step()
-    assert collectives() == before
-    assert opt.report.grad_norm == close_to(exact_norm([p.grad for p in model.parameters()]))
-    return [w.category for w in caught if "parallel=False" in str(w.message)]
-
-
-@on_ranks(2)
-def test_plain_parameters_stay_local_and_warn_once_where_that_may_be_wrong():
-    assert warnings_of_a_run(Net(), parallel=False) == []
-    assert warnings_of_a_run(Net(), max_grad_norm=None) == []
-    assert warnings_of_a_run(DistributedDataParallel(Net())) == []
-    assert warnings_of_a_run(Net()) == [UserWarning]
-
-
-@on_ranks(1)
-def test_a_world_of_one_rank_does_not_warn():
-    assert warnings_of_a_run(Net()) == []
 
 
 @on_ranks(2)

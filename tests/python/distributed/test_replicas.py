@@ -121,3 +121,12 @@ def test_any_change_to_8_bit_moments_is_found(stage):
     if rank() == 1:  # This leaves their sum, also if weighted by place.
         codes[:3] = torch.tensor([6, 3, 6])
     assert mismatches(opt) == [("w", "exp_avg_codes", [0, 1])]
+
+
+@on_ranks(2)
+def test_a_modules_experts_are_compared_where_its_optimizer_says_that_they_are_the_same():
+    model = torch.nn.Linear(2, 2, bias=False)
+    model.weight.allreduce = False
+    opt = halfstep.SGD([{"params": [model.weight], "data_group": torch.distributed.group.WORLD}])
+    opt.param_groups[0]["params"][0].data.fill_(rank())
+    assert [mismatch.name for mismatch in halfstep.check_replicas(model)] == ["weight"]

@@ -1,0 +1,88 @@
+"""Uneven data under torch's `Join`, where a rank that has run out takes no more steps."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.algorithms.join import Join, JoinHook
+from torch.nn.parallel import DistributedDataParallel
+
+from halfstep import _native, _torch_comm
+from halfstep._torch import owners
+from halfstep.parallel import together
+
+COLLECTIVE_STEP = (
+    "This optimizer's step needs all ranks, and under Join a rank that has run out of data would "
+    "leave the others waiting. Give all ranks as many batches. Or, with zero or "
+    "Parallel(data=group) in place of DDP and Join, have that rank go on calling step() with no "
+    "backward. The step is local under plain DDP, without accumulate_in_fp32, "
+    "check_replicas_every or a Parallel."
+)
+
+
+def lets_ranks_leave(config: Any) -> bool:
+    """Of what `Join` sets as each member's `_join_config`."""
+    return bool(config.enable and not config.throw_on_early_termination)
+
+
+def open_joins(ddp: DistributedDataParallel) -> "weakref.WeakSet[Join]":
+    """Its `_join_config` stays when a Join ends, so only that object's life tells."""
+
+    def has_ddp(join: Join) -> bool:
+        return any(member is ddp for member in vars(join).get("_joinables", ()))
+
+    return weakref.WeakSet(owners.living(Join, has_ddp))
+
+
+class CatchUp(JoinHook):
+    """When all have joined, gives each rank the state of one that took every step."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, group: "dist.ProcessGroup") -> None:
+        self._optimizer = optimizer
+        self._group = group
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        ranks = _torch_comm.connect(self._group)
+        last = _native.gather(ranks, b"1" if is_last_joiner else b"")
+        if all(last):
+            return
+        source = last.index(b"1")
+        with together(ranks):
+            saved = self._optimizer.state_dict() if ranks.rank == source else None
+        saved = _from_rank(dist.get_global_rank(self._group, source), saved, self._group)
+        with together(ranks):
+            if not is_last_joiner:
+                self._optimizer.load_state_dict(saved)
+
+
+def _from_rank(source: int, saved: Any, group: "dist.ProcessGroup") -> Any:
+    """Collective. The tensors go one by one, since a pickle would be two more copies of them."""
+    is_source = dist.get_rank() == source
+    device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
+
+    def send(tensor: Tensor) -> Tensor:
+        if is_source:
+            values = tensor.detach().to(device).contiguous()
+        else:
+            values = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        if values.numel():
+            dist.broadcast(values.view(-1).view(torch.uint8), source, group=group)
+        return tensor if is_source else values.cpu()
+
+    outline = [_map_tensors(lambda tensor: torch.empty_like(tensor, device="meta"), saved)]
+    with _torch_comm.reaching(group):
+        dist.broadcast_object_list(outline, source, group=group)
+        return _map_tensors(send, saved if is_source else outline[0])
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: _map_tensors(function, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_map_tensors(function, item) for item in value)
+    return value

@@ -1,0 +1,192 @@
+"""Keeps an optimizer's ranks alike in what its engine does not see: buffers, DDP and Join."""
+
+import hashlib
+import json
+import weakref
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch.distributed.algorithms.join import Join, JoinHook
+from torch.nn.parallel import DistributedDataParallel
+
+from halfstep import _groups, _native, _torch_comm
+from halfstep._broadcast import Broadcast
+from halfstep._formats import Format
+from halfstep._link import Link
+from halfstep._torch import owners
+from halfstep.distributed import join
+from halfstep.errors import ArgumentError, StepError
+from halfstep.loss_scale import DynamicLossScale
+from halfstep.parallel import IN_DOUBT, Parallel, choose
+from halfstep.zero import Zero
+
+if TYPE_CHECKING:
+    from halfstep.optimizer import Optimizer
+
+
+class Ranks:
+    """It is handed its optimizer at each call, so as not to keep that alive."""
+
+    def __init__(self, link: Link, zero: "int | Zero | None" = None) -> None:
+        settings = zero if isinstance(zero, Zero) else Zero(zero or 0)
+        self._link = link
+        self._under_zero = bool(settings.stage)
+        self._broadcast = Broadcast(bool(settings.broadcast_buffers), self._under_zero)
+        # None until the first step, since DDP may wrap the model after the optimizer is built.
+        self._wrappers: list[weakref.ref[DistributedDataParallel]] | None = None
+        self._compared = False
+        self._seeds_differ = False
+        # Each wrapper's latest join settings that were found safe, and the Join that made them.
+        self._safe_joins: dict[int, tuple[Any, Collection[Join]]] = {}
+
+    def place(self, parallel: Parallel, groups: list[_groups.Group]) -> None:
+        """Collective. Call once the engine knows the layout."""
+        self._broadcast.place(parallel, groups, self._link.names.modules())
+
+    def ddp(self, search_again: bool = False) -> list[DistributedDataParallel]:
+        """The wrappers that average the optimizer's gradients."""
+        if search_again or self._wrappers is None or any(ref() is None for ref in self._wrappers):
+            found = owners.ddp_around(self._link.engine.params(), self._link.names.modules())
+            self._wrappers = [weakref.ref(ddp) for ddp in found]
+        return [ddp for ref in self._wrappers if (ddp := ref()) is not None]
+
+    def before_step(self, opt: "Optimizer") -> None:
+        """Refuses a step that would hang, or after which the ranks would differ."""
+        if self._under_zero or not _torch_comm.several_ranks():
+            return
+        is_first = self._wrappers is None
+        wrappers = self.ddp()
+        if not wrappers and opt._choice is None and opt._parallel is None:
+            wrappers = self._look_closer(opt, is_first)
+        joining = [self._check_join(opt, ddp) for ddp in wrappers]
+        is_local = bool(wrappers) and opt._parallel is None
+        if is_local and not any(joining) and self._is_comparison_due(opt):
+            self._compare(opt, wrappers, StepError)
+
+    def after_step(self) -> None:
+        self._broadcast.after_step()
+
+    def _look_closer(self, opt: "Optimizer", is_first: bool) -> list[DistributedDataParallel]:
+        """For a step that is local only because nothing says otherwise."""
+        decides = opt.max_grad_norm is not None or opt._options.get("skip_spikes")
+        # To read the scale waits for a GPU.
+        reads_scale = is_first or self._link.engine.cuda_index() is None
+        if not (decides or _is_dynamic(opt, False) or (reads_scale and opt.loss_scale != 1)):
+            return []
+        if choose(None, _groups.listed(opt.param_groups), opt.param_groups) is not None:
+            # They were marked or sharded since the constructor, and the step sets that up.
+            self._link.rebuild(opt.param_groups, opt._held)
+            self._link.placed = False
+            return []
+        if is_first or not (wrappers := self.ddp(search_again=True)):
+            self._wrappers = None
+            opt._model_watch.refuse_replaced()  # As by sharding, which then is the cause to name.
+            raise StepError(IN_DOUBT)
+        return wrappers
+
+    # A local step under DDP.
+
+    def _rounds_stochastically(self, opt: "Optimizer") -> bool:
+        return any(form != Format() for form in self._link._formats_of(opt.param_groups))
+
+    def _is_comparison_due(self, opt: "Optimizer") -> bool:
+        return not self._compared or (self._seeds_differ and self._rounds_stochastically(opt))
+
+    def _compare(
+        self, opt: "Optimizer", wrappers: list[DistributedDataParallel], error: type[Exception]
+    ) -> None:
+        """Collective over the wrappers' ranks."""
+        link = self._link
+        seed = link.on_stream().run_state().seed
+        seed = (opt._options["seed"] if seed is None else seed) % 2**64
+        pairs = zip(opt.param_groups, link._formats_of(opt.param_groups), strict=True)
+        by_id = {id(param): form for group, form in pairs for param in group["params"]}
+        self._seeds_differ = False
+        for ddp in wrappers:
+            formats = {name: by_id[id(p)] for name, p in owners.averaged_by(ddp) if id(p) in by_id}
+            rounded = sorted({str(form.as_keys()) for form in formats.values()} - {"{}"})
+            keys = " and ".join(rounded) or "exact state"
+            own = {
+                "weights": _digest(list(formats)),
+                "formats": f"{keys} (assignment {_digest(formats)})",
+                "seed": seed,
+                "loss scale": opt.loss_scale,
+                "rounds": bool(rounded),
+            }
+            told = _native.gather(_torch_comm.connect(ddp.process_group), json.dumps(own).encode())
+            # Under torch's ZeroRedundancyOptimizer, each rank steps other weights.
+            firsts: dict[str, tuple[int, dict[str, Any]]] = {}
+            for rank, theirs in enumerate(map(json.loads, told)):
+                first_rank, first = firsts.setdefault(theirs["weights"], (rank, theirs))
+                self._seeds_differ |= first["seed"] != theirs["seed"]
+                for key in ("formats", "loss scale", *(["seed"] if first["rounds"] else [])):
+                    if first[key] != theirs[key]:
+                        raise error(
+                            f"Under DDP all ranks need the same {key}, or their weights drift "
+                            f"apart, but rank {first_rank} has {first[key]} and rank {rank} has "
+                            f"{theirs[key]}. Build and load the optimizer alike on all."
+                        )
+        self._compared = True
+
+    # Uneven data.
+
+    def _check_join(self, opt: "Optimizer", ddp: DistributedDataParallel) -> bool:
+        """Returns whether ranks may have left already."""
+        if not join.lets_ranks_leave(ddp._join_config):
+            return False
+        config, joins = self._safe_joins.get(id(ddp), (None, ()))
+        if config is not ddp._join_config and (joins := join.open_joins(ddp)):
+            if _is_collective(opt):
+                raise StepError(join.COLLECTIVE_STEP)
+            if _is_dynamic(opt, True) or self._rounds_stochastically(opt):
+                raise StepError(
+                    "Under DDP's join(), a rank that has run out of data would fall behind in its "
+                    "loss scale or rounding noise. Use torch.distributed.algorithms.Join([ddp, "
+                    "optimizer]), which brings it up to date."
+                )
+        self._safe_joins[id(ddp)] = ddp._join_config, joins
+        return bool(joins)
+
+    def join_group(self) -> "dist.ProcessGroup":
+        wrappers = self.ddp() if self._wrappers else []
+        return wrappers[0].process_group if wrappers else _torch_comm.as_group(None)
+
+    def join_hook(self, opt: "Optimizer") -> JoinHook:
+        self.ddp(search_again=True)
+        return join.CatchUp(opt, self.join_group())
+
+    def enter_join(self, opt: "Optimizer", config: Any) -> None:
+        """Collective. `config` is what `Join` gives each member, after those listed before it."""
+        if not config.enable:
+            return
+        leaves = join.lets_ranks_leave(config)
+        if _is_collective(opt) and (leaves or config.is_first_joinable):
+            raise ArgumentError(join.COLLECTIVE_STEP)
+        wrappers = self.ddp()
+        averaged = {id(param) for ddp in wrappers for _, param in owners.averaged_by(ddp)}
+        own = [p for p in self._link.engine.params() if p.requires_grad and id(p) not in averaged]
+        if config.is_first_joinable or (leaves and own):
+            raise ArgumentError(
+                "In Join, list the optimizer after the DDP module that averages all of its "
+                "gradients: Join([ddp, optimizer])."
+            )
+        if leaves:
+            if self._is_comparison_due(opt):
+                self._compare(opt, wrappers, ArgumentError)
+            self._safe_joins = {id(ddp): (ddp._join_config, ()) for ddp in wrappers}
+
+
+def _is_collective(opt: "Optimizer") -> bool:
+    return opt._parallel is not None or getattr(opt, "_check_every", None) is not None
+
+
+def _is_dynamic(opt: "Optimizer", may_wait: bool) -> bool:
+    """Whether the loss scale moves. Only its value tells that of "auto"."""
+    if opt._scale is None:
+        return may_wait and opt.loss_scale != 1
+    return isinstance(opt._scale, DynamicLossScale)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
