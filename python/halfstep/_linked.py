@@ -20,8 +20,10 @@ from halfstep._groups import Group
 from halfstep._link import Link, State
 from halfstep._names import Names
 from halfstep._sums import Sums
+from halfstep.distributed.ranks import Ranks
 from halfstep.errors import ArgumentError, CommunicationError
 from halfstep.loss_scale import DynamicLossScale
+from halfstep.optim.model_watch import ModelWatch
 from halfstep.parallel import Choice, Parallel, choose, together
 
 
@@ -79,7 +81,7 @@ class Linked(torch.optim.Optimizer):
         if self._zero is not None:
             self._zero.wait()
 
-    def _start_engine(self, names: Names, **log: Any) -> None:
+    def _start_engine(self, names: Names, zero: Any = None, **log: Any) -> None:
         scale = self._scale._native if isinstance(self._scale, DynamicLossScale) else self._scale
         self._watch(self.param_groups)
         link = Link(names, self._RULE, self._hyperparameters)
@@ -87,6 +89,7 @@ class Linked(torch.optim.Optimizer):
         options = self._options | {"skip_spikes": guard and guard.native()}
         link.start(self.param_groups, loss_scale=scale, **options, **log)
         self._link = link
+        self._ranks, self._model_watch = Ranks(link, zero), ModelWatch(link)
         if isinstance(self._scale, DynamicLossScale):
             self._scale._attach(self)
         self._sync()
@@ -127,6 +130,7 @@ class Linked(torch.optim.Optimizer):
         self._parallel = self._parallel or choose(self._choice, _groups.listed(groups), groups)
         if self._parallel is not None:
             (self._zero or self._link).distribute(self._parallel, groups)
+            self._ranks.place(self._parallel, groups)
         if self._zero is None:
             _backward_hooks.unhook(_groups.listed(groups))
         self._link.placed = True

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from halfstep import _native, _torch_comm
 from halfstep._backward_hooks import BackwardHooks
-from halfstep._broadcast import broadcast_rest
 from halfstep._forward_hooks import ForwardHooks
 from halfstep._groups import Group
 from halfstep._link import Link
@@ -22,7 +21,6 @@ class Shards:
         self.forward: ForwardHooks | None = None
         self._zero = zero
         self._link = link
-        self._first = True
         self._rank, self._size = 0, 1
 
     def distribute(self, parallel: Parallel, groups: list[Group]) -> None:
@@ -35,9 +33,6 @@ class Shards:
         # Backward goes through the order from its end, and a tie would hold up all after it.
         order = sorted(_forward_order(link.engine, modules), key=lambda index: index not in ties)
         link.distribute(parallel, groups, self._zero.native(order))
-        if self._first:
-            broadcast_rest(parallel, groups, modules)
-            self._first = False
         params = link.engine.params()
         sharded = [p for index, p in enumerate(params) if link.engine.shard(index) is not None]
         self.backward.attach(sharded, held_back={id(params[index]) for index in ties})

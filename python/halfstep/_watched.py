@@ -15,7 +15,7 @@ from halfstep import _local, _torch_comm
 from halfstep._linked import Linked
 from halfstep._values import integer, number
 from halfstep.errors import ArgumentError, ArgumentTypeError
-from halfstep.parallel import Choice, Parallel, find_ddp
+from halfstep.parallel import Choice, Parallel
 from halfstep.replicas import check_replicas
 
 
@@ -76,7 +76,7 @@ class Watched(Linked):
         self._steps_since_check += 1
         if self._steps_since_check == self._check_every:
             self._steps_since_check = 0
-            ddp = None if self._parallel else find_ddp(self._link.names.modules())
+            ddp = None if self._parallel else next(iter(self._ranks.ddp()), None)
             found = check_replicas(self, None if ddp is None else Parallel(ddp.process_group))
             self._link.engine.log_replicas([astuple(mismatch) for mismatch in found])
             self._link.write_log()

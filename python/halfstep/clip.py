@@ -12,7 +12,7 @@ from halfstep._link import Link
 from halfstep._names import Names
 from halfstep._values import norm_order, number
 from halfstep.errors import ArgumentError, NonFiniteError
-from halfstep.parallel import Choice, choose, together, warn_if_in_doubt
+from halfstep.parallel import Choice, choose, refuse_if_in_doubt, together
 from halfstep.placement import placed
 
 _CACHE = "_halfstep_clipper"
@@ -103,7 +103,7 @@ def clip_grad_norm_(
         if not (isinstance(clipper, _Clipper) and clipper.suits(groups, key)):
             clipper = _Clipper(groups, modules, key)
             if parallel is None and chosen is None:
-                warn_if_in_doubt(modules, stacklevel=2)
+                refuse_if_in_doubt(params, modules)
         link = clipper.link
         _, gradients = link.bind(groups, {})
     if chosen is not None:

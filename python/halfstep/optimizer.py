@@ -6,9 +6,19 @@ from contextlib import contextmanager
 from typing import Any, TypedDict, TypeVar, overload
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from halfstep import _dcp, _deferred, _formats, _grad_scaler, _groups, _local, _shards, _sums
+from halfstep import (
+    _dcp,
+    _deferred,
+    _formats,
+    _grad_scaler,
+    _groups,
+    _local,
+    _sharding,
+    _shards,
+    _sums,
+)
 from halfstep._groups import Group, Models, Params
 from halfstep._holdings import Holdings
 from halfstep._names import Names
@@ -27,7 +37,6 @@ from halfstep.parallel import (
     choose,
     find_ddp,
     together,
-    warn_if_in_doubt,
 )
 from halfstep.report import Report, make_report
 from halfstep.zero import Zero, choose_zero
@@ -85,8 +94,6 @@ class Optimizer(Settings, Holdings, Saving, Watched):
 
     # The keys of a group that a checkpoint's manifest has fields for.
     _SETTINGS: tuple[str, ...] = ("lr", "weight_decay", "maximize")
-    # How far up from the constructor a warning is to point.
-    _CALLER = 3
     # With it a GradScaler always calls `step`, and leaves the unscaling to it.
     _step_supports_amp_scaling = True
 
@@ -115,6 +122,7 @@ class Optimizer(Settings, Holdings, Saving, Watched):
     ) -> None:
         self._zero, self._sums = None, None
         groups, modules = _groups.split(params)
+        _sharding.follow_fsdp(groups, modules or ([model] if isinstance(model, nn.Module) else []))
         has_zero = bool(zero.stage if isinstance(zero, Zero) else zero)
         if parallel is None and has_zero:
             parallel = Parallel()
@@ -153,7 +161,7 @@ class Optimizer(Settings, Holdings, Saving, Watched):
             self._complete(groups)
             if self._parallel is None and len(groups) == 1 and not self.param_groups[0]["params"]:
                 raise ArgumentError("The optimizer got an empty parameter list.")
-            self._start_engine(Names(modules), **log)
+            self._start_engine(Names(modules), zero, **log)
         stage = 0 if sharding is None else sharding.stage
         # This comes first, since set-up makes other calls with ZeRO than without.
         check_same(self._world(), [f"zero {stage}", f"check_replicas_every {check_every}"])
@@ -161,9 +169,6 @@ class Optimizer(Settings, Holdings, Saving, Watched):
             self._zero = _shards.Shards(sharding, self._link)
         self._place()
         self._start_watching(check_every)
-        local_matters = max_grad_norm is not None or self.loss_scale != 1
-        if parallel is None and self._parallel is None and local_matters:
-            warn_if_in_doubt(modules, stacklevel=self._CALLER)
         # As in torch, the caller's dicts are the groups, so later edits through them count.
         for given, group in zip(groups, self.param_groups, strict=True):
             given.update(group)
@@ -222,7 +227,9 @@ class Optimizer(Settings, Holdings, Saving, Watched):
             self._prime()
         else:
             with _grad_scaler.answering(self):
+                self._ranks.before_step(self)
                 self._step(grad_multiplier)
+            self._ranks.after_step()
             self._check_replicas_if_due()
 
     def _step(self, grad_multiplier: float) -> None:
@@ -233,6 +240,7 @@ class Optimizer(Settings, Holdings, Saving, Watched):
             multiplier = number("grad_multiplier", grad_multiplier)
             options = _grad_scaler.step_options(self, multiplier, threads)
             weights, _gradients = link.bind(self.param_groups, self._held)
+            self._model_watch.check(len(weights), always=self._parallel is not None)
             link.send_hyperparameters(self.param_groups)
             link.expose(link.engine.prepare(options), self._held)
         except Exception as error:
@@ -305,6 +313,19 @@ class Optimizer(Settings, Holdings, Saving, Watched):
         finally:
             self._link.write_log()
         return None if values is None else make_report(values)
+
+    # What torch's Join asks of its members.
+
+    def join_hook(self, **kwargs: Any) -> Any:
+        """For `Join([ddp, optimizer])`, at whose end all ranks have the same state."""
+        return self._ranks.join_hook(self)
+
+    @property
+    def join_process_group(self) -> Any:
+        return self._ranks.join_group() if torch.distributed.is_initialized() else None
+
+    join_device = torch.device("cpu")  # Join uses only that of its first member, the DDP module.
+    _join_config = property(lambda _: None, lambda opt, config: opt._ranks.enter_join(opt, config))
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

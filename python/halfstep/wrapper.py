@@ -34,7 +34,6 @@ class Wrapped(Optimizer):
 
     _RULE = "external"
     _SETTINGS = ()
-    _CALLER = 4
 
     def __init__(self, optimizer: Inner | Sequence[Inner], **keywords: Unpack[Keywords]) -> None:
         self.optimizers = _inner_checks.checked(optimizer)

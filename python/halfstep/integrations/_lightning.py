@@ -5,7 +5,6 @@ callback replaces a few methods on the trainer's own objects for the length of a
 """
 
 import gc
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -13,7 +12,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ParallelStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, ParallelStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -52,8 +51,6 @@ class LightningCallback(Callback):
                 "DeepSpeed does the optimizer's work itself. Use strategy='ddp', and shard with "
                 "zero=1 or zero=2."
             )
-        if isinstance(trainer.strategy, DDPStrategy):
-            self._intercept(trainer.strategy, "setup_optimizers", _under_ddp)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         strategy, plugin = trainer.strategy, trainer.precision_plugin
@@ -175,13 +172,6 @@ class LightningCallback(Callback):
 
 def _has_scaler(module: Any) -> bool:
     return _common.is_on(getattr(module.trainer.precision_plugin, "scaler", None))
-
-
-def _under_ddp(setup_optimizers: Method, trainer: Any) -> None:
-    """The module cannot see the DDP around it, so its optimizer would warn that there is none."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There are several ranks, but halfstep sees neither")
-        setup_optimizers(trainer)
 
 
 def _whole_state(strategy: Any, optimizer: Any) -> Any:
