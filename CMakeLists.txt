@@ -58,8 +58,10 @@ halfstep_batch(halfstep stragglers
   src/health/stragglers/text.cpp
   src/health/stragglers/timeline.cpp)
 halfstep_batch(halfstep zero
+  src/zero/broadcast.cpp
   src/zero/buckets.cpp
   src/zero/gatherer.cpp
+  src/zero/header_exchange.cpp
   src/zero/parcel.cpp
   src/zero/reducer.cpp
   src/zero/rounds.cpp
@@ -73,9 +75,11 @@ halfstep_batch(halfstep step
   src/step/optimizer_zero.cpp
   src/step/averaging.cpp
   src/step/external.cpp
+  src/step/factors.cpp
   src/step/formats.cpp
   src/step/journal.cpp
   src/step/loss_scaling.cpp
+  src/step/meeting.cpp
   src/step/norms.cpp
   src/step/ops.cpp
   src/step/options.cpp

@@ -17,12 +17,13 @@ from .health import time_health
 from .idle_rows import time_idle_rows
 from .init import time_init
 from .lean import compare_formats
+from .loop_clip import time_loop_clip
 from .replicas import time_replica_check
 from .scale import time_sizes
 from .workloads import WORKLOADS
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-PARTS = ("step", "idle", "formats", "health", "init", "replicas", "scale")
+PARTS = ("step", "idle", "formats", "health", "init", "replicas", "clip", "scale")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -55,7 +56,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def usual_parts(args: argparse.Namespace) -> list[str]:
     in_bf16 = [] if args.dtype == "fp16" else ["formats", "health", "init"]
-    return ["step", *in_bf16, *(["idle", "replicas"] if args.device == "cpu" else [])]
+    return ["step", *in_bf16, *(["idle", "replicas", "clip"] if args.device == "cpu" else [])]
 
 
 def release_memory(device: str) -> None:
@@ -113,6 +114,7 @@ def main() -> int:
         "health": lambda: time_health(workload, device),
         "init": lambda: time_init(workload, device, min(rounds, 5)),
         "replicas": lambda: time_replica_check(workload, rounds, args.threads),
+        "clip": lambda: time_loop_clip(workload, rounds, args.threads),
         "scale": lambda: time_sizes(rounds, args.threads),
     }
     for name in args.only:

@@ -36,10 +36,10 @@ class RandomGradients:
     malloc, the model's own time would depend on when each contender frees them.
     """
 
-    def __init__(self, workload: Workload) -> None:
-        pool = _random_pool(workload, 1 + dist.get_rank(), 4 / workload.size**0.5)
+    def __init__(self, workload: Workload, dtype: torch.dtype = torch.bfloat16) -> None:
+        pool = _random_pool(workload, 1 + dist.get_rank(), 4 / workload.size**0.5).to(dtype)
         self._pools = [pool, 8 * pool]
-        self._memory = [torch.empty(shape, dtype=torch.bfloat16) for shape in workload.shapes]
+        self._memory = [torch.empty(shape, dtype=dtype) for shape in workload.shapes]
 
     def __call__(self, iteration: int, index: int) -> Tensor:
         memory = self._memory[index]

@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -42,16 +41,21 @@ class SlowEngine(_torch_comm._Engine):
         super().__init__(*arguments)
         self._link = link
 
-    def start_exchange(self, sent: list[Tensor], received: list[Tensor]) -> Callable[[], None]:
+    def start_exchange(self, sent: list[Tensor], received: list[Tensor]) -> Any:
         arrival = self._link.carry(max(sum(t.nbytes for t in way) for way in (sent, received)))
-        wait_for_bytes = super().start_exchange(sent, received)
+        return Delayed(super().start_exchange(sent, received), arrival)
 
-        def wait() -> None:
-            wait_for_bytes()
-            if (left := arrival - time.perf_counter()) > 0:
-                time.sleep(left)
 
-        return wait
+class Delayed:
+    def __init__(self, started: Any, arrival: float) -> None:
+        self._started, self._arrival = started, arrival
+
+    def wait_for(self, seconds: float) -> bool:
+        return self._arrival <= time.perf_counter() + seconds and self._started.wait_for(seconds)
+
+    def wait(self) -> None:
+        self._started.wait()
+        time.sleep(max(0, self._arrival - time.perf_counter()))
 
 
 class WithoutOverlap(HalfstepZero):

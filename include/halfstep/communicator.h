@@ -4,6 +4,7 @@
 #include <halfstep/tensor.h>
 #include <halfstep/zero.h>
 
+#include <chrono>
 #include <cstddef>
 #include <memory>
 #include <span>
@@ -60,6 +61,9 @@ class Pending {
 
   /// For an engine that moves data only when asked. It does not block.
   virtual void poll() {}
+  /// Waits up to `limit`, and says whether `wait` would now return at once. With the default,
+  /// backward waits for a rank that lags, and so hangs if that one is inside another collective.
+  virtual bool wait_for(std::chrono::milliseconds /*limit*/) { return true; }
   /// Called once. On host memory it blocks; on a GPU's it need only make `stream` wait.
   virtual void wait(void* stream) = 0;
 };
@@ -102,6 +106,8 @@ struct Parallel {
   std::vector<std::shared_ptr<Communicator>> group_data{};
   /// Shards the state over the data groups. Without `data`, that is then `group`.
   Zero zero{};
+  /// All ranks of a data group start from its rank 0's weights.
+  bool broadcast_weights = true;
 };
 
 }  // namespace halfstep

@@ -46,6 +46,9 @@ class Optimizer {
   /// The same without waiting for a GPU: a live float64 scalar on the parameters' device, or
   /// nothing if the factor is 1.
   [[nodiscard]] std::optional<Tensor> begin_backward_on_device();
+  /// Turns the automatic loss scale on, for float16 arithmetic on wider weights. A dynamic scale
+  /// that was loaded since the last step carries on.
+  void expect_float16();
   /// The cudaStream_t of all later GPU work, which also waits for the optimizer's earlier work.
   /// At first it is the default stream.
   void set_stream(void* stream);
@@ -53,6 +56,12 @@ class Optimizer {
   /// `clip_gradients` write to gradients.
   void set_gradient(std::size_t parameter, const TensorView& gradient);
   void clear_gradient(std::size_t parameter);
+  /// Gradient i counts `factors[i]` times, until this is called again; empty is all ones. Equal
+  /// factors cost nothing. If the caller has clipped the gradients by `clipped_by`, here or in
+  /// memory, the report and the spike guard get the norm from before that.
+  void set_gradient_factors(std::vector<double> factors, double clipped_by = 1);
+  /// A factor that differs within a data group is multiplied in by the step, and is then 1.
+  [[nodiscard]] const std::vector<double>& gradient_factors() const;
   /// Follows a weight that moved in memory. Its dtype, shape and device must be as before.
   void set_weight(std::size_t parameter, const TensorView& weight);
   /// Makes a step's checks and the state of parameters that need one. `step` does so itself.
@@ -90,7 +99,8 @@ class Optimizer {
   // one rank is thrown on all.
 
   /// Compares the ranks' options and placements (one for each parameter, or none for replicas of
-  /// the whole), and finds who counts what. Call it again after `regroup` changes the parameters.
+  /// the whole), finds who counts what, and gives each data group its rank 0's weights. Call it
+  /// again after `regroup` changes the parameters.
   void distribute(const Parallel& parallel, std::vector<Placement> placements = {});
   /// False once `regroup` has changed the parameters of a distributed optimizer.
   [[nodiscard]] bool knows_layout() const;
@@ -101,24 +111,40 @@ class Optimizer {
   [[nodiscard]] std::vector<std::optional<double>> grad_norms(int threads = 0);
   /// Scales the gradients in place, as torch's `clip_grad_norm_` does, and returns their norm in
   /// the unsplit model. It takes no step, makes no state, and ignores the loss scale. ZeRO refuses
-  /// it.
-  double clip_gradients(double max_norm, double norm_type = 2, int threads = 0);
+  /// it. `known` has the norms of gradients that the caller keeps, and scales, itself.
+  double clip_gradients(double max_norm, double norm_type = 2, int threads = 0,
+                        std::span<const std::optional<double>> known = {});
 
-  // ZeRO, which `distribute` turns on. It first gives all ranks of a data group rank 0's weights.
+  // Questions about the gradients that a data group averages, without loss scale or factors. One
+  // rank may ask alone: the others answer when they ask or step. Between a question and the step,
+  // call `set_gradient` for a gradient that changes.
+
+  [[nodiscard]] bool is_averaged(std::size_t parameter) const;
+  /// The norm of the mean of each of this rank's tensors. Empty where there is none.
+  [[nodiscard]] std::vector<std::optional<double>> mean_norms(double norm_type, int threads = 0);
+  /// A copy of one mean, in float32 or wider. With `to_edit` it throws StepError unless all ranks
+  /// ask for it, so that each can give an edited copy in place of its own gradient.
+  [[nodiscard]] std::optional<Tensor> mean_gradient(std::size_t parameter, bool to_edit = false,
+                                                    int threads = 0);
+
+  // ZeRO, which `distribute` turns on.
   // A step alone sends all gradients; the first two calls let them travel while backward runs.
 
   /// As `set_gradient`, for a gradient that this backward pass has finished. It must stay as it is
   /// until `end_backward`. At stage 1, call `set_gradient` if it changes after that.
   void gradient_ready(std::size_t parameter, const TensorView& gradient, int threads = 0);
   /// Sends what is left of this pass. Call it before other work on the data groups' engine.
-  void end_backward(int threads = 0);
+  /// Returns those of this rank's `missing` gradients that all others are known to lack too.
+  std::vector<std::size_t> end_backward(int threads = 0, std::span<const std::size_t> missing = {});
   /// At stage 2, a gradient that has been sent is cleared, and added to this rank's shard of the
   /// mean. This lists those since it was last called, so that their memory can be freed or reused.
   [[nodiscard]] std::vector<std::size_t> take_sent_gradients();
   /// Whether there are such sums. A step uses them up.
   [[nodiscard]] bool holds_gradients() const;
-  /// Drops them. All ranks must do so between the same two passes.
+  /// Drops them. Unless all ranks do so between the same two passes, the step throws StepError.
   void discard_gradients();
+  /// The same for one parameter. With a `factor`, its sum is multiplied instead.
+  void edit_sent_gradient(std::size_t parameter, std::optional<double> factor);
   /// With `overlap_gather`, call it before reading or writing that weight, or any. It is local.
   void wait(std::optional<std::size_t> parameter = std::nullopt);
   /// The elements whose state this rank has. Empty unless the parameter is sharded.

@@ -8,8 +8,8 @@
 
 namespace halfstep::python {
 
-Engine::Engine(const std::vector<GroupSpec>& groups, Options options)
-    : optimizer_(read_groups(groups), with_log(std::move(options))) {
+Engine::Engine(const std::vector<GroupSpec>& groups, Options options, bool sums_in_fp32)
+    : sums_in_fp32_(sums_in_fp32), optimizer_(read_groups(groups), with_log(std::move(options))) {
   // Codes have keys of their own, so that no other optimizer takes them for values.
   for (const std::string name : math::moments_of(optimizer_.rule())) {
     moment_keys_.push_back({intern(name.c_str()), intern((name + "_codes").c_str()),
@@ -41,7 +41,7 @@ std::vector<Group> Engine::read_groups(const std::vector<GroupSpec>& specs) {
         group.parameters.push_back({name, reader_.view(local_.attr("weight_of")(param))});
         group.parameters.back().frozen = !param.attr("requires_grad").is(Py_True);
         group.parameters.back().gradient_dtype =
-            static_cast<DType>(nb::cast<int>(expected_dtype(param)));
+            static_cast<DType>(nb::cast<int>(expected_dtype(param, sums_in_fp32_)));
       } catch (const ArgumentError& cause) {
         throw ArgumentError(cat("Parameter '", name, "' ", cause.what(), "."));
       }
@@ -160,8 +160,9 @@ std::vector<std::size_t> Engine::take_fresh() {
 void Engine::distribute(const std::shared_ptr<Communicator>& group,
                         const std::shared_ptr<Communicator>& data,
                         const std::vector<std::optional<std::shared_ptr<Communicator>>>& group_data,
-                        std::vector<Placement> placements, const std::optional<Zero>& zero) {
-  Parallel parallel{group, data, {}, zero.value_or(Zero{})};
+                        std::vector<Placement> placements, const std::optional<Zero>& zero,
+                        bool broadcast_weights) {
+  Parallel parallel{group, data, {}, zero.value_or(Zero{}), broadcast_weights};
   bool averages = data != nullptr || zero;
   for (const auto& ranks : group_data) {
     parallel.group_data.push_back(ranks.value_or(nullptr));

@@ -22,7 +22,7 @@ using GroupSpec = std::tuple<std::string, Hyperparameters, Format,
 
 class Engine {
  public:
-  Engine(const std::vector<GroupSpec>& groups, Options options);
+  Engine(const std::vector<GroupSpec>& groups, Options options, bool sums_in_fp32);
 
   /// Throws StepError while another thread is in a step.
   Optimizer& optimizer();
@@ -45,8 +45,9 @@ class Engine {
   /// Points the optimizer at a weight. False if its dtype, shape or device has changed.
   bool bind_weight(std::size_t index);
   /// Does so for all parameters with a gradient, and returns their weights and gradients, which the
-  /// caller keeps alive during the step. Empty if a parameter has changed.
-  std::optional<std::pair<nb::list, nb::list>> bind();
+  /// caller keeps alive during the step. Empty if a parameter has changed. `given` has for each
+  /// parameter its gradient, None, or Ellipsis to look at the parameter; or it is empty.
+  std::optional<std::pair<nb::list, nb::list>> bind(const nb::list& given);
   /// `lr` is a tensor or None.
   void set_lr_source(std::size_t group, nb::handle lr);
   /// Returns the parameters that got state.
@@ -56,7 +57,8 @@ class Engine {
   void distribute(const std::shared_ptr<Communicator>& group,
                   const std::shared_ptr<Communicator>& data,
                   const std::vector<std::optional<std::shared_ptr<Communicator>>>& group_data,
-                  std::vector<Placement> placements, const std::optional<Zero>& zero);
+                  std::vector<Placement> placements, const std::optional<Zero>& zero,
+                  bool broadcast_weights);
   void step(const StepOptions& options);
   std::optional<Report> report();
   /// Lines to log, and whether each is a warning. They wait here so that a log handler never
@@ -68,25 +70,30 @@ class Engine {
 
   /// Other threads may run meanwhile, but not use this optimizer.
   template <class Work>
-  void without_gil(const Work& work) {
+  auto without_gil(const Work& work) {
     const struct Busy {
       explicit Busy(std::atomic<bool>& given) : flag(given) { flag = true; }
       ~Busy() { flag = false; }
       std::atomic<bool>& flag;
     } busy(stepping_);
     const nb::gil_scoped_release release;
-    work();
+    return work();
+  }
+  /// The same for work that takes the optimizer.
+  template <class Work>
+  auto unlocked(const Work& work) {
+    Optimizer& core = optimizer();
+    return without_gil([&] { return work(core); });
   }
 
   // ZeRO.
 
   /// Does nothing with a gradient that it cannot read: the step will refuse that on all ranks.
-  void gradient_ready(nb::handle param, int threads);
-  void end_backward(int threads);
-  /// Frees the gradients that stage 2 has sent.
-  void release_sent();
-  /// Lets go of the gradients that backward has announced.
-  void forget_announced();
+  void gradient_ready(std::size_t index, nb::object gradient, int threads);
+  /// The gradients that stage 2 has sent, and that it no longer keeps alive.
+  std::vector<std::size_t> take_sent();
+  /// Lets go of one gradient that backward has announced, or of all.
+  void forget_announced(std::optional<std::size_t> index);
   void wait(std::optional<std::size_t> index);
 
   // For Python's cycle collector: a parameter's hook may refer to the optimizer.
@@ -94,10 +101,10 @@ class Engine {
   static int clear(PyObject* self);
 
  private:
-  /// A gradient as backward announced it. It is kept alive, since its bucket may leave later.
+  /// A gradient that is averaged, as it was handed in. It is kept alive, since it may leave later.
   struct Announced {
-    nb::object attached;  // The parameter's `grad`.
-    nb::object local;
+    nb::object given;
+    nb::object resolved;
     std::int64_t version = 0;
     const void* data = nullptr;
   };
@@ -120,6 +127,7 @@ class Engine {
   void bind_gradient(std::size_t index, nb::object& gradient);
   [[nodiscard]] std::uint64_t state_changes();
   [[nodiscard]] int arrays_of(std::size_t index) const;
+  void announce(std::size_t index, nb::object given, nb::object resolved);
   bool is_as_announced(std::size_t index, nb::handle gradient);
   std::vector<Group> read_groups(const std::vector<GroupSpec>& specs);
   struct Kinds {
@@ -141,8 +149,9 @@ class Engine {
   std::vector<std::pair<bool, std::string>> log_;
   nb::module_ local_ = nb::module_::import_("halfstep._local");
   TensorReader reader_;
+  bool sums_in_fp32_;
+  std::vector<nb::object> params_;  // It outlives the optimizer, which may still write weights.
   Optimizer optimizer_;
-  std::vector<nb::object> params_;
   std::vector<bool> indirect_;
   std::vector<Announced> announced_;
   std::vector<Seen> seen_;

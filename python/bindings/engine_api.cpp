@@ -12,6 +12,7 @@
 #include "bindings.h"
 #include "engine.h"
 #include "math/lean.h"
+#include "step/stepper.h"
 
 namespace halfstep::python {
 namespace {
@@ -24,7 +25,7 @@ void construct(Engine* self, const std::vector<GroupSpec>& groups, nb::handle lo
                optional<double> max_grad_norm, double norm_type, bool clip_per_group,
                optional<std::int64_t> max_skipped_steps, bool offload, const std::string& rule,
                std::int64_t seed, const optional<SpikeGuard>& skip_spikes,
-               const nb::bytes& log_path, std::int64_t log_tensors_every) {
+               const nb::bytes& log_path, std::int64_t log_tensors_every, bool sums_in_fp32) {
   Options options{.rule = rule,
                   .max_grad_norm = max_grad_norm,
                   .norm_type = norm_type,
@@ -41,7 +42,7 @@ void construct(Engine* self, const std::vector<GroupSpec>& groups, nb::handle lo
   } else if (!loss_scale.is_none()) {
     options.loss_scale = nb::cast<double>(loss_scale);
   }
-  new (self) Engine(groups, std::move(options));
+  new (self) Engine(groups, std::move(options), sums_in_fp32);
 }
 
 nb::dict as_dict(const Report& report) {
@@ -131,14 +132,13 @@ void bind_values(nb::module_& module) {
           [](RunState* self, std::int64_t steps, std::int64_t hopeless_skips,
              const optional<DynamicLossScale>& scale, optional<double> pinned,
              std::vector<double> norms, std::int64_t spikes, optional<std::uint64_t> seed) {
-            const RunState state{steps,  hopeless_skips, scale, pinned, std::move(norms),
-                                 spikes, seed};
+            const RunState state{steps, hopeless_skips, scale, pinned, std::move(norms), spikes,
+                                 seed};
             validate(state);
             new (self) RunState(state);
           },
           "steps"_a, "hopeless_skips"_a, "loss_scale"_a.none(), "loss_scale_override"_a.none(),
-          "recent_norms"_a = std::vector<double>(), "spikes_in_a_row"_a = 0,
-          "seed"_a = nb::none())
+          "recent_norms"_a = std::vector<double>(), "spikes_in_a_row"_a = 0, "seed"_a = nb::none())
       .def_ro("seed", &RunState::seed)
       .def_ro("recent_norms", &RunState::recent_norms)
       .def_ro("spikes_in_a_row", &RunState::spikes_in_a_row)
@@ -162,12 +162,20 @@ auto forward(Result (Optimizer::*method)(Args...)) {
 
 void bind_zero(nb::class_<Engine>& engine) {
   engine
-      .def("gradient_ready", [](Engine& self, nb::handle param,
-                                int pool) { self.gradient_ready(param, cpu::step_threads(pool)); })
+      .def("gradient_ready",
+           [](Engine& self, size_t index, nb::object gradient, int pool) {
+             self.gradient_ready(index, std::move(gradient), cpu::step_threads(pool));
+           })
       .def("end_backward",
-           [](Engine& self, int pool) { self.end_backward(cpu::step_threads(pool)); })
-      .def("release_sent", &Engine::release_sent)
-      .def("forget_announced", &Engine::forget_announced)
+           [](Engine& self, int pool, const std::vector<size_t>& missing) {
+             return self.unlocked([&](Optimizer& core) {
+               return core.end_backward(cpu::step_threads(pool), missing);
+             });
+           })
+      .def("take_sent", &Engine::take_sent)
+      .def("forget_announced", &Engine::forget_announced, "index"_a = nb::none())
+      .def("edit_sent_gradient", forward(&Optimizer::edit_sent_gradient), "index"_a,
+           "factor"_a.none())
       .def("discard_gradients", forward(&Optimizer::discard_gradients))
       .def("holds_gradients", [](Engine& self) { return self.optimizer().holds_gradients(); })
       .def("wait", &Engine::wait, "index"_a.none())
@@ -189,6 +197,37 @@ void bind_zero(nb::class_<Engine>& engine) {
       .def("whole_state", [](Engine& self, size_t i) {
         const auto state = self.optimizer().whole_state(i);
         return self.as_entry(i, state ? &*state : nullptr);
+      });
+}
+
+void bind_gradients(nb::class_<Engine>& engine) {
+  engine.def("set_gradient_factors", forward(&Optimizer::set_gradient_factors))
+      .def("gradient_factors", [](Engine& self) { return self.optimizer().gradient_factors(); })
+      .def("is_averaged", [](Engine& self, size_t i) { return self.optimizer().is_averaged(i); })
+      .def("mean_norms",
+           [](Engine& self, double norm_type, int pool) {
+             return self.unlocked([&](Optimizer& core) {
+               return core.mean_norms(norm_type, cpu::step_threads(pool));
+             });
+           })
+      .def("mean_gradient",
+           [](Engine& self, size_t i, bool to_edit, int pool) {
+             const auto mean = self.unlocked([&](Optimizer& core) {
+               return core.mean_gradient(i, to_edit, cpu::step_threads(pool));
+             });
+             return mean ? to_torch(*mean) : nb::none();
+           })
+      .def("expect_float16", forward(&Optimizer::expect_float16))
+      .def("scale_is_undecided",
+           [](Engine& self) { return stepper_of(self.optimizer()).scaling.undecided(); })
+      .def("scale_epoch",
+           [](Engine& self) {
+             Stepper& stepper = stepper_of(self.optimizer());
+             stepper.scaling.apply(*stepper.backend);
+             return stepper.scaling.scales() ? optional(stepper.scaling.epoch()) : std::nullopt;
+           })
+      .def("live_scale", [](Engine& self) {
+        return to_torch(stepper_of(self.optimizer()).backend->loss_scale());
       });
 }
 
@@ -232,20 +271,21 @@ void bind_engine(nb::module_& module) {
   }};
   nb::class_<Engine> engine(module, "Engine", nb::type_slots(kSlots.data()));
   bind_zero(engine);
+  bind_gradients(engine);
   bind_log(engine);
   engine
       .def("__init__", &construct, "groups"_a, "loss_scale"_a.none(),
            "max_grad_norm"_a = nb::none(), "norm_type"_a = 2.0, "clip_per_group"_a = false,
            "max_skipped_steps"_a = nb::none(), "offload"_a = false, "rule"_a = "adamw",
            "seed"_a = 0, "skip_spikes"_a = nb::none(), "log_path"_a = nb::bytes(""),
-           "log_tensors_every"_a = 0)
+           "log_tensors_every"_a = 0, "sums_in_fp32"_a = false)
       .def("same_params", &Engine::same_params)
       .def("indirect_params", &Engine::indirect_params)
       .def("take_fresh", &Engine::take_fresh)
       .def("lr",
            [](Engine& self, size_t group) { return self.optimizer().hyperparameters(group).lr; })
       .def("distribute", &Engine::distribute, "group"_a, "data"_a.none(), "group_data"_a,
-           "placements"_a, "zero"_a.none())
+           "placements"_a, "zero"_a.none(), "broadcast_weights"_a = true)
       .def("knows_layout", [](Engine& self) { return self.optimizer().knows_layout(); })
       .def("abort_step",
            [](Engine& self, const std::string& message, bool bad_argument) {
@@ -257,11 +297,15 @@ void bind_engine(nb::module_& module) {
              return self.optimizer().grad_norms(cpu::step_threads(pool));
            })
       .def("clip_gradients",
-           [](Engine& self, double max_norm, double norm_type, int pool) {
-             return self.optimizer().clip_gradients(max_norm, norm_type, cpu::step_threads(pool));
+           [](Engine& self, double max_norm, double norm_type, int pool,
+              const std::vector<optional<double>>& known) {
+             return self.optimizer().clip_gradients(max_norm, norm_type, cpu::step_threads(pool),
+                                                    known);
            })
       .def("regroup", &Engine::regroup)
       .def("params", &Engine::params)
+      .def("param", [](Engine& self, size_t i) { return self.params().at(i); })
+      .def("size", [](Engine& self) { return self.params().size(); })
       .def("name", [](Engine& self, size_t i) { return self.optimizer().parameter(i).name; })
       .def("index_of", &Engine::index_of, "param"_a.none())
       .def("owns", &Engine::owns, "index"_a, "entry"_a.none())
@@ -273,7 +317,7 @@ void bind_engine(nb::module_& module) {
              self.optimizer().make_state(which);
            })
       .def("bind_weight", &Engine::bind_weight)
-      .def("bind", &Engine::bind)
+      .def("bind", &Engine::bind, "gradients"_a = nb::list())
       .def("set_hyperparameters", forward(&Optimizer::set_hyperparameters))
       .def("prepare", &Engine::prepare)
       .def("step", &Engine::step)

@@ -189,7 +189,7 @@ void Engine::bind_gradient(std::size_t index, nb::object& gradient) {
   }
 }
 
-std::optional<std::pair<nb::list, nb::list>> Engine::bind() {
+std::optional<std::pair<nb::list, nb::list>> Engine::bind(const nb::list& given) {
   Stopwatch watch;
   Optimizer& core = optimizer();
   nb::list stepped;
@@ -199,7 +199,8 @@ std::optional<std::pair<nb::list, nb::list>> Engine::bind() {
       seen_[i + kHintsAhead].hints.fetch();
       seen_[i + kHintsAhead].gradient_hints.fetch();
     }
-    nb::object gradient = gradient_of(i);
+    const bool is_given = i < given.size() && !given[i].is(Py_Ellipsis);
+    nb::object gradient = is_given ? given[i] : gradient_of(i);
     // With averaging, another rank may have the gradient.
     if (!gradient.is_none() || averages_) {
       if (!bind_weight(i)) return std::nullopt;
@@ -216,7 +217,9 @@ std::optional<std::pair<nb::list, nb::list>> Engine::bind() {
       core.clear_gradient(i);
       continue;
     }
+    const nb::object unresolved = gradient;
     bind_gradient(i, gradient);
+    if (averages_ && is_given) announce(i, unresolved, gradient);
     gradients.append(gradient);
   }
   handover_seconds_ += watch.lap();

@@ -3,54 +3,45 @@
 
 namespace halfstep::python {
 
-void Engine::gradient_ready(nb::handle param, int threads) {
-  Optimizer& core = optimizer();
-  const auto index = index_of(param);
-  if (!index) return;
-  Announced announced{nb::getattr(param, keys_.grad), gradient_of(*index)};
-  if (announced.attached.is_none()) return;
-  try {
-    const TensorView view = view_gradient(announced.local);
-    announced.version = nb::cast<std::int64_t>(announced.attached.attr(keys_.version));
-    announced.data = view.data;
-    core.clear_gradient(*index);
-    announced_[*index] = {};
-    without_gil([&] { core.gradient_ready(*index, view, threads); });
-    announced_[*index] = std::move(announced);
-  } catch (const CommunicationError&) {
-    throw;
-  } catch (const ArgumentError&) {  // NOLINT(bugprone-empty-catch): the step tells all ranks.
-  } catch (const StepError&) {      // NOLINT(bugprone-empty-catch)
-  }
-  release_sent();
+void Engine::announce(std::size_t index, nb::object given, nb::object resolved) {
+  const auto version = nb::cast<std::int64_t>(given.attr(keys_.version));
+  const void* data = reader_.glance(given).data;
+  announced_[index] = {std::move(given), std::move(resolved), version, data};
 }
 
-void Engine::end_backward(int threads) {
+void Engine::gradient_ready(std::size_t index, nb::object gradient, int threads) {
   Optimizer& core = optimizer();
-  without_gil([&] { core.end_backward(threads); });
-  release_sent();
+  try {
+    const nb::object given = gradient;
+    const TensorView view = view_gradient(gradient);
+    core.clear_gradient(index);
+    announce(index, given, gradient);
+    without_gil([&] { core.gradient_ready(index, view, threads); });
+  } catch (const ArgumentError&) {
+    forget_announced(index);  // The step tells all ranks.
+  } catch (const StepError&) {
+    forget_announced(index);
+  }
 }
 
 bool Engine::is_as_announced(std::size_t index, nb::handle gradient) {
   const Announced& announced = announced_[index];
-  return announced.attached.is_valid() && gradient.is(announced.local) &&
-         announced.attached.is(nb::getattr(params_[index], keys_.grad)) &&
-         announced.version == nb::cast<std::int64_t>(announced.attached.attr(keys_.version)) &&
-         announced.data == reader_.view(gradient).data;
+  return announced.given.is_valid() && gradient.is(announced.given) &&
+         announced.version == nb::cast<std::int64_t>(gradient.attr(keys_.version)) &&
+         announced.data == reader_.glance(gradient).data;
 }
 
-void Engine::release_sent() {
-  if (stepping_) return;
-  for (const std::size_t index : optimizer_.take_sent_gradients()) {
-    announced_[index] = {};
-    local_.attr("release_gradient")(params_[index]);
-  }
+std::vector<std::size_t> Engine::take_sent() {
+  if (stepping_) return {};
+  auto sent = optimizer_.take_sent_gradients();
+  for (const std::size_t index : sent) announced_[index] = {};
+  return sent;
 }
 
-void Engine::forget_announced() {
+void Engine::forget_announced(std::optional<std::size_t> index) {
   Optimizer& core = optimizer();
-  for (std::size_t i = 0; i < announced_.size(); ++i) {
-    if (!announced_[i].attached.is_valid()) continue;
+  for (std::size_t i = index.value_or(0); i < (index ? *index + 1 : announced_.size()); ++i) {
+    if (!announced_.at(i).given.is_valid()) continue;
     core.clear_gradient(i);
     announced_[i] = {};
   }

@@ -14,7 +14,7 @@ nb::object array_at(const void* data, std::size_t count, Device device,
       {{const_cast<void*>(data), dtype, {static_cast<std::int64_t>(count)}, {1}, device}, memory});
 }
 
-/// Calls a Python function to wait.
+/// Calls a Python object's methods to wait.
 class Started final : public Pending {
  public:
   explicit Started(nb::object wait) : wait_(wait.release()) {}
@@ -29,7 +29,12 @@ class Started final : public Pending {
   void wait(void* /*stream*/) override {
     if (!nb::is_alive()) return;
     const nb::gil_scoped_acquire gil;
-    wait_();
+    wait_.attr("wait")();
+  }
+
+  bool wait_for(std::chrono::milliseconds limit) override {
+    const nb::gil_scoped_acquire gil;
+    return nb::cast<bool>(wait_.attr("wait_for")(std::chrono::duration<double>(limit).count()));
   }
 
  private:

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,11 +15,15 @@ from halfstep import _local, _torch_comm
 from halfstep._scratch import ScratchPool
 from halfstep._values import integer, optional
 from halfstep.errors import ArgumentError, StepError
+from halfstep.optim.gradients.gradient import Gradient
+from halfstep.optim.gradients.placeholder import Placeholder
+from halfstep.optim.gradients.slot import slot_of
 
 # Every DeferredLinear, since a parameter has no way back to its layer. They are in the order in
 # which they were made, so that all ranks drain their queues in the same.
 _layers: "weakref.WeakKeyDictionary[Any, None]" = weakref.WeakKeyDictionary()
-# On a `main_grad` that a queue made, to tell it from one of the caller's.
+_layers_made = 0
+# On a `main_grad` that a queue made for a weight that no optimizer of halfstep's has.
 _IS_OURS = "_halfstep_deferred"
 _WIDENS_ON_GPU = torch.__version__ >= "2.8"  # It compares as a version, not as text.
 
@@ -30,6 +34,8 @@ class Product:
     def __init__(self, layer: Any, weight: Tensor, input: Tensor, gradient: Tensor) -> None:
         self.layer, self.weight = layer, weight
         self.input, self._gradient = input.detach(), gradient.detach()
+        self.total: Callable[[], Tensor | None] = lambda: _main_grad(layer, weight)
+        """The sum that it belongs in. None if that has been cleared."""
 
     def keep(self) -> None:
         """A pipeline receives into its buffers again, and autograd may add to a gradient."""
@@ -72,13 +78,17 @@ class GradientQueue:
         if (count := optional(integer, "count", count)) is not None and count < 0:
             raise ArgumentError(f"count must be >= 0 or None, not {count}.")
         done = self._work_off(len(self) if count is None else min(count, len(self)))
-        for weight in done:
+        for weight in filter(_has_no_owner, done):
             _take_in_grad(weight)
         return len(done)
 
     def put(self, product: Product) -> None:
-        # From now on, so that ZeRO does not take a tied weight's `grad` for all of it.
-        _main_grad(product.layer, product.weight)
+        slot = slot_of(product.weight)
+        if slot is None or slot.is_callers():
+            product.total()
+        else:
+            product.total = weakref.ref(slot.total())
+            slot.queues[self] = None
         if self.limit > 0:
             product.keep()
         self._products.append(product)
@@ -114,8 +124,9 @@ class GradientQueue:
             whole = arriving()
             if turn + 1 < count:
                 arriving = self.gather(due[1].input, due[1].layer.sequence_group, turn + 1)
-            with torch.autocast(whole.device.type, enabled=False):
-                due[0].add_to(_main_grad(due[0].layer, due[0].weight), whole)
+            if (total := due[0].total()) is not None:
+                with torch.autocast(whole.device.type, enabled=False):
+                    due[0].add_to(total, whole)
             done.append(due.popleft().weight)
         return done
 
@@ -124,8 +135,11 @@ class GradientQueue:
 
 
 def _dtype_for(layer: Any, weight: Tensor) -> torch.dtype:
-    wanted = torch.float32 if weight in _local.summed else layer.main_grad_dtype or weight.dtype
-    return torch.promote_types(wanted, weight.dtype)
+    return torch.promote_types(layer.main_grad_dtype or weight.dtype, weight.dtype)
+
+
+def _has_no_owner(weight: Tensor) -> bool:
+    return (slot := slot_of(weight)) is None or slot.is_callers()
 
 
 def _main_grad(layer: Any, weight: Any) -> Tensor:
@@ -139,35 +153,52 @@ def _main_grad(layer: Any, weight: Any) -> Tensor:
 @torch.no_grad()
 def _take_in_grad(weight: Any) -> None:
     """A tied weight has a `grad` from its other uses, which a step would not read."""
-    if weight.grad is not None:
+    if weight.grad is not None and _local.callers_sum(weight) is not None:
         weight.main_grad += weight.grad
         weight.grad = None
 
 
-def _layers_of(is_meant: Callable[[Tensor], bool]) -> list[Any]:
-    return [layer for layer in list(_layers) if is_meant(layer._parameters.get("weight"))]
+def _layers_of(params: Iterable[Tensor]) -> list[Any]:
+    if not _layers:
+        return []
+    wanted = set(map(id, params))
+    return [layer for layer in list(_layers) if id(layer._parameters.get("weight")) in wanted]
 
 
-def main_grad_dtype(param: Tensor) -> torch.dtype | None:
-    found = _layers_of(lambda weight: weight is param)
-    return _dtype_for(found[0], param) if found else None
+def layers_made() -> int:
+    return _layers_made
 
 
-def settle(is_meant: Callable[[Tensor], bool]) -> None:
-    """Leaves all of these parameters' gradients in `main_grad`."""
-    for layer in _layers_of(is_meant):
+def dtype_of(weight: Tensor) -> torch.dtype | None:
+    """That of its sum, if it is a deferred weight."""
+    return next((_dtype_for(layer, weight) for layer in _layers_of([weight])), None)
+
+
+def callers_sum(holder: Any) -> Tensor | None:
+    return None if _has_our_sum(holder) else _local.callers_sum(holder)
+
+
+def settle(params: Iterable[Tensor]) -> None:
+    """Works off all that is queued for them."""
+    for layer in _layers_of(params):
         layer.queue.drain()
-        if layer.weight.grad is not None:
-            _main_grad(layer, layer.weight)
+        if _has_no_owner(layer.weight):
             _take_in_grad(layer.weight)
 
 
-def use_up(is_meant: Callable[[Tensor], bool], sums: bool = True) -> None:
-    """Drops what is queued for them, and the sums. A module's `zero_grad` would not."""
-    for layer in _layers_of(is_meant):
-        layer.queue._drop(is_meant)
-        if sums and _has_our_sum(layer.weight):
-            del layer.weight.main_grad
+def discard(params: Iterable[Tensor]) -> None:
+    layers = _layers_of(params)
+    weights = {id(layer.weight) for layer in layers}
+    for queue in {layer.queue for layer in layers}:
+        queue._drop(lambda weight: id(weight) in weights)
+
+
+def move_sum_to_grad(weight: Any) -> None:
+    """For an optimizer that comes after the first backward pass."""
+    if _has_our_sum(weight):
+        settle([weight])
+        total = vars(weight).pop("main_grad")
+        weight.grad = Placeholder.of(Gradient(total, _local.grad_dtype(weight), total))
 
 
 def _has_our_sum(weight: Tensor) -> bool:
@@ -175,7 +206,9 @@ def _has_our_sum(weight: Tensor) -> bool:
 
 
 def register(layer: Any) -> None:
+    global _layers_made
     _layers[layer] = None
+    _layers_made += 1
     _watch_other_optimizers()
 
 

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from halfstep import _hooks
 from halfstep._link import Link
 from halfstep._torch import arriving
+from halfstep.distributed.interrupts import Uninterrupted
 from halfstep.errors import CommunicationError
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
@@ -76,17 +77,21 @@ class ForwardHooks:
         if not self._awaited:
             return
         if params is None:
-            self._link.on_stream().wait(None)
+            self._receive(None)
             self._awaited = {}
             while self._guarded:
                 arriving.release(self._guarded.popitem()[1])
         for param in params or ():
             if (index := self._awaited.pop(id(param), None)) is not None:
-                self._link.on_stream().wait(index)
+                self._receive(index)
                 if id(param) in self._guarded:
                     arriving.release(self._guarded.pop(id(param)))
         if not self._awaited:
             self._memory = []
+
+    def _receive(self, index: int | None) -> None:
+        with Uninterrupted():
+            self._link.on_stream().wait(index)
 
     def __del__(self) -> None:
         with suppress(CommunicationError):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from halfstep import _native
+from halfstep import _local, _native
 from halfstep.errors import StepError
 
 
@@ -21,16 +21,11 @@ def step_options(optimizer: Any, multiplier: float, threads: int) -> _native.Ste
     if optimizer.grad_scale is not None:
         # The step finds non-finite gradients itself, and names them.
         return _native.StepOptions(multiplier, threads, float(optimizer.grad_scale))
-    if optimizer._zero is not None:
-        raise StepError(
-            "GradScaler.unscale_ does not reach the gradients that ZeRO has already sent. Leave it "
-            "out, and give the optimizer a max_grad_norm."
-        )
     params = optimizer._link.engine.params()
-    if any(getattr(param, "main_grad", None) is not None for param in params):
+    if any(_local.callers_sum(param) is not None for param in params):
         raise StepError(
-            "GradScaler.unscale_ does not reach a main_grad, nor the sums of accumulate_in_fp32. "
-            "Leave it out, and give the optimizer a max_grad_norm."
+            "GradScaler.unscale_ does not reach a main_grad that you fill yourself. Leave it out, "
+            "and give the optimizer a max_grad_norm."
         )
     return _native.StepOptions(multiplier, threads, 1.0, bool(optimizer.found_inf))
 

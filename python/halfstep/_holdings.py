@@ -47,10 +47,12 @@ class Holdings(Linked):
         """Bytes of `weights`, `gradients`, `masters`, `moments` and `buffers`."""
         params = self._sync().params()
         use = self._link.engine.memory()
-        grads = [grad for p in params if (grad := _local.gradient_of(p)) is not None]
+        found = (_local.gradient_of(p) for p in params)
+        grads = [getattr(g, "gradient", g) for g in found if g is not None]
+        grads = [g if isinstance(g, Tensor) else g.value for g in grads]
         return {
             "weights": sum(_local.weight_of(p).nbytes for p in params),
-            "gradients": sum(g.nbytes for g in grads if g.layout == torch.strided)
+            "gradients": sum(g.nbytes for g in grads if g is not None and g.layout == torch.strided)
             + use.mean_gradients,
             "masters": use.masters,
             "moments": use.moments,

@@ -26,25 +26,16 @@ def distribute(
     groups: Sequence[dict[str, Any]],
     modules: Sequence[nn.Module],
     zero: _native.Zero | None,
+    trains: bool = True,
 ) -> None:
-    """Collective. Tells the engine the layout of its parameters, which are those of `groups`."""
-    tag = 0 if zero is None else _torch_comm.agree_on_tag(parallel.group)
-    world = _torch_comm.connect(parallel.group, tag)
-    connected: dict[int, _native.Communicator] = {}
+    """Collective. Tells the engine the layout of its parameters, which are those of `groups`.
 
-    def connect(given: object) -> _native.Communicator | None:
-        if given is None:
-            return None
-        group = _torch_comm.as_group(given)
-        if id(group) not in connected:
-            connected[id(group)] = _torch_comm.connect(group, tag)
-        return connected[id(group)]
-
-    if _torch_comm.is_running():
-        connected[id(_torch_comm.as_group(parallel.group))] = world
+    Unless it `trains` them, it gets no process groups of its own and changes no weight.
+    """
+    world = _torch_comm.connect(parallel.group)
     with together(world):
-        data = connect(parallel.data)
-        group_data = [connect(group.get("data_group")) for group in groups]
+        given = [parallel.data, *(group.get("data_group") for group in groups)]
+        data_groups = [None if ranks is None else _torch_comm.as_group(ranks) for ranks in given]
     chosen = (group.get("data_group") or parallel.data for group in groups)
     _check_subgroups(
         world, parallel, [(f"data group for group {g}", c) for g, c in enumerate(chosen)]
@@ -52,7 +43,17 @@ def distribute(
     held = ((p, group.get("data_group")) for group in groups for p in group["params"])
     members = [Member(engine.name(i), *pair) for i, pair in enumerate(held)]
     found = placements(world, parallel, members, modules)
-    engine.distribute(world, data, group_data, found, zero)
+    connected = {
+        ranks: _torch_comm.connect(ranks, own=trains)
+        for ranks in dict.fromkeys(data_groups)
+        if ranks is not None
+    }
+    if _torch_comm.is_running() and (everyone := _torch_comm.as_group(parallel.group)) in connected:
+        world = connected[everyone]
+    elif zero is not None and parallel.data is None:
+        world = _torch_comm.connect(parallel.group, own=True)
+    data, *group_data = (None if ranks is None else connected[ranks] for ranks in data_groups)
+    engine.distribute(world, data, group_data, found, zero, trains)
 
 
 def _check_subgroups(

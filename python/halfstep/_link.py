@@ -15,6 +15,7 @@ from halfstep._groups import Group
 from halfstep._layout import distribute
 from halfstep._names import Names
 from halfstep.errors import ArgumentError, ArgumentTypeError
+from halfstep.optim.gradients.slot import sum_dtype
 from halfstep.parallel import Parallel
 
 State: TypeAlias = MutableMapping[Tensor, Any]
@@ -24,16 +25,12 @@ _Spec: TypeAlias = tuple[str, _native.Hyperparameters, _native.Format, list[tupl
 _log = logging.getLogger("halfstep")
 
 
-def gradient_dtype_number(param: Tensor) -> int:
+def gradient_dtype_number(param: Tensor, sums_in_fp32: bool) -> int:
     """The dtype that its gradients are expected to have, as its place in `FLOATS`."""
     holders = (getattr(param, _local.SHARD, None), param)
-    mains = [main for h in holders if (main := getattr(h, "main_grad", None)) is not None]
-    dtype = mains[0].dtype if mains else param.is_leaf and getattr(param, "grad_dtype", None)
-    dtype = (dtype or param.dtype).to_real()
-    if not mains and (deferred := _deferred.main_grad_dtype(param)):
-        dtype = deferred
-    if param in _local.summed and not mains:
-        dtype = torch.promote_types(dtype, torch.float32)
+    mains = [main for holder in holders if (main := _deferred.callers_sum(holder)) is not None]
+    summed = None if mains else sum_dtype(param, sums_in_fp32, _deferred.dtype_of(param))
+    dtype = (mains[0].dtype if mains else summed or _local.grad_dtype(param)).to_real()
     return _local.FLOATS.index(dtype) if dtype in _local.FLOATS else 0
 
 
@@ -47,6 +44,8 @@ class Link:
         self.names = names
         self.placed = False
         """Whether the ranks have looked at the present parameters."""
+        self.generation = 0
+        """Counts the times that the engine got its parameters."""
         self._distributed = False
         self._rule = rule
         self._settings = settings
@@ -57,6 +56,7 @@ class Link:
         self._remember(groups)
 
     def _remember(self, groups: list[Group]) -> None:
+        self.generation += 1
         self._group_of = _group_numbers(groups)
         self._formats = self._formats_of(groups)
 
@@ -132,16 +132,25 @@ class Link:
         return to_copy
 
     def distribute(
-        self, parallel: Parallel, groups: list[Group], zero: _native.Zero | None = None
+        self,
+        parallel: Parallel,
+        groups: list[Group],
+        zero: _native.Zero | None = None,
+        trains: bool = True,
     ) -> None:
         """Collective."""
-        distribute(self.on_stream(), parallel, groups, self.names.modules(), zero)
+        distribute(self.on_stream(), parallel, groups, self.names.modules(), zero, trains)
         self.placed = self._distributed = True
 
-    def bind(self, groups: list[Group], state: State) -> tuple[list[Tensor], list[Tensor]]:
-        """Returns the weights that a step may write, and the gradients, to be kept alive."""
+    def bind(
+        self, groups: list[Group], state: State, gradients: Callable[[], list[Any]] = list
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns the weights that a step may write, and the gradients, to be kept alive.
+
+        `gradients` gives those that are not where the engine would look for them.
+        """
         self.sync(groups, state)
-        while (bound := self.engine.bind()) is None:
+        while (bound := self.engine.bind(gradients())) is None:
             self.rebuild(groups, state)
         return bound
 

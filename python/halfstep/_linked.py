@@ -7,24 +7,22 @@ import torch
 from torch import Tensor
 
 from halfstep import (
-    _backward_hooks,
     _dcp,
     _groups,
     _local,
     _native,
     _shards,
-    _sums,
     _torch_comm,
 )
 from halfstep._groups import Group
 from halfstep._link import Link, State
 from halfstep._names import Names
-from halfstep._sums import Sums
 from halfstep.distributed.ranks import Ranks
 from halfstep.errors import ArgumentError, CommunicationError
 from halfstep.loss_scale import DynamicLossScale
+from halfstep.optim.gradients.gradients import Gradients
 from halfstep.optim.model_watch import ModelWatch
-from halfstep.parallel import Choice, Parallel, choose, together
+from halfstep.parallel import Choice, Parallel, choose, find_ddp, together
 
 
 class Linked(torch.optim.Optimizer):
@@ -35,7 +33,7 @@ class Linked(torch.optim.Optimizer):
     _options: dict[str, Any]
     _scale: float | DynamicLossScale | None
     _zero: _shards.Shards | None
-    _sums: Sums | None
+    _gradients: Gradients
 
     @staticmethod
     def _hyperparameters(group: Mapping[str, Any]) -> _native.Hyperparameters:
@@ -55,7 +53,6 @@ class Linked(torch.optim.Optimizer):
         try:
             with together(self._world()):
                 group = _groups.complete(param_group, self.defaults, ())
-                self._watch([group])
                 self._link.regroup([*self.param_groups, group], self._held)
             self._place([*self.param_groups, group])
         except CommunicationError:
@@ -83,20 +80,19 @@ class Linked(torch.optim.Optimizer):
 
     def _start_engine(self, names: Names, zero: Any = None, **log: Any) -> None:
         scale = self._scale._native if isinstance(self._scale, DynamicLossScale) else self._scale
-        self._watch(self.param_groups)
         link = Link(names, self._RULE, self._hyperparameters)
         guard = self._options.get("skip_spikes")
         options = self._options | {"skip_spikes": guard and guard.native()}
         link.start(self.param_groups, loss_scale=scale, **options, **log)
+        sums = self._options["sums_in_fp32"]
+        under_ddp = sums and find_ddp(names.modules()) is not None
+        self._gradients = Gradients(link, sums, under_ddp, watched=bool(guard))
         self._link = link
         self._ranks, self._model_watch = Ranks(link, zero), ModelWatch(link)
         if isinstance(self._scale, DynamicLossScale):
             self._scale._attach(self)
         self._sync()
-
-    def _watch(self, groups: list[Group]) -> None:
-        params = [param for param in _groups.listed(groups) if isinstance(param, Tensor)]
-        _sums.take_over(params, self._sums)
+        self._gradients.refresh()
 
     def _sync(self) -> _native.Engine:
         return self._link.sync(self.param_groups, self._held)
@@ -109,9 +105,6 @@ class Linked(torch.optim.Optimizer):
         engine.make_state(wanted)
         self._link.expose(wanted, self._held)
         _dcp.reserve_run_key(self.param_groups)
-
-    def _steps(self, param: Tensor) -> bool:
-        return self._link.engine.index_of(param) is not None
 
     def _other_state(self, param: Tensor) -> list[tuple[str, Tensor]]:
         """The tensors of state, shaped like the weight, that the engine does not hold."""
@@ -131,8 +124,10 @@ class Linked(torch.optim.Optimizer):
         if self._parallel is not None:
             (self._zero or self._link).distribute(self._parallel, groups)
             self._ranks.place(self._parallel, groups)
-        if self._zero is None:
-            _backward_hooks.unhook(_groups.listed(groups))
+        if self._zero is None or self._parallel is None:
+            self._gradients.place(self._parallel is not None, None, ())
+        else:
+            self._gradients.place(True, self._zero.overlap(self._parallel), self._zero.tied)
         self._link.placed = True
 
     def _settle(self) -> None:
@@ -140,11 +135,6 @@ class Linked(torch.optim.Optimizer):
         link = self._link
         if not (link.placed and link.engine.same_params(self.param_groups)):
             with together(self._world()):
-                self._watch(self.param_groups)
                 self._sync()
             self._place()
-        if self._sums is not None:
-            if self._parallel is None:
-                self._sums.refuse_unseen_ddp()
-            self._sums.gather(link.engine.params())
         _local.sum_partial_gradients(link.engine.indirect_params())

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 # Megatron's own FSDP keeps a rank's flat piece beside the parameter.
 SHARD = "fully_shard_param_local_shard"
@@ -15,9 +14,7 @@ SHARD_RANGE = "fully_shard_param_local_index"
 # In the order of the core's DType.
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-# The parameters whose 16-bit gradients are summed in float32: who does it, and by which hook.
-summed = WeakIdKeyDictionary()
-# On such a sum, to tell it from a `main_grad` of the caller's, also after pickling.
+# On a `main_grad` that an optimizer keeps, to tell it from the caller's, also after pickling.
 IS_SUM = "_halfstep_sum"
 
 
@@ -52,18 +49,22 @@ def gradient_of(param: Tensor) -> Tensor | None:
     return gradient
 
 
-def is_final(param: Any) -> bool:
-    """Whether the `grad` that autograd has just left is what a step would read."""
-    if getattr(param, "main_grad", None) is not None or hasattr(param, SHARD):
-        return False
-    return not is_dtensor(param.grad) or param.grad.placements == param.placements
+def grad_dtype(param: Tensor) -> torch.dtype:
+    """The dtype that autograd gives its gradient."""
+    return (param.is_leaf and getattr(param, "grad_dtype", None)) or param.dtype
+
+
+def callers_sum(holder: object) -> Tensor | None:
+    """Its `main_grad`, unless an optimizer of halfstep's keeps that."""
+    main: Tensor | None = getattr(holder, "main_grad", None)
+    return None if hasattr(main, IS_SUM) else main
 
 
 def zero_other_gradients(param: Tensor, set_to_none: bool) -> None:
-    """Those that torch does not know. A `main_grad` is zeroed in place."""
+    """Those that torch does not know. A `main_grad` of the caller's is zeroed in place."""
     shard = getattr(param, SHARD, None)
     for holder in (param,) if shard is None else (param, shard):
-        if (main := getattr(holder, "main_grad", None)) is not None:
+        if (main := callers_sum(holder)) is not None:
             main.detach().zero_()
     if shard is not None and shard.grad is not None:
         shard.grad = None if set_to_none else shard.grad.detach().zero_()
@@ -74,42 +75,28 @@ def release_gradient(param: Tensor) -> None:
     zero_other_gradients(param, True)
 
 
-@torch.no_grad()
-def add_to_sum(param: Any) -> None:
-    """Moves a 16-bit `grad` into the parameter's float32 sum."""
-    grad = param.grad
-    if grad is None or grad.itemsize != 2 or grad.is_sparse:
-        return
-    if getattr(param, "main_grad", None) is None:
-        param.main_grad = grad.float()
-    else:
-        param.main_grad += grad
-    setattr(param.main_grad, IS_SUM, True)
-    param.grad = None
-
-
 def sum_partial_gradients(params: Iterable[Any]) -> None:
     """Collective. Lays out each DTensor gradient like its parameter, summing a Partial one."""
     for param in params:
-        for attribute in ("grad", "main_grad"):
-            gradient: Any = getattr(param, attribute, None)
+        for attribute, gradient in (("grad", param.grad), ("main_grad", callers_sum(param))):
             if (
                 is_dtensor(gradient)
                 and is_dtensor(param)
                 and gradient.placements != param.placements
+                and type(weight_of(gradient)) is Tensor
             ):
                 setattr(
                     param, attribute, gradient.detach().redistribute(placements=param.placements)
                 )
 
 
-def like(param: Any, local: Tensor) -> Tensor:
-    """`local` as a DTensor if the parameter is one."""
+def like(param: Any, local: Tensor, placements: Any = None) -> Tensor:
+    """`local` as a DTensor if the parameter is one, by default with its placements."""
     if not is_dtensor(param):
         return local
     # As FSDP does it: `from_local` would move offloaded state to the mesh's device.
     meta = param._spec.tensor_meta._replace(dtype=local.dtype)
-    spec = type(param._spec)(param.device_mesh, param.placements, tensor_meta=meta)
+    spec = type(param._spec)(param.device_mesh, placements or param.placements, tensor_meta=meta)
     made: Tensor = sys.modules["torch.distributed.tensor"].DTensor(local, spec, requires_grad=False)
     return made
 

@@ -1,8 +1,8 @@
 """What a call of the core's kernels on plain tensors needs before and after it."""
 
 import threading
-from collections.abc import Iterable
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ Tensors: TypeAlias = Tensor | Iterable[Tensor]
 _thread = threading.local()
 
 
-def listed(tensors: Tensors) -> list[Tensor]:
+def listed(tensors: Tensors, to_read: bool = False) -> list[Tensor]:
+    """As plain tensors. A placeholder in `p.grad` gives its true values."""
     if not isinstance(tensors, Tensor | Iterable):
         raise ArgumentTypeError(f"Expected tensors, not {torch.typename(tensors)}.")
     items = [tensors] if isinstance(tensors, Tensor) else list(tensors)
@@ -29,6 +30,9 @@ def listed(tensors: Tensors) -> list[Tensor]:
                 f"Tensor {index} is a DTensor, and these functions never communicate. Pass its "
                 "to_local(), or use halfstep.clip_grad_norm_."
             )
+        if type(item) is not Tensor and hasattr(item, "true_values"):
+            placeholder: Any = item
+            items[index] = placeholder.true_values() if to_read else placeholder.writable()
     return items
 
 
@@ -40,6 +44,21 @@ def ops_on(tensor: Tensor) -> _native.Ops:
         kept[device] = _native.Ops(None if device < 0 else device)
     kept[device].use(0 if device < 0 else _cuda.current_stream(device), torch.get_num_threads())
     return kept[device]
+
+
+def by_device(tensors: list[Tensor]) -> Iterator[tuple[_native.Ops, list[int]]]:
+    places: dict[int, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        places.setdefault(tensor.get_device() if tensor.is_cuda else -1, []).append(index)
+    for indices in places.values():
+        yield ops_on(tensors[indices[0]]), indices
+
+
+def each_norm(tensors: list[Tensor], order: float) -> list[float]:
+    norms: dict[int, float] = {}
+    for ops, indices in by_device(tensors):
+        norms.update(zip(indices, ops.norms([tensors[i] for i in indices], order), strict=True))
+    return [norms[index] for index in range(len(tensors))]
 
 
 def note_change(tensors: list[Tensor]) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 from halfstep import _dcp, _native, _state_dict
 from halfstep._linked import Linked
 from halfstep._run_state import load_run, save_run
-from halfstep._sums import Sums
 from halfstep._values import fields, integer, optional
 from halfstep.errors import ArgumentError, ArgumentTypeError
 from halfstep.parallel import together
@@ -98,7 +97,6 @@ class Saving(Linked):
         run = save_run(self._sync().run_state())
         own = {key: vars(self)[key] for key in ("_options", "_scale", "_choice", "_parallel")}
         own["_zero"] = None
-        own["_sums"] = self._sums and Sums(under_zero=False, under_ddp=False)
         return {**super().__getstate__(), **own, "_names": self._link.names, "_run": run}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -43,6 +43,7 @@ class Settings(Linked):
     def override_loss_scale(self, scale: float | None) -> None:
         """Pins the scale until given None. After `backward`, it waits for that step to end."""
         self._link.on_stream().override_loss_scale(optional(number, "The loss scale", scale))
+        self._gradients.refresh()
 
     def get_lr(self) -> float:
         """The first group's learning rate."""

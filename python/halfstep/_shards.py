@@ -3,21 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from halfstep import _native, _torch_comm
-from halfstep._backward_hooks import BackwardHooks
 from halfstep._forward_hooks import ForwardHooks
 from halfstep._groups import Group
 from halfstep._link import Link
 from halfstep._ties import find_ties
+from halfstep.distributed.overlap import Overlap
 from halfstep.parallel import Parallel
 from halfstep.zero import Zero
 
 
 class Shards:
     def __init__(self, zero: Zero, link: Link) -> None:
-        self.backward = BackwardHooks(link)
+        self.tied: set[int] = set()
+        """The parameters whose gradients must wait for the step."""
         self.forward: ForwardHooks | None = None
         self._zero = zero
         self._link = link
@@ -29,24 +31,16 @@ class Shards:
         self.wait()
         world = _torch_comm.connect(parallel.group)
         self._rank, self._size = world.rank, world.size
-        ties = find_ties(world, parallel, link.engine)
+        self.tied = ties = find_ties(world, parallel, link.engine)
         # Backward goes through the order from its end, and a tie would hold up all after it.
         order = sorted(_forward_order(link.engine, modules), key=lambda index: index not in ties)
         link.distribute(parallel, groups, self._zero.native(order))
-        params = link.engine.params()
-        sharded = [p for index, p in enumerate(params) if link.engine.shard(index) is not None]
-        self.backward.attach(sharded, held_back={id(params[index]) for index in ties})
-        if self._zero.overlap_gather and sharded:
+        sharded = (link.engine.shard(index) is not None for index in range(link.engine.size()))
+        if self._zero.overlap_gather and any(sharded):
             self.forward = ForwardHooks(link, modules)
 
-    def step(self, weights: list[Tensor], options: _native.StepOptions) -> None:
-        engine = self._link.engine
-        self.expect(weights)
-        try:
-            engine.step(options)
-        finally:
-            engine.release_sent()
-            engine.forget_announced()
+    def overlap(self, parallel: Parallel) -> Overlap:
+        return Overlap(needs_one_order(self._link, parallel), frees=self._zero.stage == 2)
 
     def expect(self, weights: list[Tensor]) -> None:
         """Call before whatever may start to gather them."""
@@ -68,6 +62,12 @@ class Shards:
         if signature is None:
             return None
         return {"rank": self._rank, "size": self._size, "partition": f"{signature:016x}"}
+
+
+def needs_one_order(link: Link, parallel: Parallel) -> bool:
+    if link.engine.cuda_index() is None or not _torch_comm.is_running():
+        return False
+    return "nccl" in dist.get_backend_config(_torch_comm.as_group(parallel.group))
 
 
 def _forward_order(engine: _native.Engine, modules: Sequence[nn.Module]) -> list[int]:

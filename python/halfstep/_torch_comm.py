@@ -1,7 +1,8 @@
 """torch.distributed as a communicator for the C++ core."""
 
+import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
@@ -11,11 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfstep import _native
+from halfstep._torch import process_groups
+from halfstep.distributed import channels
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
 
-# Keeps ZeRO's messages apart from the user's own sends.
-_FIRST_TAG = 0x68616C66
-_last_tag = 0
 # Each is in its `waiting()` while halfstep communicates.
 listeners: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -28,22 +28,22 @@ def several_ranks() -> bool:
     return is_running() and dist.get_world_size() > 1
 
 
-def connect(group: "dist.ProcessGroup | None", tag: int = 0) -> _native.Communicator:
-    """None is the world, or this process alone if torch.distributed is not running."""
+def connect(group: "dist.ProcessGroup | None", own: bool = False) -> _native.Communicator:
+    """None is the world, or this process alone if torch.distributed is not running.
+
+    With `own` it is collective, and the result's calls pair with no others.
+    """
     if group is None and not is_running():
         return _native.Alone()
     group = as_group(group)
     backends = dist.get_backend_config(group)
+    channel = None
+    if own and group.size() > 1:
+        with reaching(group):
+            channel = channels.take(group, connect(group))
     return _native.TorchCommunicator(
-        _Engine(group, tag), group.rank(), group.size(), "cpu:" in backends, "nccl" in backends
+        _Engine(group, channel), group.rank(), group.size(), "cpu:" in backends, "nccl" in backends
     )
-
-
-def agree_on_tag(group: "dist.ProcessGroup | None") -> int:
-    """Collective. One that no rank uses yet, so that optimizers never get each other's messages."""
-    global _last_tag
-    _last_tag = 1 + max(map(int, _native.gather(connect(group), str(_last_tag).encode())))
-    return _last_tag
 
 
 def broadcast(tensor: Tensor, group: "dist.ProcessGroup") -> None:
@@ -74,10 +74,32 @@ def as_group(group: object) -> "dist.ProcessGroup":
 class _Engine:
     """The tensors are bytes in the core's memory. With NCCL, a call on a GPU's is only queued."""
 
-    def __init__(self, group: "dist.ProcessGroup", tag: int) -> None:
-        self._group = group
-        self._tag = _FIRST_TAG + tag
-        self._reaches_host = "cpu:" in dist.get_backend_config(group)
+    def __init__(self, parent: "dist.ProcessGroup", channel: channels.Channel | None) -> None:
+        self._parent, self._channel = parent, channel
+        self._group = parent if channel is None else channel.group
+        self._reaches_host = "cpu:" in dist.get_backend_config(parent)
+        if channel is not None:
+            channel.user = weakref.ref(self)
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        if (channel := self._channel) is not None:
+            if channel.broken:
+                raise CommunicationError(
+                    "An earlier exchange of this optimizer's was cut short, so its ranks are out "
+                    "of step. Build a new one, and load a checkpoint."
+                )
+            channel.follow_timeout(self._parent)
+        try:
+            with reaching(self._group):
+                yield
+        except BaseException:
+            self.give_up()
+            raise
+
+    def give_up(self) -> None:
+        if self._channel is not None:
+            self._channel.broken = True
 
     def all_gather(self, slots: Tensor) -> None:
         with self._filling(slots) as out:
@@ -90,62 +112,85 @@ class _Engine:
             sent = send.to(out.device)
             dist.all_to_all_single(out, sent, receive_bytes, send_bytes, group=self._group)
 
-    # These return what waits for them. With NCCL, that only makes the current stream wait.
-
-    def start_exchange(self, sent: list[Tensor], received: list[Tensor]) -> Callable[[], None]:
-        group, tag = self._group, self._tag
-        with reaching(group):
+    def start_exchange(self, sent: list[Tensor], received: list[Tensor]) -> "_Started":
+        group = self._group
+        with self.calling():
             if sent[0].is_cuda:
-                return self._waiter([dist.all_to_all(received, sent, group, async_op=True)])
+                return _Started(self, [dist.all_to_all(received, sent, group, async_op=True)])
             # On gloo these write in place, and its all-to-all of lists copies.
-            works = [group.recv([t], peer, tag) for peer, t in enumerate(received) if t.numel()]
-            works += [group.send([t], peer, tag) for peer, t in enumerate(sent) if t.numel()]
-            return self._waiter(works, *_present_timeout(group))
+            works = [group.recv([t], peer, 0) for peer, t in enumerate(received) if t.numel()]
+            works += [group.send([t], peer, 0) for peer, t in enumerate(sent) if t.numel()]
+            # gloo's sends keep the timeout that the group was made with, unless given one.
+            return _Started(self, works, process_groups.timeout_of(self._parent))
 
-    def start_all_gather(self, slots: Tensor) -> Callable[[], None]:
+    def start_all_gather(self, slots: Tensor) -> "_Started":
         own = self._own(slots)
         if slots.is_cpu:
-            # gloo pairs collectives by their order, which backward and the user need not share.
+            # gloo's collectives share two threads, which two that wait for a rank would block.
             received = list(slots.view(self._group.size(), -1))
             sent = [own] * len(received)
             sent[self._group.rank()] = received[self._group.rank()] = own[:0]
             return self.start_exchange(sent, received)
-        with reaching(self._group):
-            return self._waiter([all_gather_single(slots, own, group=self._group, async_op=True)])
+        with self.calling():
+            return _Started(self, [all_gather_single(slots, own, group=self._group, async_op=True)])
 
-    def start_reduce_scatter(self, sent: Tensor, received: Tensor) -> Callable[[], None]:
-        with reaching(self._group):
-            return self._waiter(
-                [reduce_scatter_single(received, sent, group=self._group, async_op=True)]
-            )
+    def start_reduce_scatter(self, sent: Tensor, received: Tensor) -> "_Started":
+        with self.calling():
+            work = reduce_scatter_single(received, sent, group=self._group, async_op=True)
+            timeout = process_groups.timeout_of(self._parent) if sent.is_cpu else None
+            return _Started(self, [work], timeout)
 
     def _own(self, slots: Tensor) -> Tensor:
         return slots.view(self._group.size(), -1)[self._group.rank()]
 
-    def _waiter(self, works: Sequence[Any], *timeout: timedelta) -> Callable[[], None]:
-        def wait() -> None:
-            with reaching(self._group):
-                for work in works:
-                    work.wait(*timeout)
-
-        return wait
-
     @contextmanager
     def _filling(self, result: Tensor) -> Iterator[Tensor]:
         staged = result.is_cpu and not self._reaches_host
-        with reaching(self._group):
+        with self.calling():
             out = torch.empty_like(result, device="cuda") if staged else result
             yield out
             if staged:
                 result.copy_(out)
 
 
-def _present_timeout(group: Any) -> tuple[timedelta, ...]:
-    """gloo's sends keep the timeout that the group was made with, even if it was changed since."""
-    try:
-        return (group._get_backend(torch.device("cpu")).options._timeout,)
-    except (AttributeError, RuntimeError):
-        return ()
+class _Started:
+    """Calls that are under way. With no timeout they are a GPU's, for which only a stream waits."""
+
+    def __init__(
+        self, engine: _Engine, works: Sequence[Any], timeout: timedelta | None = None
+    ) -> None:
+        self._engine, self._works, self._timeout = engine, works, timeout
+        self._waiter: threading.Thread | None = None
+        self._error: RuntimeError | None = None
+
+    def _wait_for_each(self) -> None:
+        # Also after an error, since the memory is freed next.
+        for work in self._works:
+            try:
+                work.wait() if self._timeout is None else work.wait(self._timeout)
+            except RuntimeError as error:
+                self._error = self._error or error
+
+    def wait_for(self, seconds: float) -> bool:
+        """gloo cannot be asked about a send, and a wait that runs out closes its connections."""
+        if self._timeout is None:
+            return True
+        if self._waiter is None:
+            self._waiter = threading.Thread(target=self._wait_for_each, daemon=True)
+            self._waiter.start()
+        with reaching(self._engine._group):
+            self._waiter.join(seconds)
+        return not self._waiter.is_alive()
+
+    def wait(self) -> None:
+        try:
+            with reaching(self._engine._group):
+                self._wait_for_each() if self._waiter is None else self._waiter.join()
+                if self._error is not None:
+                    raise self._error
+        except BaseException:
+            self._engine.give_up()
+            raise
 
 
 def all_gather_single(*args: Any, **keywords: Any) -> Any:

@@ -1,17 +1,19 @@
 """torch's clip_grad_norm_, right in every layout."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from halfstep import _deferred, _groups, _local, _native, _torch_comm
-from halfstep._backward_hooks import is_under_zero
 from halfstep._groups import Group
 from halfstep._link import Link
 from halfstep._names import Names
 from halfstep._values import norm_order, number
 from halfstep.errors import ArgumentError, NonFiniteError
+from halfstep.optim.gradients.gradient import Gradient, norms_of
+from halfstep.optim.gradients.slot import slot_of
 from halfstep.parallel import Choice, choose, refuse_if_in_doubt, together
 from halfstep.placement import placed
 
@@ -33,30 +35,28 @@ class _Clipper:
         return tuple, ()  # A saved parameter leaves it behind.
 
 
-def _settle_gradients(params: list[Tensor]) -> None:
-    """Collective. Makes the gradients whole, for a reader other than their optimizer."""
-    held = set(map(id, params))
-    _deferred.settle(lambda param: id(param) in held)
-    for param in params if _local.summed else ():
-        if param not in _local.summed:
+def _kept_by_optimizers(params: list[Tensor], averages: bool) -> dict[int, Gradient]:
+    """The gradients that `grad` only stands in for, by their parameters' places."""
+    kept = {}
+    for index, param in enumerate(params):
+        if (slot := slot_of(param)) is None or (gradient := slot.owner.expose(slot)) is None:
             continue
-        if _local.summed[param].under_ddp:
+        if averages and not slot.averaged:
             raise ArgumentError(
-                "With DDP and accumulate_in_fp32, only the step averages the gradients. Give the "
-                "optimizer a max_grad_norm, and read its report."
+                "These gradients are kept by an optimizer that does not average them. Give that "
+                "the same Parallel(data=group)."
             )
-        _local.add_to_sum(param)
-    _local.sum_partial_gradients(params)
+        kept[index] = gradient
+    return kept
 
 
-def _fill_in(link: Link, groups: list[Group], lacking: list[Tensor]) -> list[Tensor]:
+def _fill_in(link: Link, lacking: list[Tensor]) -> None:
     """Collective. Another optimizer sees only `grad`, so all ranks need one for a mean."""
     norms = link.engine.grad_norms(torch.get_num_threads())
     for param in lacking:
         index = link.engine.index_of(param)
         if index is not None and norms[index] is not None:
             param.grad = torch.zeros_like(param, dtype=getattr(param, "grad_dtype", None))
-    return link.bind(groups, {})[1]
 
 
 def _resolve_views(params: list[Tensor]) -> None:
@@ -86,28 +86,29 @@ def clip_grad_norm_(
     params = list(_groups.listed(groups))
     chosen = choose(parallel, params, groups)
     world = _native.Alone() if chosen is None else _torch_comm.connect(chosen.group)
-    _settle_gradients(params)
+    labels = [(group.get("param_names"), group.get("data_group")) for group in groups]
+    averages = chosen is not None and any(d is not None for _, d in [(0, chosen.data), *labels])
+    _deferred.settle(params)
+    _local.sum_partial_gradients(params)
 
     with together(world):
-        if any(map(is_under_zero, params)):
-            raise ArgumentError(
-                "Under ZeRO no rank has the averaged gradients to clip. Give the optimizer a "
-                "max_grad_norm."
-            )
         limit, order = number("max_norm", max_norm), norm_order(norm_type)
         _groups.check_norm_type(order, params)
         _resolve_views(params)
-        labels = [(group.get("param_names"), group.get("data_group")) for group in groups]
+        kept = _kept_by_optimizers(params, averages)
         key = (chosen, labels, list(map(id, modules)), list(map(placed, params)))
         clipper = getattr(params[0], _CACHE, None) if params else None
         if not (isinstance(clipper, _Clipper) and clipper.suits(groups, key)):
             clipper = _Clipper(groups, modules, key)
-            if parallel is None and chosen is None:
+            is_mean = any(g.home is not None and g.home.averaged for g in kept.values())
+            if parallel is None and chosen is None and not is_mean:
                 refuse_if_in_doubt(params, modules)
         link = clipper.link
-        _, gradients = link.bind(groups, {})
+        given = [None if index in kept else ... for index in range(len(params))]
+        _, gradients = link.bind(groups, {}, lambda: given)
+    norms = dict(zip(kept, norms_of([*kept.values()], order), strict=True))
+    known = [norms.get(index) for index in range(len(params) if kept else 0)]
     if chosen is not None:
-        averages = chosen.data is not None or any(data is not None for _, data in labels)
         lacking = [
             p for p in params if averages and p.requires_grad and _local.gradient_of(p) is None
         ]
@@ -115,15 +116,20 @@ def clip_grad_norm_(
         # If one rank must set up anew, or lacks a gradient, all take part.
         needs = b"".join(_native.gather(world, needs + (b"g" if lacking else b"")))
         if b"s" in needs:
-            link.distribute(chosen, groups)
+            link.distribute(chosen, groups, trains=False)
         if b"g" in needs:
-            gradients = _fill_in(link, groups, lacking)
+            _fill_in(link, lacking)
+            _, gradients = link.bind(groups, {}, lambda: given)
     if params:
         setattr(params[0], _CACHE, clipper)
 
     engine, threads = link.on_stream(), torch.get_num_threads()
-    if error_if_nonfinite and not math.isfinite(engine.clip_gradients(math.inf, order, threads)):
+    measure = partial(engine.clip_gradients, math.inf, order, threads, known)
+    if error_if_nonfinite and not math.isfinite(measure()):
         raise NonFiniteError(f"The gradients' norm of order {order} is non-finite.")
-    norm = engine.clip_gradients(limit, order, threads)
+    norm = engine.clip_gradients(limit, order, threads, known)
+    for gradient in () if math.isinf(limit) else kept.values():
+        gradient.measured = True
+        gradient.multiply(min(limit / (norm + 1e-6), 1.0), may_be_clip=True)
     torch.autograd.graph.increment_version(gradients)
     return torch.tensor(norm, dtype=torch.float64, device=params[0].device if params else "cpu")

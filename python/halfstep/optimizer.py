@@ -2,31 +2,23 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, TypedDict, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
 
-from halfstep import (
-    _dcp,
-    _deferred,
-    _formats,
-    _grad_scaler,
-    _groups,
-    _local,
-    _sharding,
-    _shards,
-    _sums,
-)
+from halfstep import _dcp, _formats, _grad_scaler, _groups, _local, _sharding, _shards
 from halfstep._groups import Group, Models, Params
 from halfstep._holdings import Holdings
 from halfstep._names import Names
 from halfstep._saving import Saving
 from halfstep._settings import Settings, choose_scale
-from halfstep._sums import Sums
 from halfstep._values import checked_seed, integer, norm_order, number, optional
 from halfstep._watched import Watched, choose_path, choose_period
+from halfstep.distributed import sums
+from halfstep.distributed.interrupts import Uninterrupted
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError, StepError
 from halfstep.health import SpikeGuard, choose_guard
 from halfstep.loss_scale import DynamicLossScale
@@ -72,8 +64,8 @@ class Optimizer(Settings, Holdings, Saving, Watched):
         max_grad_norm: clip the gradients to this norm.
         norm_type: any p >= 1, or inf.
         clip_per_group: clip each group by its own norm.
-        loss_scale: "auto" is dynamic if any parameter is float16, and else none. Or "dynamic",
-            None, a number, or a DynamicLossScale.
+        loss_scale: "auto" is dynamic if any parameter is float16 or the loss comes from float16
+            autocast, and else none. Or "dynamic", None, a number, or a DynamicLossScale.
         max_skipped_steps: raise NonFiniteError after this many skips in a row that a lower loss
             scale cannot cure. None never raises.
         accumulate_in_fp32: sum the 16-bit gradients of micro-batches in float32, as each
@@ -120,7 +112,7 @@ class Optimizer(Settings, Holdings, Saving, Watched):
         log_tensors_every: int = 100,
         check_replicas_every: int | None = None,
     ) -> None:
-        self._zero, self._sums = None, None
+        self._zero = None
         groups, modules = _groups.split(params)
         _sharding.follow_fsdp(groups, modules or ([model] if isinstance(model, nn.Module) else []))
         has_zero = bool(zero.stage if isinstance(zero, Zero) else zero)
@@ -130,8 +122,7 @@ class Optimizer(Settings, Holdings, Saving, Watched):
         self._parallel = choose(parallel, _groups.listed(groups), groups)
         if accumulate_in_fp32:
             ddp = find_ddp(_groups.as_modules(model) or modules)
-            self._parallel = _sums.ranks_for(parallel, self._parallel, ddp)
-            self._sums = Sums(under_zero=has_zero, under_ddp=ddp is not None)
+            self._parallel = sums.ranks_for(parallel, self._parallel, ddp)
         with together(self._world()):
             self._hyperparameters(defaults)
             lean = _formats.Format(moments, master_weights)
@@ -144,6 +135,7 @@ class Optimizer(Settings, Holdings, Saving, Watched):
                 "max_skipped_steps": optional(integer, "max_skipped_steps", max_skipped_steps),
                 "seed": checked_seed(seed),
                 "offload": bool(offload),
+                "sums_in_fp32": bool(accumulate_in_fp32),
                 "skip_spikes": choose_guard(skip_spikes),
             }
             log = {
@@ -182,22 +174,15 @@ class Optimizer(Settings, Holdings, Saving, Watched):
 
     # The step.
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def scale_loss(self, loss: Tensor) -> Tensor:
         """`loss` times the loss scale, in float32 or wider."""
         if not isinstance(loss, Tensor):
             raise ArgumentTypeError(f"The loss must be a tensor, not {type(loss).__name__}.")
-        wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
-        scale: Tensor | None = self._begin_backward(wide.device, wide.dtype)
-        return wide if scale is None else wide * scale
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _begin_backward(self, device: torch.device, dtype: torch.dtype) -> Tensor | None:
         if self._scale is None and self._parallel is None and not self._held:
             # "auto" must see a model.half() that came after the constructor.
             self._link.rebuild(self.param_groups, self._held)
-        scale = self._link.on_stream().begin_backward()
-        # A copy, since the graph keeps it and the next step changes the scale in place.
-        return None if scale is None else scale.to(device, dtype, copy=True)
+        return self._gradients.scale_loss(loss)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """Backward of the scaled loss. Takes `retain_graph`, `create_graph` and the like."""
@@ -225,21 +210,21 @@ class Optimizer(Settings, Holdings, Saving, Watched):
     def _answer_step(self, grad_multiplier: float) -> None:
         if not self.state and _dcp.is_priming():
             self._prime()
-        else:
+            return
+        with nullcontext() if self._parallel is None else Uninterrupted():
             with _grad_scaler.answering(self):
                 self._ranks.before_step(self)
                 self._step(grad_multiplier)
             self._ranks.after_step()
-            self._check_replicas_if_due()
+        self._check_replicas_if_due()
 
     def _step(self, grad_multiplier: float) -> None:
         link, threads = self._link, torch.get_num_threads()
         self._settle()
         try:
-            _deferred.settle(self._steps)
             multiplier = number("grad_multiplier", grad_multiplier)
             options = _grad_scaler.step_options(self, multiplier, threads)
-            weights, _gradients = link.bind(self.param_groups, self._held)
+            weights, _bound = self._bind(by_scaler=_grad_scaler.is_in_charge(self))
             self._model_watch.check(len(weights), always=self._parallel is not None)
             link.send_hyperparameters(self.param_groups)
             link.expose(link.engine.prepare(options), self._held)
@@ -250,27 +235,27 @@ class Optimizer(Settings, Holdings, Saving, Watched):
             try:
                 link.engine.abort_step(str(error), isinstance(error, ValueError | TypeError))
             finally:
-                link.engine.release_sent()
+                self._gradients.take_back(used=False)
             return
         # All bookkeeping comes first, so that Ctrl-C finds a whole step or none.
         torch.autograd.graph.increment_version(weights)
+        if self._zero is not None:
+            self._zero.expect(weights)
         refused = False
         try:
-            if self._zero is None:
-                link.engine.step(options)
-            else:
-                self._zero.step(weights, options)
+            link.engine.step(options)
         except (ArgumentError, StepError, CommunicationError):
             refused = True
             raise
         finally:
             link.expose(link.engine.take_fresh(), self._held)
-            if not refused:
-                _deferred.use_up(self._steps)
-                if self._sums is not None:
-                    self._sums.clear(link.engine.params())
+            self._gradients.take_back(used=not refused)
             self._finish_step(weights, refused)
             link.write_log()
+
+    def _bind(self, by_scaler: bool = False) -> tuple[list[Tensor], list[Tensor]]:
+        gradients = partial(self._gradients.hand_over, by_scaler)
+        return self._link.bind(self.param_groups, self._held, gradients)
 
     def _finish_step(self, weights: list[Tensor], refused: bool) -> None:
         if self._zero is not None:
@@ -278,31 +263,23 @@ class Optimizer(Settings, Holdings, Saving, Watched):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in torch. A `main_grad` of the caller's is zeroed in place."""
+        self._clear_other_gradients(set_to_none)
         super().zero_grad(set_to_none)
-        self._zero_other_gradients(set_to_none)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _zero_other_gradients(self, set_to_none: bool) -> None:
-        _deferred.use_up(self._steps, sums=set_to_none)
-        if self._sums is not None and set_to_none:
-            self._sums.clear(_groups.listed(self.param_groups))
-        for param in _groups.listed(self.param_groups):
-            _local.zero_other_gradients(param, set_to_none)
-        if self._zero is not None:
-            self._link.on_stream().forget_announced()
-            self._link.engine.discard_gradients()
+    def _clear_other_gradients(self, set_to_none: bool) -> None:
+        self._gradients.clear(list(_groups.listed(self.param_groups)), set_to_none)
 
     def grad_norms(self) -> dict[str, float]:
         """The unscaled norm of each parameter's present gradient in the unsplit model."""
         self._settle()
         with together(self._world()):
-            _deferred.settle(self._steps)
-            _bound = self._link.bind(self.param_groups, self._held)
+            _bound = self._bind()
         engine = self._link.engine
         try:
             norms = enumerate(engine.grad_norms(torch.get_num_threads()))
         finally:
-            engine.release_sent()
+            self._gradients.take_back(used=False)
         return {engine.name(index): norm for index, norm in norms if norm is not None}
 
     @property
@@ -330,12 +307,8 @@ class Optimizer(Settings, Holdings, Saving, Watched):
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """As in DDP: a backward inside only accumulates, and a later one, or the step, sends."""
-        if self._zero is None:
-            yield
-            return
-        hooks = self._zero.backward
-        before, hooks.syncing = hooks.syncing, False
+        before, self._gradients.syncing = self._gradients.syncing, False
         try:
             yield
         finally:
-            hooks.syncing = before
+            self._gradients.syncing = before

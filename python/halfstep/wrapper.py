@@ -134,7 +134,6 @@ class Wrapped(Optimizer):
         try:
             with together(self._world()):
                 inner.add_param_group(param_group)
-                self._watch(self.param_groups)
                 self._sync()
             self._place()
         except Exception as error:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <thread>
 #include <tuple>
 #include <vector>
 
@@ -168,6 +169,20 @@ class Mpi final : public Communicator, public std::enable_shared_from_this<Mpi> 
       // Any call moves all messages on. Errors are left for `wait`.
       if (requests.empty() || mpi->fuse_.blown()) return;
       MPI_Request_get_status(requests.back(), &done, MPI_STATUS_IGNORE);
+    }
+    bool wait_for(std::chrono::milliseconds limit) override {
+      const auto end = std::chrono::steady_clock::now() + limit;
+      for (MPI_Request request : requests) {
+        int done = 0;
+        // Errors are left for `wait`.
+        while (!mpi->fuse_.blown() &&
+               MPI_Request_get_status(request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS &&
+               done == 0) {
+          if (std::chrono::steady_clock::now() >= end) return false;
+          std::this_thread::yield();
+        }
+      }
+      return true;
     }
     void wait(void* /*stream*/) override {
       run([&] { mpi->finish(requests, what, expected); });

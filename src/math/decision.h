@@ -52,6 +52,8 @@ struct RankHeader {
   double unscale = 0;
   double max_norm = 0;
   double spike_limit = kInfinity;
+  double factor = 1;      ///< What the caller has multiplied this rank's gradients by. It is >= 0.
+  double clipped_by = 1;  ///< What the caller's own clipping has.
 };
 
 /// Adds what only the back end knows.
@@ -113,11 +115,29 @@ HALFSTEP_INLINE void count_fault(Faults& faults, double element, double limit) {
   faults.too_large += magnitude > limit && magnitude < kInfinity ? 1 : 0;
 }
 
+/// The largest factor of a rank with gradients. The other ranks' count as shares of it.
+HALFSTEP_INLINE double largest_factor(void* slots, const StepSettings& settings) {
+  double largest = 0;
+  for (i64 rank = 0; rank < settings.ranks; ++rank) {
+    const RankHeader& header = *header_of(slots, settings, rank);
+    if (header.has_gradients) largest = larger(largest, header.factor);
+  }
+  return largest;
+}
+
+HALFSTEP_INLINE double share_of_factor(const RankHeader& header, double largest) {
+  return header.factor < largest ? header.factor / largest : 1;
+}
+
 /// One group's totals over all ranks, in rank order.
 HALFSTEP_INLINE Merged merge_ranks(void* slots, const StepSettings& settings, i64 group) {
+  const double p = settings.norm_type;
+  const double factor = largest_factor(slots, settings);
   Merged merged{};
   for (i64 rank = 0; rank < settings.ranks; ++rank) {
-    merge(merged, totals_of(slots, settings, rank)[group], settings.norm_type);
+    const Totals& totals = totals_of(slots, settings, rank)[group];
+    const double share = share_of_factor(*header_of(slots, settings, rank), factor);
+    merge(merged, share == 1 ? totals : scaled_totals(totals, share, p), p);
   }
   return merged;
 }
@@ -141,6 +161,7 @@ struct Objection {
   bool any_gradients;
   bool overflowed = false;
   double spike_limit = kInfinity;  ///< The lowest, should one rank have loaded another history.
+  double clipped_by = 1;
 };
 
 /// The same on every rank, since it reads nothing but the gathered headers.
@@ -158,6 +179,7 @@ HALFSTEP_INLINE Objection objection_of(void* slots, const StepSettings& settings
     found.any_gradients = found.any_gradients || header.has_gradients;
     found.overflowed = found.overflowed || header.overflowed;
     found.spike_limit = smaller(found.spike_limit, header.spike_limit);
+    found.clipped_by = smaller(found.clipped_by, header.clipped_by);
     scaled = scaled || header.loss_was_scaled;
   }
   if (found.refusal == Refusal::none && found.any_gradients && !scaled)
@@ -189,13 +211,16 @@ HALFSTEP_INLINE Decision decide(const StepSettings& settings, void* slots, const
                                 Control& control, NormHistory& history, GroupDecision* groups) {
   const double p = settings.norm_type;
   const double loss_scale = scale_carried(settings, control);
-  const double unscale = settings.grad_multiplier / loss_scale;
+  const double factor = largest_factor(slots, settings);
+  const double unscale = settings.grad_multiplier / loss_scale * factor;
+  const double share = share_of_factor(*header_of(slots, settings, settings.rank), factor);
 
   Merged all{};
   for (i64 g = 0; g < settings.groups; ++g) merge(all, merged[g], p);
-  const double norm = norm_of(all, p) * unscale;
-
   const Objection objection = objection_of(slots, settings);
+  const double clipped_norm = norm_of(all, p) * unscale;
+  // The report and the spike guard get the norm from before the caller's own clipping.
+  const double norm = clipped_norm / objection.clipped_by;
   if (objection.refusal != Refusal::none) {
     return {control,          loss_scale, loss_scale,        norm,
             Verdict::refused, false,      objection.refusal, objection.rank};
@@ -203,7 +228,10 @@ HALFSTEP_INLINE Decision decide(const StepSettings& settings, void* slots, const
   Verdict verdict = objection.any_gradients ? Verdict::update : Verdict::no_gradients;
   if (objection.overflowed) verdict = Verdict::non_finite;
   for (i64 g = 0; g < settings.groups; ++g) {
-    groups[g] = decide_group(settings, unscale, norm_of(merged[g], p) * unscale, norm);
+    groups[g] = decide_group(settings, unscale, norm_of(merged[g], p) * unscale, clipped_norm);
+    groups[g].norm /= objection.clipped_by;
+    groups[g].clip_coef *= objection.clipped_by;
+    groups[g].multiplier *= share;
     if (merged[g].totals.largest_seen > magnitude_bits(groups[g].limit)) {
       verdict = Verdict::non_finite;
     }
@@ -223,7 +251,7 @@ HALFSTEP_INLINE Decision decide(const StepSettings& settings, void* slots, const
           give_up,
           Refusal::none,
           0,
-          unscale,
+          unscale * share / objection.clipped_by,
           objection.spike_limit};
 }
 

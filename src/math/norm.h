@@ -102,4 +102,30 @@ HALFSTEP_INLINE double norm_of(const Merged& merged, double p) {
   }
 }
 
+/// The norm of two vectors end to end, from their own. NaN if either is.
+HALFSTEP_INLINE double joint_norm(double a, double b, double p) {
+  const double high = larger(a, b);
+  if (!(a + b < kInfinity) || high == 0) return a + b;
+  if (p == kInfinity || smaller(a, b) == 0) return high;
+  return high * power(1 + power(smaller(a, b) / high, p), 1 / p);
+}
+
+/// The totals of the same elements times `factor`, but for `largest_seen`.
+HALFSTEP_INLINE Totals scaled_totals(Totals totals, double factor, double p) {
+  if (!in_float_range(totals.largest_seen)) return totals;
+  totals.largest = magnitude_bits(bit_cast<double>(totals.largest) * factor);
+  if (p != 1 && p != 2) return totals;
+  const double sum = value_of(totals.sum) * (p == 1 ? factor : factor * factor);
+  totals.sum = {};
+  if (fits_exact_sum(sum)) add(totals.sum, sum);
+  return totals;
+}
+
+/// The totals of a tensor of which only the norm is known.
+HALFSTEP_INLINE Totals totals_with_norm(double norm, double p) {
+  Totals totals{{}, magnitude_bits(1), magnitude_bits(norm)};
+  add(totals.sum, 1);
+  return scaled_totals(totals, norm, p);
+}
+
 }  // namespace halfstep::math

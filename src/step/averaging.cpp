@@ -18,17 +18,13 @@ namespace {
 // What a rank says of each gradient, in one byte.
 constexpr char kPresent = 0x10;
 constexpr char kWritable = 0x20;
+constexpr char kAveraged = 0x40;
 constexpr char kDTypeBits = 0x0F;
 
-std::string offers_of(const Parameters& parameters, std::span<const std::size_t> indices) {
-  std::string offers;
-  for (const std::size_t index : indices) {
-    const auto& gradient = parameters.at(index).gradient;
-    const int writable = gradient && !may_overlap_itself(*gradient) ? kWritable : 0;
-    offers +=
-        static_cast<char>(gradient ? kPresent | writable | static_cast<int>(gradient->dtype) : 0);
-  }
-  return offers;
+char offer_of(const std::optional<TensorView>& gradient, bool averaged) {
+  if (!gradient) return 0;
+  return static_cast<char>(kPresent | (may_overlap_itself(*gradient) ? 0 : kWritable) |
+                           (averaged ? kAveraged : 0) | static_cast<int>(gradient->dtype));
 }
 
 /// What all ranks' offers of one gradient come to.
@@ -37,11 +33,10 @@ struct Deal {
   bool in_place = true;
 };
 
-Deal deal_of(const std::vector<std::string>& offers, std::size_t position,
-             const std::string& name) {
+Deal deal_of(const Headers& offers, std::size_t place, const std::string& name) {
   Deal deal;
-  for (const std::string& rank : offers) {
-    const char offer = rank[position];
+  for (std::size_t rank = 0; rank < offers.ranks(); ++rank) {
+    const char offer = offers.flags(rank, place);
     deal.in_place = deal.in_place && (offer & kWritable) != 0;
     if ((offer & kPresent) == 0) continue;
     const auto dtype = static_cast<DType>(offer & kDTypeBits);
@@ -55,13 +50,28 @@ Deal deal_of(const std::vector<std::string>& offers, std::size_t position,
 
 }  // namespace
 
+// A gradient may have had two stand-ins, so the last goes first.
 StandIns::~StandIns() {
-  for (auto& replaced : replaced_) {
-    parameters_.swap_gradient(replaced.parameter, replaced.callers);
+  for (auto last = replaced_.rbegin(); last != replaced_.rend(); ++last) {
+    parameters_.swap_gradient(last->parameter, last->callers);
   }
 }
 
+void StandIns::restore(std::span<const std::size_t> parameters) {
+  const auto is_meant = [&](const Replaced& replaced) {
+    return std::ranges::binary_search(parameters, replaced.parameter);
+  };
+  for (auto last = replaced_.rbegin(); last != replaced_.rend(); ++last) {
+    if (is_meant(*last)) parameters_.swap_gradient(last->parameter, last->callers);
+  }
+  std::erase_if(replaced_, is_meant);
+}
+
 void StandIns::put(std::size_t parameter, Tensor gradient) {
+  if (const auto shard = parameters_.at(parameter).shard) {
+    means_.push_back(gradient.owner);
+    return parameters_.set_mean(parameter, shard_operand(gradient.data, gradient.dtype, *shard));
+  }
   Replaced& replaced = replaced_.emplace_back(Replaced{parameter, gradient, std::move(gradient)});
   parameters_.swap_gradient(parameter, replaced.callers);
 }
@@ -104,43 +114,55 @@ void Averager::check(const Parameters& parameters, std::span<const Placement> pl
   require(problem.empty(), problem);
 }
 
-void Averager::average(Parameters& parameters, Workbench& bench, int threads, StandIns& stand_ins,
-                       std::optional<Failure>& failure) {
-  for (const Pool& pool : pools_) {
-    const std::size_t count = pool.parameters.size();
-    const auto offers = gather_cut(
-        *pool.ranks, failure ? "" : offers_of(parameters, pool.parameters) + '.', count + 1);
-    if (std::ranges::any_of(offers, [&](const auto& offer) { return offer.size() <= count; })) {
-      continue;  // The step's own collective will tell of it.
+std::vector<Headers> Averager::meet(const Parameters& parameters,
+                                    std::span<const std::optional<Status>> own) const {
+  std::vector<Headers> headers(own.size());
+  for (std::size_t p = 0; p < own.size(); ++p) {
+    const auto& status = own[p];
+    if (!status) continue;
+    std::string offers;
+    for (const std::size_t index : pools_[p].parameters) {
+      offers += status->failed != 0
+                    ? '\0'
+                    : offer_of(parameters.at(index).gradient, averaged_.contains(index));
     }
-    std::vector<Deal> deals;
-    try {
-      for (std::size_t i = 0; i < count; ++i) {
-        deals.push_back(deal_of(offers, i, parameters.at(pool.parameters[i]).name));
-      }
-    } catch (const StepError& error) {
-      failure.emplace(error);
-      continue;
-    }
-
-    PieceList list{.pieces = {}, .walks = {}, .threads = threads};
-    std::array<std::vector<Move>, 4> by_dtype;
-    for (std::size_t i = 0; i < count; ++i) {
-      if (!deals[i].dtype) continue;
-      const DType dtype = *deals[i].dtype;
-      const Entry& entry = parameters.at(pool.parameters[i]);
-      Move move{gradient_of(entry, list.walks), {}, entry.weight.elements()};
-      move.from.dtype = dtype;
-      if (!deals[i].in_place) {
-        const auto memory = bench.tools().allocate(move.count * size_of(dtype));
-        stand_ins.put(pool.parameters[i], tensor_like(entry, dtype, bench.device(), memory, 0));
-      }
-      move.to = gradient_of(entry, list.walks);
-      by_dtype.at(static_cast<std::size_t>(dtype)).push_back(move);
-    }
-    for (const auto& moves : by_dtype) average_moves(*pool.ranks, moves, list, bench);
-    if (count > 0) bench.tools().finish();
+    const std::string header = Headers::encode(*status, offers);
+    headers[p] = Headers(gather_cut(*pools_[p].ranks, header, header.size()));
   }
+  return headers;
+}
+
+void Averager::complete(std::size_t pool, const Headers& headers,
+                        std::span<const std::size_t> places, std::span<const std::size_t> resent,
+                        Parameters& parameters, Workbench& bench, int threads,
+                        StandIns& stand_ins) {
+  std::vector<std::pair<std::size_t, Deal>> deals;
+  for (const std::size_t place : places) {
+    const std::size_t index = pools_[pool].parameters[place];
+    if (headers.count(place, kAveraged) < headers.ranks() ||
+        std::ranges::binary_search(resent, index)) {
+      deals.emplace_back(index, deal_of(headers, place, parameters.at(index).name));
+    }
+  }
+  PieceList list{.pieces = {}, .walks = {}, .threads = threads};
+  std::array<std::vector<Move>, 4> by_dtype;
+  for (const auto& [index, deal] : deals) {
+    if (!deal.dtype) continue;
+    const DType dtype = *deal.dtype;
+    const Entry& entry = parameters.at(index);
+    Move move{gradient_of(entry, list.walks), {}, entry.weight.elements()};
+    move.from.dtype = dtype;
+    if (deal.in_place) {
+      averaged_.insert(index);
+    } else {
+      const auto memory = bench.tools().allocate(move.count * size_of(dtype));
+      stand_ins.put(index, tensor_like(entry, dtype, bench.device(), memory, 0));
+    }
+    move.to = gradient_of(entry, list.walks);
+    by_dtype.at(static_cast<std::size_t>(dtype)).push_back(move);
+  }
+  for (const auto& moves : by_dtype) average_moves(*pools_[pool].ranks, moves, list, bench);
+  if (!deals.empty()) bench.tools().finish();
 }
 
 void Averager::average_moves(Communicator& ranks, std::span<const Move> moves, PieceList& list,

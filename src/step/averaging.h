@@ -8,6 +8,7 @@
 #include <halfstep/communicator.h>
 
 #include <optional>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -15,6 +16,7 @@
 #include "comm/collectives.h"
 #include "step/parameters.h"
 #include "step/workbench.h"
+#include "zero/header.h"
 #include "zero/sharing.h"
 
 namespace halfstep {
@@ -27,8 +29,11 @@ class StandIns {
   StandIns(const StandIns&) = delete;
   StandIns& operator=(const StandIns&) = delete;
 
+  /// Under ZeRO it takes the place of the mean's shard, which the next meeting sets again.
   void put(std::size_t parameter, Tensor gradient);
-  [[nodiscard]] bool empty() const { return replaced_.empty(); }
+  /// Gives these parameters, in ascending order, the caller's gradients back now.
+  void restore(std::span<const std::size_t> parameters);
+  [[nodiscard]] bool empty() const { return replaced_.empty() && means_.empty(); }
 
  private:
   struct Replaced {
@@ -39,6 +44,7 @@ class StandIns {
 
   Parameters& parameters_;
   std::vector<Replaced> replaced_;
+  std::vector<std::shared_ptr<void>> means_;
 };
 
 class Averager {
@@ -53,12 +59,20 @@ class Averager {
   void check(const Parameters& parameters, std::span<const Placement> placements,
              std::string_view advice) const;
 
-  /// Collective over the data groups. Averaging twice does no harm: a mean goes in place only
-  /// where all ranks can take it, and otherwise into stand-ins. A rank with a `failure` only lets
-  /// the others know; one that finds a failure sets it.
-  void average(Parameters& parameters, Workbench& bench, int threads, StandIns& stand_ins,
-               std::optional<Failure>& failure);
+  /// Collective over each pool that has a status, whose headers it returns.
+  std::vector<Headers> meet(const Parameters& parameters,
+                            std::span<const std::optional<Status>> own) const;
+  /// Collective over the pool. Averages the gradients at `places` in its list. Averaging twice does
+  /// no harm: a mean goes in place only where all ranks can take it, and otherwise into stand-ins.
+  /// Those of `resent` have changed on all ranks since the headers.
+  void complete(std::size_t pool, const Headers& headers, std::span<const std::size_t> places,
+                std::span<const std::size_t> resent, Parameters& parameters, Workbench& bench,
+                int threads, StandIns& stand_ins);
+  /// The gradient may no longer be the mean that `complete` has put in its place.
+  void changed(std::size_t parameter) { averaged_.erase(parameter); }
+  void reset() { averaged_.clear(); }
 
+  [[nodiscard]] const std::vector<Pool>& pools() const { return pools_; }
   /// Hands the work over to ZeRO.
   std::vector<Pool> take_pools() { return std::exchange(pools_, {}); }
   [[nodiscard]] bool active() const { return !pools_.empty(); }
@@ -77,6 +91,7 @@ class Averager {
                       Workbench& bench);
 
   std::vector<Pool> pools_;
+  std::set<std::size_t> averaged_;
   Buffer own_;
   Buffer others_;
 };

@@ -15,7 +15,22 @@ LossScaling::LossScaling(const LossScale& choice)
 }
 
 void LossScaling::notice_float16() {
-  if (automatic_ && !dynamic_) dynamic_ = std::make_shared<DynamicLossScale>();
+  if (!undecided()) return;
+  dynamic_ = std::make_shared<DynamicLossScale>();
+  if (const auto loaded = std::exchange(loaded_, std::nullopt)) dynamic_->load(*loaded);
+}
+
+void LossScaling::start_now(Backend& backend) {
+  if (!undecided()) return;
+  notice_float16();
+  loss_was_scaled_ = false;
+  apply(backend);
+}
+
+void LossScaling::end_step() {
+  loss_was_scaled_ = false;
+  loaded_.reset();
+  ++steps_;
 }
 
 void LossScaling::set_override(std::optional<double> scale) {
@@ -75,6 +90,7 @@ RunState LossScaling::save(Backend& backend) const {
   const math::Control control = backend.control();
   RunState state{.steps = control.steps,
                  .hopeless_skips = control.hopeless_skips,
+                 .loss_scale = loaded_,
                  .loss_scale_override = override_};
   if (dynamic_) {
     state.loss_scale = edited() ? *dynamic_ : DynamicLossScale(settings_, control.dynamic);
@@ -88,6 +104,7 @@ void LossScaling::restore(const RunState& state, Backend& backend) {
   control.hopeless_skips = state.hopeless_skips;
   backend.set_control(control);
   if (dynamic_ && state.loss_scale) dynamic_->load(*state.loss_scale);
+  if (undecided()) loaded_ = state.loss_scale;
   set_override(state.loss_scale_override);
   // Gradients from before the load are good only if the scale is still the one they carry.
   const bool was_scaled = std::exchange(loss_was_scaled_, false);

@@ -23,6 +23,8 @@ class LossScaling {
 
   /// Turns the automatic choice into a dynamic scale. It then stays one.
   void notice_float16();
+  /// The same, for a loss that is about to be scaled.
+  void start_now(Backend& backend);
   void set_override(std::optional<double> scale);
 
   /// Writes what was asked for into the control block, unless a scaled loss is on its way.
@@ -38,7 +40,11 @@ class LossScaling {
   [[nodiscard]] bool accounted_for() const { return loss_was_scaled_ || !scales_; }
   /// The settings that ranks must agree on.
   [[nodiscard]] std::string describe() const;
-  void end_step() { loss_was_scaled_ = false; }
+  void end_step();
+  /// Changes whenever the scale in force may have.
+  [[nodiscard]] u64 epoch() const { return writes_ + steps_; }
+  /// Whether `notice_float16` would turn a scale on.
+  [[nodiscard]] bool undecided() const { return automatic_ && !dynamic_; }
   /// Shows a step's result in the caller's DynamicLossScale.
   void show(const math::Control& control);
   /// Counts the writes to the control block. A step from before one has nothing to show.
@@ -59,6 +65,8 @@ class LossScaling {
   bool stale_ = true;
   bool scales_ = false;
   u64 writes_ = 0;
+  u64 steps_ = 0;
+  std::optional<DynamicLossScale> loaded_;  // For the first backward to take up, under autocast.
   bool loss_was_scaled_ = false;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <set>
 
 #include "core/float_mode.h"
@@ -16,10 +17,15 @@ struct Measured {
 };
 
 std::vector<Measured> shares_of(const Parameters& parameters, Workbench& bench, double norm_type,
+                                double factor, std::span<const std::optional<double>> known,
                                 int threads) {
   std::vector<Measured> shares;
   for (math::Totals totals : bench.measure_each(parameters, norm_type, threads)) {
     const std::size_t i = shares.size();
+    const auto given = i < known.size() ? known[i] : std::nullopt;
+    if (given) totals = math::totals_with_norm(*given, norm_type);
+    if (std::isnan(factor)) totals.largest_seen = math::magnitude_bits(factor);
+    if (factor != 1) totals = math::scaled_totals(totals, factor, norm_type);
     if (!parameters.at(i).counted) totals = {{}, 0, totals.largest_seen};
     shares.push_back({totals, parameters.at(i).stepped() ? 1U : 0U});
   }
@@ -31,7 +37,8 @@ constexpr double kAbsent = -1;
 }  // namespace
 
 std::vector<std::optional<double>> norm_of_each(const Team& team, const Parameters& parameters,
-                                                Workbench& bench, double norm_type, int threads) {
+                                                Workbench& bench, double norm_type, double factor,
+                                                int threads) {
   const DefaultFloatMode mode;
   const auto norm_of = [norm_type](const std::vector<Measured>& shares, const auto& which) {
     math::Merged merged{};
@@ -43,7 +50,7 @@ std::vector<std::optional<double>> norm_of_each(const Team& team, const Paramete
     return present != 0 ? math::norm_of(merged, norm_type) : kAbsent;
   };
 
-  const auto own = shares_of(parameters, bench, norm_type, threads);
+  const auto own = shares_of(parameters, bench, norm_type, factor, {}, threads);
   std::vector<double> norms;
   if (const Layout* layout = team.layout()) {
     const auto arrived = layout->to_directory(team.group(), own);
@@ -69,10 +76,11 @@ std::vector<std::optional<double>> norm_of_each(const Team& team, const Paramete
 }
 
 double norm_of_all(const Team& team, const Parameters& parameters, Workbench& bench,
-                   double norm_type, double max_norm, int threads) {
+                   double norm_type, double max_norm, std::span<const std::optional<double>> known,
+                   int threads) {
   const DefaultFloatMode mode;
   math::Merged own{};
-  for (const Measured& share : shares_of(parameters, bench, norm_type, threads)) {
+  for (const Measured& share : shares_of(parameters, bench, norm_type, 1, known, threads)) {
     math::merge(own, share.totals, norm_type);
   }
   struct Message {
@@ -93,20 +101,20 @@ double norm_of_all(const Team& team, const Parameters& parameters, Workbench& be
   return math::norm_of(all, norm_type);
 }
 
-void check_writable(const Parameters& parameters) {
-  for (const Entry& entry : parameters.entries()) {
+void check_writable(std::span<const Entry> entries) {
+  for (const Entry& entry : entries) {
     require<StepError>(!entry.gradient || !may_overlap_itself(*entry.gradient), "The gradient of '",
                        entry.name, "' is expanded, so it cannot be scaled in place. Clone it.");
   }
 }
 
-void scale_gradients(const Parameters& parameters, Workbench& bench, double factor, int threads) {
+void scale_gradients(std::span<const Entry> entries, Workbench& bench, double factor, int threads) {
   PieceList list{.pieces = {}, .walks = {}, .threads = threads};
   std::set<void*> scaled;  // Two parameters may have been given one gradient.
-  for (const Entry& entry : parameters.entries()) {
+  for (const Entry& entry : entries) {
     if (!entry.gradient || entry.gradient->elements() == 0) continue;
     if (!scaled.insert(entry.gradient->data).second) continue;
-    const Start gradient{gradient_of(entry, list.walks), 0};
+    const Start gradient{operand_of(*entry.gradient, entry.order, entry.name, list.walks), 0};
     add_copy(list, gradient, gradient, entry.weight.elements());
   }
   bench.tools().copy(list, math::Copy::scaled, factor);

@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "core/text.h"
 #include "step/options.h"
 #include "step/stepper.h"
 
@@ -30,6 +31,19 @@ std::optional<Tensor> Optimizer::begin_backward_on_device() {
   return parts_->backend->loss_scale();
 }
 
+void Optimizer::expect_float16() { parts_->scaling.start_now(*parts_->backend); }
+
+void Optimizer::set_gradient_factors(std::vector<double> factors, double clipped_by) {
+  require(factors.empty() || factors.size() == size(), "There are ", factors.size(),
+          " factors for ", size(), " parameters.");
+  require(clipped_by > 0 && clipped_by <= 1, "clipped_by must be over 0 and at most 1, not ",
+          clipped_by, ".");
+  parts_->edits.factors = std::move(factors);
+  parts_->edits.clipped_by = clipped_by;
+}
+
+const std::vector<double>& Optimizer::gradient_factors() const { return parts_->edits.factors; }
+
 void Optimizer::set_stream(void* stream) {
   parts_->backend->set_stream(stream);
   parts_->bench.set_stream(stream);
@@ -39,12 +53,12 @@ void Optimizer::set_stream(void* stream) {
 
 void Optimizer::set_gradient(std::size_t parameter, const TensorView& gradient) {
   parts_->parameters.set_gradient(parameter, gradient);
-  if (zero::Shards* shards = parts_->shards()) shards->rounds().changed(parameter);
+  parts_->changed(parameter);
 }
 
 void Optimizer::clear_gradient(std::size_t parameter) {
   parts_->parameters.clear_gradient(parameter);
-  if (zero::Shards* shards = parts_->shards()) shards->rounds().changed(parameter);
+  parts_->changed(parameter);
 }
 
 void Optimizer::set_weight(std::size_t parameter, const TensorView& weight) {

@@ -21,11 +21,15 @@ void Optimizer::gradient_ready(std::size_t parameter, const TensorView& gradient
   p.drop_sent();
 }
 
-void Optimizer::end_backward(int threads) {
+std::vector<std::size_t> Optimizer::end_backward(int threads,
+                                                 std::span<const std::size_t> missing) {
   Parts& p = *parts_;
-  if (p.shards() == nullptr) return;
-  p.shards()->rounds().end_round(p.parameters.entries(), threads_for(threads));
+  ++p.edits.passes;
+  if (p.shards() == nullptr) return {};
+  auto absent =
+      p.shards()->rounds().end_round(p.parameters.entries(), missing, threads_for(threads));
   p.drop_sent();
+  return absent;
 }
 
 std::vector<std::size_t> Optimizer::take_sent_gradients() {
@@ -41,12 +45,15 @@ bool Optimizer::holds_gradients() const {
   return parts_->team.shards() != nullptr && parts_->team.shards()->rounds().holds_gradients();
 }
 
+void Optimizer::edit_sent_gradient(std::size_t parameter, std::optional<double> factor) {
+  Parts& p = *parts_;
+  if (!shard(parameter) || p.shards() == nullptr) return;
+  p.shards()->rounds().edit_sent(p.parameters.entries(), parameter, factor, threads_for(0));
+  p.drop_sent();
+}
+
 void Optimizer::discard_gradients() {
-  // At stage 1 the gradients themselves say what counts.
-  zero::Shards* shards = parts_->shards();
-  if (shards != nullptr && shards->sharing().options.stage == 2) {
-    shards->rounds().reset(threads_for(0));
-  }
+  for (std::size_t i = 0; i < size(); ++i) edit_sent_gradient(i, std::nullopt);
 }
 
 void Optimizer::wait(std::optional<std::size_t> parameter) {

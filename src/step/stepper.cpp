@@ -25,6 +25,11 @@ void attempt(std::optional<Failure>& failure, const std::function<void()>& work)
   }
 }
 
+/// Calls `work` when the result goes out of scope.
+std::shared_ptr<void> on_exit(std::function<void()> work) {
+  return {nullptr, [work = std::move(work)](void* /*nothing*/) { work(); }};
+}
+
 }  // namespace
 
 int threads_for(int asked) { return asked > 0 ? asked : cpu::step_threads(0); }
@@ -44,30 +49,41 @@ void Stepper::wait() const {
 }
 
 void Stepper::drop_sent() {
-  for (const std::size_t parameter : team.shards()->rounds().take_sent()) {
+  if (shards() == nullptr) return;
+  for (const std::size_t parameter : shards()->rounds().take_sent()) {
     parameters.clear_gradient(parameter);
     sent.insert(parameter);
   }
 }
 
-std::vector<std::size_t> Stepper::average(int threads, StandIns& stand_ins,
-                                          std::optional<Failure>& failure) {
-  if (team.shards() == nullptr) {
-    team.averager().average(parameters, bench, threads, stand_ins, failure);
-    return {};
+void Stepper::changed(std::size_t parameter) {
+  if (shards() != nullptr) shards()->rounds().changed(parameter);
+  if (team.averager().active()) team.averager().changed(parameter);
+}
+
+CommonFactor Stepper::average(int threads, StandIns& stand_ins, std::optional<Failure>& failure) {
+  std::vector<double> agreed;
+  if (!team.alone()) {
+    const auto sent_are_dropped = on_exit([this] { drop_sent(); });
+    agreed = Meeting(team, parameters, bench, edits, stand_ins, failure, threads).for_step();
+    team.averager().reset();  // The caller may now write to the gradients without a word.
   }
-  zero::Rounds& rounds = team.shards()->rounds();
-  if (!knows_layout) {
-    // This rank has failed, and takes part with no gradients under the old numbers.
-    rounds.settle(std::vector<Entry>(team.shards()->sharing().members.size()), threads, failure);
-    return {};
-  }
-  const auto present = rounds.settle(parameters.entries(), threads, failure);
-  drop_sent();
-  std::vector<Operand> means(parameters.entries().size());
-  for (const std::size_t parameter : present) means[parameter] = rounds.reducer().mean(parameter);
-  for (std::size_t i = 0; i < means.size(); ++i) parameters.set_mean(i, means[i]);
-  return present;
+  CommonFactor common;
+  attempt(failure, [&] {
+    common =
+        unify_factors(team.alone() ? edits.factors : agreed, parameters, stand_ins, bench, threads);
+  });
+  return common;
+}
+
+void Stepper::ask(int threads, const std::function<void(Meeting&)>& question) {
+  check_layout();
+  wait();
+  std::optional<Failure> failure;
+  StandIns stand_ins(parameters);
+  const auto sent_are_dropped = on_exit([this] { drop_sent(); });
+  Meeting meeting(team, parameters, bench, edits, stand_ins, failure, threads_for(threads));
+  question(meeting);
 }
 
 void Stepper::prepare(const StepOptions& step) {
@@ -150,23 +166,29 @@ void Stepper::step(const StepOptions& step, std::optional<Failure> failure) {
   };
   StandIns stand_ins(parameters);
   Journal::Notes notes;
-  std::vector<std::size_t> sharded;
+  CommonFactor factor;
   if (team.alone()) {
     if (failure) failure->raise();
     get_ready();
+    if (!edits.factors.empty()) factor = average(threads, stand_ins, failure);
+    if (failure) failure->raise();
+    if (!stand_ins.empty()) get_ready();
   } else {
     attempt(failure, get_ready);
     Stopwatch clock;
     wait();
-    sharded = average(threads, stand_ins, failure);
+    factor = average(threads, stand_ins, failure);
     // On a GPU this waits for the means, which the step may read from another stream.
     if (shards() != nullptr) notes.sent = shards()->rounds().reducer().faults();
-    team.vet_replicas(parameters, bench, threads, failure.has_value());
+    team.vet_replicas(parameters, bench, threads, factor.value, failure.has_value());
     prepare_seconds_ += clock.lap();
     if (!stand_ins.empty() || shards() != nullptr) attempt(failure, get_ready);
   }
 
   Work job = work(step, threads, failure.has_value());
+  job.header.factor = factor.value;
+  job.header.clipped_by = edits.clipped_by;
+  job.header.overflowed = job.header.overflowed || factor.not_a_number;
   job.survey = survey_depth(step);
   const Slots slots = backend->measure(job);
   if (team.alone()) {
@@ -194,11 +216,19 @@ void Stepper::step(const StepOptions& step, std::optional<Failure> failure) {
   if (!stand_ins.empty()) backend->release_work();
 
   // After a refusal the gradients may be tried again, and still carry their scale.
-  if (verdict != math::Verdict::refused) scaling.end_step();
+  if (verdict != math::Verdict::refused) {
+    scaling.end_step();
+    edits.passes = 0;
+    edits.asked = false;
+  }
   if (shards() != nullptr && verdict != math::Verdict::refused) {
     Stopwatch clock;
     shards()->rounds().reset(threads);
     if (verdict == math::Verdict::update && !external) {
+      std::vector<std::size_t> sharded;
+      for (std::size_t i = 0; i < parameters.entries().size(); ++i) {
+        if (parameters.at(i).shard && parameters.at(i).stepped()) sharded.push_back(i);
+      }
       shards()->gatherer().start(parameters.entries(), sharded, threads);
     }
     notes.update_seconds += clock.lap();
@@ -221,7 +251,7 @@ void Stepper::finish_step(int threads) {
 }
 
 void Stepper::with_averages(int threads, const std::function<void()>& check,
-                            const std::function<void(int)>& use) {
+                            const std::function<void(int, double)>& use) {
   threads = threads_for(threads);
   std::optional<Failure> failure;
   attempt(failure, [&] {
@@ -230,10 +260,10 @@ void Stepper::with_averages(int threads, const std::function<void()>& check,
   });
   StandIns stand_ins(parameters);
   // No other collective may come first, since under ZeRO this rank may have passes to catch up on.
-  average(threads, stand_ins, failure);
+  const CommonFactor factor = average(threads, stand_ins, failure);
   agree(team.group(), failure);  // On all ranks, since some may have no data group.
-  team.vet_replicas(parameters, bench, threads, false);
-  use(threads);
+  team.vet_replicas(parameters, bench, threads, factor.value, false);
+  use(threads, factor.not_a_number ? std::numeric_limits<double>::quiet_NaN() : factor.value);
 }
 
 }  // namespace halfstep

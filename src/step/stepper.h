@@ -4,7 +4,9 @@
 #include <functional>
 #include <set>
 
+#include "step/factors.h"
 #include "step/journal.h"
+#include "step/meeting.h"
 #include "step/plan.h"
 #include "step/team.h"
 
@@ -26,8 +28,13 @@ struct Stepper {
   void finish_step(int threads);
   void regroup(std::vector<Group> groups, std::span<const std::optional<std::size_t>> previous);
   /// Collective. Calls `check` locally, and then `use` while the gradients are averaged.
+  /// That gets the threads, and the factor that the gradients still lack.
   void with_averages(int threads, const std::function<void()>& check,
-                     const std::function<void(int)>& use);
+                     const std::function<void(int, double)>& use);
+  /// Puts a question to the ranks of the data groups.
+  void ask(int threads, const std::function<void(Meeting&)>& question);
+  /// The caller has set or cleared this gradient.
+  void changed(std::size_t parameter);
   /// Null unless ZeRO shards anything of the present parameters.
   [[nodiscard]] zero::Shards* shards() const { return knows_layout ? team.shards() : nullptr; }
   /// Throws StepError if the parameters have changed since `distribute`.
@@ -49,6 +56,7 @@ struct Stepper {
   LossScaling scaling;
   Team team;
   bool knows_layout = true;
+  GradientEdits edits;
   Plan plan;
   Watch watch;
   RunLog log;
@@ -57,16 +65,15 @@ struct Stepper {
   std::vector<std::size_t> pending;  ///< Left for the caller to update.
 
  private:
-  /// Collective. Returns the sharded parameters that have a mean.
-  std::vector<std::size_t> average(int threads, StandIns& stand_ins,
-                                   std::optional<Failure>& failure);
+  /// Collective. Leaves each parameter its mean, up to the factor that it returns.
+  CommonFactor average(int threads, StandIns& stand_ins, std::optional<Failure>& failure);
   [[nodiscard]] Work work(const StepOptions& step, int threads, bool failed) const;
   math::Depth survey_depth(const StepOptions& step);
 
   double prepare_seconds_ = 0;
   // As of the last `distribute`.
   std::string outline_;
-  std::set<std::string> sharded_;  // The names of the weights that ZeRO has made equal.
+  std::set<std::string> broadcast_;  // The names of the weights that a data group has made equal.
   std::size_t groups_ = 0;
   int lag_ = 0;  // The largest of any rank's back end. A rank without parameters has the CPU's.
 };

@@ -5,6 +5,7 @@
 #include "core/text.h"
 #include "step/options.h"
 #include "step/stepper.h"
+#include "zero/broadcast.h"
 
 namespace halfstep {
 
@@ -51,10 +52,13 @@ void Stepper::distribute(const Parallel& parallel, std::vector<Placement> placem
   }
   Team next(parallel, std::move(placements), parameters, options, scaling, bench.stream());
   const auto entries = parameters.entries();
-  if (zero::Shards* next_shards = next.shards()) {
-    const auto is_new = [&](std::size_t i) { return !sharded_.contains(entries[i].name); };
-    next_shards->broadcast(entries, is_new, threads_for(0));
-    for (const Entry& entry : entries) sharded_.insert(entry.name);
+  const auto is_new = [&](std::size_t i) { return !broadcast_.contains(entries[i].name); };
+  if (const auto pools = next.pools(); parallel.broadcast_weights && !pools.empty()) {
+    for (const Pool* pool : pools) {
+      zero::broadcast_weights(*pool, entries, is_new, parallel.zero.bucket_bytes, bench.tools(),
+                              threads_for(0));
+    }
+    for (const Entry& entry : entries) broadcast_.insert(entry.name);
   }
   journal.fetch_all(context());
   if (team.shards() != nullptr) backend->release_work();  // It reads the old means.
@@ -89,9 +93,8 @@ void Stepper::regroup(std::vector<Group> groups,
   parameters = std::move(next);
   knows_layout = team.layout() == nullptr || parameters.outline() == outline_;
   if (knows_layout) team.assign(parameters);
-  for (std::size_t i = 0; shards() != nullptr && i < parameters.entries().size(); ++i) {
-    shards()->rounds().changed(i);
-  }
+  edits.factors.clear();
+  for (std::size_t i = 0; i < parameters.entries().size(); ++i) changed(i);
   if (parameters.any_float16()) scaling.notice_float16();
 }
 

@@ -148,6 +148,14 @@ void Team::shard(const Zero& zero, const Parameters& parameters, const Options& 
   });
 }
 
+std::vector<const Pool*> Team::pools() const {
+  std::vector<const Pool*> found;
+  for (const Pool& pool : averager_.pools()) found.push_back(&pool);
+  if (!shards_) return found;
+  for (const Pool& pool : shards_->sharing().circles) found.push_back(&pool);
+  return found;
+}
+
 std::optional<Range> Team::shard_of(std::size_t parameter) const {
   if (!shards_) return std::nullopt;
   const zero::Member& member = shards_->sharing().members[parameter];

@@ -35,12 +35,15 @@ class Team {
   [[nodiscard]] zero::Shards* shards() const { return shards_.get(); }
   /// Tells the parameters what this rank counts in the norm, and of what it keeps the state.
   void assign(Parameters& parameters) const;
+  /// The data groups, whether ZeRO or the averager serves them.
+  [[nodiscard]] std::vector<const Pool*> pools() const;
   [[nodiscard]] Averager& averager() { return averager_; }
   [[nodiscard]] const Averager& averager() const { return averager_; }
 
   /// Collective, until it has seen gradients that are finite and not all zero. Throws StepError on
   /// all ranks if supposed replicas have different gradients.
-  void vet_replicas(const Parameters& parameters, Workbench& bench, int threads, bool failed);
+  void vet_replicas(const Parameters& parameters, Workbench& bench, int threads, double factor,
+                    bool failed);
 
  private:
   void shard(const Zero& zero, const Parameters& parameters, const Options& options, void* stream);

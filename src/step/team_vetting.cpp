@@ -46,13 +46,14 @@ void vet_experts(const std::vector<Summary>& summaries) {
 
 }  // namespace
 
-void Team::vet_replicas(const Parameters& parameters, Workbench& bench, int threads, bool failed) {
+void Team::vet_replicas(const Parameters& parameters, Workbench& bench, int threads, double factor,
+                        bool failed) {
   if (vetted_ || alone()) return;
   std::vector<double> norms;
   double total = failed ? math::kInfinity : 0;
   if (!failed) {
     for (const math::Totals& totals : bench.measure_each(parameters, 2, threads)) {
-      total = std::hypot(total, norms.emplace_back(math::norm_of({totals, 0}, 2)));
+      total = std::hypot(total, norms.emplace_back(math::norm_of({totals, 0}, 2) * factor));
     }
   }
   std::string experts;
@@ -68,7 +69,13 @@ void Team::vet_replicas(const Parameters& parameters, Workbench& bench, int thre
   }
   if (largest == 0) return;
   vet_experts(summaries);
-  if (shards_) shards_->join_norms(norms);
+  for (std::size_t c = 0; shards_ && c < shards_->sharing().circles.size(); ++c) {
+    const auto& members = shards_->sharing().circles[c].parameters;
+    std::vector<double> joined(members.size());
+    std::ranges::transform(members, joined.begin(), [&](std::size_t i) { return norms[i]; });
+    shards_->join_norms(c, joined, 2);
+    for (std::size_t i = 0; i < members.size(); ++i) norms[members[i]] = joined[i];
+  }
 
   const Directory& directory = layout_.value().directory();
   const auto arrived = layout_->to_directory(*group_, norms);

@@ -35,7 +35,22 @@ void exchange_shards(Parcel& parcel, const Circle& circle, const Member& member,
 Gatherer::Gatherer(const Sharing& sharing, Tools& tools)
     : sharing_(sharing), tools_(tools), whole_after_(sharing.members.size()) {}
 
+void Gatherer::abandon() {
+  finished_ += deliveries_.size();
+  deliveries_.clear();
+}
+
 void Gatherer::start(Entries entries, std::span<const std::size_t> parameters, int threads) {
+  try {
+    send_all(entries, parameters, threads);
+  } catch (...) {
+    abandon();
+    throw;
+  }
+  if (!sharing_.options.overlap_gather) wait_for_all();
+}
+
+void Gatherer::send_all(Entries entries, std::span<const std::size_t> parameters, int threads) {
   const Zero& options = sharing_.options;
   std::vector<bool> chosen(entries.size());
   for (const std::size_t parameter : parameters) {
@@ -69,7 +84,6 @@ void Gatherer::start(Entries entries, std::span<const std::size_t> parameters, i
       whole_after_[parameter] = finished_ + deliveries_.size();
     }
   }
-  if (!options.overlap_gather) wait_for_all();
 }
 
 Gatherer::Delivery& Gatherer::next_delivery(bool takes_memory) {
@@ -156,8 +170,12 @@ void Gatherer::finish_oldest() {
   const Delivery delivery = std::move(deliveries_.front());
   deliveries_.pop_front();
   ++finished_;
-  if (!delivery.parcel) return;  // It failed to start.
-  delivery.parcel->finish();
+  try {
+    delivery.parcel->finish();
+  } catch (...) {
+    abandon();
+    throw;
+  }
   tools_.unpack(delivery.arrivals, delivery.packed.get());
 }
 

@@ -32,6 +32,9 @@ class Gatherer {
     bool takes_memory = false;
   };
 
+  void send_all(Entries entries, std::span<const std::size_t> parameters, int threads);
+  /// After an error the caller may free the weights, so nothing may be left that writes to them.
+  void abandon();
   void send_in_place(const Circle& circle, const Entry& entry, const Member& member, int threads);
   void send_packed(const Bucket& bucket, const Message& message, Entries entries, int threads);
   Delivery& next_delivery(bool takes_memory);

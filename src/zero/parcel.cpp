@@ -63,6 +63,10 @@ void Parcel::poll() const {
   if (pending_) pending_->poll();
 }
 
+bool Parcel::wait_for(std::chrono::milliseconds limit) const {
+  return !pending_ || pending_->wait_for(limit);
+}
+
 void Parcel::finish() {
   if (const auto pending = std::move(pending_)) pending->wait(stream());
   for (const auto& [home, copy] : std::exchange(arrivals_, {})) {

@@ -27,6 +27,8 @@ class Parcel {
   void reduce_scatter(Sums sums);
 
   void poll() const;
+  /// Whether `finish` would return at once, after at most `limit`.
+  [[nodiscard]] bool wait_for(std::chrono::milliseconds limit) const;
   void finish();
 
  private:

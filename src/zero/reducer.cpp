@@ -7,6 +7,12 @@
 #include "core/cursor.h"
 
 namespace halfstep::zero {
+namespace {
+
+// While one message is summed and one is packed, one travels.
+constexpr std::size_t kBerths = 3;
+
+}  // namespace
 
 Reducer::Reducer(const Sharing& sharing, Device device, Tools& tools)
     : sharing_(sharing),
@@ -36,15 +42,12 @@ void Reducer::make_room(std::span<const std::size_t> parameters) {
 
 Operand Reducer::mean(std::size_t parameter) const {
   const Member& member = sharing_.members[parameter];
-  const DType dtype = real_dtype(member.gradient_dtype);
-  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(means_[parameter].memory.get()) -
-                               member.own.begin * size_of(dtype);
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): it lies outside the allocation.
-  return {.data = reinterpret_cast<void*>(start), .dtype = dtype, .present = true};
+  return shard_operand(means_[parameter].memory.get(), real_dtype(member.gradient_dtype),
+                       member.own);
 }
 
 void Reducer::send(const Bucket& bucket, std::span<const Operand> gradients,
-                   std::vector<Walk> walks, int threads) {
+                   std::vector<Walk> walks, Patience* patience, int threads) {
   std::map<std::size_t, Operand> by_parameter;
   for (std::size_t i = 0; i < gradients.size(); ++i) {
     const std::size_t parameter = bucket.parameters[i];
@@ -56,19 +59,18 @@ void Reducer::send(const Bucket& bucket, std::span<const Operand> gradients,
   PieceList list{.pieces = {}, .walks = std::move(walks), .threads = threads};
   for (const Message& message :
        cut_into_messages(sharing_, bucket, sharing_.options.bucket_bytes)) {
-    send(bucket, message, list, [&](std::size_t parameter) { return by_parameter[parameter]; });
+    send(bucket, message, next_berth(patience, threads), list,
+         [&](std::size_t parameter) { return by_parameter[parameter]; });
   }
   for (const std::size_t parameter : bucket.parameters) means_[parameter].filled = true;
 }
 
-void Reducer::send(const Bucket& bucket, const Message& message, PieceList& gradients,
+void Reducer::send(const Bucket& bucket, const Message& message, Berth& berth, PieceList& gradients,
                    const std::function<Operand(std::size_t)>& gradient_of) {
   const Circle& circle = sharing_.circles[bucket.circle];
   const bool by_engine = sharing_.options.reduce_scatter;
   const int own = circle.position();
   const std::size_t size = size_of(bucket.dtype);
-  Berth& berth = berths_[sent_++ % berths_.size()];
-  unload(berth, gradients.threads);
   const i64 arrivals = circle.set_size * message.stride;
   const auto& memory = berth.buffer.at_least(2 * arrivals * size, tools_);
   const auto slot = [&](i64 start, int position) {
@@ -104,12 +106,51 @@ void Reducer::send(const Bucket& bucket, const Message& message, PieceList& grad
   parcel.exchange(std::move(to), std::move(from));
 }
 
-void Reducer::unload(Berth& berth, int threads) {
+Reducer::Berth& Reducer::next_berth(Patience* patience, int threads) {
+  while (berths_.size() >= kBerths) {
+    const auto& oldest = berths_.front().parcel;
+    if (patience != nullptr && oldest && !patience->wait_for(*oldest)) break;
+    unload_oldest(threads);
+  }
+  Berth& berth = berths_.emplace_back();
+  berth.before = std::exchange(rescales_, {});
+  if (!spare_.empty()) {
+    berth.buffer = std::move(spare_.front());
+    spare_.pop_front();
+  }
+  return berth;
+}
+
+void Reducer::unload_oldest(int threads) {
+  Berth& berth = berths_.front();
   const PieceList means{std::exchange(berth.means, {}), {}, threads};
-  if (!berth.parcel) return;
-  berth.parcel->finish();
-  berth.parcel.reset();
-  tools_.wide_mean(berth.parts, means);
+  apply(std::exchange(berth.before, {}), threads);
+  if (berth.parcel) {  // Otherwise it failed to start.
+    berth.parcel->finish();
+    berth.parcel.reset();
+    tools_.wide_mean(berth.parts, means);
+  }
+  if (spare_.size() < kBerths) {
+    spare_.push_back(std::move(berth.buffer));
+  } else {
+    tools_.finish();  // A kernel may still read the buffer.
+  }
+  berths_.pop_front();
+}
+
+void Reducer::apply(const Rescales& rescales, int threads) {
+  for (const auto& [parameter, factor] : rescales) {
+    const Range own = sharing_.members[parameter].own;
+    PieceList list{.pieces = {}, .walks = {}, .threads = threads};
+    const Start shard{mean(parameter), own.begin};
+    add_copy(list, shard, shard, own.size());
+    tools_.copy(list, math::Copy::scaled, factor);
+  }
+}
+
+void Reducer::drop(std::size_t parameter) {
+  means_[parameter].filled = false;
+  tools_.clear(faults_on_device() + parameter, sizeof(math::Faults));
 }
 
 void Reducer::poll() const {
@@ -119,9 +160,8 @@ void Reducer::poll() const {
 }
 
 void Reducer::finish(int threads) {
-  for (std::size_t age = 0; age < berths_.size(); ++age) {
-    unload(berths_[(sent_ + age) % berths_.size()], threads);
-  }
+  while (!berths_.empty()) unload_oldest(threads);
+  apply(std::exchange(rescales_, {}), threads);
 }
 
 void Reducer::average_sets(int circle, std::span<const std::size_t> parameters, int threads) {
@@ -145,7 +185,8 @@ void Reducer::average_sets(const Circle& circle, DType dtype, const Message& mes
   const int sets = circle.sets();
   const i64 count = message.counts[circle.position()];
   const i64 slice = divide_up(count, sets);
-  const auto& memory = berths_[0].buffer.at_least(2 * sets * slice * size, tools_);
+  if (spare_.empty()) spare_.emplace_back();
+  const auto& memory = spare_.front().at_least(2 * sets * slice * size, tools_);
   const auto slot = [&](i64 index) { return at_offset<char>(memory.get(), index * slice * size); };
 
   PieceList list{.pieces = {}, .walks = {}, .threads = threads};
@@ -197,6 +238,7 @@ std::vector<math::Faults> Reducer::faults() {
 std::size_t Reducer::buffer_bytes() const {
   std::size_t bytes = means_.size() * sizeof(math::Faults);
   for (const Berth& berth : berths_) bytes += berth.buffer.bytes();
+  for (const Buffer& buffer : spare_) bytes += buffer.bytes();
   return bytes;
 }
 

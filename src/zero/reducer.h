@@ -4,12 +4,12 @@
 // the mean in float32 (float64 for such gradients), so it is never rounded to 16 bits.
 #pragma once
 
-#include <array>
+#include <deque>
 #include <optional>
 
 #include "backend/buffer.h"
 #include "zero/buckets.h"
-#include "zero/parcel.h"
+#include "zero/patience.h"
 
 namespace halfstep::zero {
 
@@ -21,9 +21,15 @@ class Reducer {
   void make_room(std::span<const std::size_t> parameters);
   /// Collective over the bucket's circle. It has copied the gradients, one for each of the bucket's
   /// parameters, when it returns; an absent one counts as zeros. At stage 2 their mean is added to
-  /// the one so far, and at stage 1 it replaces it.
+  /// the one so far, and at stage 1 it replaces it. When `patience` runs out, messages pile up.
   void send(const Bucket& bucket, std::span<const Operand> gradients, std::vector<Walk> walks,
-            int threads);
+            Patience* patience, int threads);
+  /// Multiplies this rank's shard of a mean, as it is after all that has been sent.
+  void rescale(std::size_t parameter, double factor) { rescales_.emplace_back(parameter, factor); }
+  /// The next gradient that is sent starts this mean afresh.
+  void drop(std::size_t parameter);
+  /// Whether anything was sent since the mean was last dropped.
+  [[nodiscard]] bool filled(std::size_t parameter) const { return means_[parameter].filled; }
   /// Lets an engine that needs it move data on.
   void poll() const;
   /// Takes in all that is on its way.
@@ -41,8 +47,10 @@ class Reducer {
   [[nodiscard]] std::size_t buffer_bytes() const;
 
  private:
+  using Rescales = std::vector<std::pair<std::size_t, double>>;
   /// A message's place while it travels: the slots that leave, then those that arrive.
   struct Berth {
+    Rescales before;
     Buffer buffer;
     std::optional<Parcel> parcel;
     Parts parts{};
@@ -53,9 +61,11 @@ class Reducer {
     bool filled = false;
   };
 
-  void send(const Bucket& bucket, const Message& message, PieceList& gradients,
+  void send(const Bucket& bucket, const Message& message, Berth& berth, PieceList& gradients,
             const std::function<Operand(std::size_t)>& gradient_of);
-  void unload(Berth& berth, int threads);
+  Berth& next_berth(Patience* patience, int threads);
+  void unload_oldest(int threads);
+  void apply(const Rescales& rescales, int threads);
   void average_sets(const Circle& circle, DType dtype, const Message& message, int threads);
   [[nodiscard]] math::Faults* faults_on_device() const {
     return static_cast<math::Faults*>(faults_.get());
@@ -67,9 +77,9 @@ class Reducer {
   std::vector<Mean> means_;
   std::size_t mean_bytes_ = 0;
   std::shared_ptr<void> faults_;
-  // While one is summed and one is packed, one travels.
-  std::array<Berth, 3> berths_;
-  std::size_t sent_ = 0;
+  std::deque<Berth> berths_;  // The messages under way, oldest first.
+  std::deque<Buffer> spare_;
+  Rescales rescales_;  // Since the last message.
 };
 
 }  // namespace halfstep::zero

@@ -1,35 +1,19 @@
 #include "zero/rounds.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
-#include "backend/cpu/host_memory.h"
 #include "comm/wire.h"
-#include "core/cursor.h"
 
 namespace halfstep::zero {
 namespace {
 
-// A header is one byte of these two,
-constexpr char kInRound = 1;
-constexpr char kFailed = 2;
-// and then one of these three for each parameter.
+// What a header says of each parameter.
 constexpr char kPresent = 1;
 constexpr char kUnsent = 2;
 constexpr char kAnnounced = 4;
 
-void check_dtypes(const Sharing& sharing, Entries entries) {
-  for (std::size_t i = 0; i < entries.size(); ++i) {
-    const Member& member = sharing.members[i];
-    const auto& gradient = entries[i].gradient;
-    if (member.circle < 0 || !gradient) continue;
-    require<StepError>(gradient->dtype == member.gradient_dtype, "The gradient of '",
-                       entries[i].name, "' is ", gradient->dtype, ", but the ranks agreed on ",
-                       member.gradient_dtype, " at set-up. Set its grad_dtype or main_grad (in ",
-                       "C++, gradient_dtype) before the optimizer is built.");
-  }
-}
+constexpr Status kInRound{.request = {.kind = Request::Kind::backward}};
 
 }  // namespace
 
@@ -39,18 +23,9 @@ Rounds::Rounds(const Sharing& sharing, Entries entries, Tools& tools)
       reducer_(sharing, entries[0].weight.device, tools),
       tracks_(entries.size()) {
   for (const Circle& circle : sharing.circles) {
-    Talk& talk = talks_.emplace_back();
-    talk.slot_bytes = 1 + circle.parameters.size();
-    const std::vector<char> slots(talk.slot_bytes * circle.ranks->size(), kInRound);
-    // On a GPU where possible, since an engine for GPUs takes host memory only by waiting.
-    const Device device = entries[0].weight.device;
-    if (circle.ranks->reaches(device)) talk.device = device;
-    for (auto* memory : {&talk.in_round, &talk.at_step}) {
-      *memory = talk.device == device ? tools.allocate(slots.size())
-                                      : cpu::allocate_host(slots.size(), Paging::on_write, 0);
-    }
-    if (talk.device == device) tools.upload(talk.in_round.get(), slots.data(), slots.size());
-    if (talk.device != device) std::memcpy(talk.in_round.get(), slots.data(), slots.size());
+    const std::string flags(circle.parameters.size(), kPresent);
+    exchanges_.emplace_back(*circle.ranks, Headers::encode(kInRound, flags),
+                            entries[0].weight.device, tools);
   }
   std::vector<std::size_t> order;
   std::copy_if(sharing.options.order.rbegin(), sharing.options.order.rend(),
@@ -58,18 +33,22 @@ Rounds::Rounds(const Sharing& sharing, Entries entries, Tools& tools)
   schedule(order);
 }
 
+void Rounds::check(Entries entries) const {
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    const Member& member = sharing_.members[i];
+    const auto& gradient = entries[i].gradient;
+    if (member.circle < 0 || !gradient) continue;
+    require<StepError>(gradient->dtype == member.gradient_dtype, "The gradient of '",
+                       entries[i].name, "' is ", gradient->dtype, ", but the ranks agreed on ",
+                       member.gradient_dtype, " at set-up. Set its grad_dtype or main_grad (in ",
+                       "C++, gradient_dtype) before the optimizer is built.");
+  }
+}
+
 void Rounds::schedule(std::span<const std::size_t> order) {
   reducer_.make_room(order);
   const auto dtype_of = [this](std::size_t i) { return sharing_.members[i].gradient_dtype; };
   buckets_ = cut_into_buckets(sharing_, order, dtype_of, sharing_.options.bucket_bytes);
-}
-
-void Rounds::say(int circle, const std::shared_ptr<void>& slots) {
-  Talk& talk = talks_[circle];
-  if (talk.parcel) talk.parcel->finish();
-  talk.parcel =
-      std::make_unique<Parcel>(*sharing_.circles[circle].ranks, talk.device, tools_, slots);
-  talk.parcel->all_gather(slots.get(), talk.slot_bytes);
 }
 
 void Rounds::changed(std::size_t parameter) {
@@ -87,7 +66,7 @@ void Rounds::ready(Entries entries, std::size_t parameter, int threads) {
   if (!std::exchange(track.announced, true)) arrivals_.push_back(parameter);
   tools_.join();  // The bucket may be packed on another stream than this gradient was made on.
   if (!std::exchange(in_round_, true)) {
-    for (int c = 0; c < std::ssize(talks_); ++c) say(c, talks_[c].in_round);
+    for (HeaderExchange& exchange : exchanges_) exchange.post_usual(patience_);
   }
   advance(entries, false, threads);
   reducer_.poll();
@@ -105,12 +84,38 @@ void Rounds::advance(Entries entries, bool to_end, int threads) {
   }
 }
 
-void Rounds::end_round(Entries entries, int threads) {
-  if (!in_round_) return;
+std::vector<std::size_t> Rounds::end_round(Entries entries, std::span<const std::size_t> missing,
+                                           int threads) {
+  if (!in_round_) return {};
   advance(entries, true, threads);
   in_round_ = false;
   next_bucket_ = 0;
   for (Track& track : tracks_) track.ready = false;
+
+  std::vector<std::vector<std::size_t>> places(exchanges_.size());
+  for (const std::size_t parameter : missing) {
+    const int circle = sharing_.members.at(parameter).circle;
+    if (circle >= 0) places[circle].push_back(sharing_.circles[circle].place_of(parameter));
+  }
+  for (std::size_t c = 0; c < places.size(); ++c) {
+    if (places[c].empty()) {
+      exchanges_[c].post_usual(patience_);
+      continue;
+    }
+    std::string own(sharing_.circles[c].parameters.size(), kPresent);
+    for (const std::size_t place : places[c]) own[place] = 0;
+    exchanges_[c].post(Headers::encode(kInRound, own));
+  }
+  std::vector<std::size_t> absent;
+  for (std::size_t c = 0; c < places.size(); ++c) {
+    if (places[c].empty() || !exchanges_[c].arrived(patience_)) continue;
+    const Headers headers = exchanges_[c].collect();
+    for (const std::size_t place : places[c]) {
+      if (headers.count(place, kPresent) == 0)
+        absent.push_back(sharing_.circles[c].parameters[place]);
+    }
+  }
+  return absent;
 }
 
 void Rounds::send(Entries entries, const Bucket& bucket, bool in_round, int threads) {
@@ -124,9 +129,10 @@ void Rounds::send(Entries entries, const Bucket& bucket, bool in_round, int thre
     gradients.push_back(goes ? operand_of(*entry.gradient, entry.order, entry.name, walks)
                              : Operand{});
     track.ready = false;
+    track.sets_differ = true;
+    ++track.sends;
     if (keeps) {
-      // Of a gradient that no round announced, nobody will say when it changes.
-      if (in_round) track.unsent = !goes;
+      track.unsent = !goes;
       track.contributed = goes;
     } else if (goes) {
       track.unsent = false;
@@ -134,12 +140,11 @@ void Rounds::send(Entries entries, const Bucket& bucket, bool in_round, int thre
       sent_.push_back(parameter);
     }
   }
-  talks_[bucket.circle].sets_differ = true;
-  reducer_.send(bucket, gradients, std::move(walks), threads);
+  reducer_.send(bucket, gradients, std::move(walks), in_round_ ? &patience_ : nullptr, threads);
 }
 
-std::string Rounds::header(Entries entries, const Circle& circle, bool failed) const {
-  std::string bytes(1, failed ? kFailed : 0);
+std::string Rounds::flags(Entries entries, const Circle& circle) const {
+  std::string bytes;
   const bool keeps = sharing_.options.stage == 1;
   for (const std::size_t parameter : circle.parameters) {
     const Track& track = tracks_[parameter];
@@ -153,104 +158,94 @@ std::string Rounds::header(Entries entries, const Circle& circle, bool failed) c
   return bytes;
 }
 
-std::vector<Rounds::Tally> Rounds::meet(Entries entries, bool failed, int threads) {
-  std::vector<Tally> tallies(talks_.size());
-  std::vector<bool> open(talks_.size(), true);
-  while (std::ranges::count(open, true) > 0) {
-    for (int c = 0; c < std::ssize(talks_); ++c) {
-      if (!open[c]) continue;
-      const Talk& talk = talks_[c];
-      const std::string own = header(entries, sharing_.circles[c], failed);
-      char* slot =
-          at_offset<char>(talk.at_step.get(), own.size() * sharing_.circles[c].ranks->rank());
-      if (talk.device.type == DeviceType::cpu) own.copy(slot, own.size());
-      if (talk.device.type != DeviceType::cpu) tools_.upload(slot, own.data(), own.size());
-      say(c, talk.at_step);
+std::vector<Headers> Rounds::meet(Entries entries, std::span<const std::optional<Status>> own,
+                                  int threads) {
+  end_round(entries, {}, threads);
+  std::vector<Headers> headers(own.size());
+  std::vector<std::optional<Status>> open(own.begin(), own.end());
+  const auto post = [&] {
+    for (std::size_t c = 0; c < open.size(); ++c) {
+      if (const auto& status = open[c]) {
+        exchanges_[c].post(Headers::encode(*status, flags(entries, sharing_.circles[c])));
+      }
     }
+  };
+  while (std::ranges::any_of(open, [](const auto& status) { return status.has_value(); })) {
+    post();
     reducer_.finish(threads);
-    for (int c = 0; c < std::ssize(talks_); ++c) {
+    for (std::size_t c = 0; c < open.size(); ++c) {
       if (!open[c]) continue;
-      const Talk& talk = talks_[c];
-      talk.parcel->finish();
-      std::string slots(talk.slot_bytes * sharing_.circles[c].ranks->size(), 0);
-      if (talk.device.type == DeviceType::cpu) {
-        std::memcpy(slots.data(), talk.at_step.get(), slots.size());
-      } else {
-        tools_.download(slots.data(), talk.at_step.get(), slots.size());
+      headers[c] = exchanges_[c].collect();
+      if (std::ranges::count(headers[c].statuses(), kInRound.request, &Status::request) == 0) {
+        open[c].reset();
       }
-      Tally& tally =
-          tallies[c] = {std::string(talk.slot_bytes, 0), slots.substr(0, talk.slot_bytes)};
-      for (std::size_t start = 0; start < slots.size(); start += talk.slot_bytes) {
-        for (std::size_t i = 0; i < talk.slot_bytes; ++i) {
-          tally.any[i] = static_cast<char>(tally.any[i] | slots[start + i]);
-          tally.all[i] = static_cast<char>(tally.all[i] & slots[start + i]);
-        }
-      }
-      open[c] = (tally.any[0] & kInRound) != 0;
     }
     for (const Bucket& bucket : buckets_) {
       if (open[bucket.circle]) send(entries, bucket, true, threads);
     }
+    post();  // The round's second header.
   }
-  return tallies;
+  return headers;
 }
 
-std::vector<std::size_t> Rounds::settle(Entries entries, int threads,
-                                        std::optional<Failure>& failure) {
-  try {
-    if (!failure) check_dtypes(sharing_, entries);
-  } catch (const StepError& error) {
-    failure.emplace(error);
+std::vector<std::size_t> Rounds::complete(Entries entries, int circle, const Headers& headers,
+                                          std::span<const std::size_t> places,
+                                          std::span<const std::size_t> resent, int threads) {
+  std::vector<std::size_t> present;
+  std::vector<std::size_t> late;
+  for (const std::size_t place : places) {
+    if (headers.count(place, kPresent) == 0) continue;
+    const std::size_t parameter = present.emplace_back(sharing_.circles[circle].parameters[place]);
+    if (headers.count(place, kUnsent) > 0 || std::ranges::binary_search(resent, parameter)) {
+      late.push_back(parameter);
+    }
   }
-  end_round(entries, threads);
-  const auto tallies = meet(entries, failure.has_value(), threads);
+  reducer_.make_room(late);
+  const auto dtype_of = [this](std::size_t i) { return sharing_.members[i].gradient_dtype; };
+  for (const Bucket& bucket :
+       cut_into_buckets(sharing_, late, dtype_of, sharing_.options.bucket_bytes)) {
+    send(entries, bucket, false, threads);
+  }
+  reducer_.finish(threads);
+  std::vector<std::size_t> apart;
+  for (const std::size_t parameter : present) {
+    if (std::exchange(tracks_[parameter].sets_differ, false)) apart.push_back(parameter);
+  }
+  if (sharing_.circles[circle].sets() > 1) reducer_.average_sets(circle, apart, threads);
+  return present;
+}
 
-  std::vector<std::size_t> all_present;
-  for (int c = 0; c < std::ssize(talks_); ++c) {
-    const Circle& circle = sharing_.circles[c];
-    const std::string& any = tallies[c].any;
-    if ((any[0] & kFailed) != 0) continue;  // The step's own collective will tell of it.
-    std::vector<std::size_t> present;
-    std::vector<std::size_t> late;
-    for (std::size_t i = 0; i < circle.parameters.size(); ++i) {
-      if ((any[i + 1] & kPresent) == 0) continue;
-      present.push_back(circle.parameters[i]);
-      if ((any[i + 1] & kUnsent) != 0) late.push_back(circle.parameters[i]);
-    }
-    reducer_.make_room(late);
-    const auto dtype_of = [this](std::size_t i) { return sharing_.members[i].gradient_dtype; };
-    for (const Bucket& bucket :
-         cut_into_buckets(sharing_, late, dtype_of, sharing_.options.bucket_bytes)) {
-      send(entries, bucket, false, threads);
-    }
-    reducer_.finish(threads);
-    if (std::exchange(talks_[c].sets_differ, false) && circle.sets() > 1) {
-      reducer_.average_sets(c, present, threads);
-    }
-    // Circles share one schedule, whose order only the model's own can keep alike on all ranks.
-    if (circle.only) learn(circle, tallies[c]);
-    all_present.insert(all_present.end(), present.begin(), present.end());
+void Rounds::end_meeting(int index, const Headers& headers) {
+  const Circle& circle = sharing_.circles[index];
+  // Of a gradient that no round announced, nobody will say when it changes.
+  for (const std::size_t parameter : circle.parameters) {
+    Track& track = tracks_[parameter];
+    track.unsent = track.unsent || (sharing_.options.stage == 1 && !track.announced);
   }
-  return all_present;
+  // Circles share one schedule, whose order only the model's own can keep alike on all ranks.
+  if (circle.only) learn(circle, headers);
 }
 
 // A gradient that comes late holds up all after it. So the schedule follows rank 0's first step,
 // and again whenever other parameters have had gradients for two steps.
-void Rounds::learn(const Circle& circle, const Tally& tally) {
+void Rounds::learn(const Circle& circle, const Headers& headers) {
   std::string announced;
-  for (const char byte : tally.any.substr(1)) announced += (byte & kAnnounced) != 0 ? '1' : '0';
+  for (std::size_t i = 0; i < circle.parameters.size(); ++i) {
+    announced += headers.count(i, kAnnounced) > 0 ? '1' : '0';
+  }
   if (announced.find('1') == std::string::npos) return;
   const bool lasts = std::exchange(last_announced_, announced) == announced;
   if (announced == scheduled_ || !(lasts || scheduled_.empty())) return;
 
   Writer own;
-  for (const std::size_t parameter : arrivals_) {
-    own.number(std::ranges::lower_bound(circle.parameters, parameter) - circle.parameters.begin());
-  }
+  for (const std::size_t parameter : arrivals_)
+    own.number(static_cast<i64>(circle.place_of(parameter)));
   const std::vector<std::string> out(circle.ranks->size(),
                                      circle.ranks->rank() == 0 ? own.bytes() : "");
   const std::string first = exchange_texts(*circle.ranks, out)[0];
-  const auto on_all = [&](std::size_t i) { return (tally.all.at(i + 1) & kAnnounced) != 0; };
+  const auto on_all = [&](std::size_t i) {
+    return headers.count(i, kAnnounced) == headers.ranks();
+  };
   std::vector<std::size_t> order;
   for (Reader reader(first); !reader.done();) {
     const auto i = static_cast<std::size_t>(reader.number());
@@ -263,10 +258,36 @@ void Rounds::learn(const Circle& circle, const Tally& tally) {
   scheduled_ = announced;
 }
 
-void Rounds::finish(int threads) {
-  for (const Talk& talk : talks_) {
-    if (talk.parcel) talk.parcel->finish();
+void Rounds::edit_sent(Entries entries, std::size_t parameter, std::optional<double> factor,
+                       int threads) {
+  end_round(entries, {}, threads);
+  if (sharing_.options.stage == 1 || sharing_.members[parameter].circle < 0) return;
+  Track& track = tracks_[parameter];
+  if (!factor) track.lost = track.contributed = false;
+  if (!reducer_.filled(parameter)) return;
+  if (factor) {
+    reducer_.rescale(parameter, *factor);
+    track.history = hash_of(cat(track.history, " ", track.sends, " ", bit_cast<u64>(*factor)));
+  } else {
+    reducer_.drop(parameter);
+    track.history = track.sends;
   }
+}
+
+void Rounds::abandon(int circle, int threads) {
+  if (sharing_.options.stage == 1) return;
+  reducer_.finish(threads);
+  for (const std::size_t parameter : sharing_.circles[circle].parameters) {
+    Track& track = tracks_[parameter];
+    track.lost = track.lost || track.contributed;
+    track.contributed = false;
+    track.history = 0;
+    reducer_.drop(parameter);
+  }
+}
+
+void Rounds::finish(int threads) {
+  for (HeaderExchange& exchange : exchanges_) exchange.finish();
   reducer_.finish(threads);
 }
 
@@ -275,6 +296,11 @@ void Rounds::reset(int threads) {
   std::ranges::fill(tracks_, Track{});
   next_parameter_ = 0;
   arrivals_.clear();
+  patience_.end_step();
+}
+
+bool Rounds::holds(std::size_t parameter) const {
+  return sharing_.options.stage == 2 && tracks_[parameter].contributed;
 }
 
 bool Rounds::holds_gradients() const {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/cursor.h"
+#include "core/float_mode.h"
 #include "core/text.h"
 
 namespace halfstep::zero {
@@ -15,10 +16,6 @@ std::unique_ptr<Tools> tools_on(Device device, const Allocator& allocator, void*
   auto tools = make_tools(device, allocator);
   tools->set_stream(stream);
   return tools;
-}
-
-std::size_t place_in(const Circle& circle, std::size_t parameter) {
-  return std::ranges::lower_bound(circle.parameters, parameter) - circle.parameters.begin();
 }
 
 }  // namespace
@@ -38,56 +35,6 @@ Shards::~Shards() {
     tools_->finish();
   } catch (...) {  // NOLINT(bugprone-empty-catch): nothing more can arrive.
   }
-}
-
-void Shards::broadcast(Entries entries, const std::function<bool(std::size_t)>& is_new,
-                       int threads) {
-  for (const Circle& circle : sharing_.circles) {
-    std::string own;
-    for (const std::size_t parameter : circle.parameters) own += is_new(parameter) ? '1' : '0';
-    const std::vector<std::string> out(circle.ranks->size(), circle.ranks->rank() == 0 ? own : "");
-    const std::string chosen = exchange_texts(*circle.ranks, out)[0];
-
-    for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32, DType::float64}) {
-      const i64 capacity = sharing_.options.bucket_bytes / static_cast<i64>(size_of(dtype));
-      PieceList list{.pieces = {}, .walks = {}, .threads = threads};
-      i64 filled = 0;
-      for (std::size_t i = 0; i < chosen.size(); ++i) {
-        const Entry& entry = entries[circle.parameters.at(i)];
-        if (chosen[i] == '0' || entry.weight.dtype != dtype) continue;
-        const Operand weight = operand_of(entry.weight, entry.order, entry.name, list.walks);
-        for (i64 first = 0; first < entry.weight.elements();) {
-          const i64 count = std::min(entry.weight.elements() - first, capacity - filled);
-          add_pieces(list.pieces, {weight, first, count, filled});
-          first += count;
-          filled += count;
-          if (filled == capacity) broadcast(circle, list, dtype, std::exchange(filled, 0));
-        }
-      }
-      if (filled > 0) broadcast(circle, list, dtype, filled);
-    }
-  }
-}
-
-// In each turn, the ranks that have the values double.
-void Shards::broadcast(const Circle& circle, PieceList& list, DType dtype, i64 count) {
-  const int rank = circle.ranks->rank();
-  const int size = circle.ranks->size();
-  const auto memory = tools_->allocate(count * size_of(dtype));
-  const Bytes bytes{memory.get(), count * size_of(dtype)};
-  if (rank == 0) tools_->pack(list, memory.get(), nullptr);
-  for (int have = 1; have < size; have *= 2) {
-    std::vector<Bytes> to(size);
-    std::vector<Bytes> from(size);
-    if (rank < have && rank + have < size) to[rank + have] = bytes;
-    if (rank >= have && rank < 2 * have) from[rank - have] = bytes;
-    Parcel parcel(*circle.ranks, device_, *tools_, memory);
-    parcel.exchange(std::move(to), std::move(from));
-    parcel.finish();
-  }
-  if (rank != 0) tools_->unpack(list, memory.get());
-  tools_->finish();
-  list.pieces.clear();
 }
 
 void Shards::gather(std::size_t parameter, const TensorView& shard, const Tensor& whole, i64 per) {
@@ -121,7 +68,7 @@ void Shards::gather(std::size_t parameter, const TensorView& shard, const Tensor
 
 bool Shards::on_all_ranks(std::size_t parameter, bool holds) {
   const Circle& circle = sharing_.circles[sharing_.members[parameter].circle];
-  const std::size_t place = place_in(circle, parameter);
+  const std::size_t place = circle.place_of(parameter);
   const auto said = gather_values<u64>(*circle.ranks, 2 * place + (holds ? 1 : 0));
   const auto [low, high] = std::ranges::minmax(said);
   require(low / 2 == high / 2, "Under ZeRO all ranks must ask for the same parameter at once, but ",
@@ -129,19 +76,17 @@ bool Shards::on_all_ranks(std::size_t parameter, bool holds) {
   return low % 2 == 1;
 }
 
-void Shards::join_norms(std::vector<double>& norms) {
-  for (const Circle& circle : sharing_.circles) {
-    const std::size_t count = circle.parameters.size();
-    std::vector<double> all(count * circle.ranks->size());
-    for (std::size_t i = 0; i < count; ++i) {
-      all[count * circle.ranks->rank() + i] = norms[circle.parameters[i]];
-    }
-    circle.ranks->all_gather({all.data(), count * sizeof(double)});
-    for (std::size_t i = 0; i < count; ++i) {
-      double& norm = norms[circle.parameters[i]] = 0;
-      for (int position = 0; position < circle.set_size; ++position) {
-        norm = std::hypot(norm, all[count * circle.peer(position) + i]);
-      }
+void Shards::join_norms(std::size_t index, std::span<double> norms, double norm_type) {
+  const Circle& circle = sharing_.circles[index];
+  std::vector<double> all(norms.size() * circle.ranks->size());
+  std::ranges::copy(norms, all.begin() + std::ssize(norms) * circle.ranks->rank());
+  circle.ranks->all_gather({all.data(), norms.size_bytes()});
+  const DefaultFloatMode mode;
+  for (std::size_t i = 0; i < norms.size(); ++i) {
+    norms[i] = 0;
+    for (int position = 0; position < circle.set_size; ++position) {
+      norms[i] =
+          math::joint_norm(norms[i], all[norms.size() * circle.peer(position) + i], norm_type);
     }
   }
 }

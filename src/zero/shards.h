@@ -21,19 +21,15 @@ class Shards {
 
   // These are collective over the circles that they concern.
 
-  /// Gives all ranks their circle's rank 0's values of the weights that are new there.
-  void broadcast(Entries entries, const std::function<bool(std::size_t)>& is_new, int threads);
   /// Fills `whole`, which has no gaps and lies in the state's order, from all ranks' shards.
   /// Each element stands for `per` of the parameter's.
   void gather(std::size_t parameter, const TensorView& shard, const Tensor& whole, i64 per);
   /// Whether `holds` on all ranks. Throws ArgumentError unless all name the same parameter.
   bool on_all_ranks(std::size_t parameter, bool holds);
-  /// Turns the 2-norms of shards into those of whole parameters.
-  void join_norms(std::vector<double>& norms);
+  /// Turns the norms of this rank's shards of a circle's parameters into those of the wholes.
+  void join_norms(std::size_t circle, std::span<double> norms, double norm_type);
 
  private:
-  void broadcast(const Circle& circle, PieceList& list, DType dtype, i64 count);
-
   Sharing sharing_;
   Device device_;
   std::unique_ptr<Tools> tools_;

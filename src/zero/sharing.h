@@ -3,6 +3,7 @@
 
 #include <halfstep/communicator.h>
 
+#include <algorithm>
 #include <memory>
 #include <span>
 #include <vector>
@@ -17,8 +18,19 @@ using Entries = std::span<const Entry>;
 /// The parameters that are averaged over one data group.
 struct Pool {
   std::shared_ptr<Communicator> ranks;
-  std::vector<std::size_t> parameters;
+  std::vector<std::size_t> parameters;  ///< In ascending order.
+
+  [[nodiscard]] std::size_t place_of(std::size_t parameter) const {
+    return std::ranges::lower_bound(parameters, parameter) - parameters.begin();
+  }
 };
+
+/// A shard's memory, indexed like the whole tensor.
+inline Operand shard_operand(void* memory, DType dtype, Range shard) {
+  const auto start = reinterpret_cast<std::uintptr_t>(memory) - shard.begin * size_of(dtype);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it lies outside the allocation.
+  return {.data = reinterpret_cast<void*>(start), .dtype = dtype, .present = true};
+}
 
 namespace zero {
 

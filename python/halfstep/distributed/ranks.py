@@ -15,7 +15,7 @@ from halfstep._broadcast import Broadcast
 from halfstep._formats import Format
 from halfstep._link import Link
 from halfstep._torch import owners
-from halfstep.distributed import join
+from halfstep.distributed import join, sums
 from halfstep.errors import ArgumentError, StepError
 from halfstep.loss_scale import DynamicLossScale
 from halfstep.parallel import IN_DOUBT, Parallel, choose
@@ -59,6 +59,8 @@ class Ranks:
         wrappers = self.ddp()
         if not wrappers and opt._choice is None and opt._parallel is None:
             wrappers = self._look_closer(opt, is_first)
+        if wrappers and opt._parallel is None and opt._gradients.sums_in_fp32:
+            raise StepError(sums.HOW_TO_AVERAGE)
         joining = [self._check_join(opt, ddp) for ddp in wrappers]
         is_local = bool(wrappers) and opt._parallel is None
         if is_local and not any(joining) and self._is_comparison_due(opt):

@@ -188,16 +188,6 @@ class Accelerator(accelerate.Accelerator):
         unscaled = self.scaler._per_optimizer_states[id(opt)]["stage"].name == "UNSCALED"
         return 1.0 if unscaled else float(self.scaler.get_scale())
 
-    def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
-        for opt in _common.halfstep_ones(self._optimizers):
-            _common.check_gradients_are_plain(opt, "clip_grad_value_")
-        super().clip_grad_value_(parameters, clip_value)
-
-    def unscale_gradients(self, optimizer: Any = None) -> None:
-        for opt in filter(_common.has_scale, _common.halfstep_ones(self._optimizers)):
-            _common.check_gradients_are_plain(opt, "unscale_gradients")
-        super().unscale_gradients(optimizer)
-
     # Checkpoints.
 
     @contextmanager

@@ -70,31 +70,11 @@ def replaces_scaler(optimizers: Sequence[Any], scaler: Any) -> bool:
                 "scale of only one. Join them with halfstep.wrap([a, b]), or train in bfloat16."
             )
         return True
-    if is_on(scaler) and any(map(zero_stage, ours)):
-        raise ArgumentError(
-            "The trainer's GradScaler cannot unscale gradients that ZeRO has sent. Give the "
-            "optimizer loss_scale='dynamic', which then takes the scaler's place."
-        )
     return False
 
 
 def is_on(scaler: Any) -> bool:
     return scaler is not None and bool(scaler.is_enabled())
-
-
-def check_gradients_are_plain(opt: Optimizer, action: str) -> None:
-    """For a trainer's call that works on `p.grad` itself."""
-    if has_scale(opt):
-        cause = "it carries halfstep's loss scale until the step"
-    elif zero_stage(opt):
-        cause = "under ZeRO it is not the ranks' mean"
-    elif opt._sums is not None:
-        cause = "with accumulate_in_fp32 it is not the sum"
-    else:
-        return
-    raise ArgumentError(
-        f"{action} works on p.grad, but {cause}. Clip by norm, and read opt.grad_norms()."
-    )
 
 
 @contextmanager

@@ -126,12 +126,9 @@ class LightningCallback(Callback):
         gradient_clip_algorithm: Any = "norm",
     ) -> None:
         opt = _common.innermost(optimizer)
-        if opt not in self._clipping or clip_val <= 0:
-            clip(optimizer, clip_val, gradient_clip_algorithm)
-        elif gradient_clip_algorithm == "norm":
+        if opt in self._clipping and clip_val > 0 and gradient_clip_algorithm == "norm":
             self._clipping[opt].request(clip_val, "gradient_clip_val")
         else:
-            _common.check_gradients_are_plain(opt, "Clipping by value")
             clip(optimizer, clip_val, gradient_clip_algorithm)
 
     def _step(self, step: Method, opt: Any, model: Any, closure: Method, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ from halfstep import _local, _torch_comm
 from halfstep._deferred import GradientQueue, Product, register
 from halfstep._values import integer
 from halfstep.errors import ArgumentError, ArgumentTypeError, StepError
+from halfstep.optim.gradients.slot import slot_of
 
 
 class DeferredLinear(nn.Linear):
@@ -93,7 +94,7 @@ class DeferredLinear(nn.Linear):
                 "computed from others. To shard the state, use zero."
             )
         in_ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
-        if in_ddp and not (weight in _local.summed and _local.summed[weight].under_ddp):
+        if in_ddp and not ((slot := slot_of(weight)) and slot.owner.under_ddp):
             raise StepError(
                 "DDP does not average deferred gradients. Give the optimizer the DDP module and "
                 "accumulate_in_fp32=True, or use zero or Parallel(data=group) in place of DDP."

@@ -1,22 +1,12 @@
 """Norms, the overflow check, scaling and copying. Each is one pass, and local to this rank."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
 from halfstep import _groups, _native
-from halfstep._ops import Tensors, listed, note_change, ops_on
+from halfstep._ops import Tensors, by_device, each_norm, listed, note_change
 from halfstep._values import norm_order, number
 from halfstep.errors import ArgumentError
-
-
-def _by_device(tensors: list[Tensor]) -> Iterator[tuple[_native.Ops, list[int]]]:
-    places: dict[int, list[int]] = {}
-    for index, tensor in enumerate(tensors):
-        places.setdefault(tensor.get_device() if tensor.is_cuda else -1, []).append(index)
-    for indices in places.values():
-        yield ops_on(tensors[indices[0]]), indices
 
 
 class RunningNorm:
@@ -27,9 +17,9 @@ class RunningNorm:
         self._native = _native.RunningNorm(self._order)
 
     def add(self, tensors: Tensors) -> "RunningNorm":
-        items = listed(tensors)
+        items = listed(tensors, to_read=True)
         _groups.check_norm_type(self._order, items)
-        for ops, indices in _by_device(items):
+        for ops, indices in by_device(items):
             ops.add_to(self._native, [items[index] for index in indices])
         return self
 
@@ -48,31 +38,26 @@ def total_norm(
 
     It is NaN if an element is, and else infinite if one is past float32's range.
     """
-    items = listed(tensors)
+    items = listed(tensors, to_read=True)
     device = items[0].device if items else None
     total = RunningNorm(norm_type)
     if not per_tensor:
         return torch.tensor(total.add(items).value, dtype=torch.float64, device=device)
     _groups.check_norm_type(total._order, items)
-    norms: dict[int, float] = {}
-    for ops, indices in _by_device(items):
-        norms.update(
-            zip(indices, ops.norms([items[i] for i in indices], total._order), strict=True)
-        )
-    return torch.tensor([norms[i] for i in range(len(items))], dtype=torch.float64, device=device)
+    return torch.tensor(each_norm(items, total._order), dtype=torch.float64, device=device)
 
 
 def has_non_finite(tensors: Tensors) -> bool:
     """Whether any element is NaN or infinite."""
-    items = listed(tensors)
-    found = [ops.has_non_finite([items[i] for i in indices]) for ops, indices in _by_device(items)]
+    items = listed(tensors, to_read=True)
+    found = [ops.has_non_finite([items[i] for i in indices]) for ops, indices in by_device(items)]
     return any(found)
 
 
 def scale_(tensors: Tensors, factor: float | Tensor) -> None:
     """Multiplies in place, in float32 or wider. A tensor that is listed twice is scaled once."""
     items, value = listed(tensors), number("factor", factor)
-    for ops, indices in _by_device(items):
+    for ops, indices in by_device(items):
         ops.scale([items[index] for index in indices], value)
     note_change(items)
 
@@ -80,7 +65,7 @@ def scale_(tensors: Tensors, factor: float | Tensor) -> None:
 def copy_(targets: Tensors, sources: Tensors, factor: float | Tensor = 1.0) -> None:
     """Sets each target to its source times `factor`. The two may differ in type and strides."""
     to, value = listed(targets), number("factor", factor)
-    given = [source.resolve_conj().resolve_neg() for source in listed(sources)]
+    given = [source.resolve_conj().resolve_neg() for source in listed(sources, to_read=True)]
     if len(to) != len(given):
         raise ArgumentError(f"There are {len(to)} targets and {len(given)} sources.")
     for index, (target, source) in enumerate(zip(to, given, strict=True)):
@@ -91,6 +76,6 @@ def copy_(targets: Tensors, sources: Tensors, factor: float | Tensor = 1.0) -> N
                 f"Target {index} is {target.dtype} and its source {source.dtype}. Both must be "
                 "complex, or neither."
             )
-    for ops, indices in _by_device(to):
+    for ops, indices in by_device(to):
         ops.copy([to[index] for index in indices], [given[index] for index in indices], value)
     note_change(to)

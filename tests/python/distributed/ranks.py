@@ -19,6 +19,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from halfstep import _torch_comm
+from halfstep.distributed import channels
+
 COLLECTIVE_SECONDS = 60
 TEST_SECONDS = 120
 
@@ -41,6 +44,8 @@ needs_fsdp2 = pytest.mark.skipif(not HAS_FSDP2, reason="this torch has no FSDP2 
 
 rank, world_size = dist.get_rank, dist.get_world_size
 _to_parent = None
+# What this rank has started in each of halfstep's own groups, by its ranks and its number.
+_calls = {}
 
 
 def on_ranks(size):
@@ -58,7 +63,7 @@ def on_ranks(size):
 
 def die():
     """Ends this rank at once, with no goodbye to the others. That is not a failure."""
-    _to_parent.send(None)
+    _to_parent.send({})
     os._exit(0)
 
 
@@ -76,8 +81,49 @@ def my_group(*groups):
 
 def collectives():
     """How many collectives gloo has run for this rank, in all groups."""
-    groups = dist.distributed_c10d._world.pg_map
+    own = [channel.group for known in channels._channels.values() for channel in known]
+    groups = [*dist.distributed_c10d._world.pg_map, *own]
     return sum(group._get_sequence_number_for_group() for group in groups)
+
+
+def _record_calls():
+    def record(name, describe):
+        call = getattr(_torch_comm._Engine, name)
+
+        def recording(engine, *arguments):
+            if engine._channel is not None:
+                ranks = tuple(dist.get_process_group_ranks(engine._parent))
+                key = ranks, engine._channel.name
+                _calls.setdefault(key, []).append((name, *describe(*arguments)))
+            return call(engine, *arguments)
+
+        setattr(_torch_comm._Engine, name, recording)
+
+    def sizes(*lists):
+        return [[piece.nbytes for piece in pieces] for pieces in lists]
+
+    record("all_gather", lambda slots: (slots.nbytes, None))
+    record("start_all_gather", lambda slots: (slots.nbytes, None))
+    record("start_reduce_scatter", lambda sent, _: (sent.nbytes, None))
+    record("all_to_all", lambda _, sent, __, received: (sent, received))
+    record("start_exchange", sizes)
+
+
+def _disorder(calls):
+    """NCCL pairs calls by their order alone, where gloo would let some pass each other."""
+    for key in {key for own in calls.values() for key in own}:
+        # A rank that died, or left off, has fewer.
+        lists = [calls.get(rank, {}).get(key, []) for rank in key[0]]
+        for number, made in enumerate(zip(*lists, strict=False)):
+            names, sent, received = zip(*made, strict=True)
+            fits = len(set(names)) == 1 and (
+                len(set(sent)) == 1
+                if received[0] is None
+                else [*zip(*sent, strict=True)] == [*map(tuple, received)]
+            )
+            if not fits:
+                return [f"Ranks {key[0]} differ in call {number} of their own group: {made}"]
+    return []
 
 
 def _run(test, size, arguments):
@@ -104,19 +150,22 @@ def _run(test, size, arguments):
 
 
 def _collect(waiting):
-    failures = []
+    failures, calls = [], {}
     deadline = time.monotonic() + TEST_SECONDS
     while waiting and (ready := wait(waiting, max(0, deadline - time.monotonic()))):
         for pipe in ready:
             index = waiting.pop(pipe)
             try:
-                failure = pipe.recv()
+                result = pipe.recv()
             except EOFError:
-                failure = "The process crashed."
-            if failure:
-                failures.append(f"Rank {index}: {failure}")
+                result = "The process crashed."
+            if isinstance(result, dict):
+                calls[index] = result
+            else:
+                failures.append(f"Rank {index}: {result}")
                 deadline = min(deadline, time.monotonic() + 1)  # The others may wait for it.
-    return failures + [f"Rank {index} did not finish." for index in waiting.values()]
+    failures += [f"Rank {index} did not finish." for index in waiting.values()]
+    return failures or _disorder(calls)
 
 
 def _be_rank(module, name, arguments, index, size, folder, pipe):
@@ -133,8 +182,9 @@ def _be_rank(module, name, arguments, index, size, folder, pipe):
             world_size=size,
             timeout=timedelta(seconds=COLLECTIVE_SECONDS),
         )
+        _record_calls()
         test(**arguments)
-        pipe.send(None)
+        pipe.send(_calls)
     except BaseException as error:  # pytest's own failures are not Exceptions.
         pipe.send(_describe(error))
     # A rank that left now would break the last collective of a slower one.

@@ -1,6 +1,7 @@
 """What the tests of ZeRO share: a run on the ranks beside the same run in one process."""
 
 import copy
+from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -101,14 +102,14 @@ class Wire:
             self.sent_bytes += sum(piece.nbytes for piece in sent)
             self.in_flight += 1
             landing = [torch.empty_like(piece) for piece in received] if late else received
-            wait = start(engine, sent, landing)
+            started = start(engine, sent, landing)
 
             def finish():
-                wait()
+                started.wait()
                 self.in_flight -= 1
                 for piece, arrived in zip(received, landing, strict=True):
                     piece.copy_(arrived)
 
-            return finish
+            return SimpleNamespace(wait=finish, wait_for=started.wait_for)
 
         _torch_comm._Engine.start_exchange = start_exchange  # The process ends with its test.

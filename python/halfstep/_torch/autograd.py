@@ -1,0 +1,113 @@
+"""What halfstep needs to know of a backward pass, and that torch's public API does not tell."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_accumulating() -> bool:
+    """Whether backward is at a parameter or at its end, where DDP and FSDP use `grad`."""
+    node = torch._C._current_autograd_node()
+    return node is None or hasattr(node, "variable")
+
+
+def is_for_autograd_grad() -> bool:
+    """In a parameter's hook: whether the gradient goes to the caller, and not into `grad`."""
+    try:
+        torch._C._will_engine_execute_node(torch._C._current_autograd_node())
+    except RuntimeError:
+        return True
+    return False
+
+
+class PassEnd:
+    """Calls `end(failed)` once, when the running backward pass is over, after DDP and FSDP.
+
+    Only autograd refers to it. A pass that fails runs no callbacks, but does release them.
+    """
+
+    def __init__(self, end: Callable[[bool], None]) -> None:
+        self._end: Callable[[bool], None] | None = end
+        self._queue()
+
+    def _queue(self, *_: object) -> None:
+        # DDP queues its callback after this one, but before any that this one queues.
+        engine = torch.autograd.Variable._execution_engine
+        engine.queue_callback(lambda: engine.queue_callback(self._finish))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _finish(self) -> None:
+        if (end := self._end) is None:
+            return
+        # Reentrant checkpointing runs a whole backward inside one node of the real one.
+        if (node := torch._C._current_autograd_node()) is not None:
+            node.register_hook(self._queue)
+        else:
+            self._end = None
+            end(False)
+
+    def __del__(self) -> None:
+        if self._end is not None:
+            self._end(True)
+
+
+def losses() -> list[Tensor]:
+    """The tensors that the running backward started from with no gradient given for them."""
+    # On a GPU, hooks run on a thread of autograd's own.
+    others = (_outermost_backward(frame) for frame in sys._current_frames().values())
+    frame = _outermost_backward(sys._getframe()) or next(filter(None, others), None)
+    if frame is None:
+        return []
+    roots, given = (_listed(frame.f_locals[name]) for name in ("tensors", "grad_tensors"))
+    given += [None] * len(roots)
+    pairs = zip(roots, given, strict=False)
+    return [root for root, gradient in pairs if gradient is None and isinstance(root, Tensor)]
+
+
+def _outermost_backward(frame: FrameType | None) -> FrameType | None:
+    found = None
+    while frame is not None:
+        found = frame if frame.f_code is torch.autograd.backward.__code__ else found
+        frame = frame.f_back
+    return found
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def nodes(roots: Iterable[Tensor], stop: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
+    """The graph behind `roots`, nearest first. Nodes for which `stop` holds are its last."""
+    queue = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = set(queue)
+    for node in queue:
+        yield node
+        for child, _ in () if stop(node) else node.next_functions:
+            if child is not None and child not in seen:
+                seen.add(child)
+                queue.append(child)
+
+
+def computes_in_float16(node: Any) -> bool:
+    if any(output.dtype == torch.float16 for output in node._input_metadata):
+        return True
+    # A compiled graph is one node, and only what it has saved shows its arithmetic.
+    saved = node._raw_saved_tensors if type(node).__name__ == "CompiledFunctionBackward" else ()
+    if not saved or any(getattr(item, "unpack_hook", None) for item in saved):
+        return False
+    return any(tensor.dtype == torch.float16 for tensor in node.saved_tensors)
+
+
+def revive_hooks(param: Any) -> None:
+    """After `swap_tensors`, a tensor lists its hooks but autograd no longer calls them."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(param, name)) is not None:
+            setattr(param, name, hooks)

@@ -1,0 +1,65 @@
+"""Process groups that torch.distributed does not register, and the counters of those it does."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def timeout_of(group: Any) -> timedelta:
+    """As it is now, which may differ from when the group was made."""
+    for device in group._device_types:
+        backend = group._get_backend(device)
+        if options := getattr(getattr(backend, "wrapped_pg", backend), "options", None):
+            timeout: timedelta = options._timeout
+            return timeout
+    return dist.default_pg_timeout
+
+
+def set_timeout(group: Any, timeout: timedelta) -> None:
+    for device in group._device_types:
+        backend = group._get_backend(device)
+        if setter := getattr(backend, "_set_default_timeout", None):
+            setter(timeout)
+
+
+def duplicate(parent: "dist.ProcessGroup", name: str) -> "dist.ProcessGroup":
+    """Collective over `parent` alone. A new group of its ranks, back ends and timeout.
+
+    `dist.new_group` needs every rank of the world, or else that all have made as many groups.
+    """
+    kinds = dict(pair.split(":") for pair in dist.get_backend_config(parent).split(","))
+    rank, size, timeout = parent.rank(), parent.size(), timeout_of(parent)
+    if not set(kinds.values()) <= {"gloo", "nccl"}:
+        ranks, backend = dist.get_process_group_ranks(parent), dist.get_backend(parent)
+        other: dist.ProcessGroup = dist.new_group(
+            ranks, timeout, backend, use_local_synchronization=True
+        )
+        return other
+    store = dist.PrefixStore(name, dist.distributed_c10d._get_process_group_store(parent))
+    group: Any = dist.ProcessGroup(store, rank, size)  # type: ignore[call-arg,unused-ignore]
+    backends = {
+        kind: _backend(kind, dist.PrefixStore(kind, store), rank, size, timeout)
+        for kind in sorted(set(kinds.values()))
+    }
+    for device, kind in kinds.items():
+        backend_type = getattr(dist.ProcessGroup.BackendType, kind.upper())
+        group._set_default_backend(backend_type)
+        group._register_backend(torch.device(device), backend_type, backends[kind])
+    return group  # type: ignore[no-any-return]
+
+
+def _backend(kind: str, store: "dist.Store", rank: int, size: int, timeout: timedelta) -> Any:
+    if kind == "gloo":
+        return dist.ProcessGroupGloo(store, rank, size, timeout)
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+def collectives_so_far() -> int:
+    """How many collectives this rank has started in the registered groups."""
+    groups = dist.distributed_c10d._world.pg_map
+    counted = (group for group in groups if dist.get_backend(group) != "mpi")
+    return sum(group._get_sequence_number_for_group() for group in counted)

@@ -1,0 +1,40 @@
+"""What a tensor subclass with no storage needs of torch."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import _foreach_supported_types as _of_optimizers
+from torch.utils._foreach_utils import _foreach_supported_types as _of_clipping
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["make_wrapper", "support_foreach", "tree_leaves", "tree_map_only", "written_by"]
+
+T = TypeVar("T", bound=Tensor)
+
+
+def make_wrapper(kind: type[T], like: Tensor, dtype: torch.dtype, device: torch.device) -> T:
+    wrapper: T = Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device
+    )
+    # An extension that asks for its memory gets an error, and no null pointer.
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)
+    return wrapper
+
+
+def support_foreach(kind: type[Tensor]) -> None:
+    """torch's clipping then hands it all gradients in one call."""
+    _of_clipping.append(kind)
+    _of_optimizers.append(kind)
+
+
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator writes to."""
+    if op.namespace == "c10d":  # These declare nothing.
+        return [] if op is torch.ops.c10d.send.default else tree_leaves(args[0])
+    given = (
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    )
+    return tree_leaves(list(given))

@@ -1,0 +1,233 @@
+"""One parameter's gradient, from its first backward pass until it is cleared."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from halfstep import _ops
+from halfstep.errors import StepError
+
+_USED_UP = (
+    "The step has used up this gradient. Read it before opt.step(), or read opt.report.grad_norm."
+)
+CLEARED = "This gradient was cleared before the ranks had averaged it. Clone it first."
+
+
+class Scale:
+    """The loss scale of one step. It stays on its device until someone needs the number."""
+
+    def __init__(self, epoch: int, tensor: Tensor) -> None:
+        self.epoch, self.tensor = epoch, tensor
+
+
+def ratio(new: Scale | None, old: Scale | None) -> float:
+    """What takes a value from one scale to another. None is no scale."""
+    if new is old:
+        return 1.0
+    return (1.0 if new is None else new.tensor.item()) / (1.0 if old is None else old.tensor.item())
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+class Home(Protocol):
+    """The optimizer's side of a gradient."""
+
+    averaged: bool
+
+    def open_pass(self) -> Tensor: ...
+    def add(self, scaled: Tensor, scale: Scale | None) -> None: ...
+    def dtype_to_send(self) -> torch.dtype | None: ...
+    def drain(self) -> None: ...
+    def mean(self, to_edit: bool) -> Tensor | None: ...
+    def measure_means(self, order: float) -> None: ...
+    def edit_sent(self, factor: float | None) -> None: ...
+    def show_sum(self) -> None: ...
+
+
+class Gradient:
+    """It stands for `value * factor / scale`, averaged over the ranks if its home says so.
+
+    Only placeholders keep it alive, so its memory goes when `p.grad` is set to None.
+    """
+
+    def __init__(
+        self,
+        like: Tensor,
+        dtype: torch.dtype,
+        value: Tensor | None = None,
+        scale: Scale | None = None,
+        home: Home | None = None,
+    ) -> None:
+        self.layout = torch.empty_like(like, dtype=dtype, device="meta")
+        self.device = like.device
+        self.value = value
+        """This rank's part, less what ZeRO has sent."""
+        self.scale = scale
+        self.factor = 1.0
+        self.clipped_by = 1.0
+        self.norms: dict[float, float] = {}
+        """Those of the mean, by their order, with no factor or scale."""
+        self.measured = False
+        """Its norm was just read, so a factor of at most 1 is a clip."""
+        self.present = value is not None
+        """Otherwise only other ranks have it, or may."""
+        self.is_zero = False
+        self.is_mean = False
+        """`value` is the ranks' mean, which the user is editing."""
+        self.unscaled_loss = False
+        self.differentiable = False
+        self.gone: str | None = None
+        """Why it cannot be read."""
+        self._copy: tuple[int, Tensor] | None = None
+        self.move_to(home)
+
+    @property
+    def home(self) -> Home | None:
+        return None if self._home is None else self._home()
+
+    def move_to(self, home: Home | None) -> None:
+        self._home = None if home is None else weakref.ref(home)
+
+    def use_up(self) -> None:
+        self.value, self.present, self.gone = None, False, _USED_UP
+
+    def note_change(self) -> None:
+        """After a term was added to `value`."""
+        self.norms, self.clipped_by = {}, 1.0
+        self.is_zero = self.is_mean = self.measured = False
+
+    def zeros(self, dtype: torch.dtype) -> Tensor:
+        return torch.zeros_like(self.layout, dtype=dtype, device=self.device)
+
+    def to_true(self) -> float:
+        return self.factor * ratio(None, self.scale)
+
+    # Reading.
+
+    def _spread_over(self) -> Home | None:
+        """Its home, if that must ask the other ranks for the elements."""
+        if self.gone is not None:
+            raise StepError(self.gone)
+        if (home := self.home) is None:
+            return None
+        home.drain()
+        return home if home.averaged and not self.is_mean else None
+
+    def _laid_out(self, values: Tensor | None) -> Tensor:
+        if values is None:
+            return self.zeros(widened(self.layout.dtype))
+        if values.stride() == self.layout.stride():
+            return values
+        return torch.empty_like(self.layout, dtype=values.dtype, device=self.device).copy_(values)
+
+    def elements(self) -> Tensor:
+        """All elements, which are still to be multiplied by `to_true()`."""
+        home = self._spread_over()
+        return self._laid_out(self.value if home is None else home.mean(False))
+
+    def norm_from_ranks(self, order: float) -> float | None:
+        """With no factor or scale. None if `value` alone gives it."""
+        if (home := self._spread_over()) is None:
+            return 0.0 if self.value is None else None
+        if order not in self.norms:
+            home.measure_means(order)
+        return self.norms.get(order, 0.0)
+
+    # Writing.
+
+    def multiply(self, factor: float, may_be_clip: bool = False) -> None:
+        if self.gone is not None:
+            raise StepError(self.gone)
+        self.factor *= factor
+        if may_be_clip and self.measured and 0 < factor <= 1:
+            self.clipped_by *= factor
+        self.measured = False
+
+    def replace(self, value: Tensor | None) -> None:
+        """With true values, in place of this rank's part."""
+        home = self.home
+        if home is not None:
+            home.edit_sent(None)
+        self.value, self.scale, self.factor, self._copy = value, None, 1.0, None
+        self.present = self.present or value is not None or self.gone is not None
+        self.norms, self.is_zero, self.is_mean, self.gone = {}, False, False, None
+        if home is not None:
+            home.show_sum()
+
+    def zero(self) -> None:
+        if (home := self.home) is not None:
+            home.drain()
+        self.replace(None if self.value is None else self.value.zero_())
+        self.is_zero, self.clipped_by, self.unscaled_loss = True, 1.0, False
+
+    def writable(self) -> Tensor:
+        """The true values in float32 or wider, as the memory that the step will read."""
+        home = self._spread_over()
+        values = self.value if home is None else home.mean(True)
+        if values is None and not self.present:
+            return self._laid_out(None)  # No rank has a gradient, and an edit must not make one.
+        wide = self._laid_out(values).to(widened(self.layout.dtype))
+        if (factor := self.to_true()) != 1:
+            wide.mul_(factor)
+        self.replace(wide)
+        self.is_mean = True
+        return wide
+
+    def copy_to_send(self, scale: Scale | None, dtype: torch.dtype) -> Tensor:
+        """As after `convert`, but `value` stays, since an operator may be about to write to it."""
+        assert self.value is not None
+        if scale is self.scale and dtype == self.value.dtype:
+            return self.value
+        if self._copy is None or self._copy[0] != self.value._version:
+            self._copy = self.value._version, (self.value * ratio(scale, self.scale)).to(dtype)
+        return self._copy[1]
+
+    def note_sent(self, scale: Scale | None) -> None:
+        """ZeRO stage 2 has taken `value`, or else its copy, which has `scale`."""
+        self.scale = self.scale if self._copy is None else scale
+        self.value, self._copy, self.is_mean = None, None, False
+
+    def convert(self, scale: Scale | None, dtype: torch.dtype | None, fold: bool) -> None:
+        """Gives `value` this scale and dtype. With `fold`, the factor goes into it too."""
+        factor = 1.0 if self.is_zero else ratio(scale, self.scale) * (self.factor if fold else 1)
+        home, self._copy = self.home, None
+        if factor != 1:
+            self.norms = {}
+            if home is not None:
+                home.drain()
+                home.edit_sent(factor)
+        self.scale, self.factor = scale, 1.0 if fold else self.factor
+        if (value := self.value) is None:
+            return
+        if dtype not in (None, value.dtype):
+            self.value = torch.mul(value.to(widened(value.dtype)), factor).to(dtype)
+            if home is not None:
+                home.show_sum()
+        elif factor != 1:
+            _scale(value, factor)
+
+
+def _scale(tensor: Tensor, factor: float) -> None:
+    """In float32, where torch would first round the factor to the tensor's 16 bits."""
+    _ops.ops_on(tensor).scale([tensor], factor)
+    _ops.note_change([tensor])
+
+
+def norms_of(gradients: Sequence[Gradient], order: float) -> list[float]:
+    """The true norms. Those that this rank can tell alone take one pass together."""
+    for gradient in gradients:  # An exchange may take in gradients that were local until then.
+        gradient.norm_from_ranks(order)
+    raw = [gradient.norm_from_ranks(order) for gradient in gradients]
+    local = [g.value for g, norm in zip(gradients, raw, strict=True) if norm is None]
+    values = [value.resolve_conj() for value in local if value is not None]
+    measured = iter(_ops.each_norm(values, order))
+    scales = {scale: ratio(None, scale) for scale in {g.scale for g in gradients}}
+    return [
+        (next(measured) if norm is None else norm) * abs(g.factor) * scales[g.scale]
+        for g, norm in zip(gradients, raw, strict=True)
+    ]

@@ -1,0 +1,451 @@
+"""The one owner of an optimizer's gradient sums, placeholders and hooks."""
+
+import weakref
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep import _deferred, _local, _sharding, _torch_comm
+from halfstep._link import Link
+from halfstep._torch import autograd
+from halfstep.distributed.interrupts import Uninterrupted
+from halfstep.distributed.overlap import Overlap
+from halfstep.errors import ArgumentError, CommunicationError, StepError
+from halfstep.optim.gradients.gradient import Gradient, Scale
+from halfstep.optim.gradients.placeholder import CARRIES, Placeholder
+from halfstep.optim.gradients.scaling import Scaling
+from halfstep.optim.gradients.slot import Slot, release, slot_of
+
+_UNSCALED_LOSS = (
+    "The gradient of '{}' has a part from a loss that did not go through the loss scale, and "
+    "unscaling would lose it. Pass every loss to opt.backward(loss), or clear the gradient."
+)
+_BESIDE_DDP = (
+    "DDP wrote a gradient that ZeRO had already sent, so it would count twice. zero takes the "
+    "place of DDP: leave that wrapper out."
+)
+_EDITED_UNDER_FSDP1 = (
+    "The gradient of '{}' was edited while it carried the loss scale, which FSDP1's gradients do "
+    "until the step. Use max_grad_norm and grad_multiplier, or FSDP2."
+)
+
+
+class Gradients:
+    """Where `p.grad` is the gradient as it is, this sets no hook and does nothing."""
+
+    # Counts the events in any optimizer after which parameters may need another look.
+    _generation = 0
+
+    def __init__(self, link: Link, sums_in_fp32: bool, under_ddp: bool, watched: bool) -> None:
+        """`watched` is for the spike guard, which needs the norm from before the user's clip."""
+        self.sums_in_fp32, self.under_ddp = sums_in_fp32, under_ddp
+        self.scaling = Scaling(link)
+        self.syncing = True
+        self._link, self._watched = link, watched
+        self._slots: list[Slot] = []
+        self._seen: object = None
+        self._is_collective = False
+        self._overlap: Overlap | None = None
+        self._tied: Container[int] = ()
+        self._pass: _Pass | None = None
+        self._round_is_open = False
+        self._had_pass = self._had_capture = False
+        self._fault: str | None = None
+        self._versions: dict[int, int] = {}
+
+    # Set-up.
+
+    def place(self, is_collective: bool, overlap: Overlap | None, tied: Container[int]) -> None:
+        """After the ranks have compared the parameters. `overlap` is ZeRO's."""
+        self._is_collective, self._overlap, self._tied = is_collective, overlap, tied
+        self._seen = None
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Hooks the engine's parameters, or frees them of another optimizer's hooks."""
+        engine = self._link.engine
+        scaled = self.is_scaled()
+        if self._seen == self._fingerprint(scaled):
+            return
+        self._end_pass()
+        params = engine.params()
+        deferred = [_deferred.dtype_of(param) for param in params]
+        averaged = [engine.is_averaged(index) for index in range(len(params))]
+        needed = scaled or self.sums_in_fp32 or self._watched or any(averaged)
+        needed = needed or bool(self._slots) or any(deferred)
+        known = {id(slot.param): slot for slot in self._slots if slot_of(slot.param) is slot}
+        self._slots = []
+        if self.sums_in_fp32:
+            _check_summable(params)
+        for index, param in enumerate(params):
+            if (slot := known.pop(id(param), None)) is None:
+                Gradients._generation += slot_of(param) is not None or needed
+                slot = self._claim(param, needed)
+            if slot is not None:
+                slot.index, slot.averaged = index, averaged[index]
+                slot.deferred_dtype = deferred[index]
+                self._slots.append(slot)
+        for slot in known.values():
+            release(slot.param)
+        self._seen = self._fingerprint(scaled)
+
+    def _fingerprint(self, scaled: bool) -> object:
+        return Gradients._generation, self._link.generation, _deferred.layers_made(), scaled
+
+    def _claim(self, param: Tensor, needed: bool) -> Slot | None:
+        release(param, to_plain=not needed)
+        _deferred.move_sum_to_grad(param)
+        can_have_grad = param.is_leaf and (param.is_floating_point() or param.is_complex())
+        if not (needed and can_have_grad) or param.is_inference():
+            return None
+        return Slot(param, self)
+
+    def _own(self) -> Iterator[Slot]:
+        return (slot for slot in self._slots if not slot.is_callers())
+
+    def _has_placeholders(self) -> bool:
+        """All gradients get one if any must, so that a clip leaves them all the same factor."""
+        is_kept = (slot.averaged or slot.sum_dtype() for slot in self._own())
+        return self._watched or self.is_scaled() or any(is_kept)
+
+    def _assigned_scale(self, at_step: bool) -> Scale | None:
+        """That of a plain tensor in `grad`. One that takes a placeholder's place is unscaled."""
+        by_hand = at_step or self._had_capture or self.scaling.is_by_hand()
+        return self.scaling.current() if by_hand and not self._had_pass else None
+
+    # The loss.
+
+    def is_scaled(self) -> bool:
+        return self._link.engine.scale_epoch() is not None
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        if self.scaling.needs_scale(loss):
+            self._link.on_stream().expect_float16()
+        self.refresh()
+        scaled = self.scaling.scale(loss)
+        if scaled.requires_grad and self._slots and _sharding.is_fsdp1(self._slots[0].param):
+            scaled.register_hook(lambda _: self.open_pass())  # FSDP1 runs no parameter's hook.
+        return scaled
+
+    # A backward pass.
+
+    def _pass_is_scaled(self) -> bool:
+        def is_ours(leaf: Tensor) -> bool:
+            if (slot := slot_of(leaf)) is not None:
+                return slot.owner is self
+            return self._is_collective and isinstance(leaf, torch.nn.Parameter)  # FSDP's copy.
+
+        return self.scaling.covers_pass(is_ours, self._is_collective)
+
+    def before_gradient(self, slot: Slot, gradient: Tensor | None) -> None:
+        if gradient is None or slot.is_callers():
+            return
+        if autograd.is_for_autograd_grad():
+            scale = self.scaling.current() if self._pass_is_scaled() else None
+            self._had_capture = self._had_capture or scale is not None
+            setattr(gradient, CARRIES, scale)
+            if slot.sum_dtype() and slot.gradient() is None and slot.param.grad is not None:
+                self._adopt(slot, self._assigned_scale(False))  # The caller adds to it next.
+            return
+        self.open_pass()
+        if gradient.requires_grad and self._pass is not None:
+            slot.graphs.append((gradient, self._pass.scale))
+
+    def _adopt(self, slot: Slot, scale: Scale | None) -> None:
+        if (gradient := slot.follow(scale)) is not None:
+            gradient.convert(gradient.scale, slot.value_dtype(), fold=False)
+            slot.show(gradient)
+
+    def open_pass(self) -> None:
+        if self._pass is not None:
+            return
+        self._close_round()
+        is_scaled, scale = self._pass_is_scaled(), self.scaling.current()
+        assigned = self._assigned_scale(False)
+        self._pass = this = _Pass(scale if is_scaled else None, is_scaled)
+        self._had_pass = True
+        myself = weakref.ref(self)
+        autograd.PassEnd(lambda failed: (own := myself()) and own._end_pass(this, failed))
+        if self._overlap is not None:
+            self._overlap.begin()
+        for slot in self._own():
+            if slot.param.grad is not None and slot.param.grad.layout != torch.strided:
+                continue  # The step refuses it.
+            gradient = slot.follow(assigned)
+            # A loss that skipped the scale spoils only the gradients that it reaches.
+            slot.open(gradient, scale if is_scaled or gradient is None else gradient.scale)
+        self._free_sent()
+
+    def touch(self, slot: Slot) -> Gradient:
+        """The gradient of a parameter that the running pass reaches."""
+        self.open_pass()
+        assert self._pass is not None
+        if (gradient := slot.held) is None:
+            gradient = slot.held = slot.new_gradient(None, self._pass.scale)
+        gradient.unscaled_loss = gradient.unscaled_loss or not self._pass.is_scaled
+        slot.freed = False
+        return gradient
+
+    def after_gradient(self, slot: Slot) -> None:
+        if slot.is_callers() or slot.param.grad is None:
+            return
+        if self._pass is None:  # FSDP runs no hook before it writes the first gradient.
+            written, slot.param.grad = slot.param.grad, None
+            self.open_pass()
+            slot.param.grad = written
+        gradient = self.touch(slot)
+        is_summed = slot.sum_dtype() is not None
+        # DDP reads `grad` after this hook, so where it may be, the sum waits for the pass's end.
+        if not is_summed or not self._may_have_ddp(slot):
+            slot.take(gradient)
+        if self._overlap is None or self._pass is None or not (self.syncing and slot.averaged):
+            return
+        if not (is_summed or slot.index in self._tied or slot.is_partial()):
+            self._pass.ready.append(slot)
+            if self._overlap.is_safe():
+                self._announce(self._pass)
+
+    def _may_have_ddp(self, slot: Slot) -> bool:
+        alone = self._overlap is not None or not _torch_comm.is_running()
+        return not (alone or _local.is_dtensor(slot.param))
+
+    def _announce(self, this: "_Pass") -> None:
+        engine, threads = self._link.on_stream(), torch.get_num_threads()
+        with Uninterrupted():
+            for slot in this.ready:
+                if (gradient := slot.gradient()) is not None and gradient.value is not None:
+                    engine.gradient_ready(slot.index, gradient.value, threads)
+                    self._free_sent()
+            this.ready.clear()
+
+    def _free_sent(self) -> None:
+        """Lets go of the gradients that ZeRO stage 2 has sent."""
+        if self._overlap is None or not (sent := self._link.engine.take_sent()):
+            return
+        for index in sent:
+            param = self._link.engine.param(index)
+            if (slot := slot_of(param)) is None or slot.is_callers():
+                _local.release_gradient(param)
+            elif (gradient := slot.gradient()) is not None:
+                gradient.note_sent(self.scaling.current())
+                slot.sent = True
+                slot.show_sum()
+                if slot.held is not None:
+                    param.grad, slot.freed = None, True
+                elif not isinstance(_local.weight_of(param.grad), Placeholder):
+                    slot.show(gradient)
+
+    @torch.no_grad()
+    def _end_pass(self, only: "_Pass | None" = None, failed: bool = False) -> None:
+        if (this := self._pass) is None or only not in (None, this):
+            return
+        self._round_is_open = True
+        missing = []
+        for slot in self._own():
+            if slot.param.grad is not None:
+                self._fault = _BESIDE_DDP if slot.freed else self._fault
+                slot.take(slot.held or self.touch(slot))
+            if slot.averaged and slot.param.requires_grad and not (slot.held and slot.held.present):
+                missing.append(slot)
+        self._pass = None
+        try:
+            # A pass that failed is being unwound, which is no time to wait for other ranks.
+            if not failed:
+                self._announce(this)
+                absent = self._close_round(missing)
+                missing = [slot for slot in missing if slot.index not in absent]
+        finally:
+            for slot in missing:
+                slot.held = slot.held or slot.new_gradient(None, this.scale)
+            self._show_all(set(missing))
+
+    def _show_all(self, on_other_ranks: Container[Slot]) -> None:
+        is_scaled, has_placeholders = self.is_scaled(), self._has_placeholders()
+        for slot in self._slots:
+            gradient, slot.held, shown = slot.held, None, slot.param.grad
+            if gradient is None or (shown is not None and shown.layout != torch.strided):
+                if is_scaled and shown is not None and _sharding.is_fsdp1(slot.param):
+                    self._versions[slot.index] = shown._version
+            elif not (gradient.present or slot in on_other_ranks):
+                slot.drop()
+            elif has_placeholders:
+                slot.show(gradient)
+            slot.graphs = []
+
+    def _close_round(self, missing: Iterable[Slot] = ()) -> Container[int]:
+        """Tells the engine of a pass's end. Returns the parameters that no rank has reached."""
+        if not (self._round_is_open and self._is_collective):
+            return ()
+        self._round_is_open = False
+        if self._overlap is not None:
+            self._overlap.end()
+        with Uninterrupted():
+            indices = [slot.index for slot in missing]
+            absent = self._link.on_stream().end_backward(torch.get_num_threads(), indices)
+            self._free_sent()
+        return set(absent)
+
+    # Questions that need the other ranks.
+
+    def edit_sent(self, slot: Slot, factor: float | None) -> None:
+        self._close_round()
+        engine = self._link.on_stream()
+        if factor is None:
+            engine.forget_announced(slot.index)
+        engine.edit_sent_gradient(slot.index, factor)
+
+    @contextmanager
+    def _asking(self) -> Iterator[int]:
+        if self._pass is not None:
+            raise StepError("A gradient that halfstep averages cannot be read during backward.")
+        with Uninterrupted():
+            bound = self._link.on_stream().bind(self._values(at_step=False, by_scaler=False))
+            if bound is None:
+                raise StepError("A parameter's dtype, shape or device has changed since backward.")
+            try:
+                yield torch.get_num_threads()
+            except CommunicationError as error:
+                raise CommunicationError(
+                    "This rank read p.grad, which halfstep averages, and the other ranks neither "
+                    "read it nor came to opt.step() in time. Read it on all ranks, or put no other "
+                    f"collective between that and the step. {error}"
+                ) from error
+            finally:
+                self._free_sent()
+
+    def expose(self, slot: Slot) -> Gradient | None:
+        """For a reader that all ranks run. Puts a placeholder in `grad` if a plain tensor would
+        mislead, as would the lack of one that another rank has."""
+        if slot.is_callers():
+            if slot.averaged and self._overlap is not None:
+                raise ArgumentError(
+                    "Under ZeRO no rank has the mean of a main_grad that you fill yourself. Give "
+                    "the optimizer a max_grad_norm."
+                )
+            return None
+        shown = slot.param.grad
+        if not self._has_placeholders() or (shown is not None and shown.layout != torch.strided):
+            return None
+        gradient = slot.follow(self._assigned_scale(True))
+        if gradient is None and slot.averaged and slot.param.requires_grad:
+            gradient = slot.new_gradient(None, self.scaling.current())
+        if gradient is None:
+            return None
+        gradient.norms = {}  # Or some ranks might ask for them, and others not.
+        slot.settle(gradient)
+        return gradient
+
+    def measure_means(self, order: float) -> None:
+        with self._asking() as threads:
+            norms = self._link.on_stream().mean_norms(order, threads)
+        for slot in self._slots:
+            if slot.averaged and (gradient := slot.gradient()) is not None:
+                gradient.norms[order] = norms[slot.index] or 0.0
+
+    def mean(self, slot: Slot, to_edit: bool) -> Tensor | None:
+        with self._asking() as threads:
+            return self._link.on_stream().mean_gradient(slot.index, to_edit, threads)
+
+    # The step.
+
+    @torch.no_grad()
+    def _values(self, at_step: bool, by_scaler: bool) -> list[Any]:
+        """For the engine: each gradient's memory with the present scale, and with no factor."""
+        self._end_pass()
+        self._close_round()
+        scale, assigned = self.scaling.current(), self._assigned_scale(at_step)
+        values: list[Any] = [...] * self._link.engine.size()
+        for slot in self._own():
+            if not (at_step or slot.averaged):
+                values[slot.index] = None
+            elif not slot.is_plain(scale, assigned, by_scaler):
+                gradient = slot.follow(assigned)
+                keeps_scale = gradient is not None and (by_scaler or gradient.unscaled_loss)
+                wanted = gradient.scale if gradient is not None and keeps_scale else scale
+                values[slot.index] = gradient and slot.value_for_engine(gradient, wanted, at_step)
+        return values
+
+    def hand_over(self, by_scaler: bool = False) -> list[Any]:
+        """What the engine is to bind for a step. Tells it the factors."""
+        self.refresh()
+        if not self._slots:
+            return []
+        _deferred.settle([slot.param for slot in self._slots])
+        values = self._values(at_step=True, by_scaler=by_scaler)
+        factors, clips = [1.0] * len(values), set()
+        for slot in self._slots:
+            if (gradient := slot.gradient()) is None or gradient.gone is not None:
+                self._check_unedited(slot, by_scaler)
+                continue
+            if gradient.unscaled_loss and not by_scaler and self.scaling.has_scaled_a_loss():
+                raise StepError(_UNSCALED_LOSS.format(self._link.engine.name(slot.index)))
+            factors[slot.index] = gradient.factor
+            clips.add(gradient.clipped_by)
+        if self._fault is not None:
+            raise StepError(self._fault)
+        # The norm from before the user's clip is known only if that had one factor for all.
+        clipped_by = clips.pop() if len(clips) == 1 else 1.0
+        any_factor = any(factor != 1 for factor in factors)
+        self._link.engine.set_gradient_factors(factors if any_factor else [], clipped_by or 1.0)
+        return values
+
+    def _check_unedited(self, slot: Slot, by_scaler: bool) -> None:
+        version, shown = self._versions.get(slot.index), slot.param.grad
+        if version is not None and shown is not None and shown._version > version and not by_scaler:
+            raise StepError(_EDITED_UNDER_FSDP1.format(self._link.engine.name(slot.index)))
+
+    def take_back(self, used: bool) -> None:
+        """After the engine has had the gradients. `used` is for a step, taken or skipped."""
+        if not self._slots:
+            return
+        self._free_sent()
+        factors = self._link.engine.gradient_factors()
+        for slot in self._slots:
+            if (gradient := slot.gradient()) is None:
+                continue
+            if factors and factors[slot.index] == 1 != gradient.factor:
+                gradient.factor, gradient.norms = 1.0, {}
+            if used and (slot.sent or slot.sum_dtype() or self._is_only_elsewhere(slot, gradient)):
+                gradient.use_up()
+                slot.show_sum()
+        if used:
+            for slot in self._slots:
+                slot.sent = False
+            self._had_pass = self._had_capture = False
+            self._versions.clear()
+        if self._is_collective:
+            self._link.engine.forget_announced()
+
+    def _is_only_elsewhere(self, slot: Slot, gradient: Gradient) -> bool:
+        return self._overlap is not None and self._overlap.frees and gradient.value is None
+
+    def clear(self, params: Sequence[Tensor], set_to_none: bool) -> None:
+        """Call before torch's `zero_grad`, which does the rest through the placeholders."""
+        self.refresh()
+        self._end_pass()
+        self._close_round()
+        self._fault = None
+        _deferred.discard(params)
+        for param in params:
+            _local.zero_other_gradients(param, set_to_none)
+        if self._overlap is not None:
+            self._link.on_stream().forget_announced()
+            self._link.engine.discard_gradients()
+
+
+class _Pass:
+    def __init__(self, scale: Scale | None, is_scaled: bool) -> None:
+        self.scale, self.is_scaled = scale, is_scaled
+        self.ready: list[Slot] = []
+        """Those that ZeRO is still to be told of."""
+
+
+def _check_summable(params: Iterable[Tensor]) -> None:
+    if any(map(_sharding.is_fsdp1, params)):
+        raise ArgumentError(
+            "accumulate_in_fp32 cannot reach FSDP1's gradients. Keep float32 weights, with a "
+            "16-bit param_dtype in its MixedPrecision."
+        )

@@ -1,0 +1,77 @@
+"""The loss scale as backward sees it: which passes and tensors carry it."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+from torch import Tensor
+
+from halfstep._link import Link
+from halfstep._torch import autograd
+from halfstep.optim.gradients.gradient import Scale, widened
+
+# After the first loss, only so many nodes at the end of the graph are searched for float16.
+_NODES_SEARCHED = 48
+
+
+class Scaling:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._scale: Scale | None = None
+        self._scaled_a_loss: Scale | None = None
+        self._by_hand: Scale | None = None
+        self._searched_once = False
+
+    def current(self) -> Scale | None:
+        engine = self._link.on_stream()
+        if (epoch := engine.scale_epoch()) is None:
+            return None
+        if self._scale is None or self._scale.epoch != epoch:
+            # A copy, since graphs and gradients keep it, and the step changes the scale in place.
+            self._scale = Scale(epoch, engine.live_scale().clone())
+        return self._scale
+
+    def needs_scale(self, loss: Tensor) -> bool:
+        """Whether the scale is automatic and off, though the loss was computed in float16."""
+        if loss.grad_fn is None or not self._link.engine.scale_is_undecided():
+            return False
+        nodes = islice(autograd.nodes([loss]), _NODES_SEARCHED if self._searched_once else None)
+        self._searched_once = True
+        return any(map(autograd.computes_in_float16, nodes))
+
+    def scale(self, loss: Tensor) -> Tensor:
+        wide = loss.to(widened(loss.dtype))
+        self._link.on_stream().begin_backward()
+        if (scale := self.current()) is None:
+            return wide
+        self._scaled_a_loss = scale
+        scaled = wide * scale.tensor.to(wide.device, wide.dtype)
+        if scaled.grad_fn is None:
+            self._by_hand = scale  # The caller may multiply its loss by this.
+        else:
+            scaled.grad_fn.metadata[self] = scale
+        return scaled
+
+    def is_by_hand(self) -> bool:
+        return self._by_hand is not None and self._by_hand is self.current()
+
+    def covers_pass(self, is_ours: Callable[[Tensor], bool], among_stages: bool) -> bool:
+        """Whether all that the running pass gives these parameters carries the present scale."""
+        scale = self.current()
+        if scale is None or self._by_hand is scale:
+            return True
+        if not (losses := autograd.losses()):
+            # It goes on from another pass's gradients, as a pipeline's earlier stages do.
+            return among_stages or self._scaled_a_loss is scale
+        if self._scaled_a_loss is not scale:
+            return False
+
+        def is_scaled(node: Any) -> bool:
+            return node.metadata.get(self) is scale
+
+        nodes = list(autograd.nodes(losses, is_scaled))
+        leaves = (node.variable for node in nodes if hasattr(node, "variable"))
+        return any(map(is_scaled, nodes)) and not any(map(is_ours, leaves))
+
+    def has_scaled_a_loss(self) -> bool:
+        return self._scaled_a_loss is not None and self._scaled_a_loss is self.current()

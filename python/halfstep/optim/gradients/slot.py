@@ -1,0 +1,398 @@
+"""One parameter's place among an optimizer's gradients: its hooks, and what its `grad` holds."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from halfstep import _hooks, _local, _sharding
+from halfstep._torch import autograd
+from halfstep.optim.gradients.gradient import CLEARED, Gradient, Scale, widened
+from halfstep.optim.gradients.placeholder import CARRIES, Placeholder
+
+_CLAIM = "_halfstep_claim"
+
+
+class Owner(Protocol):
+    """All of an optimizer's gradients."""
+
+    sums_in_fp32: bool
+    under_ddp: bool
+
+    def before_gradient(self, slot: "Slot", gradient: Tensor | None) -> None: ...
+    def after_gradient(self, slot: "Slot") -> None: ...
+    def open_pass(self) -> None: ...
+    def expose(self, slot: "Slot") -> Gradient | None: ...
+    def is_scaled(self) -> bool: ...
+    def touch(self, slot: "Slot") -> Gradient: ...
+    def mean(self, slot: "Slot", to_edit: bool) -> Tensor | None: ...
+    def measure_means(self, order: float) -> None: ...
+    def edit_sent(self, slot: "Slot", factor: float | None) -> None: ...
+
+
+class _Claim:
+    """Says in a parameter's attributes whose hooks it has.
+
+    `swap_tensors` takes the attributes along with the old memory, and cuts the hooks off. The end
+    of this object is the only sign of that.
+    """
+
+    def __init__(self, slot: "Slot") -> None:
+        self.slot = weakref.ref(slot)
+
+    def __del__(self) -> None:
+        if (slot := self.slot()) is not None:
+            slot.follow_swap()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, ()  # A saved parameter leaves it behind.
+
+
+def sum_dtype(param: Tensor, in_fp32: bool, deferred: torch.dtype | None) -> torch.dtype | None:
+    """That of the sum of its micro-batches' gradients. None where autograd keeps the sum."""
+    if not (in_fp32 or deferred):
+        return None
+    dtype = _local.grad_dtype(param)
+    if in_fp32 and dtype.itemsize == 2:
+        return torch.promote_types(deferred or dtype, torch.float32)
+    return deferred and torch.promote_types(deferred, dtype)
+
+
+def slot_of(param: Tensor) -> "Slot | None":
+    claim = vars(param).get(_CLAIM)
+    return claim.slot() if isinstance(claim, _Claim) else None
+
+
+def release(param: Tensor, to_plain: bool = True) -> None:
+    """Takes an earlier optimizer's hooks and sum off. `to_plain` leaves no placeholder either."""
+    if (slot := slot_of(param)) is not None:
+        slot.drain()
+        slot.detach()
+    if hasattr(vars(param).get("main_grad"), _local.IS_SUM):
+        del vars(param)["main_grad"]
+    shown = param.grad if param.is_leaf else None
+    if isinstance(placeholder := _local.weight_of(shown), Placeholder):
+        if placeholder.gradient.value is None:
+            param.grad = None
+        elif to_plain or placeholder.gradient.gone:
+            placeholder.gradient.gone = None  # This rank's own part is what a local step takes.
+            values = placeholder.true_values().to(placeholder.dtype)
+            param.grad = _local.like(param, values, getattr(shown, "placements", None))
+
+
+class Slot:
+    """Between backward passes `grad` is a placeholder. During one it is autograd's own tensor."""
+
+    def __init__(self, param: Tensor, owner: Owner) -> None:
+        self.param = param
+        self.index = 0
+        self.averaged = False
+        self.queues: dict[Any, None] = {}
+        """Those that hold deferred work for it."""
+        self.deferred_dtype: torch.dtype | None = None
+        self.held: Gradient | None = None
+        """Its gradient, during a pass."""
+        self.sent = False
+        """ZeRO stage 2 has a part of the gradient, and this rank no longer has."""
+        self.freed = False
+        """That happened since autograd last wrote to `grad`, in this pass."""
+        self.graphs: list[tuple[Tensor, Scale | None]] = []
+        """With `create_graph`, the differentiable terms of the gradient."""
+        self._owner = weakref.ref(owner)
+        self._gradient: weakref.ref[Gradient] | None = None
+        self._placements: Any = None
+        self._is_fsdp1 = _sharding.is_fsdp1(param)
+        myself = weakref.ref(self)
+        before = _calling(myself, lambda slot, g: slot.owner.before_gradient(slot, g))
+        after = _calling(myself, lambda slot, _: slot.owner.after_gradient(slot))
+        self._handles = [
+            _hooks.register(param, param.register_hook, before),
+            _hooks.register(param, param.register_post_accumulate_grad_hook, after),
+        ]
+        vars(param)[_CLAIM] = _Claim(self)
+
+    @property
+    def owner(self) -> Owner:
+        owner = self._owner()
+        assert owner is not None, "Only the owner keeps a slot alive."
+        return owner
+
+    def __del__(self) -> None:
+        self.detach()
+
+    def detach(self) -> None:
+        _hooks.remove_all(self._handles)
+        self._forget(CLEARED)
+        claim = vars(self.param).get(_CLAIM)
+        if isinstance(claim, _Claim) and claim.slot() in (self, None):
+            del vars(self.param)[_CLAIM]
+
+    def follow_swap(self) -> None:
+        if self._handles and slot_of(self.param) is None:
+            autograd.revive_hooks(self.param)
+            vars(self.param)[_CLAIM] = _Claim(self)
+
+    # What kind of gradient it has.
+
+    def is_callers(self) -> bool:
+        """Whether the step reads memory that another library fills, as it is."""
+        attributes = vars(self.param)
+        main = attributes.get("main_grad")
+        own_sum = main is not None and not hasattr(main, _local.IS_SUM)
+        return own_sum or self._is_fsdp1 or _local.SHARD in attributes
+
+    def sum_dtype(self) -> torch.dtype | None:
+        return sum_dtype(self.param, self.owner.sums_in_fp32, self.deferred_dtype)
+
+    def value_dtype(self) -> torch.dtype:
+        return self.sum_dtype() or _local.grad_dtype(self.param)
+
+    def dtype_to_send(self) -> torch.dtype | None:
+        """For a collective of the user's. None unless `value` is all of this rank's part."""
+        if (gradient := self.gradient()) is None or gradient.value is None or self.sent:
+            return None
+        return widened(self.value_dtype()) if self.owner.is_scaled() else self.value_dtype()
+
+    def is_partial(self) -> bool:
+        """Whether its DTensor is still to be summed over a mesh."""
+        return self._placements is not None and self._placements != self.param.placements  # type: ignore[attr-defined]
+
+    # What `grad` holds.
+
+    def gradient(self) -> Gradient | None:
+        return self._gradient and self._gradient()
+
+    def new_gradient(self, value: Tensor | None, scale: Scale | None) -> Gradient:
+        like = _local.weight_of(self.param) if value is None else value
+        gradient = Gradient(like, _local.grad_dtype(self.param), value, scale, self)
+        self._gradient = weakref.ref(gradient, _calling(weakref.ref(self), Slot._hide_sum))
+        return gradient
+
+    def _forget(self, why: str) -> None:
+        if (gradient := self.gradient()) is not None:
+            gradient.move_to(None)
+            if self.sent or (self.averaged and not gradient.is_mean):
+                gradient.gone = gradient.gone or why
+                gradient.value = None if self.sent else gradient.value
+        self._gradient = None
+        self._hide_sum()
+
+    def drop(self) -> None:
+        self.edit_sent(None)
+        self._forget(CLEARED)
+
+    def follow(self, assigned_scale: Scale | None) -> Gradient | None:
+        """Takes in whatever the user has left in `grad`."""
+        if self.held is not None:
+            return self.held
+        gradient, shown = self.gradient(), self.param.grad
+        local = _local.weight_of(shown)
+        if isinstance(local, Placeholder):
+            if local.gradient is gradient and not local.views:
+                return gradient
+            local, assigned_scale = local.true_values().clone(), None
+        if self._gradient is not None:
+            self.drop()
+        if local is None:
+            return None
+        self._placements = getattr(shown, "placements", None)
+        return self.new_gradient(local.detach(), getattr(local, CARRIES, assigned_scale))
+
+    def _wrapped(self, local: Tensor) -> Tensor:
+        return _local.like(self.param, local, self._placements)
+
+    def show(self, gradient: Gradient) -> None:
+        shown: Tensor = Placeholder.of(gradient)
+        graphs, self.graphs = self.graphs, []
+        if graphs and not _local.is_dtensor(self.param):
+            gradient.differentiable = True
+            with torch.enable_grad():
+                terms, scales = zip(*graphs, strict=True)
+                shown = _Differentiable.apply(gradient, scales, *terms)
+        self.param.grad = self._wrapped(shown)
+
+    def show_sum(self) -> None:
+        gradient = self.gradient()
+        if gradient is None or gradient.value is None or self.sum_dtype() is None:
+            self._hide_sum()
+            return
+        vars(self.param)["main_grad"] = main = self._wrapped(gradient.value)
+        setattr(main, _local.IS_SUM, True)
+
+    def _hide_sum(self, *_: object) -> None:
+        if hasattr(vars(self.param).get("main_grad"), _local.IS_SUM):
+            del vars(self.param)["main_grad"]
+
+    def settle(self, gradient: Gradient) -> None:
+        """Has `grad` show the gradient. Collective for a DTensor that is still to be summed."""
+        if self.is_partial():
+            if gradient.value is not None:
+                value: Any = self._wrapped(gradient.value)
+                summed = value.redistribute(placements=self.param.placements)  # type: ignore[attr-defined]
+                gradient.value = _local.weight_of(summed)
+                dtype = gradient.layout.dtype
+                gradient.layout = torch.empty_like(gradient.value, dtype=dtype, device="meta")
+            self._placements = None
+        elif gradient is getattr(_local.weight_of(self.param.grad), "gradient", None):
+            return
+        self.show(gradient)
+        self.show_sum()
+
+    # The step.
+
+    def is_plain(self, scale: Scale | None, assigned: Scale | None, by_scaler: bool) -> bool:
+        """Whether the engine can read `grad` itself, or is to refuse it."""
+        shown = self.param.grad
+        if shown is not None and shown.layout != torch.strided:
+            return True
+        if isinstance(_local.weight_of(shown), Placeholder) or self.averaged or self.gradient():
+            return False
+        return shown is None or by_scaler or getattr(shown, CARRIES, assigned) is scale
+
+    def value_for_engine(
+        self, gradient: Gradient, scale: Scale | None, at_step: bool
+    ) -> Tensor | None:
+        if gradient.gone is not None:
+            return None
+        self.drain()
+        if gradient.present and gradient.value is None and not self.sent:
+            gradient.value = gradient.zeros(self.value_dtype())
+        if gradient.is_mean and not at_step:
+            return gradient.copy_to_send(scale, self.value_dtype())
+        # Ranks send the dtype that they have agreed on. A local gradient need not be rounded.
+        dtype = self.value_dtype() if self.averaged else None
+        if dtype is None and gradient.scale is not scale and not gradient.is_zero:
+            dtype = widened(self.value_dtype())
+        gradient.convert(scale, dtype, fold=False)
+        self.settle(gradient)
+        return gradient.value
+
+    # A backward pass.
+
+    def open(self, gradient: Gradient | None, scale: Scale | None) -> None:
+        """Gives autograd a plain tensor to add to, or none."""
+        if gradient is not None and gradient.gone is not None:
+            self.drop()
+            gradient = None
+        if gradient is not None and gradient.differentiable:
+            gradient = self._successor(gradient)
+        self.held, self.freed = gradient, False
+        if gradient is None:
+            self.param.grad = None
+            return
+        gradient.convert(scale, self.value_dtype(), fold=True)
+        gradient.note_change()  # Other ranks may add to it, even if this one does not.
+        adds = gradient.value is not None and self.sum_dtype() is None
+        self.param.grad = self._wrapped(gradient.value) if adds else None  # type: ignore[arg-type]
+
+    def _successor(self, gradient: Gradient) -> Gradient:
+        """A graph may have saved the old gradient, which must then keep its values."""
+        if torch.is_grad_enabled() and self.param.grad is not None:
+            self.graphs = [(self.param.grad, None)]
+        self._forget(CLEARED)
+        value = gradient.value
+        successor = self.new_gradient(None if value is None else value.clone(), gradient.scale)
+        successor.factor, successor.present = gradient.factor, gradient.present
+        successor.unscaled_loss = gradient.unscaled_loss
+        self.show_sum()
+        return successor
+
+    def take(self, gradient: Gradient) -> None:
+        """Makes what autograd has left in `grad` a part of the gradient."""
+        shown = self.param.grad
+        if shown is None or shown.layout != torch.strided:
+            return
+        self._placements = getattr(shown, "placements", None)
+        local = _local.weight_of(shown)
+        local = local.detach() if local.requires_grad else local
+        gradient.present = True
+        if local.shape != gradient.layout.shape:  # A DTensor's, in other placements.
+            gradient.layout = torch.empty_like(local, device="meta")
+        if (dtype := self.sum_dtype()) is None:
+            gradient.value = local
+            return
+        if gradient.value is None:
+            gradient.value = local.to(dtype)
+            self.show_sum()
+        else:
+            gradient.value.add_(local)
+        self.param.grad = None
+
+    def total(self) -> Tensor:
+        """During a pass, the sum that deferred work adds to."""
+        gradient = self.owner.touch(self)
+        if gradient.value is None:
+            gradient.value = torch.zeros_like(self.param, dtype=self.value_dtype())
+            gradient.present = True
+            self.show_sum()
+        return gradient.value
+
+    # As a gradient's home.
+
+    def open_pass(self) -> Tensor:
+        """What DDP or FSDP would have found in `grad`."""
+        self.owner.open_pass()
+        if self.param.grad is None:
+            zeros = torch.zeros_like(
+                _local.weight_of(self.param), dtype=_local.grad_dtype(self.param)
+            )
+            self.param.grad = self._wrapped(zeros)
+        return _local.weight_of(self.param.grad)
+
+    def add(self, scaled: Tensor, scale: Scale | None) -> None:
+        gradient = self.gradient()
+        assert gradient is not None, "Only the present gradient has a home."
+        if gradient.gone is not None:
+            gradient.replace(None)
+        gradient.convert(scale, self.value_dtype(), fold=True)
+        if gradient.value is None:
+            gradient.value = scaled.to(self.value_dtype(), copy=True)
+            self.show_sum()
+        else:
+            gradient.value.add_(scaled)
+        gradient.present = True
+        gradient.note_change()
+
+    def drain(self) -> None:
+        while self.queues:
+            self.queues.popitem()[0].drain()
+
+    def mean(self, to_edit: bool) -> Tensor | None:
+        mean = self.owner.mean(self, to_edit)
+        return torch.view_as_complex(mean) if mean is not None and self.param.is_complex() else mean
+
+    def measure_means(self, order: float) -> None:
+        self.owner.measure_means(order)
+
+    def edit_sent(self, factor: float | None) -> None:
+        if self.averaged:
+            self.owner.edit_sent(self, factor)
+        self.sent = self.sent and factor is not None
+
+
+def _calling(ref: "weakref.ref[Slot]", call: Callable[[Slot, Any], None]) -> Callable[[Any], None]:
+    """A hook that does not keep the optimizer alive."""
+
+    def hook(argument: Any) -> None:
+        if (slot := ref()) is not None:
+            call(slot, argument)
+
+    return hook
+
+
+class _Differentiable(torch.autograd.Function):
+    """Joins a placeholder to the graphs of the scaled terms that it is the sum of."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Gradient, scales: Any, *terms: Tensor) -> Tensor:
+        ctx.scales = scales
+        return Placeholder.of(gradient)
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        wide = outer.to(widened(outer.dtype))
+        terms = (wide if scale is None else wide / scale.tensor for scale in ctx.scales)
+        return None, None, *terms

@@ -1,0 +1,334 @@
+#include "step/meeting.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "comm/wire.h"
+#include "core/float_mode.h"
+#include "step/factors.h"
+#include "step/norms.h"
+#include "step/plan.h"
+#include "step/state.h"
+
+namespace halfstep {
+namespace {
+
+using Kind = Request::Kind;
+
+std::vector<std::size_t> all_places(const Pool& pool) {
+  std::vector<std::size_t> places(pool.parameters.size());
+  std::iota(places.begin(), places.end(), 0);
+  return places;
+}
+
+bool is_step(const Status& status) { return status.request.kind == Kind::step; }
+
+/// Why the questions of these ranks have no right answer. Empty if they have.
+std::string objection_to(const std::vector<Status>& ranks) {
+  if (const auto failed = std::ranges::find(ranks, 1U, &Status::failed); failed != ranks.end()) {
+    return cat("The mean gradient is not known, since rank ", failed - ranks.begin(),
+               " of the data group cannot hand in its own.");
+  }
+  u32 most_passes = 0;
+  for (const Status& rank : ranks)
+    most_passes = larger(most_passes, is_step(rank) ? rank.passes : 0);
+  const auto edits = [](const Status& rank) { return rank.request.kind == Kind::edit; };
+  const auto edits_another = [&](const Status& rank) { return rank.request != ranks[0].request; };
+  const bool stuck = std::ranges::all_of(ranks, edits) ? std::ranges::any_of(ranks, edits_another)
+                                                       : std::ranges::any_of(ranks, is_step);
+  if (stuck && std::ranges::any_of(ranks, edits)) {
+    return "One rank edits elements of a gradient that halfstep averages, and another does not. "
+           "Make the same edits on all ranks, in one order. To change one rank's own gradient, use "
+           "a hook on the parameter.";
+  }
+  for (const Status& rank : ranks) {
+    if (is_step(rank) || rank.request.kind == Kind::nothing || rank.passes >= most_passes) continue;
+    return "One rank reads a gradient that halfstep averages, but another has run a further "
+           "backward pass since. Read it on all ranks, or after the last pass.";
+  }
+  return "";
+}
+
+/// One rank's gradient of one parameter.
+struct Contribution {
+  double factor;
+  u64 history;
+  bool present;
+  bool sent;  // It exists only in the mean.
+  bool lost;
+  bool asked;
+};
+
+/// The factor of their mean. Empty if each rank must first multiply its own gradient.
+std::optional<double> factor_of_mean(std::vector<Contribution> ranks, const std::string& name) {
+  if (std::ranges::none_of(ranks, &Contribution::present)) return 1;
+  for (const Contribution& rank : ranks) {
+    require<StepError>(
+        !rank.lost && rank.history == ranks[0].history, "The gradient of '", name,
+        "' was cleared or scaled on some ranks only, or after different backward passes. ZeRO "
+        "stage "
+        "2 had already mixed it with the other ranks', so all are lost. Call zero_grad() on all "
+        "ranks and go on. To drop a batch on one rank, run its backward under opt.no_sync(), or "
+        "use zero=1.");
+  }
+  const bool asked = std::ranges::any_of(ranks, &Contribution::asked);
+  std::erase_if(ranks, [](const Contribution& rank) { return !rank.present; });
+  const auto differs = [&](const Contribution& rank) {
+    return bit_cast<u64>(rank.factor) != bit_cast<u64>(ranks[0].factor);
+  };
+  const auto other = std::ranges::find_if(ranks, differs);
+  if (other == ranks.end()) return ranks[0].factor;
+  require<StepError>(!asked && std::ranges::none_of(ranks, &Contribution::sent),
+                     "The gradient of '", name, "' was multiplied by ", ranks[0].factor,
+                     " on one rank and by ", other->factor, " on another, after it was averaged. ",
+                     "Clip and divide alike on all ranks. To weight a rank, multiply its loss.");
+  return std::nullopt;
+}
+
+}  // namespace
+
+Meeting::Meeting(Team& team, Parameters& parameters, Workbench& bench, GradientEdits& edits,
+                 StandIns& stand_ins, std::optional<Failure>& failure, int threads)
+    : team_(team),
+      shards_(team.shards()),
+      parameters_(parameters),
+      bench_(bench),
+      edits_(edits),
+      stand_ins_(stand_ins),
+      failure_(failure),
+      threads_(threads),
+      pools_(team.pools()),
+      factors_(edits.factors) {
+  if (!pools_.empty()) factors_.resize(parameters.entries().size(), 1);
+  try {
+    if (shards_ != nullptr && !failure) shards_->rounds().check(parameters.entries());
+  } catch (const StepError& error) {
+    failure.emplace(error);
+  }
+}
+
+u64 Meeting::hash_of_edits(const Pool& pool) const {
+  Writer edits;
+  for (const std::size_t parameter : pool.parameters) {
+    edits.number(bit_cast<i64>(factors_[parameter]));
+    if (shards_ == nullptr) continue;
+    edits.number(static_cast<i64>(shards_->rounds().history(parameter)));
+    // No other rank can have this hash, so the ranks will compare their contributions.
+    if (shards_->rounds().lost(parameter)) edits.number(pool.ranks->rank());
+  }
+  return hash_of(edits.bytes());
+}
+
+std::vector<Headers> Meeting::exchange(const Requests& requests) {
+  std::vector<std::optional<Status>> own(pools_.size());
+  for (std::size_t p = 0; p < own.size(); ++p) {
+    if (const auto& request = requests[p]) {
+      own[p] = {*request, failure_ ? 1U : 0U, edits_.passes,
+                failure_ ? 0 : hash_of_edits(*pools_[p])};
+    }
+  }
+  if (shards_ == nullptr) return team_.averager().meet(parameters_, own);
+  // A rank that has failed may have other parameters by now, and takes part with no gradients.
+  const std::vector<Entry> none(failure_ ? shards_->sharing().members.size() : 0);
+  return shards_->rounds().meet(failure_ ? none : parameters_.entries(), own, threads_);
+}
+
+std::vector<Request> Meeting::due(std::size_t pool, const Headers& headers, const Request& own) {
+  const auto ranks = headers.statuses();
+  if (const std::string objection = objection_to(ranks); !objection.empty()) {
+    // Ranks outside the data group wait for this one in the step, so it must not leave without
+    // them.
+    if (own.kind == Kind::step && pools_[pool]->ranks->size() < team_.group().size()) return {};
+    if (failure_) failure_->raise();
+    throw StepError(objection);
+  }
+  std::vector<Request> requests;
+  for (const Status& rank : ranks) {
+    const Request& request = rank.request;
+    const bool from_all = std::ranges::count(ranks, request, &Status::request) == std::ssize(ranks);
+    const bool is_due = request.kind == Kind::norms || request.kind == Kind::read ||
+                        (request.kind == Kind::edit && from_all);
+    if (is_due && std::ranges::count(requests, request) == 0) requests.push_back(request);
+  }
+  return requests;
+}
+
+void Meeting::complete(std::size_t pool, const Headers& headers,
+                       std::span<const std::size_t> places, std::span<const std::size_t> resent) {
+  if (shards_ == nullptr) {
+    return team_.averager().complete(pool, headers, places, resent, parameters_, bench_, threads_,
+                                     stand_ins_);
+  }
+  zero::Rounds& rounds = shards_->rounds();
+  const auto present = rounds.complete(parameters_.entries(), static_cast<int>(pool), headers,
+                                       places, resent, threads_);
+  for (const std::size_t place : places) {
+    const std::size_t parameter = pools_[pool]->parameters[place];
+    const bool exists = std::ranges::binary_search(present, parameter);
+    parameters_.set_mean(parameter, exists ? rounds.reducer().mean(parameter) : Operand{});
+  }
+}
+
+std::vector<double> Meeting::measure(std::span<const std::size_t> indices, double norm_type) {
+  const DefaultFloatMode mode;
+  Workbench::Sample sample;
+  for (const std::size_t index : indices) {
+    const Entry& entry = parameters_.at(index);
+    sample.add(gradient_of(entry, sample.walks), entry.range(), sample.groups);
+  }
+  std::vector<double> norms;
+  for (const math::Totals& totals : bench_.measure(sample, norm_type, threads_)) {
+    math::Merged merged{};
+    math::merge(merged, totals, norm_type);
+    norms.push_back(math::norm_of(merged, norm_type));
+  }
+  return norms;
+}
+
+Tensor Meeting::copy_of_mean(std::size_t parameter) {
+  const Entry& entry = parameters_.at(parameter);
+  Tensor own = wide_copy_of_gradient(entry, 1, bench_, threads_);
+  return entry.shard ? whole_of(*shards_, entry, parameter, own) : own;
+}
+
+void Meeting::answer(std::size_t pool, const Headers& headers, const std::vector<Request>& requests,
+                     const Request& own) {
+  if (requests.empty()) return;
+  edits_.asked = true;
+  const auto& members = pools_[pool]->parameters;
+  auto places = all_places(*pools_[pool]);
+  if (std::ranges::count(requests, Kind::norms, &Request::kind) == 0) {
+    std::erase_if(places, [&](auto place) {
+      return std::ranges::count(requests, place, &Request::place) == 0;
+    });
+  }
+  complete(pool, headers, places, {});
+  for (const Request& request : requests) {
+    if (request != own && shards_ == nullptr) continue;  // Without ZeRO, the asker has the means.
+    if (request.kind == Kind::norms) {
+      auto norms = measure(members, request.norm_type);
+      if (shards_ != nullptr) shards_->join_norms(pool, norms, request.norm_type);
+      for (std::size_t i = 0; request == own && i < members.size(); ++i) {
+        if (parameters_.at(members[i]).stepped()) norms_[members[i]] = norms[i];
+      }
+    } else if (parameters_.at(members.at(request.place)).stepped()) {
+      Tensor mean = copy_of_mean(members[request.place]);
+      if (request == own) mean_ = std::move(mean);
+    }
+  }
+  // The next headers must tell of this rank's own gradients, and not of stand-ins for the means.
+  stand_ins_.restore(members);
+}
+
+void Meeting::ask(Requests requests) {
+  const auto is_open = [](const auto& request) { return request != Request{}; };
+  // A rank visits all its data groups each time, since one that steps waits for it in all of them.
+  while (std::ranges::any_of(requests, is_open)) {
+    const auto headers = exchange(requests);
+    std::exception_ptr refusal;
+    for (std::size_t p = 0; p < pools_.size(); ++p) {
+      const Request own = requests[p].value_or(Request{});
+      try {
+        const auto answerable = due(p, headers[p], own);
+        answer(p, headers[p], answerable, own);
+        if (std::ranges::count(answerable, own) > 0) requests[p] = Request{};
+      } catch (const StepError&) {
+        refusal = std::current_exception();
+      }
+    }
+    if (refusal) std::rethrow_exception(refusal);
+  }
+}
+
+std::vector<std::optional<double>> Meeting::norms(double norm_type) {
+  norms_.assign(parameters_.entries().size(), std::nullopt);
+  ask(Requests(pools_.size(), Request{.kind = Kind::norms, .norm_type = norm_type}));
+  return std::move(norms_);
+}
+
+std::optional<Tensor> Meeting::mean(std::size_t parameter, bool to_edit) {
+  Requests requests(pools_.size(), Request{});
+  for (std::size_t p = 0; p < pools_.size(); ++p) {
+    const auto& members = pools_[p]->parameters;
+    if (const auto found = std::ranges::find(members, parameter); found != members.end()) {
+      requests[p] = {to_edit ? Kind::edit : Kind::read, static_cast<u32>(found - members.begin())};
+    }
+  }
+  ask(std::move(requests));
+  return std::move(mean_);
+}
+
+std::vector<std::size_t> Meeting::reconcile(std::size_t pool) {
+  const auto& members = pools_[pool]->parameters;
+  Communicator& ranks = *pools_[pool]->ranks;
+  std::vector<Contribution> all(members.size() * ranks.size());
+  for (std::size_t i = 0; i < members.size(); ++i) {
+    Contribution& own = all[members.size() * ranks.rank() + i];
+    own.factor = factors_[members[i]];
+    own.asked = edits_.asked;
+    if (shards_ != nullptr) {
+      own.history = shards_->rounds().history(members[i]);
+      own.sent = shards_->rounds().holds(members[i]);
+      own.lost = shards_->rounds().lost(members[i]);
+    }
+    own.present = parameters_.at(members[i]).gradient || own.sent || own.lost;
+  }
+  ranks.all_gather({all.data(), members.size() * sizeof(Contribution)});
+
+  std::vector<std::size_t> resent;
+  for (std::size_t i = 0; i < members.size(); ++i) {
+    std::vector<Contribution> of_one;
+    for (std::size_t at = i; at < all.size(); at += members.size()) of_one.push_back(all[at]);
+    const auto factor = factor_of_mean(std::move(of_one), parameters_.at(members[i]).name);
+    factors_[members[i]] = factor.value_or(1);
+    if (!factor) resent.push_back(members[i]);
+  }
+  if (resent.empty()) return resent;
+  edits_.factors.resize(factors_.size(), 1);
+  together(ranks, [&] {
+    for (const std::size_t parameter : resent) {
+      const auto entry = parameters_.entries().subspan(parameter, 1);
+      check_writable(entry);
+      scale_gradients(entry, bench_, std::exchange(edits_.factors[parameter], 1), threads_);
+      if (shards_ != nullptr) shards_->rounds().changed(parameter);
+    }
+  });
+  return resent;
+}
+
+void Meeting::finish(std::size_t pool, const Headers& headers) {
+  const auto ranks = headers.statuses();
+  // The step's own collective will tell of a failure.
+  if (std::ranges::any_of(ranks, &Status::failed)) return;
+  try {
+    const bool alike =
+        std::ranges::count(ranks, ranks[0].edits, &Status::edits) == std::ssize(ranks);
+    const auto resent = alike ? std::vector<std::size_t>() : reconcile(pool);
+    complete(pool, headers, all_places(*pools_[pool]), resent);
+    if (shards_ != nullptr) shards_->rounds().end_meeting(static_cast<int>(pool), headers);
+  } catch (const StepError& error) {
+    if (shards_ != nullptr) shards_->rounds().abandon(static_cast<int>(pool), threads_);
+    failure_.emplace(error);
+  }
+}
+
+std::vector<double> Meeting::for_step() {
+  const Request step{.kind = Kind::step};
+  Requests requests(pools_.size(), step);
+  while (std::ranges::count(requests, step) > 0) {
+    const auto headers = exchange(requests);
+    for (std::size_t p = 0; p < pools_.size(); ++p) {
+      if (!requests[p]) continue;
+      if (std::ranges::all_of(headers[p].statuses(), is_step)) {
+        requests[p].reset();
+        finish(p, headers[p]);
+      } else {
+        answer(p, headers[p], due(p, headers[p], step), step);
+      }
+    }
+  }
+  return std::move(factors_);
+}
+
+}  // namespace halfstep

@@ -1,0 +1,70 @@
+// What the ranks of a data group tell each other before they average: why each has come, and which
+// gradients it has. Every exchange starts with one, so no call can pair with one of another kind.
+#pragma once
+
+#include <cstring>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/portable.h"
+
+namespace halfstep {
+
+struct Request {
+  enum class Kind : u32 {
+    nothing,   ///< The rank asks something of another data group.
+    backward,  ///< ZeRO's buckets follow.
+    step,
+    norms,  ///< Of each mean gradient.
+    read,   ///< One whole mean gradient.
+    edit,   ///< The same, to take the place of every rank's own.
+  };
+
+  Kind kind = Kind::nothing;
+  u32 place = 0;  ///< The parameter's index in the data group's list.
+  double norm_type = 0;
+
+  bool operator==(const Request&) const = default;
+};
+
+struct Status {
+  Request request{};
+  u32 failed = 0;
+  u32 passes = 0;  ///< Backward passes since the last step.
+  u64 edits = 0;   ///< A hash of the factors and drops that the rank's gradients have had.
+};
+
+/// Each rank's Status, and then a byte for each parameter of the data group.
+class Headers {
+ public:
+  static std::string encode(const Status& status, std::string_view flags) {
+    return std::string(reinterpret_cast<const char*>(&status), sizeof status).append(flags);
+  }
+
+  Headers() = default;
+  explicit Headers(std::vector<std::string> slots) : slots_(std::move(slots)) {}
+
+  [[nodiscard]] std::vector<Status> statuses() const {
+    std::vector<Status> all(slots_.size());
+    for (std::size_t rank = 0; rank < all.size(); ++rank) {
+      std::memcpy(&all[rank], slots_[rank].data(), sizeof(Status));
+    }
+    return all;
+  }
+  [[nodiscard]] std::size_t ranks() const { return slots_.size(); }
+  [[nodiscard]] char flags(std::size_t rank, std::size_t place) const {
+    return slots_[rank].at(sizeof(Status) + place);
+  }
+  /// How many ranks have set `flag` for the parameter.
+  [[nodiscard]] std::size_t count(std::size_t place, char flag) const {
+    std::size_t found = 0;
+    for (std::size_t rank = 0; rank < ranks(); ++rank) found += (flags(rank, place) & flag) != 0;
+    return found;
+  }
+
+ private:
+  std::vector<std::string> slots_;
+};
+
+}  // namespace halfstep

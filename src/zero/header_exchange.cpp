@@ -1,0 +1,80 @@
+#include "zero/header_exchange.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "backend/cpu/host_memory.h"
+#include "core/cursor.h"
+
+namespace halfstep::zero {
+
+HeaderExchange::HeaderExchange(Communicator& ranks, const std::string& usual, Device device,
+                               Tools& tools)
+    : ranks_(ranks),
+      tools_(tools),
+      slot_bytes_(usual.size()),
+      // On a GPU where possible, since an engine for GPUs takes host memory only by waiting.
+      device_(ranks.reaches(device) ? device : Device{}),
+      usual_(allocate()),
+      posted_(allocate()) {
+  write(usual_.get(), usual);
+}
+
+std::shared_ptr<void> HeaderExchange::allocate() {
+  const std::size_t bytes = slot_bytes_ * ranks_.size();
+  if (device_.type == DeviceType::cpu) return cpu::allocate_host(bytes, Paging::on_write, 0);
+  return tools_.allocate(bytes);
+}
+
+void HeaderExchange::write(void* slots, const std::string& header) {
+  char* slot = at_offset<char>(slots, slot_bytes_ * ranks_.rank());
+  if (device_.type == DeviceType::cpu) {
+    header.copy(slot, slot_bytes_);
+  } else {
+    tools_.upload(slot, header.data(), slot_bytes_);
+  }
+}
+
+void HeaderExchange::start(const std::shared_ptr<void>& slots) {
+  parcels_.emplace_back(ranks_, device_, tools_, slots).all_gather(slots.get(), slot_bytes_);
+}
+
+void HeaderExchange::post_usual(Patience& patience) {
+  constexpr std::size_t kMostUnderWay = 32;
+  while (parcels_.size() >= kMostUnderWay && patience.wait_for(parcels_.front())) {
+    parcels_.front().finish();
+    parcels_.pop_front();
+  }
+  start(usual_);
+}
+
+void HeaderExchange::post(const std::string& header) {
+  if (posted_.use_count() > 1) posted_ = allocate();  // The last one is still on its way.
+  write(posted_.get(), header);
+  start(posted_);
+}
+
+bool HeaderExchange::arrived(Patience& patience) const {
+  return parcels_.empty() || patience.wait_for(parcels_.back());
+}
+
+void HeaderExchange::finish() {
+  for (; !parcels_.empty(); parcels_.pop_front()) parcels_.front().finish();
+}
+
+Headers HeaderExchange::collect() {
+  finish();
+  std::string all(slot_bytes_ * ranks_.size(), 0);
+  if (device_.type == DeviceType::cpu) {
+    std::memcpy(all.data(), posted_.get(), all.size());
+  } else {
+    tools_.download(all.data(), posted_.get(), all.size());
+  }
+  std::vector<std::string> slots;
+  for (std::size_t start = 0; start < all.size(); start += slot_bytes_) {
+    slots.push_back(all.substr(start, slot_bytes_));
+  }
+  return Headers(std::move(slots));
+}
+
+}  // namespace halfstep::zero

@@ -1,0 +1,41 @@
+// Gathers one data group's headers without waiting, so that backward can go on meanwhile.
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "zero/header.h"
+#include "zero/patience.h"
+#include "zero/sharing.h"
+
+namespace halfstep::zero {
+
+class HeaderExchange {
+ public:
+  /// `usual` is the header that `post_usual` sends. All others have its size.
+  HeaderExchange(Communicator& ranks, const std::string& usual, Device device, Tools& tools);
+
+  /// It copies nothing to a GPU, and its result is never read.
+  void post_usual(Patience& patience);
+  void post(const std::string& header);
+  /// Whether `collect` would return at once.
+  [[nodiscard]] bool arrived(Patience& patience) const;
+  /// The result of the last `post`.
+  Headers collect();
+  void finish();
+
+ private:
+  std::shared_ptr<void> allocate();
+  void write(void* slots, const std::string& header);
+  void start(const std::shared_ptr<void>& slots);
+
+  Communicator& ranks_;
+  Tools& tools_;
+  std::size_t slot_bytes_;
+  Device device_;
+  std::shared_ptr<void> usual_;
+  std::shared_ptr<void> posted_;
+  std::deque<Parcel> parcels_;
+};
+
+}  // namespace halfstep::zero
