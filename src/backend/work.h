@@ -55,7 +55,7 @@ struct Segment {
   Operand weight{};
   void* extra = nullptr;  ///< See math/master.h.
   void* moments[math::kMostMoments] = {};
-  float* step = nullptr;
+  double* step = nullptr;
   i32 group = 0;
   bool counted = true;        ///< Whether this rank counts it in the norm.
   bool whole_master = false;  ///< See math::with_master.

@@ -41,8 +41,9 @@ HALFSTEP_INLINE F penalised(F gradient, F weight, Real penalty) {
   return penalty == 0 ? gradient : gradient + weight * penalty;
 }
 
-/// The count is a float32, as in torch, and may have been edited to anything.
-HALFSTEP_INLINE void count_step(float& step) { step = smaller(larger(step, 0.0F) + 1, 0x1P24F); }
+/// The count is floating, as torch expects, and may have been edited to anything. A float32 would
+/// stop at 2^24.
+HALFSTEP_INLINE void count_step(double& step) { step = smaller(larger(step, 0.0) + 1, 0x1P53); }
 
 template <class F>
 struct Push {

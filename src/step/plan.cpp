@@ -29,7 +29,7 @@ Segment segment_of(const Entry& entry, std::vector<Walk>& walks) {
     segment.lean = is_lean(entry);
     segment.format = entry.format.moments;
     segment.key = entry.key;
-    segment.step = static_cast<float*>(state->step.data);
+    segment.step = static_cast<double*>(state->step.data);
   }
   return segment;
 }

@@ -84,7 +84,7 @@ void allocate_state(Parameters& parameters, std::span<const std::size_t> indices
   // Each kind of state lies in one run, so that a step streams through many small tensors as
   // through one large one.
   Cursor cursor;
-  cursor.take(indices.size() * sizeof(float));
+  cursor.take(indices.size() * sizeof(double));
   for (std::size_t kind = 0; kind <= kGradientAt; ++kind) {
     for (std::size_t i = 0; i < indices.size(); ++i) {
       auto& [dtype, count, offset] = wants[i][kind];
@@ -98,7 +98,7 @@ void allocate_state(Parameters& parameters, std::span<const std::size_t> indices
     const Entry& entry = parameters.at(indices[i]);
     ParameterState state = entry.state.value_or(ParameterState{});
     if (state.moments.empty()) {
-      state.step = {{static_cast<float*>(memory.get()) + i, DType::float32, {}, {}, device},
+      state.step = {{static_cast<double*>(memory.get()) + i, DType::float64, {}, {}, device},
                     memory};
     }
     for (std::size_t kind = 0; kind <= kGradientAt; ++kind) {

@@ -137,7 +137,7 @@ TEST_P(Kernels, ASegmentOfALargeTensorMayBeginPastTwoToThe32) {
                           .weight = {room.view().data, kNoWalk, bfloat16, true},
                           .extra = zeros(),
                           .moments = {zeros(), zeros()},
-                          .step = static_cast<float*>(zeros())};
+                          .step = static_cast<double*>(zeros())};
     const Operand gradient{room.strided({}, {}, kCount).view().data, kNoWalk, bfloat16, true};
     const Hyperparameters hyperparameters{.lr = 0.1};
     Work work;

@@ -67,7 +67,7 @@ struct Scene {
            .weight = {take(c.count, size_of(c.weight)), kNoWalk, c.weight, true},
            .extra = has_extra ? take(c.count, extra_size(c.weight)) : nullptr,
            .moments = {take(c.count, real), take(c.count, real), take(c.count, real)},
-           .step = static_cast<float*>(take(1, sizeof(float))),
+           .step = static_cast<double*>(take(1, sizeof(double))),
            .group = static_cast<i32>(segments.size() % hyperparameters.size()),
            .lean = c.format != Format{},
            .format = c.format.moments,

@@ -71,7 +71,7 @@ class Rig {
   std::vector<Hyperparameters> hyperparameters_;
   std::vector<Segment> segments_;
   std::vector<Operand> gradients_;
-  std::deque<float> steps_;
+  std::deque<double> steps_;
 };
 
 /// One step of all ranks together, with their slots gathered as a communicator would.
