@@ -35,6 +35,9 @@ halfstep_batch(halfstep core
   src/backend/cpu/staging.cpp
   src/backend/cpu/threads.cpp
   src/backend/cpu/tools.cpp)
+halfstep_batch(halfstep text
+  src/core/characters.cpp
+  src/core/paths.cpp)
 halfstep_batch(halfstep layout
   src/comm/collectives.cpp
   src/comm/communicator.cpp

@@ -1,30 +1,61 @@
 #include "arguments.h"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
+#include <cmath>
 
 #include "core/text.h"
 
 namespace halfstep::cli {
+namespace {
+
+/// Without underscores, and without commas that part thousands. Any other comma stays and is
+/// refused, since "1,5B" may mean 1.5B.
+std::string without_separators(const std::string& text) {
+  std::string digits;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const std::size_t end = std::min(text.find_first_not_of("0123456789", i + 1), text.size());
+    const bool parts = text[i] == '_' ? end > i + 1 : text[i] == ',' && end == i + 4;
+    if (!parts || i == 0) digits += text[i];
+  }
+  return digits;
+}
+
+/// 0 for an unknown one.
+double size_of_unit(std::string_view unit) {
+  if (unit.empty()) return 1;
+  return unit == "k" ? 1e3 : unit == "m" ? 1e6 : unit == "b" ? 1e9 : unit == "t" ? 1e12 : 0;
+}
+
+}  // namespace
+
+std::string lower_case(std::string text) {
+  for (char& c : text) {
+    if (c >= 'A' && c <= 'Z') c = static_cast<char>(c - 'A' + 'a');
+  }
+  return text;
+}
 
 DType dtype_named(const std::string& name) {
   constexpr std::array kShort{"fp16", "bf16", "fp32", "fp64"};  // In the order of DType.
+  const std::string word = lower_case(name);
   for (std::size_t i = 0; i < kShort.size(); ++i) {
     const auto dtype = static_cast<DType>(i);
-    if (name == kShort[i] || name == to_string(dtype)) return dtype;
+    if (word == kShort[i] || word == to_string(dtype)) return dtype;
   }
   throw UsageError(cat("--dtype must be fp16, bf16, fp32 or fp64, not '", name, "'."));
 }
 
 std::int64_t count_in(const std::string& option, const std::string& text, std::int64_t most) {
   double value = 0;
-  const char* last = text.data() + text.size();
-  const auto [end, error] = std::from_chars(text.data(), last, value);
-  const std::string_view unit(end, last);
-  value *= unit.empty() ? 1 : unit == "k" ? 1e3 : unit == "M" ? 1e6 : unit == "B" ? 1e9 : 0;
+  const std::string plain = lower_case(without_separators(text));
+  const char* last = plain.data() + plain.size();
+  const auto [end, error] = std::from_chars(plain.data(), last, value);
+  value *= size_of_unit({end, last});
   require<UsageError>(error == std::errc{} && value >= 1 && value <= static_cast<double>(most),
                       "--", option, " must be a number from 1 to ", most, ", not '", text, "'.");
-  return static_cast<std::int64_t>(value);
+  return std::llround(value);  // 4.1 * 1e6 is a little under 4100000.
 }
 
 }  // namespace halfstep::cli

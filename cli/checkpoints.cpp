@@ -2,6 +2,7 @@
 #include <halfstep/checkpoint.h>
 
 #include "commands.h"
+#include "core/paths.h"
 #include "core/text.h"
 #include "terminal.h"
 
@@ -123,7 +124,8 @@ Result export_weights(const Arguments& arguments) {
   const auto named = arguments.options.find("dtype");
   const auto dtype =
       named == arguments.options.end() ? std::nullopt : std::optional(dtype_named(named->second));
-  std::filesystem::path file = arguments.operands.size() > 1 ? arguments.operands[1] : "";
+  std::filesystem::path file =
+      arguments.operands.size() > 1 ? local_path(arguments.operands[1]) : "";
   std::error_code error;
   if (!file.has_filename() || is_directory(file, error)) file /= "model.safetensors";
   Meter meter("Exporting");

@@ -35,7 +35,7 @@ struct Command {
 /// The options that describe a model and its optimizer, and then these.
 std::vector<Option> with_setup(const std::vector<Option>& own) {
   std::vector<Option> all{
-      {"parameters", "N", "Such as 124M, the default, or 1.2B."},
+      {"parameters", "N", "Such as 124M, the default, 1.2B or 1T."},
       {"dtype", "TYPE", "fp16, bf16 (the default), fp32 or fp64."},
       {"rule", "RULE", "adamw (the default), lion, or sgd with momentum."},
       {"moments", "FORMAT", "fp32 (the default), bf16 or 8bit."},

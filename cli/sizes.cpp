@@ -16,7 +16,7 @@ std::string word_or(const Arguments& arguments, const std::string& name,
   if (given == arguments.options.end()) return fallback;
   std::string listed;
   for (const std::string& choice : choices) {
-    if (choice == given->second) return choice;
+    if (choice == lower_case(given->second)) return choice;
     listed += cat(listed.empty() ? "" : choice == choices.back() ? " or " : ", ", choice);
   }
   throw UsageError(cat("--", name, " must be ", listed, ", not '", given->second, "'."));

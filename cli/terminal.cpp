@@ -21,18 +21,6 @@ void note_signal(int signal) {
 
 }  // namespace
 
-std::string printable(std::string_view text) {
-  std::string shown;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    // U+0080 to U+009F are controls too.
-    const bool high = text[i] == '\xC2' && i + 1 < text.size() && (text[i + 1] & 0xE0) == 0x80;
-    const auto byte = static_cast<unsigned char>(text[high ? ++i : i]);
-    shown += high || byte < 0x20 || byte == 0x7F ? "\\x" + to_hex(byte).substr(14)
-                                                 : std::string(1, text[i]);
-  }
-  return shown;
-}
-
 std::string in_bytes(std::uint64_t bytes) {
   if (bytes < 1000) return cat(bytes, " B");
   constexpr std::array kUnits{" kB", " MB", " GB", " TB"};

@@ -5,13 +5,12 @@
 #include <cstdint>
 #include <exception>
 #include <string>
-#include <string_view>
 #include <vector>
+
+#include "core/characters.h"
 
 namespace halfstep::cli {
 
-/// With control characters spelt out, so that a name from a file cannot steer the terminal.
-std::string printable(std::string_view text);
 /// "1.49 GB".
 std::string in_bytes(std::uint64_t bytes);
 std::string table(const std::vector<std::vector<std::string>>& rows);

@@ -3,6 +3,7 @@
 
 #include "../terminal.h"
 #include "checkpoint/files.h"
+#include "core/paths.h"
 #include "core/text.h"
 #include "page.h"
 #include "reader.h"
@@ -16,35 +17,33 @@ using checkpoint::Path;
 Path page_for(const Path& log, const std::vector<std::string>& operands) {
   Path usual = Path(log).replace_extension(".html");
   if (operands.size() == 1) return usual;
-  const Path page = operands[1];
+  const Path page = local_path(operands[1]);
   std::error_code error;
   return !page.has_filename() || is_directory(page, error) ? page / usual.filename() : page;
 }
 
-void check_replaceable(const Path& page, const Path& log) {
-  std::error_code error;
-  if (!exists(page, error)) return;
-  require(!equivalent(page, log, error), "The page '", page.native(),
-          "' would overwrite the log. Name another.");
-  require(is_regular_file(page, error), "The page '", page.native(), "' is not a regular file.");
-  // As when *.jsonl matches two.
+void check_replaceable(const Path& page) {
+  if (!checkpoint::would_replace_data(page)) return;
+  constexpr std::uint64_t kHeadBytes = 4096;  // Enough for a title with the longest file name.
   const checkpoint::Descriptor old = checkpoint::open_to_read(page);
-  const std::string head = old.read(0, std::min<std::uint64_t>(old.size(), 200));
-  require(head.starts_with('<') || head.find("\"halfstep-log\"") == std::string::npos, "The page '",
-          page.native(), "' would overwrite another log. Name one log at a time.");
+  const std::string head = old.read(0, std::min(old.size(), kHeadBytes));
+  require(
+      head.starts_with("<!DOCTYPE html>") && head.find(" halfstep</title>") != std::string::npos,
+      "The page would overwrite '", page.native(), "', which is not an earlier report. Name ",
+      "another file, or remove that one.");
 }
 
 }  // namespace
 
 Result report_log(const Arguments& arguments) {
-  const Path log = arguments.operands[0];
+  const Path log = local_path(arguments.operands[0]);
   const Path page = page_for(log, arguments.operands);
-  check_replaceable(page, log);
   Meter meter("Reading");
   const report::Run run = report::read_log(log, std::ref(meter));
   Result result = report::summary_of(run);
 
   const std::string html = report::page_of(run, log.filename().native());
+  check_replaceable(page);
   checkpoint::NewFile file(page, cat(page.native(), ".", ::getpid(), ".part"), html.size());
   file.write(0, html.data(), html.size());
   file.publish();

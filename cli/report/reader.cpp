@@ -6,6 +6,7 @@
 
 #include "checkpoint/files.h"
 #include "core/text.h"
+#include "health/log_file.h"
 #include "words.h"
 
 namespace halfstep::cli::report {
@@ -40,6 +41,12 @@ Tape parsed(const Block& block) {
   return tape;
 }
 
+std::uint64_t written_bytes(const checkpoint::Descriptor& log) {
+  const std::uint64_t written = health::before_zero_tail(
+      log.size(), [&](std::uint64_t offset, std::size_t bytes) { return log.read(offset, bytes); });
+  return written == 0 ? log.size() : written;  // Nothing but zeros is no log.
+}
+
 struct Start {
   std::int64_t line;
   std::int64_t step;
@@ -50,7 +57,7 @@ struct Start {
 class Reader {
  public:
   explicit Reader(const std::filesystem::path& log)
-      : file_(checkpoint::open_to_read(log)), bytes_(file_.size()) {}
+      : file_(checkpoint::open_to_read(log)), bytes_(written_bytes(file_)) {}
 
   Run read(const Progress& progress) {
     const std::string head = file_.read(0, std::min<std::uint64_t>(bytes_, 2));

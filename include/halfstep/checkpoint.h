@@ -1,4 +1,5 @@
 // Checkpoints that survive a crash and load in any layout. docs/format.md gives the format.
+// In a path, a leading ~ is the home folder, and a URL is refused.
 #pragma once
 
 #include <halfstep/optimizer.h>
@@ -165,7 +166,8 @@ CheckpointSummary inspect_checkpoint(const std::filesystem::path& folder);
 void verify_checkpoint(const std::filesystem::path& folder, const Progress& progress = {});
 /// Writes the unsplit model's weights and buffers as one safetensors file, whole or not at all,
 /// in a few megabytes of memory. Floating tensors get `dtype`, or else the one that they had in
-/// the model. Returns the file's size.
+/// the model. It replaces only a safetensors file that is no part of a checkpoint. Returns the
+/// file's size.
 std::uint64_t export_model(const std::filesystem::path& folder, const std::filesystem::path& file,
                            std::optional<DType> dtype = {}, const Progress& progress = {});
 

@@ -14,7 +14,7 @@ namespace halfstep {
 /// weight's shape, and the order in memory that it had when they were made. With `offload` they
 /// are on the host. Under ZeRO they are flat, and hold the elements of `Optimizer::shard`.
 struct ParameterState {
-  Tensor step;  ///< The updates taken. A float32 scalar, as in torch: it stops at 2^24.
+  Tensor step;  ///< The updates taken, as a float64 scalar.
   /// In the order of `moment_names`. float32, or float64 for a float64 weight; in the lean formats,
   /// bfloat16 or uint8 codes.
   std::vector<Tensor> moments;
@@ -36,7 +36,9 @@ struct RunState {
   std::optional<double> loss_scale_override{};
   std::vector<double> recent_norms{};  ///< The spike guard's, oldest first.
   std::int64_t spikes_in_a_row = 0;
-  std::optional<std::uint64_t> seed{};  ///< Without one, the optimizer keeps its own.
+  /// Of stochastic rounding. It is absent where it is 0 and all groups have the exact format.
+  /// Without one, `set_run_state` leaves the optimizer its own.
+  std::optional<std::uint64_t> seed{};
 };
 
 }  // namespace halfstep

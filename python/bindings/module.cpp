@@ -3,6 +3,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "core/characters.h"
+#include "core/paths.h"
 
 namespace nb = nanobind;
 
@@ -10,10 +12,8 @@ namespace {
 
 void raise_as(const char* name, const std::exception& error) {
   const nb::object type = nb::module_::import_("halfstep.errors").attr(name);
-  // A message from another rank may have been cut in the middle of a character.
-  const std::string text = error.what();
-  const auto message = nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
-  PyErr_SetObject(type.ptr(), message.ptr());
+  // It may quote any name, and one from another rank may be cut in the middle of a character.
+  PyErr_SetString(type.ptr(), halfstep::printable_lines(error.what()).c_str());
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -54,6 +54,13 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::register_exception_translator(translate);
   module.def("version", &halfstep::version);
   module.def("backends", &backends);
+  module.def("local_path", [](const nb::bytes& path) {
+    const std::string local = halfstep::local_path(halfstep::python::as_text(path));
+    return nb::bytes(local.data(), local.size());
+  });
+  module.def("printable", [](const nb::bytes& text) {
+    return halfstep::printable(halfstep::python::as_text(text));
+  });
   halfstep::python::bind_loss_scale(module);
   halfstep::python::bind_parallel(module);
   halfstep::python::bind_stragglers(module);

@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from halfstep import _cuda, _groups, _local, _native, _sharding, _torch_comm
+from halfstep import _cuda, _groups, _local, _marks, _native, _sharding, _torch_comm
 from halfstep._layout import Member, placements
 from halfstep._names import Named, model_tensors, without_wrappers
+from halfstep._torch.inner_tensors import inner_tensors, is_wrapper
+from halfstep._values import checked_name
 from halfstep.errors import ArgumentTypeError
 from halfstep.optimizer import Optimizer
 from halfstep.parallel import Parallel, together
-from halfstep.placement import Part
+from halfstep.placement import Part, placed
 
 # The types that the core only carries, by their names in safetensors.
 STORED_AS = {
@@ -82,6 +84,9 @@ def contents_of(
         trained = [] if optimizer is None else _trained(optimizer, in_model)
         held = {id(named.tensor) for named, _ in trained}
         rest = [named for key, named in in_model.items() if model and key not in held]
+        for named in (*(named for named, _ in trained), *rest):
+            for name in (named.name, *named.aliases):
+                checked_name("The tensor", name)
     members = [Member(named.name, named.tensor, data) for named, data in trained]
     members += [Member(named.name, named.tensor) for named in rest]
     found = placements(world, parallel, members, modules)
@@ -93,6 +98,10 @@ def contents_of(
             local = _local.weight_of(named.tensor)
             contents.follow(named.tensor)
             contents.follow(local)
+            if is_wrapper(_own_part(named.tensor)):
+                _add_inner_tensors(contents, named, found[index])
+                contents.pieces += [[]] if index < len(trained) else []
+                continue
             pieces: list[Piece] = [(named, found[index], None)]
             if id(named.tensor) in originals:
                 prefix = named.name.removesuffix("_flat_param")
@@ -110,6 +119,35 @@ def contents_of(
                     tensor = local if elements is None else local[slice(*elements)]
                     contents.add(piece.name, tensor, piece.kind, placement, piece.aliases)
     return contents
+
+
+def _own_part(tensor: Any) -> Tensor:
+    part: Tensor = tensor._local_tensor if _local.is_dtensor(tensor) else tensor
+    return part
+
+
+def _add_inner_tensors(contents: Contents, named: Named, placement: _native.Placement) -> None:
+    """Of a subclass that no optimizer steps, such as a quantised weight. Their bits are kept."""
+    tensor, local = named.tensor, _own_part(named.tensor)
+    what = f"'{named.name}' is of the tensor subclass {type(local).__name__}"
+    way_out = "Save the optimizer without this tensor and without `model`, and the model by torch."
+    if (inner := inner_tensors(local)) is None:
+        raise ArgumentTypeError(
+            f"{what}, which has no __tensor_flatten__ to say where its values are. {way_out}"
+        )
+    is_cut = local is not tensor or placed(tensor)[1] is not None or _marks.is_split(tensor)
+    for path, plain in inner.items():
+        whole = not is_cut or plain.dim() == 0
+        if not whole and plain.shape != local.shape:
+            raise ArgumentTypeError(
+                f"{what} and is split over ranks, and nothing says how its '{path[1:]}' is cut. "
+                + way_out
+            )
+        if whole and plain.itemsize == 1 and not plain.is_contiguous():
+            # The core takes single bytes only in their order in memory.
+            plain = plain.permute(sorted(range(plain.dim()), key=plain.stride, reverse=True))
+        name, aliases = named.name + path, [alias + path for alias in named.aliases]
+        contents.add(name, plain, named.kind, placement.renamed(name, whole), aliases)
 
 
 def _ready(optimizer: Optimizer) -> _native.Engine:

@@ -1,12 +1,13 @@
 """Nested plain values and tensors, as JSON text and a table of tensors. Nothing is pickled."""
 
 import base64
+import io
 import json
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,6 +16,9 @@ from halfstep import _local
 from halfstep.errors import ArgumentError, ArgumentTypeError, CheckpointError
 
 MOST_NESTING = 100
+
+# A checkpoint's extra tensor: its name, its values, and whether it is this rank's own.
+Stored: TypeAlias = tuple[str, Tensor, bool]
 
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 # A subclass comes back as the first of these that it is.
@@ -60,6 +64,8 @@ class Encoder:
             return ["tensor", self._keep(value, where)]
         if isinstance(value, bytes):
             return ["bytes", base64.b64encode(value).decode()]
+        if isinstance(value, io.BytesIO):  # As Transformer Engine's modules give their state.
+            return ["bytes_io", base64.b64encode(value.getvalue()).decode()]
         if isinstance(value, torch.dtype):
             return ["dtype", str(value).removeprefix("torch.")]
         return self._container(value, where, depth + 1)
@@ -111,6 +117,8 @@ def decode(text: str | bytes, tensors: Mapping[str, Tensor], own: Mapping[str, A
             return own.get(name)
         if tag == "bytes":
             return base64.b64decode(name)
+        if tag == "bytes_io":
+            return io.BytesIO(base64.b64decode(name))
         if tag in ("tensor", "array"):
             return tensors[name] if tag == "tensor" else tensors[name].numpy()
         raise ValueError(f"{item!r:.200} is no known kind of value")
@@ -121,8 +129,8 @@ def decode(text: str | bytes, tensors: Mapping[str, Tensor], own: Mapping[str, A
         raise CheckpointError(f"The checkpoint's plain values cannot be read: {error}.") from None
 
 
-def pack(extra: Any) -> list[tuple[str, Tensor, bool]]:
-    """Named tensors, and whether each is per rank. Those named "json" hold the text."""
+def pack(extra: Any) -> list[Stored]:
+    """The tensors named "json" hold the text."""
     own = Encoder()
     shared = Encoder(own)
     shared.tensors["json"] = as_tensor(shared.encode(extra, "extra"))
@@ -133,7 +141,7 @@ def pack(extra: Any) -> list[tuple[str, Tensor, bool]]:
     ]
 
 
-def unpack(stored: list[tuple[str, Tensor, bool]]) -> tuple[Any, bool]:
+def unpack(stored: list[Stored]) -> tuple[Any, bool]:
     """The value, and whether any of it was kept per rank and is not there."""
     shared, own = ({name: t for name, t, mine in stored if mine == wanted} for wanted in (0, 1))
     if "json" not in shared:

@@ -1,18 +1,22 @@
-"""What a state dict has of the whole run: the counters, the loss scale and the recent norms."""
+"""What a state dict has of the whole run: the counters, loss scale, recent norms and seed."""
 
 from typing import Any
 
 from halfstep import _native
-from halfstep._values import check_version, fields, integer, number, optional
+from halfstep._values import check_version, checked_seed, fields, integer, number, optional
 from halfstep.errors import ArgumentError
 from halfstep.loss_scale import load_scale, save_scale
 
 FORMAT_VERSION = 1
 # torch.distributed.checkpoint keeps extra keys only in the groups, so the first holds this one.
 RUN_KEY = "halfstep"
+_SEED = "seed"
 
 
 def save_run(run: _native.RunState) -> dict[str, Any]:
+    # DCP refuses a file that lacks any key of the dict that it loads into, and takes a list as one
+    # value. So the seed, which a file may lack, ends a list and has no key of its own.
+    seed = [] if run.seed is None else [(_SEED, run.seed)]
     return {
         "format_version": FORMAT_VERSION,
         "steps": run.steps,
@@ -20,7 +24,7 @@ def save_run(run: _native.RunState) -> dict[str, Any]:
         "loss_scale": None if run.loss_scale is None else save_scale(run.loss_scale),
         "loss_scale_override": run.loss_scale_override,
         # Also without a guard, since DCP loads only where both sides have the same keys.
-        "recent_norms": run.recent_norms,
+        "recent_norms": [*run.recent_norms, *seed],
         "spikes_in_a_row": run.spikes_in_a_row,
     }
 
@@ -34,6 +38,10 @@ def load_run(saved: Any) -> _native.RunState:
     norms = saved.get("recent_norms", ())
     if not isinstance(norms, list | tuple):
         raise ArgumentError(f"{what} needs a list as 'recent_norms', not {type(norms).__name__}.")
+    seed = None
+    match norms:
+        case [*earlier, [str(tag), value]] if tag == _SEED:
+            norms, seed = earlier, checked_seed(value) % 2**64
     return _native.RunState(
         integer("steps", steps),
         integer("hopeless_skips", skips),
@@ -41,4 +49,5 @@ def load_run(saved: Any) -> _native.RunState:
         optional(number, "loss_scale_override", pinned),
         [number("A recent norm", norm) for norm in norms],
         integer("spikes_in_a_row", saved.get("spikes_in_a_row", 0)),
+        seed,
     )

@@ -3,11 +3,13 @@
 Ranges are checked in C++.
 """
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
 
+from halfstep import _native
 from halfstep.errors import ArgumentError, ArgumentTypeError
 
 T = TypeVar("T")
@@ -49,6 +51,33 @@ def checked_seed(value: Any) -> int:
     if not -(2**63) <= seed < 2**64:
         raise ArgumentError(f"seed must fit in 64 bits, and {seed} does not.")
     return (seed + 2**63) % 2**64 - 2**63
+
+
+def checked_name(what: str, name: str) -> str:
+    """Logs and checkpoints hold names as UTF-8, which has no lone surrogates."""
+    try:
+        name.encode()
+    except UnicodeEncodeError:
+        raise ArgumentError(
+            f"{what} {name!a} has a lone surrogate, and so is not valid text. Rename it."
+        ) from None
+    return name
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a name cannot steer the terminal."""
+    return _native.printable(text.encode(errors="backslashreplace"))
+
+
+def local_path(path: str | bytes | os.PathLike[str]) -> bytes:
+    """With a leading ~ expanded. A URL is refused."""
+    try:
+        encoded = os.fsencode(path)
+    except UnicodeEncodeError:
+        encoded = b""
+    if not encoded or b"\0" in encoded:
+        raise ArgumentError(f"{path!r} is not a path.")
+    return _native.local_path(encoded)
 
 
 def optional(convert: Callable[[str, Any], T], name: str, value: Any) -> T | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from halfstep import _local, _torch_comm
 from halfstep._linked import Linked
-from halfstep._values import integer, number
+from halfstep._values import checked_name, integer, local_path, number
 from halfstep.errors import ArgumentError, ArgumentTypeError
 from halfstep.parallel import Choice, Parallel, find_ddp
 from halfstep.replicas import check_replicas
@@ -25,8 +25,9 @@ def choose_path(path: str | os.PathLike[str] | None, parallel: Parallel | None) 
         return b""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"log_path must be a path or None, not {path!r}.")
-    if not (encoded := os.fsencode(path)):
+    if not os.fspath(path):
         raise ArgumentError("log_path is empty. Pass None for no log.")
+    encoded = local_path(path)
     rank = dist.get_rank() if _torch_comm.is_running() else 0
     if b"{rank}" in encoded:
         return encoded.replace(b"{rank}", b"%d" % rank)
@@ -103,6 +104,7 @@ class Watched(Linked):
 def _as_logged(name: Any, value: Any, cuda: int | None) -> tuple[str, float | Tensor]:
     if not isinstance(name, str):
         raise ArgumentTypeError(f"The name of a logged value must be a str, not {name!r}.")
+    checked_name("The logged value", name)
     if isinstance(value, Tensor) and value.is_cuda and value.device.index == cuda:
         if _local.is_dtensor(value):
             value = _local.weight_of(value)

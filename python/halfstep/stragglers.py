@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfstep import _groups, _native, _torch_comm
-from halfstep._values import integer, number, optional
+from halfstep._values import checked_name, integer, number, optional
 from halfstep._waits import Waits
 from halfstep.errors import ArgumentError, ArgumentTypeError
 from halfstep.optimizer import Optimizer
@@ -130,6 +130,7 @@ class Stragglers:
             return _UNTIMED
         if not isinstance(name, str):
             raise ArgumentTypeError(f"A section's name must be a str, not {name!r}.")
+        checked_name("The section", name)
         return self._timed(name, optional(number, "work", work), bool(waits))
 
     @contextmanager

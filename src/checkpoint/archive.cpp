@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "comm/wire.h"
+#include "core/paths.h"
 
 namespace halfstep::checkpoint {
 namespace {
@@ -121,7 +122,7 @@ bool overlap(const Part& a, const Part& b) {
   return found;
 }
 
-Archive::Archive(Path folder) : folder_(std::move(folder)) {
+Archive::Archive(const Path& folder) : folder_(local_path(folder)) {
   const std::string text = read_manifest(folder_);
   manifest_ = parse_manifest(text, folder_ / kManifestName);
   identity_ = hash_of(text);

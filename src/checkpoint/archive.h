@@ -32,7 +32,7 @@ struct Batch {
 
 class Archive {
  public:
-  explicit Archive(Path folder);
+  explicit Archive(const Path& folder);
 
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
   [[nodiscard]] const Path& folder() const { return folder_; }

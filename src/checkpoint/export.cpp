@@ -7,6 +7,7 @@
 
 #include "checkpoint/archive.h"
 #include "core/cursor.h"
+#include "core/paths.h"
 #include "core/text.h"
 
 namespace halfstep {
@@ -24,6 +25,22 @@ std::map<std::string, const Record*> model_of(const Manifest& manifest) {
   return records;
 }
 
+std::optional<Header> header_if_safetensors(const Path& path) {
+  const Descriptor file = open_to_read(path);
+  try {
+    return parse_header(read_header(file), file.size(), path);
+  } catch (const CheckpointError&) {
+    return std::nullopt;
+  }
+}
+
+/// A rank's file has a fingerprint under the name of each array.
+bool is_rank_file(const Header& header) {
+  return std::ranges::any_of(header.metadata, [&](const auto& note) {
+    return header.arrays.contains(note.first) && from_hex(note.second);
+  });
+}
+
 void check_target(const Archive& archive, const Path& file) {
   std::error_code error;
   require(file.has_filename() && !is_directory(file, error), "'", file.native(),
@@ -34,6 +51,13 @@ void check_target(const Archive& archive, const Path& file) {
   require(!is_it(kManifestName) &&
               std::ranges::none_of(archive.manifest().files, is_it, &StoredFile::name),
           "'", file.native(), "' is a part of the checkpoint.");
+  if (!would_replace_data(file)) return;
+  const auto old = header_if_safetensors(file);
+  // A safetensors file may be damaged, or have types that halfstep does not know.
+  const bool same_kind = old ? !is_rank_file(*old) : file.extension() == ".safetensors";
+  require(same_kind, "The export would overwrite '", file.native(), "', which is ",
+          old ? "a part of another checkpoint" : "not a safetensors file",
+          ". Name another file, or remove that one.");
 }
 
 void write_array(Archive& archive, const Record& record, const Array& array, const NewFile& out,
@@ -58,11 +82,12 @@ void write_array(Archive& archive, const Record& record, const Array& array, con
 }  // namespace
 }  // namespace checkpoint
 
-u64 export_model(const std::filesystem::path& folder, const std::filesystem::path& file,
+u64 export_model(const std::filesystem::path& folder, const std::filesystem::path& target,
                  std::optional<DType> dtype, const Progress& progress) {
   using namespace checkpoint;
   require(dtype.value_or(DType::float32) <= DType::float64, "A model cannot be exported as ",
           dtype.value_or(DType::float32), ".");
+  const Path file = local_path(target);
   Archive archive(folder);
   archive.check_sizes();
   check_target(archive, file);

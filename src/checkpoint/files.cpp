@@ -125,6 +125,15 @@ void MappedFile::drop(const char* begin, const char* end) const {
   ::madvise(data_ + first, last - first, MADV_DONTNEED);
 }
 
+bool would_replace_data(const Path& path) {
+  struct stat status{};
+  if (::lstat(path.c_str(), &status) != 0) return false;  // The write will name any other trouble.
+  require(!S_ISLNK(status.st_mode), "'", path.native(), "' is a link, which would be replaced. ",
+          "Name the file that it points to, or remove it.");
+  require(S_ISREG(status.st_mode), "'", path.native(), "' is not a regular file. Name another.");
+  return status.st_size > 0;
+}
+
 void make_folder(const Path& folder) {
   std::error_code ignored;
   if (is_directory(folder, ignored)) return;

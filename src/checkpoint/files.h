@@ -71,6 +71,10 @@ class MappedFile {
   std::size_t bytes_;
 };
 
+/// Whether writing `path` would replace a file that has contents. Throws ArgumentError if it would
+/// replace a link, a pipe or a device.
+bool would_replace_data(const Path& path);
+
 /// With the folders above it, durably.
 void make_folder(const Path& folder);
 void sync_folder(const Path& folder);

@@ -270,8 +270,8 @@ class Loader {
     // A step count starts with the first moment, and these are new.
     const bool fresh = history.steps.empty() || (history.moments == 0 && !state->moments.empty());
     Porter& porter = crew_->porter();
-    *static_cast<float*>(porter.begin_write(state->step, 0, 1, 0)) =
-        fresh ? 0 : static_cast<float>(*history.steps.begin());
+    *static_cast<double*>(porter.begin_write(state->step, 0, 1, 0)) =
+        fresh ? 0 : static_cast<double>(*history.steps.begin());
     porter.end_write(state->step, 0, 1, 0);
   }
 
@@ -299,6 +299,7 @@ class Loader {
       run.hopeless_skips = own.hopeless_skips;
       run.recent_norms = own.recent_norms;
       run.spikes_in_a_row = own.spikes_in_a_row;
+      run.seed = own.seed;
     }
     optimizer.set_run_state(run);
   }

@@ -38,6 +38,7 @@ RunState run_of(const Field& field) {
     }
   }
   if (field.has("spikes_in_a_row")) run.spikes_in_a_row = field["spikes_in_a_row"].count();
+  if (field.has("seed")) run.seed = field["seed"].hex();
   validate(run);
   return run;
 }

@@ -19,6 +19,7 @@ Json json_of(const RunState& run) {
             {"loss_scale", nullptr}};
   if (!run.recent_norms.empty()) json["recent_norms"] = run.recent_norms;
   if (run.spikes_in_a_row > 0) json["spikes_in_a_row"] = run.spikes_in_a_row;
+  if (run.seed) json["seed"] = to_hex(*run.seed);
   if (!run.loss_scale) return json;
   const LossScaleSettings& s = run.loss_scale->settings();
   const LossScaleState& state = run.loss_scale->state();

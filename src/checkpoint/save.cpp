@@ -10,6 +10,7 @@
 #include "checkpoint/folder.h"
 #include "checkpoint/rank_file.h"
 #include "comm/collectives.h"
+#include "core/paths.h"
 #include "core/text.h"
 
 namespace halfstep {
@@ -47,7 +48,7 @@ class Saver {
     manifest_ = std::move(plan.manifest);
     agree(*group_, attempt([&] {
       file_.emplace(plan.assignments, portions, contents);
-      names_.folder = absolute(path);  // The working folder may change meanwhile.
+      names_.folder = absolute(Path(local_path(path)));  // The working folder may change.
       if (rank_ == 0) folder_.emplace(names_.folder);
       if (!snapshot) return;
       file_->snapshot(*crew_);

@@ -81,9 +81,9 @@ std::string offers_of(const Communicator& group, const Contents& contents,
     for (const std::string& alias : portion.aliases) out.text(alias);
     out.text(encode(portion.part));
     const auto state = state_of(portion, contents);
-    out.number(state
-                   ? static_cast<i64>(*static_cast<const float*>(porter.read(state->step, 0, 1, 0)))
-                   : -1);
+    out.number(
+        state ? static_cast<i64>(*static_cast<const double*>(porter.read(state->step, 0, 1, 0)))
+              : -1);
     out.number(portion.parameter
                    ? stepper_of(*contents.optimizer).parameters.at(*portion.parameter).group
                    : -1);
@@ -130,6 +130,13 @@ class Planner {
     u64 bytes;
   };
 
+  /// Of this run and those heard before. A manifest has room for one, so where ranks have several
+  /// it gets none, and each keeps its own at a load.
+  std::optional<u64> common_seed(const RunState& run) {
+    if (run.seed) seeds_.insert(*run.seed);
+    return seeds_.size() == 1 ? std::optional(*seeds_.begin()) : std::nullopt;
+  }
+
   /// Returns where each of the rank's groups is in the manifest. Equal ones are stored once.
   std::vector<std::size_t> hear_settings(int rank, std::string_view text) {
     const auto known = heard_.find(text);
@@ -144,6 +151,7 @@ class Planner {
     }
     require(!settings.run || settings.rule == manifest_.rule, "Rank ", rank, " has the rule ",
             settings.rule, ", and an earlier one ", manifest_.rule, ".");
+    if (settings.run) settings.run->seed = manifest_.run.value().seed = common_seed(*settings.run);
     require(!settings.run || printed({.run = settings.run}) == printed({.run = manifest_.run}),
             "The optimizer of rank ", rank,
             " differs from an earlier rank's in its count of steps ",
@@ -306,6 +314,7 @@ class Planner {
   std::map<std::string, std::size_t> groups_;
   std::map<std::tuple<bool, std::string, std::optional<int>>, std::map<i64, std::vector<Offer>>>
       tensors_;
+  std::set<u64> seeds_;
   std::vector<Duty> duties_;
   std::vector<Writer> replies_;
   std::vector<u64> loads_;

@@ -4,29 +4,9 @@
 #include <charconv>
 #include <cmath>
 
+#include "core/characters.h"
+
 namespace halfstep::health {
-namespace {
-
-/// Of the UTF-8 character at the start of `text`. 0 if there is none.
-std::size_t character_bytes(std::string_view text) {
-  const auto at = [text](std::size_t i) { return static_cast<u8>(text[i]); };
-  const u8 lead = at(0);
-  const std::size_t size = lead < 0x80   ? 1
-                           : lead < 0xC2 ? 0
-                           : lead < 0xE0 ? 2
-                           : lead < 0xF0 ? 3
-                                         : 4;
-  if (size < 2) return size;
-  if (lead > 0xF4 || text.size() < size) return 0;
-  for (std::size_t i = 1; i < size; ++i) {
-    if ((at(i) & 0xC0) != 0x80) return 0;
-  }
-  const bool too_long = (lead == 0xE0 && at(1) < 0xA0) || (lead == 0xF0 && at(1) < 0x90);
-  const bool no_character = (lead == 0xED && at(1) >= 0xA0) || (lead == 0xF4 && at(1) >= 0x90);
-  return too_long || no_character ? 0 : size;
-}
-
-}  // namespace
 
 JsonLine::JsonLine(std::string_view type, i64 step) {
   text_.reserve(320);

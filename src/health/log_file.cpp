@@ -50,6 +50,17 @@ bool is_whole_line(std::string_view line) {
 
 }  // namespace
 
+std::uint64_t before_zero_tail(std::uint64_t size,
+                               const std::function<std::string(std::uint64_t, std::size_t)>& read) {
+  while (size > 0) {
+    const std::uint64_t begin = size - smaller<std::uint64_t>(size, kPiece);
+    const std::size_t last = read(begin, size - begin).find_last_not_of('\0');
+    if (last != std::string::npos) return begin + last + 1;
+    size = begin;
+  }
+  return 0;
+}
+
 LogFile::LogFile(std::string path) : path_(std::move(path)) {
   std::error_code shown_by_open;
   std::filesystem::create_directories(std::filesystem::path(path_).parent_path(), shown_by_open);
@@ -77,9 +88,16 @@ std::string LogFile::read(long offset, long bytes) const {
 void LogFile::resume() const {
   struct stat status{};
   if (fstat(file_, &status) != 0 || !S_ISREG(status.st_mode) || status.st_size == 0) return;
-  const long size = status.st_size;
-  require(starts_log(read(0, smaller(size, kPiece))), "log_path '", path_, "' exists and is not ",
-          "a halfstep log. Choose another path, or remove the file.");
+  const auto size = static_cast<long>(
+      before_zero_tail(status.st_size, [this](std::uint64_t offset, std::size_t bytes) {
+        return read(static_cast<long>(offset), static_cast<long>(bytes));
+      }));
+  require(size > 0 && starts_log(read(0, smaller(size, kPiece))), "log_path '", path_,
+          "' exists and is not ", "a halfstep log. Choose another path, or remove the file.");
+  if (size < status.st_size && ftruncate(file_, size) != 0) {
+    throw ArgumentError(
+        cat("Cannot mend the end of the log '", path_, "': ", system_reason(), "."));
+  }
   long end = size;  // Of the last whole line.
   while (end > 0) {
     const long begin = larger(end - kPiece, 0L);

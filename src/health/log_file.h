@@ -1,10 +1,17 @@
 // The run log's file. Lines go to the system as they come, so a kill can cut only the last.
 #pragma once
 
+#include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
 
 namespace halfstep::health {
+
+/// A file's size, less the zero bytes at its end. A crash leaves those where the size had reached
+/// the disk and the lines had not. `read` takes an offset and a count of bytes.
+std::uint64_t before_zero_tail(std::uint64_t size,
+                               const std::function<std::string(std::uint64_t, std::size_t)>& read);
 
 class LogFile {
  public:

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <set>
 
+#include "core/characters.h"
 #include "health/words.h"
 
 namespace halfstep::health {
@@ -34,7 +35,7 @@ std::string weights_text(const Ending& ending) {
   if (!ending.bad_weights) return "were not looked at";
   if (ending.bad_weights->empty()) return "that it steps are all finite";
   const auto describe = [&](const NonFinite& weight) {
-    return cat("'", weight.name, ending.ranks > 1 ? cat("' on rank ", weight.rank) : "'",
+    return cat("'", printable(weight.name), ending.ranks > 1 ? cat("' on rank ", weight.rank) : "'",
                weight.nans > 0 ? " (NaN)" : " (inf)");
   };
   return cat("are already bad: ", list_of(*ending.bad_weights, describe));
@@ -81,7 +82,7 @@ std::string Story::likely_cause(const Report& report, const Ending& ending) cons
     cause +=
         cat("one operation or its input, since other gradients are finite. A fault spreads to ",
             "earlier layers, so look at or just after the last tensor with one, '",
-            faults.back().name, "'. torch.autograd.detect_anomaly names the operation.");
+            printable(faults.back().name), "'. torch.autograd.detect_anomaly names the operation.");
   } else {
     cause +=
         "a NaN or inf in the data, the forward pass or the loss, which reaches every gradient.";

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/characters.h"
 #include "health/words.h"
 
 namespace halfstep::health {
@@ -33,7 +34,7 @@ std::string find_underflow(std::span<const Entry> entries, std::span<const math:
     if (s.faint == 0 || s.faint < kFaintShare * (s.elements - s.zeros)) continue;
     affected += s.elements;
     const auto percent = std::lround(100 * (s.zeros + s.faint) / s.elements);
-    named.push_back(cat("'", entries[i].name, "' (", percent, " %)"));
+    named.push_back(cat("'", printable(entries[i].name), "' (", percent, " %)"));
   }
   const std::string start = cat("at a loss scale of ", loss_scale, ", float16 gradients underflow");
   const char* advice = " Use a dynamic or higher loss scale, or bfloat16.";

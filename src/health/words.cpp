@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "core/characters.h"
+
 namespace halfstep {
 
 std::string to_string(SkipReason reason) {
@@ -25,8 +27,8 @@ std::string faults_text(std::span<const NonFinite> tensors, bool with_rank) {
     add(tensor.nans, "NaN");
     add(tensor.infs, "inf");
     add(tensor.too_large, "too large to square");
-    return cat("'", tensor.name, with_rank ? cat("' on rank ", tensor.rank) : "'", " (", counts,
-               ")");
+    return cat("'", printable(tensor.name), with_rank ? cat("' on rank ", tensor.rank) : "'", " (",
+               counts, ")");
   };
   return cat("non-finite gradients in ", list_of(tensors, describe));
 }
@@ -37,8 +39,8 @@ std::string skip_text(const Report& report, bool with_rank) {
     return cat(start, faults_text(report.non_finite, with_rank), ".");
   }
   const auto describe = [](const Growth& tensor) {
-    return cat("'", tensor.name, "' (", tensor.usual ? cat(roughly(*tensor.usual), " to ") : "",
-               roughly(tensor.norm), ")");
+    return cat("'", printable(tensor.name), "' (",
+               tensor.usual ? cat(roughly(*tensor.usual), " to ") : "", roughly(tensor.norm), ")");
   };
   return cat(start, "its gradient norm of ", roughly(report.grad_norm),
              " is a spike, over the limit of ", roughly(report.spike_limit.value_or(0)),
@@ -47,7 +49,8 @@ std::string skip_text(const Report& report, bool with_rank) {
 
 std::string mismatches_text(i64 step, std::span<const Mismatch> mismatches) {
   const auto describe = [](const Mismatch& found) {
-    return cat("the ", found.label, " of '", found.name, "' on ", ranks_text(found.ranks));
+    return cat("the ", printable(found.label), " of '", printable(found.name), "' on ",
+               ranks_text(found.ranks));
   };
   return cat("After step ", step, ", replicas differ: ", list_of(mismatches, describe), ".");
 }

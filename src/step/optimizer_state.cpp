@@ -1,6 +1,7 @@
 // The part of the public face that reads, makes and restores state.
 #include <halfstep/optimizer.h>
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
@@ -35,6 +36,10 @@ void Optimizer::make_state(std::span<const std::size_t> parameters) {
 
 RunState Optimizer::run_state() {
   RunState state = parts_->scaling.save(*parts_->backend);
+  const auto may_round = [](const Entry& entry) { return entry.format != Format{}; };
+  if (parts_->options.seed != 0 || std::ranges::any_of(parts_->parameters.entries(), may_round)) {
+    state.seed = parts_->options.seed;
+  }
   if (!parts_->options.skip_spikes) return state;
   math::NormHistory history = parts_->backend->history();
   for (i32 age = history.count - 1; age >= 0; --age) {
@@ -49,6 +54,11 @@ void Optimizer::set_run_state(const RunState& state) {
   parts_->journal.restart(parts_->context(), state.steps);
   parts_->watch.forget();
   parts_->scaling.restore(state, *parts_->backend);
+  if (state.seed && *state.seed != parts_->options.seed) {
+    parts_->backend->release_work();  // A captured step would go on with the old noise.
+    parts_->options.seed = *state.seed;
+    parts_->parameters.set_seed(*state.seed);
+  }
   const auto& guard = parts_->options.skip_spikes;
   if (!guard) return;
   const DefaultFloatMode mode;

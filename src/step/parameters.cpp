@@ -64,6 +64,7 @@ Parameters::Parameters(std::vector<Group> groups, const Options& options)
       e.format = group.format;
       e.order = order_for(e);
       check_format(e, e.formula, rule_);
+      name_hashes_.emplace_back();
       set_key(entries_.size() - 1, name);
       if (gradient) set_gradient(entries_.size() - 1, *gradient);
     }
@@ -148,7 +149,17 @@ void Parameters::set_role(std::size_t index, bool counted, std::optional<Range> 
 }
 
 void Parameters::set_key(std::size_t index, std::string_view name) {
-  entry(index).key = math::key_of(seed_, hash_of(name));
+  Entry& e = entry(index);
+  name_hashes_[index] = hash_of(name);
+  e.key = math::key_of(seed_, name_hashes_[index]);
+  needs_plan_ = true;
+}
+
+void Parameters::set_seed(u64 seed) {
+  seed_ = seed;
+  for (std::size_t i = 0; i < entries_.size(); ++i) {
+    entries_[i].key = math::key_of(seed_, name_hashes_[i]);
+  }
   needs_plan_ = true;
 }
 

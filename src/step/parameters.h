@@ -30,6 +30,8 @@ class Parameters {
   void set_role(std::size_t index, bool counted, std::optional<Range> shard);
   /// Its noise then follows this name.
   void set_key(std::size_t index, std::string_view name);
+  /// Every parameter's noise then follows this seed.
+  void set_seed(u64 seed);
   void set_mean(std::size_t index, const Operand& mean);
   void set_state(std::size_t index, std::optional<ParameterState> state);
   /// Returns whether they need another formula than the last ones.
@@ -62,6 +64,7 @@ class Parameters {
   std::string rule_;
   u64 seed_;
   std::vector<Entry> entries_;
+  std::vector<u64> name_hashes_;  // What each parameter's key is made of, beside the seed.
   std::vector<Hyperparameters> hyper_;
   std::vector<Operand> lr_sources_;
   std::vector<std::string> group_names_;

@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "comm/collectives.h"
+#include "core/characters.h"
+#include "core/paths.h"
 #include "health/log_lines.h"
 #include "step/options.h"
 
@@ -22,7 +24,7 @@ auto make_roster(const Team& team, const Parameters& parameters, int writer) {
 
 RunLog::RunLog(const Options& options)
     : options_(options),
-      path_(options.log_path),
+      path_(local_path(options.log_path)),
       every_(writes() ? options.log_tensors_every : 0) {}
 
 void RunLog::join(const Team& team, const Parameters& parameters) {
@@ -32,7 +34,7 @@ void RunLog::join(const Team& team, const Parameters& parameters) {
   const auto found = std::ranges::find_if(wishes, [](i64 every) { return every != kNoPath; });
   if (found == wishes.end()) return;
   const auto writer = static_cast<int>(found - wishes.begin());
-  path_ = writer == team.group().rank() ? options_.log_path : "";
+  path_ = writer == team.group().rank() ? local_path(options_.log_path) : "";
   every_ = *found;
   ranks_ = team.group().size();
   calls_ = std::ranges::max(gather_values(team.group(), calls_));
@@ -86,8 +88,9 @@ void RunLog::write(std::string_view lines) {
   started_ = failure.empty();
   if (started_) failure = file.append(lines);
   if (!std::exchange(failing_, !failure.empty()) && failing_ && options_.log) {
-    options_.log(LogLevel::warning, cat("Cannot write to the log '", path_, "': ", failure,
-                                        ". Its lines are dropped until that works again."));
+    options_.log(LogLevel::warning,
+                 cat("Cannot write to the log '", printable(path_), "': ", failure,
+                     ". Its lines are dropped until that works again."));
   }
 }
 

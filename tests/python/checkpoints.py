@@ -37,6 +37,22 @@ class Small(nn.Module):
         self.to(device, dtype, memory_format=torch.channels_last)
 
 
+class Calibrated(nn.Linear):
+    """Its `state` is its extra state."""
+
+    def __init__(self, state):
+        super().__init__(2, 2)
+        self.state = state
+        for tensor in self.parameters():
+            tensor.data = noise(tensor.shape, 0)
+
+    def get_extra_state(self):
+        return self.state
+
+    def set_extra_state(self, state):
+        self.state = state
+
+
 class Run:
     """Its gradients depend on the step alone, so they are the same on any number of ranks."""
 

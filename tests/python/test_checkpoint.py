@@ -158,18 +158,6 @@ def test_buffers_of_any_type_and_strides_come_back(tmp_path):
     assert loaded.cache[0, 0] == 1
 
 
-def test_a_modules_extra_state_is_not_left_out_in_silence(tmp_path, caplog):
-    class Calibrated(nn.Linear):
-        def get_extra_state(self):
-            return {"amax": 3.0}
-
-    Run(nn.Sequential(nn.Linear(2, 2))).save(tmp_path)
-    assert not caplog.text
-    Run(nn.Sequential(nn.Linear(2, 2), Calibrated(2, 2))).save(tmp_path)
-    assert "get_extra_state" in caplog.text
-    assert "Calibrated" in caplog.text
-
-
 def test_parameters_in_another_order_and_other_groups_are_matched_by_name(tmp_path):
     run, model = Run().train(range(2)), Small(seed=1)
     run.save(tmp_path)

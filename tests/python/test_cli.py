@@ -148,3 +148,14 @@ def test_bench_does_what_it_is_asked():
     found = as_json(*words)
     assert (found["parameters"], found["threads"], found["steps"]) == (100_000, 1, 2)
     assert "ms" in program(*words).stdout
+
+
+@pytest.mark.parametrize("text", ["4.1b", "4100m", "0.0041T", "4,100,000,000", "4_100_000K"])
+def test_a_count_and_a_choice_may_be_spelt_in_the_usual_ways(text):
+    planned = as_json("plan", "--parameters", text, "--dtype", "BF16", "--rule", "AdamW")
+    assert (planned["parameters"], planned["weights"]) == (4_100_000_000, 8_200_000_000)
+
+
+@pytest.mark.parametrize("text", ["1,5B", ",100", "7,0000", "7_", "7bb"])
+def test_a_count_that_may_mean_something_else_is_refused(text):
+    assert text in program("plan", "--parameters", text, code=2).stderr

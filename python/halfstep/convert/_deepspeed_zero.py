@@ -10,7 +10,7 @@ from torch import Tensor
 from halfstep import _groups, _local
 from halfstep._groups import Group, Models
 from halfstep._names import Named, model_tensors, without_wrappers
-from halfstep._values import fields, number, optional
+from halfstep._values import fields, number, optional, printable
 from halfstep.convert._adam import AdamGroup, check_dense, moments_of, read_adam
 from halfstep.convert._deepspeed import decouples_decay, dynamic_scale
 from halfstep.convert._files import PathLike, as_path
@@ -168,5 +168,5 @@ def _check_whole(named: Named) -> None:
 
 
 def _some(names: Sequence[str] | Mapping[str, Any]) -> str:
-    shown = ", ".join(f"'{name}'" for name in list(names)[:5]) or "none"
+    shown = ", ".join(f"'{printable(str(name))}'" for name in list(names)[:5]) or "none"
     return shown if len(names) <= 5 else f"{shown} and {len(names) - 5} more"

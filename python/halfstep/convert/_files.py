@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from halfstep._values import local_path
 from halfstep.errors import ArgumentTypeError, CheckpointError
 
 PathLike: TypeAlias = "str | bytes | os.PathLike[str]"
@@ -46,7 +47,7 @@ class _Inert:
 def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | bytes | os.PathLike):
         raise ArgumentTypeError(f"The first argument is the path, not a {torch.typename(path)}.")
-    return Path(os.fsdecode(path))
+    return Path(os.fsdecode(local_path(path)))
 
 
 def read(source: Source) -> Mapping[str, Any]:

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <array>
 
+#include "core/characters.h"
+
 namespace halfstep {
 namespace {
 
@@ -41,7 +43,7 @@ std::string aligned(const std::vector<Row>& rows) {
 }  // namespace
 
 std::string to_string(const SlowRank& slow) {
-  return cat("Rank ", slow.rank, " is slow: in '", slow.section, "' it takes ",
+  return cat("Rank ", slow.rank, " is slow: in '", printable(slow.section), "' it takes ",
              fixed(slow.ratio, 1), " times as long as the others (", slow.reports,
              slow.reports == 1 ? " report)." : " reports in a row).");
 }
@@ -49,8 +51,8 @@ std::string to_string(const SlowRank& slow) {
 std::string to_string(const StragglerReport& report) {
   std::vector<Row> rows{{"section", "min (rank)", "median (rank)", "max (rank)"}};
   for (const SectionReport& section : report.sections) {
-    rows.push_back(
-        row_of(section.name + (section.waits ? " (waits)" : ""), section.seconds, as_time));
+    rows.push_back(row_of(printable(section.name) + (section.waits ? " (waits)" : ""),
+                          section.seconds, as_time));
     if (section.throughput) rows.push_back(row_of("  work", *section.throughput, as_rate));
   }
   std::string text = cat("Step ", report.step, ", medians of ", report.steps,

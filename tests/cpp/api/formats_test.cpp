@@ -53,6 +53,28 @@ TEST_P(Api, TheNoiseFollowsTheSeedAndTheName) {
   EXPECT_FALSE(same(weights("b", 0), weights("a", 0)));
 }
 
+TEST_P(Api, ARunStateBringsItsSeedAndOneWithoutLeavesTheOptimizersOwn) {
+  const auto weights = [](std::uint64_t given, std::optional<std::uint64_t> saved) {
+    const Param p = param("a", DType::bfloat16, Values(200, 1), Values(200, 1));
+    Optimizer optimizer = build_groups({{"", {}, {p}, {.master_weights = false}}}, {.seed = given});
+    optimizer.set_run_state({.seed = saved});
+    EXPECT_EQ(optimizer.run_state().seed, saved.value_or(given));
+    step(optimizer);
+    return p.weight.download();
+  };
+  EXPECT_TRUE(same(weights(1, 2), weights(2, std::nullopt)));
+  EXPECT_FALSE(same(weights(1, 2), weights(1, std::nullopt)));
+}
+
+TEST_P(Api, AStepCountGoesOnPastTheLastThatAFloat32Holds) {
+  const Param p = param("a", DType::bfloat16, Values(200, 1), Values(200, 1));
+  Optimizer optimizer = build_groups({{"", {}, {p}, {.master_weights = false}}});
+  step(optimizer);
+  Buffer(GetParam(), optimizer.state(0)->step).fill(0x1P24);
+  for (int i = 0; i < 3; ++i) step(optimizer);
+  EXPECT_TRUE(same(read(optimizer.state(0)->step), {0x1P24 + 3}));
+}
+
 TEST_P(Api, AFormatThatDoesNotSuitIsRefused) {
   const auto error = [](DType dtype, const Format& format, const Hyperparameters& settings = {}) {
     return error_from<ArgumentError>(
