@@ -30,6 +30,8 @@ def check_configuration(kinds, case, dtype):
         runs.append([{"weight": p, **opt.state[p]} for p in model.parameters()])
     for theirs, ours in zip(*runs, strict=True):
         theirs = {key: value for key, value in theirs.items() if value is not None}
+        if "step" in theirs:  # torch's float32 would stop counting at 2^24.
+            theirs["step"] = theirs["step"].double()
         torch.testing.assert_close({key: ours[key] for key in theirs}, theirs)
 
 

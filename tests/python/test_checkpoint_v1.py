@@ -35,6 +35,7 @@ def test_it_loads_whole():
     for name, p in model.named_parameters():
         found |= {f"{name}:{key}": tensor for key, tensor in opt.state.get(p, {}).items()}
     expected = load_file(DATA / "expected.safetensors")
+    expected |= {key: count.double() for key, count in expected.items() if key.endswith(":step")}
     assert {k: raw(t) for k, t in found.items()} == {k: raw(t) for k, t in expected.items()}
 
     (group,) = opt.state_dict()["param_groups"]
