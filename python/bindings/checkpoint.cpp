@@ -6,6 +6,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstdio>
+#include <cstdlib>
+
 #include "backend/cpu/threads.h"
 #include "bindings.h"
 #include "core/text.h"
@@ -57,6 +60,14 @@ nb::list saved_state(const nb::bytes& path) {
     found.append(nb::make_tuple(tensor.name, tensor.rank, tensor.shape, tensor.dtype));
   }
   return found;
+}
+
+/// Python's own exit handlers cannot change the exit status. This one runs after all of them.
+void fail_at_exit() {
+  Py_AtExit([] {
+    std::fflush(nullptr);
+    std::_Exit(EXIT_FAILURE);
+  });
 }
 
 /// The caller keeps the engine alive.
@@ -142,6 +153,7 @@ class TorchContents {
 
 void bind_checkpoint(nb::module_& module) {
   module.def("saved_state", &saved_state);
+  module.def("fail_at_exit", &fail_at_exit);
   nb::class_<BackgroundSave>(module, "BackgroundSave")
       .def("wait", &BackgroundSave::wait, nb::call_guard<nb::gil_scoped_release>())
       .def("finish", &BackgroundSave::finish, nb::call_guard<nb::gil_scoped_release>());

@@ -63,6 +63,7 @@ def _finish_before_exit() -> None:
             _unfinished.pop(0)._native.finish()
         except Error as error:
             _log.error("A background save failed: %s", error)
+            _native.fail_at_exit()
 
 
 @overload

@@ -2,6 +2,8 @@
 
 import copy
 import io
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -172,6 +174,19 @@ def test_tensors_in_a_group_come_back_as_they_were(device, tmp_path, wrapped):
     assert first["held"] is held
     assert second["held"] == 0
     assert first["owner"][0] is first["params"][0]
+
+
+def test_a_background_save_that_fails_unheard_fails_the_process(tmp_path):
+    script = (
+        "import resource, sys, torch, halfstep\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))\n"
+        "halfstep.save(sys.argv[1], None, extra=torch.ones(1000), wait=False)\n"
+        "print('trained')"
+    )
+    command = [sys.executable, "-c", script, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout) == (1, "trained\n")
+    assert "A background save failed" in done.stderr
 
 
 class Opaque(torch.Tensor):

@@ -25,7 +25,7 @@ def inner_tensors(tensor: Any) -> dict[str, Tensor] | None:
         return {"": tensor}
     if not hasattr(tensor, "__tensor_flatten__"):
         return None
-    found = {}
+    found: dict[str, Tensor] = {}
     for attribute in tensor.__tensor_flatten__()[0]:
         if not isinstance(value := getattr(tensor, attribute), Tensor):
             continue
