@@ -46,6 +46,7 @@ class Broadcast:
         self._under_zero = under_zero
         self._is_first = True
         self._has_buffers = False
+        self.averages = under_zero
 
     def place(
         self, parallel: Parallel, groups: Sequence[Group], modules: Sequence[nn.Module]
@@ -104,6 +105,7 @@ class Broadcast:
             named.append(own := None if given is None else _torch_comm.as_group(given))
             for param in group["params"]:
                 self._homes[id(param)] = own or (None if _marks.is_expert(param) else self._default)
+        self.averages = any(home is not None for home in named)
         self._ranks = {
             home: hash(tuple(dist.get_process_group_ranks(home)))
             for home in named

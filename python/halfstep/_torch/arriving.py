@@ -34,7 +34,7 @@ def guard(param: Tensor, wait: Callable[[Tensor], None]) -> None:
 
 def release(param: Tensor) -> None:
     if type(param) is _Arriving:
-        param.__class__ = nn.Parameter
+        param.__class__ = nn.Parameter  # type: ignore[assignment]
         vars(param).pop(_WAIT, None)
 
 

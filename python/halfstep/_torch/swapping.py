@@ -6,7 +6,7 @@ the parameters would need the weak references that it refuses. So its function g
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ _kept: set[str] = set()
 def keep_across_swaps(attributes: Iterable[str]) -> None:
     """torch stays untouched until the first call."""
     if not _kept:
-        swap = torch.utils.swap_tensors
+        swap: Callable[[Tensor, Tensor], None] = torch.utils.swap_tensors
 
         @functools.wraps(swap)
         def swap_tensors(t1: Tensor, t2: Tensor) -> None:

@@ -54,8 +54,8 @@ class CatchUp(JoinHook):
             saved = self._optimizer.state_dict() if ranks.rank == source else None
         saved = _from_rank(dist.get_global_rank(self._group, source), saved, self._group)
         with together(ranks):
-            if not is_last_joiner:
-                self._optimizer.load_state_dict(saved)
+            # The source loads too, since a load resets what a state dict leaves out.
+            self._optimizer.load_state_dict(saved)
 
 
 def _from_rank(source: int, saved: Any, group: "dist.ProcessGroup") -> Any:

@@ -44,6 +44,11 @@ class Ranks:
         """Collective. Call once the engine knows the layout."""
         self._broadcast.place(parallel, groups, self._link.names.modules())
 
+    @property
+    def averages(self) -> bool:
+        """Whether the step averages gradients, and so may write weights that have none here."""
+        return self._broadcast.averages
+
     def ddp(self, search_again: bool = False) -> list[DistributedDataParallel]:
         """The wrappers that average the optimizer's gradients."""
         if search_again or self._wrappers is None or any(ref() is None for ref in self._wrappers):

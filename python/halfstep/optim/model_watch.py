@@ -7,7 +7,7 @@ from halfstep._torch import owners
 from halfstep.errors import StepError
 
 # A replaced parameter gets no more gradients, which shows at once in the number of weights that a
-# local step writes. Only where zeroed gradients are kept does it take this many steps.
+# step writes, unless it averages. Where zeroed gradients are kept, it takes this many steps.
 _PERIOD = 32
 
 

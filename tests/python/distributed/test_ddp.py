@@ -148,6 +148,17 @@ def test_after_a_join_with_the_optimizer_all_ranks_have_the_whole_runs_state():
 
 
 @on_ranks(2)
+def test_a_join_also_brings_masters_and_a_wrapped_optimizer_up_to_date():
+    ddp = DDP(net(BF16))
+    opt = halfstep.wrap(torch.optim.Adam(ddp.parameters()), model=ddp)
+    with Join([ddp, opt]):
+        train(ddp, opt, 1 + 2 * rank())
+    train(ddp, opt, 1)
+    assert halfstep.check_replicas(opt) == []
+    assert [entry["step"] for entry in opt.state.values()] == [4, 4]
+
+
+@on_ranks(2)
 def test_ddps_own_join_works_also_if_a_rank_has_no_data():
     ddp = DDP(net())
     opt = halfstep.SGD(ddp, lr=0.1)
