@@ -1,6 +1,6 @@
 """From modules, parameters and groups as users give them to torch's `param_groups`."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import torch
@@ -49,7 +49,7 @@ def bare(params: Params) -> tuple[list[Group], list[nn.Module]]:
     given, modules = split(params)
     groups: list[Group] = []
     for group in given:
-        whole = complete(group, {}, ())
+        whole = complete(group, {})
         kept: Group = {key: whole[key] for key in OWN_KEYS if key in whole}
         groups.append(kept)
     return groups, modules
@@ -65,10 +65,35 @@ def listed(groups: Iterable[Any]) -> Iterator[Any]:
             yield item[-1] if isinstance(item, tuple) and item else item
 
 
-def complete(given: Group, defaults: Mapping[str, Any], others: Sequence[Group]) -> Group:
+def complete_all(given: Iterable[Group], defaults: Mapping[str, Any]) -> list[Group]:
+    """Each as by `complete`, in time that is linear in their number."""
+    groups: list[Group] = []
+    holders: dict[int, tuple[str, Group]] = {}
+    has_names = None
+    for one in given:
+        groups.append(group := complete(one, defaults, holders))
+        for name, param in zip(group.get("param_names", ()), group["params"], strict=False):
+            holders[id(param)] = name, group
+        if not group["params"]:
+            continue  # It suits either kind.
+        if has_names not in (None, "param_names" in group):
+            raise ArgumentError(
+                "As in torch, all optimizer param groups should be with/without names. cannot add "
+                f"param group {'without' if has_names else 'with'} names to the optimizer."
+            )
+        has_names = "param_names" in group
+    return groups
+
+
+def complete(
+    given: Group,
+    defaults: Mapping[str, Any],
+    holders: Mapping[int, tuple[str, Group]] | None = None,
+) -> Group:
     """A copy of `given` with its defaults, and each parameter once.
 
-    A tied weight that one of `others` holds under another name, with equal settings, stays there.
+    `holders` has the name and group of earlier groups' parameters, by id. A tied weight that one of
+    those holds under another name, with equal settings, stays there.
     """
     if not isinstance(given, dict):
         raise ArgumentTypeError(f"A parameter group must be a dict, not {type(given).__name__}.")
@@ -77,17 +102,12 @@ def complete(given: Group, defaults: Mapping[str, Any], others: Sequence[Group])
     group = {"params": [], **defaults, **given}
     items = given["params"]
     items = [items] if isinstance(items, Tensor) else _as_list("params", items)
-    elsewhere = {
-        id(param): name
-        for other in others
-        if _alike(other, group)
-        for name, param in zip(other.get("param_names", ()), other["params"], strict=False)
-    }
     seen = set()
     params, names = [], []
     for item in items:
         name, param = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
-        is_tie = name is not None and elsewhere.get(id(param), name) != name
+        first = holders.get(id(param)) if holders and name is not None else None
+        is_tie = first is not None and first[0] != name and _alike(first[1], group)
         if id(param) not in seen and not is_tie:
             seen.add(id(param))
             params.append(param)
@@ -100,19 +120,7 @@ def complete(given: Group, defaults: Mapping[str, Any], others: Sequence[Group])
                 "are missing."
             )
         group["param_names"] = names
-    if defaults:  # wrap has none, and the optimizers that it joins may differ in this.
-        _check_names(group, others)
     return group
-
-
-def _check_names(group: Group, others: Sequence[Group]) -> None:
-    """A group with no parameters suits either kind."""
-    named = ["param_names" in held for held in (*others, group) if held["params"]]
-    if len(set(named)) > 1:
-        raise ArgumentError(
-            "As in torch, all optimizer param groups should be with/without names. cannot add "
-            f"param group {'with' if named[-1] else 'without'} names to the optimizer."
-        )
 
 
 def check(named: Iterable[tuple[str, Any]]) -> None:

@@ -1,7 +1,7 @@
 """Shows a wrapped optimizer float32 stand-ins in place of the model's parameters."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from halfstep import _groups, _local
 from halfstep._groups import Group
+from halfstep.optim.wrap.references import Replacer
 
 Inner = torch.optim.Optimizer
 
@@ -27,7 +28,8 @@ def standing_in(inner: Inner, stand_ins: Mapping[int, Tensor]) -> Iterator[None]
     """`stand_ins` go by their parameters' ids. The other parameters are out of sight meanwhile."""
     groups, state = list(inner.param_groups), inner.state
     lists = [_lists_of(group) for group in groups]
-    params = {id(stand_ins[id(p)]): p for p in _groups.listed(groups) if id(p) in stand_ins}
+    everyone = {id(param): param for param in _groups.listed(groups)}
+    params = {id(stand_ins[key]): p for key, p in everyone.items() if key in stand_ins}
     shown: defaultdict[Any, Any] = defaultdict(dict, shared_state(inner))
     shown.update((stand_ins[id(p)], state[p]) for p in params.values() if p in state)
     try:
@@ -37,7 +39,8 @@ def standing_in(inner: Inner, stand_ins: Mapping[int, Tensor]) -> Iterator[None]
             here = [i for i, param in enumerate(held["params"]) if id(param) in stand_ins]
             group.update({key: [items[i] for i in here] for key, items in held.items()})
             group["params"] = [stand_ins[id(param)] for param in group["params"]]
-        yield
+        with _references_replaced(inner, everyone, stand_ins):
+            yield
     finally:
         vars(inner).pop(_STANDING_IN, None)
         # A load replaces the groups.
@@ -48,6 +51,33 @@ def standing_in(inner: Inner, stand_ins: Mapping[int, Tensor]) -> Iterator[None]
         for key in [key for key in state if not torch.is_tensor(key)] + [*params.values()]:
             state.pop(key, None)
         state.update((params.get(id(key), key), value) for key, value in shown.items())
+
+
+@contextmanager
+def _references_replaced(
+    inner: Inner, params: Mapping[int, Tensor], stand_ins: Mapping[int, Tensor]
+) -> Iterator[None]:
+    """For an optimizer that also keeps parameters in attributes. Both mappings go by their ids."""
+    shown: dict[int, Tensor] = {}
+
+    def stand_in_for(key: int) -> Tensor | None:
+        if key in params and key not in shown:
+            shown[key] = stand_ins[key] if key in stand_ins else _placeholder(params[key])
+        return shown.get(key)
+
+    def replace(replacement: Callable[[int], Tensor | None]) -> None:
+        groups = inner.param_groups
+        skip = (inner.state, groups, *groups, *(group["params"] for group in groups))
+        hooks = (value for name, value in vars(inner).items() if name.startswith("_optimizer_"))
+        Replacer(replacement, (*skip, *hooks)).replace_in(inner)
+
+    try:
+        replace(stand_in_for)
+        yield
+    finally:
+        # Also in the tables that the optimizer has made meanwhile.
+        shown.update((key, stand_ins[key]) for key in params if key in stand_ins)
+        replace({id(made): params[key] for key, made in shown.items()}.get)
 
 
 def _lists_of(group: Group) -> dict[str, list[Any]]:
@@ -66,19 +96,24 @@ def stand_in(param: Tensor, master: Tensor, earlier: Tensor | None = None) -> Te
     made = earlier
     if made is None or not _local.weight_of(made).is_set_to(master):
         made = _local.like(param, master).detach().requires_grad_()
-    # Some optimizers read marks on the parameter.
-    vars(made).update((k, v) for k, v in vars(param).items() if k[0] != "_" and k not in _NOT_MARKS)
+    copy_marks(param, made)
     return made
+
+
+def copy_marks(param: Tensor, made: Tensor) -> None:
+    """Some optimizers read attributes that the model has set on its parameters."""
+    vars(made).update((k, v) for k, v in vars(param).items() if k[0] != "_" and k not in _NOT_MARKS)
 
 
 def placeholders(inner: Inner) -> dict[int, Tensor]:
     """Stand-ins with no memory, for calls that only look at shapes and types."""
-    made = {}
-    for param in _groups.listed(inner.param_groups):
-        weight = _local.weight_of(param)
-        one = weight.new_zeros((), dtype=torch.promote_types(weight.dtype, torch.float32))
-        made[id(param)] = stand_in(param, one.expand(weight.shape))
-    return made
+    return {id(param): _placeholder(param) for param in _groups.listed(inner.param_groups)}
+
+
+def _placeholder(param: Tensor) -> Tensor:
+    weight = _local.weight_of(param)
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    return stand_in(param, torch.zeros((), dtype=dtype, device=weight.device).expand(weight.shape))
 
 
 def copy_kept_gradient(entry: Any, gradient: Tensor) -> None:
@@ -92,11 +127,20 @@ def copy_kept_gradient(entry: Any, gradient: Tensor) -> None:
             entry[key] = value.clone()
 
 
-def widen(entry: Any, param: Tensor) -> None:
-    """State that an optimizer made or loaded with no stand-ins has the weight's type."""
-    for key, value in entry.items() if isinstance(entry, dict) else ():
-        if torch.is_tensor(value) and value.dtype == param.dtype and param.itemsize == 2:
-            entry[key] = value.float()
+def narrow_keys(entry: Any, param: Tensor) -> list[Any]:
+    """The keys of the tensors in a parameter's state that have its 16-bit type."""
+    if param.itemsize != 2 or not isinstance(entry, dict):
+        return []
+    return [
+        k for k, value in entry.items() if torch.is_tensor(value) and value.dtype == param.dtype
+    ]
+
+
+def widen(entry: Any, param: Tensor, but: Container[Any] = ()) -> None:
+    """State that was made with no stand-ins, as by `zeros_like(param)`, has the weight's type."""
+    for key in narrow_keys(entry, param):
+        if key not in but:
+            entry[key] = entry[key].float()
 
 
 class JointState(MutableMapping[Tensor, Any]):
@@ -104,37 +148,58 @@ class JointState(MutableMapping[Tensor, Any]):
 
     def __init__(self, optimizers: Sequence[Inner]) -> None:
         self._optimizers = optimizers
+        # As with one dict, an assignment to the wrapper's `state` leaves this one as it is.
+        self._states = [inner.state for inner in optimizers]
 
-    def owner(self, param: Tensor) -> Inner:
-        for inner in self._optimizers:
-            if param in inner.state:
-                return inner
-        for inner in self._optimizers:
+    @staticmethod
+    def assign(optimizers: Sequence[Inner], state: Mapping[Tensor, Any]) -> None:
+        """Gives each optimizer a new dict with its own part of `state`."""
+        parts: list[Any] = [defaultdict(dict) for _ in optimizers]
+        if isinstance(state, JointState) and state._optimizers is optimizers:
+            parts = state._states
+        else:
+            owners = {
+                id(key): number
+                for number, inner in enumerate(optimizers)
+                for key in (*inner.state, *_groups.listed(inner.param_groups))
+            }
+            for key, entry in state.items():
+                parts[owners.get(id(key), 0)][key] = entry
+        for inner, part in zip(optimizers, parts, strict=True):
+            inner.state = part
+
+    def _holder(self, param: Tensor) -> MutableMapping[Tensor, Any]:
+        for state in self._states:
+            if param in state:
+                return state
+        for inner, state in zip(self._optimizers, self._states, strict=True):
             if any(param is own for own in _groups.listed(inner.param_groups)):
-                return inner
-        return self._optimizers[0]
+                return state
+        return self._states[0]
 
     def __getitem__(self, param: Tensor) -> Any:
-        return self.owner(param).state[param]
+        return self._holder(param)[param]
 
     def __setitem__(self, param: Tensor, entry: Any) -> None:
-        self.owner(param).state[param] = entry
+        self._holder(param)[param] = entry
 
     def __delitem__(self, param: Tensor) -> None:
-        del self.owner(param).state[param]
+        del self._holder(param)[param]
 
     def __contains__(self, param: object) -> bool:
-        return any(param in inner.state for inner in self._optimizers)
+        return any(param in state for state in self._states)
 
     def get(self, param: Tensor, default: Any = None) -> Any:
-        held = (inner.state[param] for inner in self._optimizers if param in inner.state)
-        return next(held, default)
+        return next((state[param] for state in self._states if param in state), default)
+
+    def copy(self) -> dict[Tensor, Any]:
+        return dict(self)
 
     def __iter__(self) -> Iterator[Tensor]:
-        return (param for inner in self._optimizers for param in inner.state)
+        return (param for state in self._states for param in state)
 
     def __len__(self) -> int:
-        return sum(len(inner.state) for inner in self._optimizers)
+        return sum(map(len, self._states))
 
     def __repr__(self) -> str:
         return repr(dict(self))

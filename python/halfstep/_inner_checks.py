@@ -1,9 +1,9 @@
 """Which optimizers can be wrapped, and what keeps a wrapped one from being used on its own."""
 
 import inspect
-import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,19 +41,12 @@ def _check(inner: Inner) -> None:
     closure = inspect.signature(type(inner).step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise ArgumentError(f"{kind} evaluates the model during its step, and cannot be wrapped.")
-    params = set(map(id, _groups.listed(inner.param_groups)))
     for name, value in vars(inner).items():
         held = () if name in ("state", "param_groups") else list(_within(value))
         if any(isinstance(item, Inner) and item is not inner for item in held):
             raise ArgumentError(
                 f"{kind} steps through another optimizer, its `{name}`, which would miss the "
                 "float32 masters. Wrap that one."
-            )
-        if any(id(item) in params for item in held):
-            warnings.warn(
-                f"{kind} keeps parameters in `{name}`. Under wrap its groups hold float32 "
-                "stand-ins during a step, so it must neither look those up there nor update these.",
-                stacklevel=5,
             )
 
 
@@ -65,10 +58,13 @@ def _within(value: Any) -> Iterator[Any]:
         yield from value
 
 
-def guard(wrapper: object, optimizers: Sequence[Inner]) -> None:
+def guard(wrapper: object, optimizers: Sequence[Inner], under_zero: bool) -> None:
     """For as long as `wrapper` lasts."""
-    handles = [inner.register_step_pre_hook(_refuse_own_step) for inner in optimizers]
-    handles += [inner.register_load_state_dict_post_hook(_widen_own_load) for inner in optimizers]
+    handles: list[Any] = [inner.register_step_pre_hook(_refuse_own_step) for inner in optimizers]
+    for inner in optimizers:
+        if under_zero:
+            handles.append(inner.register_state_dict_pre_hook(_refuse_own_state_dict))
+        handles.append(_UnroundedLoad(inner))
     weakref.finalize(wrapper, _hooks.remove_all, handles).atexit = False
 
 
@@ -80,7 +76,38 @@ def _refuse_own_step(inner: Inner, *_: object) -> None:
         )
 
 
-def _widen_own_load(inner: Inner) -> None:
+def _refuse_own_state_dict(inner: Inner) -> None:
     if not _inner.has_stand_ins(inner):
-        for param in _groups.listed(inner.param_groups):
-            _inner.widen(inner.state.get(param), param)
+        raise ArgumentError(
+            f"Under ZeRO this {type(inner).__name__} has the state of only some parameters. Take "
+            "the state dict of what halfstep.wrap returned."
+        )
+
+
+class _UnroundedLoad:
+    """An inner optimizer's `load_state_dict`. torch's would round state to the weights' type."""
+
+    def __init__(self, inner: Inner) -> None:
+        self._inner = weakref.ref(inner)
+        self._before = vars(inner).get("load_state_dict")
+        vars(inner)["load_state_dict"] = self
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        inner: Any = self._inner()
+        load = self._before or partial(type(inner).load_state_dict, inner)
+        if _inner.has_stand_ins(inner):
+            return load(*args, **keywords)
+        with _inner.standing_in(inner, _inner.placeholders(inner)):
+            return load(*args, **keywords)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        """For an optimizer that pickles all its attributes."""
+        inner: Any = self._inner()
+        return partial, (type(inner).load_state_dict, inner)
+
+    def remove(self) -> None:
+        if (inner := self._inner()) is None or vars(inner).get("load_state_dict") is not self:
+            return
+        del vars(inner)["load_state_dict"]
+        if self._before is not None:
+            vars(inner)["load_state_dict"] = self._before

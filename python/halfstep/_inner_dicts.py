@@ -11,6 +11,7 @@ from torch import Tensor
 from halfstep import _groups, _inner, _native
 from halfstep._groups import Group
 from halfstep._inner import Inner
+from halfstep._run_state import RUN_KEY
 from halfstep.errors import ArgumentError
 from halfstep.parallel import together
 
@@ -18,6 +19,7 @@ Entry = dict[str, Any]
 
 # In a state dict: for each optimizer, what its own has beside groups and parameters' state.
 RESTS = "wrapped"
+_PRETENDED = "pretended"
 
 
 def read(inner: Inner) -> tuple[list[Entry], dict[str, Any]]:
@@ -39,6 +41,28 @@ def rests_in(saved: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
     shared = {k: v for k, v in saved["state"].items() if k not in keys and not isinstance(k, int)}
     first = {key: value for key, value in saved.items() if key != "param_groups"}
     return [first | {"state": shared}, *({} for _ in range(count - 1))]
+
+
+def mark_as_pretended(run: dict[str, Any]) -> None:
+    """DCP needs equal keys on both sides of a load, so the mark goes beside the count of steps."""
+    run["steps"] = [run["steps"], _PRETENDED]
+
+
+def without_pretended_state(saved: dict[str, Any]) -> dict[str, Any]:
+    """A state dict with that mark, as it would be had DCP not asked for state. Others stay."""
+    groups = saved.get("param_groups")
+    first = groups[0] if isinstance(groups, list) and groups else None
+    run = first.get(RUN_KEY) if isinstance(first, Mapping) else None
+    steps = run.get("steps") if isinstance(run, Mapping) else None
+    if run is None or not isinstance(steps, list) or steps[1:] != [_PRETENDED]:
+        return saved
+    state = {
+        key: {"master": entry["master"]}
+        for key, entry in saved["state"].items()
+        if isinstance(entry, Mapping) and "master" in entry
+    }
+    unmarked = {**saved["param_groups"][0], RUN_KEY: {**run, "steps": steps[0]}}
+    return saved | {"state": state, "param_groups": [unmarked, *saved["param_groups"][1:]]}
 
 
 def write_rest(inner: Inner, rest: Mapping[str, Any]) -> None:

@@ -75,6 +75,7 @@ def _decode(tensors: dict[str, Tensor], device: torch.device) -> Any:
 
 def add_for_save(opt: Wrapped, contents: Contents) -> None:
     """Collective where a DTensor of the state is laid out unlike its parameter."""
+    opt._drop_pretended_state()
     for inner, param, pieces in _held(opt, contents):
         if not (entry := inner.state.get(param)):
             continue
@@ -113,6 +114,8 @@ class Arrivals:
     """Room for the state that a checkpoint has, which becomes the optimizers' after the load."""
 
     def __init__(self, opt: Wrapped, contents: Contents, folder: bytes) -> None:
+        opt._drop_pretended_state()
+        self._opt = opt
         self._size = opt._world().size
         self._per_rank: list[str] = []
         saved: dict[str, dict[str, tuple[list[int], torch.dtype]]] = defaultdict(dict)
@@ -181,3 +184,4 @@ class Arrivals:
             arrival.inner.state[param] = entry
         for inner, tensors in self._rests:
             _inner_dicts.write_rest(inner, _decode(tensors, self._device) if tensors else {})
+        self._opt._note_narrow_state()

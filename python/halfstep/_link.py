@@ -4,17 +4,22 @@ Those two are the truth, as in torch. Schedulers and trainers edit both freely.
 """
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from halfstep import _cuda, _deferred, _formats, _groups, _local, _native, _state
+from halfstep import _cuda, _dcp, _deferred, _formats, _groups, _local, _native, _state, _torch_comm
 from halfstep._groups import Group
 from halfstep._layout import distribute
 from halfstep._names import Names
-from halfstep.errors import ArgumentError, ArgumentTypeError
+from halfstep.distributed.shard_saves import ShardSaves
+from halfstep.errors import ArgumentError, ArgumentTypeError, Error
+from halfstep.optim.state_views import StateViews
+from halfstep.optim.subclasses import FrozenSubclasses
 from halfstep.parallel import Parallel
 
 State: TypeAlias = MutableMapping[Tensor, Any]
@@ -47,18 +52,32 @@ class Link:
         self.names = names
         self.placed = False
         """Whether the ranks have looked at the present parameters."""
+        self.frozen_subclasses = FrozenSubclasses()
+        self.shard_saves: ShardSaves | None = None
         self._distributed = False
+        self._views = StateViews(self._release_state)
+        self._released = False
         self._rule = rule
         self._settings = settings
 
     def start(self, groups: list[Group], **options: Any) -> None:
         self._norm_type = options.get("norm_type", 2)
-        self.engine = _native.Engine(self._specs(groups), rule=self._rule, **options)
-        self._remember(groups)
+        specs = self._specs(groups)
+        self.engine = _native.Engine(specs, rule=self._rule, **options)
+        self._remember(groups, specs)
 
-    def _remember(self, groups: list[Group]) -> None:
+    def _remember(self, groups: list[Group], specs: list[_Spec]) -> None:
+        self._last_specs = specs
         self._group_of = _group_numbers(groups)
         self._formats = self._formats_of(groups)
+        self._has_codes = any(wanted.moments == "8bit" for wanted in self._formats)
+
+    def _release_state(self) -> None:
+        """Frees the engine's state, which `state` no longer shows. The next `sync` copies it in."""
+        # The weights may be unreadable for now. The memory then goes at the next `sync`.
+        with suppress(Error):
+            self.on_stream().regroup(self._last_specs, [])
+            self._released = True
 
     def _formats_of(self, groups: list[Group]) -> list[_formats.Format]:
         # A wrapped optimizer may have keys of these names for its own ends.
@@ -67,32 +86,69 @@ class Link:
     def _format_at(self, index: int) -> _formats.Format:
         return self._formats[self._group_of[index]]
 
+    def params_with_codes(self) -> list[Tensor]:
+        """Those whose moments have 8 bits."""
+        params = self.engine.params() if self._has_codes else ()
+        return [p for index, p in enumerate(params) if self._format_at(index).moments == "8bit"]
+
     def on_stream(self) -> _native.Engine:
         if (index := self.engine.cuda_index()) is not None:
             self.engine.set_stream(_cuda.current_stream(index))
         return self.engine
 
     def sync(self, groups: list[Group], state: State) -> _native.Engine:
+        self.frozen_subclasses.check_no_gradients()
+        if not isinstance(state, dict):
+            raise ArgumentTypeError(f"opt.state must be a dict, not {type(state).__name__}.")
+        if self._has_codes:
+            _state.drop_replaced_codes(state.values())
         if not self.on_stream().matches(groups, state) or self._formats != self._formats_of(groups):
             self.rebuild(groups, state)
         return self.engine
 
     def rebuild(self, groups: list[Group], state: State) -> None:
         """Makes the engine step `groups`, and `state` view the engine's memory."""
+        if self._has_codes:
+            _state.drop_replaced_codes(state.values())
         to_copy = self.regroup(groups, state)
         self.on_stream().make_state(to_copy)
         params = self.engine.params()
+        uses = Counter(id(state[params[index]]) for index in to_copy)
         for index in to_copy:
-            live, saved = self.engine.state(index), state[params[index]]
+            param = params[index]
+            live, saved = self.engine.state(index), _dcp.as_local(param, state[param])
             # No lean format has amsgrad's maximum.
             can_grow = self._rule != "adamw" or self._format_at(index) == _formats.Format()
             if can_grow and _state.has_no_room(live, saved):
                 live = self._make_all_moments(index, groups)
             if not self._format_at(index).master_weights:
                 saved = {key: value for key, value in saved.items() if key != "master_remainder"}
-            state[params[index]] = _state.fill_entry(
-                live, saved, self.engine.shard(index), self._rule
-            )
+            filled = _state.fill_entry(live, saved, self.engine.shard(index), self._rule)
+            del saved
+            if uses[id(state[param])] > 1:
+                state[param] = dict(state[param])
+            self._show(index, param, live, filled, state)
+
+    def _show(
+        self,
+        index: int,
+        param: Tensor,
+        views: dict[str, Tensor],
+        entry: dict[str, Any],
+        state: State,
+    ) -> None:
+        """Makes `entry`, which has the engine's `views`, the parameter's state."""
+        if self._rule != "external":
+            self._views.watch(param, views)
+        kind = _state.CodedEntry if self._format_at(index).moments == "8bit" else dict
+        held = state.get(param)
+        if not isinstance(held, kind):
+            state[param] = kind(entry)
+            return
+        # In place, since the caller may hold this dict and assign to it again.
+        held.update(entry)
+        for key in held.keys() - entry.keys():
+            del held[key]
 
     def _make_all_moments(self, index: int, groups: list[Group]) -> dict[str, Tensor]:
         """A setting that is off for now may be turned on again, and finds its moment as it was."""
@@ -109,6 +165,9 @@ class Link:
         """Checks both and hands the engine `groups`. Returns the parameters with foreign state."""
         engine = self.on_stream()
         specs = self._specs(groups)
+        if self._released and not engine.knows_layout():
+            # The weights were elsewhere when the state was freed, and the shards are needed below.
+            self._release_state()
         previous: list[int | None] = []
         to_copy = []
         same = len(groups) == len(self._formats) and _group_numbers(groups) == self._group_of
@@ -124,10 +183,14 @@ class Link:
             same = same and old == index
             if entry and not owned:
                 shard = None if old is None else engine.shard(old)
-                _state.check_entry(name, _local.weight_of(param), entry, shard, self._rule)
+                local = _dcp.as_local(param, entry)
+                _state.check_entry(name, _local.weight_of(param), local, shard, self._rule)
                 to_copy.append(index)
+        params = engine.params()
+        self._views.keep_only({id(params[old]) for old in previous if old is not None})
         engine.regroup(specs, previous)
-        self._remember(groups)
+        self._remember(groups, specs)
+        self._released = False
         self.placed = self.placed and same
         return to_copy
 
@@ -137,6 +200,8 @@ class Link:
         """Collective."""
         distribute(self.on_stream(), parallel, groups, self.names.modules(), zero)
         self.placed = self._distributed = True
+        if zero is not None and self.shard_saves is None and _torch_comm.several_ranks():
+            self.shard_saves = ShardSaves(_torch_comm.as_group(parallel.group))
 
     def bind(self, groups: list[Group], state: State) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the weights that a step may write, and the gradients, to be kept alive."""
@@ -153,12 +218,9 @@ class Link:
         """Shows state that the engine has just made."""
         if indices:
             params = self.engine.params()
-            state.update(
-                {
-                    params[i]: {**(state.get(params[i]) or {}), **self.engine.state(i)}
-                    for i in indices
-                }
-            )
+            for index in indices:
+                param, views = params[index], self.engine.state(index)
+                self._show(index, param, views, {**(state.get(param) or {}), **views}, state)
 
     def send_hyperparameters(self, groups: list[Group]) -> None:
         cuda = self.engine.cuda_index()
@@ -188,6 +250,8 @@ class Link:
 
     def _specs(self, groups: list[Group]) -> list[_Spec]:
         named, formats = self.names.of(groups), self._formats_of(groups)
+        if self.frozen_subclasses.remove_from(groups, named):
+            named = self.names.of(groups)
         _groups.check(pair for pairs in named for pair in pairs)
         _groups.check_norm_type(self._norm_type, _groups.listed(groups))
         return [

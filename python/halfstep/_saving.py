@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from halfstep import _dcp, _native, _state_dict
+from halfstep import _dcp, _groups, _native, _state_dict
 from halfstep._linked import Linked
 from halfstep._run_state import load_run, save_run
 from halfstep._sums import Sums
@@ -20,6 +20,11 @@ class Saving(Linked):
         It never communicates. Under ZeRO it is this rank's shard, which loads on this rank alone.
         """
         self._sync()
+        if _dcp.is_calling():
+            if refusal := _dcp.refusal(bool(self._mark()), self._link.params_with_codes()):
+                raise ArgumentError(refusal)
+            # DCP loads only the keys that it finds here, and makes none if a gradient is left over.
+            self._prime()
         return self._with_hooks(self._own_dict)
 
     def consolidated_state_dict(self, rank: int | None = None) -> dict[str, Any]:
@@ -29,19 +34,48 @@ class Saving(Linked):
         keeps the state, and the others' dicts have none.
         """
         world = self._world()
+        self._follow_groups()
         with together(world):
             self._sync()
             if optional(integer, "rank", rank) not in (None, *range(world.size)):
                 raise ArgumentError(f"There is no rank {rank} among {world.size}.")
         return self._with_hooks(lambda: self._whole_dict(rank))
 
+    def _follow_groups(self) -> None:
+        """Collective if `param_groups` has other parameters than ZeRO has dealt to the ranks."""
+        link = self._link
+        if self._zero is None or (link.placed and link.engine.same_params(self.param_groups)):
+            return
+        with together(self._world()):
+            self._watch(self.param_groups)
+            self._sync()
+        self._place()
+
+    def _prime(self) -> None:
+        """If no parameter has state yet, makes that of the trainable ones, with no step."""
+        if not any(self.state.values()):
+            self._make_state()
+
+    def _make_state(self) -> list[int]:
+        """Makes the engine's state for trainable parameters with none, and returns those."""
+        self._link.rebuild(self.param_groups, self._held)
+        engine = self._link.engine
+        params = enumerate(engine.params())
+        fresh = [index for index, p in params if p.requires_grad and not self._held.get(p)]
+        engine.make_state(fresh)
+        self._link.expose(fresh, self._held)
+        _dcp.reserve_run_key(self.param_groups)
+        return fresh
+
     def _own_dict(self) -> dict[str, Any]:
-        return _state_dict.pack(self._sync(), self.param_groups, self._entries(), self._mark())
+        self._sync()
+        return _state_dict.pack(self._link, self.param_groups, self._entries(), self._mark())
 
     def _whole_dict(self, rank: int | None) -> dict[str, Any]:
         keeps = rank in (None, self._world().rank)
         entries = (entry if keeps else {} for entry in self._whole_entries())
-        return _state_dict.pack(self._sync(), self.param_groups, entries, None)
+        self._sync()
+        return _state_dict.pack(self._link, self.param_groups, entries, None)
 
     def _entries(self) -> Iterable[dict[str, Any]]:
         return (dict(self.state.get(param) or {}) for param in self._link.engine.params())
@@ -71,6 +105,8 @@ class Saving(Linked):
         state_dict = dict(state_dict)
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
+        self._check_dcp_could_load(state_dict)
+        self._follow_groups()
         run = self._take(state_dict)
         if run is not None:
             self._link.engine.set_run_state(run)
@@ -78,9 +114,19 @@ class Saving(Linked):
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
+    def _check_dcp_could_load(self, saved: dict[str, Any]) -> None:
+        """From a flattened state dict, DCP passes on only the state that the optimizer has too."""
+        if saved.get("state") or any(self._held.values()) or not _dcp.is_setting_state():
+            return
+        if any(param.grad is not None for param in _groups.listed(self.param_groups)):
+            raise ArgumentError(
+                "torch.distributed.checkpoint leaves out the optimizer's state while a parameter "
+                "has a gradient. Call zero_grad() before loading."
+            )
+
     def _take(self, saved: dict[str, Any]) -> _native.RunState | None:
         groups, state, run = _state_dict.unpack(
-            saved, self.param_groups, self.defaults, self._mark()
+            saved, self._link, self.param_groups, self.defaults, self._mark()
         )
         state = {param: _dcp.as_local(param, entry) for param, entry in state.items()}
         self._link.regroup(groups, state)
@@ -99,12 +145,15 @@ class Saving(Linked):
         own = {key: vars(self)[key] for key in ("_options", "_scale", "_choice", "_parallel")}
         own["_zero"] = None
         own["_sums"] = self._sums and Sums(under_zero=False, under_ddp=False)
+        own["_frozen_subclasses"] = self._link.frozen_subclasses
         return {**super().__getstate__(), **own, "_names": self._link.names, "_run": run}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         run, names = state.pop("_run", None), state.pop("_names", None)
+        frozen = state.pop("_frozen_subclasses", None)
         super().__setstate__(state)
         if run is not None:
             self._start_engine(names)
+            self._link.frozen_subclasses = frozen or self._link.frozen_subclasses
             self._link.engine.set_run_state(load_run(run))

@@ -4,7 +4,7 @@ An 8-bit moment `m` shows as `m_codes` and `m_scales`. C++ says what they mean.
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import torch
@@ -19,9 +19,35 @@ MASTERS = ("master", "master_remainder")
 # Settings can turn these on in mid-run, and they then start from zero.
 _OPTIONAL = ("max_exp_avg_sq", "momentum_buffer")
 MOMENTS = ("exp_avg", "exp_avg_sq", *_OPTIONAL)
+_MOMENT_KEYS = frozenset(MOMENTS)
 
 # Under ZeRO, a begin and an end, and the strides in whose order they count.
 Shard: TypeAlias = tuple[int, int, list[int]] | None
+
+
+class _NoSuchMomentError(ArgumentError, KeyError):
+    __str__ = Exception.__str__
+
+
+class CodedEntry(dict[str, Any]):
+    """The state of a parameter with 8-bit moments, which explains why it has no `exp_avg`."""
+
+    def __missing__(self, key: str) -> Any:
+        if f"{key}_codes" not in self:
+            raise KeyError(key)
+        raise _NoSuchMomentError(
+            f"8-bit moments have no '{key}' to read or edit in place. Read opt.moments(p), and "
+            f"assign a new tensor to opt.state[p]['{key}']."
+        )
+
+
+def drop_replaced_codes(entries: Iterable[Any]) -> None:
+    """Values that were assigned to an 8-bit moment take the place of its codes."""
+    for entry in entries:
+        if isinstance(entry, dict) and not _MOMENT_KEYS.isdisjoint(entry):
+            for moment in _MOMENT_KEYS.intersection(entry):
+                entry.pop(f"{moment}_codes", None)
+                entry.pop(f"{moment}_scales", None)
 
 
 def with_all_moments() -> _native.Hyperparameters:

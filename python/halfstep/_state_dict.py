@@ -8,9 +8,11 @@ from torch import Tensor
 
 from halfstep import _dcp, _formats, _groups, _native
 from halfstep._groups import Group
+from halfstep._link import Link
 from halfstep._run_state import RUN_KEY, load_run, save_run
 from halfstep._values import fields
 from halfstep.errors import ArgumentError
+from halfstep.optim.guarded_dict import GuardedDict
 
 # Under ZeRO, what says whose shard a state dict is, and its key.
 Mark = dict[str, Any] | None
@@ -18,21 +20,29 @@ _MARK = "zero"
 
 
 def pack(
-    engine: _native.Engine, groups: list[Group], entries: Iterable[dict[str, Any]], mark: Mark
+    link: Link, groups: list[Group], entries: Iterable[dict[str, Any]], mark: Mark
 ) -> dict[str, Any]:
     """`entries` has each parameter's state, in order."""
+    engine = link.engine
     packed = [
         {**group, "params": [engine.index_of(param) for param in group["params"]]}
         for group in groups
     ]
     for group in packed:
         group.pop("data_group", None)
-    run = packed[0][RUN_KEY] = save_run(engine.run_state())
+    run = save_run(engine.run_state())
     if mark:
-        _dcp.refuse_zero_shards()
         run[_MARK] = mark
     sharded = map(_dcp.as_sharded, engine.params(), entries)
-    return {"state": {i: entry for i, entry in enumerate(sharded) if entry}, "param_groups": packed}
+    state = {index: entry for index, entry in enumerate(sharded) if entry}
+    if refusal := _dcp.refusal(bool(mark), link.params_with_codes()):
+        # The caller may hand the dict to DCP later, and may flatten either half first.
+        saves = link.shard_saves if mark else None
+        receipt = None if saves is None else saves.note_taken(run["steps"])
+        state = GuardedDict.of(state, refusal, receipt)
+        run = GuardedDict.of(run, refusal)
+    packed[0][RUN_KEY] = run
+    return {"state": state, "param_groups": packed}
 
 
 class Unpacked(NamedTuple):
@@ -41,10 +51,12 @@ class Unpacked(NamedTuple):
     run: _native.RunState | None
 
 
-def unpack(saved: dict[str, Any], live: list[Group], defaults: Group, mark: Mark) -> Unpacked:
+def unpack(
+    saved: dict[str, Any], link: Link, live: list[Group], defaults: Group, mark: Mark
+) -> Unpacked:
     """What an optimizer with the groups `live` would become. It changes nothing."""
     saved_groups, saved_state = fields("The state dict", saved, "param_groups", "state")
-    state = _match(live, saved_groups, saved_state)
+    state = _match(link, live, saved_groups, saved_state)
     groups = []
     for group, theirs in zip(live, saved_groups, strict=True):
         own = {key: group[key] for key in _groups.OWN_KEYS if key in group}
@@ -66,7 +78,7 @@ def unpack(saved: dict[str, Any], live: list[Group], defaults: Group, mark: Mark
 
 
 def _match(
-    groups: list[Group], saved_groups: Any, saved_state: Any
+    link: Link, groups: list[Group], saved_groups: Any, saved_state: Any
 ) -> dict[Tensor, dict[str, Any]]:
     """Each parameter's entry in a state dict, by name if both sides have the same ones."""
     if not isinstance(saved_groups, list | tuple) or not isinstance(saved_state, Mapping):
@@ -80,13 +92,17 @@ def _match(
     for index, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
         (listed,) = fields(f"Saved parameter group {index}", saved, "params")
         keys = list(dict.fromkeys(listed))  # torch keeps a parameter that was listed twice.
+        removed = link.frozen_subclasses.positions_in(index)
+        if len(keys) == len(group["params"]) + len(removed):
+            keys = [key for position, key in enumerate(keys) if position not in removed]
         if len(keys) != len(group["params"]):
             raise ArgumentError(
                 f"Parameter group {index} has {len(keys)} parameters in the state dict, which "
                 f"doesn't match the size of the optimizer's group, {len(group['params'])}."
             )
         names, saved_names = group.get("param_names", ()), saved.get("param_names", ())
-        by_name = dict(zip(saved_names, listed, strict=False))
+        kept = set(keys)
+        by_name = {name: key for name, key in zip(saved_names, listed, strict=False) if key in kept}
         if len(by_name) == len(names) == len(keys) and by_name.keys() == set(names):
             keys = [by_name[name] for name in names]
         for key, param in zip(keys, group["params"], strict=True):

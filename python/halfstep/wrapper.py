@@ -1,7 +1,7 @@
 """halfstep's step around any torch optimizer."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,13 @@ from halfstep._groups import Group
 from halfstep._inner import Inner
 from halfstep._inner_dicts import Entry
 from halfstep._link import State
+from halfstep._run_state import RUN_KEY
 from halfstep._state_dict import Mark, pack, unpack
 from halfstep._values import fields
 from halfstep.errors import ArgumentError, CommunicationError
+from halfstep.optim.wrap import probe
+from halfstep.optim.wrap.joint_groups import JointGroups, assign_groups
+from halfstep.optim.wrap.pretended import PretendedState
 from halfstep.optimizer import Keywords, Optimizer
 from halfstep.parallel import together
 
@@ -40,9 +44,12 @@ class Wrapped(Optimizer):
         self.optimizers = _inner_checks.checked(optimizer)
         self._masters: State = defaultdict(dict)
         self._stand_ins: dict[int, Tensor] = {}
+        # The keys of the state that the optimizers themselves keep in 16 bits.
+        self._narrow: set[Any] = set()
+        self._pretended: list[PretendedState] = []
         super().__init__(list(self.param_groups), {}, **keywords)
         self.defaults = self.optimizers[0].defaults
-        _inner_checks.guard(self, self.optimizers)
+        _inner_checks.guard(self, self.optimizers, self._is_sharded())
 
     # The inner optimizers' own calls replace their groups and state, so no copy is kept. Neither
     # takes the empty values that torch's constructor assigns.
@@ -51,19 +58,12 @@ class Wrapped(Optimizer):
     def param_groups(self) -> list[Group]:
         if len(self.optimizers) == 1:
             return self.optimizers[0].param_groups
-        return [group for inner in self.optimizers for group in inner.param_groups]
+        return JointGroups.of(self.optimizers)
 
     @param_groups.setter
     def param_groups(self, groups: list[Group]) -> None:
-        if not hasattr(self, "_link"):
-            return
-        if len(groups) != len(self.param_groups):
-            raise ArgumentError(
-                f"The wrapped optimizers have {len(self.param_groups)} groups, not {len(groups)}. "
-                "Use add_param_group."
-            )
-        for inner, own in self._deal(groups):
-            inner.param_groups[:] = own
+        if hasattr(self, "_link"):
+            assign_groups(self.optimizers, groups)
 
     @property  # type: ignore[override]
     def state(self) -> State:
@@ -73,10 +73,12 @@ class Wrapped(Optimizer):
 
     @state.setter
     def state(self, state: State) -> None:
-        if hasattr(self, "_link"):
-            entries = dict(state)
-            self.state.clear()
-            self.state.update(entries)
+        if not hasattr(self, "_link"):
+            return
+        if len(self.optimizers) == 1:
+            self.optimizers[0].state = state  # type: ignore[assignment]
+        else:
+            _inner.JointState.assign(self.optimizers, state)
 
     def _deal(self, groups: list[Group]) -> list[tuple[Inner, list[Group]]]:
         rest = iter(groups)
@@ -107,6 +109,9 @@ class Wrapped(Optimizer):
             if _local.weight_of(value).shape == shape
         ]
 
+    def _is_sharded(self) -> bool:
+        return self._zero is not None and self._world().size > 1
+
     def _is_here(self, index: int) -> bool:
         """Under ZeRO, one rank of each set has a parameter's state."""
         shard = self._link.engine.shard(index)
@@ -114,6 +119,9 @@ class Wrapped(Optimizer):
 
     def _place(self, groups: list[Group] | None = None) -> None:
         """Also adopts the state that some optimizers make as soon as they get a group."""
+        with together(self._world()):
+            for inner in self.optimizers:
+                probe.check_layout(inner, self._parallel, self._is_sharded())
         super()._place(groups)
         self._stand_ins.clear()
         state = self.state
@@ -190,8 +198,10 @@ class Wrapped(Optimizer):
     def _update(self, pending: list[int]) -> None:
         params = self._link.engine.params()
         arrays = [(params[i], *self._arrays(i, params[i])) for i in pending if self._is_here(i)]
-        shown = {}
+        shown, state = {}, self.state
+        self._drop_pretended_state()
         for param, master, gradient in arrays:
+            _inner.widen(state.get(param), param, but=self._narrow)
             made = _inner.stand_in(param, master, self._stand_ins.get(id(param)))
             made.grad = _local.like(param, gradient)
             shown[id(param)] = self._stand_ins[id(param)] = made
@@ -204,6 +214,7 @@ class Wrapped(Optimizer):
         state = self.state
         for param, master, gradient in arrays:
             _inner.copy_kept_gradient(state.get(param), gradient)
+            self._narrow.update(_inner.narrow_keys(state.get(param), param))
             updated = _local.weight_of(shown[id(param)]).detach()
             if updated.data_ptr() != master.data_ptr():  # It assigned to `data`.
                 master.copy_(updated)
@@ -221,27 +232,51 @@ class Wrapped(Optimizer):
             return torch.view_as_complex(array.as_strided((*weight.shape, 2), shard[2]))
         return array.as_strided(weight.shape, shard[2])
 
-    def _prime(self) -> None:
-        """Only a step makes another optimizer's state. This has a rate of 0, and does not count."""
-        self._link.rebuild(self.param_groups, self._masters)
-        engine = self._link.engine
-        params = engine.params()
-        fresh = [i for i, p in enumerate(params) if p.grad is not None and not self._masters.get(p)]
-        engine.make_state(fresh)
-        self._link.expose(fresh, self._masters)
-        for index in filter(self._is_here, fresh):
-            master, _ = self._arrays(index, params[index])
-            master.copy_(_local.weight_of(params[index]).detach())
-        self._update(fresh)
-        _dcp.reserve_run_key(self.param_groups)
+    def _note_narrow_state(self) -> None:
+        """After a load, 16-bit state is the optimizers' own and not the user's."""
+        for param, entry in self.state.items():
+            if isinstance(param, Tensor):
+                self._narrow.update(_inner.narrow_keys(entry, param))
 
     # Saving and loading.
 
+    def _prime(self) -> None:
+        """Gives each optimizer with no state some for DCP to load into. The run does not change."""
+        fresh = self._make_state()
+        params = self._link.engine.params()
+        for index in filter(self._is_here, fresh):
+            master, _ = self._arrays(index, params[index])
+            master.copy_(_local.weight_of(params[index]).detach())
+        for inner in self.optimizers:
+            if any(_entries_of(inner)):
+                continue
+            own, pairs = set(map(id, _groups.listed(inner.param_groups))), []
+            for index, param in enumerate(params):
+                if param.requires_grad and self._is_here(index) and id(param) in own:
+                    master, gradient = self._arrays(index, param)
+                    made = _inner.stand_in(param, master.clone())
+                    made.grad = _local.like(param, torch.zeros_like(gradient))
+                    pairs.append((param, made))
+            self._pretended = [old for old in self._pretended if old.inner is not inner]
+            self._pretended.append(PretendedState(inner, pairs))
+
+    def _drop_pretended_state(self) -> None:
+        while self._pretended:
+            self._pretended.pop().drop()
+
     def _own_dict(self) -> dict[str, Any]:
-        return self._pack(*self._read(), self._mark())
+        if not _dcp.is_calling():
+            self._drop_pretended_state()
+        saved = self._pack(*self._read(), self._mark())
+        pretending = {id(state.inner) for state in self._pretended if state.is_untouched()}
+        with_state = {id(inner) for inner in self.optimizers if any(_entries_of(inner))}
+        if with_state and with_state <= pretending:
+            _inner_dicts.mark_as_pretended(saved["param_groups"][0][RUN_KEY])
+        return saved
 
     def _whole_dict(self, rank: int | None) -> dict[str, Any]:
         world = self._world()
+        self._drop_pretended_state()
         with together(world):
             entries, rests = self._read()
         if self._zero is not None:
@@ -267,12 +302,13 @@ class Wrapped(Optimizer):
         return entries, [rest for _, rest in read]
 
     def _pack(self, entries: list[Entry], rests: list[Any], mark: Mark) -> dict[str, Any]:
-        saved = pack(self._link.engine, self.param_groups, entries, mark)
+        saved = pack(self._link, self.param_groups, entries, mark)
         return saved | {_inner_dicts.RESTS: rests} if any(rests) else saved
 
     def _take(self, saved: dict[str, Any]) -> _native.RunState | None:
         engine = self._sync()
-        groups, state, run = unpack(saved, self.param_groups, {}, self._mark())
+        saved = _inner_dicts.without_pretended_state(saved)
+        groups, state, run = unpack(saved, self._link, self.param_groups, {}, self._mark())
         rests = _inner_dicts.rests_in(saved, len(self.optimizers))
         masters: State = defaultdict(dict)
         for index, param in enumerate(engine.params()):
@@ -290,14 +326,25 @@ class Wrapped(Optimizer):
                 _inner_dicts.write(inner, own, state, rest)
             self._link.regroup(self.param_groups, masters)
         self._masters = masters
+        self._pretended.clear()
         self._stand_ins.clear()
         return run
 
     def __getstate__(self) -> dict[str, Any]:
+        self._drop_pretended_state()
         state = super().__getstate__()
         del state["state"], state["param_groups"]
-        return state | {"optimizers": self.optimizers, "_masters": self._masters, "_stand_ins": {}}
+        kept = {key: vars(self)[key] for key in ("optimizers", "_masters", "_narrow")}
+        return state | kept
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        _inner_checks.guard(self, self.optimizers)
+        if "optimizers" not in state:  # A common way to reset a torch optimizer.
+            for key, value in state.items():
+                setattr(self, key, value)
+            return
+        super().__setstate__({"_narrow": set(), **state, "_stand_ins": {}, "_pretended": []})
+        _inner_checks.guard(self, self.optimizers, under_zero=False)
+
+
+def _entries_of(inner: Inner) -> Iterator[Any]:
+    return (inner.state.get(param) for param in _groups.listed(inner.param_groups))

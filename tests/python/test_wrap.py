@@ -3,10 +3,12 @@
 import copy
 import gc
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn, optim
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import halfstep
 from halfstep import ArgumentError, ArgumentTypeError, StepError
@@ -130,15 +132,14 @@ def test_groups_and_state_are_the_inner_ones():
     hand.check(opt, model.w)
 
 
-def test_the_inner_optimizers_own_load_leaves_float32_state_and_live_groups():
-    model, opt, _ = run(RULES["rmsprop"])
+def test_the_inner_optimizers_own_load_keeps_every_bit_and_live_groups():
+    model, opt, hand = run(RULES["rmsprop"])
     (inner,) = opt.optimizers
-    train(model, opt, [0])
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch's, of its cast to the weights' type.
-        inner.load_state_dict(inner.state_dict())
+    train(model, opt, [0], hand)
+    inner.load_state_dict(copy.deepcopy(inner.state_dict()))
     assert opt.param_groups[0] is inner.param_groups[0]
-    assert opt.state[model.w[0]]["square_avg"].dtype == FP32
+    train(model, opt, [1], hand)
+    hand.check(opt, model.w)
 
 
 def test_hooks_run_on_the_wrapper_and_the_inner_ones_see_what_is_stepped():
@@ -222,6 +223,38 @@ def test_the_habits_of_other_optimizers(assigns, dtype):
     hand.check(opt, model.w)
 
 
+class KeepsParameters(optim.Optimizer):
+    """Steps its own list of them, and looks them up in tables of every kind."""
+
+    def __init__(self, params):
+        params = list(params)
+        super().__init__(params, {})
+        self.module = nn.ParameterList(params)
+        self.pairs = [(f"p{i}", p) for i, p in enumerate(params)]
+        self.no_decay = {params[0]}
+        self.tables = SimpleNamespace(rates={id(p): 0.1 * (i + 1) for i, p in enumerate(params)})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for (_, p), same in zip(self.pairs, self.module.parameters(), strict=True):
+            if p.grad is not None:
+                same.mul_(1 if p in self.no_decay else 0.9)
+                p -= self.tables.rates[id(p)] * p.grad
+
+
+def test_parameters_that_an_optimizer_keeps_in_attributes_are_stand_ins_too():
+    model, opt, hand = run(KeepsParameters, FP16)
+    get_optimizer_state_dict(model, opt)  # Its pretended step finds them too.
+    train(model, opt, range(2), hand)
+    gradients = [*model.gradients(2)[:4], None]
+    opt.backward(model(gradients))
+    opt.step()
+    hand.step(gradients)
+    hand.check(opt, model.w)
+    (inner,) = opt.optimizers
+    assert all(a is b is c for a, (_, b), c in zip(model.w, inner.pairs, inner.module, strict=True))
+
+
 def test_an_inner_error_reaches_the_caller_and_the_run_goes_on():
     model, opt, hand = run(RULES["rmsprop"])
     train(model, opt, [0], hand)
@@ -249,8 +282,8 @@ def test_the_inner_one_cannot_step_alone_until_the_wrapper_is_gone():
 
 def test_what_cannot_be_wrapped_is_refused():
     params = list(Matrices().w)
-    nested, keeping = optim.SGD(params), optim.SGD(params)
-    nested.base, keeping.no_decay = optim.Adam(params), {params[0]}
+    nested = optim.SGD(params)
+    nested.base = optim.Adam(params)
     for given, kind, text in [
         (Matrices(), ArgumentTypeError, "needs a torch optimizer"),
         ([], ArgumentTypeError, "needs a torch optimizer"),
@@ -263,9 +296,6 @@ def test_what_cannot_be_wrapped_is_refused():
             halfstep.wrap(given)
     with pytest.raises(ArgumentError, match="offload"):
         halfstep.wrap(optim.SGD(params), offload=True)
-    with pytest.warns(UserWarning, match="keeps parameters in `no_decay`") as caught:
-        halfstep.wrap(keeping)
-    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize(

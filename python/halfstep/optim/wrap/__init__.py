@@ -1,0 +1,1 @@
+"""The parts of `wrap` that look into the wrapped optimizer."""

@@ -1,0 +1,52 @@
+"""State that a wrapped optimizer has only so that torch.distributed.checkpoint can load into it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from halfstep import _inner, _local
+from halfstep._inner import Inner
+from halfstep.optim.wrap.twin import make_twin, step_twin
+
+
+class PretendedState:
+    """Only a step makes another optimizer's state. A twin takes it, and `drop` undoes it."""
+
+    def __init__(self, inner: Inner, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Each pair is a parameter and a copy of its master, with a gradient."""
+        twin = make_twin(inner, pairs)
+        step_twin(twin)
+        self.inner = inner
+        self._shared = _inner.shared_state(inner)
+        inner.state.update(_inner.shared_state(twin))
+        inner.state.update((p, twin.state[copy]) for p, copy in pairs if twin.state.get(copy))
+        self._new_settings = []
+        for group, stepped in zip(inner.param_groups, twin.param_groups, strict=True):
+            for key in stepped.keys() - group.keys():
+                group[key] = stepped[key]
+                self._new_settings.append((group, key))
+        self._values = self._present_values()
+
+    def is_untouched(self) -> bool:
+        """False once a load or the user has replaced a value, or written into one."""
+        now = self._present_values()
+        return len(now) == len(self._values) and all(
+            a is b and version == earlier
+            for (a, version), (b, earlier) in zip(now, self._values, strict=True)
+        )
+
+    def drop(self) -> None:
+        if self.is_untouched():
+            self.inner.state.clear()
+            self.inner.state.update(self._shared)
+            for group, key in self._new_settings:
+                group.pop(key, None)
+
+    def _present_values(self) -> list[tuple[Any, tuple[int, ...]]]:
+        entries = (e.values() if isinstance(e, dict) else [e] for e in self.inner.state.values())
+        return [(value, _versions(value)) for values in entries for value in values]
+
+
+def _versions(value: Any) -> tuple[int, ...]:
+    return (value._version, _local.weight_of(value)._version) if isinstance(value, Tensor) else ()
