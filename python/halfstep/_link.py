@@ -16,6 +16,7 @@ from halfstep import _cuda, _dcp, _deferred, _formats, _groups, _local, _native,
 from halfstep._groups import Group
 from halfstep._layout import distribute
 from halfstep._names import Names
+from halfstep._values import checked_name
 from halfstep.distributed.shard_saves import ShardSaves
 from halfstep.errors import ArgumentError, ArgumentTypeError, Error
 from halfstep.optim.gradients.slot import sum_dtype
@@ -262,6 +263,10 @@ class Link:
         if self.frozen_subclasses.remove_from(groups, named):
             named = self.names.of(groups)
         _groups.check(pair for pairs in named for pair in pairs)
+        for group, pairs in zip(groups, named, strict=True):
+            checked_name("The parameter group", str(group.get("name") or ""))
+            for name, _ in pairs:
+                checked_name("The parameter", name)
         _groups.check_norm_type(self._norm_type, _groups.listed(groups))
         return [
             (

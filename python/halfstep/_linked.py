@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from halfstep import (
-    _dcp,
     _groups,
     _local,
     _native,
@@ -52,7 +51,7 @@ class Linked(torch.optim.Optimizer):
         self._check_nothing_sent()
         try:
             with together(self._world()):
-                group = _groups.complete(param_group, self.defaults, ())
+                group = _groups.complete(param_group, self.defaults)
                 self._link.regroup([*self.param_groups, group], self._held)
             self._place([*self.param_groups, group])
         except CommunicationError:
@@ -96,15 +95,6 @@ class Linked(torch.optim.Optimizer):
 
     def _sync(self) -> _native.Engine:
         return self._link.sync(self.param_groups, self._held)
-
-    def _prime(self) -> None:
-        """Makes the state of the parameters that have a gradient, with no step."""
-        self._link.rebuild(self.param_groups, self._held)
-        engine = self._link.engine
-        wanted = [index for index, param in enumerate(engine.params()) if param.grad is not None]
-        engine.make_state(wanted)
-        self._link.expose(wanted, self._held)
-        _dcp.reserve_run_key(self.param_groups)
 
     def _other_state(self, param: Tensor) -> list[tuple[str, Tensor]]:
         """The tensors of state, shaped like the weight, that the engine does not hold."""

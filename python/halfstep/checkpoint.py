@@ -220,6 +220,8 @@ def _prepare(
                 f"opt must be a halfstep optimizer or None, not a {torch.typename(opt)}."
             )
         modules = None if model is None else _groups.as_modules(model)
+    if opt is not None:
+        opt._follow_groups()
     return folder, contents_of(opt, modules, parallel), modules, ranks
 
 

@@ -169,8 +169,7 @@ class Optimizer(Settings, Holdings, Saving, Watched):
             _dcp.reserve_run_key(groups)
 
     def _complete(self, groups: list[Group]) -> None:
-        for group in groups:
-            self.param_groups.append(_groups.complete(group, self.defaults, self.param_groups))
+        self.param_groups = _groups.complete_all(groups, self.defaults)
 
     # The step.
 
@@ -226,6 +225,8 @@ class Optimizer(Settings, Holdings, Saving, Watched):
             options = _grad_scaler.step_options(self, multiplier, threads)
             weights, _bound = self._bind(by_scaler=_grad_scaler.is_in_charge(self))
             self._model_watch.check(len(weights), always=self._parallel is not None)
+            if link.shard_saves is not None:
+                link.shard_saves.check(link.engine)
             link.send_hyperparameters(self.param_groups)
             link.expose(link.engine.prepare(options), self._held)
         except Exception as error:

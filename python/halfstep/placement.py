@@ -8,7 +8,7 @@ from torch import Tensor
 
 from halfstep import _native
 from halfstep._torch.swapping import keep_across_swaps
-from halfstep._values import divide, integer
+from halfstep._values import checked_name, divide, integer
 from halfstep.errors import ArgumentError, ArgumentTypeError
 
 Param = TypeVar("Param", bound=Tensor)
@@ -44,7 +44,7 @@ class Part:
         return replace(self, shape=[count, *(self.shape or ())], indices=indices)
 
     def native(self, name: str) -> _native.Placement:
-        return _native.Placement(name, **vars(self))
+        return _native.Placement(checked_name("The tensor", name), **vars(self))
 
 
 def place(

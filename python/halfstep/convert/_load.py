@@ -12,6 +12,7 @@ from halfstep._run_state import RUN_KEY, save_run
 from halfstep._values import integer, number
 from halfstep.convert._adam import check_dense
 from halfstep.convert._masters import check_master, set_weight, state_of_master
+from halfstep.convert._order import check_order
 from halfstep.convert._run import DynamicScale, Moments, Run, Saved
 from halfstep.errors import ArgumentError, ArgumentTypeError, CheckpointError, Error
 from halfstep.loss_scale import DynamicLossScale, load_scale, save_scale
@@ -69,6 +70,13 @@ def _state_dict(opt: Optimizer, run: Run) -> dict[str, Any]:
         for index, param in enumerate(engine.params())
         if param in run.state
     }
+    check_order(
+        [
+            (engine.name(index), _local.weight_of(param), master)
+            for index, param in enumerate(engine.params())
+            if param in run.state and (master := run.state[param].master) is not None
+        ]
+    )
     before = engine.run_state()
     scale, pinned = before.loss_scale, before.loss_scale_override
     if isinstance(run.scale, DynamicScale):
