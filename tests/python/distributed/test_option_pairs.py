@@ -71,6 +71,11 @@ class Run:
         self.clean_steps = self.updates = 0
         self.norms = []
 
+    def is_in_doubt(self):
+        """Whether a step would have to guess which ranks decide together."""
+        decides = self.limit or self.scale != 1 or self.case["skip_spikes"]
+        return self.ranks > 1 and self.case["parallel"] is None and not self.averages and decides
+
     def build(self, seed):
         case = self.case
         self.weights = self.model = Weights(case["dtypes"], seed)
@@ -251,6 +256,13 @@ def sweep(found, options, ranks, folder):
             if patterns := refusals(case, ranks):
                 with pytest.raises(halfstep.Error, match="|".join(patterns)):
                     run.build(seed=0)
+            elif run.is_in_doubt():
+                run.build(seed=0)
+                with pytest.raises(halfstep.StepError, match="neither DDP nor sharding"):
+                    run.step("clean")
+                said = case | {"parallel": "world" if case["check_replicas_every"] else False}
+                (run.folder / "said").mkdir(exist_ok=True)
+                Run(said, ranks, run.folder / "said").train()
             else:
                 run.train()
         except (Exception, pytest.fail.Exception) as error:
