@@ -217,6 +217,12 @@ void bind_gradients(nb::class_<Engine>& engine) {
              });
              return mean ? to_torch(*mean) : nb::none();
            })
+      .def("wait_for_others",
+           [](Engine& self) {
+             self.unlocked([](Optimizer& core) {
+               stepper_of(core).ask(0, [](Meeting& meeting) { meeting.wait_for_others(); });
+             });
+           })
       .def("expect_float16", forward(&Optimizer::expect_float16))
       .def("scale_is_undecided",
            [](Engine& self) { return stepper_of(self.optimizer()).scaling.undecided(); })

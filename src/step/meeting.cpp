@@ -24,8 +24,14 @@ std::vector<std::size_t> all_places(const Pool& pool) {
 
 bool is_step(const Status& status) { return status.request.kind == Kind::step; }
 
+bool is_question(const Status& status) {
+  const Kind kind = status.request.kind;
+  return kind == Kind::norms || kind == Kind::read || kind == Kind::edit;
+}
+
 /// Why the questions of these ranks have no right answer. Empty if they have.
 std::string objection_to(const std::vector<Status>& ranks) {
+  if (std::ranges::none_of(ranks, is_question)) return "";
   if (const auto failed = std::ranges::find(ranks, 1U, &Status::failed); failed != ranks.end()) {
     return cat("The mean gradient is not known, since rank ", failed - ranks.begin(),
                " of the data group cannot hand in its own.");
@@ -43,7 +49,7 @@ std::string objection_to(const std::vector<Status>& ranks) {
            "a hook on the parameter.";
   }
   for (const Status& rank : ranks) {
-    if (is_step(rank) || rank.request.kind == Kind::nothing || rank.passes >= most_passes) continue;
+    if (!is_question(rank) || rank.passes >= most_passes) continue;
     return "One rank reads a gradient that halfstep averages, but another has run a further "
            "backward pass since. Read it on all ranks, or after the last pass.";
   }
@@ -147,8 +153,7 @@ std::vector<Request> Meeting::due(std::size_t pool, const Headers& headers, cons
   for (const Status& rank : ranks) {
     const Request& request = rank.request;
     const bool from_all = std::ranges::count(ranks, request, &Status::request) == std::ssize(ranks);
-    const bool is_due = request.kind == Kind::norms || request.kind == Kind::read ||
-                        (request.kind == Kind::edit && from_all);
+    const bool is_due = is_question(rank) && (request.kind != Kind::edit || from_all);
     if (is_due && std::ranges::count(requests, request) == 0) requests.push_back(request);
   }
   return requests;
@@ -239,6 +244,13 @@ void Meeting::ask(Requests requests) {
     }
     if (refusal) std::rethrow_exception(refusal);
   }
+}
+
+void Meeting::wait_for_others() {
+  const Request own{.kind = Kind::arrival};
+  const auto headers = exchange(Requests(pools_.size(), own));
+  for (std::size_t p = 0; p < pools_.size(); ++p)
+    answer(p, headers[p], due(p, headers[p], own), own);
 }
 
 std::vector<std::optional<double>> Meeting::norms(double norm_type) {

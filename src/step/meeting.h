@@ -27,6 +27,8 @@ class Meeting {
 
   /// Returns the factor of each mean. Afterwards the parameters' entries have their means.
   std::vector<double> for_step();
+  /// Returns once the other ranks have come to step or to ask.
+  void wait_for_others();
   /// The norm of each of this rank's tensors' mean, without its factor.
   std::vector<std::optional<double>> norms(double norm_type);
   /// A copy of one mean in float32 or wider, without its factor.

@@ -16,9 +16,10 @@ struct Request {
     nothing,   ///< The rank asks something of another data group.
     backward,  ///< ZeRO's buckets follow.
     step,
-    norms,  ///< Of each mean gradient.
-    read,   ///< One whole mean gradient.
-    edit,   ///< The same, to take the place of every rank's own.
+    arrival,  ///< Only that the others have come this far.
+    norms,    ///< Of each mean gradient.
+    read,     ///< One whole mean gradient.
+    edit,     ///< The same, to take the place of every rank's own.
   };
 
   Kind kind = Kind::nothing;

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from checkpoints import program
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 # `make check ONLY=trainers` installs these.
 NEEDS = {"trainers.md": ("transformers", "accelerate", "lightning")}

@@ -59,24 +59,18 @@ class ShardSaves:
         self._note(step, "taken")
         return receipt
 
-    def check(self, engine: _native.Engine, meet: Callable[[], object] | None = None) -> None:
-        """Call as each step begins. Raises, once, if a stored shard lacks its fellows.
-
-        `meet` returns when the other ranks have reached this step. Without it, only the step before
-        shows that they have passed their chance to save.
-        """
+    def check(self, engine: _native.Engine) -> None:
+        """Call as each step begins. Raises, once, if a stored shard lacks its fellows."""
         for taken in list(self._open):
             alive = taken.receipt() is not None  # First, since another thread may be writing.
             taken.steps_since += 1
             if taken.pickled:
-                self._check_pickled(taken, engine, meet)
+                self._check_pickled(taken, engine)
             elif not alive:
                 self._open.remove(taken)
                 self._note(taken.step, "dropped")
 
-    def _check_pickled(
-        self, taken: _Taken, engine: _native.Engine, meet: Callable[[], object] | None
-    ) -> None:
+    def _check_pickled(self, taken: _Taken, engine: _native.Engine) -> None:
         if not taken.announced:
             taken.announced = True
             self._note(taken.step, "pickled")
@@ -91,10 +85,7 @@ class ShardSaves:
         if not _lacking(engine, pickled | holding):
             return
         if taken.steps_since <= 1 + (0 if engine.cuda_index() is None else _GPU_LEAD):
-            if meet is None:
-                taken.next_check = 0
-                return
-            meet()
+            engine.wait_for_others()  # Only then have they passed their chance to save.
             pickled, holding = self._read(taken.step)
         if lacking := _lacking(engine, pickled | holding):
             self._open = [other for other in self._open if other.step != taken.step]

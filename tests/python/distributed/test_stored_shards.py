@@ -29,7 +29,7 @@ def test_a_shard_that_one_rank_stores_alone_stops_all_ranks():
         elif others_take_theirs:
             pair.opt.state_dict()
         with pytest.raises(StepError, match=r"step 1, but rank 1 did not.*consolidated"):
-            pair.train([1, 2])
+            pair.train([1])
         pair.assert_same()
         for opt in (pair.opt, pair.single):
             opt.zero_grad()
