@@ -14,8 +14,8 @@ halfstep_parallel_settings(halfstep_conformance)
 
 add_executable(halfstep_parallel_tests)
 halfstep_batch(halfstep_parallel_tests all
-  main.cpp sites.cpp averaging_test.cpp layouts_test.cpp rules_test.cpp steps_test.cpp
-  stragglers_test.cpp zero_test.cpp)
+  main.cpp sites.cpp averaging_test.cpp factors_test.cpp layouts_test.cpp rules_test.cpp
+  steps_test.cpp stragglers_test.cpp zero_test.cpp)
 halfstep_parallel_settings(halfstep_parallel_tests halfstep_conformance)
 if(HALFSTEP_WITH_CUDA)
   target_compile_definitions(halfstep_parallel_tests PRIVATE HALFSTEP_TESTS_HAVE_CUDA)

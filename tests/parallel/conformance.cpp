@@ -144,6 +144,7 @@ TEST_P(Conformance, AStepSeesTheMeanGradientAndLeavesReplicasEqual) {
 void finish(const std::unique_ptr<Pending>& call) {
   if (!call) return;
   call->poll();
+  EXPECT_TRUE(call->wait_for(std::chrono::seconds(30)));
   call->wait(nullptr);
 }
 

@@ -12,6 +12,7 @@ FILES = {
     for path in ROOT.rglob("*.py")
 }
 del FILES["halfstep"]  # It lists the public names, from everywhere.
+PARTS = ("optim", "distributed", "_torch")
 
 
 def imports_of(module):
@@ -25,7 +26,9 @@ def imports_of(module):
 
 
 def folder_of(module):
-    return FILES[module].parent.name
+    """The optimizer's own parts count as the top."""
+    folder = FILES[module].relative_to(ROOT).parts[0]
+    return "halfstep" if folder.endswith(".py") or folder in PARTS else folder
 
 
 def test_no_modules_import_each_other():
