@@ -31,7 +31,7 @@ test: install ## Run the C++ and Python tests. ONLY="python" picks from scripts/
 check: install ## Run linters, sanitizers, nvcc, qemu and installs. ONLY="mypy" picks from scripts/check/
 	@scripts/run_suite.sh check $(ONLY)
 
-release-check: install ## Run what is too slow for CI: TSan, the oldest PyTorch and more installs. ONLY="threads" picks from scripts/release-check/
+release-check: install ## Run what is too slow for CI: TSan, mutations, older processors, the oldest PyTorch and more installs. ONLY="threads" picks from scripts/release-check/
 	@scripts/run_suite.sh release-check $(ONLY)
 
 gpu-stage: ## Fetch into build/gpu-stage what gpu-check needs on a machine with no network

@@ -10,6 +10,10 @@ export CTEST_PARALLEL_LEVEL="$JOBS"
 export PIP_DISABLE_PIP_VERSION_CHECK=1
 export OUTER_PATH="${OUTER_PATH:-$PATH}"
 export PATH="$VENV/bin:$OUTER_PATH"
+if command -v ccache >/dev/null; then
+  export CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache
+  export CCACHE_BASEDIR="$PWD" CCACHE_NOHASHDIR=1 # So that other checkouts share the cache.
+fi
 
 # Exit statuses that run_suite.sh tells apart from a failure.
 export TOOL_MISSING=77

@@ -49,5 +49,6 @@ share_torch() {
 [[ -x "$VENV/bin/python" && -x "$VENV/bin/pip" ]] || create_venv
 has_python_headers || apt_install python3-dev ||
   die "Python's C headers are missing (Debian package python3-dev)"
+command -v ccache >/dev/null || apt_install ccache || true # It only saves time.
 install_requirements requirements-dev.txt
 [[ -n "$(torch_location python)" ]] || share_torch
