@@ -17,7 +17,8 @@ def is_in_charge(optimizer: object) -> bool:
 
 def step_options(optimizer: Any, multiplier: float, threads: int) -> _native.StepOptions:
     if not is_in_charge(optimizer):
-        return _native.StepOptions(multiplier, threads)
+        overflowed = optimizer._gradients.has_overflowed()
+        return _native.StepOptions(multiplier, threads, overflowed=overflowed)
     if optimizer.grad_scale is not None:
         # The step finds non-finite gradients itself, and names them.
         return _native.StepOptions(multiplier, threads, float(optimizer.grad_scale))

@@ -1,6 +1,7 @@
 """torch.distributed as a communicator for the C++ core."""
 
 import threading
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -132,7 +133,8 @@ class _Engine:
             sent[self._group.rank()] = received[self._group.rank()] = own[:0]
             return self.start_exchange(sent, received)
         with self.calling():
-            return _Started(self, [all_gather_single(slots, own, group=self._group, async_op=True)])
+            work = all_gather_single(slots, own, group=self._group, async_op=True)
+            return _Started(self, [work], host_reads=True)
 
     def start_reduce_scatter(self, sent: Tensor, received: Tensor) -> "_Started":
         with self.calling():
@@ -157,8 +159,13 @@ class _Started:
     """Calls that are under way. With no timeout they are a GPU's, for which only a stream waits."""
 
     def __init__(
-        self, engine: _Engine, works: Sequence[Any], timeout: timedelta | None = None
+        self,
+        engine: _Engine,
+        works: Sequence[Any],
+        timeout: timedelta | None = None,
+        host_reads: bool = False,
     ) -> None:
+        self._host_reads = host_reads
         self._engine, self._works, self._timeout = engine, works, timeout
         self._waiter: threading.Thread | None = None
         self._error: RuntimeError | None = None
@@ -174,6 +181,11 @@ class _Started:
     def wait_for(self, seconds: float) -> bool:
         """gloo cannot be asked about a send, and a wait that runs out closes its connections."""
         if self._timeout is None:
+            end = time.monotonic() + seconds
+            while self._host_reads and not all(work.is_completed() for work in self._works):
+                if time.monotonic() >= end:
+                    return False
+                time.sleep(1e-4)
             return True
         if self._waiter is None:
             self._waiter = threading.Thread(target=self._wait_for_each, daemon=True)

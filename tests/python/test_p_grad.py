@@ -154,7 +154,7 @@ def test_the_spike_guard_sees_through_the_loops_own_clip(dtype):
 # Losses that do and do not carry the scale.
 
 
-@pytest.mark.parametrize("how", ["after", "before", "in one sum"])
+@pytest.mark.parametrize("how", ["after", "before", "in one sum", "from ones"])
 def test_a_loss_that_skips_the_scale_is_refused_until_it_is_cleared(how):
     model = network(FP16)
     opt = halfstep.SGD(model, loss_scale=256)
@@ -164,6 +164,10 @@ def test_a_loss_that_skips_the_scale_is_refused_until_it_is_cleared(how):
     (opt.scale_loss(loss_of(model)) + (loss_of(model) if how == "in one sum" else 0)).backward()
     if how == "after":
         loss_of(model).backward()
+    if how == "from ones":
+        with torch.no_grad():
+            opt.scale_loss(loss_of(model))
+        loss_of(model).expand(3).backward(torch.ones(3))
     with pytest.raises(StepError, match="did not go through the loss scale"):
         opt.step()
     assert_close(model.state_dict().values(), before.values(), 0)
@@ -217,6 +221,136 @@ def test_results_of_autograd_grad_stay_scaled_when_assigned_or_added(mode):
     for run in (ours, plain):
         run.opt.step()
     assert_close(ours.weights(), plain.weights())
+
+
+ADDITIONS = {
+    "+=": lambda p, g: p.grad.add_(g),
+    "+": lambda p, g: setattr(p, "grad", p.grad + g),
+    "alpha": lambda p, g: p.grad.add_(g, alpha=2).sub_(g),
+    "foreach": lambda p, g: torch._foreach_add_([p.grad], [g]),
+}
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("how", ADDITIONS)
+def test_results_of_autograd_grad_are_added_in_their_own_units(how, scaled):
+    ours, plain = Ours("fp16"), Plain()
+    params = list(ours.model.parameters())
+    ours.backward(0)
+    loss = ours.opt.scale_loss(ours.model(2)) if scaled else ours.model(2)
+    for p, gradient in zip(params, torch.autograd.grad(loss, params), strict=True):
+        ADDITIONS[how](p, gradient)
+    for seed in range(2):
+        plain.backward(seed)
+    assert_close(gradients(ours), gradients(plain), 0)
+
+
+@pytest.mark.parametrize("batches", [1, 2])
+def test_a_clip_of_gradients_from_autograd_grad_alone_is_right_or_refused(batches):
+    ours, plain = Ours("fp16"), Plain()
+    params = list(ours.model.parameters())
+    for seed in range(batches):
+        found = torch.autograd.grad(ours.opt.scale_loss(ours.model(2 * seed)), params)
+        for p, gradient in zip(params, found, strict=True):
+            p.grad = gradient if p.grad is None else p.grad.add_(gradient)
+        plain.backward(seed)
+    for run in (ours, plain):
+        clip(run)
+    if batches == 1:
+        with pytest.raises(StepError, match="edited while it carried the loss scale"):
+            ours.opt.step()
+    else:
+        for run in (ours, plain):
+            run.opt.step()
+    assert_close(ours.weights(), plain.weights())
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_another_optimizer_refuses_gradients_with_this_ones_scale_until_they_are_cleared(
+    set_to_none,
+):
+    model, plain = network(), network()
+    ours, other = halfstep.SGD(model[0], loss_scale=64), torch.optim.SGD(model[2].parameters())
+    ours.backward(loss_of(model))
+    with pytest.raises(StepError, match="another optimizer's loss scale"):
+        other.step()
+    other.zero_grad(set_to_none)
+    for network_, opt in ((model, other), (plain, torch.optim.SGD(plain[2].parameters()))):
+        loss_of(network_).backward()
+        opt.step()
+    assert_close(model.parameters(), [p.detach() for p in plain.parameters()], 0)
+
+
+def test_an_optimizer_with_sums_refuses_gradients_with_anothers_scale():
+    model = network(BF16)
+    other = halfstep.SGD(model[2], accumulate_in_fp32=True)
+    ours = halfstep.SGD(model[0], loss_scale=64)
+    ours.backward(loss_of(model))
+    with pytest.raises(StepError, match="another optimizer's loss scale"):
+        other.step()
+
+
+@pytest.mark.parametrize("assigns", [False, True])
+def test_a_clamp_does_not_hide_an_overflow(assigns):
+    p = nn.Parameter(torch.zeros(3, dtype=FP16))
+    opt = halfstep.SGD([p], lr=1)
+    while not p.any():
+        opt.zero_grad()
+        opt.backward(p.float().sum() * 2)
+        if assigns:
+            p.grad = p.grad.clamp(-5, 5)
+        else:
+            nn.utils.clip_grad_value_([p], 5)
+        opt.step()
+    assert (p.tolist(), opt.loss_scale) == ([-2] * 3, 2**14)
+
+
+def test_what_is_computed_from_a_gradient_works_as_any_tensor():
+    results = []
+    for run in (Ours("fp16"), Plain()):
+        run.backward(0)
+        run.model.share_memory()
+        p = run.model.layers[0].weight
+        average, picked = torch.ones_like(p), torch.zeros_like(p)
+        average.lerp_(p.grad, 0.5)
+        picked[p > 0] = p.grad[p > 0]
+        column = p.grad.clone().mul_(2).unsqueeze_(0).transpose_(1, 2)
+        p.data = (p.data - p.grad.clone().div_(4)).view(-1).view_as(p)
+        results.append([average, picked, column, p.detach()])
+    assert type(results[0][-1]) is torch.Tensor
+    assert_close(*results, 0)
+
+
+@pytest.mark.parametrize("mode", ["fp16", "sums"])
+@pytest.mark.parametrize("alive", [False, True])
+def test_a_model_converts_with_gradients_left_from_the_last_step(mode, alive):
+    ours, plain = Ours(mode), Plain()
+    for run in (ours, plain):
+        run.backward(0)
+        run.opt.step()
+    if not alive:
+        del ours.opt
+    ours.model.float()
+    assert {p.dtype for p in ours.model.parameters()} == {FP32}
+    assert_close(gradients(ours), gradients(plain) if mode == "fp16" else [], 0)
+    assert all(gradient.dtype == FP32 for gradient in gradients(ours))
+
+
+def test_a_backward_pass_leaves_no_cycle_that_holds_its_callers_variables():
+    model = network(FP16)
+    opt = halfstep.SGD(model)
+
+    def iteration():
+        loss = loss_of(model)
+        opt.backward(loss)
+        return weakref.ref(loss)
+
+    iteration()
+    gc.disable()
+    try:
+        assert iteration()() is None
+    finally:
+        gc.enable()
 
 
 def test_a_plain_tensor_that_takes_a_gradients_place_is_unscaled():

@@ -1,6 +1,7 @@
 """What halfstep needs to know of a backward pass, and that torch's public API does not tell."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
@@ -8,9 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_ARGUMENTS = {
+    id(torch.autograd.backward.__code__): ("tensors", "grad_tensors"),
+    id(torch.autograd.grad.__code__): ("outputs", "grad_outputs"),
+}
+
+
+def task_id() -> int:
+    return torch._C._current_graph_task_id()
+
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return task_id() != -1
 
 
 def is_accumulating() -> bool:
@@ -60,22 +70,30 @@ class PassEnd:
 
 
 def losses() -> list[Tensor]:
-    """The tensors that the running backward started from with no gradient given for them."""
+    """The tensors that the running pass started from as losses, and not from given gradients."""
+    call = _outermost_call(sys._getframe(1))
     # On a GPU, hooks run on a thread of autograd's own.
-    others = (_outermost_backward(frame) for frame in sys._current_frames().values())
-    frame = _outermost_backward(sys._getframe()) or next(filter(None, others), None)
-    if frame is None:
+    for thread in () if call else threading.enumerate():
+        if thread is not threading.current_thread():
+            call = call or _outermost_call(sys._current_frames().get(thread.ident or 0))
+    if call is None:
         return []
-    roots, given = (_listed(frame.f_locals[name]) for name in ("tensors", "grad_tensors"))
+    roots, given = map(_listed, call)
     given += [None] * len(roots)
     pairs = zip(roots, given, strict=False)
-    return [root for root, gradient in pairs if gradient is None and isinstance(root, Tensor)]
+    return [root for root, gradient in pairs if isinstance(root, Tensor) and _starts(gradient)]
 
 
-def _outermost_backward(frame: FrameType | None) -> FrameType | None:
+def _starts(gradient: Any) -> bool:
+    return gradient is None or (type(gradient) is Tensor and bool(gradient.eq(1).all()))
+
+
+def _outermost_call(frame: FrameType | None) -> tuple[Any, ...] | None:
+    """The roots and their gradients that `backward` or `grad` was given."""
     found = None
     while frame is not None:
-        found = frame if frame.f_code is torch.autograd.backward.__code__ else found
+        if names := _ARGUMENTS.get(id(frame.f_code)):
+            found = tuple(frame.f_locals[name] for name in names)
         frame = frame.f_back
     return found
 

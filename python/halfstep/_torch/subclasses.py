@@ -8,7 +8,7 @@ from torch.optim.optimizer import _foreach_supported_types as _of_optimizers
 from torch.utils._foreach_utils import _foreach_supported_types as _of_clipping
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["make_wrapper", "support_foreach", "tree_leaves", "tree_map_only", "written_by"]
+__all__ = ["tree_leaves", "tree_map_only"]
 
 T = TypeVar("T", bound=Tensor)
 
@@ -20,6 +20,17 @@ def make_wrapper(kind: type[T], like: Tensor, dtype: torch.dtype, device: torch.
     # An extension that asks for its memory gets an error, and no null pointer.
     torch._C._set_throw_on_mutable_data_ptr(wrapper)
     return wrapper
+
+
+def make_subclass(kind: type[T], memory: Tensor) -> T:
+    with torch._C._DisableTorchDispatch():
+        made: T = Tensor._make_subclass(kind, memory)
+    return made
+
+
+def without_dispatch(op: Any, *args: Any, **kwargs: Any) -> None:
+    with torch._C._DisableTorchDispatch():
+        op(*args, **kwargs)
 
 
 def support_foreach(kind: type[Tensor]) -> None:

@@ -1,8 +1,9 @@
 """One parameter's gradient, from its first backward pass until it is cleared."""
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ _USED_UP = (
     "The step has used up this gradient. Read it before opt.step(), or read opt.report.grad_norm."
 )
 CLEARED = "This gradient was cleared before the ranks had averaged it. Clone it first."
+_MARK = "_halfstep_scale"
 
 
 class Scale:
@@ -30,6 +32,37 @@ def ratio(new: Scale | None, old: Scale | None) -> float:
     return (1.0 if new is None else new.tensor.item()) / (1.0 if old is None else old.tensor.item())
 
 
+class _Mark(NamedTuple):
+    scale: Scale | None
+    version: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, ()  # A saved tensor leaves it behind.
+
+
+def mark(tensor: Tensor, scale: Scale | None) -> None:
+    """Notes which scale a plain tensor carries, for as long as nothing writes to it."""
+    setattr(tensor, _MARK, _Mark(scale, tensor._version))
+
+
+def is_marked(tensor: object) -> bool:
+    found = getattr(tensor, _MARK, None)
+    return (
+        isinstance(found, _Mark) and isinstance(tensor, Tensor) and found.version == tensor._version
+    )
+
+
+def scale_on(tensor: object, default: Scale | None = None) -> Scale | None:
+    scale: Scale | None = getattr(tensor, _MARK).scale if is_marked(tensor) else default
+    return scale
+
+
+def was_edited_while_scaled(tensor: object) -> bool:
+    return getattr(getattr(tensor, _MARK, None), "scale", None) is not None and not is_marked(
+        tensor
+    )
+
+
 def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
@@ -38,10 +71,13 @@ class Home(Protocol):
     """The optimizer's side of a gradient."""
 
     averaged: bool
+    overflowed: bool
+    param: Tensor
 
     def open_pass(self) -> Tensor: ...
-    def add(self, scaled: Tensor, scale: Scale | None) -> None: ...
+    def add(self, term: Tensor, scale: Scale | None) -> None: ...
     def dtype_to_send(self) -> torch.dtype | None: ...
+    def is_filled_by_hand(self) -> bool: ...
     def drain(self) -> None: ...
     def mean(self, to_edit: bool) -> Tensor | None: ...
     def measure_means(self, order: float) -> None: ...
@@ -80,7 +116,12 @@ class Gradient:
         self.is_mean = False
         """`value` is the ranks' mean, which the user is editing."""
         self.unscaled_loss = False
+        self.foreign_scale = False
         self.differentiable = False
+        self.stepped = False
+        self.memory: Tensor | None = None
+        """For a copy of a gradient: its values in the dtype that it reports."""
+        self._looked_for_overflow = False
         self.gone: str | None = None
         """Why it cannot be read."""
         self._copy: tuple[int, Tensor] | None = None
@@ -99,7 +140,8 @@ class Gradient:
     def note_change(self) -> None:
         """After a term was added to `value`."""
         self.norms, self.clipped_by = {}, 1.0
-        self.is_zero = self.is_mean = self.measured = False
+        self.is_zero = self.is_mean = self.measured = self.stepped = False
+        self._looked_for_overflow = False
 
     def zeros(self, dtype: torch.dtype) -> Tensor:
         return torch.zeros_like(self.layout, dtype=dtype, device=self.device)
@@ -118,6 +160,14 @@ class Gradient:
         home.drain()
         return home if home.averaged and not self.is_mean else None
 
+    def _note_overflow(self, values: Tensor | None) -> Tensor | None:
+        """A clamp of the values would hide from the step that the scale was too high."""
+        home = self.home
+        if not (values is None or home is None or self.scale is None or self._looked_for_overflow):
+            self._looked_for_overflow = True
+            home.overflowed = home.overflowed or _ops.ops_on(values).has_non_finite([values])
+        return values
+
     def _laid_out(self, values: Tensor | None) -> Tensor:
         if values is None:
             return self.zeros(widened(self.layout.dtype))
@@ -128,7 +178,7 @@ class Gradient:
     def elements(self) -> Tensor:
         """All elements, which are still to be multiplied by `to_true()`."""
         home = self._spread_over()
-        return self._laid_out(self.value if home is None else home.mean(False))
+        return self._laid_out(self._note_overflow(self.value if home is None else home.mean(False)))
 
     def norm_from_ranks(self, order: float) -> float | None:
         """With no factor or scale. None if `value` alone gives it."""
@@ -162,13 +212,15 @@ class Gradient:
     def zero(self) -> None:
         if (home := self.home) is not None:
             home.drain()
+            home.overflowed = False
         self.replace(None if self.value is None else self.value.zero_())
-        self.is_zero, self.clipped_by, self.unscaled_loss = True, 1.0, False
+        self.is_zero, self.clipped_by = True, 1.0
+        self.unscaled_loss = self.foreign_scale = False
 
     def writable(self) -> Tensor:
         """The true values in float32 or wider, as the memory that the step will read."""
         home = self._spread_over()
-        values = self.value if home is None else home.mean(True)
+        values = self._note_overflow(self.value if home is None else home.mean(True))
         if values is None and not self.present:
             return self._laid_out(None)  # No rank has a gradient, and an edit must not make one.
         wide = self._laid_out(values).to(widened(self.layout.dtype))

@@ -14,8 +14,15 @@ from halfstep._torch import autograd
 from halfstep.distributed.interrupts import Uninterrupted
 from halfstep.distributed.overlap import Overlap
 from halfstep.errors import ArgumentError, CommunicationError, StepError
-from halfstep.optim.gradients.gradient import Gradient, Scale
-from halfstep.optim.gradients.placeholder import CARRIES, Placeholder
+from halfstep.optim.gradients.gradient import (
+    Gradient,
+    Scale,
+    mark,
+    scale_on,
+    was_edited_while_scaled,
+)
+from halfstep.optim.gradients.outsiders import FOREIGN_SCALE, Outsiders
+from halfstep.optim.gradients.placeholder import Placeholder
 from halfstep.optim.gradients.scaling import Scaling
 from halfstep.optim.gradients.slot import Slot, release, slot_of
 
@@ -27,9 +34,9 @@ _BESIDE_DDP = (
     "DDP wrote a gradient that ZeRO had already sent, so it would count twice. zero takes the "
     "place of DDP: leave that wrapper out."
 )
-_EDITED_UNDER_FSDP1 = (
-    "The gradient of '{}' was edited while it carried the loss scale, which FSDP1's gradients do "
-    "until the step. Use max_grad_norm and grad_multiplier, or FSDP2."
+_EDITED_WHILE_SCALED = (
+    "The gradient of '{}' was edited while it carried the loss scale, as FSDP1's gradients and the "
+    "results of autograd.grad do. Use max_grad_norm and grad_multiplier."
 )
 
 
@@ -54,7 +61,7 @@ class Gradients:
         self._round_is_open = False
         self._had_pass = self._had_capture = False
         self._fault: str | None = None
-        self._versions: dict[int, int] = {}
+        self._outsiders = Outsiders(self.scaling.is_in_scaled_pass)
 
     # Set-up.
 
@@ -111,7 +118,7 @@ class Gradients:
         is_kept = (slot.averaged or slot.sum_dtype() for slot in self._own())
         return self._watched or self.is_scaled() or any(is_kept)
 
-    def _assigned_scale(self, at_step: bool) -> Scale | None:
+    def assigned_scale(self, at_step: bool) -> Scale | None:
         """That of a plain tensor in `grad`. One that takes a placeholder's place is unscaled."""
         by_hand = at_step or self._had_capture or self.scaling.is_by_hand()
         return self.scaling.current() if by_hand and not self._had_pass else None
@@ -121,24 +128,39 @@ class Gradients:
     def is_scaled(self) -> bool:
         return self._link.engine.scale_epoch() is not None
 
+    def current_scale(self) -> Scale | None:
+        return self.scaling.current()
+
     def scale_loss(self, loss: Tensor) -> Tensor:
         if self.scaling.needs_scale(loss):
             self._link.on_stream().expect_float16()
         self.refresh()
         scaled = self.scaling.scale(loss)
-        if scaled.requires_grad and self._slots and _sharding.is_fsdp1(self._slots[0].param):
+        if not (self._slots and scaled.requires_grad):
+            return scaled
+        for slot in self._slots:
+            slot.follow_swap()
+        if self.is_scaled():
+            self._outsiders.look_behind(scaled, self._is_ours)
+        if _sharding.is_fsdp1(self._slots[0].param):
             scaled.register_hook(lambda _: self.open_pass())  # FSDP1 runs no parameter's hook.
         return scaled
 
     # A backward pass.
 
-    def _pass_is_scaled(self) -> bool:
-        def is_ours(leaf: Tensor) -> bool:
-            if (slot := slot_of(leaf)) is not None:
-                return slot.owner is self
-            return self._is_collective and isinstance(leaf, torch.nn.Parameter)  # FSDP's copy.
+    def _is_ours(self, leaf: Tensor) -> bool:
+        if (slot := slot_of(leaf)) is not None:
+            return slot.owner is self
+        # FSDP computes with copies of the parameters.
+        is_sharded = bool(self._slots) and (
+            _local.is_dtensor(first := self._slots[0].param) or _sharding.is_fsdp1(first)
+        )
+        return is_sharded and isinstance(leaf, torch.nn.Parameter)
 
-        return self.scaling.covers_pass(is_ours, self._is_collective)
+    def _pass_is_scaled(self) -> bool:
+        if self._pass is not None:
+            return self._pass.is_scaled
+        return self.scaling.covers_pass(self._is_ours, self._is_collective)
 
     def before_gradient(self, slot: Slot, gradient: Tensor | None) -> None:
         if gradient is None or slot.is_callers():
@@ -146,9 +168,10 @@ class Gradients:
         if autograd.is_for_autograd_grad():
             scale = self.scaling.current() if self._pass_is_scaled() else None
             self._had_capture = self._had_capture or scale is not None
-            setattr(gradient, CARRIES, scale)
-            if slot.sum_dtype() and slot.gradient() is None and slot.param.grad is not None:
-                self._adopt(slot, self._assigned_scale(False))  # The caller adds to it next.
+            mark(gradient, scale)
+            # The caller adds it to `grad` next, and may then clip.
+            if slot.gradient() is None and (slot.sum_dtype() or scale_on(slot.param.grad)):
+                self._adopt(slot, self.assigned_scale(False))
             return
         self.open_pass()
         if gradient.requires_grad and self._pass is not None:
@@ -164,7 +187,7 @@ class Gradients:
             return
         self._close_round()
         is_scaled, scale = self._pass_is_scaled(), self.scaling.current()
-        assigned = self._assigned_scale(False)
+        assigned = self.assigned_scale(False)
         self._pass = this = _Pass(scale if is_scaled else None, is_scaled)
         self._had_pass = True
         myself = weakref.ref(self)
@@ -253,8 +276,11 @@ class Gradients:
         self._pass = None
         try:
             # A pass that failed is being unwound, which is no time to wait for other ranks.
+            if self._overlap is not None:
+                self._overlap.end()
             if not failed:
-                self._announce(this)
+                if self._overlap is not None and self._overlap.may_send_at_end():
+                    self._announce(this)
                 absent = self._close_round(missing)
                 missing = [slot for slot in missing if slot.index not in absent]
         finally:
@@ -268,7 +294,7 @@ class Gradients:
             gradient, slot.held, shown = slot.held, None, slot.param.grad
             if gradient is None or (shown is not None and shown.layout != torch.strided):
                 if is_scaled and shown is not None and _sharding.is_fsdp1(slot.param):
-                    self._versions[slot.index] = shown._version
+                    mark(shown, self.scaling.current())
             elif not (gradient.present or slot in on_other_ranks):
                 slot.drop()
             elif has_placeholders:
@@ -280,8 +306,6 @@ class Gradients:
         if not (self._round_is_open and self._is_collective):
             return ()
         self._round_is_open = False
-        if self._overlap is not None:
-            self._overlap.end()
         with Uninterrupted():
             indices = [slot.index for slot in missing]
             absent = self._link.on_stream().end_backward(torch.get_num_threads(), indices)
@@ -310,8 +334,8 @@ class Gradients:
             except CommunicationError as error:
                 raise CommunicationError(
                     "This rank read p.grad, which halfstep averages, and the other ranks neither "
-                    "read it nor came to opt.step() in time. Read it on all ranks, or put no other "
-                    f"collective between that and the step. {error}"
+                    "read it nor came to its optimizer's step in time. They may be waiting in a "
+                    f"collective, or in another optimizer's step. Read it on all ranks. {error}"
                 ) from error
             finally:
                 self._free_sent()
@@ -329,7 +353,7 @@ class Gradients:
         shown = slot.param.grad
         if not self._has_placeholders() or (shown is not None and shown.layout != torch.strided):
             return None
-        gradient = slot.follow(self._assigned_scale(True))
+        gradient = slot.follow(self.assigned_scale(True))
         if gradient is None and slot.averaged and slot.param.requires_grad:
             gradient = slot.new_gradient(None, self.scaling.current())
         if gradient is None:
@@ -356,7 +380,7 @@ class Gradients:
         """For the engine: each gradient's memory with the present scale, and with no factor."""
         self._end_pass()
         self._close_round()
-        scale, assigned = self.scaling.current(), self._assigned_scale(at_step)
+        scale, assigned = self.scaling.current(), self.assigned_scale(at_step)
         values: list[Any] = [...] * self._link.engine.size()
         for slot in self._own():
             if not (at_step or slot.averaged):
@@ -373,15 +397,19 @@ class Gradients:
         self.refresh()
         if not self._slots:
             return []
-        _deferred.settle([slot.param for slot in self._slots])
+        for slot in () if by_scaler or not self.is_scaled() else self._slots:
+            if was_edited_while_scaled(slot.param.grad):
+                raise StepError(_EDITED_WHILE_SCALED.format(self._link.engine.name(slot.index)))
+        _deferred.settle(slot.param for slot in self._slots)
         values = self._values(at_step=True, by_scaler=by_scaler)
         factors, clips = [1.0] * len(values), set()
         for slot in self._slots:
             if (gradient := slot.gradient()) is None or gradient.gone is not None:
-                self._check_unedited(slot, by_scaler)
                 continue
             if gradient.unscaled_loss and not by_scaler and self.scaling.has_scaled_a_loss():
                 raise StepError(_UNSCALED_LOSS.format(self._link.engine.name(slot.index)))
+            if gradient.foreign_scale:
+                raise StepError(FOREIGN_SCALE)
             factors[slot.index] = gradient.factor
             clips.add(gradient.clipped_by)
         if self._fault is not None:
@@ -392,10 +420,9 @@ class Gradients:
         self._link.engine.set_gradient_factors(factors if any_factor else [], clipped_by or 1.0)
         return values
 
-    def _check_unedited(self, slot: Slot, by_scaler: bool) -> None:
-        version, shown = self._versions.get(slot.index), slot.param.grad
-        if version is not None and shown is not None and shown._version > version and not by_scaler:
-            raise StepError(_EDITED_UNDER_FSDP1.format(self._link.engine.name(slot.index)))
+    def has_overflowed(self) -> bool:
+        """Whether the loop has read a scaled gradient that was not finite."""
+        return any(slot.overflowed and slot.param.grad is not None for slot in self._slots)
 
     def take_back(self, used: bool) -> None:
         """After the engine has had the gradients. `used` is for a step, taken or skipped."""
@@ -408,14 +435,14 @@ class Gradients:
                 continue
             if factors and factors[slot.index] == 1 != gradient.factor:
                 gradient.factor, gradient.norms = 1.0, {}
+            gradient.stepped = used
             if used and (slot.sent or slot.sum_dtype() or self._is_only_elsewhere(slot, gradient)):
                 gradient.use_up()
                 slot.show_sum()
         if used:
             for slot in self._slots:
-                slot.sent = False
+                slot.sent = slot.overflowed = False
             self._had_pass = self._had_capture = False
-            self._versions.clear()
         if self._is_collective:
             self._link.engine.forget_announced()
 

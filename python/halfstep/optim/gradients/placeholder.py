@@ -1,11 +1,13 @@
 """A tensor with no storage that stands in `p.grad`, and acts as the true gradient.
 
 Norms and scalar factors touch no element. Every other operator runs on float32 values. A result
-that torch would give in 16 bits is a placeholder too, so it can be assigned and loses no bit.
+that torch would give in 16 bits is a placeholder too, so it can be assigned and loses no bit. Such
+a copy also has memory, with its values rounded, since `p.data = ...` takes a tensor's storage.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -14,13 +16,18 @@ from torch import Tensor
 from halfstep._torch import autograd, subclasses
 from halfstep._torch.subclasses import tree_leaves, tree_map_only
 from halfstep.errors import StepError
-from halfstep.optim.gradients.gradient import Gradient, Scale, norms_of, widened
+from halfstep.optim.gradients.gradient import (
+    Gradient,
+    is_marked,
+    mark,
+    norms_of,
+    ratio,
+    scale_on,
+    widened,
+)
 
 aten = torch.ops.aten
 View = Callable[[Tensor], Tensor]
-
-# On a result of `autograd.grad` that carries a loss scale: that scale.
-CARRIES = "_halfstep_scale"
 
 
 class Placeholder(Tensor):
@@ -40,14 +47,25 @@ class Placeholder(Tensor):
         is_whole: bool = True,
     ) -> "Placeholder":
         like = gradient.layout if layout is None else layout
-        made = subclasses.make_wrapper(Placeholder, like, gradient.layout.dtype, gradient.device)
+        if gradient.memory is None:
+            made = subclasses.make_wrapper(
+                Placeholder, like, gradient.layout.dtype, gradient.device
+            )
+        else:
+            memory = reduce(lambda tensor, view: view(tensor), views, gradient.memory)
+            made = subclasses.make_subclass(Placeholder, memory)
         made.gradient, made.views, made.is_whole = gradient, views, is_whole
         return made
 
+    @staticmethod
+    def copy_of(values: Tensor, dtype: torch.dtype) -> "Placeholder":
+        """It belongs to no parameter, and takes over `values`, which are true."""
+        gradient = Gradient(values, dtype, values)
+        gradient.memory = torch.empty_like(values, dtype=dtype).copy_(values)
+        return Placeholder.of(gradient)
+
     def _viewed(self, tensor: Tensor) -> Tensor:
-        for view in self.views:
-            tensor = view(tensor)
-        return tensor
+        return reduce(lambda viewed, view: view(viewed), self.views, tensor)
 
     def true_values(self) -> Tensor:
         """In float32 or wider, for reading only."""
@@ -55,7 +73,12 @@ class Placeholder(Tensor):
         return values if (factor := self.gradient.to_true()) == 1 else values * factor
 
     def writable(self) -> Tensor:
+        """Call `written` afterwards."""
         return self._viewed(self.gradient.writable())
+
+    def written(self) -> None:
+        if (memory := self.gradient.memory) is not None:
+            memory.data.copy_(self.gradient.elements())
 
     # These would read the storage.
 
@@ -67,9 +90,25 @@ class Placeholder(Tensor):
     def data(self, other: Tensor) -> None:
         if isinstance(other, Placeholder) and other.gradient is self.gradient and not other.views:
             return
-        if (other.shape, other.device) != (self.shape, self.device) or self.views:
+        home = self.gradient.home
+        if (other.shape, other.device, other.dtype) == (self.shape, self.device, self.dtype):
+            self.detach().copy_(other)
+        elif self.gradient.memory is not None:
+            values = other.true_values() if isinstance(other, Placeholder) else other
+            made = Placeholder.copy_of(values.to(widened(other.dtype), copy=True), other.dtype)
+            Tensor.data.__set__(self, made.gradient.memory)  # type: ignore[attr-defined]
+            vars(self).update(vars(made))
+        elif home is not None and not self.views and other.dtype == home.param.dtype:
+            # `Module.to` has converted the parameter.
+            is_gone = isinstance(other, Placeholder) and other.gradient.gone is not None
+            home.param.grad = None if is_gone else other
+        elif (other.shape, other.device) == (self.shape, self.device):
+            self.detach().copy_(other)
+        else:
             raise StepError("This gradient keeps its shape and device. Assign to p.grad instead.")
-        self.detach().copy_(other)
+
+    def share_memory_(self) -> "Placeholder":
+        return self  # Another process gets a copy.
 
     def tolist(self) -> Any:
         return self.true_values().tolist()
@@ -128,7 +167,7 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if result is not NotImplemented:
             return result
     if torch.Tag.inplace_view in op.tags or op is aten.view.dtype:
-        raise StepError(f"{op} needs the memory of a gradient that halfstep keeps. Copy it first.")
+        return _on_memory(op, args, kwargs)
     return _on_true_values(op, args, kwargs)
 
 
@@ -153,6 +192,20 @@ def _view(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return [placeholder(layout, item(index)) for index, layout in enumerate(layouts)]
 
 
+def _on_memory(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    tensor, rest = args[0], args[1:]
+    if not isinstance(tensor, Placeholder) or (memory := tensor.gradient.memory) is None:
+        raise StepError(f"{op} needs the memory of a gradient that halfstep keeps. Clone it first.")
+    if op is aten.view.dtype:
+        return op(tensor._viewed(memory), *rest)
+    view = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None)
+    if op.overloadpacket not in (aten.squeeze_, aten.unsqueeze_, aten.t_, aten.transpose_):
+        raise StepError(f"{op} cannot change a copy of a gradient. Call float() on it first.")
+    subclasses.without_dispatch(op, *args, **kwargs)
+    tensor.views += (lambda viewed: view(viewed, *rest, **kwargs),)  # type: ignore[misc]
+    return tensor
+
+
 def _in_backward(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """DDP and FSDP may reach a gradient before any hook has put the scaled tensor back."""
     found = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Placeholder)]
@@ -173,7 +226,16 @@ def _on_true_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     narrow = next(tensor.dtype for tensor in tensors if isinstance(tensor, Placeholder))
     wide = widened(narrow)
-    real = {id(t): t.writable() if isinstance(t, Placeholder) else t for t in written}
+
+    def is_narrow(tensor: Tensor) -> bool:
+        return tensor.dtype == narrow and op.namespace == "aten"
+
+    def target(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, Placeholder):
+            return tensor.writable()
+        return tensor.to(wide) if is_narrow(tensor) else tensor
+
+    real = {id(tensor): target(tensor) for tensor in written}
 
     def unwrap(tensor: Tensor) -> Tensor:
         if id(tensor) in real:
@@ -182,11 +244,17 @@ def _on_true_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             if op.overloadpacket in _NEED_NO_VALUES:
                 return torch.empty_like(_layout_of(tensor), dtype=wide, device=tensor.device)
             return tensor.true_values()
-        return tensor.to(wide) if tensor.dtype == narrow else tensor
+        values = tensor.to(wide) if is_narrow(tensor) else tensor
+        return values if (scale := scale_on(tensor)) is None else values * ratio(None, scale)
 
     asked = kwargs.get("dtype")
     inner_args, inner_kwargs = tree_map_only(Tensor, unwrap, (args, kwargs))
     result = op(*inner_args, **inner_kwargs | ({"dtype": wide} if asked == narrow else {}))
+    for tensor in written:
+        if isinstance(tensor, Placeholder):
+            tensor.written()
+        elif (values := real[id(tensor)]) is not tensor:
+            (tensor if tensor.shape == values.shape else tensor.resize_(values.shape)).copy_(values)
     promotes = any(t.dtype == wide and t.dim() > 0 for t in tensors)
     poses = asked == narrow != wide or (asked is None and not promotes and op.namespace == "aten")
     given = {id(real[id(tensor)]): tensor for tensor in written}
@@ -196,8 +264,10 @@ def _on_true_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if id(tensor) in given:
             return given[id(tensor)]  # type: ignore[no-any-return]
         if not poses or tensor.dtype != wide or wide == narrow or (tensor.dim() == 0) != scalars:
+            if op.overloadpacket not in _NEED_NO_VALUES:
+                mark(tensor, None)
             return tensor
-        return Placeholder.of(Gradient(tensor, narrow, tensor))
+        return Placeholder.copy_of(tensor, narrow)
 
     return tree_map_only(Tensor, wrap, result)
 
@@ -210,7 +280,9 @@ def _layout_of(placeholder: Placeholder) -> Tensor:
 
 
 def _whole(tensor: Any) -> Gradient | None:
-    return tensor.gradient if isinstance(tensor, Placeholder) and tensor.is_whole else None
+    """The gradient that it has all elements of, unless it is a copy."""
+    is_whole = isinstance(tensor, Placeholder) and tensor.is_whole
+    return tensor.gradient if is_whole and tensor.gradient.memory is None else None
 
 
 def _number(value: Any) -> float | None:
@@ -310,25 +382,46 @@ def _copy(op: Any, tensor: Tensor, source: Tensor, non_blocking: bool = False) -
     own = torch.empty_like(gradient.layout, dtype=widened(tensor.dtype), device=tensor.device)
     tensor._viewed(own).copy_(values)
     gradient.replace(own)
-    gradient.scale = getattr(source, CARRIES, None)
+    gradient.scale = scale_on(source)
     return tensor
 
 
 def _add(op: Any, tensor: Tensor, other: Any, alpha: Any = 1) -> Any:
     """Pipelines add the results of `autograd.grad` by hand."""
     home = tensor.gradient.home if isinstance(tensor, Placeholder) and not tensor.views else None
-    if home is None or alpha != 1 or not hasattr(other, CARRIES):
+    if home is None or isinstance(other, Placeholder) or not isinstance(other, Tensor):
         return NotImplemented
-    scale: Scale | None = getattr(other, CARRIES)
-    home.add(other, scale)
-    return tensor
+    if is_marked(other) and other.shape == tensor.shape:
+        home.add(other if alpha == 1 else other * alpha, scale_on(other))
+        return tensor
+    if home.is_filled_by_hand() and other.dim() > 0:
+        raise StepError(
+            "This gradient came from autograd.grad with a loss scale, and halfstep cannot tell "
+            "whether what is added to it carries that scale. Add autograd's results as they are."
+        )
+    return NotImplemented
+
+
+def _to_copy(op: Any, tensor: Placeholder, **kwargs: Any) -> Any:
+    """`Module.to` converts gradients too, also those that the step has left unreadable."""
+    gradient, device = tensor.gradient, kwargs.get("device") or tensor.device
+    needs_ranks = gradient.stepped and gradient.home is not None and gradient.home.averaged
+    if gradient.gone is None and not (needs_ranks and device != tensor.device):
+        return NotImplemented
+    unreadable = Gradient(_layout_of(tensor), kwargs.get("dtype") or tensor.dtype)
+    unreadable.device = device
+    unreadable.use_up()
+    return Placeholder.of(unreadable)
 
 
 def _unscale(op: Any, tensors: list[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
     """A GradScaler's."""
     ours = [gradient for tensor in tensors if (gradient := _whole(tensor)) and not gradient.gone]
-    if plain := [tensor for tensor in tensors if not isinstance(tensor, Placeholder)]:
-        op(plain, found_inf, inverse)
+    others = [tensor for tensor in tensors if _whole(tensor) is None]
+    if any(isinstance(tensor, Placeholder) for tensor in others):
+        _on_true_values(op, (others, found_inf, inverse), {})
+    elif others:
+        op(others, found_inf, inverse)
     if not all(map(math.isfinite, norms_of(ours, 2.0))):
         found_inf.fill_(1)
     factor = inverse.item()
@@ -361,6 +454,7 @@ _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     aten._foreach_zero_: _foreach_zero,
     aten.copy_: _copy,
     aten.add_: _add,
+    aten._to_copy: _to_copy,
     aten._amp_foreach_non_finite_check_and_unscale_: _unscale,
 }
 if torch.distributed.is_available():

@@ -1,9 +1,11 @@
 """The loss scale as backward sees it: which passes and tensors carry it."""
 
+import weakref
 from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from halfstep._link import Link
@@ -16,11 +18,12 @@ _NODES_SEARCHED = 48
 
 class Scaling:
     def __init__(self, link: Link) -> None:
-        self._link = link
+        self._link = weakref.proxy(link)  # Graphs and other parameters' hooks refer to this.
         self._scale: Scale | None = None
         self._scaled_a_loss: Scale | None = None
         self._by_hand: Scale | None = None
         self._searched_once = False
+        self._looked_at = -1, False
 
     def current(self) -> Scale | None:
         engine = self._link.on_stream()
@@ -46,10 +49,10 @@ class Scaling:
             return wide
         self._scaled_a_loss = scale
         scaled = wide * scale.tensor.to(wide.device, wide.dtype)
-        if scaled.grad_fn is None:
-            self._by_hand = scale  # The caller may multiply its loss by this.
-        else:
+        if scaled.grad_fn is not None:
             scaled.grad_fn.metadata[self] = scale
+        elif torch.is_grad_enabled():
+            self._by_hand = scale  # The caller may multiply its loss by this.
         return scaled
 
     def is_by_hand(self) -> bool:
@@ -65,13 +68,21 @@ class Scaling:
             return among_stages or self._scaled_a_loss is scale
         if self._scaled_a_loss is not scale:
             return False
-
-        def is_scaled(node: Any) -> bool:
-            return node.metadata.get(self) is scale
-
-        nodes = list(autograd.nodes(losses, is_scaled))
+        nodes = list(autograd.nodes(losses, self._is_own_node))
         leaves = (node.variable for node in nodes if hasattr(node, "variable"))
-        return any(map(is_scaled, nodes)) and not any(map(is_ours, leaves))
+        return any(map(self._is_own_node, nodes)) and not any(map(is_ours, leaves))
+
+    def is_in_scaled_pass(self) -> bool:
+        """Whether the running pass started from a loss that went through this scale."""
+        if not self.has_scaled_a_loss():
+            return False
+        if self._looked_at[0] != (task := autograd.task_id()):
+            nodes = autograd.nodes(autograd.losses(), self._is_own_node)
+            self._looked_at = task, any(map(self._is_own_node, nodes))
+        return self._looked_at[1]
+
+    def _is_own_node(self, node: Any) -> bool:
+        return node.metadata.get(self) is self._scaled_a_loss
 
     def has_scaled_a_loss(self) -> bool:
         return self._scaled_a_loss is not None and self._scaled_a_loss is self.current()

@@ -1,5 +1,6 @@
 """One parameter's place among an optimizer's gradients: its hooks, and what its `grad` holds."""
 
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
@@ -10,8 +11,8 @@ from torch import Tensor
 
 from halfstep import _hooks, _local, _sharding
 from halfstep._torch import autograd
-from halfstep.optim.gradients.gradient import CLEARED, Gradient, Scale, widened
-from halfstep.optim.gradients.placeholder import CARRIES, Placeholder
+from halfstep.optim.gradients.gradient import CLEARED, Gradient, Scale, ratio, scale_on, widened
+from halfstep.optim.gradients.placeholder import Placeholder
 
 _CLAIM = "_halfstep_claim"
 
@@ -27,6 +28,8 @@ class Owner(Protocol):
     def open_pass(self) -> None: ...
     def expose(self, slot: "Slot") -> Gradient | None: ...
     def is_scaled(self) -> bool: ...
+    def current_scale(self) -> Scale | None: ...
+    def assigned_scale(self, at_step: bool) -> Scale | None: ...
     def touch(self, slot: "Slot") -> Gradient: ...
     def mean(self, slot: "Slot", to_edit: bool) -> Tensor | None: ...
     def measure_means(self, order: float) -> None: ...
@@ -99,6 +102,8 @@ class Slot:
         """ZeRO stage 2 has a part of the gradient, and this rank no longer has."""
         self.freed = False
         """That happened since autograd last wrote to `grad`, in this pass."""
+        self.overflowed = False
+        """Its scaled values were read while they were not finite."""
         self.graphs: list[tuple[Tensor, Scale | None]] = []
         """With `create_graph`, the differentiable terms of the gradient."""
         self._owner = weakref.ref(owner)
@@ -121,7 +126,9 @@ class Slot:
         return owner
 
     def __del__(self) -> None:
-        self.detach()
+        if self._handles and not sys.is_finalizing():
+            self.detach()
+            release(self.param)
 
     def detach(self) -> None:
         _hooks.remove_all(self._handles)
@@ -189,17 +196,20 @@ class Slot:
         if self.held is not None:
             return self.held
         gradient, shown = self.gradient(), self.param.grad
+        if isinstance(shown, Placeholder) and shown.gradient is gradient and not shown.views:
+            return gradient
         local = _local.weight_of(shown)
         if isinstance(local, Placeholder):
             if local.gradient is gradient and not local.views:
                 return gradient
-            local, assigned_scale = local.true_values().clone(), None
+            is_gone = local.gradient.gone is not None
+            local, assigned_scale = None if is_gone else local.true_values().clone(), None
         if self._gradient is not None:
             self.drop()
         if local is None:
             return None
         self._placements = getattr(shown, "placements", None)
-        return self.new_gradient(local.detach(), getattr(local, CARRIES, assigned_scale))
+        return self.new_gradient(local.detach(), scale_on(shown, assigned_scale))
 
     def _wrapped(self, local: Tensor) -> Tensor:
         return _local.like(self.param, local, self._placements)
@@ -250,13 +260,19 @@ class Slot:
             return True
         if isinstance(_local.weight_of(shown), Placeholder) or self.averaged or self.gradient():
             return False
-        return shown is None or by_scaler or getattr(shown, CARRIES, assigned) is scale
+        return shown is None or by_scaler or scale_on(shown, assigned) is scale
 
     def value_for_engine(
         self, gradient: Gradient, scale: Scale | None, at_step: bool
     ) -> Tensor | None:
         if gradient.gone is not None:
             return None
+        value = gradient.value
+        # Each question to the other ranks comes by here for every parameter.
+        if value is not None and not self.queues and gradient.scale is scale:
+            is_shown = getattr(self.param.grad, "gradient", None) is gradient
+            if is_shown and (not self.averaged or value.dtype == self.value_dtype()):
+                return value
         self.drain()
         if gradient.present and gradient.value is None and not self.sent:
             gradient.value = gradient.zeros(self.value_dtype())
@@ -280,6 +296,7 @@ class Slot:
         if gradient is not None and gradient.differentiable:
             gradient = self._successor(gradient)
         self.held, self.freed = gradient, False
+        self.overflowed = self.overflowed and gradient is not None
         if gradient is None:
             self.param.grad = None
             return
@@ -297,6 +314,7 @@ class Slot:
         successor = self.new_gradient(None if value is None else value.clone(), gradient.scale)
         successor.factor, successor.present = gradient.factor, gradient.present
         successor.unscaled_loss = gradient.unscaled_loss
+        successor.foreign_scale = gradient.foreign_scale
         self.show_sum()
         return successor
 
@@ -342,19 +360,25 @@ class Slot:
             self.param.grad = self._wrapped(zeros)
         return _local.weight_of(self.param.grad)
 
-    def add(self, scaled: Tensor, scale: Scale | None) -> None:
+    def add(self, term: Tensor, scale: Scale | None) -> None:
         gradient = self.gradient()
         assert gradient is not None, "Only the present gradient has a home."
         if gradient.gone is not None:
             gradient.replace(None)
-        gradient.convert(scale, self.value_dtype(), fold=True)
+        present = None if gradient.unscaled_loss else self.owner.current_scale()
+        gradient.convert(present, self.value_dtype(), fold=True)
+        if (factor := ratio(present, scale)) != 1:
+            term = term.to(widened(term.dtype)) * factor
         if gradient.value is None:
-            gradient.value = scaled.to(self.value_dtype(), copy=True)
+            gradient.value = term.to(self.value_dtype(), copy=True)
             self.show_sum()
         else:
-            gradient.value.add_(scaled)
+            gradient.value.add_(term)
         gradient.present = True
         gradient.note_change()
+
+    def is_filled_by_hand(self) -> bool:
+        return self.owner.assigned_scale(False) is not None
 
     def drain(self) -> None:
         while self.queues:
