@@ -114,7 +114,7 @@ def main() -> int:
         "health": lambda: time_health(workload, device),
         "init": lambda: time_init(workload, device, min(rounds, 5)),
         "replicas": lambda: time_replica_check(workload, rounds, args.threads),
-        "clip": lambda: time_loop_clip(workload, rounds, args.threads),
+        "clip": lambda: time_loop_clip(workload, rounds),
         "scale": lambda: time_sizes(rounds, args.threads),
     }
     for name in args.only:

@@ -28,7 +28,8 @@ def _loop(model: Model, in_loop: bool, **options: Any) -> Callable[[], None]:
             torch.nn.utils.clip_grad_norm_(parameters, MAX_GRAD_NORM)
         optimizer.step()
         optimizer.zero_grad()
-        dist.barrier()
+        if dist.is_initialized():
+            dist.barrier()
         if (report := optimizer.report) is None or report.skipped:
             raise RuntimeError("a step was skipped, so its time means nothing")
 
@@ -46,14 +47,16 @@ def _time(name: str, workload: Workload, rounds: int, dtype: torch.dtype, **opti
     say(f"  {name:<24}{own:>17.1f}{torchs:>20.1f}{ratios_to(False, seconds)[True]:>9.2f}x")
 
 
-def time_loop_clip(workload: Workload, rounds: int, threads: int) -> None:
+def _time_zero(workload: Workload, rounds: int) -> None:
+    for stage in (1, 2):
+        _time(f"bf16, zero={stage}, 2 ranks", workload, rounds, torch.bfloat16, zero=stage)
+
+
+def time_loop_clip(workload: Workload, rounds: int) -> None:
     print("\nAn iteration whose backward only writes the gradients, by who clips")
     print(
         f"  {'':<24}{'max_grad_norm, ms':>17}{'clip_grad_norm_, ms':>20}{'ratio':>10}", flush=True
     )
     # The model hands out the same gradients at any scale, so this one keeps their norm over 1.
-    fp16 = partial(_time, "fp16", workload, rounds, torch.float16, loss_scale=2.0)
-    run_on_ranks(fp16, 1, threads)
-    for stage in (1, 2):
-        name = f"bf16, zero={stage}, 2 ranks"
-        run_on_ranks(partial(_time, name, workload, rounds, torch.bfloat16, zero=stage), 2)
+    _time("fp16", workload, rounds, torch.float16, loss_scale=2.0)
+    run_on_ranks(partial(_time_zero, workload, rounds), 2)

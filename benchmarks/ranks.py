@@ -27,8 +27,12 @@ def _run(rank: int, store: str, ranks: int, threads: int, job: Callable[[], obje
     dist.destroy_process_group()
 
 
+def own_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
 def say(text: str) -> None:
-    if dist.get_rank() == 0:
+    if own_rank() == 0:
         print(text, flush=True)
 
 

@@ -6,9 +6,9 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from .ranks import own_rank
 from .workloads import Shape, Workload
 
 # Takes the number of the iteration, and of the parameter.
@@ -37,7 +37,7 @@ class RandomGradients:
     """
 
     def __init__(self, workload: Workload, dtype: torch.dtype = torch.bfloat16) -> None:
-        pool = _random_pool(workload, 1 + dist.get_rank(), 4 / workload.size**0.5).to(dtype)
+        pool = _random_pool(workload, 1 + own_rank(), 4 / workload.size**0.5).to(dtype)
         self._pools = [pool, 8 * pool]
         self._memory = [torch.empty(shape, dtype=dtype) for shape in workload.shapes]
 

@@ -57,7 +57,7 @@ def test_64_micro_batches_give_the_fp32_sum(kind, half, device):
     batches = micro_batches(model, 64)
     for batch in batches:
         opt.backward(model(batch))
-        assert all(p.grad is None for p in model.w)
+        assert all(p.main_grad.dtype == FP32 for p in model.w)
     expected = [total / 64 for total in fp32_sums(batches)]
     assert opt.grad_norms()["w.1"] == close_to(64 * exact_norm(expected[1:2]))
     opt.step(grad_multiplier=1 / 64)
@@ -108,7 +108,7 @@ def test_halfsteps_clip_grad_norm_clips_the_sums():
         model(batch).backward()
     assert halfstep.clip_grad_norm_(model, 1.0).item() == close_to(exact_norm(fp32_sums(batches)))
     opt.step()
-    assert opt.report.grad_norm == close_to(1.0, 1e-6)
+    assert exact_norm(used(opt, model)) == close_to(1.0, 1e-6)
 
 
 @pytest.mark.parametrize("heir", ["none", "plain", "summing", "by_group", "pickled"])
@@ -120,6 +120,8 @@ def test_the_sums_and_hooks_do_not_outlast_their_optimizer(heir):
     if heir == "none":
         del old
         gc.collect()
+        assert_same([p.grad for p in model.w], left_over)
+        model.zero_grad()
         model(batches[0]).backward()
         assert_same([p.grad for p in model.w], batches[0])
         assert not any(hasattr(p, "main_grad") for p in model.w)
@@ -131,13 +133,18 @@ def test_the_sums_and_hooks_do_not_outlast_their_optimizer(heir):
         opt.add_param_group({"params": list(model.w)[1:]})
     else:
         opt = sgd("fused", model, accumulate_in_fp32=heir == "summing")
-    batches = batches[:1] if heir == "plain" else batches
+    if heir == "plain":
+        assert_same([p.grad for p in model.w], left_over)
+        model.zero_grad()
+        batches = batches[:1]
     for batch in batches:
         model(batch).backward()
         old = None
         gc.collect(0)
     opt.step()
-    assert_same(used(opt, model), fp32_sums(batches))
+    # As in torch, a gradient outlasts its optimizer, and is no part of a pickle.
+    kept = [left_over] if heir in ("summing", "by_group") else []
+    assert_same(used(opt, model), fp32_sums([*kept, *batches]))
 
 
 # GradScaler
@@ -193,7 +200,8 @@ def test_a_grad_scaler_on_fp16_weights(kind, accumulates, device):
 
 def test_what_a_grad_scaler_cannot_do_is_refused():
     model, scaler = Matrices(BF16), scaler_for("cpu")
-    opt = sgd("fused", model, accumulate_in_fp32=True)
+    model.w[0].main_grad = torch.ones_like(model.w[0], dtype=FP32)
+    opt = sgd("fused", model)
     before = whole(model, opt)
     scaler.scale(model(model.gradients(0))).backward()
     scaler.unscale_(opt)

@@ -182,7 +182,8 @@ def test_complex_parameters_step_as_in_torch(device, rule, dtype):
         torch.testing.assert_close(p, twin)
         assert torch.equal(opt.master(p), p)
         for key, expected in peer.state[twin].items():
-            torch.testing.assert_close(opt.state[p][key], expected, check_device=False)
+            wanted = expected.double() if key == "step" else expected
+            torch.testing.assert_close(opt.state[p][key], wanted, check_device=False)
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")

@@ -140,7 +140,7 @@ def test_micro_batches_accumulate_under_one_scale(device):
     opt = adamw([p], loss_scale=DynamicLossScale(init_scale=64.0, growth_interval=1))
     for _ in range(3):
         opt.backward(p.sum())
-    assert p.grad.tolist() == [192.0] * 4
+    assert p.grad.tolist() == [3.0] * 4
     opt.step()
     assert opt.report.grad_norm == 6.0
 
@@ -151,7 +151,7 @@ def test_backward_can_retain_the_graph(device):
     loss = (p * p).sum()
     opt.backward(loss, retain_graph=True)
     opt.backward(loss)
-    assert torch.equal(p.grad, 16 * p)
+    assert torch.equal(p.grad, 4 * p)
     with pytest.raises(RuntimeError, match="second time"):
         opt.backward(loss)
 
@@ -159,12 +159,13 @@ def test_backward_can_retain_the_graph(device):
 @pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
 def test_backward_can_create_a_graph_and_step_takes_its_gradients(device):
     p = make_param((4,), FP32, device)
-    opt, reference = with_reference([p], loss_scale=4.0)
+    opt = adamw([p], loss_scale=4.0)
     opt.backward((p * p).sum(), create_graph=True)
     (second,) = torch.autograd.grad(p.grad.sum(), p)
-    assert second.tolist() == [8.0] * 4
-    reference.step_both()
-    reference.check()
+    assert second.tolist() == [2.0] * 4
+    expected = exact_norm([2 * p.detach()])
+    opt.step()
+    assert opt.report.grad_norm == close_to(expected)
 
 
 @pytest.mark.parametrize("loss_scale", ["auto", "dynamic", 128.0])

@@ -118,11 +118,6 @@ def test_sums_that_nobody_would_average_are_refused():
     with pytest.raises(StepError, match="Pass the DDP module"):
         opt.step()
 
-    model, opt, _ = start("ddp", accumulate_in_fp32=True)
-    model(micro_batch(0, rank())).backward()
-    with pytest.raises(ArgumentError, match="max_grad_norm"):
-        halfstep.clip_grad_norm_(model, 1.0)
-
     model = Matrices()
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["w.0"])
     with pytest.raises(ArgumentError, match="DDP ignores"):
@@ -134,22 +129,22 @@ def test_sums_that_nobody_would_average_are_refused():
 
 @on_ranks(2)
 def test_halfsteps_clip_grad_norm_sees_the_last_micro_batch_too():
-    model, opt, _ = start("averaged", accumulate_in_fp32=True)
-    for number in range(3):
-        model(micro_batch(number, rank())).backward()
-    norm = halfstep.clip_grad_norm_(model, 1.0, parallel=Parallel(data=dist.group.WORLD))
-    mean = mean_of(micro_batch(n, r) for n in range(3) for r in (0, 1))
-    assert norm.item() == close_to(exact_norm(mean))
-    opt.step()
-    assert opt.report.grad_norm == close_to(1.0, 1e-6)
+    for layout in ("averaged", "ddp", 2):
+        model, opt, _ = start(layout, accumulate_in_fp32=True)
+        for number in range(3):
+            model(micro_batch(number, rank())).backward()
+        parallel = Parallel(data=dist.group.WORLD) if layout == "averaged" else None
+        norm = halfstep.clip_grad_norm_(model, 1.0, parallel=parallel)
+        mean = mean_of(micro_batch(n, r) for n in range(3) for r in (0, 1))
+        assert norm.item() == close_to(exact_norm(mean))
+        opt.step()
+        assert opt.report.grad_norm * opt.report.clip_coef == close_to(1.0, 1e-6)
 
 
 @on_ranks(2)
 def test_every_grad_scaler_follows_an_overflow_on_one_rank():
     ways = [(FP32, "plain"), (FP32, "unscales"), (FP16, "plain"), (FP16, "sums")]
     for case, (layout, (dtype, way)) in enumerate(product(LAYOUTS, ways)):
-        if way == "unscales" and layout in (1, 2):
-            continue
         options = {"max_grad_norm": 1.0, "accumulate_in_fp32": way == "sums"}
         model, opt, hand = start(layout, dtype, wraps=case % 3 == 0, **options)
         kind = ShardedGradScaler if layout == "fsdp2" and dtype == FP16 else torch.amp.GradScaler

@@ -33,7 +33,7 @@ def test_two_ranks_get_the_same_bits_as_under_ddp():
             opt.step()
         assert runs[0][1].report.grad_norm == runs[1][1].report.grad_norm
     for ours, theirs in zip(model.parameters(), wrapped.parameters(), strict=True):
-        assert same_bits(ours.grad, theirs.grad)
+        assert same_bits(ours.grad.clone(), theirs.grad)
         assert same_bits(ours, theirs)
 
 
@@ -134,7 +134,7 @@ def test_experts_without_a_data_group_are_not_averaged():
 
 
 @on_ranks(2)
-def test_weights_are_not_broadcast():
+def test_weights_start_as_the_first_ranks():
     p = nn.Parameter(torch.full((1,), float(rank())))
     averaging([p])
-    assert from_all(p.item()) == [0, 1]
+    assert from_all(p.item()) == [0, 0]

@@ -13,6 +13,8 @@ from ranks import HAS_FSDP2, from_all, on_ranks
 
 # A factor that is followed by another pass goes into 16-bit gradients, as it does in torch.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+# With these, a gradient that no rank has may show as zeros.
+LEARN_NOTHING = {"ddp", "data", "sums", "deferred"}
 RANKED = [mode for mode in ON_RANKS if HAS_FSDP2 or "fsdp2" not in mode]
 
 
@@ -26,7 +28,7 @@ def iteration(rng, words, seed):
         # Rank 1 skips a layer, or both do.
         unused = rng.choice([((), ()), ((), ()), ((), (1,)), ((2,), (2,))])
         syncs = index == passes - 1 or rng.random() < 0.7
-        if "fsdp2" in words or (unused[0] and ("ddp" in words or "data" in words or not syncs)):
+        if "fsdp2" in words or (unused[0] and not (syncs and LEARN_NOTHING.isdisjoint(words))):
             unused = ((), ())
         arguments = (10 * seed + index, unused, syncs)
         actions.append((dropping if drops and index == 0 else backward)(*arguments))
@@ -65,12 +67,13 @@ def run_loops(mode, seeds, folder):
         try:
             read = [action(ours) or [] for action in actions]
             ours.opt.step()
-            refused = False
-        except halfstep.StepError:
-            refused = True
-        assert ranks == 1 or from_all(refused) == [refused] * 2
-        if refused:
-            assert drops, "Ranks that act alike are never refused."
+            refusal = None
+        except halfstep.StepError as error:
+            refusal = str(error)
+        assert ranks == 1 or from_all(refusal is None) == [refusal is None] * 2
+        if refusal is not None:
+            with loops.naming(*actions):
+                assert drops, f"Ranks that act alike were refused: {refusal}"
             assert_close(ours.weights(), before, 0)
         else:
             wanted = [action(plain) or [] for action in actions]

@@ -14,7 +14,7 @@ import halfstep
 from halfstep import ArgumentError, StepError
 from helpers import BF16, FP16, FP32, INF, NAN, differences, make_param, noise, same_bits
 from ranks import from_all, on_ranks, rank
-from sharded import BLOCK, BUCKET, STAGES, Pair, Weights, Wire, alone, sharded, whole_run
+from sharded import BLOCK, STAGES, Pair, Weights, Wire, alone, sharded, whole_run
 
 
 def times(gradients, factor):
@@ -146,7 +146,7 @@ def test_buckets_leave_during_backward_and_stage_2_frees_them():
             for _ in range(2):
                 seen.clear()
                 model(model.gradients(0, order)).backward()
-                assert [p.grad is None for p in model.w] == [stage == 2] * 8
+                assert [p.grad.gradient.value is None for p in model.w] == [stage == 2] * 8
                 opt.step()
                 opt.zero_grad()
             sent, held = zip(*seen, strict=True)
@@ -303,19 +303,8 @@ def test_an_old_optimizer_lets_go_of_the_gradients():
 
 
 @on_ranks(2)
-def test_what_would_act_on_one_ranks_gradients_is_refused():
+def test_a_loss_that_skips_the_scale_is_refused():
     for stage in STAGES:
-        model = Weights(FP32, shapes=[(BUCKET,)])
-        opt, scaler = sharded(model, stage), torch.amp.GradScaler("cpu")
-        before = model.w[0].clone()
-        scaler.scale(model(model.gradients(0))).backward()
-        scaler.unscale_(opt)
-        with pytest.raises(StepError, match=r"GradScaler.unscale_.*max_grad_norm"):
-            scaler.step(opt)
-        with pytest.raises(ArgumentError, match="max_grad_norm"):
-            halfstep.clip_grad_norm_(model, 1.0)
-        assert same_bits(model.w[0], before)
-
         model = Weights(FP16)
         opt = sharded(model, stage)
         model(model.gradients(0)).backward()

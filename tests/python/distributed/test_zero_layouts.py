@@ -66,7 +66,10 @@ def test_zero_with_tensor_and_pipeline_parallelism_and_a_tied_embedding():
                 dist.recv(between, other)
                 cross_entropy(model(between.requires_grad_()), targets).backward()
                 dist.send(between.grad, other)
-            assert all(zero == 1 or p is tied or p.grad is None for p in model.parameters())
+            assert all(
+                zero == 1 or p is tied or local(p.grad).gradient.value is None
+                for p in model.parameters()
+            )
             dist.all_reduce(tied.grad, group=mesh.get_group("pipe"))
 
         follow(opt, unsplit, backward)

@@ -51,6 +51,8 @@ class Gradients:
         self.sums_in_fp32, self.under_ddp = sums_in_fp32, under_ddp
         self.scaling = Scaling(link)
         self.syncing = True
+        self.may_have_ddp = _torch_comm.is_running()
+        """Until a step has found none, since DDP may come after the optimizer."""
         self._link, self._watched = link, watched
         self._slots: list[Slot] = []
         self._seen: object = None
@@ -200,6 +202,8 @@ class Gradients:
             gradient = slot.follow(assigned)
             # A loss that skipped the scale spoils only the gradients that it reaches.
             slot.open(gradient, scale if is_scaled or gradient is None else gradient.scale)
+            if slot.held is not None and slot.held.present and self._may_have_ddp(slot):
+                slot.open_pass()  # DDP insists on a gradient where `no_sync` has left one.
         self._free_sent()
 
     def touch(self, slot: Slot) -> Gradient:
@@ -232,8 +236,7 @@ class Gradients:
                 self._announce(self._pass)
 
     def _may_have_ddp(self, slot: Slot) -> bool:
-        alone = self._overlap is not None or not _torch_comm.is_running()
-        return not (alone or _local.is_dtensor(slot.param))
+        return self.may_have_ddp and self._overlap is None and not _local.is_dtensor(slot.param)
 
     def _announce(self, this: "_Pass") -> None:
         engine, threads = self._link.on_stream(), torch.get_num_threads()
@@ -250,9 +253,9 @@ class Gradients:
             return
         for index in sent:
             param = self._link.engine.param(index)
-            if (slot := slot_of(param)) is None or slot.is_callers():
+            if (slot := slot_of(param)) is None or (gradient := slot.gradient()) is None:
                 _local.release_gradient(param)
-            elif (gradient := slot.gradient()) is not None:
+            else:
                 gradient.note_sent(self.scaling.current())
                 slot.sent = True
                 slot.show_sum()
@@ -385,7 +388,7 @@ class Gradients:
         for slot in self._own():
             if not (at_step or slot.averaged):
                 values[slot.index] = None
-            elif not slot.is_plain(scale, assigned, by_scaler):
+            elif not (at_step and slot.is_plain(scale, assigned, by_scaler)):
                 gradient = slot.follow(assigned)
                 keeps_scale = gradient is not None and (by_scaler or gradient.unscaled_loss)
                 wanted = gradient.scale if gradient is not None and keeps_scale else scale
@@ -398,7 +401,9 @@ class Gradients:
         if not self._slots:
             return []
         for slot in () if by_scaler or not self.is_scaled() else self._slots:
-            if was_edited_while_scaled(slot.param.grad):
+            shown = slot.param.grad
+            # One that is not finite makes the step skip, in any units.
+            if was_edited_while_scaled(shown) and _local.weight_of(shown).isfinite().all():
                 raise StepError(_EDITED_WHILE_SCALED.format(self._link.engine.name(slot.index)))
         _deferred.settle(slot.param for slot in self._slots)
         values = self._values(at_step=True, by_scaler=by_scaler)

@@ -258,7 +258,9 @@ class Slot:
         shown = self.param.grad
         if shown is not None and shown.layout != torch.strided:
             return True
-        if isinstance(_local.weight_of(shown), Placeholder) or self.averaged or self.gradient():
+        if self._gradient is not None or isinstance(_local.weight_of(shown), Placeholder):
+            return False
+        if self.averaged and shown is not None and shown.dtype != self.value_dtype():
             return False
         return shown is None or by_scaler or scale_on(shown, assigned) is scale
 
