@@ -11,7 +11,9 @@ from halfstep._layout import Member, placements
 from halfstep._linked import Linked
 from halfstep._names import Names
 from halfstep._torch import owners
-from halfstep.errors import ArgumentTypeError
+from halfstep._torch.inner_tensors import inner_tensors
+from halfstep.errors import ArgumentError, ArgumentTypeError
+from halfstep.optim.subclasses import is_opaque
 from halfstep.parallel import Parallel, together
 from halfstep.placement import Part
 from halfstep.report import Mismatch
@@ -47,13 +49,13 @@ def check_replicas(
             for group, named in zip(groups, names.of(groups), strict=True)
             for name, param in named
         ]
+        weights = list(map(_comparable, members))
 
     held = []
     stream = 0
-    for placement, member in zip(
-        placements(world, parallel, members, names.modules()), members, strict=True
+    for placement, member, weight in zip(
+        placements(world, parallel, members, names.modules()), members, weights, strict=True
     ):
-        weight = _local.weight_of(member.param)
         entry = state.get(member.param) or {}
         kept = [
             (key, entry[key]) for key in _keys(source, member) if torch.is_tensor(entry.get(key))
@@ -85,9 +87,23 @@ def _data_groups_of_experts(groups: list[_groups.Group]) -> dict[int, Any]:
     return {key: data for optimizer in found for key, data in known_to(optimizer).items()}
 
 
+def _comparable(member: Member) -> Tensor:
+    """The weight. For a quantised one, a digest of its inner tensors in the weight's shape."""
+    weight = _local.weight_of(member.param)
+    if not is_opaque(member.param):
+        return weight
+    if (inner := inner_tensors(weight)) is None:
+        raise ArgumentError(
+            f"Parameter '{member.name}' is a {type(weight).__name__}, a tensor subclass that does "
+            "not say where its values are. Pass the optimizer, or the other parameters."
+        )
+    digests = [_digest(tensor.detach()) for tensor in inner.values() if tensor.numel()]
+    return _digest(torch.stack(digests)).expand(weight.shape)
+
+
 def _digest(tensor: Tensor) -> Tensor:
-    """Of 8-bit state, which no placement describes: its fingerprint, in the bits of a float64."""
-    raw = tensor.reshape(-1).view(torch.uint8)
+    """Of codes and scales, which no placement describes: the fingerprint, as a float64."""
+    raw = tensor.contiguous().view(-1).view(torch.uint8)
     # The kernels read no single bytes.
     words = (torch.cat([raw, raw.new_zeros(1)]) if len(raw) % 2 else raw).view(torch.int16)
     stream = _cuda.current_stream(words.device.index) if words.is_cuda else 0

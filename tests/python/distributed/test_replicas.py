@@ -20,6 +20,31 @@ def mismatches(*arguments):
     return [(m.name, m.tensor, list(m.ranks)) for m in halfstep.check_replicas(*arguments)]
 
 
+class Quantised(torch.Tensor):
+    def __new__(cls, codes):
+        self = cls._make_wrapper_subclass(cls, codes.shape, dtype=BF16)
+        self.codes = codes
+        return self
+
+    def __tensor_flatten__(self):
+        return ["codes"], None
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args, kwargs=None):
+        assert op is torch.ops.aten.detach.default
+        return cls(args[0].codes)
+
+
+@on_ranks(2)
+def test_a_frozen_quantised_weight_is_compared_by_its_inner_tensors():
+    model = torch.nn.Module()
+    codes = torch.ones(3, 5, dtype=torch.int8)
+    model.weight = torch.nn.Parameter(Quantised(codes), requires_grad=False)
+    assert mismatches(model) == []
+    flip(codes, 1)
+    assert mismatches(model) == [("weight", "weight", [0, 1])]
+
+
 def after_one_step(name):
     share = make_share(name)
     opt = share.optimizer()
