@@ -8,22 +8,27 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 T = TypeVar("T")
+
+# Up to so many classes, asking what refers to them is faster than listing all objects.
+_FEW_KINDS = 8
 
 
 def instances(kind: type[T]) -> list[T]:
     """All in this process, and perhaps some garbage. It takes tens of milliseconds."""
-    everything = gc.get_objects()
-    if gc.get_freeze_count() and id(kind) not in map(id, everything):
+    kinds = [kind]
+    for known in kinds:
+        kinds += type.__subclasses__(known)
+    is_few = len(kinds) <= _FEW_KINDS and not gc.get_freeze_count()
+    candidates = gc.get_referrers(*kinds) if is_few else gc.get_objects()
+    if gc.get_freeze_count() and id(kind) not in map(id, candidates):
         gc.unfreeze()  # The program's gc.freeze() hides what it froze.
-        everything = gc.get_objects()
+        candidates = gc.get_objects()
         gc.freeze()
-    kinds, queue = set(), [kind]
-    while queue:
-        kinds.add(id(queue[-1]))
-        queue += type.__subclasses__(queue.pop())
-    return list(compress(everything, map(kinds.__contains__, map(id, map(type, everything)))))
+    ids = set(map(id, kinds))
+    return list(compress(candidates, map(ids.__contains__, map(id, map(type, candidates)))))
 
 
 def living(kind: type[T], wanted: Callable[[T], bool]) -> list[T]:
@@ -39,17 +44,35 @@ def values_of(table: Any) -> Iterable[Any]:
     return dict.values(table) if isinstance(table, dict) else table.values()
 
 
-def parameters_in(modules: Iterable[nn.Module]) -> list[Tensor | None]:
-    """Faster than `parameters()`, in any order, and with repeats and empty slots."""
-    found: list[Tensor | None] = []
+def held_by_optimizers(params: set[int]) -> set[int]:
+    """Those of these ids whose parameters a living optimizer has."""
+
+    def held(optimizer: Optimizer) -> set[int]:
+        groups = vars(optimizer).get("param_groups", ())
+        return params & {id(param) for group in groups for param in group["params"]}
+
+    found = living(Optimizer, lambda optimizer: bool(held(optimizer))) if params else []
+    return {key for optimizer in found for key in held(optimizer)}
+
+
+def modules_in(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """Faster than `modules()`, and in any order."""
+    found = []
     queue, seen = list(modules), {id(None)}
     for module in queue:
         if id(module) not in seen:
             seen.add(id(module))
+            found.append(module)
             # A module whose constructor failed may have no tables.
-            own = vars(module)
-            found += values_of(own.get("_parameters", {}))
-            queue += values_of(own.get("_modules", {}))
+            queue += values_of(vars(module).get("_modules", {}))
+    return found
+
+
+def parameters_in(modules: Iterable[nn.Module]) -> list[Tensor | None]:
+    """Faster than `parameters()`, in any order, and with repeats and empty slots."""
+    found: list[Tensor | None] = []
+    for module in modules_in(modules):
+        found += values_of(vars(module).get("_parameters", {}))
     return found
 
 

@@ -1,31 +1,42 @@
 """Notices when the modules that an optimizer was given train other tensors than it steps."""
 
+from torch import Tensor
+
 from halfstep import _sharding
 from halfstep._link import Link
 from halfstep._names import model_tensors
-from halfstep._torch import owners
+from halfstep._torch import owners, registrations
 from halfstep.errors import StepError
 
-# A replaced parameter gets no more gradients, which shows at once in the number of weights that a
-# step writes, unless it averages. Where zeroed gradients are kept, it takes this many steps.
+# A replacement shows at once in torch's registrations, or in the number of weights that a step
+# writes. One that bypasses both is found within this many steps.
 _PERIOD = 32
 
 
 class ModelWatch:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._weights = -1
+        self._checked: tuple[int, int] | None = None
         self._steps = 0
-        # The names of the modules' weights that were never the optimizer's.
+        self._objection: str | None = None
+        # The names of the modules' weights that were never the optimizer's, or are another's.
         self._left_out = set(self._unheld())
 
     def check(self, weights: int, always: bool) -> None:
         """Call before a step that may write so many weights."""
+        objection, self._objection = self._objection, None
+        if objection is not None:
+            raise StepError(objection)
         self._steps += 1
-        if always or weights != self._weights or self._steps % _PERIOD == 0:
-            self._weights = -1
+        now = weights, registrations.count()
+        if always or now != self._checked or self._steps % _PERIOD == 0:
+            self._checked = None
             self.refuse_replaced()
-            self._weights = weights
+            self._checked = now
+
+    def refuse_next_step(self, objection: str) -> None:
+        """`check` raises it, from where an error reaches all ranks, whatever they wait for."""
+        self._objection = objection
 
     def refuse_replaced(self) -> None:
         if not self._lost():
@@ -33,8 +44,11 @@ class ModelWatch:
         # FSDP shows gathered copies after a forward, and would go on using them after the step.
         _sharding.reshard([], self._link.names.modules())
         lost = self._lost()
-        new = [n for n, trains in self._unheld().items() if trains and n not in self._left_out]
-        if lost and new:
+        unheld = self._unheld() if lost else {}
+        fresh = {n: id(p) for n, p in unheld.items() if p.requires_grad and n not in self._left_out}
+        taken = owners.held_by_optimizers(set(fresh.values()))
+        self._left_out.update(name for name, key in fresh.items() if key in taken)
+        if new := [name for name in fresh if name not in self._left_out]:
             raise StepError(
                 f"The model no longer has the optimizer's parameter '{lost[0]}', and nothing would "
                 f"update its new '{new[0]}'. Build the optimizer after you shard the model or "
@@ -48,10 +62,10 @@ class ModelWatch:
         known = self._link.names.from_modules()
         return [name for param, name in known if id(param) not in present and param.requires_grad]
 
-    def _unheld(self) -> dict[str, bool]:
-        """By name, whether each weight that the optimizer lacks is trainable."""
+    def _unheld(self) -> dict[str, Tensor]:
+        """The weights that the optimizer lacks, by name."""
         return {
-            named.name: named.tensor.requires_grad
+            named.name: named.tensor
             for named in model_tensors(self._link.names.modules()).values()
             if named.kind == "weight" and self._link.engine.index_of(named.tensor) is None
         }

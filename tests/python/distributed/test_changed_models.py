@@ -68,7 +68,18 @@ def test_a_replacement_is_also_found_where_zeroed_gradients_are_kept():
     train(model, opt, set_to_none=False)
     model[2] = nn.Linear(4, 4)
     with pytest.raises(StepError, match="no longer has"):
-        train(model, opt, 32, set_to_none=False)
+        train(model, opt, 1, set_to_none=False)
+
+
+def test_a_new_head_may_have_an_optimizer_of_its_own():
+    model = net()
+    opt = halfstep.SGD(model)
+    train(model, opt)
+    model[2] = nn.Linear(4, 4)
+    _second = torch.optim.SGD(model[2].parameters())
+    before = model[0].weight.clone()
+    train(model, opt)
+    assert not torch.equal(model[0].weight, before)
 
 
 def test_parameters_may_be_moved_removed_or_left_to_another_optimizer():
