@@ -1,9 +1,10 @@
 """Gives all ranks of a data group the buffers of its first, and weights that nothing trains."""
 
 import hashlib
-import struct
+import json
 import weakref
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
@@ -16,17 +17,22 @@ from halfstep import _groups, _local, _marks, _native, _torch_comm
 from halfstep._groups import Group
 from halfstep._names import without_wrappers
 from halfstep._torch import owners
-from halfstep.errors import ArgumentError, Error
-from halfstep.parallel import Parallel, together
+from halfstep.errors import ArgumentError
+from halfstep.parallel import Parallel, is_sharded, together
 
 # A data group. None for tensors that are this rank's own.
 Home: TypeAlias = "dist.ProcessGroup | None"
-Shared: TypeAlias = "dict[dist.ProcessGroup, list[tuple[str, Tensor]]]"
+Shared: TypeAlias = "dict[dist.ProcessGroup, dict[str, _Item]]"
 
 # The most that is copied into one message. A larger tensor goes alone and in place.
 _MESSAGE_BYTES = 32 << 20
-# A data group's ranks and its tensors, each as a hash.
-_OUTLINE = struct.Struct("q16s")
+
+
+class _Item(NamedTuple):
+    """A buffer or weight. Its key is a text with its name, dtype and shape."""
+
+    parts: list[Tensor]
+    persistent: bool
 
 
 class _Member(NamedTuple):
@@ -45,7 +51,8 @@ class Broadcast:
         self._with_buffers = with_buffers
         self._under_zero = under_zero
         self._is_first = True
-        self._has_buffers = False
+        self._had_buffers = False  # On any rank at set-up, until the next step has looked.
+        self._objection: str | None = None
         self.averages = under_zero
 
     def place(
@@ -55,44 +62,65 @@ class Broadcast:
         if not _torch_comm.several_ranks():
             return
         world = _torch_comm.connect(parallel.group)
-        self._world = world
         self._read_homes(parallel, groups)
         roots = modules
-        if self._ranks and not modules:
+        if self._data_groups and not modules:
             roots = owners.modules_around(_groups.listed(groups), self._has_rest)
         self._roots = [weakref.ref(root) for root in roots]
-        self._members: list[_Member] | None = None
-        # Another optimizer, built before or after this one, may have other groups for its weights.
-        takes_all = self._under_zero and bool(modules)
-        foreign = set() if takes_all else self._foreign(roots)
-        members = self._members_of(roots, foreign)
+        self._members: list[_Member] = []
+        self._holders: list[int] = []  # The ids of the modules that had buffers at the last step.
+        self._left_to_others: set[int] | None = None
+        self._sending: set[dist.ProcessGroup] = set()
+        self._differing: dict[dist.ProcessGroup, set[str]] = {}
         has_buffers = any(module._buffers for root in roots for module in root.modules())
-        own = bytes([self._with_buffers, bool(self._ranks), bool(self._ranks and has_buffers)])
+        own = bytes(
+            [self._with_buffers, bool(self._data_groups), bool(self._data_groups and has_buffers)]
+        )
         told = _native.gather(world, own)
         if len({flags[0] for flags in told}) > 1:
             raise ArgumentError("All ranks need the same broadcast_buffers.")
-        self._has_buffers = self._with_buffers and any(flags[2] for flags in told)
+        self._had_buffers = self._with_buffers and any(flags[2] for flags in told)
         if self._is_first and any(flags[1] for flags in told):
-            # A module that was not given may be a container that also holds unrelated models.
-            cores = modules or [owners.innermost_around(self._homes, root) for root in roots]
-            weights = set(map(id, owners.parameters_in(cores))) - foreign - self._homes.keys()
-            self._send(self._tensors(members, weights))
+            shared = self._at_start(roots, is_given=bool(modules))
+            with together(world):
+                if objection := self._compare(shared):
+                    raise ArgumentError(objection)
+            self._send(shared)
         self._is_first = False
 
-    def after_step(self) -> None:
-        """Collective, unless no rank has a buffer."""
-        if not self._has_buffers:
+    def after_step(self, wrappers: Callable[[], list[DistributedDataParallel]]) -> None:
+        """Collective in each data group that has buffers."""
+        if self._is_first or not (self._with_buffers and self._data_groups):
             return
-        if self._members is None:
-            self._members = self._members_for_steps()
-            any_here = any(
-                module._buffers for m in self._members if (module := m.module()) is not None
-            )
-            self._has_buffers = any(_native.gather(self._world, b"1" if any_here else b""))
-        try:
-            self._send(self._tensors(self._members, ()))
-        except ArgumentError as error:
-            raise Error(f"The step was taken, but no buffer was broadcast. {error}") from None
+        roots = [root for ref in self._roots if (root := ref()) is not None]
+        holders = [id(module) for module in owners.modules_in(roots) if module._buffers]
+        if holders != self._holders or any(member.module() is None for member in self._members):
+            self._holders = holders
+            self._members = self._members_for_steps(roots, [] if self._under_zero else wrappers())
+        if self._had_buffers:
+            self._had_buffers = False
+            for home in self._data_groups:
+                own = b"1" if any(member.home is home for member in self._members) else b""
+                if any(_native.gather(_torch_comm.connect(home), own)):
+                    self._sending.add(home)
+        shared = self._tensors(self._members, ())
+        # A later buffer that is not persistent may be one rank's cache, so it starts no collective.
+        self._sending.update(
+            home for home in shared if any(item.persistent for item in shared[home].values())
+        )
+        shared = {home: items for home, items in shared.items() if home in self._sending}
+        # A graph replays the shapes that it captured, and cannot wait for the ranks' answers.
+        if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            self._objection = self._compare(shared)
+        self._send(shared)
+
+    def take_objection(self) -> str | None:
+        """Why the next step is to be refused.
+
+        The ranks cannot compare before an update, since one may be waiting for a mean gradient.
+        """
+        objection, self._objection = self._objection, None
+        return objection
 
     def _read_homes(self, parallel: Parallel, groups: Sequence[Group]) -> None:
         data = parallel.group if parallel.data is None else parallel.data
@@ -106,11 +134,7 @@ class Broadcast:
             for param in group["params"]:
                 self._homes[id(param)] = own or (None if _marks.is_expert(param) else self._default)
         self.averages = any(home is not None for home in named)
-        self._ranks = {
-            home: hash(tuple(dist.get_process_group_ranks(home)))
-            for home in named
-            if home is not None and home.size() > 1
-        }
+        self._data_groups = [home for home in dict.fromkeys(named) if home and home.size() > 1]
 
     def _has_rest(self, module: nn.Module) -> bool:
         return any(inner._buffers for inner in module.modules()) or any(
@@ -123,35 +147,44 @@ class Broadcast:
         params = owners.parameters_in(roots)
         return {id(p) for p in params if p is not None and p.requires_grad} - self._homes.keys()
 
-    def _members_for_steps(self) -> list[_Member]:
-        """By the first step, any DDP wrapper and any other optimizer exist."""
-        roots = [root for ref in self._roots if (root := ref()) is not None]
-        if lacking := self._foreign(roots):
+    def _at_start(self, roots: Sequence[nn.Module], is_given: bool) -> Shared:
+        """The buffers, and the weights that the optimizer lacks, as DDP would send them."""
+        params = [param for param in owners.parameters_in(roots) if param is not None]
+        sharded = {id(param) for param in params if is_sharded(param)}
+        foreign = self._foreign(roots)
+        weights = set(map(id, params))
+        if is_given:
+            # Another optimizer, built before or after this one, may have other groups for these.
+            foreign = set() if self._under_zero else foreign & sharded
+        else:
+            # A module that was not given may also hold other models, with layouts of their own.
+            cores = [owners.innermost_around(self._homes, root) for root in roots]
+            weights -= sharded - set(map(id, owners.parameters_in(cores)))
+        return self._tensors(self._members_of(roots, foreign), weights - foreign)
 
-            def stepped(optimizer: torch.optim.Optimizer) -> set[int]:
-                return lacking & set(
-                    map(id, _groups.listed(vars(optimizer).get("param_groups", ())))
-                )
-
-            others = owners.living(torch.optim.Optimizer, lambda other: bool(stepped(other)))
-            lacking = set().union(*map(stepped, others))
-        params = (param for root in roots for param in root.parameters())
-        wrappers = [] if self._under_zero else owners.ddp_around(params, roots)
-        wrapped = {id(inner) for ddp in wrappers for inner in ddp.modules()}
-        return [m for m in self._members_of(roots, lacking) if id(m.module()) not in wrapped]
+    def _members_for_steps(
+        self, roots: Sequence[nn.Module], wrappers: Sequence[DistributedDataParallel]
+    ) -> list[_Member]:
+        """Those with buffers. By the first step, any DDP wrapper and any other optimizer exist."""
+        if self._left_to_others is None:
+            self._left_to_others = owners.held_by_optimizers(self._foreign(roots))
+        holders = set(self._holders) - set(map(id, owners.modules_in(wrappers)))
+        members = self._members_of(roots, self._left_to_others)
+        return [member for member in members if id(member.module()) in holders]
 
     def _members_of(self, roots: Sequence[nn.Module], foreign: Container[int]) -> list[_Member]:
         members = []
         for root in roots:
             ignored = set(getattr(root, "_ddp_params_and_buffers_to_ignore", ()))
             for module, prefix, home in _walk(root, "", self._default, self._homes, foreign):
-                if home is not None and home in self._ranks:
+                if home is not None and home in self._data_groups:
                     members.append(_Member(weakref.ref(module), prefix, home, ignored))
         return members
 
     def _tensors(self, members: Sequence[_Member], weights: Container[int]) -> Shared:
         """The modules' present buffers, and those of their parameters with these ids."""
-        shared: Shared = {home: [] for home in self._ranks}
+        shared: Shared = {home: {} for home in self._data_groups}
+        uses: Counter[tuple[Home, str]] = Counter()  # Several roots may have the same names.
         seen = {id(None), *self._homes}
         for ref, prefix, home, ignored in members:
             if (module := ref()) is None:
@@ -163,47 +196,51 @@ class Broadcast:
                 if tensor is None or id(tensor) in seen or prefix + key in ignored:
                     continue
                 seen.add(id(tensor))
-                if not _marks.is_expert(tensor):
+                if not _marks.is_expert(tensor) and (parts := list(_plain_tensors(tensor))):
                     name = without_wrappers(prefix + key)
-                    shared[home] += ((name, plain) for plain in _plain_tensors(tensor))
+                    forms = ", ".join(
+                        f"{t.dtype} {list(t.shape)} on {t.device.type}" for t in parts
+                    )
+                    uses[home, name] += 1
+                    number = f" number {uses[home, name]}" if uses[home, name] > 1 else ""
+                    persistent = key not in module._non_persistent_buffers_set
+                    shared[home][f"'{name}'{number} ({forms})"] = _Item(parts, persistent)
         return shared
 
     def _send(self, shared: Shared) -> None:
-        # A graph replays the shapes that it captured, and cannot wait for the ranks' answers.
-        if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
-            self._check_alike(shared)
         with torch.inference_mode():  # A buffer may have been made in that mode.
-            for home, named in shared.items():
-                for tensors in _messages([tensor for _, tensor in named]):
+            for home, items in shared.items():
+                common = sorted(items.keys() - self._differing.get(home, set()))
+                for tensors in _messages([part for key in common for part in items[key].parts]):
                     _broadcast(tensors, home)
 
-    def _check_alike(self, shared: Shared) -> None:
-        """Collective. A broadcast between tensors of different sizes would abort the process."""
-        outlines = {
-            home: [f"'{name}' ({t.dtype} {list(t.shape)} on {t.device.type})" for name, t in named]
-            for home, named in shared.items()
-        }
-        hashes: dict[int, bytes] = {}  # Two process groups may have the same ranks.
-        for home, items in outlines.items():
-            text = repr((hashes.get(self._ranks[home]), items))
-            hashes[self._ranks[home]] = hashlib.sha256(text.encode()).digest()
-        own = b"".join(_OUTLINE.pack(*pair) for pair in hashes.items())
-        told = set(_native.gather(self._world, own))
-        pairs = {pair for answer in told for pair in _OUTLINE.iter_unpack(answer)}
-        if len(pairs) == len(dict(pairs)):
-            return
-        with together(self._world):
-            found = [
-                _native.first_difference(_torch_comm.connect(home), items)
-                for home, items in outlines.items()
-            ]
-            for first, rank, other in filter(None, found):
-                raise ArgumentError(
-                    "Ranks that average gradients must have the same buffers and frozen weights, "
-                    f"but rank 0 of a data group has {first} where its rank {rank} has {other}. "
-                    "Pass model= to say which module is trained, or zero=halfstep.Zero(stage, "
-                    "broadcast_buffers=False) to let each rank keep its own buffers."
-                )
+    def _compare(self, shared: Shared) -> str | None:
+        """Collective. Notes what `_send` must leave out, as unequal sizes would abort the process.
+
+        Returns an objection if that is more than caches.
+        """
+        objection = None
+        for home, items in shared.items():
+            ranks = _torch_comm.connect(home)
+            own = json.dumps({key: item.persistent for key, item in items.items()}).encode()
+            self._differing[home] = differing = set()
+            if len(set(_native.gather(ranks, hashlib.sha256(own).digest()))) == 1:
+                continue
+            told = [json.loads(answer) for answer in _native.gather(ranks, own)]
+            for rank, theirs in enumerate(told):
+                for key, persistent in theirs.items():
+                    lacking = [other for other, keys in enumerate(told) if key not in keys]
+                    if lacking:
+                        differing.add(key)
+                    if lacking and persistent and objection is None:
+                        objection = (
+                            "Ranks that average gradients must have the same buffers and frozen "
+                            f"weights, but rank {rank} of a data group has {key} and its rank "
+                            f"{lacking[0]} does not. Register a cache with persistent=False, pass "
+                            "model= to say which module is trained, or pass zero=halfstep.Zero("
+                            "stage, broadcast_buffers=False) to let each rank keep its own buffers."
+                        )
+        return objection
 
 
 def _walk(

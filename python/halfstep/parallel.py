@@ -15,9 +15,9 @@ from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
 from halfstep.placement import placed
 
 IN_DOUBT = (
-    "There are several ranks, but halfstep sees neither DDP nor sharding, so it cannot tell whose "
-    "gradients count in the norm and the check for overflow. If this rank has all of them, because "
-    "it trains alone or you average them yourself, pass parallel=False. For a model that is split "
+    "There are several ranks, but halfstep sees neither DDP over all of them nor sharding, so it "
+    "cannot tell whose gradients count in the norm and the check for overflow. If this rank has "
+    "all of them, because it has the whole model, pass parallel=False. For a model that is split "
     "over ranks, such as a pipeline, pass parallel=halfstep.Parallel()."
 )
 
@@ -53,11 +53,11 @@ def choose(choice: Choice, params: Iterable[object], groups: Iterable[Any] = ())
     if choice is not None:
         raise ArgumentTypeError(f"parallel must be a Parallel, None or False, not {choice!r}.")
     has_data_group = any(isinstance(g, dict) and g.get("data_group") is not None for g in groups)
-    sharded = has_data_group or any(isinstance(p, Tensor) and _is_sharded(p) for p in params)
+    sharded = has_data_group or any(isinstance(p, Tensor) and is_sharded(p) for p in params)
     return Parallel() if sharded else None
 
 
-def _is_sharded(param: Tensor) -> bool:
+def is_sharded(param: Tensor) -> bool:
     return (
         _local.is_dtensor(param)
         or _sharding.is_fsdp1(param)
@@ -71,9 +71,14 @@ def find_ddp(modules: Iterable[nn.Module]) -> DistributedDataParallel | None:
     return next((module for module in inner if isinstance(module, DistributedDataParallel)), None)
 
 
+def span_the_world(wrappers: Sequence[DistributedDataParallel]) -> bool:
+    """DDP over fewer ranks may wrap one stage of a pipeline."""
+    return {ddp.process_group.size() for ddp in wrappers} == {dist.get_world_size()}
+
+
 def refuse_if_in_doubt(params: Iterable[Tensor], modules: Sequence[nn.Module]) -> None:
     """For a local norm, which is right under DDP and wrong in a pipeline."""
-    if _torch_comm.several_ranks() and not ddp_around(params, modules):
+    if _torch_comm.several_ranks() and not span_the_world(ddp_around(params, modules)):
         raise ArgumentError(IN_DOUBT)
 
 

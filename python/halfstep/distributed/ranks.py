@@ -18,7 +18,7 @@ from halfstep._torch import owners
 from halfstep.distributed import join, sums
 from halfstep.errors import ArgumentError, StepError
 from halfstep.loss_scale import DynamicLossScale
-from halfstep.parallel import IN_DOUBT, Parallel, choose
+from halfstep.parallel import IN_DOUBT, Parallel, choose, span_the_world
 from halfstep.zero import Zero
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Ranks:
         self._link = link
         self._under_zero = bool(settings.stage)
         self._broadcast = Broadcast(bool(settings.broadcast_buffers), self._under_zero)
-        # None until the first step, since DDP may wrap the model after the optimizer is built.
+        # None until a step needs them, since DDP may wrap the model after the optimizer is built.
         self._wrappers: list[weakref.ref[DistributedDataParallel]] | None = None
         self._compared = False
         self._seeds_differ = False
@@ -58,12 +58,16 @@ class Ranks:
 
     def before_step(self, opt: "Optimizer") -> None:
         """Refuses a step that would hang, or after which the ranks would differ."""
+        if objection := self._broadcast.take_objection():
+            opt._model_watch.refuse_next_step(objection)
         if self._under_zero or not _torch_comm.several_ranks():
             return
         is_first = self._wrappers is None
+        if is_first and not self._depends_on_ddp(opt):
+            return
         wrappers = self.ddp()
-        if not wrappers and opt._choice is None and opt._parallel is None:
-            wrappers = self._look_closer(opt, is_first)
+        if opt._choice is None and not _sees_all_ranks(opt, wrappers):
+            wrappers = self._look_closer(opt, wrappers, is_first)
         if wrappers and opt._parallel is None and opt._gradients.sums_in_fp32:
             raise StepError(sums.HOW_TO_AVERAGE)
         joining = [self._check_join(opt, ddp) for ddp in wrappers]
@@ -72,21 +76,33 @@ class Ranks:
             self._compare(opt, wrappers, StepError)
 
     def after_step(self) -> None:
-        self._broadcast.after_step()
+        self._broadcast.after_step(self.ddp)
 
-    def _look_closer(self, opt: "Optimizer", is_first: bool) -> list[DistributedDataParallel]:
-        """For a step that is local only because nothing says otherwise."""
-        decides = opt.max_grad_norm is not None or opt._options.get("skip_spikes")
-        # To read the scale waits for a GPU.
+    def _depends_on_ddp(self, opt: "Optimizer") -> bool:
+        """Whether it is worth a search of the process."""
+        return (
+            _decides(opt)
+            or _is_collective(opt)
+            or opt._gradients.sums_in_fp32
+            or self._rounds_stochastically(opt)
+            or self._link.engine.cuda_index() is not None  # To read the scale waits for a GPU.
+            or opt.loss_scale != 1
+        )
+
+    def _look_closer(
+        self, opt: "Optimizer", wrappers: list[DistributedDataParallel], is_first: bool
+    ) -> list[DistributedDataParallel]:
+        """For a step that leaves out some ranks only because nothing says otherwise."""
         reads_scale = is_first or self._link.engine.cuda_index() is None
-        if not (decides or _is_dynamic(opt, False) or (reads_scale and opt.loss_scale != 1)):
-            return []
-        if choose(None, _groups.listed(opt.param_groups), opt.param_groups) is not None:
+        if not (_decides(opt) or (reads_scale and opt.loss_scale != 1)):
+            return wrappers
+        groups = opt.param_groups
+        if opt._parallel is None and choose(None, _groups.listed(groups), groups) is not None:
             # They were marked or sharded since the constructor, and the step sets that up.
-            self._link.rebuild(opt.param_groups, opt._held)
+            self._link.rebuild(groups, opt._held)
             self._link.placed = False
             return []
-        if is_first or not (wrappers := self.ddp(search_again=True)):
+        if is_first or not span_the_world(wrappers := self.ddp(search_again=True)):
             self._wrappers = None
             opt._model_watch.refuse_replaced()  # As by sharding, which then is the cause to name.
             raise StepError(IN_DOUBT)
@@ -98,7 +114,8 @@ class Ranks:
         return any(form != Format() for form in self._link._formats_of(opt.param_groups))
 
     def _is_comparison_due(self, opt: "Optimizer") -> bool:
-        return not self._compared or (self._seeds_differ and self._rounds_stochastically(opt))
+        """With exact state the step stays local, so that one rank alone may take it."""
+        return (not self._compared or self._seeds_differ) and self._rounds_stochastically(opt)
 
     def _compare(
         self, opt: "Optimizer", wrappers: list[DistributedDataParallel], error: type[Exception]
@@ -182,6 +199,19 @@ class Ranks:
             if self._is_comparison_due(opt):
                 self._compare(opt, wrappers, ArgumentError)
             self._safe_joins = {id(ddp): (ddp._join_config, ()) for ddp in wrappers}
+
+
+def _sees_all_ranks(opt: "Optimizer", wrappers: list[DistributedDataParallel]) -> bool:
+    if opt._parallel is None:
+        return span_the_world(wrappers)
+    # With accumulate_in_fp32, the step takes its ranks from DDP.
+    return _torch_comm.as_group(opt._parallel.group).size() == dist.get_world_size()
+
+
+def _decides(opt: "Optimizer") -> bool:
+    """Whether one gradient can change what the step does with the others."""
+    skips = bool(opt._options.get("skip_spikes"))
+    return opt.max_grad_norm is not None or skips or _is_dynamic(opt, False)
 
 
 def _is_collective(opt: "Optimizer") -> bool:

@@ -105,17 +105,64 @@ def test_buffers_of_any_kind_follow_and_a_graph_that_saved_one_stays_valid():
 
 
 @on_ranks(2)
-def test_buffers_that_come_to_differ_in_shape_are_an_error_on_all_ranks():
+def test_a_cache_that_grows_on_one_rank_stays_its_own():
     model = net()
-    model.register_buffer("cache", torch.zeros(2))
+    model.register_buffer("cache", torch.zeros(2 + rank()), persistent=False)
+    opt = halfstep.SGD(model, zero=1)
+    model.cache = torch.ones(2 + 2 * rank())
+    train(model, opt)
+    assert len(model.cache) == 2 + 2 * rank() and same_on_all(model[1].running_mean)
+
+
+@on_ranks(2)
+def test_buffers_that_are_registered_after_set_up_follow_too():
+    model = nn.Sequential(nn.Linear(4, 2))
+    opt = halfstep.SGD(model, zero=1)
+    if rank():
+        model.register_buffer("cache", torch.zeros(2), persistent=False)
+    train(model, opt, 1)
+    model.register_buffer("late", torch.tensor(rank()))
+    train(model, opt, 1)
+    assert model.late == 0
+    model.append(nn.BatchNorm1d(2, affine=False))
+    train(model, opt, 1)
+    assert same_on_all(model[1].running_mean)
+
+
+@on_ranks(2)
+def test_a_backbone_that_the_optimizer_lacks_starts_as_the_first_ranks():
+    frozen, unfrozen = net(rank()), net(rank())
+    frozen[0].requires_grad_(False)
+    halfstep.SGD(frozen[2].parameters(), zero=1)
+    halfstep.SGD(unfrozen[2].parameters(), model=unfrozen, parallel=Parallel(data=dist.group.WORLD))
+    assert halfstep.check_replicas(frozen) == halfstep.check_replicas(unfrozen) == []
+
+
+@on_ranks(2)
+def test_persistent_buffers_that_differ_in_shape_refuse_a_step_before_its_update():
+    model = net()
+    model.register_buffer("cache", torch.zeros(2 + rank()))
+    with pytest.raises(halfstep.ArgumentError, match="'cache'"):
+        halfstep.SGD(model, zero=2)
+    model.cache = torch.zeros(2)
     opt = halfstep.SGD(model, zero=2)
     for odd in (torch.zeros(3), None):
         model.cache = odd if rank() else torch.zeros(2)
-        with pytest.raises(halfstep.Error, match=r"'cache'.*broadcast_buffers=False"):
+        train(model, opt, 1)
+        before = model[0].weight.clone()
+        with pytest.raises(halfstep.StepError, match=r"'cache'.*broadcast_buffers=False"):
             train(model, opt, 1)
+        opt.zero_grad()
+        assert torch.equal(model[0].weight, before)
     model.cache = torch.full((5,), float(rank()))
     train(model, opt, 1)
     assert model.cache.tolist() == [0] * 5
+
+    model.cache = torch.zeros(1 + rank())
+    train(model, opt, 1)
+    model(noise((6, 4), rank()).float()).square().mean().backward()
+    with pytest.raises(halfstep.StepError):  # Also on a rank that waits for a mean gradient.
+        model[0].weight.grad.norm() if rank() else opt.step()
 
 
 @on_ranks(2)

@@ -1,6 +1,8 @@
 """A local step on several ranks: under DDP, under Join, and where nothing says what is meant."""
 
+import gc
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import halfstep
 from halfstep import ArgumentError, Parallel, StepError
 from helpers import BF16, FP16, FP32, close_to, exact_norm, noise
-from ranks import collectives, from_all, on_ranks, rank
+from ranks import collectives, from_all, my_group, on_ranks, rank
 
 BOTH_CHOICES = r"parallel=False.*parallel=halfstep\.Parallel\(\)"
 
@@ -105,8 +107,8 @@ def test_ranks_under_ddp_that_would_round_or_scale_differently_are_refused():
     for keywords, word in (
         ({"master_weights": False, "seed": rank()}, "seed"),
         ({"moments": "bf16", "seed": rank(), "parallel": False}, "seed"),
-        ({"moments": ("fp32", "8bit")[rank()]}, "formats.*8bit"),
-        ({"loss_scale": 2.0 + 2 * rank()}, "loss scale"),
+        ({"moments": ("bf16", "8bit")[rank()]}, "formats.*8bit"),
+        ({"moments": "bf16", "loss_scale": 2.0 + 2 * rank()}, "loss scale"),
     ):
         ddp = DDP(net(BF16))
         with pytest.raises(StepError, match=word):
@@ -118,6 +120,42 @@ def test_ranks_under_ddp_that_would_round_or_scale_differently_are_refused():
     opt.param_groups[0]["moments"] = "bf16"
     with pytest.raises(StepError, match="seed"):
         train(ddp, opt, 1)
+
+
+@on_ranks(2)
+def test_ddp_inside_each_stage_of_a_pipeline_does_not_settle_the_layout():
+    ddp = DDP(net(BF16), process_group=my_group([0], [1]))
+    for keywords in ({"accumulate_in_fp32": True}, {}):
+        opt = halfstep.SGD(ddp, max_grad_norm=1.0, **keywords)
+        with pytest.raises(StepError, match=BOTH_CHOICES):
+            train(ddp, opt, 1)
+        opt.zero_grad()
+    with pytest.raises(ArgumentError, match=BOTH_CHOICES):
+        halfstep.clip_grad_norm_(ddp, 1.0)
+    assert weights(ddp) == weights(net(BF16))
+    train(ddp, halfstep.SGD(ddp, max_grad_norm=1.0, parallel=False), 1)
+    train(ddp, halfstep.SGD(ddp), 1)
+
+
+@on_ranks(2)
+def test_with_exact_state_one_rank_alone_may_step_under_ddp():
+    for keywords in ({}, {"parallel": False}, {"max_grad_norm": 1.0, "loss_scale": 4.0}):
+        ddp = DDP(net())
+        opt = halfstep.AdamW(ddp, **keywords)
+        opt.backward(loss_of(ddp, 0, rank()))
+        before = collectives()
+        if rank() == 0:
+            opt.step()
+        assert collectives() == before
+
+
+@on_ranks(2)
+def test_the_process_is_not_searched_where_nothing_depends_on_it():
+    plain, normed = net(), nn.Sequential(net(), nn.BatchNorm1d(2))
+    searches = dict.fromkeys(("collect", "get_objects", "get_referrers"))
+    with mock.patch.multiple(gc, **searches):
+        train(DDP(plain), halfstep.SGD(plain.parameters()), 2)
+        train(normed, halfstep.SGD(normed, zero=1), 2)
 
 
 def uneven_reference(counts, make):
