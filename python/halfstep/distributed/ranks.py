@@ -68,6 +68,7 @@ class Ranks:
         wrappers = self.ddp()
         if opt._choice is None and not _sees_all_ranks(opt, wrappers):
             wrappers = self._look_closer(opt, wrappers, is_first)
+        opt._gradients.may_have_ddp = bool(wrappers)
         if wrappers and opt._parallel is None and opt._gradients.sums_in_fp32:
             raise StepError(sums.HOW_TO_AVERAGE)
         joining = [self._check_join(opt, ddp) for ddp in wrappers]

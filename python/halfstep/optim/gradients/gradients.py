@@ -60,7 +60,7 @@ class Gradients:
         self._overlap: Overlap | None = None
         self._tied: Container[int] = ()
         self._pass: _Pass | None = None
-        self._round_is_open = False
+        self._round_is_open = self._under_fsdp2 = False
         self._had_pass = self._had_capture = False
         self._fault: str | None = None
         self._outsiders = Outsiders(self.scaling.is_in_scaled_pass)
@@ -144,8 +144,9 @@ class Gradients:
             slot.follow_swap()
         if self.is_scaled():
             self._outsiders.look_behind(scaled, self._is_ours)
-        if _sharding.is_fsdp1(self._slots[0].param):
-            scaled.register_hook(lambda _: self.open_pass())  # FSDP1 runs no parameter's hook.
+        if self._under_fsdp2 or _sharding.is_fsdp1(self._slots[0].param):
+            # FSDP adds to `grad` before any hook of the parameter runs.
+            scaled.register_hook(lambda _: self.open_pass())
         return scaled
 
     # A backward pass.
@@ -222,7 +223,7 @@ class Gradients:
         if self._pass is None:  # FSDP runs no hook before it writes the first gradient.
             written, slot.param.grad = slot.param.grad, None
             self.open_pass()
-            slot.param.grad = written
+            slot.param.grad, self._under_fsdp2 = written, True
         gradient = self.touch(slot)
         is_summed = slot.sum_dtype() is not None
         # DDP reads `grad` after this hook, so where it may be, the sum waits for the pass's end.

@@ -327,6 +327,8 @@ class Slot:
             return
         self._placements = getattr(shown, "placements", None)
         local = _local.weight_of(shown)
+        if isinstance(local, Placeholder):  # FSDP has added to a copy that was assigned.
+            local = local.true_values().to(local.dtype)
         local = local.detach() if local.requires_grad else local
         gradient.present = True
         if local.shape != gradient.layout.shape:  # A DTensor's, in other placements.
