@@ -12,7 +12,7 @@ from halfstep._link import Link
 from halfstep._run_state import RUN_KEY, load_run, save_run
 from halfstep._values import fields
 from halfstep.errors import ArgumentError
-from halfstep.optim.guarded_dict import GuardedDict
+from halfstep.optim.guarded_keys import guard, plain
 
 # Under ZeRO, what says whose shard a state dict is, and its key.
 Mark = dict[str, Any] | None
@@ -35,14 +35,18 @@ def pack(
         run[_MARK] = mark
     sharded = map(_dcp.as_sharded, engine.params(), entries)
     state = {index: entry for index, entry in enumerate(sharded) if entry}
-    if refusal := _dcp.refusal(bool(mark), link.params_with_codes()):
-        # The caller may hand the dict to DCP later, and may flatten either half first.
-        saves = link.shard_saves if mark else None
-        receipt = None if saves is None else saves.note_taken(run["steps"])
-        state = GuardedDict.of(state, refusal, receipt)
-        run = GuardedDict.of(run, refusal)
     packed[0][RUN_KEY] = run
-    return {"state": state, "param_groups": packed}
+    if not (refusal := _dcp.refusal(bool(mark), link.params_with_codes())):
+        return {"state": state, "param_groups": packed}
+    # The caller may hand the dict to DCP later, and may flatten either half first.
+    saves = link.shard_saves if mark else None
+    receipt = None if saves is None else saves.note_taken(engine, run["steps"], bool(state))
+    state = {index: guard(entry, refusal, receipt, "state") for index, entry in state.items()}
+    packed[0][RUN_KEY] = guard(run, refusal, receipt, "groups")
+    saved = guard({"state": state, "param_groups": packed}, refusal, receipt, "state")
+    if receipt is not None:
+        receipt.note_handed_out()
+    return saved
 
 
 class Unpacked(NamedTuple):
@@ -107,7 +111,9 @@ def _match(
             keys = [by_name[name] for name in names]
         for key, param in zip(keys, group["params"], strict=True):
             if key in saved_state:
-                state[param] = copy.copy(saved_state[key])
+                entry = saved_state[key]
+                is_dict = isinstance(entry, Mapping)
+                state[param] = {plain(k): v for k, v in entry.items()} if is_dict else entry
     return state
 
 

@@ -1,15 +1,19 @@
 """A rank's own state is stored whole or refused, and follows assignments."""
 
 import copy
+import gc
 import threading
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import optim
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.utils._pytree import tree_map_only
 
 import halfstep
 from halfstep import ArgumentError, StepError
@@ -37,12 +41,58 @@ def test_a_shard_that_one_rank_stores_alone_stops_all_ranks():
         pair.assert_same()
 
 
+def cloned(saved):
+    return tree_map_only(torch.Tensor, torch.clone, saved)
+
+
+@on_ranks(2)
+def test_a_shard_is_a_tree_of_plain_dicts_that_can_be_cloned_and_saved_in_turns():
+    pair = Pair(1)
+    pair.train([0])
+    snapshot, expected = cloned(pair.opt.state_dict()), copy.deepcopy(pair.opt.state_dict())
+    for seed in range(4):
+        if seed == 3 * rank():
+            loaded = through_a_file(snapshot)
+        pair.train([seed])
+    assert_same(loaded, expected)
+    assert {type(key) for entry in (loaded, *loaded["state"].values()) for key in entry} == {str}
+    pair.opt.load_state_dict(snapshot)
+    assert {type(key) for entry in pair.opt.state.values() for key in entry} == {str}
+
+
+@on_ranks(2)
+def test_a_lone_save_is_found_when_it_is_of_a_copy_or_the_others_keep_their_dicts():
+    for others_keep_theirs in (False, True):
+        pair = Pair(1)
+        pair.train([0])
+        kept = pair.opt.state_dict() if others_keep_theirs or rank() == 0 else None
+        if rank() == 0:
+            through_a_file(cloned(kept))
+        with pytest.raises(StepError, match="step 1, but rank 1 did not"):
+            pair.train([1])
+
+
+@on_ranks(2)
+def test_a_lone_save_after_the_last_step_fails_the_process():
+    for savers in ([0, 1], [0]):
+        with mock.patch.object(halfstep._native, "fail_at_exit") as fail:
+            pair = Pair(1)
+            pair.train([0])
+            if rank() in savers:
+                through_a_file(pair.opt.state_dict())
+            dist.barrier()
+            del pair
+            gc.collect()
+        assert fail.called == (savers == [rank()])
+
+
 @on_ranks(2)
 def test_reading_alone_and_saving_late_or_by_one_set_are_harmless():
     pair = Pair(2)
     pair.train([0])
     if rank() == 0:
         through_a_file(copy.deepcopy(pair.opt.state_dict())["param_groups"])
+        through_a_file(pair.opt.state_dict()["state"].popitem())
     pair.train([1, 2])
 
     saved = copy.deepcopy(pair.opt.state_dict())
@@ -68,7 +118,7 @@ def test_dcp_is_refused_before_it_writes_one_ranks_state_as_everyones(tmp_path):
         with pytest.raises(ArgumentError, match=r"Use halfstep\.save"):
             dcp.save({"opt": opt}, checkpoint_id=tmp_path)
         with pytest.raises(CheckpointException, match=r"Use halfstep\.save"):
-            dcp.save({"opt": copy.deepcopy(opt.state_dict())}, checkpoint_id=tmp_path)
+            dcp.save({"opt": cloned(opt.state_dict())}, checkpoint_id=tmp_path)
         assert through_a_file(opt.state_dict()) == opt.state_dict()
     assert list(tmp_path.iterdir()) == []
 
