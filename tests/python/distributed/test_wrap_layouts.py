@@ -32,6 +32,19 @@ class AdaptsItsRate(optim.Optimizer):
             p -= group["lr"] * group["d"] * p.grad.sign()
 
 
+class NormalizesLate(optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {"count": 0})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        (group,) = self.param_groups
+        group["count"] += 1
+        size = sum(p.grad.norm() for p in group["params"]) if group["count"] > 500 else 1
+        for p in group["params"]:
+            p -= p.grad / size
+
+
 class SharesItsWork(optim.SGD):
     def step(self, closure=None):
         super().step()
@@ -52,7 +65,11 @@ class Noisy(optim.SGD):
 def test_zero_refuses_sums_over_all_parameters_and_collectives():
     model = Matrices(seed=rank())
     before = [p.detach().clone() for p in model.w]
-    for rule, text in ((AdaptsItsRate, "statistics over all"), (SharesItsWork, "communicates")):
+    for rule, text in (
+        (AdaptsItsRate, "statistics over all"),
+        (NormalizesLate, "statistics over all"),
+        (SharesItsWork, "communicates"),
+    ):
         with pytest.raises(ArgumentError, match=f"{rule.__name__} .*{text}"):
             halfstep.wrap(rule(model.w), zero=1)
         halfstep.wrap(rule(model.w), parallel=False)

@@ -19,12 +19,15 @@ from halfstep import _inner, _local, _marks, _sharding, _torch_comm
 from halfstep._inner import Inner
 from halfstep._torch.no_collectives import CollectiveCalledError, NoCollectives
 from halfstep.errors import ArgumentError
+from halfstep.optim.wrap.counters import Counters
 from halfstep.optim.wrap.twin import make_twin, step_twin
 from halfstep.parallel import Parallel
 from halfstep.placement import placed
 
 # Rules that estimate a learning rate first move it after a few steps.
 _STEPS = 6
+# Others change after a warm-up, or at round numbers of steps.
+_LATE_STEPS = range(99_998, 100_002)
 _SIDE = 4
 
 # A parameter, and the shape of a tensor that is tried in its place.
@@ -141,11 +144,24 @@ def _run(inner: Inner, samples: list[_Sample], within: bool, vary: bool) -> list
     for group in twin.param_groups:
         if group.get("lr") is not None and group["lr"] == 0:  # As a warm-up starts.
             group["lr"] = group["lr"] + (group.get("initial_lr") or 1e-2)
-    for step in range(_STEPS):
-        for (_, tensor), gradient in zip(pairs, gradients, strict=True):
-            tensor.grad = gradient * (1 + step / 4)
-        step_twin(twin, step)
-    results = [tensor.detach().flatten().nan_to_num() for _, tensor in pairs[: len(samples)]]
+
+    def take(steps: Sequence[int]) -> list[Tensor]:
+        for step in steps:
+            for (_, tensor), gradient in zip(pairs, gradients, strict=True):
+                tensor.grad = gradient * (1 + step % _STEPS / 4)
+            step_twin(twin, step)
+        return [tensor.detach().flatten().nan_to_num() for _, tensor in pairs[: len(samples)]]
+
+    take(range(_STEPS - 1))
+    counters = Counters(twin)
+    results = take([_STEPS - 1])
+    try:
+        if counters.advance(_LATE_STEPS.start - _STEPS):
+            results += take(_LATE_STEPS)
+    except CollectiveCalledError:
+        raise
+    except Exception:
+        pass  # Its schedule may end sooner. What the first steps showed still holds.
     return [result[:1] for result in results] if within else results
 
 
