@@ -4,9 +4,11 @@ Those two are the truth, as in torch. Schedulers and trainers edit both freely.
 """
 
 import logging
+import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import torch
@@ -19,6 +21,7 @@ from halfstep._names import Names
 from halfstep._values import checked_name
 from halfstep.distributed.shard_saves import ShardSaves
 from halfstep.errors import ArgumentError, ArgumentTypeError, Error
+from halfstep.optim.added_groups import AddedGroups
 from halfstep.optim.gradients.slot import sum_dtype
 from halfstep.optim.state_views import StateViews
 from halfstep.optim.subclasses import FrozenSubclasses
@@ -54,6 +57,7 @@ class Link:
         """Counts the times that the engine got its parameters."""
         self.frozen_subclasses = FrozenSubclasses()
         self.shard_saves: ShardSaves | None = None
+        self._added: AddedGroups | None = None
         self._distributed = False
         self._views = StateViews(self._release_state)
         self._released = False
@@ -62,9 +66,37 @@ class Link:
 
     def start(self, groups: list[Group], **options: Any) -> None:
         self._norm_type = options.get("norm_type", 2)
+        self._options = options
         specs = self._specs(groups)
-        self.engine = _native.Engine(specs, rule=self._rule, **options)
+        self.engine = self._engine = _native.Engine(specs, rule=self._rule, **options)
         self._remember(groups, specs)
+
+    @cached_property
+    def engine(self) -> _native.Engine:
+        """A plain attribute, but for its first use after `put_off`."""
+        self.engine, self._added = self._engine, None
+        if (catch_up := self._catch_up()) is not None:
+            catch_up()
+        return self._engine
+
+    def put_off(self, group: Group, catch_up: Callable[[], None]) -> bool:
+        """Whether a new group can wait. If so, the engine's next use calls `catch_up`."""
+        if any(self._options[key] for key in ("offload", "sums_in_fp32", "skip_spikes")):
+            return False
+        added = self._added or AddedGroups(self.engine.params())
+        if not added.admit(group):
+            return False
+        # An engine for this group alone makes all the checks.
+        trial = Link(Names([]), self._rule, self._settings)
+        try:
+            trial.start([group], **self._options | {"log_path": b""})
+        except Error:
+            return False  # The caller's own attempt raises it, with the right names.
+        if trial.engine.scale_epoch() is not None:
+            return False
+        self._added, self._catch_up = added, weakref.WeakMethod(catch_up)
+        vars(self).pop("engine", None)
+        return True
 
     def _remember(self, groups: list[Group], specs: list[_Spec]) -> None:
         self.generation += 1

@@ -52,8 +52,11 @@ class Linked(torch.optim.Optimizer):
         try:
             with together(self._world()):
                 group = _groups.complete(param_group, self.defaults)
-                self._link.regroup([*self.param_groups, group], self._held)
-            self._place([*self.param_groups, group])
+                waits = self._parallel is None and self._link.put_off(group, self._take_groups)
+                if not waits:
+                    self._link.regroup([*self.param_groups, group], self._held)
+            if not waits:
+                self._place([*self.param_groups, group])
         except CommunicationError:
             raise
         except Exception:
@@ -63,6 +66,10 @@ class Linked(torch.optim.Optimizer):
             raise
         param_group.update(group)
         self.param_groups.append(param_group)
+
+    def _take_groups(self) -> None:
+        self._link.regroup(self.param_groups, self._held)
+        self._place()
 
     def _check_nothing_sent(self) -> None:
         if self._zero is not None:
