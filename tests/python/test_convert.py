@@ -426,3 +426,15 @@ def test_a_run_moves_into_a_lean_format(run, name):
         load(run, DATA, *each)
     lean.assert_converted(lean.values(ours[1]), lean.values(exact[1]), "exact", name)
     assert all(lean.FORMATS[name].items() <= group.items() for group in ours[1].param_groups)
+
+
+@pytest.mark.parametrize("decoupled", [False, True])
+def test_a_kind_of_weight_decay_that_was_not_saved_stays_the_optimizers(decoupled):
+    source = saved("deepspeed_bf16")
+    for group in source["optimizer_state_dict"]["param_groups"]:
+        group["weight_decay"] = 0.1
+        del group["decoupled_weight_decay"]
+    groups = [{"params": group["params"]} for group in build("deepspeed_bf16")[1].param_groups]
+    opt = halfstep.Adam(groups, decoupled_weight_decay=decoupled)
+    convert.deepspeed_fp16(source, opt)
+    assert {group["decoupled_weight_decay"] for group in opt.param_groups} == {decoupled}

@@ -38,8 +38,8 @@ class AdamGroup:
     """Of each tensor that the peer's Adam stepped, in its order."""
 
 
-def read_adam(saved: Any, decoupled: bool = True) -> list[AdamGroup]:
-    """`decoupled` is what to assume of the weight decay where the groups do not say."""
+def read_adam(saved: Any, decoupled: bool | None = None) -> list[AdamGroup]:
+    """`decoupled` is the kind of weight decay where the groups do not say. None is unknown."""
     state, groups = fields("The inner optimizer's state", saved, "state", "param_groups")
     found = []
     for index, group in enumerate(groups):
@@ -62,7 +62,7 @@ def moments_of(entry: Mapping[str, Any] | None, shared_step: Any) -> Moments | N
     return Moments(step, entry["exp_avg"], entry["exp_avg_sq"])
 
 
-def _settings_of(index: int, group: Group, decoupled: bool) -> Group:
+def _settings_of(index: int, group: Group, decoupled: bool | None) -> Group:
     # Of torch's optimizers with these settings, only Adam and AdamW have `amsgrad`.
     is_variant = "decoupled_weight_decay" in group and "amsgrad" not in group
     if "betas" not in group or "eps" not in group or is_variant or any(k in group for k in _LAMB):
@@ -76,8 +76,8 @@ def _settings_of(index: int, group: Group, decoupled: bool) -> Group:
     # What schedulers keep in a group goes along.
     notes = {k: v for k, v in group.items() if isinstance(v, int | float | str)}
     carried: Group = {k: v for k, v in notes.items() if k not in _NOT_CARRIED}
-    if decay != 0:
-        carried["decoupled_weight_decay"] = bool(group.get("decoupled_weight_decay", decoupled))
+    if decay != 0 and (kind := group.get("decoupled_weight_decay", decoupled)) is not None:
+        carried["decoupled_weight_decay"] = bool(kind)
     return carried | {
         "lr": number("lr", group["lr"]),
         "betas": tuple(number("betas", beta) for beta in group["betas"]),

@@ -28,7 +28,9 @@ def config_section(file: Mapping[str, Any], *keys: str) -> Mapping[str, Any]:
     return section
 
 
-def decouples_decay(file: Mapping[str, Any]) -> bool:
-    """DeepSpeed's own Adams keep this out of their groups."""
-    is_adam = str(config_section(file, "optimizer").get("type")).lower() == "adam"
-    return not is_adam or bool(config_section(file, "optimizer", "params").get("adam_w_mode", True))
+def decouples_decay(file: Mapping[str, Any]) -> bool | None:
+    """DeepSpeed's own Adams keep this out of their groups. None if the file does not tell."""
+    kind = str(config_section(file, "optimizer").get("type")).lower()
+    if kind == "adam":
+        return bool(config_section(file, "optimizer", "params").get("adam_w_mode", True))
+    return True if kind == "adamw" else None

@@ -101,7 +101,7 @@ def _parameters(
             start += math.prod(shape) + gap
 
 
-def _adam_of(rank: Mapping[str, Any], decoupled: bool) -> list[AdamGroup]:
+def _adam_of(rank: Mapping[str, Any], decoupled: bool | None) -> list[AdamGroup]:
     (inner,) = fields("A rank's saved optimizer", rank, "base_optimizer_state")
     if not isinstance(inner, list):
         return read_adam(inner, decoupled)
