@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from halfstep import _local, _sharding
+from halfstep import _local, _native, _sharding, _torch_comm
 from halfstep._groups import Group
 from halfstep._run_state import RUN_KEY
 from halfstep.errors import ArgumentError
@@ -17,13 +18,18 @@ _PACKAGE = "torch.distributed.checkpoint"
 # for a remainder that torch's load_state_dict has cast to its weight's type.
 _CARRIER = torch.float16
 
+PARTIAL_STATE = (
+    f"This optimizer has state for only some of its parameters, and {_PACKAGE} loads none for the "
+    "others. Load into a new optimizer, or use halfstep.save and halfstep.load."
+)
+
 
 def is_priming() -> bool:
     """Whether this step is the pretended one by which DCP has an optimizer make its state.
 
     Only the caller tells: a real run may also start with a rate of 0 and zero gradients.
     """
-    return _called_from("_init_optim_state")
+    return _caller("state_dict", "_init_optim_state") is not None
 
 
 def is_calling() -> bool:
@@ -32,7 +38,36 @@ def is_calling() -> bool:
 
 
 def is_setting_state() -> bool:
-    return _called_from("_load_optim_state_dict")
+    return bool(_setting())
+
+
+def is_setting_flattened_state() -> bool:
+    """DCP then passes on only the state that the optimizer has too."""
+    given = _setting().get("state_dict")
+    return bool(given) and "state" not in (given or ())
+
+
+def is_reading_files() -> bool:
+    return _caller("state_dict_loader", "load") is not None
+
+
+def check_broadcast() -> None:
+    """Collective under `broadcast_from_rank0`, where DCP has just called on all ranks."""
+    info = _setting().get("info")
+    if not getattr(info, "broadcast_from_rank0", False):
+        return
+    sets_model = b"1" if getattr(info, "handle_model", False) else b""
+    if len(set(_native.gather(_torch_comm.connect(None), sets_model))) > 1:
+        raise ArgumentError(
+            "set_state_dict skips the model on ranks whose dict is empty, and the others would "
+            "wait for ever. Call set_model_state_dict and set_optimizer_state_dict instead."
+        )
+
+
+def _setting() -> dict[str, Any]:
+    """The variables of the function by which DCP sets optimizers' state, if it is a caller."""
+    frame = _caller("state_dict", "_load_optim_state_dict")
+    return {} if frame is None else dict(frame.f_locals)
 
 
 def refusal(is_shard: bool, coded: Iterable[Tensor]) -> str:
@@ -49,16 +84,19 @@ def refusal(is_shard: bool, coded: Iterable[Tensor]) -> str:
     return f"{_PACKAGE} {cause}. Use halfstep.save and halfstep.load."
 
 
-def _called_from(function: str) -> bool:
-    return (f"{_PACKAGE}.state_dict", function) in _callers()
+def _caller(module: str, function: str) -> FrameType | None:
+    wanted = f"{_PACKAGE}.{module}", function
+    return next(
+        (f for f in _callers() if (f.f_globals["__name__"], f.f_code.co_name) == wanted), None
+    )
 
 
-def _callers() -> Iterator[tuple[str, str]]:
-    """The modules and names of DCP's functions on this thread's stack."""
+def _callers() -> Iterator[FrameType]:
+    """The frames of DCP's functions on this thread's stack."""
     frame = inspect.currentframe()
     while frame is not None:
-        if str(module := frame.f_globals.get("__name__")).startswith(_PACKAGE):
-            yield str(module), frame.f_code.co_name
+        if str(frame.f_globals.get("__name__")).startswith(_PACKAGE):
+            yield frame
         frame = frame.f_back
 
 

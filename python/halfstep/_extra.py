@@ -38,7 +38,9 @@ class PerRank:
 class Encoder:
     """JSON's own values stand for themselves, and all others are a list: a tag, then the rest."""
 
-    def __init__(self, own: "Encoder | None" = None) -> None:
+    def __init__(self, own: "Encoder | None" = None, exact: bool = False) -> None:
+        """`exact` refuses a value that would come back as another type."""
+        self._exact = exact
         self.tensors: dict[str, Tensor] = {}
         self.per_rank: dict[str, Any] = {}
         self._own = own
@@ -46,6 +48,14 @@ class Encoder:
     def encode(self, value: Any, where: str, depth: int = 0) -> Any:
         if depth > MOST_NESTING:
             raise ArgumentError(f"{where:.200} nests over {MOST_NESTING} deep, or contains itself.")
+        if self._exact and not _keeps_its_type(value):
+            raise ArgumentTypeError(
+                f"{where} is a {torch.typename(type(value))}, which a checkpoint cannot give back "
+                "as that type. Use None, numbers, texts, bytes, tensors, arrays, and plain lists, "
+                "tuples, sets and dicts of them."
+            )
+        if self._exact and type(value) is torch.Size:
+            return ["size", list(value)]
         if (numpy := sys.modules.get("numpy")) is not None:
             if isinstance(value, numpy.generic) and value.dtype.kind in "biufU":
                 value = value.item()
@@ -97,6 +107,13 @@ class Encoder:
         return name
 
 
+def _keeps_its_type(value: Any) -> bool:
+    array = getattr(sys.modules.get("numpy"), "ndarray", None)
+    leaves = (bool, int, float, str, bytes, io.BytesIO, Tensor, array, torch.dtype, torch.Size)
+    containers = (PerRank, *_SEQUENCES.values(), *_MAPPINGS.values())
+    return value is None or type(value) in (*leaves, *containers)
+
+
 def decode(text: str | bytes, tensors: Mapping[str, Tensor], own: Mapping[str, Any]) -> Any:
     """`own` has this rank's decoded values of PerRank, by their place."""
 
@@ -113,6 +130,8 @@ def decode(text: str | bytes, tensors: Mapping[str, Tensor], own: Mapping[str, A
         (name,) = rest
         if tag == "dtype" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
+        if tag == "size":
+            return torch.Size(name)
         if tag == "per_rank":
             return own.get(name)
         if tag == "bytes":

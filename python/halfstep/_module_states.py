@@ -42,7 +42,7 @@ def _first_with_these(world: _native.Communicator, names: Sequence[str]) -> bool
 
 
 def _encode(name: str, value: Any) -> dict[str, Any]:
-    encoder = _extra.Encoder()
+    encoder = _extra.Encoder(exact=True)
     text = json.dumps(encoder.encode(value, ascii(name)[1:-1]))
     return {
         "text": text,

@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from halfstep import _dcp, _groups, _native, _state_dict
+from torch import Tensor
+
+from halfstep import _dcp, _groups, _native, _state, _state_dict
 from halfstep._linked import Linked
 from halfstep._run_state import load_run, save_run
 from halfstep._values import fields, integer, optional
@@ -50,9 +52,14 @@ class Saving(Linked):
         self._place()
 
     def _prime(self) -> None:
-        """If no parameter has state yet, makes that of the trainable ones, with no step."""
-        if not any(self.state.values()):
+        """Makes the state of trainable parameters that have none, with no step."""
+        if not any(self.state.values()) or self._without_state():
             self._make_state()
+
+    def _without_state(self) -> list[Tensor]:
+        """The parameters that a step would give their first state."""
+        params = _groups.listed(self.param_groups)
+        return [p for p in params if p.requires_grad and p.numel() and not self.state.get(p)]
 
     def _make_state(self) -> list[int]:
         """Makes the engine's state for trainable parameters with none, and returns those."""
@@ -103,6 +110,7 @@ class Saving(Linked):
         state_dict = dict(state_dict)
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
+        _dcp.check_broadcast()
         self._check_dcp_could_load(state_dict)
         self._follow_groups()
         run = self._take(state_dict)
@@ -114,6 +122,8 @@ class Saving(Linked):
 
     def _check_dcp_could_load(self, saved: dict[str, Any]) -> None:
         """From a flattened state dict, DCP passes on only the state that the optimizer has too."""
+        if _dcp.is_setting_flattened_state() and any(self._held.values()) and self._without_state():
+            raise ArgumentError(_dcp.PARTIAL_STATE)
         if saved.get("state") or any(self._held.values()) or not _dcp.is_setting_state():
             return
         if any(param.grad is not None for param in _groups.listed(self.param_groups)):
@@ -127,11 +137,20 @@ class Saving(Linked):
             saved, self._link, self.param_groups, self.defaults, self._mark()
         )
         state = {param: _dcp.as_local(param, entry) for param, entry in state.items()}
+        state = self._with_fitted_masters(state)
         self._link.regroup(groups, state)
         # The load takes effect here, whole. Should the copying be interrupted, the next call
         # does it. New memory costs nothing until written, so the old state is gone by then.
         self.param_groups, self.state = groups, defaultdict(dict, state)
         return run
+
+    def _with_fitted_masters(self, state: dict[Tensor, Any]) -> dict[Tensor, Any]:
+        engine = self._link.engine
+        return {
+            param: _state.with_fitted_master(engine.name(index), param, state[param], self._RULE)
+            for index, param in enumerate(engine.params())
+            if param in state
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         if self._mark():

@@ -96,6 +96,27 @@ def check_entry(name: str, param: Tensor, entry: Any, shard: Shard, rule: str) -
             )
 
 
+def with_fitted_master(name: str, param: Tensor, entry: Any, rule: str) -> Any:
+    """A loaded entry, with its master in the form that `param` keeps, or an error."""
+    weight = _local.weight_of(param).dtype
+    for key in MASTERS if isinstance(entry, dict) else ():
+        if not isinstance(value := entry.get(key), Tensor):
+            continue
+        is_split = weight == torch.bfloat16 and rule != "external"
+        suits = weight.to_real().itemsize == 2 and is_split == (key == "master_remainder")
+        wanted = torch.int16 if is_split else torch.promote_types(weight, torch.float32)
+        is_wide = value.dtype.to_real().itemsize >= 4
+        if suits and (value.dtype == wanted or is_wide):
+            entry = entry | {key: value.to(wanted)}
+        elif value.dtype != weight:  # That is what torch's own load_state_dict leaves of a master.
+            raise ArgumentError(
+                f"The state of '{name}' has a '{key}' of {value.dtype}, which this optimizer "
+                f"cannot keep for a weight of {weight}. halfstep.save and halfstep.load convert "
+                f"masters. To go on from the weights alone, delete '{key}' from the state."
+            )
+    return entry
+
+
 def _check_codes(what: str, entry: Mapping[str, Any], moment: str) -> None:
     if entry.get(moment) is not None:
         raise ArgumentError(f"{what} has both '{moment}' and '{moment}_codes'.")

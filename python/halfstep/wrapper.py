@@ -19,7 +19,7 @@ from halfstep._values import fields
 from halfstep.errors import ArgumentError, CommunicationError
 from halfstep.optim.wrap import probe
 from halfstep.optim.wrap.joint_groups import JointGroups, assign_groups
-from halfstep.optim.wrap.pretended import PretendedState
+from halfstep.optim.wrap.pretended import PretendedState, would_get_state
 from halfstep.optimizer import Keywords, Optimizer
 from halfstep.parallel import together
 
@@ -240,6 +240,8 @@ class Wrapped(Optimizer):
 
     def _prime(self) -> None:
         """Gives each optimizer with no state some for DCP to load into. The run does not change."""
+        if _dcp.is_reading_files() and self._without_state():
+            raise ArgumentError(_dcp.PARTIAL_STATE)
         fresh = self._make_state()
         params = self._link.engine.params()
         for index in filter(self._is_here, fresh):
@@ -257,6 +259,13 @@ class Wrapped(Optimizer):
                     pairs.append((param, made))
             self._pretended = [old for old in self._pretended if old.inner is not inner]
             self._pretended.append(PretendedState(inner, pairs))
+
+    def _without_state(self) -> list[Tensor]:
+        """Only those of optimizers that have some state, since `_prime` serves the others."""
+        if self._is_sharded():
+            return []
+        started = (inner for inner in self.optimizers if any(_entries_of(inner)))
+        return [param for inner in started for param in would_get_state(inner)]
 
     def _drop_pretended_state(self) -> None:
         while self._pretended:
@@ -305,8 +314,13 @@ class Wrapped(Optimizer):
 
     def _take(self, saved: dict[str, Any]) -> _native.RunState | None:
         engine = self._sync()
-        saved = _inner_dicts.without_pretended_state(saved)
+        given, saved = saved, _inner_dicts.without_pretended_state(saved)
         groups, state, run = unpack(saved, self._link, self.param_groups, {}, self._mark())
+        if saved is given and _dcp.is_setting_state():
+            # A dict that DCP filled has what this optimizer offered, whatever the files have.
+            lacking = (state.get(param, {}).keys() - {"master"} for param in self._without_state())
+            if not all(lacking):
+                raise ArgumentError(_dcp.PARTIAL_STATE)
         rests = _inner_dicts.rests_in(saved, len(self.optimizers))
         masters: State = defaultdict(dict)
         for index, param in enumerate(engine.params()):
@@ -319,6 +333,7 @@ class Wrapped(Optimizer):
             masters[param] = _dcp.as_local(param, {"step": 0, **kept})
             if entry:
                 state[param] = entry
+        masters.update(self._with_fitted_masters(dict(masters)))
         with _inner_dicts.all_or_nothing(self.optimizers):
             for (inner, own), rest in zip(self._deal(groups), rests, strict=True):
                 _inner_dicts.write(inner, own, state, rest)

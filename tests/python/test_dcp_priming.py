@@ -91,3 +91,38 @@ def test_a_flattened_dict_is_refused_where_a_gradient_would_make_dcp_drop_it():
     target[0](target[0].gradients(9)).backward()
     with pytest.raises(halfstep.ArgumentError, match=r"zero_grad\(\)"):
         dicts.set_optimizer_state_dict(*target, saved, options=options)
+
+
+def partly_stepped(kind):
+    model, opt = start(kind)
+    opt.backward(model.w[0].sum())
+    opt.step()
+    opt.zero_grad()
+    return model, opt
+
+
+def test_an_optimizer_with_state_for_some_parameters_gets_that_of_all(tmp_path):
+    source, target = start("fused"), partly_stepped("fused")
+    train(*source, range(2))
+    options = dicts.StateDictOptions(flatten_optimizer_state_dict=True)
+    flattened = dicts.get_optimizer_state_dict(*source, options=options)
+    with pytest.raises(halfstep.ArgumentError, match="only some of its parameters"):
+        dicts.set_optimizer_state_dict(*target, flattened, options=options)
+    dcp.save(dict(zip("mo", source, strict=True)), checkpoint_id=tmp_path)
+    dcp.load(dict(zip("mo", target, strict=True)), checkpoint_id=tmp_path)
+    assert_same(whole(*target), whole(*source))
+
+
+def test_a_wrapper_with_state_for_some_parameters_refuses_to_load_only_those(tmp_path):
+    source, target = start("rprop"), partly_stepped("rprop")
+    train(*source, range(2))
+    saved = dicts.get_optimizer_state_dict(*source)
+    dcp.save({"o": saved}, checkpoint_id=tmp_path)
+    with pytest.raises(halfstep.ArgumentError, match="only some of its parameters"):
+        dcp.load({"o": target[1]}, checkpoint_id=tmp_path)
+    room = dicts.get_optimizer_state_dict(*target)
+    dcp.load({"o": room}, checkpoint_id=tmp_path)
+    with pytest.raises(halfstep.ArgumentError, match="only some of its parameters"):
+        dicts.set_optimizer_state_dict(*target, room)
+    dicts.set_optimizer_state_dict(*target, saved)
+    assert len(target[1].state) == len(target[0].w)

@@ -4,6 +4,7 @@ import copy
 import io
 import subprocess
 import sys
+from collections import defaultdict, namedtuple
 
 import pytest
 import torch
@@ -140,6 +141,31 @@ def test_a_checkpoint_with_no_extra_state_leaves_the_modules_theirs(tmp_path):
     resumed = Run(calibrated(4))
     resumed.load(tmp_path)
     assert resumed.model[0].state == 4
+
+
+def test_extra_state_keeps_its_type_or_is_refused(tmp_path):
+    Run(calibrated([torch.Size([2, 3])])).save(tmp_path)
+    resumed = Run(calibrated(0))
+    resumed.load(tmp_path)
+    assert repr(resumed.model[0].state) == "[torch.Size([2, 3])]"
+    for value in (defaultdict(list), namedtuple("Point", "x")(1)):
+        with pytest.raises(halfstep.ArgumentTypeError, match=type(value).__name__):
+            Run(calibrated({"inside": value})).save(tmp_path)
+        halfstep.save(tmp_path / "extra", None, extra=value)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_a_loaded_master_of_another_dtype_is_converted_or_refused(dtype):
+    run, resumed = (Run(linear().to(dtype), loss_scale=None) for _ in range(2))
+    saved = run.train(range(2)).opt.state_dict()
+    saved["state"][0] = {key: value.double() for key, value in saved["state"][0].items()}
+    resumed.model.load_state_dict(run.model.state_dict())
+    resumed.opt.load_state_dict(saved)
+    assert raw(resumed.opt.master(resumed.model.weight)) == raw(run.opt.master(run.model.weight))
+    wider = Run(linear().double())
+    with pytest.raises(halfstep.ArgumentError, match=r"'weight' has a 'master.*halfstep\.load"):
+        wider.opt.load_state_dict(run.opt.state_dict())
+    assert not wider.opt.state
 
 
 def test_extra_state_that_would_need_a_pickle_is_refused_by_its_name(tmp_path):

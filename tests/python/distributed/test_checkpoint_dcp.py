@@ -113,7 +113,9 @@ def test_full_state_dicts_and_halfsteps_own_checkpoints_are_exact_too(tmp_path):
         if broadcast and rank() > 0:
             state = {"model": {}, "opt": {}}
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
-        # set_state_dict would skip the model on the ranks whose dicts are empty, and hang.
+        if broadcast:
+            with pytest.raises(halfstep.ArgumentError, match="Call set_model_state_dict"):
+                restore(*resumed, state, options)
         set_model_state_dict(resumed[0], state["model"], options=options)
         set_optimizer_state_dict(*resumed, state["opt"], options=options)
         if not broadcast:  # A full state dict also suits a model that is not sharded.

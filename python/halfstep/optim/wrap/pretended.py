@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from halfstep import _inner, _local
+from halfstep import _groups, _inner, _local
 from halfstep._inner import Inner
 from halfstep.optim.wrap.twin import make_twin, step_twin
 
@@ -46,6 +47,23 @@ class PretendedState:
     def _present_values(self) -> list[tuple[Any, tuple[int, ...]]]:
         entries = (e.values() if isinstance(e, dict) else [e] for e in self.inner.state.values())
         return [(value, _versions(value)) for values in entries for value in values]
+
+
+def would_get_state(inner: Inner) -> list[Tensor]:
+    """Its trainable parameters that have no state, and would have some after a step."""
+    pairs = []
+    for param in _groups.listed(inner.param_groups):
+        if param.requires_grad and param.numel() and not inner.state.get(param):
+            weight = _local.weight_of(param).detach()
+            master = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
+            made = _inner.stand_in(param, master)
+            made.grad = _local.like(param, torch.zeros_like(master))
+            pairs.append((param, made))
+    if not pairs:
+        return []
+    twin = make_twin(inner, pairs)
+    step_twin(twin)
+    return [param for param, made in pairs if twin.state.get(made)]
 
 
 def _versions(value: Any) -> tuple[int, ...]:
