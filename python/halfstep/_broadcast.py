@@ -13,12 +13,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from halfstep import _groups, _local, _marks, _native, _torch_comm
+from halfstep import _groups, _local, _marks, _native, _sharding, _torch_comm
 from halfstep._groups import Group
 from halfstep._names import without_wrappers
 from halfstep._torch import owners
 from halfstep.errors import ArgumentError
 from halfstep.parallel import Parallel, is_sharded, together
+from halfstep.placement import placed
 
 # A data group. None for tensors that are this rank's own.
 Home: TypeAlias = "dist.ProcessGroup | None"
@@ -33,6 +34,7 @@ class _Item(NamedTuple):
 
     parts: list[Tensor]
     persistent: bool
+    """Whether all ranks of the data group must have it."""
 
 
 class _Member(NamedTuple):
@@ -63,6 +65,7 @@ class Broadcast:
             return
         world = _torch_comm.connect(parallel.group)
         self._read_homes(parallel, groups)
+        self._tensor_group = parallel.tensor and _torch_comm.as_group(parallel.tensor)
         roots = modules
         if self._data_groups and not modules:
             roots = owners.modules_around(_groups.listed(groups), self._has_rest)
@@ -203,9 +206,22 @@ class Broadcast:
                     )
                     uses[home, name] += 1
                     number = f" number {uses[home, name]}" if uses[home, name] > 1 else ""
-                    persistent = key not in module._non_persistent_buffers_set
-                    shared[home][f"'{name}'{number} ({forms})"] = _Item(parts, persistent)
+                    # Ranks that hold other parts of a sharded tensor each keep their own.
+                    part = self._part_of(name, tensor)
+                    persistent = not part and key not in module._non_persistent_buffers_set
+                    shared[home][f"'{name}'{number} ({forms}){part}"] = _Item(parts, persistent)
         return shared
+
+    def _part_of(self, name: str, tensor: Tensor) -> str:
+        """A text that is equal only on ranks with the same part. Empty for a whole tensor."""
+        if _local.is_dtensor(tensor):
+            return str(_sharding.dtensor_part(name, tensor))
+        if (placement := placed(tensor)) != (None, None):
+            return str(placement)
+        is_flat_shard = _sharding.is_fsdp1(tensor) or _local.is_indirect(tensor)
+        if is_flat_shard or _marks.is_split(tensor):
+            return str(dist.get_rank(None if is_flat_shard else self._tensor_group))
+        return ""
 
     def _send(self, shared: Shared) -> None:
         with torch.inference_mode():  # A buffer may have been made in that mode.

@@ -203,3 +203,23 @@ def test_under_ddp_the_buffers_are_left_to_ddp():
     opt = halfstep.SGD(model, accumulate_in_fp32=True, parallel=Parallel(data=dist.group.WORLD))
     train(DistributedDataParallel(model, broadcast_buffers=False), opt)
     assert not same_on_all(model[1].running_mean)
+
+
+@pytest.mark.parametrize("how", ["dtensor", "placed", "marked"])
+@on_ranks(2)
+def test_frozen_weights_that_are_sharded_over_the_data_group_keep_their_shards(how):
+    from torch.distributed.tensor import DTensor, Shard
+
+    model, own = net(), torch.full((2, 4), float(rank()))
+    if how == "dtensor":
+        mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+        model.base = nn.Parameter(DTensor.from_local(own, mesh, [Shard(0)]), requires_grad=False)
+    else:
+        model.base = nn.Parameter(own, requires_grad=False)
+    if how == "placed":
+        halfstep.place(model.base, global_shape=(4, 4), offset=(2 * rank(), 0))
+    if how == "marked":
+        model.base.tensor_model_parallel = True
+    trained = [p for p in model.parameters() if p.requires_grad]
+    train(model, halfstep.SGD(trained, lr=0.1, zero=1, model=model))
+    assert own.tolist() == [[rank()] * 4] * 2
