@@ -78,7 +78,8 @@ def release_gradient(param: Tensor) -> None:
 def sum_partial_gradients(params: Iterable[Any]) -> None:
     """Collective. Lays out each DTensor gradient like its parameter, summing a Partial one."""
     for param in params:
-        for attribute, gradient in (("grad", param.grad), ("main_grad", callers_sum(param))):
+        gradients: dict[str, Any] = {"grad": param.grad, "main_grad": callers_sum(param)}
+        for attribute, gradient in gradients.items():
             if (
                 is_dtensor(gradient)
                 and is_dtensor(param)

@@ -145,10 +145,10 @@ class Saving(Linked):
         return run
 
     def _with_fitted_masters(self, state: dict[Tensor, Any]) -> dict[Tensor, Any]:
-        engine = self._link.engine
         return {
-            param: _state.with_fitted_master(engine.name(index), param, state[param], self._RULE)
-            for index, param in enumerate(engine.params())
+            param: _state.with_fitted_master(name, param, state[param], self._RULE)
+            for group in self._link.names.of(self.param_groups)
+            for name, param in group
             if param in state
         }
 

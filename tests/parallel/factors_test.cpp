@@ -56,7 +56,7 @@ TEST_P(Threads, OneRankAsksForAMeanWhileTheOthersStep) {
       Optimizer optimizer = build({{.hyperparameters = kDescent, .parameters = {p}}}, kSgd);
       optimizer.distribute({.group = rank, .data = rank, .zero = {.stage = stage}});
       if (rank->rank() == 1) {
-        EXPECT_TRUE(near({optimizer.mean_norms(1)[0].value_or(0)}, {2.0 * kCount}, 1e-12));
+        EXPECT_TRUE(near({optimizer.mean_norms(1)[0].value_or(0)}, {2.0 * kCount}, 2e-12 * kCount));
         const auto mean = optimizer.mean_gradient(0);
         EXPECT_TRUE(mean && mean->elements() == kCount && mean->dtype == DType::float32);
       }

@@ -256,3 +256,14 @@ def test_a_subclass_that_hides_its_values_is_refused_by_its_name(tmp_path):
     model, opt = with_frozen(Opaque, 0)
     with pytest.raises(halfstep.ArgumentTypeError, match=r"'weight' is of .* subclass Opaque"):
         halfstep.save(tmp_path, opt, model)
+
+
+def test_a_load_right_after_groups_were_assigned_fills_the_new_parameters():
+    first, second = (torch.nn.Parameter(torch.ones(3)) for _ in range(2))
+    saver = halfstep.SGD([{"params": [first]}, {"params": [second]}], momentum=0.5)
+    first.grad, second.grad = torch.ones(3), torch.full((3,), 2.0)
+    saver.step()
+    opt = halfstep.SGD([first], momentum=0.5)
+    opt.param_groups = [*opt.param_groups, {**opt.param_groups[0], "params": [second]}]
+    opt.load_state_dict(saver.state_dict())
+    assert opt.moments(second)["momentum_buffer"].tolist() == [2.0] * 3

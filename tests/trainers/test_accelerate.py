@@ -4,7 +4,7 @@ import pytest
 import torch
 import training
 from accelerate.state import AcceleratorState, GradientState
-from training import LIMIT, MICRO_BATCHES, SAVED_STEP, Case, assert_same, by_hand, make_model
+from training import LIMIT, MICRO_BATCHES, SAVED_STEP, assert_same, by_hand, make_model
 
 import halfstep
 from halfstep.integrations import Accelerator
@@ -128,8 +128,6 @@ def test_what_would_be_wrong_is_refused():
         (lambda: accelerator.clip_grad_norm_(params, 1.0), "set only one"),
         (lambda: accelerator.clip_grad_norm_(params[1:], 2.0), "all parameters of one"),
         (lambda: accelerator.clip_grad_norm_(params, 2.0, norm_type=1), "norm_type=1"),
-        (lambda: accelerator.clip_grad_value_(params, 1.0), "carries halfstep's loss scale"),
-        (accelerator.unscale_gradients, "carries halfstep's loss scale"),
         (lambda: accelerator.prepare(torch.optim.SGD(make_model().parameters())), "only one"),
     ]:
         with pytest.raises(halfstep.ArgumentError, match=message):
@@ -137,8 +135,11 @@ def test_what_would_be_wrong_is_refused():
     assert opt.max_grad_norm == 2
 
 
-def test_a_grad_scaler_under_zero_asks_for_a_dynamic_scale():
-    accelerator, model = Accelerator(cpu=True), make_model("float32")
-    accelerator.scaler = training.make_scaler()
-    with pytest.raises(halfstep.ArgumentError, match="loss_scale='dynamic'"):
-        accelerator.prepare(model, Case(zero=1).optimizer(model))
+def test_clipping_by_value_acts_on_unscaled_gradients():
+    accelerator, model, opt = prepared("float16", loss_scale=1024)
+    true = torch.cat([param.grad.double().flatten() for param in model.parameters()])
+    assert true.abs().max() > 0.01 > true.abs().median()
+    accelerator.unscale_gradients()
+    accelerator.clip_grad_value_(model.parameters(), 0.01)
+    opt.step()
+    assert opt.report.grad_norm == pytest.approx(true.clamp(-0.01, 0.01).norm().item())

@@ -166,13 +166,23 @@ def test_a_trainer_fits_again_after_an_error():
     assert_same(fit(Module(case), trainer), by_hand(case))
 
 
+def test_clipping_by_value_acts_on_unscaled_gradients():
+    def first_norm(**keywords):
+        module = Module(Case("float16"))
+        module.configure_optimizers = lambda: halfstep.SGD(module, **keywords)
+        settings = {"gradient_clip_algorithm": "value", "gradient_clip_val": 1e-3, "max_steps": 1}
+        make_trainer(module, **settings).fit(module)
+        return module.norms[0]
+
+    elements = sum(param.numel() for param in training.make_model().parameters())
+    unscaled = first_norm(loss_scale=None)
+    assert unscaled <= 1e-3 * elements**0.5
+    assert first_norm(loss_scale=1024) == pytest.approx(unscaled, rel=0.01)
+
+
 def test_what_would_be_wrong_is_refused():
     with pytest.raises(halfstep.ArgumentError, match=r"gradient_clip_val is 0\.25, and .* 2\.0"):
         fit(Module(Case(), max_grad_norm=2.0))
-    with pytest.raises(halfstep.ArgumentError, match="loss_scale='dynamic'"):
-        fit(Module(Case("float32", zero=1, scaler=True)))
     module = Module(Case("float16"))
-    with pytest.raises(halfstep.ArgumentError, match="Clipping by value"):
-        fit(module, make_trainer(module, gradient_clip_algorithm="value"))
     with pytest.raises(halfstep.ArgumentError, match="two LightningCallbacks"):
         fit(module, make_trainer(module, [LightningCallback()]))

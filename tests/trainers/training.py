@@ -70,6 +70,7 @@ TOGETHER = [
     Case("bfloat16", zero=1),
     Case("float16", zero=2),
     Case("float16", "wrap", zero=1),
+    Case("float32", zero=1, scaler=True),
     Case("float32", zero=2, scaler=True, own_scale=True),
 ]
 alone = pytest.mark.parametrize("case", ALONE, ids=str)

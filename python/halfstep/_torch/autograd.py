@@ -44,8 +44,8 @@ class PassEnd:
     Only autograd refers to it. A pass that fails runs no callbacks, but does release them.
     """
 
-    def __init__(self, end: Callable[[bool], None]) -> None:
-        self._end: Callable[[bool], None] | None = end
+    def __init__(self, end: Callable[[bool], object]) -> None:
+        self._end: Callable[[bool], object] | None = end
         self._queue()
 
     def _queue(self, *_: object) -> None:

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+# torch's types leave out much of what this module uses.
+_c10d: Any = dist.distributed_c10d
+
 
 def timeout_of(group: Any) -> timedelta:
     """As it is now, which may differ from when the group was made."""
@@ -33,14 +36,14 @@ def duplicate(parent: "dist.ProcessGroup", name: str) -> "dist.ProcessGroup":
     rank, size, timeout = parent.rank(), parent.size(), timeout_of(parent)
     if not set(kinds.values()) <= {"gloo", "nccl"}:
         ranks, backend = dist.get_process_group_ranks(parent), dist.get_backend(parent)
-        other: dist.ProcessGroup = dist.new_group(
+        other: dist.ProcessGroup = _c10d.new_group(
             ranks, timeout, backend, use_local_synchronization=True
         )
         return other
-    store = dist.PrefixStore(name, dist.distributed_c10d._get_process_group_store(parent))
+    store = _c10d.PrefixStore(name, _c10d._get_process_group_store(parent))
     group: Any = dist.ProcessGroup(store, rank, size)  # type: ignore[call-arg,unused-ignore]
     backends = {
-        kind: _backend(kind, dist.PrefixStore(kind, store), rank, size, timeout)
+        kind: _backend(kind, _c10d.PrefixStore(kind, store), rank, size, timeout)
         for kind in sorted(set(kinds.values()))
     }
     for device, kind in kinds.items():
@@ -50,7 +53,7 @@ def duplicate(parent: "dist.ProcessGroup", name: str) -> "dist.ProcessGroup":
     return group  # type: ignore[no-any-return]
 
 
-def _backend(kind: str, store: "dist.Store", rank: int, size: int, timeout: timedelta) -> Any:
+def _backend(kind: str, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     if kind == "gloo":
         return dist.ProcessGroupGloo(store, rank, size, timeout)
     options = dist.ProcessGroupNCCL.Options()
@@ -60,6 +63,6 @@ def _backend(kind: str, store: "dist.Store", rank: int, size: int, timeout: time
 
 def collectives_so_far() -> int:
     """How many collectives this rank has started in the registered groups."""
-    groups = dist.distributed_c10d._world.pg_map
+    groups = _c10d._world.pg_map
     counted = (group for group in groups if dist.get_backend(group) != "mpi")
     return sum(group._get_sequence_number_for_group() for group in counted)

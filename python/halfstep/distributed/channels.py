@@ -39,8 +39,8 @@ def take(parent: "dist.ProcessGroup", ranks: _native.Communicator) -> Channel:
     """Collective over `parent`, which `ranks` connects. One that no rank uses, or a new one."""
     known = _channels.setdefault(parent, [])
     told = _native.gather(ranks, bytes(channel.is_free() for channel in known))
-    for channel, *free in zip(known, *told, strict=True):
-        if all(free):
+    for place, channel in enumerate(known):
+        if all(free[place] for free in told):
             return channel
     name = _native.gather(ranks, secrets.token_hex(8).encode())[0].decode()
     group = process_groups.duplicate(parent, f"halfstep/{name}")

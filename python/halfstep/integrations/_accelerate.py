@@ -121,7 +121,7 @@ class Accelerator(accelerate.Accelerator):
                     "zero takes the place of DDP, which has already wrapped the model. Give the "
                     "model and the optimizer to one call of prepare."
                 )
-        return _common.replaces_scaler(optimizers, self.scaler)
+        return _common.replaces_scaler(optimizers)
 
     def _prepared(self) -> list[PreparedOptimizer]:
         return [opt for opt in self._optimizers if isinstance(opt, PreparedOptimizer)]

@@ -60,17 +60,15 @@ def has_scale(opt: Optimizer) -> bool:
     return opt.loss_scale != 1
 
 
-def replaces_scaler(optimizers: Sequence[Any], scaler: Any) -> bool:
+def replaces_scaler(optimizers: Sequence[Any]) -> bool:
     """Whether halfstep's loss scale takes the place of the trainer's GradScaler, if it has one."""
-    ours = halfstep_ones(optimizers)
-    if any(map(has_scale, ours)):
-        if len(optimizers) > 1:
-            raise ArgumentError(
-                f"The trainer has {len(optimizers)} optimizers, and its loss can carry the loss "
-                "scale of only one. Join them with halfstep.wrap([a, b]), or train in bfloat16."
-            )
-        return True
-    return False
+    has_own = any(map(has_scale, halfstep_ones(optimizers)))
+    if has_own and len(optimizers) > 1:
+        raise ArgumentError(
+            f"The trainer has {len(optimizers)} optimizers, and its loss can carry the loss "
+            "scale of only one. Join them with halfstep.wrap([a, b]), or train in bfloat16."
+        )
+    return has_own
 
 
 def is_on(scaler: Any) -> bool:

@@ -61,7 +61,7 @@ class LightningCallback(Callback):
                 "halfstep.AdamW(self), or halfstep.wrap(optimizer)."
             )
         scaler = getattr(plugin, "scaler", None)
-        if _common.replaces_scaler(trainer.optimizers, scaler) and scaler is not None:
+        if _common.replaces_scaler(trainer.optimizers) and scaler is not None:
             self._set(plugin, "scaler", None)
         if _common.replaces_ddp(trainer.optimizers, pl_module):
             self._take_over_from_ddp(strategy, pl_module)

@@ -258,7 +258,9 @@ def sweep(found, options, ranks, folder):
                     run.build(seed=0)
             elif run.is_in_doubt():
                 run.build(seed=0)
-                with pytest.raises(halfstep.StepError, match="neither DDP over all of them nor sharding"):
+                with pytest.raises(
+                    halfstep.StepError, match="neither DDP over all of them nor sharding"
+                ):
                     run.step("clean")
                 said = case | {"parallel": "world" if case["check_replicas_every"] else False}
                 (run.folder / "said").mkdir(exist_ok=True)

@@ -83,7 +83,7 @@ class Placeholder(Tensor):
     # These would read the storage.
 
     @property
-    def data(self) -> Tensor:  # type: ignore[override]
+    def data(self) -> Tensor:
         return self.detach()
 
     @data.setter
@@ -118,7 +118,7 @@ class Placeholder(Tensor):
         array.flags.writeable = False
         return array
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         home = self.gradient.home
         # Printing, as a debugger does, must neither fail nor wait for other ranks.
         if self.gradient.gone or (home is not None and home.averaged and not self.gradient.is_mean):
@@ -138,7 +138,7 @@ class Placeholder(Tensor):
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __torch_dispatch__(  # type: ignore[override]
+    def __torch_dispatch__(
         cls, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
@@ -432,12 +432,13 @@ def _unscale(op: Any, tensors: list[Tensor], found_inf: Tensor, inverse: Tensor)
 def _all_reduce(op: Any, tensors: list[Tensor], *args: Any, **kwargs: Any) -> Any:
     """A sum over other ranks, as of tied weights, may come before the average as well as after."""
     gradient = _whole(tensors[0]) if len(tensors) == 1 else None
-    home = gradient and gradient.home
+    home = None if gradient is None else gradient.home
     if gradient is None or home is None or (dtype := home.dtype_to_send()) is None:
         return NotImplemented
     home.drain()
     gradient.convert(None, dtype, fold=True)
     gradient.note_change()
+    assert gradient.value is not None
     torch.autograd.graph.increment_version([gradient.value])
     return tensors, op([gradient.value], *args, **kwargs)[1]
 

@@ -49,8 +49,9 @@ class Scaling:
             return wide
         self._scaled_a_loss = scale
         scaled = wide * scale.tensor.to(wide.device, wide.dtype)
-        if scaled.grad_fn is not None:
-            scaled.grad_fn.metadata[self] = scale
+        node: Any = scaled.grad_fn
+        if node is not None:
+            node.metadata[self] = scale
         elif torch.is_grad_enabled():
             self._by_hand = scale  # The caller may multiply its loss by this.
         return scaled

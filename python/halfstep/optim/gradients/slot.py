@@ -170,7 +170,7 @@ class Slot:
     # What `grad` holds.
 
     def gradient(self) -> Gradient | None:
-        return self._gradient and self._gradient()
+        return None if self._gradient is None else self._gradient()
 
     def new_gradient(self, value: Tensor | None, scale: Scale | None) -> Gradient:
         like = _local.weight_of(self.param) if value is None else value
@@ -198,7 +198,7 @@ class Slot:
         gradient, shown = self.gradient(), self.param.grad
         if isinstance(shown, Placeholder) and shown.gradient is gradient and not shown.views:
             return gradient
-        local = _local.weight_of(shown)
+        local: Tensor | None = _local.weight_of(shown)
         if isinstance(local, Placeholder):
             if local.gradient is gradient and not local.views:
                 return gradient
