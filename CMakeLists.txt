@@ -24,7 +24,7 @@ halfstep_batch(halfstep core
   src/core/strides.cpp
   src/core/tensor.cpp
   src/core/text.cpp
-  src/math/catalogue.cpp
+  src/math/rule_table.cpp
   src/math/convert.cpp
   src/math/loss_scale.cpp
   src/backend/backend.cpp
@@ -34,7 +34,7 @@ halfstep_batch(halfstep core
   src/backend/cpu/passes.cpp
   src/backend/cpu/staging.cpp
   src/backend/cpu/threads.cpp
-  src/backend/cpu/tools.cpp)
+  src/backend/cpu/cpu_ops.cpp)
 halfstep_batch(halfstep text
   src/core/characters.cpp
   src/core/paths.cpp)
@@ -45,58 +45,53 @@ halfstep_batch(halfstep layout
   src/layout/layout.cpp
   src/layout/part.cpp
   src/layout/partition.cpp)
-halfstep_batch(halfstep health
-  src/health/growth.cpp
-  src/health/json_line.cpp
-  src/health/log_file.cpp
-  src/health/log_lines.cpp
-  src/health/replicas.cpp
-  src/health/roster.cpp
-  src/health/story.cpp
-  src/health/underflow.cpp
-  src/health/words.cpp)
+halfstep_batch(halfstep monitor
+  src/monitor/gradient_monitor.cpp
+  src/monitor/growth.cpp
+  src/monitor/json_line.cpp
+  src/monitor/log_file.cpp
+  src/monitor/log_lines.cpp
+  src/monitor/logged_values.cpp
+  src/monitor/messages.cpp
+  src/monitor/replicas.cpp
+  src/monitor/reporting.cpp
+  src/monitor/run_log.cpp
+  src/monitor/skip_history.cpp
+  src/monitor/stats_gather.cpp
+  src/monitor/step_monitor.cpp
+  src/monitor/underflow.cpp)
 halfstep_batch(halfstep stragglers
-  src/health/stragglers/stragglers.cpp
-  src/health/stragglers/judge.cpp
-  src/health/stragglers/text.cpp
-  src/health/stragglers/timeline.cpp)
+  src/monitor/stragglers/stragglers.cpp
+  src/monitor/stragglers/judge.cpp
+  src/monitor/stragglers/text.cpp
+  src/monitor/stragglers/timeline.cpp)
 halfstep_batch(halfstep zero
+  src/zero/async_collective.cpp
   src/zero/broadcast.cpp
+  src/zero/bucket_scheduler.cpp
   src/zero/buckets.cpp
   src/zero/gatherer.cpp
   src/zero/header_exchange.cpp
-  src/zero/parcel.cpp
   src/zero/reducer.cpp
-  src/zero/rounds.cpp
-  src/zero/shards.cpp
-  src/zero/sharing.cpp)
+  src/zero/shard_plan.cpp)
 halfstep_batch(halfstep step
-  src/step/optimizer.cpp
-  src/step/optimizer_log.cpp
-  src/step/optimizer_norms.cpp
-  src/step/optimizer_state.cpp
-  src/step/optimizer_zero.cpp
-  src/step/averaging.cpp
-  src/step/external.cpp
-  src/step/factors.cpp
+  src/step/all_reduce_sync.cpp
+  src/step/device_context.cpp
   src/step/formats.cpp
-  src/step/journal.cpp
+  src/step/gradient_exchange.cpp
   src/step/loss_scaling.cpp
-  src/step/meeting.cpp
   src/step/norms.cpp
-  src/step/ops.cpp
+  src/step/optimizer.cpp
   src/step/options.cpp
+  src/step/parallel_context.cpp
   src/step/parameters.cpp
   src/step/plan.cpp
-  src/step/reporting.cpp
-  src/step/run_log.cpp
+  src/step/replica_validator.cpp
+  src/step/stand_ins.cpp
   src/step/state.cpp
-  src/step/stepper.cpp
-  src/step/stepper_setup.cpp
-  src/step/team.cpp
-  src/step/team_vetting.cpp
-  src/step/watch.cpp
-  src/step/workbench.cpp)
+  src/step/update.cpp
+  src/step/zero_sync.cpp
+  src/ops/ops.cpp)
 halfstep_batch(halfstep format
   src/checkpoint/archive.cpp
   src/checkpoint/elements.cpp
@@ -106,14 +101,14 @@ halfstep_batch(halfstep format
   src/checkpoint/manifest.cpp
   src/checkpoint/manifest_read.cpp
   src/checkpoint/manifest_write.cpp
-  src/checkpoint/porter.cpp
+  src/checkpoint/host_stager.cpp
   src/checkpoint/safetensors.cpp)
 halfstep_batch(halfstep checkpoint
   src/checkpoint/coded.cpp
   src/checkpoint/folder.cpp
   src/checkpoint/load.cpp
   src/checkpoint/matching.cpp
-  src/checkpoint/portions.cpp
+  src/checkpoint/local_parts.cpp
   src/checkpoint/proof.cpp
   src/checkpoint/rank_file.cpp
   src/checkpoint/save.cpp

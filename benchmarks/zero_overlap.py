@@ -9,7 +9,8 @@ from unittest import mock
 import torch.distributed as dist
 from torch import Tensor
 
-from halfstep import Zero, _torch_comm
+from halfstep import Zero
+from halfstep.distributed import communicator
 
 from .ranks import say
 from .timing import time_interleaved
@@ -34,7 +35,7 @@ class Link:
         return self._free_at
 
 
-class SlowEngine(_torch_comm._Engine):
+class SlowEngine(communicator._Engine):
     """The bytes do travel, and an exchange is over once the link would have carried them too."""
 
     def __init__(self, link: Link, *arguments: Any) -> None:
@@ -82,7 +83,7 @@ def time_overlap(
 ) -> None:
     new_model = partial(Model, workload, RandomGradients(workload), block_seconds)
     zero, link = partial(Zero, 2, bucket_bytes=bucket_bytes), Link(gigabits * 1e9 / 8)
-    with mock.patch.object(_torch_comm, "_Engine", partial(SlowEngine, link)):
+    with mock.patch.object(communicator, "_Engine", partial(SlowEngine, link)):
         rows = {
             "no overlap (no_sync, then step)": WithoutOverlap(new_model(), zero()),
             "behind backward": HalfstepZero(new_model(), zero()),

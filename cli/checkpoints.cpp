@@ -1,6 +1,7 @@
 // inspect, verify and export.
 #include <halfstep/checkpoint.h>
 
+#include "checkpoint/manifest.h"
 #include "commands.h"
 #include "core/paths.h"
 #include "core/text.h"
@@ -28,32 +29,18 @@ void add_run(const RunState& run, Result& result) {
   result.text += cat(counted(run.steps, "step"), scale ? cat(", loss scale ", *scale) : "", "\n");
 }
 
-std::string settings_of(const std::string& rule, const Hyperparameters& h) {
-  const std::string betas = cat("betas ", h.beta1, ", ", h.beta2);
-  if (rule == "adamw") return cat(betas, "; eps ", h.eps, h.amsgrad ? "; amsgrad" : "");
-  if (rule == "sgd") return cat("momentum ", h.momentum, h.nesterov ? "; nesterov" : "");
-  return rule == "lion" ? betas : "";
-}
-
 void add_groups(const std::string& rule, const std::vector<SavedGroup>& groups, Result& result) {
-  std::vector<std::vector<std::string>> rows{{"group", "lr", "weight_decay", rule}};
+  std::vector<std::vector<std::string>> rows{{"group", "lr", "weight_decay", "rule", "settings"}};
   result.json["rule"] = rule;
   result.json["groups"] = Json::array();
-  for (const auto& [index, name, h, notes] : groups) {
-    result.json["groups"].push_back({{"index", index},
-                                     {"name", name},
-                                     {"lr", h.lr},
-                                     {"betas", {h.beta1, h.beta2}},
-                                     {"eps", h.eps},
-                                     {"weight_decay", h.weight_decay},
-                                     {"maximize", h.maximize},
-                                     {"amsgrad", h.amsgrad},
-                                     {"coupled_decay", h.coupled_decay},
-                                     {"momentum", h.momentum},
-                                     {"dampening", h.dampening},
-                                     {"nesterov", h.nesterov}});
-    rows.push_back({cat(index, name.empty() ? "" : " ", name), cat(h.lr), cat(h.weight_decay),
-                    settings_of(rule, h)});
+  for (const SavedGroup& group : groups) {
+    Json json{{"index", group.index}, {"name", group.name}, {"rule", group.rule}};
+    checkpoint::for_each_setting(
+        group, [&](const std::string& key, const auto& value) { json[key] = value; });
+    result.json["groups"].push_back(json);
+    const Hyperparameters& h = group.hyperparameters;
+    rows.push_back({cat(group.index, group.name.empty() ? "" : " ", group.name), cat(h.lr),
+                    cat(h.weight_decay), group.rule, math::rule_named(group.rule).describe(h, 2)});
   }
   if (!groups.empty()) result.text += "\n" + table(rows);
 }

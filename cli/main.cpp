@@ -8,6 +8,7 @@
 
 #include "commands.h"
 #include "core/text.h"
+#include "sizes.h"
 #include "terminal.h"
 
 namespace halfstep::cli {
@@ -34,10 +35,15 @@ struct Command {
 
 /// The options that describe a model and its optimizer, and then these.
 std::vector<Option> with_setup(const std::vector<Option>& own) {
+  static const std::string kRules = [] {
+    std::string names;
+    for (const std::string& rule : fused_rules()) names += cat(names.empty() ? "" : ", ", rule);
+    return names + ". The first is the default, and sgd has a momentum.";
+  }();
   std::vector<Option> all{
       {"parameters", "N", "Such as 124M, the default, 1.2B or 1T."},
       {"dtype", "TYPE", "fp16, bf16 (the default), fp32 or fp64."},
-      {"rule", "RULE", "adamw (the default), lion, or sgd with momentum."},
+      {"rule", "RULE", kRules.c_str()},
       {"moments", "FORMAT", "fp32 (the default), bf16 or 8bit."},
       {"master", "yes|no", "Whether bf16 weights have masters. By default yes."}};
   all.insert(all.end(), own.begin(), own.end());

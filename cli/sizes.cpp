@@ -24,6 +24,14 @@ std::string word_or(const Arguments& arguments, const std::string& name,
 
 }  // namespace
 
+std::vector<std::string> fused_rules() {
+  std::vector<std::string> names;
+  for (const math::RuleInfo& rule : math::rules()) {
+    if (rule.update.fused) names.push_back(rule.name);
+  }
+  return names;
+}
+
 i64 option_or(const Arguments& arguments, const std::string& name, i64 fallback, i64 most) {
   const auto given = arguments.options.find(name);
   return given == arguments.options.end() ? fallback : count_in(name, given->second, most);
@@ -31,7 +39,7 @@ i64 option_or(const Arguments& arguments, const std::string& name, i64 fallback,
 
 Setup::Setup(const Arguments& arguments)
     : parameters(option_or(arguments, "parameters", 124'000'000, i64{1} << 48)),
-      rule(word_or(arguments, "rule", "adamw", {"adamw", "sgd", "lion"})),
+      rule(word_or(arguments, "rule", "adamw", fused_rules())),
       format{moments_named(word_or(arguments, "moments", "fp32", {"fp32", "bf16", "8bit"})),
              word_or(arguments, "master", "yes", {"yes", "no"}) == "yes"} {
   if (const auto named = arguments.options.find("dtype"); named != arguments.options.end()) {
@@ -39,13 +47,13 @@ Setup::Setup(const Arguments& arguments)
   }
   require<UsageError>(format.master_weights || dtype != DType::float16, "fp16 needs a master.");
   require<UsageError>(format.moments == Moments::fp32 || dtype != DType::float64,
-                      "fp64 has no lean moments.");
+                      "fp64 has no low-precision moments.");
 }
 
 double Setup::weight() const { return static_cast<double>(size_of(dtype)); }
 
 double Setup::master() const {
-  const auto extra = master_dtype(dtype, format, false);
+  const auto extra = master_dtype(dtype, format, math::rule_named(rule));
   return extra ? static_cast<double>(size_of(*extra)) : 0;
 }
 

@@ -29,6 +29,7 @@ struct Setup {
   [[nodiscard]] std::string describe() const;
 };
 
+std::vector<std::string> fused_rules();
 std::int64_t option_or(const Arguments& arguments, const std::string& name, std::int64_t fallback,
                        std::int64_t most);
 

@@ -22,7 +22,7 @@ function(halfstep_internal target)
   set(flags -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math
             -Wall -Wextra -Wshadow -Wno-psabi)
   # A user's newer compiler must not fail an install, even in the user's CI.
-  if(HALFSTEP_TESTS AND "$ENV{CI}" STREQUAL "true")
+  if("$ENV{HALFSTEP_WERROR}" STREQUAL "true")
     list(APPEND flags -Werror)
   endif()
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")

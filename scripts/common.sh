@@ -8,6 +8,7 @@ export JOBS="${JOBS:-$(nproc)}"
 export CMAKE_BUILD_PARALLEL_LEVEL="$JOBS"
 export CTEST_PARALLEL_LEVEL="$JOBS"
 export PIP_DISABLE_PIP_VERSION_CHECK=1
+export HALFSTEP_WERROR="${CI:-}"
 export OUTER_PATH="${OUTER_PATH:-$PATH}"
 export PATH="$VENV/bin:$OUTER_PATH"
 if command -v ccache >/dev/null; then

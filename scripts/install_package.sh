@@ -4,7 +4,7 @@ source "$(dirname "$0")/common.sh"
 
 # Contents rather than dates, so that a deleted file counts as a change and a touched one does not.
 sources_digest() {
-  find CMakeLists.txt pyproject.toml cli cmake include src python -type f -not -name '*.pyc' -print0 |
+  find CMakeLists.txt pyproject.toml cli cmake include src python -type f -not -name '*.py[ci]' -print0 |
     sort -z | xargs -0 sha256sum | sha256sum
 }
 
@@ -19,9 +19,9 @@ if [[ -f "$stamp" && "$(<"$stamp")" == "$digest" ]] && is_installed halfstep && 
 fi
 
 echo "Building halfstep"
-# With no GPU here, one architecture will do, and saves minutes. Its PTX runs on the later ones.
-command -v nvidia-smi >/dev/null || export CUDAARCHS="${CUDAARCHS:-80}"
 options=(--quiet --no-build-isolation -Cbuild-dir=build/python)
+# With no GPU here nothing could run the CUDA back end. `make check` compiles it.
+command -v nvidia-smi >/dev/null || options+=(-Ccmake.define.HALFSTEP_CUDA=OFF)
 if ! is_installed torch; then
   # The build does not need it, and so goes on meanwhile.
   echo "Installing PyTorch from PyPI: a large download, made once"

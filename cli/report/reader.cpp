@@ -6,7 +6,7 @@
 
 #include "checkpoint/files.h"
 #include "core/text.h"
-#include "health/log_file.h"
+#include "monitor/log_file.h"
 #include "words.h"
 
 namespace halfstep::cli::report {
@@ -42,7 +42,7 @@ Tape parsed(const Block& block) {
 }
 
 std::uint64_t written_bytes(const checkpoint::Descriptor& log) {
-  const std::uint64_t written = health::before_zero_tail(
+  const std::uint64_t written = monitor::before_zero_tail(
       log.size(), [&](std::uint64_t offset, std::size_t bytes) { return log.read(offset, bytes); });
   return written == 0 ? log.size() : written;  // Nothing but zeros is no log.
 }

@@ -97,6 +97,7 @@ struct SavedGroup {
   std::string name{};
   Hyperparameters hyperparameters{};
   std::string notes{};
+  std::string rule = "adamw";
 };
 
 struct ExtraTensor {
@@ -150,7 +151,7 @@ struct FileSummary {
 struct CheckpointSummary {
   int format_version = 0;
   int ranks = 0;
-  std::string rule;
+  std::string rule;  ///< The groups', or "mixed".
   std::optional<RunState> run;
   std::vector<SavedGroup> groups;
   std::vector<FileSummary> files;

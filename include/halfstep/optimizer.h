@@ -28,6 +28,12 @@ struct LogValue {
   std::variant<double, TensorView> value;
 };
 
+struct LossScaleStatus {
+  bool undecided = false;  ///< Whether `expect_float16` would turn a scale on.
+  /// It changes whenever the scale in force may have. Empty while that is a constant 1.
+  std::optional<std::uint64_t> epoch{};
+};
+
 /// Parameters are numbered from 0 across the groups, in the order given. The caller keeps their
 /// memory alive. Use an optimizer from one thread at a time; separate ones are independent.
 class Optimizer {
@@ -55,6 +61,9 @@ class Optimizer {
   /// Holds until changed. Any strides and floating dtype will do; only averaging and
   /// `clip_gradients` write to gradients.
   void set_gradient(std::size_t parameter, const TensorView& gradient);
+  /// A cheaper `set_gradient` for one that is laid out like the last. False if
+  /// it needs `set_gradient` after all.
+  [[nodiscard]] bool move_gradient(std::size_t parameter, void* data);
   void clear_gradient(std::size_t parameter);
   /// Gradient i counts `factors[i]` times, until this is called again; empty is all ones. Equal
   /// factors cost nothing. If the caller has clipped the gradients by `clipped_by`, here or in
@@ -71,10 +80,10 @@ class Optimizer {
   /// before changing anything, and NonFiniteError after a skip. On a GPU it only queues the step,
   /// and that error and the log lines come from the second call after it.
   void step(const StepOptions& options = {});
-  /// With the rule "external", `step` waits for its decision and changes no weight. These are the
-  /// parameters that it has left to update, on any rank: none after a skip. The caller changes each
-  /// one's `master`, or else its weight, by its `gradient`. Under ZeRO one rank has all of its
-  /// state.
+  /// With the rule "external", `step` waits for its decision and changes no weight of such a group.
+  /// These are the parameters that it has left to update, on any rank: none after a skip. The
+  /// caller changes each one's `master`, or else its weight, by its `gradient`. Under ZeRO one rank
+  /// has all of its state.
   [[nodiscard]] const std::vector<std::size_t>& pending() const;
   /// Rounds the masters into the weights. Under ZeRO it is collective, and gathers them.
   void finish_step(int threads = 0);
@@ -126,6 +135,8 @@ class Optimizer {
   /// ask for it, so that each can give an edited copy in place of its own gradient.
   [[nodiscard]] std::optional<Tensor> mean_gradient(std::size_t parameter, bool to_edit = false,
                                                     int threads = 0);
+  /// Returns once the other ranks of the data groups have come to step or to ask.
+  void wait_for_others();
 
   // ZeRO, which `distribute` turns on.
   // A step alone sends all gradients; the first two calls let them travel while backward runs.
@@ -163,7 +174,8 @@ class Optimizer {
   [[nodiscard]] const Hyperparameters& hyperparameters(std::size_t group) const;
   /// Settings that need another formula, such as `amsgrad`, make a captured step stale.
   void set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters);
-  [[nodiscard]] const std::string& rule() const;
+  /// `Options::rule`, or else the rule of one group.
+  [[nodiscard]] const std::string& rule(std::optional<std::size_t> group = std::nullopt) const;
   [[nodiscard]] std::optional<double> max_grad_norm() const;
   /// All ranks must set the same. A captured step keeps the one that it had.
   void set_max_grad_norm(std::optional<double> norm);
@@ -171,9 +183,12 @@ class Optimizer {
   [[nodiscard]] double lr() const;
   /// All groups'. Like `set_hyperparameters`, it reaches later replays of a captured step.
   void set_lr(double lr);
-  /// Makes each step read the group's rate from one element on the parameters' device.
+  /// Makes each step read the group's learning rate from one element on the parameters' device.
   void set_lr_source(std::size_t group, const std::optional<TensorView>& lr);
   [[nodiscard]] double loss_scale();
+  /// The scale in force as a live float64 scalar, and what is known of it. Neither waits for a GPU.
+  [[nodiscard]] Tensor loss_scale_on_device();
+  [[nodiscard]] LossScaleStatus loss_scale_status();
   /// Pins the scale until given nothing. After `begin_backward` it waits for that step to end.
   void override_loss_scale(std::optional<double> scale);
 
@@ -189,7 +204,10 @@ class Optimizer {
   /// Null until the parameter's first step with a gradient.
   [[nodiscard]] const ParameterState* state(std::size_t parameter) const;
   /// Gives these parameters new state, all zero, for instance to copy a saved one into.
-  void make_state(std::span<const std::size_t> parameters);
+  /// `all_moments` includes those that the present settings leave unused.
+  void make_state(std::span<const std::size_t> parameters, bool all_moments = false);
+  /// It changes whenever a parameter gets or loses state.
+  [[nodiscard]] std::uint64_t state_version() const;
   [[nodiscard]] RunState run_state();
   /// A saved dynamic scale is taken only if this optimizer has one.
   void set_run_state(const RunState& state);
@@ -200,10 +218,10 @@ class Optimizer {
   [[nodiscard]] MemoryUse memory() const;
 
  private:
-  friend struct Stepper& stepper_of(Optimizer& optimizer);
+  friend class StateView;
 
-  struct Parts;
-  std::unique_ptr<Parts> parts_;
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
 };
 
 /// Between a rule's 8-bit moment of that number and float32, for adjacent elements on the host.

@@ -14,6 +14,14 @@
 
 namespace halfstep {
 
+/// A setting of a rule that has no field in Hyperparameters.
+struct NamedSetting {
+  std::string name;
+  double value = 0;
+
+  bool operator==(const NamedSetting&) const = default;
+};
+
 /// As in torch.optim. They may change between steps, and each rule reads only its own.
 struct Hyperparameters {
   double lr = 1e-3;
@@ -27,11 +35,12 @@ struct Hyperparameters {
   double momentum = 0;
   double dampening = 0;
   bool nesterov = false;
+  std::vector<NamedSetting> named{};  ///< One that is left out has its rule's default.
 
   bool operator==(const Hyperparameters&) const = default;
 };
 
-/// Throws ArgumentError for a value out of range.
+/// Throws ArgumentError for a value out of range, or a name that no rule has.
 void validate(const Hyperparameters& hyperparameters);
 
 /// The arrays of state that a rule keeps with these settings, by torch's names. Throws
@@ -56,7 +65,7 @@ std::string to_string(Moments moments);
 /// Throws ArgumentError for any other name.
 Moments moments_named(const std::string& name);
 
-/// How state is stored. The default is exact. The others round by chance, and so without bias.
+/// How state is stored. The default is exact. The others round stochastically.
 struct Format {
   Moments moments = Moments::fp32;
   /// Without it a bfloat16 weight is updated directly. float16 needs it, and wider types ignore it.
@@ -70,6 +79,7 @@ struct Group {
   Hyperparameters hyperparameters{};
   std::vector<Parameter> parameters{};
   Format format{};
+  std::string rule{};  ///< Empty is `Options::rule`.
 };
 
 /// A dynamic scale if any parameter is float16, and otherwise none.
@@ -97,7 +107,8 @@ struct SpikeGuard {
 void validate(const SpikeGuard& guard);
 
 struct Options {
-  /// "adamw", "sgd" or "lion". With "external" the caller updates: see `Optimizer::finish_step`.
+  /// The rule of groups that name none, such as "adamw", "sgd" or "lion". With "external" the
+  /// caller updates: see `Optimizer::finish_step`.
   std::string rule = "adamw";
   std::optional<double> max_grad_norm{};  ///< Clip to this norm.
   double norm_type = 2;                   ///< Any p >= 1, or infinity.
@@ -106,7 +117,7 @@ struct Options {
   /// NonFiniteError after this many skips in a row that a lower scale cannot cure.
   std::optional<std::int64_t> max_skipped_steps = 100;
   bool offload = false;    ///< Keep the state of GPU parameters in pinned host memory.
-  std::uint64_t seed = 0;  ///< With each parameter's name, it makes the lean formats' noise.
+  std::uint64_t seed = 0;  ///< With each parameter's name, it seeds stochastic rounding.
   Allocator allocator{};   ///< Without one, cudaMalloc.
   /// Hears of skips, scale changes and underflow.
   std::function<void(LogLevel, const std::string&)> log{};
@@ -123,6 +134,9 @@ struct StepOptions {
   /// The scale that a loss scaler of the caller's gave the gradients. The optimizer's own rests.
   std::optional<double> outer_scale{};
   bool overflowed = false;  ///< Skip, whatever the gradients are by now.
+  /// Called once the step's checks have passed and its state exists, and before any weight changes.
+  /// An Error that it throws refuses the step on all ranks.
+  std::function<void()> on_prepared{};
 };
 
 }  // namespace halfstep

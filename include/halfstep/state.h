@@ -15,7 +15,7 @@ namespace halfstep {
 /// are on the host. Under ZeRO they are flat, and hold the elements of `Optimizer::shard`.
 struct ParameterState {
   Tensor step;  ///< The updates taken, as a float64 scalar.
-  /// In the order of `moment_names`. float32, or float64 for a float64 weight; in the lean formats,
+  /// In the order of `moment_names`. float32, or float64 for a float64 weight; at low precision,
   /// bfloat16 or uint8 codes.
   std::vector<Tensor> moments;
   /// For each moment of codes, a bfloat16 for every 32 elements. Such state is always row-major.

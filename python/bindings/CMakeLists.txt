@@ -4,7 +4,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE)
-halfstep_batch(_native engine dlpack.cpp engine.cpp engine_api.cpp engine_bind.cpp engine_zero.cpp)
+halfstep_batch(_native engine dlpack.cpp engine.cpp engine_api.cpp settings.cpp state_tracker.cpp
+               tensor_binder.cpp)
 halfstep_batch(_native rest checkpoint.cpp loss_scale.cpp module.cpp ops.cpp parallel.cpp
                torch_communicator.cpp)
 halfstep_batch(_native stragglers stragglers.cpp)
@@ -13,6 +14,10 @@ target_link_libraries(_native PRIVATE halfstep::halfstep)
 # The library's symbols stay inside, clear of any other copy in the process.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 
+nanobind_add_stub(_native_stub MODULE _native OUTPUT _native.pyi DEPENDS _native
+                  PYTHON_PATH $<TARGET_FILE_DIR:_native>)
+
 if(SKBUILD)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_native.pyi DESTINATION halfstep)
   install(TARGETS _native LIBRARY DESTINATION halfstep)
 endif()

@@ -14,6 +14,7 @@ inline std::string as_text(const nanobind::bytes& bytes) { return {bytes.c_str()
 void bind_loss_scale(nanobind::module_& module);
 void bind_parallel(nanobind::module_& module);
 void bind_stragglers(nanobind::module_& module);
+void bind_rules(nanobind::module_& module);
 void bind_engine(nanobind::module_& module);
 void bind_ops(nanobind::module_& module);
 void bind_checkpoint(nanobind::module_& module);

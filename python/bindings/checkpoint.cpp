@@ -13,33 +13,23 @@
 #include "bindings.h"
 #include "core/text.h"
 #include "engine.h"
+#include "settings.h"
 
 namespace halfstep::python {
 namespace {
 
 using namespace nb::literals;
 
-nb::object as_dict(const std::optional<SavedGroup>& group) {
+/// Its settings and its notes.
+nb::object as_pair(const std::optional<SavedGroup>& group) {
   if (!group) return nb::none();
-  const Hyperparameters& h = group->hyperparameters;
-  nb::dict dict;
-  dict["lr"] = h.lr;
-  dict["betas"] = nb::make_tuple(h.beta1, h.beta2);
-  dict["eps"] = h.eps;
-  dict["weight_decay"] = h.weight_decay;
-  dict["maximize"] = h.maximize;
-  dict["amsgrad"] = h.amsgrad;
-  dict["decoupled_weight_decay"] = !h.coupled_decay;
-  dict["momentum"] = h.momentum;
-  dict["dampening"] = h.dampening;
-  dict["nesterov"] = h.nesterov;
-  dict["notes"] = group->notes;
-  return dict;
+  return nb::make_tuple(as_group(math::rule_named(group->rule), group->hyperparameters),
+                        group->notes);
 }
 
 nb::dict as_dict(const Loaded& loaded) {
   nb::list groups;
-  for (const auto& group : loaded.groups) groups.append(as_dict(group));
+  for (const auto& group : loaded.groups) groups.append(as_pair(group));
   nb::list extra;
   for (const auto& [name, tensor, stored_as, per_rank] : loaded.extra) {
     extra.append(nb::make_tuple(name, to_torch(tensor), stored_as, per_rank));
@@ -135,10 +125,7 @@ class TorchContents {
  private:
   template <class Work>
   void without_gil(const Work& work) {
-    if (engine_ != nullptr) {
-      engine_->optimizer();
-      return engine_->without_gil(work);
-    }
+    if (engine_ != nullptr) return engine_->without_gil([&](Optimizer& /*core*/) { work(); });
     const nb::gil_scoped_release release;
     work();
   }

@@ -76,7 +76,7 @@ bool fill(TensorView& view, const DLTensor& from, nb::handle tensor) {
   return true;
 }
 
-Glance glance_at(const DLTensor& from) {
+TensorSignature signature_at(const DLTensor& from) {
   std::uint64_t hash =
       mixed(std::bit_cast<std::uint32_t>(from.dtype), std::uint64_t(from.ndim) << 32);
   hash = mixed(hash, std::bit_cast<std::uint64_t>(from.device));
@@ -136,16 +136,16 @@ const TensorView& TensorReader::view(nb::handle tensor) {
   return view_;
 }
 
-Glance TensorReader::glance(nb::handle tensor) {
+TensorSignature TensorReader::signature(nb::handle tensor) {
   try {
-    return read(tensor, glance_at);
+    return read(tensor, signature_at);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     return {};
   }
 }
 
-nb::object to_torch(const Tensor& tensor) {
+TorchTensor to_torch(const Tensor& tensor) {
   struct Export {
     ManagedTensor managed;
     Tensor tensor;
@@ -171,12 +171,15 @@ nb::object to_torch(const Tensor& tensor) {
   }));
   if (!capsule.is_valid()) nb::raise_python_error();
   std::ignore = owned.release();
-  return nb::module_::import_("torch").attr("from_dlpack")(capsule);
+  return nb::borrow<TorchTensor>(nb::module_::import_("torch").attr("from_dlpack")(capsule));
 }
 
 std::shared_ptr<void> allocate_from_torch(std::size_t bytes, Device device) {
   const nb::gil_scoped_acquire gil;
-  nb::object tensor = nb::module_::import_("halfstep._cuda").attr("allocate")(bytes, device.index);
+  const auto torch = nb::module_::import_("torch");
+  nb::object tensor =
+      torch.attr("empty")(bytes, nb::arg("dtype") = torch.attr("uint8"),
+                          nb::arg("device") = torch.attr("device")("cuda", device.index));
   void* data = PyLong_AsVoidPtr(tensor.attr("data_ptr")().ptr());
   return {data, [held = tensor.release()](void*) {
             if (!nb::is_alive()) return;

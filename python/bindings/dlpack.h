@@ -8,12 +8,19 @@ namespace halfstep::python {
 
 namespace nb = nanobind;
 
+/// Any object, which the stub calls a tensor.
+class TorchTensor : public nb::object {
+ public:
+  static bool is_any(PyObject* /*object*/) { return true; }
+  NB_OBJECT_DEFAULT(TorchTensor, object, "torch.Tensor", is_any)
+};
+
 /// Enough to tell whether a tensor is still what it was.
-struct Glance {
+struct TensorSignature {
   void* data = nullptr;
   std::uint64_t layout = 0;  ///< A hash of its type, device, shape and strides. 0 is no tensor's.
 
-  bool operator==(const Glance&) const = default;
+  bool operator==(const TensorSignature&) const = default;
 };
 
 inline std::uint64_t mixed(std::uint64_t hash, std::uint64_t word) {
@@ -30,7 +37,7 @@ class TensorReader {
   /// is not plain strided memory of a known dtype. Complex numbers are a last dimension of two.
   const TensorView& view(nb::handle tensor);
   /// Much cheaper than a view. Empty for a tensor that cannot be read.
-  Glance glance(nb::handle tensor);
+  TensorSignature signature(nb::handle tensor);
   /// Of the last tensor viewed.
   [[nodiscard]] bool was_complex() const { return complex_; }
 
@@ -45,7 +52,7 @@ class TensorReader {
 };
 
 /// A torch tensor on the same memory, which it keeps alive.
-nb::object to_torch(const Tensor& tensor);
+TorchTensor to_torch(const Tensor& tensor);
 
 /// GPU memory as torch tensors, so that it shares torch's cache and shows in its statistics.
 std::shared_ptr<void> allocate_from_torch(std::size_t bytes, Device device);

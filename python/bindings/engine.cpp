@@ -1,21 +1,37 @@
 #include "engine.h"
 
-#include <utility>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
+#include "bindings.h"
 #include "core/stopwatch.h"
 #include "core/text.h"
-#include "math/catalogue.h"
+#include "settings.h"
 
 namespace halfstep::python {
+namespace {
 
-Engine::Engine(const std::vector<GroupSpec>& groups, Options options, bool sums_in_fp32)
-    : sums_in_fp32_(sums_in_fp32), optimizer_(read_groups(groups), with_log(std::move(options))) {
-  // Codes have keys of their own, so that no other optimizer takes them for values.
-  for (const std::string name : math::moments_of(optimizer_.rule())) {
-    moment_keys_.push_back({intern(name.c_str()), intern((name + "_codes").c_str()),
-                            intern((name + "_scales").c_str())});
+std::vector<TorchTensor> params_of(const std::vector<GroupSpec>& specs) {
+  std::vector<TorchTensor> params;
+  for (const auto& spec : specs) {
+    for (const auto& [name, param, gradient_dtype] : std::get<std::vector<ParamSpec>>(spec))
+      params.push_back(param);
   }
-  remember(groups, kinds_of(groups));
+  return params;
+}
+
+}  // namespace
+
+Engine::Engine(nb::handle host, const std::vector<GroupSpec>& groups, Options options)
+    : host_(host),
+      tensors_(host_, params_of(groups)),
+      optimizer_(read_groups(groups), with_log(std::move(options))),
+      states_(host_, optimizer_, tensors_) {
+  remember(groups);
 }
 
 Options Engine::with_log(Options options) {
@@ -26,22 +42,28 @@ Options Engine::with_log(Options options) {
 }
 
 Optimizer& Engine::optimizer() {
-  require<StepError>(!stepping_, "This optimizer is in the middle of a step on another thread.");
+  require<StepError>(!is_busy(), "This optimizer is in the middle of a step on another thread.");
+  return optimizer_;
+}
+
+Optimizer& Engine::on_stream() {
+  if (const Device device = optimizer().device(); device.type == DeviceType::cuda) {
+    const nb::object stream = host_.torch.attr("cuda").attr("current_stream")(device.index);
+    optimizer().set_stream(as_stream(nb::int_(stream.attr("cuda_stream"))));
+  }
   return optimizer_;
 }
 
 std::vector<Group> Engine::read_groups(const std::vector<GroupSpec>& specs) {
-  const nb::object expected_dtype =
-      nb::module_::import_("halfstep._link").attr("gradient_dtype_number");
   std::vector<Group> groups;
-  for (const auto& [group_name, hyperparameters, format, params] : specs) {
-    Group& group = groups.emplace_back(Group{group_name, hyperparameters, {}, format});
-    for (const auto& [name, param] : params) {
+  for (const auto& [group_name, rule, hyperparameters, format, params, keys] : specs) {
+    Group& group = groups.emplace_back(Group{group_name, hyperparameters, {}, format, rule});
+    for (const auto& [name, param, gradient_dtype] : params) {
       try {
-        group.parameters.push_back({name, reader_.view(local_.attr("weight_of")(param))});
-        group.parameters.back().frozen = !param.attr("requires_grad").is(Py_True);
-        group.parameters.back().gradient_dtype =
-            static_cast<DType>(nb::cast<int>(expected_dtype(param, sums_in_fp32_)));
+        group.parameters.push_back({.name = name,
+                                    .weight = reader_.view(host_.weight_of(param)),
+                                    .frozen = !param.attr("requires_grad").is(Py_True),
+                                    .gradient_dtype = static_cast<DType>(gradient_dtype)});
       } catch (const ArgumentError& cause) {
         throw ArgumentError(cat("Parameter '", name, "' ", cause.what(), "."));
       }
@@ -50,151 +72,172 @@ std::vector<Group> Engine::read_groups(const std::vector<GroupSpec>& specs) {
   return groups;
 }
 
-Engine::Kinds Engine::kinds_of(const std::vector<GroupSpec>& specs) {
-  Kinds kinds;
-  for (const auto& spec : specs) {
-    for (const auto& [name, param] : std::get<3>(spec)) {
-      kinds.complex.push_back(param.attr("is_complex")().is(Py_True));
-      kinds.indirect.push_back(nb::cast<bool>(local_.attr("is_indirect")(param)));
-    }
+void Engine::remember(const std::vector<GroupSpec>& specs) {
+  groups_.clear();
+  std::vector<const math::RuleInfo*> rules;
+  for (const auto& [name, rule, hyperparameters, format, params, keys] : specs) {
+    groups_.push_back({&math::rule_named(rule), params.size(), keys});
+    rules.resize(rules.size() + params.size(), groups_.back().rule);
   }
-  return kinds;
-}
-
-void Engine::remember(const std::vector<GroupSpec>& specs, Kinds kinds) {
-  // Releasing a parameter may run Python, so the old ones go last.
-  const auto old = std::exchange(params_, {});
-  complex_ = std::move(kinds.complex);
-  indirect_ = std::move(kinds.indirect);
-  arrays_known_.clear();
-  group_sizes_.clear();
-  indices_.clear();
-  for (const auto& spec : specs) {
-    group_sizes_.push_back(std::get<3>(spec).size());
-    for (const auto& [name, param] : std::get<3>(spec)) {
-      indices_.emplace(param.ptr(), params_.size());
-      params_.push_back(param);
-    }
-  }
-  seen_.assign(params_.size(), {});
-  seen_states_.clear();
-  announced_.assign(params_.size(), {});
+  states_.follow(std::move(rules));
 }
 
 void Engine::regroup(const std::vector<GroupSpec>& groups,
                      const std::vector<std::optional<std::size_t>>& previous) {
   // All calls of Python come first, so that Ctrl-C cannot part the engine from the optimizer.
-  Kinds kinds = kinds_of(groups);
-  optimizer().regroup(read_groups(groups), previous);
-  remember(groups, std::move(kinds));
+  TensorBinder next(host_, params_of(groups));
+  on_stream().regroup(read_groups(groups), previous);
+  std::swap(tensors_, next);  // Releasing a parameter may run Python, so the old ones go last.
+  remember(groups);
 }
 
-std::optional<std::size_t> Engine::index_of(nb::handle param) const {
-  const auto found = indices_.find(param.ptr());
-  return found == indices_.end() ? std::nullopt : std::optional(found->second);
+void Engine::distribute(const Parallel& parallel, std::vector<Placement> placements) {
+  on_stream().distribute(parallel, std::move(placements));
+  const auto is_given = [](const auto& ranks) { return ranks != nullptr; };
+  averages_ = parallel.data || parallel.zero.stage > 0 ||
+              std::ranges::any_of(parallel.group_data, is_given);
 }
 
-const nb::object& Engine::master_key(const Tensor& master) const {
-  return master.dtype == DType::int16 ? keys_.master_remainder : keys_.master;
-}
-
-std::vector<nb::object> Engine::indirect_params() const {
-  std::vector<nb::object> found;
-  for (std::size_t i = 0; i < params_.size(); ++i) {
-    if (indirect_[i]) found.push_back(params_[i]);
+bool Engine::same_groups(const nb::list& param_groups) {
+  if (param_groups.size() != groups_.size()) return false;
+  auto next = tensors_.params().begin();
+  for (std::size_t g = 0; g < groups_.size(); ++g) {
+    const nb::object group = param_groups[g];
+    if (!PyDict_Check(group.ptr())) return false;
+    const nb::object params = group["params"];
+    if (!nb::isinstance<nb::list>(params) || nb::len(params) != groups_[g].size) return false;
+    for (std::size_t i = 0; i < groups_[g].size; ++i) {
+      if (PyList_GET_ITEM(params.ptr(), i) != (next++)->ptr()) return false;
+    }
+    for (const auto [key, then] : groups_[g].keys) {
+      const nb::handle now = PyDict_GetItem(group.ptr(), key.ptr());
+      if (!then.equal(now ? now : Py_None)) return false;
+    }
   }
-  return found;
+  return true;
 }
 
-nb::dict Engine::as_entry(std::size_t index, const ParameterState* state) const {
-  nb::dict entry;
-  if (state == nullptr) return entry;
-  const auto shown = [&](const Tensor& tensor) {
-    const bool pairs = complex_[index] &&
-                       (tensor.dtype == DType::float32 || tensor.dtype == DType::float64) &&
-                       (state != optimizer_.state(index) || !optimizer_.shard(index));
-    nb::object real = to_torch(tensor);
-    return pairs ? nb::module_::import_("torch").attr("view_as_complex")(real) : real;
+bool Engine::matches(const nb::list& param_groups, const nb::dict& state) {
+  on_stream();
+  return same_groups(param_groups) && states_.matches(state);
+}
+
+void Engine::read_settings(const nb::list& param_groups) {
+  Optimizer& core = optimizer();
+  for (std::size_t g = 0; g < groups_.size(); ++g) {
+    const nb::object group = param_groups[g];
+    // A learning rate on the parameters' GPU is read there, so that the host need not wait.
+    std::optional<TensorView> source;
+    if (core.device().type == DeviceType::cuda) {
+      const nb::object lr = group.attr("get")("lr");
+      if (nb::isinstance(lr, host_.tensor_type) && lr.attr("is_floating_point")().is(Py_True)) {
+        if (const TensorView& view = reader_.view(lr); view.device == core.device()) source = view;
+      }
+    }
+    const auto lr = source ? std::optional(core.hyperparameters(g).lr) : std::nullopt;
+    core.set_hyperparameters(g,
+                             python::read_settings(*groups_[g].rule, group, g, host_.number, lr));
+    core.set_lr_source(g, source);
+  }
+}
+
+std::optional<TensorBinder::Bound> Engine::bind(const GivenGradients& gradients) {
+  const auto& [given, factors, clipped_by] = gradients;
+  optimizer().set_gradient_factors(factors, clipped_by);
+  return tensors_.bind(optimizer_, given, averages_);
+}
+
+bool Engine::step(const nb::list& param_groups, const nb::dict& state,
+                  const GivenGradients& gradients, StepOptions options, nb::handle listener) {
+  Stopwatch watch;
+  const auto bound = matches(param_groups, state) ? bind(gradients) : std::nullopt;
+  if (!bound) return false;
+  binding_seconds_ = watch.lap();
+  listener.attr("bound")(bound->weights);
+  read_settings(param_groups);
+  states_.note_shown();
+  options.on_prepared = [&] {
+    const nb::gil_scoped_acquire gil;
+    try {
+      listener.attr("prepared")(states_.take_fresh());
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_Exception)) throw;
+      throw StepError(
+          nb::cast<std::string>(nb::str(error.value())));  // The other ranks are waiting.
+    }
   };
-  entry[keys_.step] = to_torch(state->step);
-  for (std::size_t k = 0; k < state->moments.size(); ++k) {
-    const auto& [values, codes, scales] = moment_keys_[k];
-    entry[state->scales.empty() ? values : codes] = shown(state->moments[k]);
-    if (!state->scales.empty()) entry[scales] = to_torch(state->scales[k]);
+
+  std::exception_ptr error;
+  bool refused = false;
+  try {
+    without_gil([&](Optimizer& core) { core.step(options); });
+  } catch (const NonFiniteError&) {
+    error = std::current_exception();
+  } catch (...) {
+    error = std::current_exception();
+    refused = true;
   }
-  if (state->master) entry[master_key(*state->master)] = shown(*state->master);
-  if (state->gradient) entry[keys_.gradient] = shown(*state->gradient);
-  return entry;
-}
-
-void Engine::set_lr_source(std::size_t group, nb::handle lr) {
-  optimizer().set_lr_source(group, lr.is_none() ? std::nullopt : std::optional(reader_.view(lr)));
-}
-
-std::vector<std::size_t> Engine::prepare(const StepOptions& options) {
-  Optimizer& core = optimizer();
-  if (arrays_known_.empty() || arrays_known_at_ != state_changes()) {
-    arrays_known_.resize(params_.size());
-    for (std::size_t i = 0; i < params_.size(); ++i) arrays_known_[i] = arrays_of(i);
-    arrays_known_at_ = state_changes();
+  try {
+    const auto sent = take_sent();
+    forget_announced(std::nullopt);
+    listener.attr("ended")(refused, states_.take_fresh(), sent, optimizer_.gradient_factors(),
+                           optimizer_.pending(), optimizer_.loss_scale_status().epoch, take_log());
+  } catch (...) {
+    error = std::current_exception();
   }
-  core.prepare(options);
-  return take_fresh();
-}
-
-int Engine::arrays_of(std::size_t index) const {
-  const ParameterState* state = optimizer_.state(index);
-  return state == nullptr ? -1 : static_cast<int>(state->moments.size());
-}
-
-std::vector<std::size_t> Engine::take_fresh() {
-  std::vector<std::size_t> fresh;
-  if (stepping_ || std::exchange(arrays_known_at_, state_changes()) == state_changes())
-    return fresh;
-  for (std::size_t i = 0; i < arrays_known_.size(); ++i) {
-    if (std::exchange(arrays_known_[i], arrays_of(i)) != arrays_of(i)) fresh.push_back(i);
-  }
-  return fresh;
-}
-
-void Engine::distribute(const std::shared_ptr<Communicator>& group,
-                        const std::shared_ptr<Communicator>& data,
-                        const std::vector<std::optional<std::shared_ptr<Communicator>>>& group_data,
-                        std::vector<Placement> placements, const std::optional<Zero>& zero,
-                        bool broadcast_weights) {
-  Parallel parallel{group, data, {}, zero.value_or(Zero{}), broadcast_weights};
-  bool averages = data != nullptr || zero;
-  for (const auto& ranks : group_data) {
-    parallel.group_data.push_back(ranks.value_or(nullptr));
-    averages = averages || ranks;
-  }
-  optimizer().distribute(parallel, std::move(placements));
-  averages_ = averages;
-}
-
-void Engine::step(const StepOptions& options) {
-  Optimizer& core = optimizer();
-  last_handover_seconds_ = handover_seconds_;
-  without_gil([&] { core.step(options); });
+  // Also after an error in the caller's update, so that no rank's weights fall behind its masters.
+  if (!refused) without_gil([&](Optimizer& core) { core.finish_step(options.threads); });
+  if (error) std::rethrow_exception(error);
+  return true;
 }
 
 std::optional<Report> Engine::report() {
-  auto report = optimizer().report();
-  if (report) report->timings.prepare += last_handover_seconds_;
+  auto report = on_stream().report();
+  if (report) report->timings.prepare += binding_seconds_;
   return report;
+}
+
+std::vector<std::pair<bool, std::string>> Engine::take_log() {
+  return is_busy() ? decltype(log_)() : std::exchange(log_, {});
+}
+
+void Engine::gradient_ready(std::size_t index, const nb::object& gradient, int threads) {
+  try {
+    on_stream().clear_gradient(index);
+    const TensorView view = tensors_.announce(index, gradient);
+    without_gil([&](Optimizer& core) { core.gradient_ready(index, view, threads); });
+  } catch (const ArgumentError&) {
+    forget_announced(index);  // The step tells all ranks.
+  } catch (const StepError&) {
+    forget_announced(index);
+  }
+}
+
+std::vector<std::size_t> Engine::take_sent() {
+  if (is_busy()) return {};
+  auto sent = optimizer_.take_sent_gradients();
+  for (const std::size_t index : sent) tensors_.forget(index);
+  return sent;
+}
+
+void Engine::forget_announced(std::optional<std::size_t> index) {
+  Optimizer& core = optimizer();
+  for (std::size_t i = index.value_or(0); averages_ && i < (index ? *index + 1 : core.size());
+       ++i) {
+    if (tensors_.forget(i)) core.clear_gradient(i);
+  }
 }
 
 int Engine::traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
   if (!nb::inst_ready(self)) return 0;
-  for (const auto& param : nb::inst_ptr<Engine>(self)->params_) Py_VISIT(param.ptr());
+  for (const auto& param : nb::inst_ptr<Engine>(self)->tensors_.params()) Py_VISIT(param.ptr());
   return 0;
 }
 
 int Engine::clear(PyObject* self) {
-  if (!nb::inst_ready(self)) return 0;
   // Releasing a parameter may run code that looks at this engine again.
-  const auto params = std::exchange(nb::inst_ptr<Engine>(self)->params_, {});
+  if (nb::inst_ready(self)) std::ignore = nb::inst_ptr<Engine>(self)->tensors_.release();
   return 0;
 }
 

@@ -1,4 +1,4 @@
-// What Python sees of the engine. python/halfstep/_native.pyi gives the types.
+// What Python sees of the engine.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -11,8 +11,7 @@
 #include "backend/cpu/threads.h"
 #include "bindings.h"
 #include "engine.h"
-#include "math/lean.h"
-#include "step/stepper.h"
+#include "math/low_precision.h"
 
 namespace halfstep::python {
 namespace {
@@ -21,13 +20,12 @@ using namespace nb::literals;
 using std::optional;
 using std::size_t;
 
-void construct(Engine* self, const std::vector<GroupSpec>& groups, nb::handle loss_scale,
-               optional<double> max_grad_norm, double norm_type, bool clip_per_group,
-               optional<std::int64_t> max_skipped_steps, bool offload, const std::string& rule,
+void construct(Engine* self, nb::handle host, const std::vector<GroupSpec>& groups,
+               nb::handle loss_scale, optional<double> max_grad_norm, double norm_type,
+               bool clip_per_group, optional<std::int64_t> max_skipped_steps, bool offload,
                std::int64_t seed, const optional<SpikeGuard>& skip_spikes,
-               const nb::bytes& log_path, std::int64_t log_tensors_every, bool sums_in_fp32) {
-  Options options{.rule = rule,
-                  .max_grad_norm = max_grad_norm,
+               const nb::bytes& log_path, std::int64_t log_tensors_every) {
+  Options options{.max_grad_norm = max_grad_norm,
                   .norm_type = norm_type,
                   .clip_per_group = clip_per_group,
                   .max_skipped_steps = max_skipped_steps,
@@ -42,7 +40,7 @@ void construct(Engine* self, const std::vector<GroupSpec>& groups, nb::handle lo
   } else if (!loss_scale.is_none()) {
     options.loss_scale = nb::cast<double>(loss_scale);
   }
-  new (self) Engine(groups, std::move(options), sums_in_fp32);
+  new (self) Engine(host, groups, std::move(options));
 }
 
 nb::dict as_dict(const Report& report) {
@@ -83,20 +81,6 @@ nb::dict as_dict(const Report& report) {
 }
 
 void bind_values(nb::module_& module) {
-  nb::class_<Hyperparameters>(module, "Hyperparameters")
-      .def(
-          "__init__",
-          [](Hyperparameters* self, double lr, double beta1, double beta2, double eps,
-             double weight_decay, bool maximize, bool amsgrad, bool coupled_decay, double momentum,
-             double dampening, bool nesterov) {
-            validate(*new (self)
-                         Hyperparameters{lr, beta1, beta2, eps, weight_decay, maximize, amsgrad,
-                                         coupled_decay, momentum, dampening, nesterov});
-          },
-          "lr"_a = 0.0, "beta1"_a = 0.0, "beta2"_a = 0.0, "eps"_a = 0.0, "weight_decay"_a = 0.0,
-          "maximize"_a = false, "amsgrad"_a = false, "coupled_decay"_a = false, "momentum"_a = 0.0,
-          "dampening"_a = 0.0, "nesterov"_a = false);
-  module.def("moment_names", &moment_names);
   nb::class_<Format>(module, "Format")
       .def("__init__", [](Format* self, const std::string& moments, bool master_weights) {
         new (self) Format{moments_named(moments), master_weights};
@@ -110,15 +94,6 @@ void bind_values(nb::module_& module) {
     (to_codes ? encode_moment : decode_moment)(rule, moment, code_view, scale_view,
                                                reader.view(values));
   });
-
-  nb::class_<StepOptions>(module, "StepOptions")
-      .def(
-          "__init__",
-          [](StepOptions* self, double multiplier, int pool, optional<double> outer_scale,
-             bool overflowed) {
-            new (self) StepOptions{multiplier, cpu::step_threads(pool), outer_scale, overflowed};
-          },
-          "grad_multiplier"_a, "threads"_a, "outer_scale"_a = nb::none(), "overflowed"_a = false);
 
   nb::class_<SpikeGuard>(module, "SpikeGuard")
       .def("__init__", [](SpikeGuard* self, double sigmas, double min_ratio, std::int64_t window,
@@ -154,91 +129,202 @@ void bind_values(nb::module_& module) {
       .def_ro("buffers", &MemoryUse::buffers);
 }
 
-/// A method of the C++ optimizer as one of the engine.
+// A method of the C++ optimizer as one of the engine. Only one that is not const needs the stream.
+
 template <class Result, class... Args>
 auto forward(Result (Optimizer::*method)(Args...)) {
+  return [method](Engine& engine, Args... args) { return (engine.on_stream().*method)(args...); };
+}
+
+template <class Result, class... Args>
+auto forward(Result (Optimizer::*method)(Args...) const) {
   return [method](Engine& engine, Args... args) { return (engine.optimizer().*method)(args...); };
+}
+
+using cpu::step_threads;  // From the size of torch's pool.
+
+void bind_groups(nb::class_<Engine>& engine) {
+  using Ranks = std::shared_ptr<Communicator>;
+  engine
+      .def("__init__", &construct, "host"_a, "groups"_a, "loss_scale"_a.none(),
+           "max_grad_norm"_a = nb::none(), "norm_type"_a = 2.0, "clip_per_group"_a = false,
+           "max_skipped_steps"_a = nb::none(), "offload"_a = false, "seed"_a = 0,
+           "skip_spikes"_a = nb::none(), "log_path"_a = nb::bytes(""), "log_tensors_every"_a = 0)
+      .def("regroup", &Engine::regroup)
+      .def("matches", &Engine::matches)
+      .def("read_settings",
+           [](Engine& self, const nb::list& groups) {
+             self.on_stream();
+             self.read_settings(groups);
+           })
+      .def(
+          "distribute",
+          [](Engine& self, const Ranks& group, const optional<Ranks>& data,
+             const std::vector<optional<Ranks>>& group_data, std::vector<Placement> placements,
+             const optional<Zero>& zero, bool broadcast_weights) {
+            Parallel parallel{
+                group, data.value_or(nullptr), {}, zero.value_or(Zero{}), broadcast_weights};
+            for (const auto& ranks : group_data)
+              parallel.group_data.push_back(ranks.value_or(nullptr));
+            self.distribute(parallel, std::move(placements));
+          },
+          "group"_a, "data"_a.none(), "group_data"_a, "placements"_a, "zero"_a.none(),
+          "broadcast_weights"_a)
+      .def("knows_layout", forward(&Optimizer::knows_layout))
+      .def("params", [](Engine& self) { return self.tensors().params(); })
+      .def("size", forward(&Optimizer::size))
+      .def("name", [](Engine& self, size_t i) { return self.optimizer().parameter(i).name; })
+      .def(
+          "index_of", [](Engine& self, nb::handle param) { return self.tensors().index_of(param); },
+          "param"_a.none())
+      .def("cuda_index", [](Engine& self) -> optional<int> {
+        const Device device = self.optimizer().device();
+        return device.type == DeviceType::cuda ? optional(device.index) : std::nullopt;
+      });
+}
+
+void bind_step(nb::class_<Engine>& engine) {
+  engine
+      .def(
+          "step",
+          [](Engine& self, const nb::list& groups, const nb::dict& state,
+             const GivenGradients& gradients, double multiplier, int pool,
+             optional<double> outer_scale, bool overflowed, nb::handle listener) {
+            return self.step(groups, state, gradients,
+                             {multiplier, step_threads(pool), outer_scale, overflowed}, listener);
+          },
+          "groups"_a, "state"_a, "gradients"_a, "grad_multiplier"_a, "threads"_a,
+          "outer_scale"_a.none(), "overflowed"_a, "listener"_a)
+      .def("abort_step",
+           [](Engine& self, const std::string& message, bool bad_argument) {
+             if (bad_argument) return self.on_stream().abort_step(ArgumentError(message));
+             self.on_stream().abort_step(StepError(message));
+           })
+      .def("bind",
+           [](Engine& self, const GivenGradients& gradients) {
+             self.on_stream();
+             const auto bound = self.bind(gradients);
+             return bound ? optional(bound->gradients) : std::nullopt;
+           })
+      .def("bind_weight",
+           [](Engine& self, size_t i) { return self.tensors().bind_weight(self.on_stream(), i); })
+      .def("grad_norms",
+           [](Engine& self, int pool) { return self.on_stream().grad_norms(step_threads(pool)); })
+      .def("clip_gradients",
+           [](Engine& self, double max_norm, double norm_type, int pool,
+              const std::vector<optional<double>>& known) {
+             return self.on_stream().clip_gradients(max_norm, norm_type, step_threads(pool), known);
+           })
+      .def("set_max_grad_norm", forward(&Optimizer::set_max_grad_norm), "norm"_a.none())
+      .def("report", [](Engine& self) {
+        const auto report = self.report();
+        return report ? optional(as_dict(*report)) : std::nullopt;
+      });
+}
+
+void bind_scale(nb::class_<Engine>& engine) {
+  engine
+      .def("begin_backward",
+           [](Engine& self) { std::ignore = self.on_stream().begin_backward_on_device(); })
+      .def("expect_float16", forward(&Optimizer::expect_float16))
+      .def("scale_is_undecided",
+           [](Engine& self) { return self.on_stream().loss_scale_status().undecided; })
+      .def("scale_epoch", [](Engine& self) { return self.on_stream().loss_scale_status().epoch; })
+      .def("live_scale",
+           [](Engine& self) { return to_torch(self.on_stream().loss_scale_on_device()); })
+      .def("loss_scale", forward(&Optimizer::loss_scale))
+      .def("override_loss_scale", forward(&Optimizer::override_loss_scale), "scale"_a.none());
+}
+
+void bind_state(nb::class_<Engine>& engine) {
+  engine
+      .def(
+          "owns",
+          [](Engine& self, size_t i, nb::handle entry) {
+            self.optimizer();
+            return self.states().owns(i, entry);
+          },
+          "index"_a, "entry"_a.none())
+      .def("state", [](Engine& self,
+                       size_t i) { return self.states().as_entry(i, self.optimizer().state(i)); })
+      .def("whole_state",
+           [](Engine& self, size_t i) {
+             const auto state = self.on_stream().whole_state(i);
+             return self.states().as_entry(i, state ? &*state : nullptr);
+           })
+      .def(
+          "make_state",
+          [](Engine& self, const std::vector<size_t>& indices, bool all_moments) {
+            self.on_stream().make_state(indices, all_moments);
+          },
+          "indices"_a, "all_moments"_a = false)
+      .def("run_state", forward(&Optimizer::run_state))
+      .def("set_run_state", forward(&Optimizer::set_run_state))
+      .def("master", [](Engine& self, size_t i) { return to_torch(self.on_stream().master(i)); })
+      .def("refresh_masters", forward(&Optimizer::refresh_masters))
+      .def("memory", forward(&Optimizer::memory));
+}
+
+void bind_means(nb::class_<Engine>& engine) {
+  engine.def("gradient_factors", forward(&Optimizer::gradient_factors))
+      .def("is_averaged", forward(&Optimizer::is_averaged))
+      .def("mean_norms",
+           [](Engine& self, double norm_type, int pool) {
+             return self.without_gil(
+                 [&](Optimizer& core) { return core.mean_norms(norm_type, step_threads(pool)); });
+           })
+      .def("mean_gradient",
+           [](Engine& self, size_t i, bool to_edit, int pool) {
+             const auto mean = self.without_gil([&](Optimizer& core) {
+               return core.mean_gradient(i, to_edit, step_threads(pool));
+             });
+             return mean ? optional(to_torch(*mean)) : std::nullopt;
+           })
+      .def("wait_for_others",
+           [](Engine& self) { self.without_gil([](Optimizer& core) { core.wait_for_others(); }); });
 }
 
 void bind_zero(nb::class_<Engine>& engine) {
   engine
-      .def("gradient_ready",
-           [](Engine& self, size_t index, nb::object gradient, int pool) {
-             self.gradient_ready(index, std::move(gradient), cpu::step_threads(pool));
-           })
+      .def("gradient_ready", [](Engine& self, size_t i, const TorchTensor& gradient,
+                                int pool) { self.gradient_ready(i, gradient, step_threads(pool)); })
       .def("end_backward",
            [](Engine& self, int pool, const std::vector<size_t>& missing) {
-             return self.unlocked([&](Optimizer& core) {
-               return core.end_backward(cpu::step_threads(pool), missing);
-             });
+             return self.without_gil(
+                 [&](Optimizer& core) { return core.end_backward(step_threads(pool), missing); });
            })
       .def("take_sent", &Engine::take_sent)
       .def("forget_announced", &Engine::forget_announced, "index"_a = nb::none())
       .def("edit_sent_gradient", forward(&Optimizer::edit_sent_gradient), "index"_a,
            "factor"_a.none())
       .def("discard_gradients", forward(&Optimizer::discard_gradients))
-      .def("holds_gradients", [](Engine& self) { return self.optimizer().holds_gradients(); })
-      .def("wait", &Engine::wait, "index"_a.none())
+      .def("holds_gradients", forward(&Optimizer::holds_gradients))
+      .def(
+          "wait",
+          [](Engine& self, optional<size_t> i) {
+            self.without_gil([&](Optimizer& core) { core.wait(i); });
+          },
+          "index"_a.none())
       .def("shard",
-           [](Engine& self, size_t i) -> nb::object {
+           [](Engine& self, size_t i) {
              const auto range = self.optimizer().shard(i);
-             if (!range) return nb::none();
-             return nb::make_tuple(range->begin, range->end, self.optimizer().state_strides(i));
+             return range ? optional(std::tuple(range->begin, range->end,
+                                                self.optimizer().state_strides(i)))
+                          : std::nullopt;
            })
       .def("owners",
            [](Engine& self, size_t i) {
-             nb::list owners;
-             for (const auto& [rank, range] : self.optimizer().owners(i)) {
-               owners.append(nb::make_tuple(rank, range.begin, range.end));
-             }
+             std::vector<std::tuple<int, i64, i64>> owners;
+             for (const auto& [rank, range] : self.optimizer().owners(i))
+               owners.emplace_back(rank, range.begin, range.end);
              return owners;
            })
-      .def("shard_signature", [](Engine& self) { return self.optimizer().shard_signature(); })
-      .def("whole_state", [](Engine& self, size_t i) {
-        const auto state = self.optimizer().whole_state(i);
-        return self.as_entry(i, state ? &*state : nullptr);
-      });
-}
-
-void bind_gradients(nb::class_<Engine>& engine) {
-  engine.def("set_gradient_factors", forward(&Optimizer::set_gradient_factors))
-      .def("gradient_factors", [](Engine& self) { return self.optimizer().gradient_factors(); })
-      .def("is_averaged", [](Engine& self, size_t i) { return self.optimizer().is_averaged(i); })
-      .def("mean_norms",
-           [](Engine& self, double norm_type, int pool) {
-             return self.unlocked([&](Optimizer& core) {
-               return core.mean_norms(norm_type, cpu::step_threads(pool));
-             });
-           })
-      .def("mean_gradient",
-           [](Engine& self, size_t i, bool to_edit, int pool) {
-             const auto mean = self.unlocked([&](Optimizer& core) {
-               return core.mean_gradient(i, to_edit, cpu::step_threads(pool));
-             });
-             return mean ? to_torch(*mean) : nb::none();
-           })
-      .def("wait_for_others",
-           [](Engine& self) {
-             self.unlocked([](Optimizer& core) {
-               stepper_of(core).ask(0, [](Meeting& meeting) { meeting.wait_for_others(); });
-             });
-           })
-      .def("expect_float16", forward(&Optimizer::expect_float16))
-      .def("scale_is_undecided",
-           [](Engine& self) { return stepper_of(self.optimizer()).scaling.undecided(); })
-      .def("scale_epoch",
-           [](Engine& self) {
-             Stepper& stepper = stepper_of(self.optimizer());
-             stepper.scaling.apply(*stepper.backend);
-             return stepper.scaling.scales() ? optional(stepper.scaling.epoch()) : std::nullopt;
-           })
-      .def("live_scale", [](Engine& self) {
-        return to_torch(stepper_of(self.optimizer()).backend->loss_scale());
-      });
+      .def("shard_signature", forward(&Optimizer::shard_signature));
 }
 
 void bind_log(nb::class_<Engine>& engine) {
   engine.def("open_log", forward(&Optimizer::open_log))
+      .def("take_log", &Engine::take_log)
       .def("log_stragglers", forward(&Optimizer::log_stragglers))
       .def("flush_log", forward(&Optimizer::flush_log))
       .def("log",
@@ -253,7 +339,7 @@ void bind_log(nb::class_<Engine>& engine) {
                  values.back().value = reader.view(value);
                }
              }
-             self.optimizer().log(values);
+             self.on_stream().log(values);
            })
       .def("log_replicas",
            [](Engine& self,
@@ -262,7 +348,7 @@ void bind_log(nb::class_<Engine>& engine) {
              mismatches.reserve(given.size());
              for (const auto& [name, label, ranks] : given)
                mismatches.push_back({name, label, ranks});
-             self.optimizer().log_replicas(mismatches);
+             self.on_stream().log_replicas(mismatches);
            });
 }
 
@@ -276,92 +362,9 @@ void bind_engine(nb::module_& module) {
       {0, nullptr},
   }};
   nb::class_<Engine> engine(module, "Engine", nb::type_slots(kSlots.data()));
-  bind_zero(engine);
-  bind_gradients(engine);
-  bind_log(engine);
-  engine
-      .def("__init__", &construct, "groups"_a, "loss_scale"_a.none(),
-           "max_grad_norm"_a = nb::none(), "norm_type"_a = 2.0, "clip_per_group"_a = false,
-           "max_skipped_steps"_a = nb::none(), "offload"_a = false, "rule"_a = "adamw",
-           "seed"_a = 0, "skip_spikes"_a = nb::none(), "log_path"_a = nb::bytes(""),
-           "log_tensors_every"_a = 0, "sums_in_fp32"_a = false)
-      .def("same_params", &Engine::same_params)
-      .def("indirect_params", &Engine::indirect_params)
-      .def("take_fresh", &Engine::take_fresh)
-      .def("lr",
-           [](Engine& self, size_t group) { return self.optimizer().hyperparameters(group).lr; })
-      .def("distribute", &Engine::distribute, "group"_a, "data"_a.none(), "group_data"_a,
-           "placements"_a, "zero"_a.none(), "broadcast_weights"_a = true)
-      .def("knows_layout", [](Engine& self) { return self.optimizer().knows_layout(); })
-      .def("abort_step",
-           [](Engine& self, const std::string& message, bool bad_argument) {
-             if (bad_argument) return self.optimizer().abort_step(ArgumentError(message));
-             self.optimizer().abort_step(StepError(message));
-           })
-      .def("grad_norms",
-           [](Engine& self, int pool) {
-             return self.optimizer().grad_norms(cpu::step_threads(pool));
-           })
-      .def("clip_gradients",
-           [](Engine& self, double max_norm, double norm_type, int pool,
-              const std::vector<optional<double>>& known) {
-             return self.optimizer().clip_gradients(max_norm, norm_type, cpu::step_threads(pool),
-                                                    known);
-           })
-      .def("regroup", &Engine::regroup)
-      .def("params", &Engine::params)
-      .def("param", [](Engine& self, size_t i) { return self.params().at(i); })
-      .def("size", [](Engine& self) { return self.params().size(); })
-      .def("name", [](Engine& self, size_t i) { return self.optimizer().parameter(i).name; })
-      .def("index_of", &Engine::index_of, "param"_a.none())
-      .def("owns", &Engine::owns, "index"_a, "entry"_a.none())
-      .def("matches", &Engine::matches)
-      .def("state",
-           [](Engine& self, size_t i) { return self.as_entry(i, self.optimizer().state(i)); })
-      .def("make_state",
-           [](Engine& self, const std::vector<size_t>& which) {
-             self.optimizer().make_state(which);
-           })
-      .def("bind_weight", &Engine::bind_weight)
-      .def("bind", &Engine::bind, "gradients"_a = nb::list())
-      .def("set_hyperparameters", forward(&Optimizer::set_hyperparameters))
-      .def("prepare", &Engine::prepare)
-      .def("step", &Engine::step)
-      .def("pending", [](Engine& self) { return self.optimizer().pending(); })
-      .def("finish_step",
-           [](Engine& self, int pool) {
-             Optimizer& core = self.optimizer();
-             self.without_gil([&] { core.finish_step(cpu::step_threads(pool)); });
-           })
-      .def("set_max_grad_norm", forward(&Optimizer::set_max_grad_norm), "norm"_a.none())
-      .def("take_log", &Engine::take_log)
-      .def("report",
-           [](Engine& self) {
-             const auto report = self.report();
-             return report ? nb::object(as_dict(*report)) : nb::none();
-           })
-      .def("begin_backward",
-           [](Engine& self) {
-             const auto scale = self.optimizer().begin_backward_on_device();
-             return scale ? to_torch(*scale) : nb::none();
-           })
-      .def("cuda_index",
-           [](Engine& self) -> optional<int> {
-             const Device device = self.optimizer().device();
-             return device.type == DeviceType::cuda ? optional(device.index) : std::nullopt;
-           })
-      .def("set_stream",
-           [](Engine& self, const nb::int_& stream) {
-             self.optimizer().set_stream(as_stream(stream));
-           })
-      .def("set_lr_source", &Engine::set_lr_source, "group"_a, "lr"_a.none())
-      .def("loss_scale", forward(&Optimizer::loss_scale))
-      .def("override_loss_scale", forward(&Optimizer::override_loss_scale), "scale"_a.none())
-      .def("run_state", forward(&Optimizer::run_state))
-      .def("set_run_state", forward(&Optimizer::set_run_state))
-      .def("master", [](Engine& self, size_t i) { return to_torch(self.optimizer().master(i)); })
-      .def("refresh_masters", forward(&Optimizer::refresh_masters))
-      .def("memory", [](Engine& self) { return self.optimizer().memory(); });
+  for (const auto bind :
+       {bind_groups, bind_step, bind_scale, bind_state, bind_means, bind_zero, bind_log})
+    bind(engine);
 }
 
 }  // namespace halfstep::python

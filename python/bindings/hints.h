@@ -7,7 +7,12 @@
 #include <array>
 #include <cstdint>
 
+#include "host.h"
+
 namespace halfstep::python {
+
+/// How many tensors ahead the hints are fetched.
+inline constexpr std::size_t kHintsAhead = 3;
 
 template <std::size_t kMost>
 class Hints {
@@ -29,9 +34,9 @@ class Hints {
 
   /// Of a plain Tensor or Parameter. `with_autograd` is for one whose `grad` or version will be
   /// read.
-  void add_tensor(nanobind::handle tensor, bool with_autograd) {
+  void add_tensor(nanobind::handle tensor, bool with_autograd, const Host& host) {
     add_object(tensor.ptr());
-    const auto* words = static_cast<void* const*>(PyLong_AsVoidPtr(tensor.attr("_cdata").ptr()));
+    const auto* words = static_cast<void* const*>(PyLong_AsVoidPtr(host.address_of(tensor).ptr()));
     if (words == nullptr) nanobind::raise_python_error();
     // A TensorImpl spans some cache lines, and points to its storage, autograd's part and version.
     for (const int word : {0, 8, 16, 21}) add(static_cast<const void*>(words + word));

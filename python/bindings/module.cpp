@@ -10,8 +10,14 @@ namespace nb = nanobind;
 
 namespace {
 
+/// The module with the package's errors. It is never released, since they are raised until the end.
+nb::handle& errors() {
+  static nb::handle module;
+  return module;
+}
+
 void raise_as(const char* name, const std::exception& error) {
-  const nb::object type = nb::module_::import_("halfstep.errors").attr(name);
+  const nb::object type = errors().attr(name);
   // It may quote any name, and one from another rank may be cut in the middle of a character.
   PyErr_SetString(type.ptr(), halfstep::printable_lines(error.what()).c_str());
 }
@@ -52,6 +58,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   // Optimizers that live until the interpreter exits are no leak.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
+  module.def("use_errors", [](nb::handle given) { errors() = given.inc_ref(); });
   module.def("version", &halfstep::version);
   module.def("backends", &backends);
   module.def("local_path", [](const nb::bytes& path) {
@@ -64,6 +71,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   halfstep::python::bind_loss_scale(module);
   halfstep::python::bind_parallel(module);
   halfstep::python::bind_stragglers(module);
+  halfstep::python::bind_rules(module);
   halfstep::python::bind_engine(module);
   halfstep::python::bind_ops(module);
   halfstep::python::bind_checkpoint(module);

@@ -67,7 +67,7 @@ using HeldSpec = std::pair<Placement, std::vector<std::pair<std::string, nb::obj
 auto check(Communicator& group, const std::vector<HeldSpec>& specs, const nb::int_& stream) {
   TensorReader reader;
   std::vector<Held> held;
-  together(group, [&] {
+  raise_on_all_ranks(group, [&] {
     for (const auto& [placement, tensors] : specs) {
       held.push_back({placement, {}});
       try {
@@ -86,10 +86,11 @@ auto check(Communicator& group, const std::vector<HeldSpec>& specs, const nb::in
   return found;
 }
 
-nb::list as_bytes(const std::vector<std::string>& texts) {
-  nb::list list;
-  for (const auto& text : texts) list.append(nb::bytes(text.data(), text.size()));
-  return list;
+std::vector<nb::bytes> as_bytes(const std::vector<std::string>& texts) {
+  std::vector<nb::bytes> all;
+  all.reserve(texts.size());
+  for (const auto& text : texts) all.emplace_back(text.data(), text.size());
+  return all;
 }
 
 }  // namespace

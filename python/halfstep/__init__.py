@@ -6,9 +6,12 @@ from typing import Any
 import torch  # noqa: F401
 
 from halfstep import _native, convert, integrations, nn, ops, utils
-from halfstep._extra import PerRank
-from halfstep.checkpoint import BackgroundSave, load, save
+from halfstep.checkpoint import BackgroundSave, PerRank, load, save
 from halfstep.clip import clip_grad_norm_
+from halfstep.distributed.parallel import Parallel
+from halfstep.distributed.placement import place
+from halfstep.distributed.stragglers import StragglerReport, Stragglers
+from halfstep.distributed.zero.settings import Zero
 from halfstep.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -19,18 +22,14 @@ from halfstep.errors import (
     StepError,
     UnavailableError,
 )
-from halfstep.health import SpikeGuard
 from halfstep.loss_scale import DynamicLossScale
-from halfstep.optimizer import Optimizer
-from halfstep.parallel import Parallel
+from halfstep.optim.optimizer import Optimizer
+from halfstep.optim.replicas import check_replicas
+from halfstep.optim.rules import SGD, Adam, AdamW, Lion
+from halfstep.optim.spike_guard import SpikeGuard
+from halfstep.optim.wrap.wrapped import Wrapped, wrap
 from halfstep.patching import patch, unpatch
-from halfstep.placement import place
-from halfstep.replicas import check_replicas
 from halfstep.report import Growth, Mismatch, NonFinite, Report
-from halfstep.rules import SGD, Adam, AdamW, Lion
-from halfstep.stragglers import StragglerReport, Stragglers
-from halfstep.wrapper import Wrapped, wrap
-from halfstep.zero import Zero
 
 __version__ = _native.version()
 

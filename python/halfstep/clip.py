@@ -6,16 +6,20 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from halfstep import _deferred, _groups, _local, _native, _torch_comm
-from halfstep._groups import Group
-from halfstep._link import Link
-from halfstep._names import Names
+from halfstep import _native, _params
+from halfstep._params import Group
+from halfstep._torch import local_tensors
 from halfstep._values import norm_order, number
+from halfstep.distributed import communicator
+from halfstep.distributed.names import Names
+from halfstep.distributed.parallel import Choice, choose, raise_on_all_ranks, refuse_if_in_doubt
+from halfstep.distributed.placement import placed
 from halfstep.errors import ArgumentError, NonFiniteError
+from halfstep.optim.engine import Engine, GivenGradients
+from halfstep.optim.gradients import deferred_work
 from halfstep.optim.gradients.gradient import Gradient, norms_of
 from halfstep.optim.gradients.slot import slot_of
-from halfstep.parallel import Choice, choose, refuse_if_in_doubt, together
-from halfstep.placement import placed
+from halfstep.optim.groups import bare_groups
 
 _CACHE = "_halfstep_clipper"
 
@@ -25,11 +29,10 @@ class _Clipper:
 
     def __init__(self, groups: list[Group], modules: list[nn.Module], key: object) -> None:
         self._key = key
-        self.link = Link(Names(modules), "sgd", lambda _: _native.Hyperparameters())
-        self.link.start(groups, loss_scale=1.0)
+        self.engine = Engine(groups, Names(modules), "external", False, loss_scale=1.0)
 
     def suits(self, groups: list[Group], key: object) -> bool:
-        return self._key == key and self.link.engine.same_params(groups)
+        return self._key == key and self.engine.has_params(groups)
 
     def __reduce__(self) -> tuple[type[tuple[()]], tuple[()]]:
         return tuple, ()  # A saved parameter leaves it behind.
@@ -50,11 +53,11 @@ def _kept_by_optimizers(params: list[Tensor], averages: bool) -> dict[int, Gradi
     return kept
 
 
-def _fill_in(link: Link, lacking: list[Tensor]) -> None:
+def _fill_in(engine: Engine, lacking: list[Tensor]) -> None:
     """Collective. Another optimizer sees only `grad`, so all ranks need one for a mean."""
-    norms = link.engine.grad_norms(torch.get_num_threads())
+    norms = engine.native.grad_norms(torch.get_num_threads())
     for param in lacking:
-        index = link.engine.index_of(param)
+        index = engine.native.index_of(param)
         if index is not None and norms[index] is not None:
             param.grad = torch.zeros_like(param, dtype=getattr(param, "grad_dtype", None))
 
@@ -68,7 +71,7 @@ def _resolve_views(params: list[Tensor]) -> None:
 
 
 def clip_grad_norm_(
-    parameters: Tensor | _groups.Params,
+    parameters: Tensor | _params.Params,
     max_norm: float,
     norm_type: float | str = 2.0,
     parallel: Choice = None,
@@ -82,18 +85,18 @@ def clip_grad_norm_(
     parameters names, which a pipeline needs, and groups may have a "data_group".
     `foreach` is accepted for torch's sake.
     """
-    groups, modules = _groups.bare([parameters] if isinstance(parameters, Tensor) else parameters)
-    params = list(_groups.listed(groups))
+    groups, modules = bare_groups([parameters] if isinstance(parameters, Tensor) else parameters)
+    params = list(_params.listed(groups))
     chosen = choose(parallel, params, groups)
-    world = _native.Alone() if chosen is None else _torch_comm.connect(chosen.group)
+    world = _native.Alone() if chosen is None else communicator.connect(chosen.group)
     labels = [(group.get("param_names"), group.get("data_group")) for group in groups]
     averages = chosen is not None and any(d is not None for _, d in [(0, chosen.data), *labels])
-    _deferred.settle(params)
-    _local.sum_partial_gradients(params)
+    deferred_work.finalize_gradients(params)
+    local_tensors.sum_partial_gradients(params)
 
-    with together(world):
+    with raise_on_all_ranks(world):
         limit, order = number("max_norm", max_norm), norm_order(norm_type)
-        _groups.check_norm_type(order, params)
+        _params.check_norm_type(order, params)
         _resolve_views(params)
         kept = _kept_by_optimizers(params, averages)
         key = (chosen, labels, list(map(id, modules)), list(map(placed, params)))
@@ -103,31 +106,33 @@ def clip_grad_norm_(
             is_mean = any(g.home is not None and g.home.averaged for g in kept.values())
             if parallel is None and chosen is None and not is_mean:
                 refuse_if_in_doubt(params, modules)
-        link = clipper.link
+        engine = clipper.link
         given = [None if index in kept else ... for index in range(len(params))]
-        _, gradients = link.bind(groups, {}, lambda: given)
+        gradients = engine.bind(groups, {}, lambda: GivenGradients(given))
     norms = dict(zip(kept, norms_of([*kept.values()], order), strict=True))
     known = [norms.get(index) for index in range(len(params) if kept else 0)]
     if chosen is not None:
         lacking = [
-            p for p in params if averages and p.requires_grad and _local.gradient_of(p) is None
+            p
+            for p in params
+            if averages and p.requires_grad and local_tensors.gradient_of(p) is None
         ]
-        needs = b"" if link.placed and link.engine.knows_layout() else b"s"
+        needs = b"" if engine.placed and engine.native.knows_layout() else b"s"
         # If one rank must set up anew, or lacks a gradient, all take part.
         needs = b"".join(_native.gather(world, needs + (b"g" if lacking else b"")))
         if b"s" in needs:
-            link.distribute(chosen, groups, trains=False)
+            engine.distribute(chosen, groups, trains=False)
         if b"g" in needs:
-            _fill_in(link, lacking)
-            _, gradients = link.bind(groups, {}, lambda: given)
+            _fill_in(engine, lacking)
+            gradients = engine.bind(groups, {}, lambda: GivenGradients(given))
     if params:
         setattr(params[0], _CACHE, clipper)
 
-    engine, threads = link.on_stream(), torch.get_num_threads()
-    measure = partial(engine.clip_gradients, math.inf, order, threads, known)
+    native, threads = engine.native, torch.get_num_threads()
+    measure = partial(native.clip_gradients, math.inf, order, threads, known)
     if error_if_nonfinite and not math.isfinite(measure()):
         raise NonFiniteError(f"The gradients' norm of order {order} is non-finite.")
-    norm = engine.clip_gradients(limit, order, threads, known)
+    norm = native.clip_gradients(limit, order, threads, known)
     for gradient in () if math.isinf(limit) else kept.values():
         gradient.measured = True
         gradient.multiply(min(limit / (norm + 1e-6), 1.0), may_be_clip=True)

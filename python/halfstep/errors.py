@@ -1,5 +1,9 @@
 """halfstep's errors. Each is also the built-in that torch would raise."""
 
+import sys
+
+from halfstep import _native
+
 
 class Error(Exception):
     """The base of all of halfstep's errors."""
@@ -31,3 +35,6 @@ class CheckpointError(Error, RuntimeError, ValueError, OSError):
 
 class UnavailableError(Error, ImportError, RuntimeError):
     """A package is missing or too old, or an experimental feature is not enabled."""
+
+
+_native.use_errors(sys.modules[__name__])

@@ -49,12 +49,14 @@ def update_kernels(folder: Path) -> Iterator[Kernel]:
         yield Kernel(f"general {title}", "update", f"update_kernelILb0{symbol}", registers)
 
 
-def lean_kernels(folder: Path) -> Iterator[Kernel]:
-    report = (folder / "lean" / "report.txt").read_text()
-    found = re.findall(r"lean_kernelINS_4math(\w+?)EEEvNS", report)
+def low_precision_kernels(folder: Path) -> Iterator[Kernel]:
+    report = (folder / "low_precision" / "report.txt").read_text()
+    found = re.findall(r"low_precision_kernelINS_4math(\w+?)EEEvNS", report)
     for formula in dict.fromkeys([ADAMW, *sorted(found)]):
-        symbol = f"lean_kernelINS_4math{formula}EEEvNS"
-        yield Kernel(f"lean {title_of(formula)}", "lean", symbol, wide=("ld", "st"))
+        symbol = f"low_precision_kernelINS_4math{formula}EEEvNS"
+        yield Kernel(
+            f"low-precision {title_of(formula)}", "low_precision", symbol, wide=("ld", "st")
+        )
 
 
 def section(text: str, divider: str, *marks: str) -> str:
@@ -85,7 +87,7 @@ def complaints(folder: Path, kernel: Kernel, architecture: int) -> Iterator[str]
 
     ptx = (folder / kernel.source / f"{kernel.source}.compute_{architecture}.ptx").read_text()
     body = section(ptx, ".entry ", kernel.symbol)
-    if kernel.source == "lean" and "__local_depot" in body:
+    if kernel.source == "low_precision" and "__local_depot" in body:
         yield "keeps an array in local memory"
     # At least one for each plain dtype. A single one might be the load of a table entry.
     for instruction in kernel.wide:
@@ -99,12 +101,12 @@ def main() -> int:
     parser.add_argument("--architectures", type=int, nargs="+", default=ARCHITECTURES)
     arguments = parser.parse_args()
     folder, architectures = arguments.folder, arguments.architectures
-    kernels = [*update_kernels(folder), *lean_kernels(folder), *MEASURE]
+    kernels = [*update_kernels(folder), *low_precision_kernels(folder), *MEASURE]
 
-    print(f"{'registers':<20}", *(f"{f'sm_{a}':>7}" for a in architectures))
+    print(f"{'registers':<28}", *(f"{f'sm_{a}':>7}" for a in architectures))
     for kernel in kernels:
         used = (resources(folder, kernel, a) for a in architectures)
-        print(f"{kernel.title:<20}", *(f"{u[0] if u else '-':>7}" for u in used))
+        print(f"{kernel.title:<28}", *(f"{u[0] if u else '-':>7}" for u in used))
     errors = [
         f"error: on sm_{architecture}, {kernel.title} {complaint}"
         for kernel in kernels

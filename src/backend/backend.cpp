@@ -13,9 +13,9 @@ std::unique_ptr<Backend> make_backend(Device device, const Options& options) {
   return cpu::make_backend(cpu::chosen_kernels());
 }
 
-std::unique_ptr<Tools> make_tools(Device device, const Allocator& allocator) {
-  if (device.type == DeviceType::cuda) return cuda::make_tools(device, allocator);
-  return cpu::make_tools(cpu::chosen_kernels());
+std::unique_ptr<DeviceOps> make_device_ops(Device device, const Allocator& allocator) {
+  if (device.type == DeviceType::cuda) return cuda::make_device_ops(device, allocator);
+  return cpu::make_device_ops(cpu::chosen_kernels());
 }
 
 Backends backends() {

@@ -17,8 +17,8 @@ namespace halfstep {
 struct StepRecord {
   math::Decision decision{};
   std::vector<math::GroupDecision> groups;
-  std::vector<math::Faults> faults;   ///< One for each segment, if the step was skipped.
-  std::vector<math::Survey> surveys;  ///< One for each segment, if `math::wants_survey`.
+  std::vector<math::Faults> faults;             ///< One for each segment, if the step was skipped.
+  std::vector<math::TensorStats> tensor_stats;  ///< One for each segment, if `math::wants_survey`.
   Timings timings;
 };
 
@@ -52,13 +52,13 @@ class Backend {
   /// Of the step that was `age` steps before the last, up to `lag`. Waits for it.
   virtual const StepRecord& record(int age) = 0;
   /// The last step's surveys on `state_device`, in the stream's order. It does not wait.
-  virtual const void* surveys() = 0;
+  virtual const void* tensor_stats() = 0;
 
   /// A copy of the segment's masters, on the weight's device. With no `extra`, of its weights.
   virtual std::shared_ptr<void> copy_master(const Segment& segment,
-                                            std::span<const Walk> walks) = 0;
+                                            std::span<const StridedLayout> layouts) = 0;
   /// Sets the segment's masters to its weights.
-  virtual void reset_master(const Segment& segment, std::span<const Walk> walks) = 0;
+  virtual void reset_master(const Segment& segment, std::span<const StridedLayout> layouts) = 0;
 
   // For devices whose work is queued, and may be recorded as a graph and replayed.
 
@@ -68,7 +68,7 @@ class Backend {
   /// If steps were captured, the record of the last one that ran. Waits for it.
   virtual const StepRecord* replayed_record() { return nullptr; }
   /// Passes a change on to later replays.
-  virtual void set_hyperparameters(std::size_t /*group*/, const Hyperparameters& /*values*/) {}
+  virtual void set_group_settings(std::size_t /*group*/, const math::Settings& /*values*/) {}
   /// Call before memory that earlier steps used goes away.
   virtual void release_work() {}
 };

@@ -3,17 +3,17 @@
 
 #include <memory>
 
-#include "backend/tools.h"
+#include "backend/device_ops.h"
 
 namespace halfstep {
 
 class Buffer {
  public:
-  const std::shared_ptr<void>& at_least(std::size_t bytes, Tools& tools) {
+  const std::shared_ptr<void>& at_least(std::size_t bytes, DeviceOps& ops) {
     if (!memory_ || bytes > bytes_) {
-      if (memory_) tools.finish();  // A kernel may still read it.
+      if (memory_) ops.finish();  // A kernel may still read it.
       *this = {};
-      memory_ = tools.allocate(bytes);
+      memory_ = ops.allocate(bytes);
       bytes_ = bytes;
     }
     return memory_;

@@ -9,38 +9,38 @@
 #include <vector>
 
 #include "core/portable.h"
+#include "core/strided_layout.h"
 #include "core/strides.h"
-#include "core/walk.h"
 #include "math/decision.h"
-#include "math/lean.h"
+#include "math/low_precision.h"
 #include "math/rule.h"
 
 namespace halfstep {
 
-inline constexpr i32 kNoWalk = -1;
+inline constexpr i32 kContiguous = -1;
 
 /// A weight or gradient, where its owner keeps it.
 struct Operand {
-  void* data = nullptr;  ///< The whole tensor's start. Null for an absent gradient.
-  i32 walk = kNoWalk;    ///< An index into the walks, unless it is laid out like the state.
+  void* data = nullptr;       ///< The whole tensor's start. Null for an absent gradient.
+  i32 strided = kContiguous;  ///< An index into the walks, unless it is laid out like the state.
   DType dtype = DType::float32;
   bool present = false;  ///< A gradient of no elements may be present and have no data.
 
   bool operator==(const Operand&) const = default;
 };
 
-/// A tensor whose elements are taken in `order`. Appends to `walks` if it needs one.
+/// A tensor whose elements are taken in `order`. Appends to `layouts` if it needs one.
 inline Operand operand_of(const TensorView& tensor, const DimOrder& order, std::string_view name,
-                          std::vector<Walk>& walks) {
+                          std::vector<StridedLayout>& layouts) {
   Operand operand{.data = tensor.data, .dtype = tensor.dtype, .present = true};
-  if (const auto walk = walk_in_order(tensor, order, name)) {
-    operand.walk = static_cast<i32>(walks.size());
-    walks.push_back(*walk);
+  if (const auto strided = strided_layout(tensor, order, name)) {
+    operand.strided = static_cast<i32>(layouts.size());
+    layouts.push_back(*strided);
   }
   return operand;
 }
 
-HALFSTEP_INLINE Hyperparameters with_lr_from(Hyperparameters values, const Operand& source) {
+HALFSTEP_INLINE math::Settings with_lr_from(math::Settings values, const Operand& source) {
   if (!source.present) return values;
   math::with_element(source.dtype, [&]<class T>(T) {
     values.lr = math::Lanes<double>::load(static_cast<const T*>(source.data));
@@ -61,9 +61,9 @@ struct Segment {
   bool whole_master = false;  ///< See math::with_master.
   std::uint8_t formula = 0;   ///< Its number in math::Formulas.
   /// Whether its moments are in a lean `format`, or it is bfloat16 with no `extra`.
-  bool lean = false;
+  bool low_precision = false;
   Moments format = Moments::fp32;
-  void* scales[math::kMostLeanMoments] = {};
+  void* scales[math::kMostMoments] = {};
   u64 key = 0;
 
   bool operator==(const Segment&) const = default;
@@ -102,17 +102,17 @@ inline std::size_t master_bytes(const Segment& segment) {
 
 struct Work {
   math::StepSettings settings{};
-  std::span<const Hyperparameters> hyperparameters;  ///< One for each group.
+  std::span<const math::Settings> group_settings;  ///< One for each group.
   /// For each group, where a GPU reads the rate instead, if present.
   std::span<const Operand> lr_sources{};
   std::span<const Segment> segments;
-  std::span<const Walk> walks;
+  std::span<const StridedLayout> layouts;
   u64 revision = 0;  ///< Changes whenever segments or walks do.
   /// One for each segment. They stand apart since they alone change in every step.
   std::span<const Operand> gradients;
   math::RankHeader header{};  ///< The back end adds what only the device knows.
   int threads = 0;
-  math::Depth survey = math::Depth::none;
+  math::StatsDepth stats = math::StatsDepth::none;
 };
 
 /// The most elements in a chunk.

@@ -53,8 +53,8 @@ void for_each_hull(std::span<const Move> moves, std::size_t size, const Act& act
   }
 }
 
-void visit_moves(const std::vector<Move>& whole, std::size_t size, Crew& crew,
-                 const std::function<void(const Batch&, Porter&)>& visit) {
+void visit_moves(const std::vector<Move>& whole, std::size_t size, StagerPool& stagers,
+                 const std::function<void(const Batch&, HostStager&)>& visit) {
   std::vector<Move> moves;
   std::vector<std::size_t> starts;
   i64 room = 0;
@@ -74,18 +74,19 @@ void visit_moves(const std::vector<Move>& whole, std::size_t size, Crew& crew,
     }
   }
   starts.push_back(moves.size());
-  crew.run(starts.size() - 1, [&](std::size_t job, Porter& porter) {
+  stagers.run(starts.size() - 1, [&](std::size_t job, HostStager& stager) {
     const std::span batch(&moves[starts[job]], starts[job + 1] - starts[job]);
     for_each_hull(batch, size, std::mem_fn(&MappedFile::fetch));
     const i64 first = batch.front().local;
-    visit({first, batch.back().local + batch.back().count - first, batch}, porter);
+    visit({first, batch.back().local + batch.back().count - first, batch}, stager);
     for_each_hull(batch, size, std::mem_fn(&MappedFile::drop));
   });
 }
 
-u64 fingerprint_moves(const std::vector<Move>& moves, const ElementType& type, Crew& crew) {
+u64 fingerprint_moves(const std::vector<Move>& moves, const ElementType& type,
+                      StagerPool& stagers) {
   std::atomic<u64> total = 0;
-  visit_moves(moves, type.size(), crew, [&](const Batch& batch, Porter& /*porter*/) {
+  visit_moves(moves, type.size(), stagers, [&](const Batch& batch, HostStager& /*porter*/) {
     u64 sum = 0;
     for (const Move& move : batch.moves) {
       sum += fingerprint_of(move.source, type, move.count, move.global);
@@ -222,24 +223,26 @@ std::vector<Move> Archive::moves_into(const Record& record, const Slot& slot, co
   return moves;
 }
 
-void Archive::read(const Record& record, const Slot& slot, const Part& part, Crew& crew,
-                   const std::function<void(const Batch&, Porter&)>& visit) {
+void Archive::read(const Record& record, const Slot& slot, const Part& part, StagerPool& stagers,
+                   const std::function<void(const Batch&, HostStager&)>& visit) {
   for_each_stretch(part, record.pieces, [&](i64 first, const Part& stretch) {
     auto moves = moves_into(record, slot, stretch);
     for (Move& move : moves) move.local += first;
-    visit_moves(moves, slot.type.size(), crew, visit);
+    visit_moves(moves, slot.type.size(), stagers, visit);
   });
 }
 
-u64 Archive::fingerprint(const Record& record, const Slot& slot, const Part& part, Crew& crew) {
+u64 Archive::fingerprint(const Record& record, const Slot& slot, const Part& part,
+                         StagerPool& stagers) {
   u64 sum = 0;
   for_each_stretch(part, record.pieces, [&](i64 /*first*/, const Part& stretch) {
-    sum += fingerprint_moves(moves_into(record, slot, stretch), slot.type, crew);
+    sum += fingerprint_moves(moves_into(record, slot, stretch), slot.type, stagers);
   });
   return sum;
 }
 
-u64 Archive::verify(const Record& record, const Slot& slot, const StoredPiece& piece, Crew& crew) {
+u64 Archive::verify(const Record& record, const Slot& slot, const StoredPiece& piece,
+                    StagerPool& stagers) {
   const char* array = array_of(record, slot, piece);
   const OpenFile& file = open(piece.file);
   u64 sum = 0;
@@ -249,7 +252,7 @@ u64 Archive::verify(const Record& record, const Slot& slot, const StoredPiece& p
       move.source = array + (first + move.local) * slot.type.size();
       move.file = file.mapped.get();
     }
-    sum += fingerprint_moves(moves, slot.type, crew);
+    sum += fingerprint_moves(moves, slot.type, stagers);
   });
   const std::string path = path_of(piece.file);
   require<CheckpointError>(
@@ -258,8 +261,8 @@ u64 Archive::verify(const Record& record, const Slot& slot, const StoredPiece& p
   return sum;
 }
 
-void Archive::blame(const Record& record, const Slot& slot, Crew& crew) {
-  for (const StoredPiece& piece : record.pieces) verify(record, slot, piece, crew);
+void Archive::blame(const Record& record, const Slot& slot, StagerPool& stagers) {
+  for (const StoredPiece& piece : record.pieces) verify(record, slot, piece, stagers);
   throw CheckpointError(cat("The ", slot.name, " of '", record.name, "' does not match its ",
                             "fingerprint in '", (folder_ / kManifestName).native(),
                             "', though its files are sound."));

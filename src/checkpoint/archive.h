@@ -5,8 +5,8 @@
 #include <memory>
 #include <set>
 
+#include "checkpoint/host_stager.h"
 #include "checkpoint/manifest.h"
-#include "checkpoint/porter.h"
 #include "checkpoint/safetensors.h"
 
 namespace halfstep::checkpoint {
@@ -48,13 +48,13 @@ class Archive {
 
   /// Calls `visit` on batches that together fill `part`, on all threads. Their bytes count as this
   /// process's memory only meanwhile.
-  void read(const Record& record, const Slot& slot, const Part& part, Crew& crew,
-            const std::function<void(const Batch&, Porter&)>& visit);
-  u64 fingerprint(const Record& record, const Slot& slot, const Part& part, Crew& crew);
+  void read(const Record& record, const Slot& slot, const Part& part, StagerPool& stagers,
+            const std::function<void(const Batch&, HostStager&)>& visit);
+  u64 fingerprint(const Record& record, const Slot& slot, const Part& part, StagerPool& stagers);
   /// Reads the whole piece, and names its file if it is damaged. Returns its fingerprint.
-  u64 verify(const Record& record, const Slot& slot, const StoredPiece& piece, Crew& crew);
+  u64 verify(const Record& record, const Slot& slot, const StoredPiece& piece, StagerPool& stagers);
   /// For a tensor whose fingerprint is wrong. Names the damaged file, if there is one.
-  [[noreturn]] void blame(const Record& record, const Slot& slot, Crew& crew);
+  [[noreturn]] void blame(const Record& record, const Slot& slot, StagerPool& stagers);
 
  private:
   struct OpenFile {

@@ -4,9 +4,9 @@
 #include <array>
 
 #include "core/cursor.h"
-#include "math/catalogue.h"
 #include "math/codes.h"
-#include "step/stepper.h"
+#include "math/rule_table.h"
+#include "step/state_view.h"
 
 namespace halfstep::checkpoint {
 namespace {
@@ -74,18 +74,18 @@ void decode_move(const Move& move, bool square, void* values, DType dtype) {
 }
 
 void fill_codes(Archive& archive, const Contents& contents, std::span<const Target* const> targets,
-                std::size_t moment, Crew& crew) {
+                std::size_t moment, StagerPool& stagers) {
   const Entry& entry =
-      stepper_of(*contents.optimizer).parameters.at(targets[0]->portion->parameter.value());
+      StateView(*contents.optimizer).entry(targets[0]->local_part->parameter.value());
   const ParameterState& state = entry.state.value();
-  const Window codes{state.moments[moment], 0};
-  const Window scales{state.scales[moment], 0};
-  const bool square = math::is_square(contents.optimizer->rule(), moment);
+  const ElementView codes{state.moments[moment], 0};
+  const ElementView scales{state.scales[moment], 0};
+  const bool square = entry.rule->is_square(moment);
   for (i64 first = 0; first < entry.range().size(); first += kSpan) {
     const i64 count = std::min(kSpan, entry.range().size() - first);
     Arrived arrived(count);
     for (const Target* target : targets) {
-      const i64 start = target->portion->value.first - entry.range().begin - first;
+      const i64 start = target->local_part->value.first - entry.range().begin - first;
       const Range wanted{std::max<i64>(-start, 0),
                          std::min(count - start, target->part.elements())};
       if (wanted.size() <= 0) continue;
@@ -95,26 +95,26 @@ void fill_codes(Archive& archive, const Contents& contents, std::span<const Targ
         continue;
       }
       const Slot& slot = target->record->slots[moment + 1];
-      archive.read(*target->record, slot, flat_range_of(target->part, wanted), crew,
-                   [&](const Batch& batch, Porter& /*porter*/) {
+      archive.read(*target->record, slot, flat_range_of(target->part, wanted), stagers,
+                   [&](const Batch& batch, HostStager& /*porter*/) {
                      for (const Move& move : batch.moves) arrived.take(move, slot, at + move.local);
                    });
     }
-    crew.run(divide_up(count, kBatch), [&](std::size_t job, Porter& porter) {
+    stagers.run(divide_up(count, kBatch), [&](std::size_t job, HostStager& stager) {
       const i64 at = static_cast<i64>(job) * kBatch;
       const i64 length = std::min(kBatch, count - at);
       const i64 group = (first + at) / kGroup;
       const i64 groups = divide_up(length, kGroup);
       // Reading first brings a GPU's values to where they will be written.
-      porter.read(codes, first + at, length, 0);
-      porter.read(scales, group, groups, 1);
-      auto* to = static_cast<u8*>(porter.begin_write(codes, first + at, length, 0));
-      auto* floors = static_cast<u16*>(porter.begin_write(scales, group, groups, 1));
+      stager.read(codes, first + at, length, 0);
+      stager.read(scales, group, groups, 1);
+      auto* to = static_cast<u8*>(stager.begin_write(codes, first + at, length, 0));
+      auto* floors = static_cast<u16*>(stager.begin_write(scales, group, groups, 1));
       for (i64 i = 0; i < length; i += kGroup) {
         arrived.settle(square, at + i, std::min(kGroup, length - i), to + i, floors[i / kGroup]);
       }
-      porter.end_write(codes, first + at, length, 0);
-      porter.end_write(scales, group, groups, 1);
+      stager.end_write(codes, first + at, length, 0);
+      stager.end_write(scales, group, groups, 1);
     });
   }
 }

@@ -12,6 +12,6 @@ void decode_move(const Move& move, bool square, void* values, DType dtype);
 /// Fills a parameter's 8-bit moment of that number from `targets`, which are all its own. A group
 /// whose elements had one scale keeps their codes, and any other is coded anew, to nearest.
 void fill_codes(Archive& archive, const Contents& contents, std::span<const Target* const> targets,
-                std::size_t moment, Crew& crew);
+                std::size_t moment, StagerPool& stagers);
 
 }  // namespace halfstep::checkpoint

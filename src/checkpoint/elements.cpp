@@ -7,7 +7,6 @@
 #include "backend/cpu/dispatch.h"
 #include "backend/cpu/staging.h"
 #include "math/elementwise.h"
-#include "step/options.h"
 
 namespace halfstep::checkpoint {
 namespace {
@@ -71,8 +70,8 @@ u64 fingerprint_of(const void* data, const ElementType& type, i64 count, i64 ind
 
 Rest Rest::from(i64 element) const { return {cpu::advanced(data, element, size_of(dtype)), dtype}; }
 
-Rest rounding_of(const std::string& rule) {
-  return {nullptr, is_external(rule) ? DType::float32 : DType::int16};
+Rest rounding_of(const math::RuleInfo& rule) {
+  return {nullptr, rule.update.whole_master ? DType::float32 : DType::int16};
 }
 
 void join_masters(const void* weights, DType dtype, const Rest& rest, i64 count, float* masters) {

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "core/portable.h"
+#include "math/rule_table.h"
 
 namespace halfstep::checkpoint {
 
@@ -35,7 +36,7 @@ struct Rest {
 };
 
 /// No state, but it makes `convert` break bfloat16's ties as this rule's steps do.
-Rest rounding_of(const std::string& rule);
+Rest rounding_of(const math::RuleInfo& rule);
 
 void join_masters(const void* weights, DType dtype, const Rest& rest, i64 count, float* masters);
 /// Rounds as a step does. For a 16-bit `to`, what that loses goes to `rest`.

@@ -61,22 +61,22 @@ void check_target(const Archive& archive, const Path& file) {
 }
 
 void write_array(Archive& archive, const Record& record, const Array& array, const NewFile& out,
-                 u64 start, Crew& crew) {
+                 u64 start, StagerPool& stagers) {
   const Slot& slot = record.slots[0];
   const std::size_t size = array.type.size();
   std::atomic<u64> fingerprint = 0;
-  archive.read(record, slot, whole_part(record.shape), crew,
-               [&](const Batch& batch, Porter& porter) {
-                 void* values = porter.room(batch.count * size, 0);
+  archive.read(record, slot, whole_part(record.shape), stagers,
+               [&](const Batch& batch, HostStager& stager) {
+                 void* values = stager.room(batch.count * size, 0);
                  for (const Move& move : batch.moves) {
                    fingerprint += fingerprint_of(move.source, slot.type, move.count, move.global);
                    convert(move.source, slot.type.carrier, move.count,
                            at_offset<char>(values, (move.local - batch.first) * size),
-                           array.type.carrier, rounding_of(archive.manifest().rule));
+                           array.type.carrier, rounding_of(*record.rule));
                  }
                  out.write(start + array.offset + batch.first * size, values, batch.count * size);
                });
-  if (fingerprint != slot.fingerprint) archive.blame(record, slot, crew);
+  if (fingerprint != slot.fingerprint) archive.blame(record, slot, stagers);
 }
 
 }  // namespace
@@ -113,11 +113,11 @@ u64 export_model(const std::filesystem::path& folder, const std::filesystem::pat
   NewFile out(file, cat(file.native(), ".", std::random_device()(), ".draft"),
               start.size() + total);
   out.write(0, start.data(), start.size());
-  Crew crew(0, nullptr);
+  StagerPool stagers(0, nullptr);
   u64 done = 0;
   for (const auto& [name, record] : records) {
     const Array& array = header.arrays[name];
-    write_array(archive, *record, array, out, start.size(), crew);
+    write_array(archive, *record, array, out, start.size(), stagers);
     done += array.bytes();
     if (progress) progress(done, total);
   }

@@ -15,7 +15,7 @@ CheckpointSummary inspect_checkpoint(const std::filesystem::path& folder) {
   const checkpoint::Manifest& manifest = archive.manifest();
   CheckpointSummary summary{manifest.format_version,
                             manifest.ranks,
-                            manifest.rule,
+                            manifest.rule(),
                             manifest.run,
                             manifest.groups,
                             {},
@@ -45,13 +45,14 @@ void verify_checkpoint(const std::filesystem::path& folder, const Progress& prog
     archive.check_arrays(record);
     for (const auto& slot : record.slots) total += record.elements() * slot.type.size();
   }
-  checkpoint::Crew crew(0, nullptr);
+  checkpoint::StagerPool stagers(0, nullptr);
   u64 done = 0;
   for (const Record& record : manifest.records) {
     for (const auto& slot : record.slots) {
       // As one tensor, which also shows pieces that overlap.
-      if (archive.fingerprint(record, slot, whole_part(record.shape), crew) != slot.fingerprint) {
-        archive.blame(record, slot, crew);
+      if (archive.fingerprint(record, slot, whole_part(record.shape), stagers) !=
+          slot.fingerprint) {
+        archive.blame(record, slot, stagers);
       }
       done += record.elements() * slot.type.size();
       if (progress) progress(done, total);

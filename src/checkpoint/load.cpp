@@ -11,10 +11,9 @@
 #include "checkpoint/proof.h"
 #include "comm/collectives.h"
 #include "core/text.h"
-#include "math/catalogue.h"
 #include "step/formats.h"
-#include "step/state.h"
-#include "step/stepper.h"
+#include "step/options.h"
+#include "step/state_view.h"
 
 namespace halfstep {
 namespace checkpoint {
@@ -52,25 +51,25 @@ class Loader {
   /// Collective. Verifies all, and changes nothing.
   Loader(const Path& folder, const Contents& contents, const LoadOptions& options)
       : contents_(contents), options_(options), group_(ranks_of(contents)) {
-    together(*group_, [&] {
-      portions_ = portions_of(contents);
-      require(std::ranges::count(portions_, TensorKind::extra, &Portion::kind) == 0,
+    raise_on_all_ranks(*group_, [&] {
+      local_parts_ = local_parts_of(contents);
+      require(std::ranges::count(local_parts_, TensorKind::extra, &LocalPart::kind) == 0,
               "load hands back the extra tensors, and takes none.");
-      crew_ = std::make_unique<Crew>(crew_for(contents, portions_));
+      stagers_ = std::make_unique<StagerPool>(stagers_for(contents, local_parts_));
       archive_ = std::make_unique<Archive>(folder);
       if (group_->rank() == 0) archive_->check_sizes();
     });
     check_agreement();
     find_targets();
-    together(*group_, [&] { find_histories(); });
+    raise_on_all_ranks(*group_, [&] { find_histories(); });
     std::vector<Reading> readings;
     readings.reserve(targets_.size());
     for (const Target& target : targets_) {
       readings.push_back({static_cast<std::size_t>(target.record - manifest().records.data()),
                           target.part, slots_read(target)});
     }
-    prove(*group_, *archive_, readings, *crew_);
-    together(*group_, [&] {
+    prove(*group_, *archive_, readings, *stagers_);
+    raise_on_all_ranks(*group_, [&] {
       read_extra();
       if (options.accept) options.accept(loaded_);
     });
@@ -78,13 +77,17 @@ class Loader {
 
   /// Collective.
   Loaded commit() {
-    together(*group_, [&] { make_state(); });
-    together(*group_, [&] {
+    raise_on_all_ranks(*group_, [&] { make_state(); });
+    raise_on_all_ranks(*group_, [&] {
       for (const Target& target : targets_) fill(target);
       if (options_.moments) fill_all_codes();
       if (contents_.optimizer != nullptr) set_settings(*contents_.optimizer);
     });
-    if (contents_.optimizer != nullptr) gather_weights(stepper_of(*contents_.optimizer));
+    if (contents_.optimizer != nullptr) {  // Under ZeRO each rank has read only its shards.
+      std::vector<std::size_t> loaded;
+      for (const auto& [index, history] : histories_) loaded.push_back(index);
+      StateView(*contents_.optimizer).gather_weights(loaded, threads_for(contents_.threads));
+    }
     return std::move(loaded_);
   }
 
@@ -104,7 +107,7 @@ class Loader {
   }
 
   void find_targets() {
-    Matches matches = match(*group_, manifest(), portions_, contents_.has_model);
+    Matches matches = match(*group_, manifest(), local_parts_, contents_.has_model);
     require<CheckpointError>(matches.unmatched.empty() || !options_.strict, "The checkpoint '",
                              path(), "' does not fit. ", matches.unmatched,
                              " To load what matches, turn `strict` off.");
@@ -115,22 +118,25 @@ class Loader {
 
   void find_histories() {
     if (contents_.optimizer == nullptr) return;
-    const Parameters& parameters = stepper_of(*contents_.optimizer).parameters;
+    const StateView view(*contents_.optimizer);
     for (const Target& target : targets_) {
-      if (const auto index = target.portion->parameter) add_history(target, histories_[*index]);
+      if (const auto index = target.local_part->parameter) add_history(target, histories_[*index]);
     }
-    loaded_.groups.resize(parameters.group_names().size());
+    loaded_.groups.resize(view.groups().size());
     if (!options_.moments) return;
     require<CheckpointError>(manifest().moments && manifest().run, "The checkpoint '", path(),
                              "' was saved without ", manifest().run ? "moments" : "an optimizer",
                              ". To load the weights and the loss scale, turn `moments` off.");
-    require<CheckpointError>(manifest().rule == parameters.rule(), "The checkpoint '", path(),
-                             "' has the state of the rule ", manifest().rule,
-                             ", and this optimizer's ", "is ", parameters.rule(),
-                             ". To load the weights and the loss scale, ", "turn `moments` off.");
     std::vector<std::set<std::size_t>> sources(loaded_.groups.size());
     for (const auto& [index, history] : histories_) {
-      const Entry& entry = parameters.at(index);
+      const Entry& entry = view.entry(index);
+      for (const Target* target : history.targets) {
+        const math::RuleInfo* saved = target->record->rule;
+        require<CheckpointError>(saved == entry.rule || history.groups.empty(), "The checkpoint '",
+                                 path(), "' has the state of the rule ", saved->name, " for '",
+                                 entry.name, "', and this optimizer's is ", entry.rule->name,
+                                 ". To load the weights and the loss scale, turn `moments` off.");
+      }
       require<CheckpointError>(
           history.steps.size() <= 1, "The parts of '", entry.name, "' have ",
           "taken different numbers of steps, and one parameter has one count. ",
@@ -139,13 +145,11 @@ class Loader {
     }
     for (std::size_t g = 0; g < sources.size(); ++g) choose_group(g, sources[g]);
     for (const auto& [index, history] : histories_) {
-      const Entry& entry = parameters.at(index);
-      require<CheckpointError>(
-          entry.format == Format{} || history.moments <= math::kMostLeanMoments, "'", entry.name,
-          "' was saved with amsgrad, which needs the exact format.");
+      const Entry& entry = view.entry(index);
+      check_format(entry, history.moments);
       if (const auto& group = loaded_.groups[entry.group]) {
-        check_format(entry, math::formula_for(parameters.rule(), group->hyperparameters),
-                     parameters.rule());
+        check_format(entry,
+                     entry.rule->formula(entry.rule->values(group->hyperparameters)).moments);
       }
     }
   }
@@ -155,7 +159,8 @@ class Loader {
     const auto& saved = manifest().groups;
     if (sources.empty()) {
       const auto same = std::ranges::find(saved, g, &SavedGroup::index);
-      if (same != saved.end() && loaded_.unmatched.empty()) loaded_.groups[g] = *same;
+      const bool suits = same != saved.end() && same->rule == contents_.optimizer->rule(g);
+      if (suits && loaded_.unmatched.empty()) loaded_.groups[g] = *same;
       return;
     }
     const SavedGroup& first = saved[*sources.begin()];
@@ -174,7 +179,7 @@ class Loader {
   }
 
   [[nodiscard]] std::size_t slots_read(const Target& target) const {
-    return options_.moments && target.portion->parameter ? target.record->slots.size() : 1;
+    return options_.moments && target.local_part->parameter ? target.record->slots.size() : 1;
   }
 
   void read_extra() {
@@ -190,7 +195,7 @@ class Loader {
                           memory};
       copy(record, slot, whole_part(record.shape), {tensor, 0}, std::nullopt);
       if (fingerprint_of(tensor.data, slot.type, record.elements(), 0) != slot.fingerprint) {
-        archive_->blame(record, slot, *crew_);
+        archive_->blame(record, slot, *stagers_);
       }
       loaded_.extra.push_back({record.name, tensor, std::string(slot.type.name), own});
     }
@@ -199,66 +204,64 @@ class Loader {
   /// With the moments that were saved, also those that the settings leave unused for now.
   void make_state() {
     if (contents_.optimizer == nullptr) return;
-    Stepper& stepper = stepper_of(*contents_.optimizer);
+    const StateView view(*contents_.optimizer);
     std::vector<std::size_t> lacking;
     std::vector<std::size_t> moments;
     for (const auto& [index, history] : histories_) {
-      const auto& state = stepper.parameters.at(index).state;
+      const auto& state = view.entry(index).state;
       const bool enough = state && (!options_.moments || state->moments.size() >= history.moments);
       if (!history.trained || enough) continue;
       lacking.push_back(index);
       if (options_.moments) moments.push_back(history.moments);
     }
     try {
-      if (!lacking.empty()) stepper.backend->release_work();
-      allocate_state(stepper.parameters, lacking, *stepper.backend, Paging::on_write, 0, moments);
+      view.add_state(lacking, moments);
     } catch (const std::bad_alloc&) {
       throw CheckpointError("There is no memory for the optimizer's state.");
     }
-    stepper.backend->control();  // A GPU may still be zeroing it.
   }
 
-  void copy(const Record& record, const Slot& slot, const Part& part, const Window& window,
-            const std::optional<Window>& extra) {
+  void copy(const Record& record, const Slot& slot, const Part& part, const ElementView& window,
+            const std::optional<ElementView>& extra) {
     const DType dtype = window.view.dtype;
-    archive_->read(record, slot, part, *crew_, [&](const Batch& batch, Porter& porter) {
-      void* values = porter.begin_write(window, batch.first, batch.count, 0);
-      Rest rest = rounding_of(manifest().rule);
+    archive_->read(record, slot, part, *stagers_, [&](const Batch& batch, HostStager& stager) {
+      void* values = stager.begin_write(window, batch.first, batch.count, 0);
+      Rest rest = rounding_of(*record.rule);
       if (extra)
-        rest = {porter.begin_write(*extra, batch.first, batch.count, 1), extra->view.dtype};
+        rest = {stager.begin_write(*extra, batch.first, batch.count, 1), extra->view.dtype};
       for (const Move& move : batch.moves) {
         const i64 at = move.local - batch.first;
         if (slot.coded()) {
           const auto moment = static_cast<std::size_t>(&slot - record.slots.data()) - 1;
-          decode_move(move, math::is_square(manifest().rule, moment),
+          decode_move(move, record.rule->is_square(moment),
                       cpu::advanced(values, at, size_of(dtype)), dtype);
           continue;
         }
         convert(move.source, slot.type.carrier, move.count,
                 cpu::advanced(values, at, size_of(dtype)), dtype, rest.from(at));
       }
-      porter.end_write(window, batch.first, batch.count, 0);
-      if (extra) porter.end_write(*extra, batch.first, batch.count, 1);
+      stager.end_write(window, batch.first, batch.count, 0);
+      if (extra) stager.end_write(*extra, batch.first, batch.count, 1);
     });
   }
 
-  void zero(const Window& window, i64 elements) {
-    crew_->run(divide_up(elements, kBatch), [&](std::size_t job, Porter& porter) {
+  void zero(const ElementView& window, i64 elements) {
+    stagers_->run(divide_up(elements, kBatch), [&](std::size_t job, HostStager& stager) {
       const i64 first = static_cast<i64>(job) * kBatch;
       const i64 count = std::min(kBatch, elements - first);
-      std::memset(porter.begin_write(window, first, count, 0), 0,
+      std::memset(stager.begin_write(window, first, count, 0), 0,
                   count * size_of(window.view.dtype));
-      porter.end_write(window, first, count, 0);
+      stager.end_write(window, first, count, 0);
     });
   }
 
   void fill(const Target& target) {
-    const auto& [portion, record, part, uncut] = target;
-    const auto state = state_of(*portion, contents_);
-    copy(*record, record->slots[0], part, portion->value, state ? state->extra : std::nullopt);
+    const auto& [local_part, record, part, uncut] = target;
+    const auto state = state_of(*local_part, contents_);
+    copy(*record, record->slots[0], part, local_part->value, state ? state->extra : std::nullopt);
     if (!state || !options_.moments) return;
     std::size_t slot = 1;
-    for (const Window& moment : state->moments) {
+    for (const ElementView& moment : state->moments) {
       if (!state->scales.empty()) break;
       if (slot < record->slots.size()) {
         copy(*record, record->slots[slot++], part, moment, std::nullopt);
@@ -266,13 +269,13 @@ class Loader {
         zero(moment, part.elements());
       }
     }
-    const History& history = histories_[portion->parameter.value()];
+    const History& history = histories_[local_part->parameter.value()];
     // A step count starts with the first moment, and these are new.
     const bool fresh = history.steps.empty() || (history.moments == 0 && !state->moments.empty());
-    Porter& porter = crew_->porter();
-    *static_cast<double*>(porter.begin_write(state->step, 0, 1, 0)) =
+    HostStager& stager = stagers_->stager();
+    *static_cast<double*>(stager.begin_write(state->step, 0, 1, 0)) =
         fresh ? 0 : static_cast<double>(*history.steps.begin());
-    porter.end_write(state->step, 0, 1, 0);
+    stager.end_write(state->step, 0, 1, 0);
   }
 
   /// By parameter, since a group of elements may span several of its portions.
@@ -280,7 +283,7 @@ class Loader {
     for (const auto& [index, history] : histories_) {
       const ParameterState* state = contents_.optimizer->state(index);
       for (std::size_t k = 0; state != nullptr && k < state->scales.size(); ++k) {
-        fill_codes(*archive_, contents_, history.targets, k, *crew_);
+        fill_codes(*archive_, contents_, history.targets, k, *stagers_);
       }
     }
   }
@@ -304,24 +307,11 @@ class Loader {
     optimizer.set_run_state(run);
   }
 
-  /// Under ZeRO each rank has read only its shards.
-  void gather_weights(Stepper& stepper) const {
-    if (stepper.shards() == nullptr) return;
-    std::vector<std::size_t> sharded;
-    for (const auto& [index, history] : histories_) {
-      if (stepper.parameters.at(index).shard) sharded.push_back(index);
-    }
-    stepper.shards()->gatherer().start(stepper.parameters.entries(), sharded,
-                                       threads_for(contents_.threads));
-    stepper.wait();
-    stepper.shards()->tools().finish();
-  }
-
   const Contents& contents_;
   const LoadOptions& options_;
   std::shared_ptr<Communicator> group_;
-  std::vector<Portion> portions_;
-  std::unique_ptr<Crew> crew_;
+  std::vector<LocalPart> local_parts_;
+  std::unique_ptr<StagerPool> stagers_;
   std::unique_ptr<Archive> archive_;
   std::vector<Target> targets_;
   std::map<std::size_t, History> histories_;  // By parameter.

@@ -48,6 +48,7 @@ struct Record {
   std::vector<std::string> aliases{};
   std::vector<Slot> slots{};
   std::vector<StoredPiece> pieces{};
+  const math::RuleInfo* rule = &math::rule_named("adamw");  ///< That of its pieces' groups.
 
   [[nodiscard]] i64 elements() const { return TensorView{.shape = shape}.elements(); }
 };
@@ -60,14 +61,39 @@ struct StoredFile {
 
 struct Manifest {
   int format_version = kFormatVersion;
-  std::string rule = "adamw";
   int ranks = 1;
   bool moments = true;
   std::optional<RunState> run{};
   std::vector<SavedGroup> groups{};
   std::vector<StoredFile> files{};
   std::vector<Record> records{};
+
+  /// The groups' one rule, or else math::kMixedRules.
+  [[nodiscard]] std::string rule() const {
+    return groups.empty() ? "adamw" : math::common_rule(groups, [](auto& g) { return g.rule; });
+  }
 };
+
+/// Calls `take(key, value)` for each setting of the group, and for the other fields of
+/// Hyperparameters. A value is a bool, a double or a vector of them.
+template <class Take>
+void for_each_setting(const SavedGroup& group, const Take& take) {
+  for (const math::SettingKey& key : math::keys_of(math::rule_named(group.rule), true)) {
+    std::vector<double> values;
+    values.reserve(key.settings.size());
+    for (const auto* setting : key.settings)
+      values.push_back(value_of(*setting, group.hyperparameters));
+    key.is_list()   ? take(key.name, values)
+    : key.is_flag() ? take(key.name, values[0] != 0)
+                    : take(key.name, values[0]);
+  }
+}
+
+/// Whether a manifest has this setting even where it is 0 or false.
+inline bool is_always_stored(std::string_view key) {
+  return key == "lr" || key == "betas" || key == "eps" || key == "weight_decay" ||
+         key == "maximize";
+}
 
 /// The array's name in its file.
 std::string key_of(std::string_view tensor, std::string_view slot, i64 id);

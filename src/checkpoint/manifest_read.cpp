@@ -7,8 +7,7 @@
 #include "checkpoint/manifest_checksum.h"
 #include "checkpoint/safetensors.h"
 #include "core/float_mode.h"
-#include "math/catalogue.h"
-#include "math/lean.h"
+#include "math/low_precision.h"
 
 namespace halfstep::checkpoint {
 namespace {
@@ -43,16 +42,26 @@ RunState run_of(const Field& field) {
   return run;
 }
 
-SavedGroup group_of(const Field& field) {
-  const auto [beta1, beta2] = field["betas"].pair();
-  const auto is_on = [&](const char* key) { return field.has(key) && field[key].flag(); };
+SavedGroup group_of(const Field& field, const std::string& common_rule) {
   SavedGroup group{static_cast<std::size_t>(field["index"].count()),
                    field["name"].text(),
-                   {field["lr"].number(), beta1.number(), beta2.number(), field["eps"].number(),
-                    field["weight_decay"].number(), field["maximize"].flag(), is_on("amsgrad"),
-                    is_on("coupled_decay"), number_in(field, "momentum").value_or(0),
-                    number_in(field, "dampening").value_or(0), is_on("nesterov")},
-                   field["notes"].text()};
+                   {},
+                   field["notes"].text(),
+                   common_rule == math::kMixedRules ? field["rule"].text() : common_rule};
+  for (const math::SettingKey& key : math::keys_of(math::rule_named(group.rule), true)) {
+    if (!is_always_stored(key.name) && !field.has(key.name)) {
+      set_value(*key.settings[0], group.hyperparameters, 0);
+      continue;
+    }
+    const Field stored = field[key.name];
+    const auto items = key.is_list() ? stored.items(key.settings.size()) : std::vector{stored};
+    if (items.size() < key.settings.size())
+      stored.fail(cat("must be ", key.settings.size(), " numbers"));
+    for (std::size_t i = 0; i < items.size(); ++i) {
+      const double value = key.is_flag() ? static_cast<double>(items[i].flag()) : items[i].number();
+      set_value(*key.settings[i], group.hyperparameters, value);
+    }
+  }
   validate(group.hyperparameters);
   return group;
 }
@@ -99,8 +108,22 @@ TensorKind kind_of(const Field& field) {
   field.fail("is no known kind");
 }
 
+/// That of the groups that a tensor's pieces were in. Without any, only its rounding matters.
+const math::RuleInfo& rule_of(const std::vector<Field>& pieces, const Manifest& manifest) {
+  const std::string* rule = nullptr;
+  for (const Field& piece : pieces) {
+    if (!piece.has("group")) continue;
+    const SavedGroup& group =
+        manifest.groups[piece["group"].count(std::ssize(manifest.groups) - 1)];
+    piece.expect(rule == nullptr || *rule == group.rule, "of the same rule as the other pieces");
+    rule = &group.rule;
+  }
+  if (rule == nullptr && !manifest.groups.empty()) rule = &manifest.groups[0].rule;
+  return math::rule_named(rule == nullptr ? "adamw" : *rule);
+}
+
 void read_slots(const Field& field, const Manifest& manifest, Record& record) {
-  const auto moments = math::moments_of(manifest.rule);
+  const auto moments = record.rule->state;
   for (const Field& slot : field.items(1 + moments.size())) {
     const ElementType type = type_of(slot["dtype"]);
     record.slots.push_back({name_of(slot["name"]), type, slot["fingerprint"].hex()});
@@ -112,13 +135,13 @@ void read_slots(const Field& field, const Manifest& manifest, Record& record) {
         "of a type that suits the tensor");
   }
   const auto& slots = record.slots;
-  const std::size_t least =
-      manifest.moments ? math::moments_of(math::formula_for(manifest.rule, {})).size() : 0;
-  const bool trained =
-      slots.size() > least && (manifest.moments || slots.size() == 1) &&
-      slots[0].name == "master" && record.kind == TensorKind::parameter &&
-      std::equal(slots.begin() + 1, slots.end(), moments.begin(),
-                 [](const Slot& slot, const char* name) { return slot.name == name; });
+  const std::size_t least = manifest.moments ? record.rule->least_moments : 0;
+  const bool trained = slots.size() > least && (manifest.moments || slots.size() == 1) &&
+                       slots[0].name == "master" && record.kind == TensorKind::parameter &&
+                       std::equal(slots.begin() + 1, slots.end(), moments.begin(),
+                                  [](const Slot& slot, const math::StateSlot& known) {
+                                    return slot.name == known.name;
+                                  });
   field.expect(trained || (slots.size() == 1 && slots[0].name == "value"),
                "a value, or a parameter's master and the moments that were saved");
 }
@@ -156,11 +179,13 @@ Record record_of(const Field& field, const Manifest& manifest, Room& room) {
       record.aliases.push_back(name_of(alias));
     }
   }
+  const auto items = field["pieces"].items(kMostItems);
+  record.rule = &rule_of(items, manifest);
   read_slots(field["slots"], manifest, record);
 
   std::set<std::pair<std::size_t, i64>> seen;
   i64 left = record.elements();
-  for (const Field& item : field["pieces"].items(kMostItems)) {
+  for (const Field& item : items) {
     const StoredPiece& piece = record.pieces.emplace_back(piece_of(item, record, manifest));
     item.expect(seen.emplace(piece.file, piece.id).second, "the only one with its file and id");
     item.expect(piece.part.elements() > 0 || (record.elements() == 0 && seen.size() == 1),
@@ -201,13 +226,13 @@ void check_identity(Json& json, const std::string& file) {
 Manifest manifest_of(const Field& top) {
   Manifest manifest;
   manifest.format_version = static_cast<int>(top["format_version"].count(kFormatVersion));
-  manifest.rule = top["rule"].text();
-  math::formula_for(manifest.rule, {});
+  const std::string& rule = top["rule"].text();
+  if (rule != math::kMixedRules) math::rule_named(rule);
   manifest.ranks = static_cast<int>(top["ranks"].count(kMostItems));
   manifest.moments = top["moments"].flag();
   if (top.has("run")) manifest.run = run_of(top["run"]);
   for (const Field& group : top["groups"].items(kMostItems)) {
-    manifest.groups.push_back(group_of(group));
+    manifest.groups.push_back(group_of(group, rule));
   }
   std::set<std::string> files;
   Room room;

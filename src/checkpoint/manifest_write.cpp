@@ -39,16 +39,12 @@ Json json_of(const RunState& run) {
   return json;
 }
 
-Json json_of(const SavedGroup& group) {
-  const Hyperparameters& h = group.hyperparameters;
-  Json json{{"index", group.index},        {"name", group.name},  {"lr", h.lr},
-            {"betas", {h.beta1, h.beta2}}, {"eps", h.eps},        {"weight_decay", h.weight_decay},
-            {"maximize", h.maximize},      {"notes", group.notes}};
-  if (h.amsgrad) json["amsgrad"] = true;
-  if (h.coupled_decay) json["coupled_decay"] = true;
-  if (h.momentum != 0) json["momentum"] = h.momentum;
-  if (h.dampening != 0) json["dampening"] = h.dampening;
-  if (h.nesterov) json["nesterov"] = true;
+Json json_of(const SavedGroup& group, bool with_rule) {
+  Json json{{"index", group.index}, {"name", group.name}, {"notes", group.notes}};
+  if (with_rule) json["rule"] = group.rule;
+  for_each_setting(group, [&]<class T>(const std::string& key, const T& value) {
+    if (is_always_stored(key) || value != T{}) json[key] = value;
+  });
   return json;
 }
 
@@ -88,11 +84,13 @@ Json json_of(const Record& record) {
 std::string print_manifest(const Manifest& manifest) {
   const DefaultFloatMode mode;
   Json json{{"format", kFormat},           {"format_version", manifest.format_version},
-            {"rule", manifest.rule},       {"ranks", manifest.ranks},
+            {"rule", manifest.rule()},     {"ranks", manifest.ranks},
             {"moments", manifest.moments}, {"run", manifest.run ? json_of(*manifest.run) : Json()},
             {"groups", Json::array()},     {"files", Json::array()},
             {"tensors", Json::array()}};
-  for (const SavedGroup& group : manifest.groups) json["groups"].push_back(json_of(group));
+  const bool is_mixed = manifest.rule() == math::kMixedRules;
+  for (const SavedGroup& group : manifest.groups)
+    json["groups"].push_back(json_of(group, is_mixed));
   for (const auto& [name, bytes, header] : manifest.files) {
     json["files"].push_back({{"name", name}, {"bytes", bytes}, {"header", to_hex(header)}});
   }

@@ -23,16 +23,16 @@ struct Instance {
   i64 end = 0;  // Of the last flat range.
 };
 
-std::string wants_of(const std::vector<Portion>& portions, bool has_model) {
+std::string wants_of(const std::vector<LocalPart>& local_parts, bool has_model) {
   Writer out;
   out.number(has_model ? 1 : 0);
-  for (const Portion& portion : portions) {
-    out.number(std::ssize(portion.aliases) + 1);
-    out.text(portion.name);
-    for (const std::string& alias : portion.aliases) out.text(alias);
-    out.number(portion.instance);
-    out.text(portion.type.name);
-    out.text(encode(portion.part));
+  for (const LocalPart& local_part : local_parts) {
+    out.number(std::ssize(local_part.aliases) + 1);
+    out.text(local_part.name);
+    for (const std::string& alias : local_part.aliases) out.text(alias);
+    out.number(local_part.instance);
+    out.text(local_part.type.name);
+    out.text(encode(local_part.part));
   }
   return out.bytes();
 }
@@ -166,21 +166,21 @@ class Matcher {
 
 }  // namespace
 
-Matches match(Communicator& group, const Manifest& manifest, const std::vector<Portion>& portions,
-              bool has_model) {
-  const std::string reply = ask_rank_0(group, wants_of(portions, has_model), [&](const auto& all) {
-    return Matcher(manifest, all).replies();
-  });
+Matches match(Communicator& group, const Manifest& manifest,
+              const std::vector<LocalPart>& local_parts, bool has_model) {
+  const std::string reply =
+      ask_rank_0(group, wants_of(local_parts, has_model),
+                 [&](const auto& all) { return Matcher(manifest, all).replies(); });
   Reader in(reply);
   Matches matches{{}, std::string(in.text())};
-  for (const Portion& portion : portions) {
+  for (const LocalPart& local_part : local_parts) {
     const i64 record = in.number();
     if (record < 0) continue;
-    Target target{&portion, &manifest.records.at(record), portion.part, portion.uncut};
-    if (!portion.part.shape_known()) {
+    Target target{&local_part, &manifest.records.at(record), local_part.part, local_part.uncut};
+    if (!local_part.part.shape_known()) {
       const Part known = decode_part(in.text());
-      target.part = with_product_of(portion.part, known);
-      target.uncut = with_product_of(portion.uncut, known);
+      target.part = with_product_of(local_part.part, known);
+      target.uncut = with_product_of(local_part.uncut, known);
     }
     matches.targets.push_back(std::move(target));
   }

@@ -1,14 +1,14 @@
 // Finds each rank's tensors in a checkpoint, by name.
 #pragma once
 
+#include "checkpoint/local_parts.h"
 #include "checkpoint/manifest.h"
-#include "checkpoint/portions.h"
 
 namespace halfstep::checkpoint {
 
 /// A portion, and what it is loaded from.
 struct Target {
-  const Portion* portion;
+  const LocalPart* local_part;
   const Record* record;
   Part part;  ///< The portion's two parts, with a shape where only other ranks knew it.
   Part uncut;
@@ -21,7 +21,7 @@ struct Matches {
 };
 
 /// Collective.
-Matches match(Communicator& group, const Manifest& manifest, const std::vector<Portion>& portions,
-              bool has_model);
+Matches match(Communicator& group, const Manifest& manifest,
+              const std::vector<LocalPart>& local_parts, bool has_model);
 
 }  // namespace halfstep::checkpoint

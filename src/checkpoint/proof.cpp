@@ -42,24 +42,24 @@ std::string doubts_about(const Manifest& manifest, const std::vector<std::string
 }  // namespace
 
 void prove(Communicator& group, Archive& archive, const std::vector<Reading>& readings,
-           Crew& crew) {
+           StagerPool& stagers) {
   const Manifest& manifest = archive.manifest();
   Writer own;
-  together(group, [&] {
+  raise_on_all_ranks(group, [&] {
     for (const auto& [index, part, slots] : readings) {
       const Record& record = manifest.records[index];
       for (std::size_t s = 0; s < slots && part.elements() > 0; ++s) {
         own.number(static_cast<i64>(index));
         own.number(static_cast<i64>(s));
         own.text(encode(part));
-        own.number(static_cast<i64>(archive.fingerprint(record, record.slots[s], part, crew)));
+        own.number(static_cast<i64>(archive.fingerprint(record, record.slots[s], part, stagers)));
       }
     }
   });
   const std::string doubts = ask_rank_0(group, own.bytes(), [&](const auto& messages) {
     return std::vector(messages.size(), doubts_about(manifest, messages));
   });
-  together(
+  raise_on_all_ranks(
       group,
       [&] {
         for (Reader in(doubts); !in.done();) {
@@ -68,8 +68,9 @@ void prove(Communicator& group, Archive& archive, const std::vector<Reading>& re
           const Slot& slot = record.slots[in.number()];
           const bool damaged = in.number() != 0;
           if (std::ranges::count(readings, index, &Reading::record) == 0) continue;
-          if (damaged) archive.blame(record, slot, crew);
-          for (const StoredPiece& piece : record.pieces) archive.verify(record, slot, piece, crew);
+          if (damaged) archive.blame(record, slot, stagers);
+          for (const StoredPiece& piece : record.pieces)
+            archive.verify(record, slot, piece, stagers);
         }
       },
       false);

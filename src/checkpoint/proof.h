@@ -15,6 +15,7 @@ struct Reading {
 };
 
 /// Collective. Throws CheckpointError on all ranks, naming a damaged file.
-void prove(Communicator& group, Archive& archive, const std::vector<Reading>& readings, Crew& crew);
+void prove(Communicator& group, Archive& archive, const std::vector<Reading>& readings,
+           StagerPool& stagers);
 
 }  // namespace halfstep::checkpoint

@@ -22,16 +22,16 @@ std::vector<i64> stored_shape(const Part& part) {
 
 }  // namespace
 
-RankFile::RankFile(const std::vector<Assignment>& assignments, const std::vector<Portion>& portions,
-                   const Contents& contents) {
+RankFile::RankFile(const std::vector<Assignment>& assignments,
+                   const std::vector<LocalPart>& local_parts, const Contents& contents) {
   header_.metadata["format"] = "pt";
   for (const auto& [index, name, part, slots] : assignments) {
-    const Portion& portion = portions.at(index);
-    const auto state = state_of(portion, contents);
+    const LocalPart& local_part = local_parts.at(index);
+    const auto state = state_of(local_part, contents);
     for (std::size_t s = 0; s < slots.size(); ++s) {
       const Slot& slot = slots[s];
       Source source{key_of(name, slot.name, static_cast<i64>(index)), part, {}, {}};
-      if (s == 0) source.window = portion.value;
+      if (s == 0) source.window = local_part.value;
       if (state && s == 0) source.extra = state->extra;
       if (state && s > 0 && s <= state->moments.size()) source.window = state->moments[s - 1];
       header_.arrays[source.key] = {slot.type, stored_shape(part)};
@@ -58,41 +58,41 @@ RankFile::RankFile(const std::vector<Assignment>& assignments, const std::vector
   std::ranges::sort(batches_, {}, &Batch::offset);
 }
 
-const void* RankFile::produce(const Batch& batch, Porter& porter, void* room) const {
+const void* RankFile::produce(const Batch& batch, HostStager& stager, void* room) const {
   if (snapshot_) return at_offset<char>(snapshot_.get(), batch.offset);
   const auto& [key, part, window, extra] = sources_[batch.source];
   if (!window) return std::memset(room, 0, batch.count * batch.array->type.size());
-  const void* values = porter.read(*window, batch.first, batch.count, 0);
+  const void* values = stager.read(*window, batch.first, batch.count, 0);
   if (size_of(window->view.dtype) == batch.array->type.size()) return values;
   Rest rest;
   if (extra) {
-    rest = {const_cast<void*>(porter.read(*extra, batch.first, batch.count, 1)), extra->view.dtype};
+    rest = {const_cast<void*>(stager.read(*extra, batch.first, batch.count, 1)), extra->view.dtype};
   }
   join_masters(values, window->view.dtype, rest, batch.count, static_cast<float*>(room));
   return room;
 }
 
-void RankFile::snapshot(Crew& crew) {
+void RankFile::snapshot(StagerPool& stagers) {
   auto copy = cpu::allocate_host(data_bytes_, Paging::on_write, 0);
-  crew.run(batches_.size(), [&](std::size_t job, Porter& porter) {
+  stagers.run(batches_.size(), [&](std::size_t job, HostStager& stager) {
     const Batch& batch = batches_[job];
     void* place = at_offset<char>(copy.get(), batch.offset);
-    const void* made = produce(batch, porter, place);
+    const void* made = produce(batch, stager, place);
     if (made != place) std::memcpy(place, made, batch.count * batch.array->type.size());
   });
   snapshot_ = std::move(copy);
 }
 
-void RankFile::write(const Path& path, const Path& draft, Crew& crew) {
+void RankFile::write(const Path& path, const Path& draft, StagerPool& stagers) {
   // The fingerprints have a fixed width, so the header can come last.
   const u64 start = header_.print().size();
   NewFile file(path, draft, start + data_bytes_);
   std::vector<u64> fingerprints(sources_.size());
-  crew.run(batches_.size(), [&](std::size_t job, Porter& porter) {
+  stagers.run(batches_.size(), [&](std::size_t job, HostStager& stager) {
     const Batch& batch = batches_[job];
     const ElementType& type = batch.array->type;
     const std::size_t bytes = batch.count * type.size();
-    const auto* data = static_cast<const char*>(produce(batch, porter, porter.room(bytes, 2)));
+    const auto* data = static_cast<const char*>(produce(batch, stager, stager.room(bytes, 2)));
     u64 sum = 0;
     for_each_run(
         flat_range_of(sources_[batch.source].part, {batch.first, batch.first + batch.count}),

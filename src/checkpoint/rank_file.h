@@ -8,20 +8,20 @@ namespace halfstep::checkpoint {
 
 class RankFile {
  public:
-  RankFile(const std::vector<Assignment>& assignments, const std::vector<Portion>& portions,
+  RankFile(const std::vector<Assignment>& assignments, const std::vector<LocalPart>& local_parts,
            const Contents& contents);
 
   /// Copies all that it will write, after which the caller's tensors may change.
-  void snapshot(Crew& crew);
+  void snapshot(StagerPool& stagers);
   /// The header gives each array's fingerprint under the array's key.
-  void write(const Path& path, const Path& draft, Crew& crew);
+  void write(const Path& path, const Path& draft, StagerPool& stagers);
 
  private:
   struct Source {
     std::string key;
     Part part;
-    std::optional<Window> window;  // Without one, zeros.
-    std::optional<Window> extra;
+    std::optional<ElementView> window;  // Without one, zeros.
+    std::optional<ElementView> extra;
   };
   struct Batch {
     std::size_t source;
@@ -32,7 +32,7 @@ class RankFile {
   };
 
   /// The batch as the file holds it: at `room`, unless it is somewhere already.
-  const void* produce(const Batch& batch, Porter& porter, void* room) const;
+  const void* produce(const Batch& batch, HostStager& stager, void* room) const;
 
   Header header_;
   u64 data_bytes_ = 0;

@@ -38,28 +38,28 @@ class Saver {
   /// Collective. Nothing is written yet.
   Saver(const Path& path, const Contents& contents, const SaveOptions& options, bool snapshot)
       : group_(ranks_of(contents)), rank_(group_->rank()) {
-    std::vector<Portion> portions;
-    together(*group_, [&] {
+    std::vector<LocalPart> local_parts;
+    raise_on_all_ranks(*group_, [&] {
       require(!path.empty(), "A checkpoint needs a path.");
-      portions = portions_of(contents);
-      crew_.emplace(crew_for(contents, portions));
+      local_parts = local_parts_of(contents);
+      stagers_.emplace(stagers_for(contents, local_parts));
     });
-    SavePlan plan = plan_save(*group_, contents, options, portions, crew_.value().porter());
+    SavePlan plan = plan_save(*group_, contents, options, local_parts, stagers_.value().stager());
     manifest_ = std::move(plan.manifest);
     agree(*group_, attempt([&] {
-      file_.emplace(plan.assignments, portions, contents);
+      file_.emplace(plan.assignments, local_parts, contents);
       names_.folder = absolute(Path(local_path(path)));  // The working folder may change.
       if (rank_ == 0) folder_.emplace(names_.folder);
       if (!snapshot) return;
-      file_->snapshot(*crew_);
-      crew_.emplace(1, nullptr);  // The pool is the training's.
+      file_->snapshot(*stagers_);
+      stagers_.emplace(1, nullptr);  // The pool is the training's.
     }));
     names_.id = gather_values(*group_, folder_ ? folder_->names().id : 0)[0];
   }
 
   void write() {
     failure_ =
-        attempt([&] { file_.value().write(names_.file(rank_), names_.draft(rank_), *crew_); });
+        attempt([&] { file_.value().write(names_.file(rank_), names_.draft(rank_), *stagers_); });
     file_.reset();
   }
 
@@ -109,7 +109,7 @@ class Saver {
 
   std::shared_ptr<Communicator> group_;
   int rank_;
-  std::optional<Crew> crew_;
+  std::optional<StagerPool> stagers_;
   Manifest manifest_;
   std::optional<RankFile> file_;
   std::optional<Folder> folder_;  // On rank 0, until the save is over.
@@ -149,7 +149,7 @@ struct BackgroundSave::Parts {
     const auto patience = Clock::now() - start + std::chrono::minutes(1);
     for (std::chrono::milliseconds pause{2}; !saver.try_to_commit();) {
       std::unique_lock lock(mutex);
-      if (changed.wait_for(lock, pause, [this] { return together; })) return;
+      if (changed.wait_for(lock, pause, [this] { return raise_on_all_ranks; })) return;
       if (left_alone && Clock::now() > *left_alone + patience) return;
       pause = std::min(2 * pause, std::chrono::milliseconds(500));
     }
@@ -159,7 +159,7 @@ struct BackgroundSave::Parts {
     if (thread.joinable()) {
       {
         const std::scoped_lock lock(mutex);
-        together = with_others;
+        raise_on_all_ranks = with_others;
         left_alone = Clock::now();
       }
       changed.notify_all();
@@ -176,7 +176,7 @@ struct BackgroundSave::Parts {
   checkpoint::Saver saver;
   std::mutex mutex;
   std::condition_variable changed;
-  bool together = false;
+  bool raise_on_all_ranks = false;
   std::optional<Clock::time_point> left_alone;
   std::exception_ptr error;
   pid_t owner = getpid();

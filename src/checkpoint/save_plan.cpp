@@ -7,8 +7,7 @@
 #include "comm/collectives.h"
 #include "comm/wire.h"
 #include "layout/directory.h"
-#include "math/catalogue.h"
-#include "step/stepper.h"
+#include "step/state_view.h"
 
 namespace halfstep::checkpoint {
 namespace {
@@ -18,7 +17,7 @@ constexpr i64 kSampleElements = 4096;
 /// One rank's portion, as rank 0 hears of it.
 struct Offer {
   int rank;
-  std::size_t portion;
+  std::size_t local_part;
   TensorKind kind;
   ElementType type;
   std::vector<std::string> aliases;
@@ -33,17 +32,18 @@ struct Offer {
 };
 
 /// Tells supposed replicas apart. An optimizer that spans all ranks has compared its own already.
-u64 sample_of(const Portion& portion, const Contents& contents, int ranks, Porter& porter) {
-  if (ranks == 1 || portion.kind == TensorKind::extra) return 0;
-  if (portion.parameter && stepper_of(*contents.optimizer).team.group().size() == ranks) return 0;
-  const i64 all = portion.part.elements();
+u64 sample_of(const LocalPart& local_part, const Contents& contents, int ranks,
+              HostStager& stager) {
+  if (ranks == 1 || local_part.kind == TensorKind::extra) return 0;
+  if (local_part.parameter && StateView(*contents.optimizer).ranks()->size() == ranks) return 0;
+  const i64 all = local_part.part.elements();
   // The first elements tell large state apart, and reading all would take as long as saving it.
-  const i64 count = portion.kind == TensorKind::buffer ? all : std::min(all, kSampleElements);
+  const i64 count = local_part.kind == TensorKind::buffer ? all : std::min(all, kSampleElements);
   u64 sum = 0;
   for (i64 first = 0; first < count; first += kBatch) {
     const i64 length = std::min(kBatch, count - first);
-    sum +=
-        fingerprint_of(porter.read(portion.value, first, length, 0), portion.type, length, first);
+    sum += fingerprint_of(stager.read(local_part.value, first, length, 0), local_part.type, length,
+                          first);
   }
   return sum;
 }
@@ -53,41 +53,40 @@ std::string settings_of(const Contents& contents, const SaveOptions& options) {
   Manifest settings;
   settings.moments = options.moments;
   if (contents.optimizer == nullptr) return print_manifest(settings);
-  settings.rule = contents.optimizer->rule();
   settings.run = contents.optimizer->run_state();
-  const Parameters& parameters = stepper_of(*contents.optimizer).parameters;
-  for (std::size_t g = 0; g < parameters.group_names().size(); ++g) {
-    settings.groups.push_back({g, parameters.group_names()[g], parameters.hyperparameters(g),
-                               g < options.group_notes.size() ? options.group_notes[g] : ""});
+  for (const auto& [name, rule, hyperparameters] : StateView(*contents.optimizer).groups()) {
+    const std::size_t g = settings.groups.size();
+    const std::string notes = g < options.group_notes.size() ? options.group_notes[g] : "";
+    settings.groups.push_back({g, name, hyperparameters, notes, rule->name});
   }
   return print_manifest(settings);
 }
 
 std::string offers_of(const Communicator& group, const Contents& contents,
-                      const SaveOptions& options, const std::vector<Portion>& portions,
-                      Porter& porter) {
+                      const SaveOptions& options, const std::vector<LocalPart>& local_parts,
+                      HostStager& stager) {
   Writer out;
   out.text(settings_of(contents, options));
-  for (std::size_t i = 0; i < portions.size(); ++i) {
-    const Portion& portion = portions[i];
-    if (portion.kind == TensorKind::extra && !portion.per_rank && group.rank() != 0) continue;
-    out.text(portion.name);
-    out.number(portion.instance);
-    out.number(portion.per_rank ? 1 : 0);
+  for (std::size_t i = 0; i < local_parts.size(); ++i) {
+    const LocalPart& local_part = local_parts[i];
+    if (local_part.kind == TensorKind::extra && !local_part.per_rank && group.rank() != 0) continue;
+    out.text(local_part.name);
+    out.number(local_part.instance);
+    out.number(local_part.per_rank ? 1 : 0);
     out.number(static_cast<i64>(i));
-    out.number(static_cast<i64>(portion.kind));
-    out.text(portion.type.name);
-    out.number(std::ssize(portion.aliases));
-    for (const std::string& alias : portion.aliases) out.text(alias);
-    out.text(encode(portion.part));
-    const auto state = state_of(portion, contents);
+    out.number(static_cast<i64>(local_part.kind));
+    out.text(local_part.type.name);
+    out.number(std::ssize(local_part.aliases));
+    for (const std::string& alias : local_part.aliases) out.text(alias);
+    out.text(encode(local_part.part));
+    const auto state = state_of(local_part, contents);
     out.number(
-        state ? static_cast<i64>(*static_cast<const double*>(porter.read(state->step, 0, 1, 0)))
+        state ? static_cast<i64>(*static_cast<const double*>(stager.read(state->step, 0, 1, 0)))
               : -1);
-    out.number(portion.parameter
-                   ? stepper_of(*contents.optimizer).parameters.at(*portion.parameter).group
+    out.number(local_part.parameter
+                   ? StateView(*contents.optimizer).entry(*local_part.parameter).group
                    : -1);
-    out.number(static_cast<i64>(sample_of(portion, contents, group.size(), porter)));
+    out.number(static_cast<i64>(sample_of(local_part, contents, group.size(), stager)));
     out.number(state && options.moments ? std::ssize(state->moments) : 0);
     out.number(state && !state->moments.empty() ? static_cast<i64>(state->moments[0].view.dtype)
                                                 : 0);
@@ -145,12 +144,7 @@ class Planner {
     if (rank == 0) manifest_.moments = settings.moments;
     require(settings.moments == manifest_.moments, "Ranks 0 and ", rank, " differ in `moments`.");
     const auto printed = [](const Manifest& part) { return print_manifest(part); };
-    if (!manifest_.run) {
-      manifest_.run = settings.run;
-      manifest_.rule = settings.rule;
-    }
-    require(!settings.run || settings.rule == manifest_.rule, "Rank ", rank, " has the rule ",
-            settings.rule, ", and an earlier one ", manifest_.rule, ".");
+    if (!manifest_.run) manifest_.run = settings.run;
     if (settings.run) settings.run->seed = manifest_.run.value().seed = common_seed(*settings.run);
     require(!settings.run || printed({.run = settings.run}) == printed({.run = manifest_.run}),
             "The optimizer of rank ", rank,
@@ -246,8 +240,7 @@ class Planner {
   }
 
   /// Of a parameter for which some rank has state.
-  [[nodiscard]] std::vector<Slot> slots_of(const Record& record,
-                                           const std::vector<Replicas>& parts) const {
+  static std::vector<Slot> slots_of(const Record& record, const std::vector<Replicas>& parts) {
     std::vector<Slot> slots{{"master", record.type}};
     const Offer* most = nullptr;
     for (const Replicas& replicas : parts) {
@@ -260,9 +253,23 @@ class Planner {
       }
     }
     for (std::size_t k = 0; most != nullptr && k < most->moments; ++k) {
-      slots.push_back({math::moments_of(manifest_.rule)[k], element_type(most->moment_dtype)});
+      slots.push_back({record.rule->state[k].name, element_type(most->moment_dtype)});
     }
     return slots;
+  }
+
+  [[nodiscard]] const math::RuleInfo& rule_of(const std::string& name,
+                                              const std::vector<Replicas>& parts) const {
+    std::set<std::string> rules;
+    for (const Replicas& replicas : parts) {
+      for (const Offer* offer : replicas) {
+        if (offer->group) rules.insert(manifest_.groups[*offer->group].rule);
+      }
+    }
+    if (rules.empty()) return math::rule_named("adamw");
+    require(rules.size() == 1, "'", name, "' has the rule ", *rules.begin(), " on one rank, and ",
+            *rules.rbegin(), " on another.");
+    return math::rule_named(*rules.begin());
   }
 
   void add_record(const std::string& name, std::optional<int> rank, std::vector<Replicas> parts) {
@@ -281,6 +288,7 @@ class Planner {
       std::erase_if(replicas, [step](const Offer* offer) { return offer->step < step; });
       trained = trained || step >= 0;
     }
+    record.rule = &rule_of(name, parts);
     record.aliases.assign(aliases.begin(), aliases.end());
     record.slots = trained ? slots_of(record, parts) : std::vector<Slot>{{"value", record.type}};
     for (Replicas& replicas : parts) {
@@ -296,10 +304,11 @@ class Planner {
         *std::ranges::min(duty.replicas, {}, [&](const Offer* o) { return loads_[o->rank]; });
     loads_[offer.rank] += duty.bytes;
     Record& record = manifest_.records[duty.record];
-    record.pieces.push_back({static_cast<std::size_t>(offer.rank), static_cast<i64>(offer.portion),
-                             offer.part, std::max<i64>(offer.step, 0), offer.group, offer.phase});
+    record.pieces.push_back({static_cast<std::size_t>(offer.rank),
+                             static_cast<i64>(offer.local_part), offer.part,
+                             std::max<i64>(offer.step, 0), offer.group, offer.phase});
     Writer& reply = replies_[offer.rank];
-    reply.number(static_cast<i64>(offer.portion));
+    reply.number(static_cast<i64>(offer.local_part));
     reply.text(record.name);
     reply.text(encode(offer.part));
     reply.number(std::ssize(record.slots));
@@ -323,9 +332,10 @@ class Planner {
 }  // namespace
 
 SavePlan plan_save(Communicator& group, const Contents& contents, const SaveOptions& options,
-                   const std::vector<Portion>& portions, Porter& porter) {
+                   const std::vector<LocalPart>& local_parts, HostStager& stager) {
   std::string offers;
-  together(group, [&] { offers = offers_of(group, contents, options, portions, porter); });
+  raise_on_all_ranks(group,
+                     [&] { offers = offers_of(group, contents, options, local_parts, stager); });
   SavePlan plan;
   const std::string reply = ask_rank_0(group, offers, [&](const auto& messages) {
     Planner planner(messages);

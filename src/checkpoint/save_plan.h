@@ -1,14 +1,14 @@
 // Rank 0 hears what all ranks hold, and decides who writes what.
 #pragma once
 
+#include "checkpoint/local_parts.h"
 #include "checkpoint/manifest.h"
-#include "checkpoint/portions.h"
 
 namespace halfstep::checkpoint {
 
 /// A portion that this rank is to write. Its number among all of the rank's is its id.
 struct Assignment {
-  std::size_t portion;
+  std::size_t local_part;
   std::string name;
   Part part;
   std::vector<Slot> slots;  ///< With no fingerprints.
@@ -22,6 +22,6 @@ struct SavePlan {
 
 /// Collective. Throws ArgumentError on all ranks if their portions do not make one model.
 SavePlan plan_save(Communicator& group, const Contents& contents, const SaveOptions& options,
-                   const std::vector<Portion>& portions, Porter& porter);
+                   const std::vector<LocalPart>& local_parts, HostStager& stager);
 
 }  // namespace halfstep::checkpoint

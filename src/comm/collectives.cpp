@@ -103,7 +103,7 @@ void agree(Communicator& group, const std::optional<Failure>& own, bool located)
   Failure(notes[rank], located && group.size() > 1 ? rank : -1).raise();
 }
 
-void together(Communicator& group, const std::function<void()>& work, bool located) {
+void raise_on_all_ranks(Communicator& group, const std::function<void()>& work, bool located) {
   std::optional<Failure> failure;
   try {
     work();
@@ -122,7 +122,7 @@ std::string ask_rank_0(Communicator& group, std::string question, const Answer& 
   std::vector<std::string> texts(group.size());
   texts[0] = std::move(question);
   texts = exchange_texts(group, texts);
-  together(
+  raise_on_all_ranks(
       group,
       [&] {
         if (group.rank() == 0) texts = answer(texts);

@@ -52,7 +52,8 @@ std::size_t note_limit(const Communicator& group);
 /// If any rank has a failure, all throw the lowest such rank's. `located` adds which rank that is.
 void agree(Communicator& group, const std::optional<Failure>& own, bool located = true);
 /// Runs the local work, and throws on all ranks if it throws on any.
-void together(Communicator& group, const std::function<void()>& work, bool located = true);
+void raise_on_all_ranks(Communicator& group, const std::function<void()>& work,
+                        bool located = true);
 
 /// From each rank's question to each rank's reply.
 using Answer = std::function<std::vector<std::string>(const std::vector<std::string>&)>;

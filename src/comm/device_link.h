@@ -7,28 +7,28 @@
 #include <numeric>
 #include <vector>
 
-#include "backend/tools.h"
+#include "backend/device_ops.h"
 
 namespace halfstep {
 
-/// `tools` is called only if copies are needed.
+/// `ops` is called only if copies are needed.
 inline void all_gather_on(Communicator& group, const Slots& slots,
-                          const std::function<Tools&()>& tools) {
+                          const std::function<DeviceOps&()>& ops) {
   if (group.reaches(slots.device)) return group.all_gather(slots);
   std::vector<char> host(slots.bytes_per_rank * group.size());
   const std::size_t own = slots.bytes_per_rank * group.rank();
-  tools().download(host.data() + own, static_cast<char*>(slots.data) + own, slots.bytes_per_rank);
+  ops().download(host.data() + own, static_cast<char*>(slots.data) + own, slots.bytes_per_rank);
   group.all_gather({host.data(), slots.bytes_per_rank});
-  tools().upload(slots.data, host.data(), host.size());
+  ops().upload(slots.data, host.data(), host.size());
 }
 
-inline void all_to_all_on(Communicator& group, const Pieces& pieces, Tools& tools) {
+inline void all_to_all_on(Communicator& group, const Pieces& pieces, DeviceOps& ops) {
   if (group.reaches(pieces.device)) return group.all_to_all(pieces);
   std::vector<char> send(std::reduce(pieces.send_bytes.begin(), pieces.send_bytes.end()));
   std::vector<char> receive(std::reduce(pieces.receive_bytes.begin(), pieces.receive_bytes.end()));
-  tools.download(send.data(), pieces.send, send.size());
+  ops.download(send.data(), pieces.send, send.size());
   group.all_to_all({send.data(), pieces.send_bytes, receive.data(), pieces.receive_bytes});
-  tools.upload(pieces.receive, receive.data(), receive.size());
+  ops.upload(pieces.receive, receive.data(), receive.size());
 }
 
 }  // namespace halfstep

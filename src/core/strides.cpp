@@ -73,26 +73,26 @@ std::vector<i64> dense_strides(const std::vector<i64>& shape, const DimOrder& or
   return strides;
 }
 
-std::optional<Walk> walk_in_order(const TensorView& tensor, const DimOrder& order,
-                                  std::string_view name) {
+std::optional<StridedLayout> strided_layout(const TensorView& tensor, const DimOrder& order,
+                                            std::string_view name) {
   if (tensor.elements() <= 1) return std::nullopt;
   const auto strides = strides_of(tensor);
-  Walk walk{};
+  StridedLayout strided{};
   for (const auto d : order) {
     if (tensor.shape[d] == 1) continue;
-    const i64 last = walk.dims - 1;
-    if (last >= 0 && strides[d] == walk.sizes[last] * walk.strides[last]) {
-      walk.sizes[last] *= tensor.shape[d];
+    const i64 last = strided.dims - 1;
+    if (last >= 0 && strides[d] == strided.sizes[last] * strided.strides[last]) {
+      strided.sizes[last] *= tensor.shape[d];
       continue;
     }
-    require<StepError>(walk.dims < kMaxWalkDims, "'", name, "' or its gradient has shape ",
+    require<StepError>(strided.dims < kMaxStridedDims, "'", name, "' or its gradient has shape ",
                        tensor.shape, " and strides ", strides, ", which is more than ",
-                       kMaxWalkDims, " separate dimensions. Make both contiguous.");
-    walk.sizes[walk.dims] = tensor.shape[d];
-    walk.strides[walk.dims++] = strides[d];
+                       kMaxStridedDims, " separate dimensions. Make both contiguous.");
+    strided.sizes[strided.dims] = tensor.shape[d];
+    strided.strides[strided.dims++] = strides[d];
   }
-  if (walk.dims == 1 && walk.strides[0] == 1) return std::nullopt;
-  return walk;
+  if (strided.dims == 1 && strided.strides[0] == 1) return std::nullopt;
+  return strided;
 }
 
 bool may_overlap_itself(const TensorView& tensor) {
@@ -126,10 +126,10 @@ bool share_memory(const TensorView& a, const TensorView& b) {
   const std::size_t cell = std::max(size_of(a.dtype), size_of(b.dtype));
   std::vector<bool> taken((end - 1) / cell - begin / cell + 1);
   for (const TensorView* tensor : {&a, &b}) {
-    const auto walk = walk_in_order(*tensor, memory_order(*tensor), "A parameter");
+    const auto strided = strided_layout(*tensor, memory_order(*tensor), "A parameter");
     for (i64 i = 0, count = tensor->elements(); i < count; ++i) {
       const std::uintptr_t at = reinterpret_cast<std::uintptr_t>(tensor->data) +
-                                (walk ? offset_of(*walk, i) : i) * size_of(tensor->dtype);
+                                (strided ? offset_of(*strided, i) : i) * size_of(tensor->dtype);
       const std::size_t index = at / cell - begin / cell;
       if (index >= taken.size()) continue;
       if (tensor == &a) taken[index] = true;

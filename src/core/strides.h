@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/walk.h"
+#include "core/strided_layout.h"
 
 namespace halfstep {
 
@@ -24,8 +24,8 @@ std::vector<i64> dense_strides(const std::vector<i64>& shape, const DimOrder& or
 
 /// How to visit the elements in `order`. Empty if they simply follow each other in memory.
 /// Throws StepError, naming `name`, past kMaxWalkDims.
-std::optional<Walk> walk_in_order(const TensorView& tensor, const DimOrder& order,
-                                  std::string_view name);
+std::optional<StridedLayout> strided_layout(const TensorView& tensor, const DimOrder& order,
+                                            std::string_view name);
 
 /// Whether two elements may lie at one address, as in an expanded tensor.
 bool may_overlap_itself(const TensorView& tensor);

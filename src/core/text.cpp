@@ -13,6 +13,16 @@ std::string formatted(double value, std::chars_format format, int precision) {
 
 }  // namespace
 
+void Printable::append_letters(std::string& text, const void* letters) {
+  text += static_cast<const char*>(letters);
+}
+
+std::string concatenate(std::initializer_list<Printable> parts) {
+  std::string text;
+  for (const Printable& part : parts) part.append_to(text);
+  return text;
+}
+
 std::string to_string(double value) {
   std::array<char, 32> text{};
   return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr};

@@ -5,6 +5,7 @@
 #include <halfstep/tensor.h>
 
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -30,26 +31,50 @@ std::string shortened(std::string_view text);
 std::string to_hex(std::uint64_t value);
 std::optional<std::uint64_t> from_hex(std::string_view digits);
 
-template <class... Parts>
-std::string cat(const Parts&... parts) {
-  std::string text;
-  const auto add = [&text]<class Part>(const Part& part) {
-    if constexpr (std::is_convertible_v<const Part&, std::string_view>) {
-      text += std::string_view(part);
-    } else if constexpr (std::is_integral_v<Part>) {
-      text += std::to_string(part);
+/// A reference to anything that has a text. Erasing its type keeps each message from becoming a
+/// function of its own, which was most of the library's code and build time.
+class Printable {
+ public:
+  template <class T>
+  Printable(const T& value) : value_(&value), append_(&append<T>) {}
+  Printable(const char* text) : value_(text), append_(&append_letters) {}
+
+  void append_to(std::string& text) const { append_(text, value_); }
+
+ private:
+  template <class T>
+  static void append(std::string& text, const void* erased) {
+    const T& value = *static_cast<const T*>(erased);
+    if constexpr (std::is_convertible_v<const T&, std::string_view>) {
+      text += std::string_view(value);
+    } else if constexpr (std::is_integral_v<T>) {
+      text += std::to_string(value);
     } else {
-      text += to_string(part);
+      text += to_string(value);
     }
-  };
-  (add(parts), ...);
-  return text;
+  }
+  static void append_letters(std::string& text, const void* letters);
+
+  const void* value_;
+  void (*append_)(std::string&, const void*);
+};
+
+std::string concatenate(std::initializer_list<Printable> parts);
+
+template <class... Parts>
+[[gnu::always_inline]] inline std::string cat(const Parts&... parts) {
+  return concatenate({parts...});
+}
+
+template <class E>
+[[noreturn, gnu::cold, gnu::noinline]] void throw_error(std::initializer_list<Printable> parts) {
+  throw E(concatenate(parts));
 }
 
 /// Throws `E` unless `holds`. The message is built only then.
 template <class E = ArgumentError, class... Parts>
-void require(bool holds, const Parts&... parts) {
-  if (!holds) throw E(cat(parts...));
+[[gnu::always_inline]] inline void require(bool holds, const Parts&... parts) {
+  if (!holds) throw_error<E>({parts...});
 }
 
 }  // namespace halfstep

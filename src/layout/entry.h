@@ -7,6 +7,7 @@
 
 #include "backend/work.h"
 #include "core/strides.h"
+#include "math/rule_table.h"
 
 namespace halfstep {
 
@@ -14,7 +15,8 @@ struct Entry : Parameter {
   i32 group = 0;
   DimOrder order{};  ///< The state's. It stays when the weight is laid out anew.
   std::optional<ParameterState> state{};
-  int formula = 0;  ///< Its group's, in math::Formulas.
+  const math::RuleInfo* rule = nullptr;  ///< Its group's, as is the formula.
+  const math::FormulaInfo* formula = nullptr;
   Format format{};
   u64 key = 0;          ///< Of the lean formats' noise. Replicas have the same.
   bool counted = true;  ///< In the norm, by this rank.

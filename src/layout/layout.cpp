@@ -10,7 +10,7 @@ namespace halfstep {
 Layout::Layout(Communicator& group, std::span<const Holding> holdings)
     : order_(holdings.size()), tensors_by_rank_(group.size()) {
   std::vector<Part> parts;
-  together(group, [&] {
+  raise_on_all_ranks(group, [&] {
     for (const Holding& held : holdings) parts.push_back(part_of(held.placement, *held.local));
   });
 
@@ -28,7 +28,7 @@ Layout::Layout(Communicator& group, std::span<const Holding> holdings)
   std::ranges::stable_sort(order_, {}, [&](std::size_t i) { return in_charge[i]; });
 
   messages = exchange_texts(group, messages);
-  together(group, [&] { directory_ = read_directory(messages); }, false);
+  raise_on_all_ranks(group, [&] { directory_ = read_directory(messages); }, false);
   std::vector<char> owners;
   owners.reserve(directory_.holders.size());
   for (const Holder& holder : directory_.holders) owners.push_back(holder.owner ? 1 : 0);

@@ -6,11 +6,11 @@
 
 namespace halfstep {
 
-Dealer::Dealer(int positions) {
+Partitioner::Partitioner(int positions) {
   for (int position = 0; position < positions; ++position) loads_.emplace(0, position);
 }
 
-int Dealer::load(i64 elements) {
+int Partitioner::load(i64 elements) {
   auto least = loads_.extract(loads_.begin());
   const int position = least.value().second;
   least.value().first += elements;
@@ -18,12 +18,12 @@ int Dealer::load(i64 elements) {
   return position;
 }
 
-std::vector<Share> Dealer::deal_whole(i64 elements) {
+std::vector<OwnedShard> Partitioner::assign_whole(i64 elements) {
   if (elements == 0) return {};
   return {{load(elements), {0, elements}}};
 }
 
-std::vector<Share> Dealer::deal(i64 elements) {
+std::vector<OwnedShard> Partitioner::assign(i64 elements) {
   std::map<int, i64> counts;
   const auto give = [&](i64 count) {
     const int position = load(count);
@@ -40,7 +40,7 @@ std::vector<Share> Dealer::deal(i64 elements) {
   // Cuts lie at whole blocks, so whoever has the broken one comes last.
   const int last = elements % math::kBlock > 0 ? give(elements % math::kBlock) : -1;
 
-  std::vector<Share> shares;
+  std::vector<OwnedShard> shares;
   i64 begin = 0;
   for (const auto& [position, count] : counts) {
     if (position == last) continue;

@@ -10,21 +10,21 @@
 
 namespace halfstep {
 
-struct Share {
+struct OwnedShard {
   int position;
   Range elements;
 };
 
 /// Each block goes to the position that has least, so any two differ by at most a block. Each
 /// parameter is spread by itself: so is then any bucket, and later ones never move earlier ones.
-class Dealer {
+class Partitioner {
  public:
-  explicit Dealer(int positions);
+  explicit Partitioner(int positions);
 
   /// One range for each position that gets any elements, in the elements' order.
-  std::vector<Share> deal(i64 elements);
+  std::vector<OwnedShard> assign(i64 elements);
   /// All to one position.
-  std::vector<Share> deal_whole(i64 elements);
+  std::vector<OwnedShard> assign_whole(i64 elements);
 
  private:
   /// To the position that has least, which it returns.

@@ -1,7 +1,7 @@
 // 8-bit moments outside a step, on the host.
 #pragma once
 
-#include "math/lean.h"
+#include "math/low_precision.h"
 
 namespace halfstep::math {
 
@@ -14,7 +14,7 @@ template <bool kSquare>
 u16 encode_group_as(const float* values, i64 count, u8* codes) {
   // A state dict may hold anything.
   const auto rounded = [&](i64 i) {
-    return code_by_chance(kSquare && !(values[i] > 0) ? 0 : values[i], kNoNoise) >> 16;
+    return round_code(kSquare && !(values[i] > 0) ? 0 : values[i], kNoNoise) >> 16;
   };
   u32 largest = 0;
   for (i64 i = 0; i < count; ++i) largest = larger(largest, Code<kSquare>::magnitude(rounded(i)));

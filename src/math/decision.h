@@ -8,7 +8,7 @@
 #include "math/norm.h"
 #include "math/scale_rule.h"
 #include "math/spike.h"
-#include "math/survey.h"
+#include "math/tensor_stats.h"
 
 namespace halfstep::math {
 
@@ -97,8 +97,8 @@ struct Decision {
   double spike_limit = kInfinity;
 };
 
-HALFSTEP_INLINE bool wants_survey(Depth asked, Verdict verdict) {
-  return verdict == Verdict::spike || (asked != Depth::none && verdict != Verdict::refused);
+HALFSTEP_INLINE bool wants_stats(StatsDepth asked, Verdict verdict) {
+  return verdict == Verdict::spike || (asked != StatsDepth::none && verdict != Verdict::refused);
 }
 
 /// Counts of the elements of one gradient that made the step skip.

@@ -7,12 +7,14 @@
 
 namespace halfstep::math {
 
-/// The caller makes the update.
+/// The caller makes the update. The optimizer only checks and compares these settings.
 struct External : Formula {
   static constexpr const char* kRule = "external";
+  static constexpr Setting kSettings[] = {learning_rate(0), weight_decay(0), kMaximize};
+  static constexpr StateSlot kState[] = {{""}};
   static constexpr int kMoments = 0;
-  static constexpr const char* kNames[] = {""};
-  static constexpr bool kUpdates = false;
+  static constexpr UpdateTraits kUpdate{
+      .fused = false, .whole_tensors = true, .whole_master = true};
 };
 
 template <class... All>
@@ -27,7 +29,7 @@ struct FormulaList {
   }
 };
 
-/// The first that suits is taken.
+/// A rule's formulas stand together, and the first that suits is taken.
 using Formulas = FormulaList<Adam<false, false>,  //
                              Adam<true, false>,   //
                              Adam<true, true>,    //

@@ -1,7 +1,7 @@
 // Normal values that depend only on a key and an element's index, with the same bits everywhere.
 #pragma once
 
-#include "math/lean.h"
+#include "math/low_precision.h"
 
 namespace halfstep::math {
 

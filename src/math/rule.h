@@ -1,11 +1,11 @@
 // What an update rule is made of. A formula in math/rules/ derives from `Formula`, and gives:
 //
-//   kRule, suits(h)   the rule's name, and whether this formula is the one for these settings
-//   kMoments, kNames  its arrays of state. A rule's formulas all start with the same ones
-//   Terms<Real>       made from the settings and the step's number, with `decay` and `step_size`
-//   advance(...)      moves the moments on, and returns a Push
+//   kRule, kSettings, kState   the rule's name and its two tables, the same in all its formulas
+//   kMoments, suits(settings)  how many of `kState` it uses, and whether it is for these settings
+//   terms(settings, step)      what is the same for all elements, with `decay` and `step_size`
+//   advance(...)               moves the moments on, and returns an ElementUpdate
 //
-// The new weight is `weight * decay - direction(push) * step_size`.
+// math/update.h turns these into the new weight.
 #pragma once
 
 #include <halfstep/options.h>
@@ -15,7 +15,69 @@
 
 namespace halfstep::math {
 
+// The table of settings.
+
+enum class Values : u8 {
+  flag,
+  size,          ///< Finite and at least 0.
+  size_or_none,  ///< The same, and Python's None is 0.
+  fraction,      ///< From 0 to 1.
+  beta,          ///< From 0 to under 1. A rule's betas are one list in Python and in a manifest.
+};
+
+/// One with neither field is looked up in `Hyperparameters::named`.
+struct Setting {
+  const char* name;
+  double fallback;
+  Values values;
+  double Hyperparameters::* number = nullptr;
+  bool Hyperparameters::* flag = nullptr;
+  const char* title = nullptr;     ///< What torch's errors call it, if not "NAME value".
+  const char* opposite = nullptr;  ///< torch's name for this flag's negation, if it has only that.
+};
+
+// Every table starts with these three.
+inline constexpr Setting kMaximize{"maximize", 0, Values::flag, nullptr,
+                                   &Hyperparameters::maximize};
+constexpr Setting learning_rate(double fallback) {
+  return {"lr", fallback, Values::size, &Hyperparameters::lr, nullptr, "learning rate"};
+}
+constexpr Setting weight_decay(double fallback) {
+  return {"weight_decay", fallback, Values::size, &Hyperparameters::weight_decay};
+}
+
+/// One group's values, in the order of its rule's table. A flag is 0 or 1.
+struct Settings {
+  static constexpr int kMostOwn = 8;
+
+  double lr = 0;
+  double weight_decay = 0;
+  double maximize = 0;
+  double own[kMostOwn] = {};
+};
+
+// The table of state.
+
 inline constexpr int kMostMoments = 3;
+
+/// How an array of state is stored at low precision.
+enum class Quantise : u8 { with_sign, as_square, never };
+enum class Start : u8 { zero, weight };
+
+struct StateSlot {
+  const char* name;
+  Quantise quantise = Quantise::with_sign;
+  Start start = Start::zero;  ///< A formula that starts from the weight needs `kReadsWeight`.
+};
+
+/// What a rule's update needs of the optimizer.
+struct UpdateTraits {
+  bool fused = true;           ///< Otherwise the caller updates, from a float32 gradient.
+  bool whole_tensors = false;  ///< ZeRO may not cut a parameter.
+  bool whole_master = false;   ///< A bfloat16 weight has a float32 master, and no remainder.
+};
+
+// The formula.
 
 /// Moments under this become zero: subnormals are slow, and would never decay away. It is twice
 /// the smallest normal number, so that a moment times its beta is not subnormal either.
@@ -27,7 +89,7 @@ HALFSTEP_INLINE F zero_under(F x, Real least) {
   return Lanes<F>::abs(x) < least ? F{} : x;
 }
 
-/// A new moment. The lean formats go without `kFlush`, and do that more cheaply as they store it.
+/// A new moment. Low-precision kernels go without `kFlush`, and flush more cheaply as they store.
 template <bool kFlush, class Real, bool kSquare = false, class F>
 HALFSTEP_INLINE F flushed(F moment) {
   if constexpr (!kFlush) return moment;
@@ -41,31 +103,58 @@ HALFSTEP_INLINE F penalised(F gradient, F weight, Real penalty) {
   return penalty == 0 ? gradient : gradient + weight * penalty;
 }
 
-/// The count is floating, as torch expects, and may have been edited to anything. A float32 would
-/// stop at 2^24.
+/// The step count is floating, as torch expects, and may have been edited to anything. A float32
+/// would stop at 2^24.
 HALFSTEP_INLINE void count_step(double& step) { step = smaller(larger(step, 0.0) + 1, 0x1P53); }
 
 template <class F>
-struct Push {
+struct ElementUpdate {
   F size;
-  F spread;  ///< For a `direction` that divides by it.
+  F variance;  ///< For a `direction` that divides by its root.
 };
 
 struct Formula {
-  static constexpr bool kUpdates = true;
-  static constexpr int kFirstSquare =
-      kMostMoments;                            ///< The moments from it on are means of squares.
-  static constexpr bool kReadsWeight = false;  ///< In `advance`.
-  /// Whether kernels should overlap `direction` with the rest. The Push must then be the first
-  /// moment and the last.
+  static constexpr UpdateTraits kUpdate{};
+  static constexpr bool kReadsWeight = false;  ///< Whether `advance` does.
+  /// Whether kernels should overlap `direction` with the rest. They then get the update from the
+  /// stored moments, by the formula's `update_of`.
   static constexpr bool kSlow = false;
 
-  static constexpr bool suits(const Hyperparameters& /*settings*/) { return true; }
+  static constexpr bool suits(const Settings& /*settings*/) { return true; }
+  /// Why these settings do not go together. Null if they do.
+  static constexpr const char* objection(const Settings& /*settings*/) { return nullptr; }
 
   template <class Terms, class F>
-  HALFSTEP_INLINE F direction(const Terms& /*terms*/, Push<F> push) {
-    return push.size;
+  HALFSTEP_INLINE F direction(const Terms& /*terms*/, ElementUpdate<F> update) {
+    return update.size;
   }
 };
+
+// The tables' columns, as constants that device code can read.
+
+template <class Rule>
+inline constexpr bool kIsFused = Rule::kUpdate.fused;
+
+template <class Rule, int kMoments = Rule::kMoments>
+inline constexpr bool kCanBeLowPrecision = Rule::kState[kMoments - 1].quantise != Quantise::never &&
+                                           kCanBeLowPrecision<Rule, kMoments - 1>;
+template <class Rule>
+inline constexpr bool kCanBeLowPrecision<Rule, 0> = kIsFused<Rule>;
+
+template <class Rule, int k>
+struct MomentOf {
+  static constexpr int kIndex = k;
+  static constexpr bool kSquare = Rule::kState[k].quantise == Quantise::as_square;
+  static constexpr bool kStartsAsWeight = Rule::kState[k].start == Start::weight;
+};
+
+/// Calls `visit` with each MomentOf the formula.
+template <class Rule, int k = 0, class Visit>
+HALFSTEP_INLINE void for_each_moment(const Visit& visit) {
+  if constexpr (k < Rule::kMoments) {
+    visit(MomentOf<Rule, k>{});
+    for_each_moment<Rule, k + 1>(visit);
+  }
+}
 
 }  // namespace halfstep::math

@@ -15,14 +15,32 @@ template <class Rule, class Real>
 struct Coefficients {
   Factor<Real> multiplier;  ///< Unscales and clips.
   typename Rule::template Terms<Real> terms;
+  bool is_first;
 };
 
 /// `step` counts this update, from 1.
 template <class Rule, class Real>
-HALFSTEP_INLINE Coefficients<Rule, Real> coefficients(const Hyperparameters& h, double multiplier,
+HALFSTEP_INLINE Coefficients<Rule, Real> coefficients(const Settings& settings, double multiplier,
                                                       i64 step) {
-  return {factor_of<Real>(h.maximize ? -multiplier : multiplier),
-          Rule::template terms<Real>(h, step)};
+  return {factor_of<Real>(settings.maximize != 0 ? -multiplier : multiplier),
+          Rule::template terms<Real>(settings, step), step == 1};
+}
+
+/// The first stage of every kernel, from a gradient as it is stored.
+template <bool kFlush, class Rule, class Real, class F>
+HALFSTEP_INLINE ElementUpdate<F> advance(const Coefficients<Rule, Real>& c, F gradient, F weight,
+                                         F* moments) {
+  for_each_moment<Rule>([&]<class M>(M) {
+    static_assert(Rule::kReadsWeight || !M::kStartsAsWeight);
+    if (M::kStartsAsWeight && c.is_first) moments[M::kIndex] = weight;
+  });
+  return Rule::template advance<kFlush>(c.terms, times(gradient, c.multiplier), weight, moments);
+}
+
+/// The last stage of every kernel: the new master weight.
+template <class F, class Real>
+HALFSTEP_INLINE F apply(F weight, F direction, Real decay, Real step_size) {
+  return weight * decay - direction * step_size;
 }
 
 /// The usual gradients have kernels of their own. Others are first made `Real`, which spares
@@ -48,17 +66,16 @@ HALFSTEP_INLINE F weight_at(const Operands<Weight, Gradient>& x, i64 i) {
 }
 
 template <class F, class Rule, class Real, class... Types>
-HALFSTEP_INLINE Push<F> advance_at(const Coefficients<Rule, Real>& c, const Operands<Types...>& x,
-                                   i64 i) {
+HALFSTEP_INLINE ElementUpdate<F> advance_at(const Coefficients<Rule, Real>& c,
+                                            const Operands<Types...>& x, i64 i) {
   using L = Lanes<F>;
   F moments[kMostMoments] = {};
   for (int k = 0; k < Rule::kMoments; ++k) moments[k] = L::load(x.moments[k] + i);
   F weight{};
   if constexpr (Rule::kReadsWeight) weight = weight_at<F>(x, i);
-  const Push<F> push = Rule::template advance<true>(
-      c.terms, times(L::load(x.gradient + i), c.multiplier), weight, moments);
+  const auto update = math::advance<true>(c, L::load(x.gradient + i), weight, moments);
   for (int k = 0; k < Rule::kMoments; ++k) L::store(x.moments[k] + i, moments[k]);
-  return push;
+  return update;
 }
 
 template <class F, class Rule, class Real, class Weight, class Gradient>
@@ -66,7 +83,7 @@ HALFSTEP_INLINE void move_at(const Coefficients<Rule, Real>& c, const Operands<W
                              i64 i, F direction) {
   using M = Master<Weight>;
   M::store(x.weight + i, M::kHasExtra ? x.extra + i : nullptr,
-           weight_at<F>(x, i) * c.terms.decay - direction * c.terms.step_size);
+           math::apply(weight_at<F>(x, i), direction, c.terms.decay, c.terms.step_size));
 }
 
 template <class F, class Rule, class Real, class... Types>

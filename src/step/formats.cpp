@@ -4,14 +4,19 @@
 
 #include "core/float_mode.h"
 #include "core/text.h"
-#include "math/catalogue.h"
 #include "math/codes.h"
-#include "step/options.h"
+#include "math/rule_table.h"
 
 namespace halfstep {
 namespace {
 
 constexpr std::array kMomentsNames{"fp32", "bf16", "8bit"};
+
+bool is_square(const std::string& rule, std::size_t moment) {
+  const math::RuleInfo& info = math::rule_named(rule);
+  require(moment < info.state.size(), "The rule ", rule, " has no moment number ", moment, ".");
+  return info.is_square(moment);
+}
 
 /// Calls `visit(values, codes, scale, count)` on each group.
 template <class Visit>
@@ -21,7 +26,7 @@ void for_each_group(const TensorView& codes, const TensorView& scales, const Ten
   const auto check = [](const char* what, const TensorView& tensor, DType dtype, i64 elements) {
     require(tensor.dtype == dtype && tensor.elements() == elements && tensor.device == Device{} &&
                 flaw_of(tensor, true).empty() &&
-                !walk_in_order(tensor, row_major(tensor.shape.size()), what),
+                !strided_layout(tensor, row_major(tensor.shape.size()), what),
             what, " must be ", elements, " adjacent elements of ", dtype, " on the host, not ",
             describe(tensor), ".");
   };
@@ -50,32 +55,35 @@ Moments moments_named(const std::string& name) {
       cat("moments must be 'fp32', 'bf16' or '8bit', not '", name.substr(0, 40), "'."));
 }
 
-std::optional<DType> master_dtype(DType weight, const Format& format, bool external) {
-  return format.master_weights ? extra_dtype(weight, external) : std::nullopt;
+std::optional<DType> master_dtype(DType weight, const Format& format, const math::RuleInfo& rule) {
+  return format.master_weights ? extra_dtype(weight, rule.update.whole_master) : std::nullopt;
 }
 
-bool is_lean(const Entry& entry) {
-  return (entry.format.moments != Moments::fp32 && !math::moments_of(entry.formula).empty()) ||
+bool is_low_precision(const Entry& entry) {
+  return (entry.format.moments != Moments::fp32 && entry.formula->moments > 0) ||
          (!entry.format.master_weights && entry.weight.dtype == DType::bfloat16);
 }
 
-void check_format(const Entry& entry, int formula, const std::string& rule) {
+void check_format(const Entry& entry, std::size_t count) {
   if (entry.format == Format{}) return;
   const auto [moments, master_weights] = entry.format;
-  require(!is_external(rule), "A wrapped optimizer keeps its own state, so the lean formats are ",
+  require(entry.rule->update.fused,
+          "A wrapped optimizer keeps its own state, so low-precision state is ",
           "for the built-in rules.");
   require(master_weights || entry.weight.dtype != DType::float16, "'", entry.name, "' is float16, ",
           "whose range is too small to do without a master. Use bfloat16, or master_weights=True.");
   require(moments == Moments::fp32 || entry.weight.dtype != DType::float64, "'", entry.name,
           "' is float64, and cannot have ", moments,
           " moments. Give it a group with fp32 moments.");
-  require(math::moments_of(formula).size() <= math::kMostLeanMoments, "amsgrad needs the exact ",
-          "format: a running maximum would keep every rounding upwards.");
+  for (const math::StateSlot& slot : entry.rule->state.first(count)) {
+    require(slot.quantise != math::Quantise::never, "The state '", slot.name, "' of '", entry.name,
+            "' needs the exact format: turn off the setting that keeps it, such as amsgrad.");
+  }
 }
 
 void decode_moment(const std::string& rule, std::size_t moment, const TensorView& codes,
                    const TensorView& scales, const TensorView& values) {
-  const bool square = math::is_square(rule, moment);
+  const bool square = is_square(rule, moment);
   for_each_group(codes, scales, values, [=](float* to, const u8* from, u16 scale, i64 count) {
     for (i64 i = 0; i < count; ++i) to[i] = math::decode_one(square, from[i], scale);
   });
@@ -83,7 +91,7 @@ void decode_moment(const std::string& rule, std::size_t moment, const TensorView
 
 void encode_moment(const std::string& rule, std::size_t moment, const TensorView& codes,
                    const TensorView& scales, const TensorView& values) {
-  const bool square = math::is_square(rule, moment);
+  const bool square = is_square(rule, moment);
   for_each_group(codes, scales, values, [=](const float* from, u8* to, u16& scale, i64 count) {
     scale = math::encode_group(square, from, count, to);
   });

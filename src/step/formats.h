@@ -5,12 +5,12 @@
 
 namespace halfstep {
 
-/// Of what a weight lacks of its master, if that is kept.
-std::optional<DType> master_dtype(DType weight, const Format& format, bool external);
+/// The type of what a weight lacks of its master, if that is kept.
+std::optional<DType> master_dtype(DType weight, const Format& format, const math::RuleInfo& rule);
 
-/// Whether a step rounds anything by chance.
-bool is_lean(const Entry& entry);
-/// Throws ArgumentError if its format does not go with its type or its formula.
-void check_format(const Entry& entry, int formula, const std::string& rule);
+/// Whether a step rounds anything of this parameter stochastically.
+bool is_low_precision(const Entry& entry);
+/// Throws ArgumentError if its format does not go with its type, or with so many moments.
+void check_format(const Entry& entry, std::size_t moments);
 
 }  // namespace halfstep

@@ -4,6 +4,7 @@
 
 #include <halfstep/optimizer.h>
 
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -45,15 +46,20 @@ class LossScaling {
   [[nodiscard]] u64 epoch() const { return writes_ + steps_; }
   /// Whether `notice_float16` would turn a scale on.
   [[nodiscard]] bool undecided() const { return automatic_ && !dynamic_; }
-  /// Shows a step's result in the caller's DynamicLossScale.
-  void show(const math::Control& control);
-  /// Counts the writes to the control block. A step from before one has nothing to show.
-  [[nodiscard]] u64 writes() const { return writes_; }
+  /// Shows a step's result in the caller's DynamicLossScale, unless the control block has been
+  /// written since this call.
+  using Viewer = std::function<void(const math::Control&)>;
+  [[nodiscard]] Viewer viewer() {
+    return [this, writes = writes_](const math::Control& control) {
+      if (writes == writes_) show(control);
+    };
+  }
 
   [[nodiscard]] RunState save(Backend& backend) const;
   void restore(const RunState& state, Backend& backend);
 
  private:
+  void show(const math::Control& control);
   [[nodiscard]] bool edited() const { return dynamic_ && dynamic_->edits_ != edits_seen_; }
 
   bool automatic_;

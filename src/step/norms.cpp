@@ -16,11 +16,11 @@ struct Measured {
   u64 present;
 };
 
-std::vector<Measured> shares_of(const Parameters& parameters, Workbench& bench, double norm_type,
-                                double factor, std::span<const std::optional<double>> known,
-                                int threads) {
+std::vector<Measured> shares_of(const Parameters& parameters, DeviceContext& device,
+                                double norm_type, double factor,
+                                std::span<const std::optional<double>> known, int threads) {
   std::vector<Measured> shares;
-  for (math::Totals totals : bench.measure_each(parameters, norm_type, threads)) {
+  for (math::Totals totals : device.measure_each(parameters, norm_type, threads)) {
     const std::size_t i = shares.size();
     const auto given = i < known.size() ? known[i] : std::nullopt;
     if (given) totals = math::totals_with_norm(*given, norm_type);
@@ -36,9 +36,9 @@ constexpr double kAbsent = -1;
 
 }  // namespace
 
-std::vector<std::optional<double>> norm_of_each(const Team& team, const Parameters& parameters,
-                                                Workbench& bench, double norm_type, double factor,
-                                                int threads) {
+std::vector<std::optional<double>> norm_of_each(const ParallelContext& parallel,
+                                                const Parameters& parameters, DeviceContext& device,
+                                                double norm_type, double factor, int threads) {
   const DefaultFloatMode mode;
   const auto norm_of = [norm_type](const std::vector<Measured>& shares, const auto& which) {
     math::Merged merged{};
@@ -50,10 +50,10 @@ std::vector<std::optional<double>> norm_of_each(const Team& team, const Paramete
     return present != 0 ? math::norm_of(merged, norm_type) : kAbsent;
   };
 
-  const auto own = shares_of(parameters, bench, norm_type, factor, {}, threads);
+  const auto own = shares_of(parameters, device, norm_type, factor, {}, threads);
   std::vector<double> norms;
-  if (const Layout* layout = team.layout()) {
-    const auto arrived = layout->to_directory(team.group(), own);
+  if (const Layout* layout = parallel.layout()) {
+    const auto arrived = layout->to_directory(parallel.group(), own);
     std::vector<double> replies(arrived.size());
     for (const Listing& listing : layout->directory().listings) {
       // A duplicate whose original goes by another name is reported under that name alone.
@@ -64,7 +64,7 @@ std::vector<std::optional<double>> norm_of_each(const Team& team, const Paramete
       const double norm = elsewhere ? kAbsent : norm_of(arrived, listing.holders);
       for (const std::size_t holder : listing.holders) replies[holder] = norm;
     }
-    norms = layout->from_directory(team.group(), replies);
+    norms = layout->from_directory(parallel.group(), replies);
   } else {
     for (std::size_t i = 0; i < own.size(); ++i) norms.push_back(norm_of(own, std::array{i}));
   }
@@ -75,12 +75,12 @@ std::vector<std::optional<double>> norm_of_each(const Team& team, const Paramete
   return found;
 }
 
-double norm_of_all(const Team& team, const Parameters& parameters, Workbench& bench,
-                   double norm_type, double max_norm, std::span<const std::optional<double>> known,
-                   int threads) {
+double norm_of_all(const ParallelContext& parallel, const Parameters& parameters,
+                   DeviceContext& device, double norm_type, double max_norm,
+                   std::span<const std::optional<double>> known, int threads) {
   const DefaultFloatMode mode;
   math::Merged own{};
-  for (const Measured& share : shares_of(parameters, bench, norm_type, 1, known, threads)) {
+  for (const Measured& share : shares_of(parameters, device, norm_type, 1, known, threads)) {
     math::merge(own, share.totals, norm_type);
   }
   struct Message {
@@ -88,7 +88,7 @@ double norm_of_all(const Team& team, const Parameters& parameters, Workbench& be
     double norm_type;
     double max_norm;
   };
-  const auto messages = gather_values(team.group(), Message{own, norm_type, max_norm});
+  const auto messages = gather_values(parallel.group(), Message{own, norm_type, max_norm});
   math::Merged all{};
   for (const Message& sent : messages) {
     const Message& first = messages[0];
@@ -108,17 +108,18 @@ void check_writable(std::span<const Entry> entries) {
   }
 }
 
-void scale_gradients(std::span<const Entry> entries, Workbench& bench, double factor, int threads) {
-  PieceList list{.pieces = {}, .walks = {}, .threads = threads};
+void scale_gradients(std::span<const Entry> entries, DeviceContext& device, double factor,
+                     int threads) {
+  ChunkList list{.chunks = {}, .layouts = {}, .threads = threads};
   std::set<void*> scaled;  // Two parameters may have been given one gradient.
   for (const Entry& entry : entries) {
     if (!entry.gradient || entry.gradient->elements() == 0) continue;
     if (!scaled.insert(entry.gradient->data).second) continue;
-    const Start gradient{operand_of(*entry.gradient, entry.order, entry.name, list.walks), 0};
+    const Start gradient{operand_of(*entry.gradient, entry.order, entry.name, list.layouts), 0};
     add_copy(list, gradient, gradient, entry.weight.elements());
   }
-  bench.tools().copy(list, math::Copy::scaled, factor);
-  bench.tools().finish();
+  device.ops().copy(list, math::Copy::scaled, factor);
+  device.ops().finish();
 }
 
 }  // namespace halfstep

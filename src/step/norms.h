@@ -4,24 +4,25 @@
 #include <optional>
 #include <vector>
 
-#include "step/team.h"
+#include "step/parallel_context.h"
 
 namespace halfstep {
 
 /// Of each parameter; empty where no rank has a gradient. Instances of a name count together.
-std::vector<std::optional<double>> norm_of_each(const Team& team, const Parameters& parameters,
-                                                Workbench& bench, double norm_type, double factor,
-                                                int threads);
+std::vector<std::optional<double>> norm_of_each(const ParallelContext& parallel,
+                                                const Parameters& parameters, DeviceContext& device,
+                                                double norm_type, double factor, int threads);
 
 /// Throws ArgumentError unless all ranks give the same `norm_type` and `max_norm`. `known` has
 /// the norms of gradients that the parameters' entries lack.
-double norm_of_all(const Team& team, const Parameters& parameters, Workbench& bench,
-                   double norm_type, double max_norm, std::span<const std::optional<double>> known,
-                   int threads);
+double norm_of_all(const ParallelContext& parallel, const Parameters& parameters,
+                   DeviceContext& device, double norm_type, double max_norm,
+                   std::span<const std::optional<double>> known, int threads);
 
 /// Throws StepError for a gradient whose elements share memory.
 void check_writable(std::span<const Entry> entries);
 /// Local, and in place.
-void scale_gradients(std::span<const Entry> entries, Workbench& bench, double factor, int threads);
+void scale_gradients(std::span<const Entry> entries, DeviceContext& device, double factor,
+                     int threads);
 
 }  // namespace halfstep

@@ -2,47 +2,15 @@
 
 #include <halfstep/optimizer.h>
 
+#include "backend/cpu/threads.h"
 #include "core/text.h"
-#include "math/catalogue.h"
+#include "math/rule_table.h"
 #include "math/scale_rule.h"
 #include "math/spike.h"
 
 namespace halfstep {
-namespace {
 
-// The messages start as torch's do.
-
-void check_size(const char* title, const char* name, double value) {
-  require(value >= 0 && value <= math::kLargestFloat, "Invalid ", title, ": ", value, ". ", name,
-          " must be finite and at least 0.");
-}
-
-void check_beta(int index, double value) {
-  require(value >= 0 && value < 1, "Invalid beta parameter at index ", index, ": ", value,
-          value == 1 ? ".0" : "", ". betas[", index, "] (beta", index + 1,
-          ") must be at least 0 and under 1.");
-}
-
-}  // namespace
-
-void validate(const Hyperparameters& h) {
-  check_size("learning rate", "lr", h.lr);
-  check_beta(0, h.beta1);
-  check_beta(1, h.beta2);
-  check_size("epsilon value", "eps", h.eps);
-  check_size("weight_decay value", "weight_decay", h.weight_decay);
-  check_size("momentum value", "momentum", h.momentum);
-  require(h.dampening >= 0 && h.dampening <= 1, "Invalid dampening value: ", h.dampening,
-          ". dampening must be between 0 and 1.");
-  require(!h.nesterov || (h.momentum > 0 && h.dampening == 0),
-          "Nesterov momentum requires a momentum and zero dampening, not ", h.momentum, " and ",
-          h.dampening, ".");
-}
-
-std::vector<std::string> moment_names(const std::string& rule, const Hyperparameters& settings) {
-  const auto names = math::moments_of(math::formula_for(rule, settings));
-  return {names.begin(), names.end()};
-}
+int threads_for(int asked) { return asked > 0 ? asked : cpu::step_threads(0); }
 
 void validate(const SpikeGuard& guard) {
   require(guard.sigmas > 0 && guard.sigmas < math::kInfinity,
@@ -64,9 +32,7 @@ void validate(const Options& options) {
   require(options.log_tensors_every >= 0, "log_tensors_every must be at least 0, not ",
           options.log_tensors_every, ".");
   require(options.log_path.find('\0') == std::string::npos, "log_path has a zero byte.");
-  math::formula_for(options.rule, {});
-  require(!(options.offload && is_external(options.rule)),
-          "offload works with the built-in rules, not with an optimizer that is wrapped.");
+  math::rule_named(options.rule);
   if (const auto norm = options.max_grad_norm) {
     require(*norm > 0, "max_grad_norm must be over 0, not ", *norm,
             ". Leave it unset for no clipping.");

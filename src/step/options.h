@@ -5,7 +5,8 @@
 
 namespace halfstep {
 
-inline bool is_external(const std::string& rule) { return rule == "external"; }
+/// The threads for work on the host. 0 chooses.
+int threads_for(int asked);
 
 void validate(const Options& options);
 void validate(const StepOptions& options);

@@ -5,8 +5,7 @@
 
 #include "comm/wire.h"
 #include "core/text.h"
-#include "math/catalogue.h"
-#include "math/lean.h"
+#include "math/low_precision.h"
 #include "step/formats.h"
 
 namespace halfstep {
@@ -34,16 +33,26 @@ void check_same_kind(const Entry& entry, const TensorView& weight) {
                       " and load this one's state into it if you need it."));
 }
 
+void validate_group(std::size_t group, const Hyperparameters& hyperparameters) {
+  try {
+    validate(hyperparameters);
+  } catch (const ArgumentError& error) {
+    throw ArgumentError(cat("In parameter group ", group, ", ", error.what()));
+  }
+}
+
 }  // namespace
 
-Parameters::Parameters(std::vector<Group> groups, const Options& options)
-    : rule_(options.rule), seed_(options.seed) {
+Parameters::Parameters(std::vector<Group> groups, const Options& options) : seed_(options.seed) {
   for (auto& group : groups) {
-    const std::size_t index = hyper_.size();
-    hyper_.emplace_back();
+    const std::size_t index = groups_.size();
+    const math::RuleInfo& rule = math::rule_named(group.rule.empty() ? options.rule : group.rule);
+    require(rule.update.fused || !options.offload,
+            "offload works with the built-in rules, not with an optimizer that is wrapped.");
+    validate_group(index, group.hyperparameters);
+    groups_.push_back({std::move(group.name), &rule, group.hyperparameters});
+    settings_.push_back(rule.values(group.hyperparameters));
     lr_sources_.emplace_back();
-    group_names_.push_back(std::move(group.name));
-    set_hyperparameters(index, group.hyperparameters);
     std::size_t position = 0;
     for (Parameter& given : group.parameters) {
       std::string& name = given.name;
@@ -60,16 +69,17 @@ Parameters::Parameters(std::vector<Group> groups, const Options& options)
       }
       entries_.push_back({given, static_cast<i32>(index), {}});
       Entry& e = entries_.back();
-      e.formula = math::formula_for(rule_, group.hyperparameters);
+      e.rule = &rule;
+      e.formula = &rule.formula(settings_.back());
       e.format = group.format;
       e.order = order_for(e);
-      check_format(e, e.formula, rule_);
+      check_format(e, e.formula->moments);
       name_hashes_.emplace_back();
       set_key(entries_.size() - 1, name);
       if (gradient) set_gradient(entries_.size() - 1, *gradient);
     }
   }
-  require(!hyper_.empty(), "The optimizer got an empty parameter list.");
+  require(!groups_.empty(), "The optimizer got an empty parameter list.");
 }
 
 void Parameters::inherit(const Parameters& old,
@@ -88,6 +98,8 @@ void Parameters::inherit(const Parameters& old,
     check_same_kind(source, entries_[i].weight);
     require(source.format == entries_[i].format, "The state of '", source.name,
             "' is in another format. Save it and load it to convert it.");
+    require(source.rule == entries_[i].rule, "The state of '", source.name, "' is of the rule ",
+            source.rule->name, ", and its new group has ", entries_[i].rule->name, ".");
     entries_[i].state = source.state;
     entries_[i].order = source.order;
     entries_[i].shard = source.shard;
@@ -170,9 +182,9 @@ void Parameters::set_mean(std::size_t index, const Operand& mean) {
 }
 
 std::string Parameters::outline() const {
-  std::string text = cat(device_, hyper_.size());
+  std::string text = cat(device_, groups_.size());
   for (const Entry& e : entries_) {
-    text += cat("\n", e.name, e.group, e.weight.dtype, e.weight.shape,
+    text += cat("\n", e.name, e.group, e.rule->update.whole_tensors, e.weight.dtype, e.weight.shape,
                 dense_strides(e.weight.shape, e.order));
   }
   return text;
@@ -185,32 +197,30 @@ void Parameters::set_state(std::size_t index, std::optional<ParameterState> stat
 }
 
 bool Parameters::set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters) {
-  std::ignore = this->hyperparameters(group);
-  try {
-    validate(hyperparameters);
-  } catch (const ArgumentError& error) {
-    throw ArgumentError(cat("In parameter group ", group, ", ", error.what()));
-  }
-  const int formula = math::formula_for(rule_, hyperparameters);
-  const bool changes = formula != math::formula_for(rule_, hyper_[group]);
+  const math::RuleInfo& rule = *this->group(group).rule;
+  validate_group(group, hyperparameters);
+  const math::Settings settings = rule.values(hyperparameters);
+  const math::FormulaInfo* formula = &rule.formula(settings);
+  const bool changes = formula != &rule.formula(settings_[group]);
   if (changes) {
     const auto in_group = [group](const Entry& e) {
       return static_cast<std::size_t>(e.group) == group;
     };
     for (const Entry& e : entries_) {
-      if (in_group(e)) check_format(e, formula, rule_);
+      if (in_group(e)) check_format(e, formula->moments);
     }
     for (Entry& e : entries_) {
       if (in_group(e)) e.formula = formula;
     }
     needs_plan_ = true;
   }
-  hyper_[group] = hyperparameters;
+  groups_[group].hyperparameters = hyperparameters;
+  settings_[group] = settings;
   return changes;
 }
 
 void Parameters::set_lr_source(std::size_t group, const std::optional<TensorView>& lr) {
-  std::ignore = hyperparameters(group);
+  std::ignore = this->group(group);
   if (lr && !(flaw_of(*lr).empty() && lr->elements() == 1 && lr->device == device_)) {
     throw ArgumentError(cat("In parameter group ", group,
                             ", a tensor lr must be 1 floating element", " on ", device_, ", not ",
@@ -221,14 +231,25 @@ void Parameters::set_lr_source(std::size_t group, const std::optional<TensorView
 }
 
 void Parameters::read_lr_sources() {
-  for (std::size_t group = 0; group < hyper_.size(); ++group) {
-    set_hyperparameters(group, with_lr_from(hyper_[group], lr_sources_[group]));
+  for (std::size_t group = 0; group < groups_.size(); ++group) {
+    if (!lr_sources_[group].present) continue;
+    Hyperparameters changed = groups_[group].hyperparameters;
+    changed.lr = with_lr_from(settings_[group], lr_sources_[group]).lr;
+    set_hyperparameters(group, changed);
   }
 }
 
-const Hyperparameters& Parameters::hyperparameters(std::size_t group) const {
-  require(group < hyper_.size(), "There is no group ", group, " among ", hyper_.size(), ".");
-  return hyper_[group];
+const GroupInfo& Parameters::group(std::size_t group) const {
+  require(group < groups_.size(), "There is no group ", group, " among ", groups_.size(), ".");
+  return groups_[group];
+}
+
+std::string Parameters::rule() const {
+  return math::common_rule(groups_, [](const GroupInfo& group) { return group.rule->name; });
+}
+
+bool Parameters::all_fused() const {
+  return std::ranges::all_of(groups_, [](const GroupInfo& g) { return g.rule->update.fused; });
 }
 
 const Entry& Parameters::at(std::size_t index) const {

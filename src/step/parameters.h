@@ -12,6 +12,12 @@
 
 namespace halfstep {
 
+struct GroupInfo {
+  std::string name;
+  const math::RuleInfo* rule;
+  Hyperparameters hyperparameters;
+};
+
 class Parameters {
  public:
   /// Throws ArgumentError.
@@ -37,17 +43,21 @@ class Parameters {
   /// Returns whether they need another formula than the last ones.
   bool set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters);
   void set_lr_source(std::size_t group, const std::optional<TensorView>& lr);
-  /// Takes the rates from their sources, which must be on the host.
+  /// Takes the learning rates from their sources, which must be on the host.
   void read_lr_sources();
 
   /// Throws ArgumentError for an index out of range.
   [[nodiscard]] const Entry& at(std::size_t index) const;
   [[nodiscard]] std::span<const Entry> entries() const { return entries_; }
-  [[nodiscard]] std::span<const Hyperparameters> hyperparameters() const { return hyper_; }
-  [[nodiscard]] const Hyperparameters& hyperparameters(std::size_t group) const;
+  [[nodiscard]] std::span<const GroupInfo> groups() const { return groups_; }
+  [[nodiscard]] const GroupInfo& group(std::size_t group) const;
+  /// Each group's hyperparameters, as its rule's kernels read them.
+  [[nodiscard]] std::span<const math::Settings> settings() const { return settings_; }
   [[nodiscard]] std::span<const Operand> lr_sources() const { return lr_sources_; }
-  [[nodiscard]] std::span<const std::string> group_names() const { return group_names_; }
-  [[nodiscard]] const std::string& rule() const { return rule_; }
+  /// The groups' one rule, or else math::kMixedRules.
+  [[nodiscard]] std::string rule() const;
+  /// False if the caller updates any group.
+  [[nodiscard]] bool all_fused() const;
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] bool any_float16() const;
   /// The names, groups, shapes, dtypes and device, to tell whether any has changed.
@@ -61,13 +71,12 @@ class Parameters {
  private:
   Entry& entry(std::size_t index);
 
-  std::string rule_;
   u64 seed_;
   std::vector<Entry> entries_;
   std::vector<u64> name_hashes_;  // What each parameter's key is made of, beside the seed.
-  std::vector<Hyperparameters> hyper_;
+  std::vector<GroupInfo> groups_;
+  std::vector<math::Settings> settings_;
   std::vector<Operand> lr_sources_;
-  std::vector<std::string> group_names_;
   Device device_;
   bool needs_plan_ = true;
   u64 state_changes_ = 0;

@@ -14,19 +14,19 @@ struct Extent : Hull {
 
 }  // namespace
 
-Segment segment_of(const Entry& entry, std::vector<Walk>& walks) {
+Segment segment_of(const Entry& entry, std::vector<StridedLayout>& layouts) {
   Segment segment{.begin = entry.range().begin,
                   .count = entry.range().size(),
-                  .weight = operand_of(entry.weight, entry.order, entry.name, walks),
+                  .weight = operand_of(entry.weight, entry.order, entry.name, layouts),
                   .group = entry.group,
                   .counted = entry.counted,
-                  .formula = static_cast<std::uint8_t>(entry.formula)};
+                  .formula = static_cast<std::uint8_t>(entry.formula->number)};
   if (const auto& state = entry.state) {
     segment.extra = state->master ? state->master->data : nullptr;
     segment.whole_master = state->master && state->master->dtype == DType::float32;
     std::ranges::transform(state->moments, segment.moments, &Tensor::data);
     std::ranges::transform(state->scales, segment.scales, &Tensor::data);
-    segment.lean = is_lean(entry);
+    segment.low_precision = is_low_precision(entry);
     segment.format = entry.format.moments;
     segment.key = entry.key;
     segment.step = static_cast<double*>(state->step.data);
@@ -34,9 +34,9 @@ Segment segment_of(const Entry& entry, std::vector<Walk>& walks) {
   return segment;
 }
 
-Operand gradient_of(const Entry& entry, std::vector<Walk>& walks) {
+Operand gradient_of(const Entry& entry, std::vector<StridedLayout>& layouts) {
   if (entry.shard) return entry.mean;
-  return entry.gradient ? operand_of(*entry.gradient, entry.order, entry.name, walks) : Operand{};
+  return entry.gradient ? operand_of(*entry.gradient, entry.order, entry.name, layouts) : Operand{};
 }
 
 void check_steppable(const Parameters& parameters) {
@@ -44,8 +44,8 @@ void check_steppable(const Parameters& parameters) {
   for (const Entry& entry : parameters.entries()) {
     const TensorView& weight = entry.weight;
     if (!(entry.gradient || entry.stepped()) || weight.elements() == 0) continue;
-    if (entry.gradient) walk_in_order(*entry.gradient, entry.order, entry.name);
-    walk_in_order(weight, entry.order, entry.name);
+    if (entry.gradient) strided_layout(*entry.gradient, entry.order, entry.name);
+    strided_layout(weight, entry.order, entry.name);
     extents.push_back({hull_of(weight), &entry});
   }
   std::stable_sort(extents.begin(), extents.end(),
@@ -62,16 +62,16 @@ void check_steppable(const Parameters& parameters) {
 
 void Plan::rebuild(const Parameters& parameters) {
   std::vector<Segment> segments;
-  std::vector<Walk> walks;
+  std::vector<StridedLayout> layouts;
   std::vector<Operand> gradients;
   for (const Entry& entry : parameters.entries()) {
-    segments.push_back(entry.state ? segment_of(entry, walks) : Segment{.group = entry.group});
-    gradients.push_back(gradient_of(entry, walks));
+    segments.push_back(entry.state ? segment_of(entry, layouts) : Segment{.group = entry.group});
+    gradients.push_back(gradient_of(entry, layouts));
   }
   // Gradients that come and go leave the back end's tables as they are.
-  if (segments != segments_ || walks != walks_) ++revision_;
+  if (segments != segments_ || layouts != layouts_) ++revision_;
   segments_ = std::move(segments);
-  walks_ = std::move(walks);
+  layouts_ = std::move(layouts);
   gradients_ = std::move(gradients);
 }
 
@@ -87,16 +87,16 @@ void Plan::refresh(Parameters& parameters) {
 }
 
 Work Plan::work() const {
-  return {.hyperparameters = {},
+  return {.group_settings = {},
           .segments = segments_,
-          .walks = walks_,
+          .layouts = layouts_,
           .revision = revision_,
           .gradients = gradients_,
           .header = {.has_gradients = std::ranges::any_of(gradients_, &Operand::present)}};
 }
 
 std::size_t Plan::bytes() const {
-  return std::span(segments_).size_bytes() + std::span(walks_).size_bytes() +
+  return std::span(segments_).size_bytes() + std::span(layouts_).size_bytes() +
          std::span(gradients_).size_bytes();
 }
 

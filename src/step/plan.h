@@ -8,9 +8,9 @@
 
 namespace halfstep {
 
-/// What this rank steps of a parameter, as a segment. Appends to `walks` if its weight needs one.
-Segment segment_of(const Entry& entry, std::vector<Walk>& walks);
-Operand gradient_of(const Entry& entry, std::vector<Walk>& walks);
+/// What this rank steps of a parameter, as a segment. Appends to `layouts` if its weight needs one.
+Segment segment_of(const Entry& entry, std::vector<StridedLayout>& layouts);
+Operand gradient_of(const Entry& entry, std::vector<StridedLayout>& layouts);
 
 /// Throws StepError for gradients that cannot be stepped together, whatever their state.
 void check_steppable(const Parameters& parameters);
@@ -27,7 +27,7 @@ class Plan {
   void rebuild(const Parameters& parameters);
 
   std::vector<Segment> segments_;
-  std::vector<Walk> walks_;
+  std::vector<StridedLayout> layouts_;
   std::vector<Operand> gradients_;
   u64 revision_ = 0;
 };

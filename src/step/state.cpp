@@ -1,12 +1,11 @@
 #include "step/state.h"
 
 #include <array>
+#include <map>
 
-#include "backend/cpu/host_memory.h"
 #include "core/cursor.h"
-#include "math/catalogue.h"
 #include "step/formats.h"
-#include "step/options.h"
+#include "step/plan.h"
 
 namespace halfstep {
 namespace {
@@ -20,11 +19,11 @@ struct Wanted {
 
 // After the moments.
 constexpr std::size_t kScalesAt = math::kMostMoments;
-constexpr std::size_t kMasterAt = kScalesAt + math::kMostLeanMoments;
+constexpr std::size_t kMasterAt = kScalesAt + math::kMostMoments;
 constexpr std::size_t kGradientAt = kMasterAt + 1;
 using Wants = std::array<Wanted, kGradientAt + 1>;
 
-Wants wants_of(const Entry& entry, std::size_t moments, bool external) {
+Wants wants_of(const Entry& entry, std::size_t moments) {
   const DType real = real_dtype(entry.weight.dtype);
   Wants wants{};
   const std::size_t held = entry.state ? entry.state->moments.size() : 0;
@@ -35,17 +34,17 @@ Wants wants_of(const Entry& entry, std::size_t moments, bool external) {
     wants[kScalesAt + k] = {DType::bfloat16, divide_up(count, math::kGroup)};
   }
   if (entry.state) return wants;
-  wants[kMasterAt] = {master_dtype(entry.weight.dtype, entry.format, external), count};
-  if (external) wants[kGradientAt] = {real, count};
+  wants[kMasterAt] = {master_dtype(entry.weight.dtype, entry.format, *entry.rule), count};
+  if (!entry.rule->update.fused) wants[kGradientAt] = {real, count};
   return wants;
 }
+
+}  // namespace
 
 Tensor flat_tensor(i64 count, DType dtype, Device device, const std::shared_ptr<void>& memory,
                    std::size_t offset) {
   return {{at_offset<char>(memory.get(), offset), dtype, {count}, {1}, device}, memory};
 }
-
-}  // namespace
 
 Tensor tensor_like(const Entry& entry, DType dtype, Device device,
                    const std::shared_ptr<void>& memory, std::size_t offset) {
@@ -55,21 +54,8 @@ Tensor tensor_like(const Entry& entry, DType dtype, Device device,
           memory};
 }
 
-Tensor whole_of(zero::Shards& shards, const Entry& entry, std::size_t parameter,
-                const TensorView& shard, i64 per) {
-  const i64 count = divide_up(entry.weight.elements(), per);
-  const std::size_t bytes = count * size_of(shard.dtype);
-  const auto memory = shard.device.type == DeviceType::cpu
-                          ? cpu::allocate_host(bytes, Paging::on_write, 0)
-                          : shards.tools().allocate(bytes);
-  Tensor whole = per == 1 ? tensor_like(entry, shard.dtype, shard.device, memory, 0)
-                          : flat_tensor(count, shard.dtype, shard.device, memory, 0);
-  shards.gather(parameter, shard, whole, per);
-  return whole;
-}
-
 bool lacks_state(const Entry& entry) {
-  return !entry.state || entry.state->moments.size() < math::moments_of(entry.formula).size();
+  return !entry.state || entry.state->moments.size() < entry.formula->moments;
 }
 
 void allocate_state(Parameters& parameters, std::span<const std::size_t> indices, Backend& backend,
@@ -78,8 +64,8 @@ void allocate_state(Parameters& parameters, std::span<const std::size_t> indices
   std::vector<Wants> wants;
   for (std::size_t i = 0; i < indices.size(); ++i) {
     const Entry& entry = parameters.at(indices[i]);
-    const auto count = moments.empty() ? math::moments_of(entry.formula).size() : moments[i];
-    wants.push_back(wants_of(entry, count, is_external(parameters.rule())));
+    const auto count = moments.empty() ? entry.formula->moments : moments[i];
+    wants.push_back(wants_of(entry, count));
   }
   // Each kind of state lies in one run, so that a step streams through many small tensors as
   // through one large one.
@@ -113,6 +99,82 @@ void allocate_state(Parameters& parameters, std::span<const std::size_t> indices
       if (kind == kGradientAt) state.gradient = tensor;
     }
     parameters.set_state(indices[i], std::move(state));
+  }
+}
+
+void make_state(Parameters& parameters, Indices indices, bool all_moments, DeviceContext& device) {
+  std::vector<std::size_t> distinct;
+  std::vector<std::size_t> moments;
+  std::map<std::size_t, std::optional<ParameterState>> before;
+  for (const std::size_t index : indices) {
+    const Entry& entry = parameters.at(index);
+    if (!before.emplace(index, entry.state).second) continue;
+    distinct.push_back(index);
+    moments.push_back(all_moments ? entry.rule->state.size() : entry.formula->moments);
+    check_format(entry, moments.back());
+  }
+  device.release_work();
+  for (const std::size_t index : distinct) parameters.set_state(index, std::nullopt);
+  try {
+    allocate_state(parameters, distinct, device.backend(), Paging::on_write, 0, moments);
+  } catch (...) {
+    for (auto& [index, state] : before) parameters.set_state(index, std::move(state));
+    throw;
+  }
+}
+
+void refresh_masters(const Parameters& parameters, Backend& backend) {
+  std::vector<StridedLayout> layouts;
+  std::vector<Segment> segments;
+  for (const Entry& entry : parameters.entries()) {
+    if (entry.state && entry.state->master) segments.push_back(segment_of(entry, layouts));
+  }
+  for (const Segment& segment : segments) backend.reset_master(segment, layouts);
+}
+
+Tensor master_of(const Parameters& parameters, std::size_t index, const ParallelContext& parallel,
+                 Backend& backend) {
+  const Entry& entry = parameters.at(index);
+  parallel.wait();
+  std::vector<StridedLayout> layouts;
+  const Segment segment = segment_of(entry, layouts);
+  const DType dtype = real_dtype(entry.weight.dtype);
+  const auto own = backend.copy_master(segment, layouts);
+  if (!entry.shard) return tensor_like(entry, dtype, entry.weight.device, own, 0);
+  parallel.check_layout();
+  Sharding& sharding = parallel.sync().sharding();
+  sharding.on_all_ranks(index, true);
+  return sharding.whole_of(entry, index,
+                           flat_tensor(segment.count, dtype, entry.weight.device, own, 0), 1);
+}
+
+std::optional<ParameterState> whole_state(const Parameters& parameters, std::size_t index,
+                                          const ParallelContext& parallel, Backend& backend) {
+  const Entry& entry = parameters.at(index);
+  if (!entry.shard) return entry.state;
+  parallel.check_layout();
+  Sharding& sharding = parallel.sync().sharding();
+  if (!sharding.on_all_ranks(index, entry.state.has_value())) return std::nullopt;
+  std::ignore = backend.loss_scale();  // Puts the stream behind the back end's work.
+  ParameterState whole = entry.state.value();
+  whole.gradient.reset();
+  for (Tensor& moment : whole.moments) moment = sharding.whole_of(entry, index, moment, 1);
+  for (Tensor& scales : whole.scales)
+    scales = sharding.whole_of(entry, index, scales, math::kGroup);
+  if (whole.master) whole.master = sharding.whole_of(entry, index, *whole.master, 1);
+  return whole;
+}
+
+void add_memory(const Parameters& parameters, MemoryUse& use) {
+  for (const Entry& entry : parameters.entries()) {
+    use.weights += entry.weight.bytes();
+    if (entry.gradient) use.gradients += entry.gradient->bytes();
+    if (const auto& state = entry.state) {
+      use.masters += state->master ? state->master->bytes() : 0;
+      for (const Tensor& moment : state->moments) use.moments += moment.bytes();
+      for (const Tensor& scales : state->scales) use.moments += scales.bytes();
+      use.buffers += state->step.bytes() + (state->gradient ? state->gradient->bytes() : 0);
+    }
   }
 }
 

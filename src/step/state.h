@@ -1,11 +1,9 @@
-// Lays out parameters' state in the back end's memory.
+// Parameters' state in the back end's memory: laying it out, and reading it whole.
 #pragma once
 
 #include <span>
 
-#include "backend/backend.h"
-#include "step/parameters.h"
-#include "zero/shards.h"
+#include "step/parallel_context.h"
 
 namespace halfstep {
 
@@ -21,9 +19,17 @@ void allocate_state(Parameters& parameters, std::span<const std::size_t> indices
 Tensor tensor_like(const Entry& entry, DType dtype, Device device,
                    const std::shared_ptr<void>& memory, std::size_t offset);
 
-/// Collective over the parameter's data group. All ranks' flat shards as such a tensor, or as a
-/// flat one if each of their elements stands for `per` of the parameter's.
-Tensor whole_of(zero::Shards& shards, const Entry& entry, std::size_t parameter,
-                const TensorView& shard, i64 per = 1);
+Tensor flat_tensor(i64 count, DType dtype, Device device, const std::shared_ptr<void>& memory,
+                   std::size_t offset);
+
+// Optimizer's calls of these names say what they do.
+
+void make_state(Parameters& parameters, Indices indices, bool all_moments, DeviceContext& device);
+void refresh_masters(const Parameters& parameters, Backend& backend);
+Tensor master_of(const Parameters& parameters, std::size_t index, const ParallelContext& parallel,
+                 Backend& backend);
+std::optional<ParameterState> whole_state(const Parameters& parameters, std::size_t index,
+                                          const ParallelContext& parallel, Backend& backend);
+void add_memory(const Parameters& parameters, MemoryUse& use);
 
 }  // namespace halfstep

@@ -3,14 +3,14 @@
 
 #include <functional>
 
-#include "backend/tools.h"
-#include "zero/sharing.h"
+#include "backend/device_ops.h"
+#include "zero/shard_plan.h"
 
 namespace halfstep::zero {
 
 /// Collective over the pool. It sends the weights that are new on its rank 0.
-void broadcast_weights(const Pool& pool, Entries entries,
+void broadcast_weights(const DataGroup& data_group, Entries entries,
                        const std::function<bool(std::size_t)>& is_new, i64 bucket_bytes,
-                       Tools& tools, int threads);
+                       DeviceOps& ops, int threads);
 
 }  // namespace halfstep::zero

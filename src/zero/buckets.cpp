@@ -6,7 +6,8 @@
 
 namespace halfstep::zero {
 
-std::vector<Bucket> cut_into_buckets(const Sharing& sharing, std::span<const std::size_t> order,
+std::vector<Bucket> cut_into_buckets(const ShardPlan& shard_plan,
+                                     std::span<const std::size_t> order,
                                      const std::function<DType(std::size_t)>& dtype_of,
                                      i64 alone_bytes) {
   struct Filling {
@@ -17,20 +18,20 @@ std::vector<Bucket> cut_into_buckets(const Sharing& sharing, std::span<const std
   std::map<std::pair<int, DType>, Filling> open;
   std::map<std::size_t, Bucket> closed;
   for (std::size_t place = 0; place < order.size(); ++place) {
-    const Member& member = sharing.members[order[place]];
-    if (member.circle < 0) continue;
+    const Member& member = shard_plan.members[order[place]];
+    if (member.shard_group < 0) continue;
     const DType dtype = dtype_of(order[place]);
     const i64 bytes = member.elements * static_cast<i64>(size_of(dtype));
     if (bytes >= alone_bytes) {
-      closed[place] = {member.circle, dtype, {order[place]}};
+      closed[place] = {member.shard_group, dtype, {order[place]}};
       continue;
     }
-    Filling& filling = open[{member.circle, dtype}];
-    if (filling.bytes + bytes > sharing.options.bucket_bytes) {
+    Filling& filling = open[{member.shard_group, dtype}];
+    if (filling.bytes + bytes > shard_plan.options.bucket_bytes) {
       Filling full = std::exchange(filling, {});
       closed[full.end] = std::move(full.bucket);
     }
-    filling.bucket.circle = member.circle;
+    filling.bucket.shard_group = member.shard_group;
     filling.bucket.dtype = dtype;
     filling.bucket.parameters.push_back(order[place]);
     filling.bytes += bytes;
@@ -44,15 +45,15 @@ std::vector<Bucket> cut_into_buckets(const Sharing& sharing, std::span<const std
   return buckets;
 }
 
-std::vector<Message> cut_into_messages(const Sharing& sharing, const Bucket& bucket,
+std::vector<Message> cut_into_messages(const ShardPlan& shard_plan, const Bucket& bucket,
                                        i64 most_bytes) {
   constexpr i64 kAlignment = 64;
-  const int positions = sharing.circles[bucket.circle].set_size;
+  const int positions = shard_plan.shard_groups[bucket.shard_group].set_size;
   std::vector<i64> totals(positions);
   i64 elements = 0;
   for (const std::size_t parameter : bucket.parameters) {
-    elements += sharing.members[parameter].elements;
-    for (const Share& share : sharing.members[parameter].shares) {
+    elements += shard_plan.members[parameter].elements;
+    for (const OwnedShard& share : shard_plan.members[parameter].shares) {
       totals[share.position] += share.elements.size();
     }
   }
@@ -66,7 +67,7 @@ std::vector<Message> cut_into_messages(const Sharing& sharing, const Bucket& buc
                                 {{}, std::vector<i64>(positions), stride});
   std::vector<i64> filled(positions);
   for (const std::size_t parameter : bucket.parameters) {
-    for (const auto& [position, range] : sharing.members[parameter].shares) {
+    for (const auto& [position, range] : shard_plan.members[parameter].shares) {
       for (i64 first = range.begin; first < range.end;) {
         Message& message = messages[filled[position] / stride];
         i64& place = message.counts[position];

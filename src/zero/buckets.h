@@ -3,24 +3,25 @@
 
 #include <functional>
 
-#include "zero/sharing.h"
+#include "zero/shard_plan.h"
 
 namespace halfstep::zero {
 
 /// Parameters of one circle that travel together, in one dtype.
 struct Bucket {
-  int circle = 0;
+  int shard_group = 0;
   DType dtype = DType::float32;
   std::vector<std::size_t> parameters;
 };
 
 /// Sorted by where in `order` each one ends. A parameter of `alone_bytes` or more has its own.
-std::vector<Bucket> cut_into_buckets(const Sharing& sharing, std::span<const std::size_t> order,
+std::vector<Bucket> cut_into_buckets(const ShardPlan& shard_plan,
+                                     std::span<const std::size_t> order,
                                      const std::function<DType(std::size_t)>& dtype_of,
                                      i64 alone_bytes);
 
 /// Adjacent elements of a parameter, and their place in the slot of the position that owns them.
-struct Stretch {
+struct BucketSegment {
   std::size_t parameter;
   int position;
   i64 first;
@@ -30,14 +31,14 @@ struct Stretch {
 
 /// One slot for each position of a set. The slots lie `stride` elements apart.
 struct Message {
-  std::vector<Stretch> stretches;
+  std::vector<BucketSegment> stretches;
   std::vector<i64> counts;
   i64 stride = 0;
 };
 
 /// Every message serves all positions about equally, also when the bucket is one large tensor.
 /// Its slots together take about `most_bytes` at most.
-std::vector<Message> cut_into_messages(const Sharing& sharing, const Bucket& bucket,
+std::vector<Message> cut_into_messages(const ShardPlan& shard_plan, const Bucket& bucket,
                                        i64 most_bytes);
 
 }  // namespace halfstep::zero

@@ -15,25 +15,25 @@ constexpr int kWindow = 3;
 
 }  // namespace
 
-void exchange_shards(Parcel& parcel, const Circle& circle, const Member& member, void* whole,
-                     DType dtype) {
+void exchange_shards(AsyncCollective& collective, const ShardGroup& shard_group,
+                     const Member& member, void* whole, DType dtype) {
   const auto bytes_of = [&](const Range& range) {
     return Bytes{at_offset<char>(whole, range.begin * size_of(dtype)),
                  range.size() * size_of(dtype)};
   };
-  std::vector<Bytes> to(circle.ranks->size());
+  std::vector<Bytes> to(shard_group.ranks->size());
   std::vector<Bytes> from(to.size());
-  for (int position = 0; position < circle.set_size; ++position) {
-    if (position != circle.position()) to[circle.peer(position)] = bytes_of(member.own);
+  for (int position = 0; position < shard_group.set_size; ++position) {
+    if (position != shard_group.position()) to[shard_group.peer(position)] = bytes_of(member.own);
   }
   for (const auto& [position, range] : member.shares) {
-    if (position != circle.position()) from[circle.peer(position)] = bytes_of(range);
+    if (position != shard_group.position()) from[shard_group.peer(position)] = bytes_of(range);
   }
-  parcel.exchange(std::move(to), std::move(from));
+  collective.exchange(std::move(to), std::move(from));
 }
 
-Gatherer::Gatherer(const Sharing& sharing, Tools& tools)
-    : sharing_(sharing), tools_(tools), whole_after_(sharing.members.size()) {}
+Gatherer::Gatherer(const ShardPlan& shard_plan, DeviceOps& ops)
+    : shard_plan_(shard_plan), ops_(ops), whole_after_(shard_plan.members.size()) {}
 
 void Gatherer::abandon() {
   finished_ += deliveries_.size();
@@ -47,14 +47,15 @@ void Gatherer::start(Entries entries, std::span<const std::size_t> parameters, i
     abandon();
     throw;
   }
-  if (!sharing_.options.overlap_gather) wait_for_all();
+  if (!shard_plan_.options.overlap_gather) wait_for_all();
 }
 
 void Gatherer::send_all(Entries entries, std::span<const std::size_t> parameters, int threads) {
-  const Zero& options = sharing_.options;
+  const Zero& options = shard_plan_.options;
   std::vector<bool> chosen(entries.size());
   for (const std::size_t parameter : parameters) {
-    chosen[parameter] = sharing_.circles[sharing_.members[parameter].circle].set_size > 1;
+    chosen[parameter] =
+        shard_plan_.shard_groups[shard_plan_.members[parameter].shard_group].set_size > 1;
   }
   std::vector<std::size_t> order;
   std::ranges::copy_if(options.order, std::back_inserter(order),
@@ -63,7 +64,7 @@ void Gatherer::send_all(Entries entries, std::span<const std::size_t> parameters
   // The engine's all-gather needs slots of one size.
   const i64 alone_bytes =
       options.reduce_scatter ? options.bucket_bytes : std::min(options.bucket_bytes, kInPlaceBytes);
-  auto buckets = cut_into_buckets(sharing_, order, dtype_of, alone_bytes);
+  auto buckets = cut_into_buckets(shard_plan_, order, dtype_of, alone_bytes);
   // Forward needs a bucket as soon as it needs its first weight.
   std::vector<std::size_t> places(entries.size());
   for (std::size_t place = 0; place < order.size(); ++place) places[order[place]] = place;
@@ -73,10 +74,10 @@ void Gatherer::send_all(Entries entries, std::span<const std::size_t> parameters
   for (const Bucket& bucket : buckets) {
     const std::size_t first = bucket.parameters[0];
     if (!options.reduce_scatter && static_cast<i64>(entries[first].weight.bytes()) >= alone_bytes) {
-      send_in_place(sharing_.circles[bucket.circle], entries[first], sharing_.members[first],
-                    threads);
+      send_in_place(shard_plan_.shard_groups[bucket.shard_group], entries[first],
+                    shard_plan_.members[first], threads);
     } else {
-      for (const Message& message : cut_into_messages(sharing_, bucket, options.bucket_bytes)) {
+      for (const Message& message : cut_into_messages(shard_plan_, bucket, options.bucket_bytes)) {
         send_packed(bucket, message, entries, threads);
       }
     }
@@ -87,7 +88,7 @@ void Gatherer::send_all(Entries entries, std::span<const std::size_t> parameters
 }
 
 Gatherer::Delivery& Gatherer::next_delivery(bool takes_memory) {
-  while (takes_memory && !sharing_.options.overlap_gather &&
+  while (takes_memory && !shard_plan_.options.overlap_gather &&
          std::ranges::count(deliveries_, true, &Delivery::takes_memory) >= kWindow) {
     finish_oldest();
   }
@@ -97,73 +98,74 @@ Gatherer::Delivery& Gatherer::next_delivery(bool takes_memory) {
 
 std::shared_ptr<void> Gatherer::next_buffer(std::size_t bytes) {
   const std::size_t taken = buffers_taken_++;
-  const std::size_t index = sharing_.options.overlap_gather ? taken : taken % kWindow;
+  const std::size_t index = shard_plan_.options.overlap_gather ? taken : taken % kWindow;
   buffers_.resize(std::max(buffers_.size(), index + 1));
-  return buffers_[index].at_least(bytes, tools_);
+  return buffers_[index].at_least(bytes, ops_);
 }
 
-void Gatherer::send_in_place(const Circle& circle, const Entry& entry, const Member& member,
-                             int threads) {
-  std::vector<Walk> walks;
-  const Operand weight = operand_of(entry.weight, entry.order, entry.name, walks);
-  Delivery& delivery = next_delivery(!walks.empty() || !circle.ranks->reaches(entry.weight.device));
-  PieceList& arrivals = delivery.arrivals;
-  arrivals.walks = std::move(walks);
+void Gatherer::send_in_place(const ShardGroup& shard_group, const Entry& entry,
+                             const Member& member, int threads) {
+  std::vector<StridedLayout> layouts;
+  const Operand weight = operand_of(entry.weight, entry.order, entry.name, layouts);
+  Delivery& delivery =
+      next_delivery(!layouts.empty() || !shard_group.ranks->reaches(entry.weight.device));
+  ChunkList& arrivals = delivery.arrivals;
+  arrivals.layouts = std::move(layouts);
   void* whole = weight.data;
-  if (weight.walk != kNoWalk) {
+  if (weight.strided != kContiguous) {
     delivery.packed = next_buffer(entry.weight.bytes());
     whole = delivery.packed.get();
     arrivals.threads = threads;
-    PieceList own = arrivals;
+    ChunkList own = arrivals;
     for (const auto& [position, range] : member.shares) {
-      add_pieces((position == circle.position() ? own : arrivals).pieces,
+      add_chunks((position == shard_group.position() ? own : arrivals).chunks,
                  {weight, range.begin, range.size(), range.begin});
     }
-    tools_.pack(own, whole, nullptr);
+    ops_.pack(own, whole, nullptr);
   }
-  delivery.parcel =
-      std::make_unique<Parcel>(*circle.ranks, entry.weight.device, tools_, delivery.packed);
-  exchange_shards(*delivery.parcel, circle, member, whole, weight.dtype);
+  delivery.collective = std::make_unique<AsyncCollective>(*shard_group.ranks, entry.weight.device,
+                                                          ops_, delivery.packed);
+  exchange_shards(*delivery.collective, shard_group, member, whole, weight.dtype);
 }
 
 void Gatherer::send_packed(const Bucket& bucket, const Message& message, Entries entries,
                            int threads) {
-  const Circle& circle = sharing_.circles[bucket.circle];
+  const ShardGroup& shard_group = shard_plan_.shard_groups[bucket.shard_group];
   const std::size_t size = size_of(bucket.dtype);
   const std::size_t slot_bytes = message.stride * size;
   Delivery& delivery = next_delivery(true);
-  delivery.packed = next_buffer(slot_bytes * circle.set_size);
+  delivery.packed = next_buffer(slot_bytes * shard_group.set_size);
 
-  PieceList& arrivals = delivery.arrivals;
+  ChunkList& arrivals = delivery.arrivals;
   arrivals.threads = threads;
-  std::vector<Piece> own;
+  std::vector<TensorChunk> own;
   Operand weight;
   std::size_t last = entries.size();
   for (const auto& [parameter, position, first, count, place] : message.stretches) {
     const Entry& entry = entries[parameter];
     if (std::exchange(last, parameter) != parameter) {
-      weight = operand_of(entry.weight, entry.order, entry.name, arrivals.walks);
+      weight = operand_of(entry.weight, entry.order, entry.name, arrivals.layouts);
     }
-    add_pieces(position == circle.position() ? own : arrivals.pieces,
+    add_chunks(position == shard_group.position() ? own : arrivals.chunks,
                {weight, first, count, position * message.stride + place});
   }
   void* slots = delivery.packed.get();
-  tools_.pack({std::move(own), arrivals.walks, threads}, slots, nullptr);
+  ops_.pack({std::move(own), arrivals.layouts, threads}, slots, nullptr);
 
-  delivery.parcel =
-      std::make_unique<Parcel>(*circle.ranks, entries[0].weight.device, tools_, delivery.packed);
-  if (sharing_.options.reduce_scatter) return delivery.parcel->all_gather(slots, slot_bytes);
+  delivery.collective = std::make_unique<AsyncCollective>(
+      *shard_group.ranks, entries[0].weight.device, ops_, delivery.packed);
+  if (shard_plan_.options.reduce_scatter) return delivery.collective->all_gather(slots, slot_bytes);
   const auto slot = [&](int position) {
     return Bytes{at_offset<char>(slots, position * slot_bytes), message.counts[position] * size};
   };
-  std::vector<Bytes> to(circle.ranks->size());
+  std::vector<Bytes> to(shard_group.ranks->size());
   std::vector<Bytes> from(to.size());
-  for (int position = 0; position < circle.set_size; ++position) {
-    if (position == circle.position()) continue;
-    to[circle.peer(position)] = slot(circle.position());
-    from[circle.peer(position)] = slot(position);
+  for (int position = 0; position < shard_group.set_size; ++position) {
+    if (position == shard_group.position()) continue;
+    to[shard_group.peer(position)] = slot(shard_group.position());
+    from[shard_group.peer(position)] = slot(position);
   }
-  delivery.parcel->exchange(std::move(to), std::move(from));
+  delivery.collective->exchange(std::move(to), std::move(from));
 }
 
 void Gatherer::finish_oldest() {
@@ -171,22 +173,22 @@ void Gatherer::finish_oldest() {
   deliveries_.pop_front();
   ++finished_;
   try {
-    delivery.parcel->finish();
+    delivery.collective->finish();
   } catch (...) {
     abandon();
     throw;
   }
-  tools_.unpack(delivery.arrivals, delivery.packed.get());
+  ops_.unpack(delivery.arrivals, delivery.packed.get());
 }
 
 void Gatherer::wait(std::size_t parameter) {
   while (finished_ < whole_after_.at(parameter)) finish_oldest();
-  tools_.join();  // It may have been waited for on another stream.
+  ops_.join();  // It may have been waited for on another stream.
 }
 
 void Gatherer::wait_for_all() {
   while (!deliveries_.empty()) finish_oldest();
-  tools_.join();
+  ops_.join();
 }
 
 std::size_t Gatherer::buffer_bytes() const {

@@ -8,14 +8,14 @@
 #include <deque>
 
 #include "backend/buffer.h"
+#include "zero/async_collective.h"
 #include "zero/buckets.h"
-#include "zero/parcel.h"
 
 namespace halfstep::zero {
 
 class Gatherer {
  public:
-  Gatherer(const Sharing& sharing, Tools& tools);
+  Gatherer(const ShardPlan& shard_plan, DeviceOps& ops);
 
   /// Collective over the parameters' circles. Without `overlap_gather` it also waits.
   void start(Entries entries, std::span<const std::size_t> parameters, int threads);
@@ -26,24 +26,25 @@ class Gatherer {
 
  private:
   struct Delivery {
-    std::unique_ptr<Parcel> parcel;
+    std::unique_ptr<AsyncCollective> collective;
     std::shared_ptr<void> packed;
-    PieceList arrivals;
+    ChunkList arrivals;
     bool takes_memory = false;
   };
 
   void send_all(Entries entries, std::span<const std::size_t> parameters, int threads);
   /// After an error the caller may free the weights, so nothing may be left that writes to them.
   void abandon();
-  void send_in_place(const Circle& circle, const Entry& entry, const Member& member, int threads);
+  void send_in_place(const ShardGroup& shard_group, const Entry& entry, const Member& member,
+                     int threads);
   void send_packed(const Bucket& bucket, const Message& message, Entries entries, int threads);
   Delivery& next_delivery(bool takes_memory);
   /// Kept, since on a GPU it is read after its delivery has finished.
   std::shared_ptr<void> next_buffer(std::size_t bytes);
   void finish_oldest();
 
-  const Sharing& sharing_;
-  Tools& tools_;
+  const ShardPlan& shard_plan_;
+  DeviceOps& ops_;
   std::vector<Buffer> buffers_;
   std::size_t buffers_taken_ = 0;
   std::deque<Delivery> deliveries_;
@@ -52,7 +53,7 @@ class Gatherer {
 };
 
 /// Starts to fill in the shards that others have of a tensor without gaps, in the state's order.
-void exchange_shards(Parcel& parcel, const Circle& circle, const Member& member, void* whole,
-                     DType dtype);
+void exchange_shards(AsyncCollective& collective, const ShardGroup& shard_group,
+                     const Member& member, void* whole, DType dtype);
 
 }  // namespace halfstep::zero

@@ -46,12 +46,23 @@ class Headers {
   Headers() = default;
   explicit Headers(std::vector<std::string> slots) : slots_(std::move(slots)) {}
 
+  [[nodiscard]] Status status(std::size_t rank) const {
+    Status found;
+    std::memcpy(&found, slots_[rank].data(), sizeof(Status));
+    return found;
+  }
   [[nodiscard]] std::vector<Status> statuses() const {
-    std::vector<Status> all(slots_.size());
-    for (std::size_t rank = 0; rank < all.size(); ++rank) {
-      std::memcpy(&all[rank], slots_[rank].data(), sizeof(Status));
-    }
+    std::vector<Status> all(ranks());
+    for (std::size_t rank = 0; rank < all.size(); ++rank) all[rank] = status(rank);
     return all;
+  }
+  /// Whether every rank's Status passes `test`.
+  template <class Test>
+  [[nodiscard]] bool all(Test test) const {
+    for (std::size_t rank = 0; rank < ranks(); ++rank) {
+      if (!test(status(rank))) return false;
+    }
+    return true;
   }
   [[nodiscard]] std::size_t ranks() const { return slots_.size(); }
   [[nodiscard]] char flags(std::size_t rank, std::size_t place) const {

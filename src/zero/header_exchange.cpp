@@ -9,9 +9,9 @@
 namespace halfstep::zero {
 
 HeaderExchange::HeaderExchange(Communicator& ranks, const std::string& usual, Device device,
-                               Tools& tools)
+                               DeviceOps& ops)
     : ranks_(ranks),
-      tools_(tools),
+      ops_(ops),
       slot_bytes_(usual.size()),
       // On a GPU where possible, since an engine for GPUs takes host memory only by waiting.
       device_(ranks.reaches(device) ? device : Device{}),
@@ -23,7 +23,7 @@ HeaderExchange::HeaderExchange(Communicator& ranks, const std::string& usual, De
 std::shared_ptr<void> HeaderExchange::allocate() {
   const std::size_t bytes = slot_bytes_ * ranks_.size();
   if (device_.type == DeviceType::cpu) return cpu::allocate_host(bytes, Paging::on_write, 0);
-  return tools_.allocate(bytes);
+  return ops_.allocate(bytes);
 }
 
 void HeaderExchange::write(void* slots, const std::string& header) {
@@ -31,12 +31,12 @@ void HeaderExchange::write(void* slots, const std::string& header) {
   if (device_.type == DeviceType::cpu) {
     header.copy(slot, slot_bytes_);
   } else {
-    tools_.upload(slot, header.data(), slot_bytes_);
+    ops_.upload(slot, header.data(), slot_bytes_);
   }
 }
 
 void HeaderExchange::start(const std::shared_ptr<void>& slots) {
-  parcels_.emplace_back(ranks_, device_, tools_, slots).all_gather(slots.get(), slot_bytes_);
+  parcels_.emplace_back(ranks_, device_, ops_, slots).all_gather(slots.get(), slot_bytes_);
 }
 
 void HeaderExchange::post_usual(Patience& patience) {
@@ -68,7 +68,7 @@ Headers HeaderExchange::collect() {
   if (device_.type == DeviceType::cpu) {
     std::memcpy(all.data(), posted_.get(), all.size());
   } else {
-    tools_.download(all.data(), posted_.get(), all.size());
+    ops_.download(all.data(), posted_.get(), all.size());
   }
   std::vector<std::string> slots;
   for (std::size_t start = 0; start < all.size(); start += slot_bytes_) {

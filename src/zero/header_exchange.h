@@ -6,14 +6,14 @@
 
 #include "zero/header.h"
 #include "zero/patience.h"
-#include "zero/sharing.h"
+#include "zero/shard_plan.h"
 
 namespace halfstep::zero {
 
 class HeaderExchange {
  public:
   /// `usual` is the header that `post_usual` sends. All others have its size.
-  HeaderExchange(Communicator& ranks, const std::string& usual, Device device, Tools& tools);
+  HeaderExchange(Communicator& ranks, const std::string& usual, Device device, DeviceOps& ops);
 
   /// It copies nothing to a GPU, and its result is never read.
   void post_usual(Patience& patience);
@@ -30,12 +30,12 @@ class HeaderExchange {
   void start(const std::shared_ptr<void>& slots);
 
   Communicator& ranks_;
-  Tools& tools_;
+  DeviceOps& ops_;
   std::size_t slot_bytes_;
   Device device_;
   std::shared_ptr<void> usual_;
   std::shared_ptr<void> posted_;
-  std::deque<Parcel> parcels_;
+  std::deque<AsyncCollective> parcels_;
 };
 
 }  // namespace halfstep::zero

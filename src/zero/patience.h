@@ -6,15 +6,15 @@
 #include <chrono>
 #include <utility>
 
-#include "zero/parcel.h"
+#include "zero/async_collective.h"
 
 namespace halfstep::zero {
 
 class Patience {
  public:
   /// Whether the parcel has arrived. After a wait in vain, it only looks until one has.
-  bool wait_for(const Parcel& parcel) {
-    const bool arrived = parcel.wait_for(lagging_ ? Time{0} : limit_);
+  bool wait_for(const AsyncCollective& collective) {
+    const bool arrived = collective.wait_for(lagging_ ? Time{0} : limit_);
     if (!arrived && !lagging_) {
       limit_ = std::max(limit_ / 2, kLeast);
       ran_out_ = true;

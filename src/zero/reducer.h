@@ -15,15 +15,15 @@ namespace halfstep::zero {
 
 class Reducer {
  public:
-  Reducer(const Sharing& sharing, Device device, Tools& tools);
+  Reducer(const ShardPlan& shard_plan, Device device, DeviceOps& ops);
 
   /// Gives the parameters that have none room for their means, in one allocation.
   void make_room(std::span<const std::size_t> parameters);
   /// Collective over the bucket's circle. It has copied the gradients, one for each of the bucket's
   /// parameters, when it returns; an absent one counts as zeros. At stage 2 their mean is added to
   /// the one so far, and at stage 1 it replaces it. When `patience` runs out, messages pile up.
-  void send(const Bucket& bucket, std::span<const Operand> gradients, std::vector<Walk> walks,
-            Patience* patience, int threads);
+  void send(const Bucket& bucket, std::span<const Operand> gradients,
+            std::vector<StridedLayout> layouts, Patience* patience, int threads);
   /// Multiplies this rank's shard of a mean, as it is after all that has been sent.
   void rescale(std::size_t parameter, double factor) { rescales_.emplace_back(parameter, factor); }
   /// The next gradient that is sent starts this mean afresh.
@@ -35,7 +35,7 @@ class Reducer {
   /// Takes in all that is on its way.
   void finish(int threads);
   /// Collective over the circle. From each set's means to those of all sets.
-  void average_sets(int circle, std::span<const std::size_t> parameters, int threads);
+  void average_sets(int shard_group, std::span<const std::size_t> parameters, int threads);
   /// Starts the means afresh.
   void reset(int threads);
 
@@ -49,35 +49,36 @@ class Reducer {
  private:
   using Rescales = std::vector<std::pair<std::size_t, double>>;
   /// A message's place while it travels: the slots that leave, then those that arrive.
-  struct Berth {
+  struct StagingBuffer {
     Rescales before;
     Buffer buffer;
-    std::optional<Parcel> parcel;
+    std::optional<AsyncCollective> collective;
     Parts parts{};
-    std::vector<Piece> means;
+    std::vector<TensorChunk> means;
   };
   struct Mean {
     std::shared_ptr<void> memory;
     bool filled = false;
   };
 
-  void send(const Bucket& bucket, const Message& message, Berth& berth, PieceList& gradients,
-            const std::function<Operand(std::size_t)>& gradient_of);
-  Berth& next_berth(Patience* patience, int threads);
+  void send(const Bucket& bucket, const Message& message, StagingBuffer& staging,
+            ChunkList& gradients, const std::function<Operand(std::size_t)>& gradient_of);
+  StagingBuffer& next_staging(Patience* patience, int threads);
   void unload_oldest(int threads);
   void apply(const Rescales& rescales, int threads);
-  void average_sets(const Circle& circle, DType dtype, const Message& message, int threads);
+  void average_sets(const ShardGroup& shard_group, DType dtype, const Message& message,
+                    int threads);
   [[nodiscard]] math::Faults* faults_on_device() const {
     return static_cast<math::Faults*>(faults_.get());
   }
 
-  const Sharing& sharing_;
+  const ShardPlan& shard_plan_;
   Device device_;
-  Tools& tools_;
+  DeviceOps& ops_;
   std::vector<Mean> means_;
   std::size_t mean_bytes_ = 0;
   std::shared_ptr<void> faults_;
-  std::deque<Berth> berths_;  // The messages under way, oldest first.
+  std::deque<StagingBuffer> stagings_;  // The messages under way, oldest first.
   std::deque<Buffer> spare_;
   Rescales rescales_;  // Since the last message.
 };

@@ -25,8 +25,8 @@ Values moment_of(const Optimizer& optimizer, std::size_t parameter, std::size_t 
 
 TEST_P(Checkpoints, ALeanFormatGoesOnBitForBitAtAnyZeroSize) {
   const bool on_cpu = target().device.type == DeviceType::cpu;
-  for (const Format& format : kLeanFormats) {
-    if (!on_cpu && format != kLeanFormats.back()) continue;
+  for (const Format& format : kLowPrecisionFormats) {
+    if (!on_cpu && format != kLowPrecisionFormats.back()) continue;
     const Scratch folder;
     ZeroModel unbroken = model_in(format, 0);
     take_step(unbroken, 0);
@@ -50,7 +50,7 @@ TEST_P(Checkpoints, ALeanFormatGoesOnBitForBitAtAnyZeroSize) {
   }
 }
 
-TEST(LeanCheckpoints, EachFormatLoadsIntoEachOtherToNearest) {
+TEST(LowPrecisionCheckpoints, EachFormatLoadsIntoEachOtherToNearest) {
   const std::array formats{Format{}, Format{Moments::bf16}, Format{Moments::eight_bit, false}};
   for (const Format& from : formats) {
     const Scratch folder;
@@ -82,7 +82,7 @@ TEST(LeanCheckpoints, EachFormatLoadsIntoEachOtherToNearest) {
   }
 }
 
-TEST(LeanCheckpoints, CodesFollowTheirElementsIntoPartsThatCutAGroup) {
+TEST(LowPrecisionCheckpoints, CodesFollowTheirElementsIntoPartsThatCutAGroup) {
   const Scratch folder;
   const auto make = [](std::int64_t count, Moments moments, Param& p) {
     p = {"w", {cpu_target(), DType::float32, {count}}, {cpu_target(), DType::float32, {count}}};
@@ -107,7 +107,7 @@ TEST(LeanCheckpoints, CodesFollowTheirElementsIntoPartsThatCutAGroup) {
   }
 }
 
-TEST(LeanCheckpoints, ADamagedScaleIsFoundBeforeAnythingChanges) {
+TEST(LowPrecisionCheckpoints, ADamagedScaleIsFoundBeforeAnythingChanges) {
   const Scratch folder;
   ZeroModel model = model_in({Moments::eight_bit}, 0);
   take_step(model, 0);

@@ -57,7 +57,7 @@ halfstep_batch(halfstep_tests api
   api/run_test.cpp)
 halfstep_batch(halfstep_tests rest
   kernels/conversions_test.cpp
-  kernels/lean_test.cpp
+  kernels/low_precision_test.cpp
   kernels/same_bits_test.cpp
   kernels/segments_test.cpp
   math/codes_test.cpp

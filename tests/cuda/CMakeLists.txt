@@ -4,7 +4,7 @@ set(emulated OFF)
 set(sources
   graphs_test.cpp
   health_test.cpp
-  lean_test.cpp
+  low_precision_test.cpp
   main.cpp
   offload_test.cpp
   same_bits_test.cpp

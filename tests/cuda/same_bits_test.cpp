@@ -1,5 +1,6 @@
 // The kernels give the CPU's bits.
 #include "backend/backend.h"
+#include "math/rule_table.h"
 #include "trial.h"
 
 namespace halfstep::test {
@@ -134,12 +135,12 @@ TEST_P(Kernels, ASegmentOfALargeTensorMayBeginPastTwoToThe32) {
     };
     const Segment segment{.begin = kFar,
                           .count = kCount,
-                          .weight = {room.view().data, kNoWalk, bfloat16, true},
+                          .weight = {room.view().data, kContiguous, bfloat16, true},
                           .extra = zeros(),
                           .moments = {zeros(), zeros()},
                           .step = static_cast<double*>(zeros())};
-    const Operand gradient{room.strided({}, {}, kCount).view().data, kNoWalk, bfloat16, true};
-    const Hyperparameters hyperparameters{.lr = 0.1};
+    const Operand gradient{room.strided({}, {}, kCount).view().data, kContiguous, bfloat16, true};
+    const math::Settings settings = math::rule_named("adamw").values({.lr = 0.1});
     Work work;
     work.settings = {.max_norm = 1,
                      .norm_type = 2,
@@ -149,7 +150,7 @@ TEST_P(Kernels, ASegmentOfALargeTensorMayBeginPastTwoToThe32) {
                      .ranks = 1,
                      .rank = 0,
                      .clip_per_group = false};
-    work.hyperparameters = {&hyperparameters, 1};
+    work.group_settings = {&settings, 1};
     work.segments = {&segment, 1};
     work.gradients = {&gradient, 1};
     work.revision = 1;

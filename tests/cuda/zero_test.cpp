@@ -117,15 +117,15 @@ TEST_P(Gpu, ToolsThatAreFarAheadOfTheGpuKeepEachCallsTable) {
   const Buffer from(gpu, float32, {kCalls}), to(gpu, float32, {kCalls});
   const Values values = rounded(float32, Random(1).uniform(kCalls));
   from.upload(values);
-  auto tools = make_tools(gpu.device, {});
-  tools->set_stream(stream.get());
+  auto ops = make_device_ops(gpu.device, {});
+  ops->set_stream(stream.get());
   for (int i = 0; i < kCalls; ++i) {
-    PieceList list;
-    add_pieces(list.pieces,
+    ChunkList list;
+    add_chunks(list.chunks,
                {{.data = from.view().data, .dtype = float32, .present = true}, i, 1, i});
-    tools->pack(list, to.view().data, nullptr);
+    ops->pack(list, to.view().data, nullptr);
   }
-  tools.reset();
+  ops.reset();
   EXPECT_TRUE(same(to.download(), values));
 }
 

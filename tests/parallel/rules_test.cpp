@@ -32,8 +32,8 @@ TEST_P(Threads, ZeroGivesEveryRuleTheBitsOfOneProcessAsItsMomentsGrow) {
 
 TEST_P(Threads, ZeroGivesTheLeanFormatsTheBitsOfOneProcess) {
   const bool on_cpu = target().device.type == DeviceType::cpu;
-  for (const Format& format : kLeanFormats) {
-    if (!on_cpu && format != kLeanFormats.back()) continue;
+  for (const Format& format : kLowPrecisionFormats) {
+    if (!on_cpu && format != kLowPrecisionFormats.back()) continue;
     const auto train = [&](const Target& on, const Parallel& parallel) {
       ZeroModel model(on, 0, "adamw", ZeroModel::kSettings, format);
       if (parallel.group) model.optimizer.distribute(parallel);

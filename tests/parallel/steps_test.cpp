@@ -206,7 +206,7 @@ TEST(Failures, ABadArgumentOnOneRankIsThrownOnAllAndTheNextStepWorks) {
 #ifdef HALFSTEP_TESTS_EMULATE_CUDA
 TEST(Costs, RanksThatReachTheGpuTakeASteadyStepWithNoHostWait) {
   const Site site = sites().back();
-  std::barrier together(2);
+  std::barrier raise_on_all_ranks(2);
   run_ranks(site.ranks(2), [&](const Rank& rank) {
     const Param p{"p", {site.target, DType::bfloat16, {1}}, {site.target, DType::bfloat16, {1}}};
     p.gradient.fill(3 + rank->rank());
@@ -215,14 +215,14 @@ TEST(Costs, RanksThatReachTheGpuTakeASteadyStepWithNoHostWait) {
     for (int t = 0; t < 4; ++t) optimizer.step();
     std::ignore = optimizer.report();
 
-    together.arrive_and_wait();
+    raise_on_all_ranks.arrive_and_wait();
     const emulator::Counters before = emulator::counters();
-    together.arrive_and_wait();
+    raise_on_all_ranks.arrive_and_wait();
     optimizer.step();
-    together.arrive_and_wait();
+    raise_on_all_ranks.arrive_and_wait();
     EXPECT_EQ(emulator::counters().host_waits, before.host_waits);
     EXPECT_EQ(emulator::counters().kernels_run, before.kernels_run);
-    together.arrive_and_wait();
+    raise_on_all_ranks.arrive_and_wait();
     EXPECT_EQ(optimizer.report()->grad_norm, 5);
   });
 }

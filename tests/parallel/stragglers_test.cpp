@@ -1,8 +1,8 @@
 // Judging and summing up, with given times.
 #include <gtest/gtest.h>
 
-#include "health/stragglers/judge.h"
-#include "health/stragglers/timeline.h"
+#include "monitor/stragglers/judge.h"
+#include "monitor/stragglers/timeline.h"
 
 namespace halfstep::test {
 namespace {

@@ -13,17 +13,17 @@ using math::kBlock;
 using Order = std::vector<std::size_t>;
 constexpr std::int64_t kSmall = ZeroModel::kSmallBuckets;
 
-TEST(Dealer, SharesCoverEachParameterAreCutAtBlocksAndStayEven) {
+TEST(Partitioner, SharesCoverEachParameterAreCutAtBlocksAndStayEven) {
   Random random(5);
   for (const int positions : {1, 2, 3, 4, 7, 64}) {
-    Dealer dealer(positions);
+    Partitioner partitioner(positions);
     Sizes loads(positions);
     for (int parameter = 0; parameter < 200; ++parameter) {
       const auto some = static_cast<i64>(random.bits() >> (27 + random.bits() % 37));
       const i64 elements = parameter % 5 == 0 ? some / kBlock * kBlock : some;
       i64 covered = 0;
       std::set<int> seen;
-      for (const auto& [position, range] : dealer.deal(elements)) {
+      for (const auto& [position, range] : partitioner.assign(elements)) {
         ASSERT_TRUE(range.begin == covered && range.begin % kBlock == 0 && range.size() > 0);
         ASSERT_TRUE(seen.insert(position).second);
         loads.at(position) += range.size();

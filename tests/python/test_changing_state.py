@@ -10,7 +10,7 @@ import torch
 from torch import nn, optim
 
 import halfstep
-from halfstep import ArgumentError, StepError, _groups
+from halfstep import ArgumentError, StepError
 from helpers import BF16, FP32, same_bits
 from wrapping import RULES, ByHand, Matrices, assert_same, train, whole
 
@@ -139,7 +139,7 @@ def test_state_that_is_moved_away_is_freed_at_once_and_used_when_back(kind, how)
             elif how == "entries" or key != "step":
                 entry[key] = entry[key].clone()
     # `opt.memory()` would first copy the state back.
-    held = opt._link.engine.memory()
+    held = opt._engine.native.memory()
     assert (held.moments, held.masters) == (0, 0)
     assert opt.state[runs[0][0].w[0]]["step"].data_ptr() != first_count
     for run in runs:
@@ -153,7 +153,7 @@ def test_watching_the_state_keeps_no_optimizer_alive():
     train(model, opt, [0])
     gc.disable()
     try:
-        link = weakref.ref(opt._link)
+        link = weakref.ref(opt._engine)
         del opt
         assert link() is None
     finally:
@@ -194,7 +194,7 @@ def test_groups_of_several_wrapped_optimizers_cannot_be_interleaved():
 @pytest.mark.parametrize("named", [False, True])
 def test_the_constructor_compares_no_group_with_every_other(named, monkeypatch):
     compared = []
-    monkeypatch.setattr(_groups, "_alike", lambda *pair: compared.append(pair))
+    monkeypatch.setattr("halfstep.optim.groups._alike", lambda *pair: compared.append(pair))
     params = [nn.Parameter(torch.ones(1)) for _ in range(50)]
     opt = halfstep.SGD([{"params": [(f"p{i}", p) if named else p]} for i, p in enumerate(params)])
     assert (len(opt.param_groups), compared) == (50, [])

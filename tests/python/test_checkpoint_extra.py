@@ -9,7 +9,7 @@ import torch
 
 import halfstep
 from checkpoints import Run, contents_of, raw
-from halfstep._contents import STORED_AS
+from halfstep.checkpoint.contents import STORED_AS
 from helpers import DTYPES, INF, NAN
 
 

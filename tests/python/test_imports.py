@@ -12,7 +12,6 @@ FILES = {
     for path in ROOT.rglob("*.py")
 }
 del FILES["halfstep"]  # It lists the public names, from everywhere.
-PARTS = ("optim", "distributed", "_torch")
 
 
 def imports_of(module):
@@ -25,23 +24,7 @@ def imports_of(module):
     return found & FILES.keys()
 
 
-def folder_of(module):
-    """The optimizer's own parts count as the top."""
-    folder = FILES[module].relative_to(ROOT).parts[0]
-    return "halfstep" if folder.endswith(".py") or folder in PARTS else folder
-
-
 def test_no_modules_import_each_other():
     sorter = graphlib.TopologicalSorter({module: imports_of(module) for module in FILES})
     order = list(sorter.static_order())
-    assert order.index("halfstep.optimizer") < order.index("halfstep.rules")
-
-
-def test_the_top_imports_no_folder_and_folders_use_each_other_by_public_names():
-    crossings = {
-        (folder_of(module), used)
-        for module in FILES
-        for used in imports_of(module)
-        if folder_of(used) not in ("halfstep", folder_of(module))
-    }
-    assert crossings == {("patching", "halfstep.ops")}
+    assert order.index("halfstep.optim.optimizer") < order.index("halfstep.optim.rules")

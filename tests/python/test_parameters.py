@@ -209,14 +209,14 @@ def test_a_tied_weight_in_groups_with_different_settings_is_refused(device):
 def test_groups_that_are_added_in_a_row_reach_the_engine_at_once(device):
     ours, theirs = ([make_param((3,), FP32, device, i) for i in range(20)] for _ in range(2))
     opt, reference = halfstep.SGD(ours[:1], lr=0.5), torch.optim.SGD(theirs[:1], lr=0.5)
-    regroupings = opt._link.generation
+    regroupings = opt._engine.generation
     for optimizer, params in ((opt, ours), (reference, theirs)):
         for number, p in enumerate(params[1:]):
             optimizer.add_param_group({"params": [p], "lr": 2.0**-number})
     for bad in ({"params": ours[-1:]}, {"params": [], "lr": -1.0}):
         with pytest.raises(halfstep.ArgumentError):
             opt.add_param_group(bad)
-    assert opt._link.generation - regroupings < 5
+    assert opt._engine.generation - regroupings < 5
     opt.add_param_group({"params": [late := make_param((3,), FP32, device)]})
     assert torch.equal(opt.master(late), late)
     for optimizer, params in ((opt, ours), (reference, theirs)):

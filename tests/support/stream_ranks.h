@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "backend/tools.h"
+#include "backend/device_ops.h"
 #include "comm/engine.h"
 #include "support/cuda.h"
 #include "support/thread_ranks.h"
@@ -55,16 +55,16 @@ class StreamRank final : public Communicator {
                                                 const std::shared_ptr<void>& /*memory*/) override {
     const std::size_t bytes = sums.count * size_of(sums.dtype);
     const auto count = static_cast<i64>(sums.count);
-    auto& tools = tools_[sums.device.type == DeviceType::cpu ? 0 : 1];
-    if (!tools) tools = make_tools(sums.device, {});
-    tools->set_stream(aside_.get());
-    void* parts = scratch_.emplace_back(tools->allocate(bytes * size())).get();
+    auto& ops = ops_[sums.device.type == DeviceType::cpu ? 0 : 1];
+    if (!ops) ops = make_device_ops(sums.device, {});
+    ops->set_stream(aside_.get());
+    void* parts = scratch_.emplace_back(ops->allocate(bytes * size())).get();
     move(equal_parts(sums.send, bytes), equal_parts(parts, bytes), sums.device, sums.stream);
-    tools->mean(parts, size(), count, sums.dtype, sums.receive, 1);
-    PieceList mean;
+    ops->mean(parts, size(), count, sums.dtype, sums.receive, 1);
+    ChunkList mean;
     const Start start{{.data = sums.receive, .dtype = sums.dtype, .present = true}, 0};
     add_copy(mean, start, start, count);
-    tools->copy(mean, math::Copy::scaled, size());
+    ops->copy(mean, math::Copy::scaled, size());
     return pending(sums.device);
   }
 
@@ -124,7 +124,8 @@ class StreamRank final : public Communicator {
   Event ready_ = make_event();
   Event read_ = make_event();
   std::vector<std::shared_ptr<void>> scratch_;
-  std::array<std::unique_ptr<Tools>, 2> tools_;  // Destroyed first, since they wait for their work.
+  std::array<std::unique_ptr<DeviceOps>, 2>
+      ops_;  // Destroyed first, since they wait for their work.
 };
 
 }  // namespace halfstep::test

@@ -37,7 +37,7 @@ struct Traffic {
 };
 
 /// Where the ranks of one communicator meet.
-class Meeting {
+class GradientExchange {
  public:
   struct Offer {
     const std::byte* data = nullptr;
@@ -46,7 +46,7 @@ class Meeting {
     std::vector<std::size_t> ends;  ///< Of each piece, or of the one slot.
   };
 
-  Meeting(int ranks, Seconds timeout) : offers(ranks), timeout_(timeout) {}
+  GradientExchange(int ranks, Seconds timeout) : offers(ranks), timeout_(timeout) {}
 
   /// Runs `read` once all have made their offers, and returns once all have read. It says whether
   /// the offers fit.
@@ -94,7 +94,7 @@ class ThreadRank final : public Communicator {
   /// Queues a copy between any two kinds of memory. With `wait`, it has ended on return.
   using Copy = std::function<void(void* to, const void* from, std::size_t bytes, bool wait)>;
 
-  ThreadRank(std::shared_ptr<Meeting> meeting, int rank)
+  ThreadRank(std::shared_ptr<GradientExchange> meeting, int rank)
       : meeting_(std::move(meeting)), rank_(rank) {}
 
   [[nodiscard]] int rank() const override { return rank_; }
@@ -108,7 +108,7 @@ class ThreadRank final : public Communicator {
     const std::size_t bytes = slots.bytes_per_rank;
     const bool on_host = slots.device.type == DeviceType::cpu;
     exchange({data + rank_ * bytes, on_host, true, {bytes}},
-             [&](int peer, const Meeting::Offer& offer) {
+             [&](int peer, const GradientExchange::Offer& offer) {
                if (!offer.gathers || offer.ends[0] != bytes) return false;
                if (peer != rank_) copy(data + peer * bytes, on_host, offer, 0, bytes);
                return true;
@@ -119,12 +119,12 @@ class ThreadRank final : public Communicator {
 
   void all_to_all(const Pieces& pieces) override {
     const bool on_host = pieces.device.type == DeviceType::cpu;
-    Meeting::Offer mine{static_cast<const std::byte*>(pieces.send), on_host, false,
-                        std::vector<std::size_t>(size())};
+    GradientExchange::Offer mine{static_cast<const std::byte*>(pieces.send), on_host, false,
+                                 std::vector<std::size_t>(size())};
     std::partial_sum(pieces.send_bytes.begin(), pieces.send_bytes.end(), mine.ends.begin());
     traffic.sent += mine.ends.back() - pieces.send_bytes[rank_];
     auto* in = static_cast<std::byte*>(pieces.receive);
-    exchange(std::move(mine), [&](int peer, const Meeting::Offer& offer) {
+    exchange(std::move(mine), [&](int peer, const GradientExchange::Offer& offer) {
       if (offer.gathers) return false;
       const std::size_t begin = rank_ == 0 ? 0 : offer.ends[rank_ - 1];
       const std::size_t bytes = pieces.receive_bytes[peer];
@@ -142,7 +142,7 @@ class ThreadRank final : public Communicator {
 
  private:
   template <class Take>
-  void exchange(Meeting::Offer offer, Take take) {
+  void exchange(GradientExchange::Offer offer, Take take) {
     const double start = thread_cpu_seconds();
     meeting_->offers[rank_] = std::move(offer);
     meeting_->attend([&] {
@@ -155,7 +155,7 @@ class ThreadRank final : public Communicator {
     traffic.cpu_seconds += thread_cpu_seconds() - start;
   }
 
-  void copy(std::byte* to, bool to_host, const Meeting::Offer& from, std::size_t begin,
+  void copy(std::byte* to, bool to_host, const GradientExchange::Offer& from, std::size_t begin,
             std::size_t bytes) const {
     if (bytes == 0) return;
     if (to_host && from.on_host) {
@@ -165,7 +165,7 @@ class ThreadRank final : public Communicator {
     }
   }
 
-  std::shared_ptr<Meeting> meeting_;
+  std::shared_ptr<GradientExchange> meeting_;
   int rank_;
 };
 
@@ -173,7 +173,7 @@ using Rank = std::shared_ptr<ThreadRank>;
 
 /// The ends of one new communicator.
 inline std::vector<Rank> thread_ranks(int count, Seconds timeout = Seconds(60)) {
-  const auto meeting = std::make_shared<Meeting>(count, timeout);
+  const auto meeting = std::make_shared<GradientExchange>(count, timeout);
   std::vector<Rank> ranks;
   ranks.reserve(count);
   for (int r = 0; r < count; ++r) ranks.push_back(std::make_shared<ThreadRank>(meeting, r));

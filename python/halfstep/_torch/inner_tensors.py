@@ -3,7 +3,26 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from halfstep._torch import local_tensors
+
+_PLAIN = (Tensor, nn.Parameter)
+
+
+def is_opaque(param: Any) -> bool:
+    """Whether it is a subclass whose memory is no array of floating-point weights."""
+    if type(param) in _PLAIN or not isinstance(param, Tensor):
+        return False
+    weight = local_tensors.weight_of(param)
+    if type(weight) in _PLAIN or weight.is_meta or weight.numel() == 0:
+        return False
+    if weight.dtype.to_real() not in local_tensors.FLOATS:
+        return True
+    try:
+        return weight.untyped_storage().data_ptr() == 0
+    except RuntimeError:
+        return True
 
 
 def is_wrapper(tensor: Tensor) -> bool:

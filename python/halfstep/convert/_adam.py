@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep._groups import OWN_KEYS, Group
-from halfstep._run_state import RUN_KEY
+from halfstep._params import OWN_KEYS, Group
 from halfstep._values import fields, integer, number
 from halfstep.convert._run import Moments
 from halfstep.errors import CheckpointError
-from halfstep.optimizer import Optimizer
+from halfstep.optim.optimizer import Optimizer
+from halfstep.optim.run_state import RUN_KEY
 
 _STATE = {"step", "exp_avg", "exp_avg_sq"}
 # Settings that only LAMB has. Its state looks like Adam's.

@@ -11,7 +11,7 @@ from halfstep.convert._flat import FlatGroup
 from halfstep.convert._load import load_run
 from halfstep.convert._run import DynamicScale, Run
 from halfstep.errors import CheckpointError
-from halfstep.optimizer import Optimizer
+from halfstep.optim.optimizer import Optimizer
 
 
 def deepspeed_fp16(source: Source, opt: Optimizer) -> None:

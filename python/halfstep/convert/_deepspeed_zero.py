@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from halfstep import _groups, _local
-from halfstep._groups import Group, Models
-from halfstep._names import Named, model_tensors, without_wrappers
+from halfstep import _params
+from halfstep._params import Group, Models
+from halfstep._torch import local_tensors
 from halfstep._values import fields, number, optional, printable
 from halfstep.convert._adam import AdamGroup, check_dense, moments_of, read_adam
 from halfstep.convert._deepspeed import decouples_decay, dynamic_scale
@@ -18,8 +18,9 @@ from halfstep.convert._flat import FlatGroup
 from halfstep.convert._load import load_run
 from halfstep.convert._run import DynamicScale, Run, Saved
 from halfstep.convert._zero_folder import read_folder
+from halfstep.distributed.names import Named, model_tensors, without_wrappers
 from halfstep.errors import CheckpointError
-from halfstep.optimizer import Optimizer
+from halfstep.optim.optimizer import Optimizer
 
 _log = logging.getLogger("halfstep")
 
@@ -48,7 +49,7 @@ def deepspeed_zero(
 def _match(
     file: Mapping[str, Any], ranks: list[Mapping[str, Any]], opt: Optimizer, model: Models | None
 ) -> Run:
-    in_model = model_tensors(_groups.as_modules(model) or opt._link.names.modules())
+    in_model = model_tensors(_params.as_modules(model) or opt._engine.names.modules())
     saved = dict(_parameters(file, ranks))
     run = Run(_scale(ranks[0]), optional(number, "clip_grad", ranks[0].get("clip_grad")))
     run.steps = file.get("global_steps")
@@ -122,7 +123,7 @@ def _scale(rank: Mapping[str, Any]) -> DynamicScale | float | None:
 
 def _trained(opt: Optimizer, in_model: dict[int, Named]) -> Iterator[tuple[int, Named]]:
     """Each parameter, after the index of its group."""
-    for index, pairs in enumerate(opt._link.names.of(opt.param_groups)):
+    for index, pairs in enumerate(opt._engine.names.of(opt.param_groups)):
         for name, param in pairs:
             plain = without_wrappers(name)
             # DDP's named_parameters() gives the prefix.
@@ -160,7 +161,7 @@ def _rest_of_model(
 
 
 def _check_whole(named: Named) -> None:
-    if _local.is_indirect(named.tensor):
+    if local_tensors.is_indirect(named.tensor):
         raise CheckpointError(
             f"'{named.name}' is split among ranks. Convert into the unsplit model, and move to "
             "this layout with halfstep.save and halfstep.load."

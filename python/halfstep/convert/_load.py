@@ -7,17 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep import _local, _native, _state
-from halfstep._run_state import RUN_KEY, save_run
+from halfstep import _native
+from halfstep._torch import local_tensors
 from halfstep._values import integer, number
 from halfstep.convert._adam import check_dense
 from halfstep.convert._masters import check_master, set_weight, state_of_master
 from halfstep.convert._order import check_order
 from halfstep.convert._run import DynamicScale, Moments, Run, Saved
+from halfstep.distributed.parallel import raise_on_all_ranks
 from halfstep.errors import ArgumentError, ArgumentTypeError, CheckpointError, Error
 from halfstep.loss_scale import DynamicLossScale, load_scale, save_scale
-from halfstep.optimizer import Optimizer
-from halfstep.parallel import together
+from halfstep.optim import state_entries
+from halfstep.optim.formats import RULES, rule_of
+from halfstep.optim.optimizer import Optimizer
+from halfstep.optim.run_state import RUN_KEY, save_run
 
 _log = logging.getLogger("halfstep")
 
@@ -26,13 +29,15 @@ def load_run(opt: Optimizer, match: Callable[[], Run]) -> None:
     """Collective. Nothing changes until `match` and all checks have passed on all ranks."""
     if not isinstance(opt, Optimizer):
         raise ArgumentTypeError(f"opt must be a halfstep optimizer, not a {torch.typename(opt)}.")
-    if opt._RULE != "adamw":
-        raise ArgumentTypeError(f"opt must be halfstep's AdamW or Adam, not {type(opt).__name__}.")
+    if any(rule_of(group, opt._RULE).name != "adamw" for group in opt.param_groups):
+        raise ArgumentTypeError(
+            f"opt must be halfstep's AdamW or Adam with no other rule, not {type(opt).__name__}."
+        )
     try:
-        with together(opt._world()):
+        with raise_on_all_ranks(opt._world()):
             opt.wait()
             # A loss scale of "auto" must see a model.half() that came after the constructor.
-            opt._link.rebuild(opt.param_groups, opt.state)
+            opt._engine.rebuild(opt.param_groups, opt.state)
             run = match()
             state_dict = _state_dict(opt, run)
     except ArgumentError as error:
@@ -47,7 +52,7 @@ def load_run(opt: Optimizer, match: Callable[[], Run]) -> None:
     with torch.no_grad():
         for param, saved in run.state.items():
             if saved.master is not None:
-                set_weight(_local.weight_of(param), saved.master)
+                set_weight(local_tensors.weight_of(param), saved.master)
         for tensor, value in run.copies:
             tensor.copy_(value)
         for group, rate in zip(opt.param_groups, rates, strict=True):
@@ -58,21 +63,21 @@ def load_run(opt: Optimizer, match: Callable[[], Run]) -> None:
 
 
 def _state_dict(opt: Optimizer, run: Run) -> dict[str, Any]:
-    engine = opt._link.engine
+    engine = opt._engine.native
     groups = []
     for index, live in enumerate(opt.param_groups):
         group = live | run.settings.get(index, {})
-        opt._hyperparameters(group)
+        opt._check_group(group)
         group.pop("param_names", None)
         groups.append(group | {"params": [engine.index_of(param) for param in live["params"]]})
     state = {
-        index: _entry(engine.name(index), _local.weight_of(param), run.state[param])
+        index: _entry(engine.name(index), local_tensors.weight_of(param), run.state[param])
         for index, param in enumerate(engine.params())
         if param in run.state
     }
     check_order(
         [
-            (engine.name(index), _local.weight_of(param), master)
+            (engine.name(index), local_tensors.weight_of(param), master)
             for index, param in enumerate(engine.params())
             if param in run.state and (master := run.state[param].master) is not None
         ]
@@ -98,7 +103,7 @@ def _entry(name: str, weight: Tensor, saved: Saved) -> dict[str, Any]:
         check_dense(f"The saved master of '{name}'", saved.master)
         check_master(name, weight, saved.master)
         entry |= state_of_master(weight, saved.master)
-    _state.check_entry(name, weight, entry, None, "adamw")
+    state_entries.check_entry(name, weight, entry, None, RULES["adamw"])
     return entry
 
 
@@ -117,7 +122,7 @@ def _continued(saved: DynamicScale, live: _native.DynamicLossScale) -> _native.D
 
 def _warn_of_differences(opt: Optimizer, run: Run) -> None:
     """Of what only the optimizer's constructor can set."""
-    if isinstance(run.scale, DynamicScale) and opt._link.engine.run_state().loss_scale is None:
+    if isinstance(run.scale, DynamicScale) and opt._engine.native.run_state().loss_scale is None:
         _log.warning(
             "The run had a dynamic loss scale, at %g, and this optimizer has none. To continue "
             "it, give the optimizer loss_scale='dynamic'.",

@@ -9,7 +9,7 @@ from halfstep.convert._files import Source, optimizer_in, read
 from halfstep.convert._load import load_run
 from halfstep.convert._run import DynamicScale, Run, Saved
 from halfstep.errors import CheckpointError
-from halfstep.optimizer import Optimizer
+from halfstep.optim.optimizer import Optimizer
 
 _MASTERS = ("fp32_from_fp16_params", "fp32_from_fp16")
 _SCALE_SETTINGS = {

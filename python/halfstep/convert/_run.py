@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from halfstep._groups import Group
+from halfstep._params import Group
 
 
 @dataclass(frozen=True)

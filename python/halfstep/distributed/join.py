@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.distributed.algorithms.join import Join, JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
-from halfstep import _native, _torch_comm
+from halfstep import _native
 from halfstep._torch import owners
-from halfstep.parallel import together
+from halfstep.distributed import communicator
+from halfstep.distributed.parallel import raise_on_all_ranks
 
 COLLECTIVE_STEP = (
     "This optimizer's step needs all ranks, and under Join a rank that has run out of data would "
@@ -45,15 +46,15 @@ class CatchUp(JoinHook):
         self._group = group
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        ranks = _torch_comm.connect(self._group)
+        ranks = communicator.connect(self._group)
         last = _native.gather(ranks, b"1" if is_last_joiner else b"")
         if all(last):
             return
         source = last.index(b"1")
-        with together(ranks):
+        with raise_on_all_ranks(ranks):
             saved = self._optimizer.state_dict() if ranks.rank == source else None
         saved = _from_rank(dist.get_global_rank(self._group, source), saved, self._group)
-        with together(ranks):
+        with raise_on_all_ranks(ranks):
             # The source loads too, since a load resets what a state dict leaves out.
             self._optimizer.load_state_dict(saved)
 
@@ -73,7 +74,7 @@ def _from_rank(source: int, saved: Any, group: "dist.ProcessGroup") -> Any:
         return tensor if is_source else values.cpu()
 
     outline = [_map_tensors(lambda tensor: torch.empty_like(tensor, device="meta"), saved)]
-    with _torch_comm.reaching(group):
+    with communicator.reaching(group):
         dist.broadcast_object_list(outline, source, group=group)
         return _map_tensors(send, saved if is_source else outline[0])
 

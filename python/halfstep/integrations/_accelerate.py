@@ -10,10 +10,10 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 
 from halfstep._values import norm_order
+from halfstep.distributed.parallel import find_ddp
 from halfstep.errors import ArgumentError
 from halfstep.integrations import _common
-from halfstep.optimizer import Optimizer
-from halfstep.parallel import find_ddp
+from halfstep.optim.optimizer import Optimizer
 
 
 class PreparedOptimizer(AcceleratedOptimizer):
@@ -157,10 +157,10 @@ class Accelerator(accelerate.Accelerator):
         if prepared is None:
             return super().clip_grad_norm_(params, max_norm, norm_type)
         opt, order = prepared.optimizer, norm_order(norm_type)
-        if order != opt._options["norm_type"]:
+        if order != opt._options.norm_type:
             raise ArgumentError(
                 f"clip_grad_norm_ got norm_type={order}, and the optimizer has "
-                f"norm_type={opt._options['norm_type']}. Give both the same."
+                f"norm_type={opt._options.norm_type}. Give both the same."
             )
         prepared.clipping.request(max_norm, "clip_grad_norm_'s max_norm")
         norms = torch.tensor([0.0, *opt.grad_norms().values()], dtype=torch.float64)

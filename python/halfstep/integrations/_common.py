@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from halfstep import _groups
+from halfstep import _params
 from halfstep.errors import ArgumentError
-from halfstep.optimizer import Optimizer
+from halfstep.optim.optimizer import Optimizer
 
 
 def innermost(optimizer: Any) -> Any:
@@ -26,12 +26,12 @@ def halfstep_ones(optimizers: Iterable[Any]) -> list[Optimizer]:
 
 
 def zero_stage(opt: Optimizer) -> int:
-    return 0 if opt._zero is None else opt._zero._zero.stage
+    return 0 if opt._zero is None else opt._zero.stage
 
 
 def trained_by(optimizer: Any) -> set[int]:
     """The ids of its parameters that are not frozen."""
-    return {id(p) for p in _groups.listed(optimizer.param_groups) if p.requires_grad}
+    return {id(p) for p in _params.listed(optimizer.param_groups) if p.requires_grad}
 
 
 def replaces_ddp(optimizers: Sequence[Any], model: torch.nn.Module) -> bool:
@@ -52,10 +52,10 @@ def replaces_ddp(optimizers: Sequence[Any], model: torch.nn.Module) -> bool:
 
 
 def has_scale(opt: Optimizer) -> bool:
-    if opt._scale is None:
-        if any(p.dtype in (torch.half, torch.chalf) for p in _groups.listed(opt.param_groups)):
+    if opt._options.scale is None:
+        if any(p.dtype in (torch.half, torch.chalf) for p in _params.listed(opt.param_groups)):
             return True
-    elif not isinstance(opt._scale, float):
+    elif not isinstance(opt._options.scale, float):
         return True
     return opt.loss_scale != 1
 

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from halfstep.errors import ArgumentError
 from halfstep.integrations import _common
-from halfstep.optimizer import Optimizer
+from halfstep.optim.optimizer import Optimizer
 from halfstep.report import Report
 
 Method = Callable[..., Any]

@@ -8,13 +8,14 @@ import torch.distributed as dist
 import transformers
 from torch import nn
 
+from halfstep.distributed.parallel import Parallel
 from halfstep.errors import ArgumentError, ArgumentTypeError
 from halfstep.integrations import MissingPackageError, _common
 from halfstep.integrations._accelerate import Accelerator, PreparedOptimizer
-from halfstep.optimizer import Keywords, Optimizer
-from halfstep.parallel import Parallel
-from halfstep.rules import AdamW
-from halfstep.wrapper import Wrapped, wrap
+from halfstep.optim.optimizer import Optimizer
+from halfstep.optim.options import Keywords
+from halfstep.optim.rules import AdamW
+from halfstep.optim.wrap.wrapped import Wrapped, wrap
 
 # An override of a method that is gone would do nothing, and say nothing.
 _OVERRIDDEN = (

@@ -6,14 +6,16 @@ from typing import TypeVar
 import torch.distributed as dist
 from torch import Tensor
 
-from halfstep import _local, _marks, _native, _sharding, _torch_comm
-from halfstep._layout import Member, placements
-from halfstep._names import without_wrappers
-from halfstep._ops import listed, note_change, ops_on
+from halfstep import _native
+from halfstep._torch import local_tensors
 from halfstep._values import checked_seed, integer, number
+from halfstep.distributed import communicator, param_attributes, torch_sharding
+from halfstep.distributed.layout import Member, placements
+from halfstep.distributed.names import without_wrappers
+from halfstep.distributed.parallel import Parallel
+from halfstep.distributed.placement import Part, placed
 from halfstep.errors import ArgumentError
-from halfstep.parallel import Parallel
-from halfstep.placement import Part, placed
+from halfstep.ops.launching import listed, note_change, ops_on
 
 Param = TypeVar("Param", bound=Tensor)
 
@@ -35,7 +37,7 @@ def normal_(
         tensor_group: the ranks that the peers' tensor-parallel marks refer to. For a parameter with
             such a mark, and for no other, the call is collective over it.
     """
-    (weight,) = listed([_local.weight_of(param)])
+    (weight,) = listed([local_tensors.weight_of(param)])
     if not weight.is_floating_point():
         raise ArgumentError(f"normal_ fills real floating tensors, not one of {weight.dtype}.")
     placement = _placement(param, name, tensor_group)
@@ -68,7 +70,7 @@ def _placement(
     param: Tensor, given: str | None, group: "dist.ProcessGroup | None"
 ) -> _native.Placement:
     name, part = placed(param)
-    if name is None and _marks.is_expert(param):
+    if name is None and param_attributes.is_expert(param):
         raise ArgumentError(
             "Other ranks' experts have this one's name, and would get its values. Give each its "
             "own with halfstep.place()."
@@ -79,13 +81,13 @@ def _placement(
             "get the same values. Pass name=, or use halfstep.place()."
         )
     name = name or without_wrappers(str(given))
-    if _sharding.is_fsdp1(param):
+    if torch_sharding.is_fsdp1(param):
         raise ArgumentError(f"Initialise '{name}' before FSDP1 wraps it, or in its param_init_fn.")
-    if part is None and not (_local.is_indirect(param) or _marks.is_split(param)):
+    if part is None and not (local_tensors.is_indirect(param) or param_attributes.is_split(param)):
         return Part().native(name)
-    if part is not None or _local.is_dtensor(param) or not _marks.is_split(param):
+    if part is not None or local_tensors.is_dtensor(param) or not param_attributes.is_split(param):
         group = None
-    elif group is None and _torch_comm.several_ranks():
+    elif group is None and communicator.several_ranks():
         raise ArgumentError(f"'{name}' is marked as tensor-parallel. Pass its tensor_group.")
-    world = _native.Alone() if group is None else _torch_comm.connect(group)
+    world = _native.Alone() if group is None else communicator.connect(group)
     return placements(world, Parallel(group, tensor=group), [Member(name, param)], [])[0]

@@ -7,10 +7,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from halfstep import _local, _torch_comm
-from halfstep._deferred import GradientQueue, Product, register
+from halfstep._torch import local_tensors
 from halfstep._values import integer
+from halfstep.distributed import communicator
 from halfstep.errors import ArgumentError, ArgumentTypeError, StepError
+from halfstep.optim.gradients.deferred_work import GradientQueue, Product, register
 from halfstep.optim.gradients.slot import slot_of
 
 
@@ -40,12 +41,12 @@ class DeferredLinear(nn.Linear):
     ) -> None:
         if not isinstance(queue, GradientQueue):
             raise ArgumentTypeError(f"queue must be a GradientQueue, not {type(queue).__name__}.")
-        if main_grad_dtype not in (None, *_local.FLOATS):
+        if main_grad_dtype not in (None, *local_tensors.FLOATS):
             raise ArgumentError(f"main_grad_dtype must be floating or None, not {main_grad_dtype}.")
         super().__init__(in_features, out_features, bias, device, dtype)
         self.queue, self.main_grad_dtype = queue, main_grad_dtype
         self.sequence_group = (
-            None if sequence_group is None else _torch_comm.as_group(sequence_group)
+            None if sequence_group is None else communicator.as_group(sequence_group)
         )
         self.sequence_dim = integer("sequence_dim", sequence_dim)
         register(self)
@@ -87,7 +88,9 @@ class DeferredLinear(nn.Linear):
         weight = self.weight
         if not (weight.requires_grad and torch.is_grad_enabled()):
             return
-        sharded = getattr(self, "_is_fsdp_managed_module", False) or _local.is_dtensor(weight)
+        sharded = getattr(self, "_is_fsdp_managed_module", False) or local_tensors.is_dtensor(
+            weight
+        )
         if sharded or not weight.is_leaf:
             raise StepError(
                 "A DeferredLinear's weight must be a plain parameter: not FSDP's, a DTensor, or "
@@ -124,8 +127,8 @@ class _Linear(torch.autograd.Function):
             of_input = gradient.matmul(weight.to(gradient.dtype))
             if group is not None:
                 whole, of_input = of_input.contiguous(), input.new_empty(input.shape)
-                with _torch_comm.reaching(group):
-                    _torch_comm.reduce_scatter_single(of_input, whole, group=group)
+                with communicator.reaching(group):
+                    communicator.reduce_scatter_single(of_input, whole, group=group)
         if ctx.needs_input_grad[2]:
             of_bias = gradient.reshape(-1, gradient.size(-1)).sum(0)
         if ctx.needs_input_grad[1]:

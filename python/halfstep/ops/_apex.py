@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from halfstep._ops import listed
 from halfstep.errors import ArgumentError, ArgumentTypeError
 from halfstep.ops._kernels import copy_, has_non_finite, total_norm
+from halfstep.ops.launching import listed
 
 Result = TypeVar("Result")
 Lists = Sequence[Sequence[Tensor]]

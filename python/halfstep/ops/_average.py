@@ -9,13 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halfstep import _local, _torch_comm
-from halfstep._ops import Tensors, listed
+from halfstep._torch import local_tensors
 from halfstep._values import integer, optional
+from halfstep.distributed import communicator
+from halfstep.distributed.parallel import raise_on_all_ranks
 from halfstep.errors import ArgumentError
 from halfstep.ops._flat import unflatten
 from halfstep.ops._kernels import copy_
-from halfstep.parallel import together
+from halfstep.ops.launching import Tensors, listed
 
 
 class Averaging:
@@ -38,7 +39,7 @@ class Averaging:
         works, targets, means = self._pending
         self._compare()
         for work in works:
-            with _torch_comm.reaching(self._group):
+            with communicator.reaching(self._group):
                 work.wait()
         copy_(targets, means)
         self._pending, self._compare = ([], [], []), lambda: None
@@ -60,8 +61,8 @@ def average(
         check: wait for all ranks first, and raise on all if they differ or one has bad input.
             Without it, `wait` raises for ranks that differ.
     """
-    world = _torch_comm.connect(group)
-    with together(world) if check else nullcontext():
+    world = communicator.connect(group)
+    with raise_on_all_ranks(world) if check else nullcontext():
         items = _floating(tensors)
         if (to := optional(integer, "to", to)) is not None and not 0 <= to < world.size:
             raise ArgumentError(f"There is no rank {to} among {world.size}.")
@@ -69,11 +70,11 @@ def average(
             return Averaging(None, [], [], [])
         flats, targets, means = _buffers(items)
         copy_(means, targets, 1 / world.size)  # Before the sum, which could overflow.
-    ranks = _torch_comm.as_group(group)
+    ranks = communicator.as_group(group)
     compare = _start_comparing(ranks, items, to)
     if check:
         compare()
-    with _torch_comm.reaching(ranks):
+    with communicator.reaching(ranks):
         works = [_start(flat, ranks, to) for flat in flats]
     if to not in (None, world.rank):
         targets, means = [], []
@@ -84,7 +85,7 @@ def _floating(tensors: Tensors) -> list[Tensor]:
     """Each once."""
     items = listed(tensors)
     for index, tensor in enumerate(items):
-        if tensor.dtype.to_real() not in _local.FLOATS:
+        if tensor.dtype.to_real() not in local_tensors.FLOATS:
             raise ArgumentError(f"Tensor {index} is {tensor.dtype}, not of a floating type.")
     return list({id(tensor): tensor for tensor in items}.values())
 
@@ -112,11 +113,11 @@ def _start_comparing(
     digest = int.from_bytes(hashlib.sha256(outline.encode()).digest()[:7], "little")
     own = torch.full((1,), digest, dtype=torch.int64, device=device)
     told = own.new_empty(ranks.size())
-    with _torch_comm.reaching(ranks):
-        work = _torch_comm.all_gather_single(told, own, group=ranks, async_op=True)
+    with communicator.reaching(ranks):
+        work = communicator.all_gather_single(told, own, group=ranks, async_op=True)
 
     def compare() -> None:
-        with _torch_comm.reaching(ranks):
+        with communicator.reaching(ranks):
             work.wait()
         heard = told.tolist()
         if others := [rank for rank, theirs in enumerate(heard) if theirs != heard[0]]:

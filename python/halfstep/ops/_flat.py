@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from halfstep import _local
-from halfstep._ops import Tensors, listed
+from halfstep._torch import local_tensors
 from halfstep.errors import ArgumentError, ArgumentTypeError
 from halfstep.ops._kernels import copy_
+from halfstep.ops.launching import Tensors, listed
 
 
 def group_by_dtype(tensors: Tensors) -> dict[torch.dtype, list[Tensor]]:
@@ -39,7 +39,7 @@ def flatten(tensors: Tensors, dtype: torch.dtype | None = None, *, repoint: bool
         return torch.empty(0, dtype=dtype)
     flat = items[0].new_empty(sum(tensor.numel() for tensor in items), dtype=dtype)
     views = unflatten(flat, items)
-    if kinds | {flat.dtype} <= set(_local.FLOATS):
+    if kinds | {flat.dtype} <= set(local_tensors.FLOATS):
         copy_(views, items)
     else:
         for view, tensor in zip(views, items, strict=True):

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from halfstep import _groups, _native
-from halfstep._ops import Tensors, by_device, each_norm, listed, note_change
+from halfstep import _native, _params
 from halfstep._values import norm_order, number
 from halfstep.errors import ArgumentError
+from halfstep.ops.launching import Tensors, by_device, each_norm, listed, note_change
 
 
 class RunningNorm:
@@ -18,7 +18,7 @@ class RunningNorm:
 
     def add(self, tensors: Tensors) -> "RunningNorm":
         items = listed(tensors, to_read=True)
-        _groups.check_norm_type(self._order, items)
+        _params.check_norm_type(self._order, items)
         for ops, indices in by_device(items):
             ops.add_to(self._native, [items[index] for index in indices])
         return self
@@ -43,7 +43,7 @@ def total_norm(
     total = RunningNorm(norm_type)
     if not per_tensor:
         return torch.tensor(total.add(items).value, dtype=torch.float64, device=device)
-    _groups.check_norm_type(total._order, items)
+    _params.check_norm_type(total._order, items)
     return torch.tensor(each_norm(items, total._order), dtype=torch.float64, device=device)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from halfstep import _deferred
-from halfstep._groups import Group
+from halfstep._params import Group
+from halfstep.optim.gradients import deferred_work
 
 
 class AddedGroups:
@@ -35,4 +35,4 @@ def _is_bare(param: object) -> bool:
     """Placements, other libraries' marks and halfstep's own hooks all leave an attribute."""
     if not isinstance(param, Tensor) or type(param) not in (Tensor, nn.Parameter):
         return False
-    return not vars(param) and _deferred.dtype_of(param) is None
+    return not vars(param) and deferred_work.dtype_of(param) is None

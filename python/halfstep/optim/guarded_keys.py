@@ -7,9 +7,9 @@ import codecs
 from collections.abc import Mapping
 from typing import Any
 
-from halfstep import _dcp
-from halfstep.distributed.shard_saves import Part, Receipt
+from halfstep.distributed.zero.shard_saves import Part, Receipt
 from halfstep.errors import ArgumentError
+from halfstep.optim import dcp
 
 
 class GuardedKey(str):
@@ -27,7 +27,7 @@ class GuardedKey(str):
 
     def __str__(self) -> str:
         """DCP calls it to make the path of a value."""
-        if _dcp.is_calling():
+        if dcp.is_calling():
             raise ArgumentError(self._refusal)
         return super().__str__()
 

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from halfstep import _sharding
-from halfstep._link import Link
-from halfstep._names import model_tensors
 from halfstep._torch import owners, registrations
+from halfstep.distributed import torch_sharding
+from halfstep.distributed.names import model_tensors
 from halfstep.errors import StepError
+from halfstep.optim.engine import Engine
 
 # A replacement shows at once in torch's registrations, or in the number of weights that a step
 # writes. One that bypasses both is found within this many steps.
@@ -14,8 +14,8 @@ _PERIOD = 32
 
 
 class ModelWatch:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._checked: tuple[int, int] | None = None
         self._steps = 0
         self._objection: str | None = None
@@ -42,7 +42,7 @@ class ModelWatch:
         if not self._lost():
             return
         # FSDP shows gathered copies after a forward, and would go on using them after the step.
-        _sharding.reshard([], self._link.names.modules())
+        torch_sharding.reshard([], self._engine.names.modules())
         lost = self._lost()
         unheld = self._unheld() if lost else {}
         fresh = {n: id(p) for n, p in unheld.items() if p.requires_grad and n not in self._left_out}
@@ -56,16 +56,16 @@ class ModelWatch:
             )
 
     def _lost(self) -> list[str]:
-        if not (modules := self._link.names.modules()):
+        if not (modules := self._engine.names.modules()):
             return []
         present = set(map(id, owners.parameters_in(modules)))
-        known = self._link.names.from_modules()
+        known = self._engine.names.from_modules()
         return [name for param, name in known if id(param) not in present and param.requires_grad]
 
     def _unheld(self) -> dict[str, Tensor]:
         """The weights that the optimizer lacks, by name."""
         return {
             named.name: named.tensor
-            for named in model_tensors(self._link.names.modules()).values()
-            if named.kind == "weight" and self._link.engine.index_of(named.tensor) is None
+            for named in model_tensors(self._engine.names.modules()).values()
+            if named.kind == "weight" and self._engine.native.index_of(named.tensor) is None
         }

@@ -1,36 +1,20 @@
 """Parameters of a tensor subclass that keeps its values in its own way, as quantised ones do."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from halfstep import _local
-from halfstep._groups import Group
+from halfstep._params import Group
+from halfstep._torch import local_tensors
+from halfstep._torch.inner_tensors import is_opaque
 from halfstep.errors import ArgumentError, StepError
-
-_PLAIN = (Tensor, nn.Parameter)
-
-
-def is_opaque(param: Any) -> bool:
-    """Whether it is a subclass whose memory is no array of floating-point weights."""
-    if type(param) in _PLAIN or not isinstance(param, Tensor):
-        return False
-    weight = _local.weight_of(param)
-    if type(weight) in _PLAIN or weight.is_meta or weight.numel() == 0:
-        return False
-    if weight.dtype.to_real() not in _local.FLOATS:
-        return True
-    try:
-        return weight.untyped_storage().data_ptr() == 0
-    except RuntimeError:
-        return True
 
 
 def _cannot_train(name: str, param: Tensor) -> str:
     return (
-        f"Parameter '{name}' is a {type(_local.weight_of(param)).__name__}, a tensor subclass "
-        "whose values halfstep cannot update. Freeze it, or give it to a torch optimizer."
+        f"Parameter '{name}' is a {type(local_tensors.weight_of(param)).__name__}, a tensor "
+        "subclass whose values halfstep cannot update. Freeze it, or give it to a torch optimizer."
     )
 
 

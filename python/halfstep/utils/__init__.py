@@ -1,7 +1,7 @@
 """Small helpers for parallel training. None needs global ranks: groups are passed in."""
 
-from halfstep._scratch import ScratchPool
 from halfstep._values import divide
+from halfstep.ops.scratch import ScratchPool
 from halfstep.utils._dtensors import data_group, full, local
 from halfstep.utils._lifecycle import enable_experimental, experimental, renamed
 from halfstep.utils._logging import log_on_rank, log_per_stage

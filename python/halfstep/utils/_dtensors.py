@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from halfstep._local import is_dtensor
+from halfstep._torch.local_tensors import is_dtensor
 from halfstep.errors import ArgumentError
 
 _DATA_AXIS = re.compile(r"(dp|ddp|fsdp|data|shard|replicate)(_|$)", re.IGNORECASE)

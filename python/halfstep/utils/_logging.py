@@ -6,8 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from halfstep import _torch_comm
 from halfstep._values import integer
+from halfstep.distributed import communicator
 from halfstep.errors import ArgumentError
 
 
@@ -25,8 +25,8 @@ def log_on_rank(
     A process with no process group is alone, and logs whichever rank is asked for.
     """
     rank = integer("rank", rank)
-    if _torch_comm.is_running():
-        ranks = _torch_comm.as_group(group)
+    if communicator.is_running():
+        ranks = communicator.as_group(group)
         if not -ranks.size() <= rank < ranks.size():
             raise ArgumentError(f"There is no rank {rank} among {ranks.size()}.")
         if ranks.rank() != rank % ranks.size():
@@ -47,5 +47,5 @@ def log_per_stage(
     They are the groups that divide a stage, such as the tensor- and the data-parallel one. None
     stands for a kind of parallelism that is not in use.
     """
-    if all(group is None or _torch_comm.as_group(group).rank() == 0 for group in groups):
+    if all(group is None or communicator.as_group(group).rank() == 0 for group in groups):
         logger.log(level, message, *args, stacklevel=keywords.pop("stacklevel", 1) + 1, **keywords)

@@ -5,7 +5,7 @@ from typing import Any, overload
 
 from torch import nn
 
-from halfstep._names import WRAPPED
+from halfstep.distributed.names import WRAPPED
 from halfstep.errors import ArgumentError, ArgumentTypeError
 
 _NO_DEFAULT = object()

@@ -6,14 +6,14 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from halfstep import _local
+from halfstep._torch import local_tensors
 from halfstep.errors import ArgumentError
 
 T = TypeVar("T")
 
 
 def _is_part(tensor: Tensor) -> bool:
-    held = _local.weight_of(tensor)
+    held = local_tensors.weight_of(tensor)
     if held.layout != torch.strided:
         return False
     distinct = math.prod(n for n, stride in zip(held.shape, held.stride(), strict=True) if stride)
@@ -75,7 +75,7 @@ def replace_data(tensor: Tensor, data: Tensor) -> None:
             f"A tensor of {tensor.dtype} on {tensor.device} cannot take data of {data.dtype} on "
             f"{data.device}."
         )
-    if _local.is_dtensor(tensor) or _local.is_dtensor(data):
+    if local_tensors.is_dtensor(tensor) or local_tensors.is_dtensor(data):
         raise ArgumentError(
             "Replacing the data of a DTensor would leave its local tensor as it is."
         )

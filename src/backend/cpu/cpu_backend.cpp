@@ -59,12 +59,13 @@ class CpuBackend final : public Backend {
 
   void update(const Work& work) override {
     record_.faults.clear();
-    const bool surveys = math::wants_survey(work.survey, record_.decision.verdict);
-    record_.surveys.assign(surveys ? work.segments.size() : 0, {});
-    if (surveys) passes_.survey(work, record_.surveys.data());
+    const bool tensor_stats = math::wants_stats(work.stats, record_.decision.verdict);
+    record_.tensor_stats.assign(tensor_stats ? work.segments.size() : 0, {});
+    if (tensor_stats) passes_.stats(work, record_.tensor_stats.data());
     if (record_.decision.verdict == math::Verdict::update) {
-      passes_.update(work, record_.groups,
-                     work.survey == math::Depth::weights ? record_.surveys.data() : nullptr);
+      passes_.update(
+          work, record_.groups,
+          work.stats == math::StatsDepth::weights ? record_.tensor_stats.data() : nullptr);
     } else if (record_.decision.verdict == math::Verdict::non_finite) {
       passes_.count_faults(work, record_.groups, record_.faults);
     }
@@ -72,16 +73,17 @@ class CpuBackend final : public Backend {
   }
 
   const StepRecord& record(int /*age*/) override { return record_; }
-  const void* surveys() override { return record_.surveys.data(); }
+  const void* tensor_stats() override { return record_.tensor_stats.data(); }
 
-  std::shared_ptr<void> copy_master(const Segment& segment, std::span<const Walk> walks) override {
+  std::shared_ptr<void> copy_master(const Segment& segment,
+                                    std::span<const StridedLayout> layouts) override {
     auto copy = allocate_host(master_bytes(segment), Paging::on_write, 0);
-    read_master(segment, walks, copy.get());
+    read_master(segment, layouts, copy.get());
     return copy;
   }
 
-  void reset_master(const Segment& segment, std::span<const Walk> walks) override {
-    cpu::reset_master(segment, walks);
+  void reset_master(const Segment& segment, std::span<const StridedLayout> layouts) override {
+    cpu::reset_master(segment, layouts);
   }
 
  private:

@@ -5,9 +5,9 @@
 #include <type_traits>
 
 #include HALFSTEP_VECTOR_HEADER
-#include "backend/cpu/lean_kernel.h"
+#include "backend/cpu/low_precision_kernel.h"
 #include "backend/cpu/prefetch.h"
-#include "backend/cpu/survey_kernel.h"
+#include "backend/cpu/stats_kernel.h"
 #include "backend/cpu/update_kernel.h"
 #include "math/elementwise.h"
 
@@ -91,7 +91,7 @@ u64 measure_as(const T* data, i64 count, math::ExactSum& sum) {
   return math::magnitude_bits(Scalar::load(&element));
 }
 
-u64 measure(const Run& run, NormKind kind, math::ExactSum& sum) {
+u64 measure(const ElementSpan& run, NormKind kind, math::ExactSum& sum) {
   u64 largest = 0;
   math::with_element(run.dtype, [&]<class T>(T) {
     const auto* data = static_cast<const T*>(run.data);
@@ -102,14 +102,14 @@ u64 measure(const Run& run, NormKind kind, math::ExactSum& sum) {
   return largest;
 }
 
-void add_powers(const Run& run, double largest, double p, math::ExactSum& sum) {
+void add_powers(const ElementSpan& run, double largest, double p, math::ExactSum& sum) {
   math::with_element(run.dtype, [&]<class T>(T) {
     sum_terms(static_cast<const T*>(run.data), run.count, sum,
               [=](double x) { return math::relative_power(x, largest, p); });
   });
 }
 
-math::Faults count_faults(const Run& run, double limit) {
+math::Faults count_faults(const ElementSpan& run, double limit) {
   math::Faults faults{};
   math::with_element(run.dtype, [&]<class T>(T) {
     const auto* data = static_cast<const T*>(run.data);
@@ -118,9 +118,11 @@ math::Faults count_faults(const Run& run, double limit) {
   return faults;
 }
 
-void update(const UpdateRun& run) { (run.lean ? update_lean : update_exact)(run); }
+void update(const UpdateArgs& run) {
+  (run.low_precision ? update_low_precision : update_exact)(run);
+}
 
-void join(const Run& run, const void* extra, bool whole, float* masters) {
+void join(const ElementSpan& run, const void* extra, bool whole, float* masters) {
   math::with_master(run.dtype, whole, [&]<class T, class Master>(T, Master) {
     if constexpr (sizeof(T) == 2) {
       const auto* weights = static_cast<const T*>(run.data);
@@ -149,7 +151,7 @@ void split(const float* masters, i64 count, DType dtype, void* weights, void* ex
   });
 }
 
-void copy(void* data, DType dtype, const Run& run, math::Copy how, double number) {
+void copy(void* data, DType dtype, const ElementSpan& run, math::Copy how, double number) {
   math::with_copy(how, dtype, run.dtype, [&]<class How, class To, class From>(How, To, From) {
     using Real = math::CopyReal<To, From>;
     To* to = static_cast<To*>(data);
@@ -171,7 +173,7 @@ void copy(void* data, DType dtype, const Run& run, math::Copy how, double number
 }
 
 // A plain loop, which the compiler turns into this target's vector code.
-void mean(const Run& first_part, i64 stride, int ranks, void* out) {
+void mean(const ElementSpan& first_part, i64 stride, int ranks, void* out) {
   constexpr int kAtOnce = 128;
   const i64 count = first_part.count;
   math::with_element(first_part.dtype, [&]<class T>(T) {
@@ -184,7 +186,8 @@ void mean(const Run& first_part, i64 stride, int ranks, void* out) {
   });
 }
 
-void wide_mean(const Run& first_part, i64 stride, int ranks, int divisor, void* out, bool add) {
+void wide_mean(const ElementSpan& first_part, i64 stride, int ranks, int divisor, void* out,
+               bool add) {
   const i64 count = first_part.count;
   math::with_element(first_part.dtype, [=]<class T>(T) {
     const auto* parts = static_cast<const T*>(first_part.data);
@@ -238,7 +241,7 @@ u64 fingerprint_as(const T* data, i64 count, u32 index, u32 seed) {
   return total;
 }
 
-u64 fingerprint(const Run& run, i64 index) {
+u64 fingerprint(const ElementSpan& run, i64 index) {
   u64 total = 0;
   math::with_element(run.dtype, [&]<class T>(T) {
     total = fingerprint_as(static_cast<const T*>(run.data), run.count, static_cast<u32>(index),
@@ -271,8 +274,7 @@ void fill_normal(void* to, i64 count, DType dtype, i64 index, math::Normal norma
 }  // namespace
 
 const Kernels HALFSTEP_TABLE{
-    HALFSTEP_TARGET, measure,       add_powers, count_faults, update,      join,
-    split,           copy,          mean,       wide_mean,    fingerprint, fill_normal,
-    survey_gradient, survey_weights};
+    HALFSTEP_TARGET, measure,     add_powers,  count_faults,   update,      join, split, copy, mean,
+    wide_mean,       fingerprint, fill_normal, gradient_stats, weight_stats};
 
 }  // namespace halfstep::cpu

@@ -6,7 +6,7 @@
 
 #include "math/copy.h"
 #include "math/decision.h"
-#include "math/lean.h"
+#include "math/low_precision.h"
 #include "math/norm.h"
 #include "math/normal.h"
 #include "math/rule.h"
@@ -14,54 +14,55 @@
 namespace halfstep::cpu {
 
 /// A run of gradient elements that starts at a block's border.
-struct Run {
+struct ElementSpan {
   const void* data;
   i64 count;
   DType dtype;
 };
 
-struct UpdateRun {
-  Run gradient;
+struct UpdateArgs {
+  ElementSpan gradient;
   void* weight;
   DType weight_dtype;
   void* extra;
   void* moments[math::kMostMoments];
-  const Hyperparameters* hyperparameters;
+  const math::Settings* settings;
   double multiplier;
   i64 step;
   int formula = 0;
   bool fetch_near = false;  ///< See `prefers_near_prefetch`.
   // As in Segment.
-  bool lean = false;
+  bool low_precision = false;
   Moments format = Moments::fp32;
-  void* scales[math::kMostLeanMoments] = {};
+  void* scales[math::kMostMoments] = {};
   u32 counter = 0;  ///< The first element's.
 };
 
 struct Kernels {
   const char* name;
   /// Returns the largest magnitude's bits. For the 1- and 2-norm, adds the run's terms to `sum`.
-  u64 (*measure)(const Run& run, math::NormKind kind, math::ExactSum& sum);
+  u64 (*measure)(const ElementSpan& run, math::NormKind kind, math::ExactSum& sum);
   /// Adds the terms of any other norm.
-  void (*add_powers)(const Run& run, double largest, double p, math::ExactSum& sum);
-  math::Faults (*count_faults)(const Run& run, double limit);
-  void (*update)(const UpdateRun& run);
+  void (*add_powers)(const ElementSpan& run, double largest, double p, math::ExactSum& sum);
+  math::Faults (*count_faults)(const ElementSpan& run, double limit);
+  void (*update)(const UpdateArgs& run);
 
   /// From 16-bit weights and their extra state, which may be null, to masters; and back.
-  void (*join)(const Run& weights, const void* extra, bool whole, float* masters);
+  void (*join)(const ElementSpan& weights, const void* extra, bool whole, float* masters);
   void (*split)(const float* masters, i64 count, DType dtype, void* weights, void* extra,
                 bool whole);
 
   // As in Tools.
-  void (*copy)(void* to, DType dtype, const Run& from, math::Copy how, double factor);
-  void (*mean)(const Run& first_part, i64 stride, int ranks, void* out);
-  void (*wide_mean)(const Run& first_part, i64 stride, int ranks, int divisor, void* out, bool add);
-  u64 (*fingerprint)(const Run& run, i64 index);
+  void (*copy)(void* to, DType dtype, const ElementSpan& from, math::Copy how, double factor);
+  void (*mean)(const ElementSpan& first_part, i64 stride, int ranks, void* out);
+  void (*wide_mean)(const ElementSpan& first_part, i64 stride, int ranks, int divisor, void* out,
+                    bool add);
+  u64 (*fingerprint)(const ElementSpan& run, i64 index);
   void (*fill_normal)(void* to, i64 count, DType dtype, i64 index, math::Normal normal);
 
   /// These add to the survey. The masters are float32 or float64.
-  void (*survey_gradient)(const Run& run, math::Survey& survey);
-  void (*survey_weights)(const Run& before, const void* after, math::Survey& survey);
+  void (*gradient_stats)(const ElementSpan& run, math::TensorStats& stats);
+  void (*weight_stats)(const ElementSpan& before, const void* after, math::TensorStats& stats);
 };
 
 // Each build of kernels.cpp exports its table and nothing else.

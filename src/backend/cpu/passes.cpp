@@ -15,7 +15,7 @@ namespace {
 
 /// A run of gradient elements, and where it belongs.
 struct Visited {
-  Run run;
+  ElementSpan run;
   const Segment& segment;
   std::size_t segment_index;
   std::size_t chunk_index;
@@ -24,27 +24,27 @@ struct Visited {
   std::size_t thread;
 };
 
-UpdateRun update_run(const Segment& segment, i64 first, const Run& gradient, void* weight,
-                     const Hyperparameters& hyperparameters, const math::GroupDecision& group) {
+UpdateArgs update_run(const Segment& segment, i64 first, const ElementSpan& gradient, void* weight,
+                      const math::Settings& settings, const math::GroupDecision& group) {
   const DType dtype = segment.weight.dtype;
   const std::size_t moment_size = size_of(moment_dtype(dtype, segment.format));
-  UpdateRun run{.gradient = gradient,
-                .weight = weight,
-                .weight_dtype = dtype,
-                .extra = advanced(segment.extra, first, extra_size(dtype)),
-                .moments = {},
-                .hyperparameters = &hyperparameters,
-                .multiplier = group.multiplier,
-                .step = static_cast<i64>(*segment.step),
-                .formula = segment.formula,
-                .fetch_near = prefers_near_prefetch()};
+  UpdateArgs run{.gradient = gradient,
+                 .weight = weight,
+                 .weight_dtype = dtype,
+                 .extra = advanced(segment.extra, first, extra_size(dtype)),
+                 .moments = {},
+                 .settings = &settings,
+                 .multiplier = group.multiplier,
+                 .step = static_cast<i64>(*segment.step),
+                 .formula = segment.formula,
+                 .fetch_near = prefers_near_prefetch()};
   for (int k = 0; k < math::kMostMoments; ++k) {
     run.moments[k] = advanced(segment.moments[k], first, moment_size);
   }
-  if (!segment.lean) return run;
-  run.lean = true;
+  if (!segment.low_precision) return run;
+  run.low_precision = true;
   run.format = segment.format;
-  for (int k = 0; k < math::kMostLeanMoments; ++k) {
+  for (int k = 0; k < math::kMostMoments; ++k) {
     run.scales[k] = advanced(segment.scales[k], first / math::kGroup, sizeof(u16));
   }
   run.counter = math::counter_of(segment.key, run.step, segment.begin + first);
@@ -53,14 +53,14 @@ UpdateRun update_run(const Segment& segment, i64 first, const Run& gradient, voi
 
 /// A kernel's own prefetch cannot know where the next tensor starts.
 void prefetch_start(const Operand& operand, const Segment& segment) {
-  if (!operand.present || operand.walk != kNoWalk) return;
+  if (!operand.present || operand.strided != kContiguous) return;
   const auto size = static_cast<i64>(size_of(operand.dtype));
   prefetch(static_cast<const char*>(operand.data), segment.begin * size,
            smaller(segment.count, kAheadElements) * size);
 }
 
-void add_shared(math::Survey& sum, const math::Survey& part) {
-  for (const auto field : math::kSurveyFields) {
+void add_shared(math::TensorStats& sum, const math::TensorStats& part) {
+  for (const auto field : math::kStatsFields) {
     if (part.*field != 0)
       std::atomic_ref(sum.*field).fetch_add(part.*field, std::memory_order_relaxed);
   }
@@ -91,12 +91,12 @@ void Passes::for_each_run(const Work& work, const Visit& visit, bool with_weight
       prefetch_start(work.gradients[next], work.segments[next]);
       if (with_weights) prefetch_start(work.segments[next].weight, work.segments[next]);
     }
-    const bool in_place = gradient.walk == kNoWalk && segment.weight.walk == kNoWalk;
+    const bool in_place = gradient.strided == kContiguous && segment.weight.strided == kContiguous;
     const i64 length = in_place ? kChunk : math::kBlock;
     const i64 end = chunk.first + chunk.count;
     for (i64 first = chunk.first; first < end; first += length) {
       const i64 count = std::min(length, end - first);
-      const Staged staged(gradient, work.walks, segment.begin + first, count);
+      const Staged staged(gradient, work.layouts, segment.begin + first, count);
       visit(Visited{{staged.data(), count, gradient.dtype},
                     segment,
                     static_cast<std::size_t>(chunk.segment),
@@ -159,26 +159,26 @@ void Passes::count_faults(const Work& work, std::span<const math::GroupDecision>
   });
 }
 
-void Passes::survey(const Work& work, math::Survey* surveys) {
+void Passes::stats(const Work& work, math::TensorStats* tensor_stats) {
   for_each_run(work, [&](const Visited& piece) {
-    math::Survey found{};
-    kernels_.survey_gradient(piece.run, found);
-    add_shared(surveys[piece.segment_index], found);
+    math::TensorStats found{};
+    kernels_.gradient_stats(piece.run, found);
+    add_shared(tensor_stats[piece.segment_index], found);
   });
 }
 
 void Passes::update(const Work& work, std::span<const math::GroupDecision> groups,
-                    math::Survey* surveys) {
+                    math::TensorStats* tensor_stats) {
   plan(work);
   count_steps(work);
   for_each_run(
       work,
       [&](const Visited& piece) {
         const Segment& segment = piece.segment;
-        Staged weight(segment.weight, work.walks, segment.begin + piece.first, piece.run.count);
+        Staged weight(segment.weight, work.layouts, segment.begin + piece.first, piece.run.count);
         update_part(kernels_, segment, piece.first, piece.run, weight.data(),
-                    work.hyperparameters[piece.group], groups[piece.group],
-                    surveys == nullptr ? nullptr : surveys + piece.segment_index);
+                    work.group_settings[piece.group], groups[piece.group],
+                    tensor_stats == nullptr ? nullptr : tensor_stats + piece.segment_index);
         weight.write_back();
       },
       true);
@@ -190,15 +190,15 @@ void count_steps(const Work& work) {
   }
 }
 
-void update_part(const Kernels& kernels, const Segment& segment, i64 first, const Run& gradient,
-                 void* weight, const Hyperparameters& hyperparameters,
-                 const math::GroupDecision& group, math::Survey* survey) {
-  if (survey == nullptr) {
-    return kernels.update(update_run(segment, first, gradient, weight, hyperparameters, group));
+void update_part(const Kernels& kernels, const Segment& segment, i64 first,
+                 const ElementSpan& gradient, void* weight, const math::Settings& settings,
+                 const math::GroupDecision& group, math::TensorStats* stats) {
+  if (stats == nullptr) {
+    return kernels.update(update_run(segment, first, gradient, weight, settings, group));
   }
   const DType dtype = segment.weight.dtype;
   const std::size_t extra = extra_size(dtype, segment.whole_master);
-  math::Survey found{};
+  math::TensorStats found{};
   alignas(64) double before[math::kBlock];
   alignas(64) double after[math::kBlock];
   for (i64 done = 0; done < gradient.count; done += math::kBlock) {
@@ -209,14 +209,15 @@ void update_part(const Kernels& kernels, const Segment& segment, i64 first, cons
       kernels.join({weights, count, dtype}, advanced(segment.extra, first + done, extra),
                    segment.whole_master, static_cast<float*>(to));
     };
-    const Run part{advanced(const_cast<void*>(gradient.data), done, size_of(gradient.dtype)), count,
-                   gradient.dtype};
+    const ElementSpan part{
+        advanced(const_cast<void*>(gradient.data), done, size_of(gradient.dtype)), count,
+        gradient.dtype};
     read_masters(before);
-    kernels.update(update_run(segment, first + done, part, weights, hyperparameters, group));
+    kernels.update(update_run(segment, first + done, part, weights, settings, group));
     read_masters(after);
-    kernels.survey_weights({before, count, real_dtype(dtype)}, after, found);
+    kernels.weight_stats({before, count, real_dtype(dtype)}, after, found);
   }
-  add_shared(*survey, found);
+  add_shared(*stats, found);
 }
 
 std::size_t Passes::buffer_bytes() const {
@@ -224,12 +225,12 @@ std::size_t Passes::buffer_bytes() const {
          std::span(partial_).size_bytes();
 }
 
-void read_master(const Segment& segment, std::span<const Walk> walks, void* out) {
+void read_master(const Segment& segment, std::span<const StridedLayout> layouts, void* out) {
   const i64 blocks = divide_up(segment.count, math::kBlock);
   parallel_for(blocks, team_size(0, segment.count), [&](i64 block, int) {
     const i64 first = block * math::kBlock;
     const i64 count = std::min(math::kBlock, segment.count - first);
-    const Staged staged(segment.weight, walks, segment.begin + first, count);
+    const Staged staged(segment.weight, layouts, segment.begin + first, count);
     math::with_master(
         segment.weight.dtype, segment.whole_master, [&]<class Weight, class M>(Weight, M) {
           for (i64 i = 0; i < count; ++i) {
@@ -240,11 +241,11 @@ void read_master(const Segment& segment, std::span<const Walk> walks, void* out)
   });
 }
 
-void reset_master(const Segment& segment, std::span<const Walk> walks) {
+void reset_master(const Segment& segment, std::span<const StridedLayout> layouts) {
   if (keeps_whole(segment)) {
     Segment bare = segment;
     bare.extra = nullptr;
-    read_master(bare, walks, segment.extra);
+    read_master(bare, layouts, segment.extra);
   } else if (segment.extra != nullptr) {
     std::memset(segment.extra, 0, segment.count * extra_size(segment.weight.dtype));
   }

@@ -19,9 +19,10 @@ class Passes {
   void count_faults(const Work& work, std::span<const math::GroupDecision> groups,
                     std::vector<math::Faults>& faults);
   /// Adds each segment's gradient to its survey.
-  void survey(const Work& work, math::Survey* surveys);
-  /// Updates every segment that has a gradient, and counts its step. `surveys` may be null.
-  void update(const Work& work, std::span<const math::GroupDecision> groups, math::Survey* surveys);
+  void stats(const Work& work, math::TensorStats* tensor_stats);
+  /// Updates every segment that has a gradient, and counts its step. `tensor_stats` may be null.
+  void update(const Work& work, std::span<const math::GroupDecision> groups,
+              math::TensorStats* tensor_stats);
 
   [[nodiscard]] std::size_t buffer_bytes() const;
 
@@ -44,13 +45,13 @@ class Passes {
 /// Counts a step for each segment that has a gradient. It comes before their updates.
 void count_steps(const Work& work);
 /// Updates a segment's elements from `first` on, whose gradient and weight are at hand. Adds the
-/// masters and their change to `survey`, unless that is null. Threads may share one.
-void update_part(const Kernels& kernels, const Segment& segment, i64 first, const Run& gradient,
-                 void* weight, const Hyperparameters& hyperparameters,
-                 const math::GroupDecision& group, math::Survey* survey);
+/// masters and their change to `stats`, unless that is null. Threads may share one.
+void update_part(const Kernels& kernels, const Segment& segment, i64 first,
+                 const ElementSpan& gradient, void* weight, const math::Settings& settings,
+                 const math::GroupDecision& group, math::TensorStats* stats);
 
 /// As Backend::copy_master and Backend::reset_master.
-void read_master(const Segment& segment, std::span<const Walk> walks, void* out);
-void reset_master(const Segment& segment, std::span<const Walk> walks);
+void read_master(const Segment& segment, std::span<const StridedLayout> layouts, void* out);
+void reset_master(const Segment& segment, std::span<const StridedLayout> layouts);
 
 }  // namespace halfstep::cpu

@@ -12,7 +12,7 @@ namespace halfstep::cpu {
 /// most one block.
 class Staged {
  public:
-  Staged(const Operand& operand, std::span<const Walk> walks, i64 first, i64 count);
+  Staged(const Operand& operand, std::span<const StridedLayout> layouts, i64 first, i64 count);
   Staged(const Staged&) = delete;
   Staged& operator=(const Staged&) = delete;
 
@@ -24,7 +24,7 @@ class Staged {
   void copy();
 
   const Operand& operand_;
-  const Walk* walk_;
+  const StridedLayout* strided_;
   i64 first_;
   i64 count_;
   void* data_;

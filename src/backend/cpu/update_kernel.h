@@ -38,9 +38,10 @@ HALFSTEP_INLINE void update_in_stages(const math::Coefficients<Rule, float>& c,
   constexpr u64 kRing = 4;
   constexpr i64 kLag = kRing * kWidth;
   // From where it was just stored: a second copy would crowd the queue of stores that await memory.
-  const auto push_at = [&](i64 i) __attribute__((always_inline)) {
-    return math::Push<Floats>{Vector::load(x.moments[0] + i),
-                              Vector::load(x.moments[Rule::kMoments - 1] + i)};
+  const auto stored_update = [&](i64 i) __attribute__((always_inline)) {
+    Floats moments[math::kMostMoments];
+    for (int k = 0; k < Rule::kMoments; ++k) moments[k] = Vector::load(x.moments[k] + i);
+    return Rule::update_of(c.terms, moments);
   };
   Floats directions[kRing];
   const auto stages = [&](i64 i, bool first, bool second, bool third)
@@ -48,7 +49,7 @@ HALFSTEP_INLINE void update_in_stages(const math::Coefficients<Rule, float>& c,
                             const u64 slot = static_cast<u64>(i) / kWidth % kRing;
                             if (third) math::move_at(c, x, i - 2 * kLag, directions[slot]);
                             if (second)
-                              directions[slot] = Rule::direction(c.terms, push_at(i - kLag));
+                              directions[slot] = Rule::direction(c.terms, stored_update(i - kLag));
                             if (first) math::advance_at<Floats>(c, x, i);
                           };
   for (i64 i = 0; i < count + 2 * kLag; i += kWidth) {
@@ -64,11 +65,11 @@ HALFSTEP_INLINE void update_in_stages(const math::Coefficients<Rule, float>& c,
 }
 
 template <class Rule, class Weight, class Gradient>
-__attribute__((noinline)) void update_as(const UpdateRun& run, const Gradient* gradient, i64 first,
+__attribute__((noinline)) void update_as(const UpdateArgs& run, const Gradient* gradient, i64 first,
                                          i64 count) {
   using Master = math::Master<Weight>;
   using Real = typename Master::Real;
-  const auto c = math::coefficients<Rule, Real>(*run.hyperparameters, run.multiplier, run.step);
+  const auto c = math::coefficients<Rule, Real>(*run.settings, run.multiplier, run.step);
   math::Operands<Weight, Gradient> x{gradient, static_cast<Weight*>(run.weight) + first, {}, {}};
   if (Master::kHasExtra) x.extra = static_cast<typename Master::Extra*>(run.extra) + first;
   for (int k = 0; k < Rule::kMoments; ++k) {
@@ -90,16 +91,16 @@ __attribute__((noinline)) void update_as(const UpdateRun& run, const Gradient* g
 }
 
 template <class Weight, class Gradient>
-void update_range(const UpdateRun& run, const Gradient* gradient, i64 first, i64 count) {
+void update_range(const UpdateArgs& run, const Gradient* gradient, i64 first, i64 count) {
   math::Formulas::for_each([&]<class Rule>(Rule, int number) {
-    if constexpr (Rule::kUpdates) {
+    if constexpr (math::kIsFused<Rule>) {
       if (number == run.formula) update_as<Rule, Weight>(run, gradient, first, count);
     }
   });
 }
 
 template <class Weight, class Gradient>
-void update_typed(const UpdateRun& run) {
+void update_typed(const UpdateArgs& run) {
   using Real = typename math::Master<Weight>::Real;
   const auto* gradient = static_cast<const Gradient*>(run.gradient.data);
   if constexpr (math::kIsUsual<Weight, Gradient>) {
@@ -120,7 +121,7 @@ void update_typed(const UpdateRun& run) {
   }
 }
 
-inline void update_exact(const UpdateRun& run) {
+inline void update_exact(const UpdateArgs& run) {
   math::with_element(run.weight_dtype, [&]<class Weight>(Weight) {
     math::with_element(run.gradient.dtype,
                        [&]<class Gradient>(Gradient) { update_typed<Weight, Gradient>(run); });

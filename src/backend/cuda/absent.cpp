@@ -18,7 +18,9 @@ bool built() { return false; }
 bool available() { return false; }
 
 std::unique_ptr<Backend> make_backend(Device device, const Options& /*options*/) { refuse(device); }
-std::unique_ptr<Tools> make_tools(Device device, const Allocator& /*allocator*/) { refuse(device); }
+std::unique_ptr<DeviceOps> make_device_ops(Device device, const Allocator& /*allocator*/) {
+  refuse(device);
+}
 std::unique_ptr<DeviceClock> make_clock(Device device) { refuse(device); }
 
 }  // namespace halfstep::cuda

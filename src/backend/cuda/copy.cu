@@ -6,7 +6,7 @@ namespace halfstep::cuda {
 namespace {
 
 __global__ void __launch_bounds__(kThreads)
-    read_master_kernel(const Segment segment, const Walk walk, void* out) {
+    read_master_kernel(const Segment segment, const StridedLayout strided, void* out) {
   const i64 first = i64{blockIdx.x} * kChunk;
   const i64 end = smaller(first + kChunk, segment.count);
   math::with_master(
@@ -14,7 +14,8 @@ __global__ void __launch_bounds__(kThreads)
         const auto* weight = static_cast<const Weight*>(segment.weight.data);
         for (i64 i = first + threadIdx.x; i < end; i += kThreads) {
           const i64 index = segment.begin + i;
-          const i64 offset = segment.weight.walk == kNoWalk ? index : offset_of(walk, index);
+          const i64 offset =
+              segment.weight.strided == kContiguous ? index : offset_of(strided, index);
           static_cast<typename M::Real*>(out)[i] =
               math::master_at<M>(weight + offset, segment.extra, i);
         }
@@ -25,10 +26,10 @@ template <bool kToStaging>
 __device__ __forceinline__ void move_chunk(const StepArgs& args, const Chunk& chunk,
                                            const Operand& operand, void* staging) {
   math::with_element(operand.dtype, [&]<class T>(T) {
-    const Elements<T> elements(operand, args.walks,
+    const Elements<T> elements(operand, args.layouts,
                                args.segments[chunk.segment].begin + chunk.first);
     T* staged = in_global<T>(staging);
-    const int packed = elements.walk == nullptr ? chunk.count - chunk.count % kPack : 0;
+    const int packed = elements.strided == nullptr ? chunk.count - chunk.count % kPack : 0;
     for (int i = static_cast<int>(threadIdx.x) * kPack; i < packed; i += kThreads * kPack) {
       T* home = elements.data + elements.first + i;
       if (kToStaging) store_wide(staged + i, load_pack(home));
@@ -51,8 +52,9 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 }  // namespace
 
-void launch_read_master(const Segment& segment, const Walk& walk, void* out, cudaStream_t stream) {
-  launch(read_master_kernel, divide_up(segment.count, kChunk), stream, segment, walk, out);
+void launch_read_master(const Segment& segment, const StridedLayout& strided, void* out,
+                        cudaStream_t stream) {
+  launch(read_master_kernel, divide_up(segment.count, kChunk), stream, segment, strided, out);
 }
 
 void launch_pack(const StepArgs& args, const Transfer* transfers, i64 count, void* staging,

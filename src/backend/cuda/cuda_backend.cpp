@@ -4,7 +4,7 @@
 #include <set>
 
 #include "backend/cuda/gpu_backend.h"
-#include "backend/cuda/gpu_tools.h"
+#include "backend/cuda/gpu_ops.h"
 #include "backend/cuda/offload.h"
 #include "backend/cuda/self_test.h"
 #include "core/text.h"
@@ -58,9 +58,9 @@ std::unique_ptr<Backend> make_backend(Device device, const Options& options) {
   return std::make_unique<GpuBackend>(device, options.allocator);
 }
 
-std::unique_ptr<Tools> make_tools(Device device, const Allocator& allocator) {
+std::unique_ptr<DeviceOps> make_device_ops(Device device, const Allocator& allocator) {
   check_device(device);
-  return make_gpu_tools(device, allocator);
+  return make_gpu_ops(device, allocator);
 }
 
 }  // namespace halfstep::cuda

@@ -5,7 +5,7 @@
 
 #include "backend/backend.h"
 #include "backend/clock.h"
-#include "backend/tools.h"
+#include "backend/device_ops.h"
 
 namespace halfstep::cuda {
 
@@ -15,7 +15,7 @@ bool available();
 
 /// The first call for a device runs the self-test there, and throws Error if that fails.
 std::unique_ptr<Backend> make_backend(Device device, const Options& options);
-std::unique_ptr<Tools> make_tools(Device device, const Allocator& allocator);
+std::unique_ptr<DeviceOps> make_device_ops(Device device, const Allocator& allocator);
 std::unique_ptr<DeviceClock> make_clock(Device device);
 
 }  // namespace halfstep::cuda

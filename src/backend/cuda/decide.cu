@@ -23,14 +23,14 @@ __global__ void __launch_bounds__(kThreads) decide_kernel(const StepArgs args) {
   }
   for (i64 s = threadIdx.x; s < args.segment_count; s += kThreads) {
     args.faults[s] = {};
-    if (math::wants_survey(args.survey, verdict)) args.surveys[s] = {};
+    if (math::wants_stats(args.stats, verdict)) args.tensor_stats[s] = {};
     if (verdict == math::Verdict::update && args.state_on_device && args.gradients[s].present) {
       math::count_step(*args.segments[s].step);
     }
   }
 }
 
-__global__ void write_kernel(Hyperparameters* to, const Hyperparameters value) {
+__global__ void write_kernel(math::Settings* to, const math::Settings value) {
   if (threadIdx.x == 0) *to = value;
 }
 
@@ -40,7 +40,7 @@ void launch_decide(const StepArgs& args, cudaStream_t stream) {
   launch(decide_kernel, 1, stream, args);
 }
 
-void launch_write(Hyperparameters* to, const Hyperparameters& value, cudaStream_t stream) {
+void launch_write(math::Settings* to, const math::Settings& value, cudaStream_t stream) {
   launch(write_kernel, 1, stream, to, value);
 }
 

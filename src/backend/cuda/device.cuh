@@ -56,17 +56,18 @@ static __device__ __forceinline__ void with_type(DType dtype, const Visit& visit
 /// The elements of an operand from `first` on.
 template <class T, bool kPlain = false>
 struct Elements {
-  __device__ __forceinline__ Elements(const Operand& operand, const Walk* walks, i64 start)
+  __device__ __forceinline__ Elements(const Operand& operand, const StridedLayout* layouts,
+                                      i64 start)
       : data(in_global<T>(operand.data)),
-        walk(kPlain || operand.walk == kNoWalk ? nullptr : walks + operand.walk),
+        strided(kPlain || operand.strided == kContiguous ? nullptr : layouts + operand.strided),
         first(start) {}
 
   __device__ __forceinline__ T* at(i64 i) const {
-    return data + (walk == nullptr ? first + i : offset_of(*walk, first + i));
+    return data + (strided == nullptr ? first + i : offset_of(*strided, first + i));
   }
 
   T* data;
-  const Walk* walk;
+  const StridedLayout* strided;
   i64 first;
 };
 
@@ -77,7 +78,7 @@ static __device__ __forceinline__ void count_faults(const StepArgs& args, const 
   const double limit = args.groups[segment.group].limit;
   math::Faults found{};
   with_type<kPlain>(gradient.dtype, [&]<class T>(T) {
-    const Elements<T, kPlain> elements(gradient, args.walks, segment.begin + chunk.first);
+    const Elements<T, kPlain> elements(gradient, args.layouts, segment.begin + chunk.first);
 #pragma unroll 1
     for (int i = static_cast<int>(threadIdx.x); i < chunk.count; i += kThreads) {
       math::count_fault(found, math::Lanes<double>::load(elements.at(i)), limit);

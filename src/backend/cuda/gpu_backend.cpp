@@ -6,8 +6,8 @@ namespace {
 /// The survey of weights takes this many chunks at a time: 64 MiB of float32 masters.
 constexpr i64 kChunksAtOnce = 512;
 
-Walk walk_of(const Segment& segment, std::span<const Walk> walks) {
-  return segment.weight.walk == kNoWalk ? Walk{} : walks[segment.weight.walk];
+StridedLayout strided_of(const Segment& segment, std::span<const StridedLayout> layouts) {
+  return segment.weight.strided == kContiguous ? StridedLayout{} : layouts[segment.weight.strided];
 }
 
 }  // namespace
@@ -41,7 +41,7 @@ std::shared_ptr<void> GpuBackend::allocate(std::size_t bytes, Paging /*paging*/,
 
 std::size_t GpuBackend::buffer_bytes() const {
   std::size_t bytes = sizeof(Resident) + copies_bytes_ + (tables_ ? tables_->bytes() : 0);
-  for (const Flight& flight : flights_) bytes += flight.capacity;
+  for (const InFlightStep& in_flight : in_flight_steps_) bytes += in_flight.capacity;
   return bytes;
 }
 
@@ -75,30 +75,30 @@ Tensor GpuBackend::loss_scale() {
   return {{&resident()->control.loss_scale, DType::float64, {}, {}, queue_.device()}, resident_};
 }
 
-std::size_t GpuBackend::flight_index(int age) const {
-  return (launched_ + flights_.size() - 1 - age) % flights_.size();
+std::size_t GpuBackend::in_flight_index(int age) const {
+  return (launched_ + in_flight_steps_.size() - 1 - age) % in_flight_steps_.size();
 }
 
-void GpuBackend::note(Event Flight::* event) {
-  if (!capturing_step_) (next_flight().*event).record(queue_.stream());
+void GpuBackend::note(Event InFlightStep::* event) {
+  if (!capturing_step_) (next_in_flight().*event).record(queue_.stream());
 }
 
 // The step that had this flight before is over: its record was read, `kLag` steps after it.
 void GpuBackend::queue_input(const Work& work) {
-  Flight& flight = next_flight();
+  InFlightStep& in_flight = next_in_flight();
   const Packing& packing = tables_->packing();
   const std::size_t bytes = packing.input_bytes + packing.result_bytes;
   // Pinning may wait for the device, so the first step does it for all flights.
-  for (Flight& each : flights_) {
-    if (each.pinned && (&each != &flight || bytes <= each.capacity)) continue;
+  for (InFlightStep& each : in_flight_steps_) {
+    if (each.pinned && (&each != &in_flight || bytes <= each.capacity)) continue;
     each.pinned = allocate_pinned(bytes);
     each.capacity = bytes;
   }
-  flight.packing = packing;
-  flight.survey = work.survey;
-  packing.write_input(work, flight.pinned.get());
-  note(&Flight::started);
-  HALFSTEP_CUDA(cudaMemcpyAsync(tables_->input(), flight.pinned.get(), packing.input_bytes,
+  in_flight.packing = packing;
+  in_flight.stats = work.stats;
+  packing.write_input(work, in_flight.pinned.get());
+  note(&InFlightStep::started);
+  HALFSTEP_CUDA(cudaMemcpyAsync(tables_->input(), in_flight.pinned.get(), packing.input_bytes,
                                 cudaMemcpyHostToDevice, queue_.stream()));
 }
 
@@ -116,8 +116,8 @@ void GpuBackend::capture_input(const Work& work) {
   tables_captured_ = true;
 }
 
-bool GpuBackend::surveys_weights() const {
-  return args_.survey == math::Depth::weights && args_.state_on_device;
+bool GpuBackend::takes_weight_stats() const {
+  return args_.stats == math::StatsDepth::weights && args_.state_on_device;
 }
 
 void GpuBackend::make_room_for_copies(const Work& work) {
@@ -150,13 +150,13 @@ Slots GpuBackend::measure(const Work& work) {
     if (!gradient.present) continue;
     const Segment& segment = work.segments[s];
     args_.all_plain = args_.all_plain && is_plain(gradient);
-    (segment.lean                         ? args_.lean_formulas
+    (segment.low_precision                ? args_.low_precision_formulas
      : is_plain(segment.weight, gradient) ? args_.plain_formulas
                                           : args_.other_formulas) |= 1U << segment.formula;
   }
   args_.state_on_device = state_device().type == DeviceType::cuda;
-  args_.survey = work.survey;
-  if (surveys_weights()) make_room_for_copies(work);
+  args_.stats = work.stats;
+  if (takes_weight_stats()) make_room_for_copies(work);
   args_.epoch = epoch_;
   args_.resident = resident();
   if (capturing_step_) {
@@ -170,63 +170,63 @@ Slots GpuBackend::measure(const Work& work) {
   void* own_slot = math::header_of(args_.slots, work.settings, work.settings.rank);
   HALFSTEP_CUDA(cudaMemsetAsync(own_slot, 0, bytes, stream));
   launch_measure(args_, queue_.multiprocessors(), stream);
-  note(&Flight::measured);
+  note(&InFlightStep::measured);
   return {args_.slots, bytes, queue_.device(), stream};
 }
 
 void GpuBackend::decide(const Work& /*work*/) {
   const auto scope = queue_.enter();
-  note(&Flight::combined);
+  note(&InFlightStep::combined);
   launch_decide(args_, queue_.stream());
-  note(&Flight::decided);
+  note(&InFlightStep::decided);
 }
 
 void GpuBackend::queue_update() {
   cudaStream_t stream = queue_.stream();
-  const i64 at_once = surveys_weights() ? kChunksAtOnce : args_.chunk_count;
+  const i64 at_once = takes_weight_stats() ? kChunksAtOnce : args_.chunk_count;
   for (i64 first = 0; first < args_.chunk_count; first += at_once) {
     StepArgs part = args_;
     part.chunks += first;
     part.chunk_count = smaller(at_once, args_.chunk_count - first);
-    if (surveys_weights()) launch_weight_survey(part, copies_.get(), slot_bytes_, false, stream);
+    if (takes_weight_stats()) launch_weight_stats(part, copies_.get(), slot_bytes_, false, stream);
     launch_update(part, stream);
-    launch_lean_update(part, stream);
-    if (surveys_weights()) launch_weight_survey(part, copies_.get(), slot_bytes_, true, stream);
+    launch_low_precision_update(part, stream);
+    if (takes_weight_stats()) launch_weight_stats(part, copies_.get(), slot_bytes_, true, stream);
   }
 }
 
 void GpuBackend::update(const Work& work) {
   const auto scope = queue_.enter();
-  const bool may_survey = work.survey != math::Depth::none || work.settings.skips_spikes;
-  if (may_survey) launch_survey(args_, queue_.multiprocessors(), queue_.stream());
+  const bool may_stats = work.stats != math::StatsDepth::none || work.settings.skips_spikes;
+  if (may_stats) launch_stats(args_, queue_.multiprocessors(), queue_.stream());
   queue_update();
   if (capturing_step_) return;
-  Flight& flight = next_flight();
-  const Packing& packing = flight.packing;
-  HALFSTEP_CUDA(cudaMemcpyAsync(flight.result(), tables_->result(),
-                                may_survey ? packing.result_bytes : packing.surveys_at,
+  InFlightStep& in_flight = next_in_flight();
+  const Packing& packing = in_flight.packing;
+  HALFSTEP_CUDA(cudaMemcpyAsync(in_flight.result(), tables_->result(),
+                                may_stats ? packing.result_bytes : packing.tensor_stats_at,
                                 cudaMemcpyDeviceToHost, queue_.stream()));
-  note(&Flight::finished);
+  note(&InFlightStep::finished);
   queue_.mark();
   ++launched_;
 }
 
 const StepRecord& GpuBackend::record(int age) {
   const auto scope = queue_.enter();
-  const Flight& flight = flights_[flight_index(age)];
-  flight.finished.wait_on_host();
-  flight.packing.read_result(flight.result(), flight.survey, record_);
-  record_.timings = {.measure = flight.measured.seconds_since(flight.started),
-                     .combine = flight.combined.seconds_since(flight.measured),
-                     .decide = flight.decided.seconds_since(flight.combined),
-                     .update = flight.finished.seconds_since(flight.decided)};
+  const InFlightStep& in_flight = in_flight_steps_[in_flight_index(age)];
+  in_flight.finished.wait_on_host();
+  in_flight.packing.read_result(in_flight.result(), in_flight.stats, record_);
+  record_.timings = {.measure = in_flight.measured.seconds_since(in_flight.started),
+                     .combine = in_flight.combined.seconds_since(in_flight.measured),
+                     .decide = in_flight.decided.seconds_since(in_flight.combined),
+                     .update = in_flight.finished.seconds_since(in_flight.decided)};
   return record_;
 }
 
 StepArgs GpuBackend::last_result() const {
-  const Flight& flight = flights_[flight_index(0)];
+  const InFlightStep& in_flight = in_flight_steps_[in_flight_index(0)];
   StepArgs parts{};
-  flight.packing.point_at_result(parts, flight.result());
+  in_flight.packing.point_at_result(parts, in_flight.result());
   return parts;
 }
 
@@ -246,17 +246,17 @@ const StepRecord* GpuBackend::replayed_record() {
   if (!tables_captured_) return nullptr;
   std::vector<char> result(tables_->packing().result_bytes);
   queue_.download(result.data(), tables_->result(), result.size());
-  tables_->packing().read_result(result.data(), math::Depth::none, record_);
+  tables_->packing().read_result(result.data(), math::StatsDepth::none, record_);
   const bool any_ran = record_.decision.loss_scale != 0;
   return any_ran ? &record_ : nullptr;
 }
 
-void GpuBackend::set_hyperparameters(std::size_t group, const Hyperparameters& values) {
+void GpuBackend::set_group_settings(std::size_t group, const math::Settings& values) {
   if (!tables_captured_) return;
   const auto scope = queue_.enter();
   // Recorded in a graph, the write would undo every later change. The capture uploads it instead.
   if (queue_.capturing()) return;
-  launch_write(static_cast<Hyperparameters*>(tables_->input()) + group, values, queue_.stream());
+  launch_write(static_cast<math::Settings*>(tables_->input()) + group, values, queue_.stream());
   queue_.mark();
 }
 
@@ -272,21 +272,22 @@ void GpuBackend::release_work() {
   tables_.reset();
 }
 
-std::shared_ptr<void> GpuBackend::copy_master(const Segment& segment, std::span<const Walk> walks) {
+std::shared_ptr<void> GpuBackend::copy_master(const Segment& segment,
+                                              std::span<const StridedLayout> layouts) {
   const auto scope = queue_.enter();
   queue_.refuse_capture("Copying a master");
   auto copy = queue_.allocate(master_bytes(segment));
-  launch_read_master(segment, walk_of(segment, walks), copy.get(), queue_.stream());
+  launch_read_master(segment, strided_of(segment, layouts), copy.get(), queue_.stream());
   queue_.mark();
   return copy;
 }
 
-void GpuBackend::reset_master(const Segment& segment, std::span<const Walk> walks) {
+void GpuBackend::reset_master(const Segment& segment, std::span<const StridedLayout> layouts) {
   const auto scope = queue_.enter();
   if (keeps_whole(segment)) {
     Segment bare = segment;
     bare.extra = nullptr;
-    launch_read_master(bare, walk_of(segment, walks), segment.extra, queue_.stream());
+    launch_read_master(bare, strided_of(segment, layouts), segment.extra, queue_.stream());
   } else if (segment.extra != nullptr && segment.count > 0) {
     const std::size_t bytes = segment.count * extra_size(segment.weight.dtype);
     HALFSTEP_CUDA(cudaMemsetAsync(segment.extra, 0, bytes, queue_.stream()));

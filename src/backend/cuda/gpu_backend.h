@@ -33,15 +33,16 @@ class GpuBackend : public Backend {
   void update(const Work& work) override;
   [[nodiscard]] int lag() const override { return kLag; }
   const StepRecord& record(int age) override;
-  const void* surveys() override { return args_.surveys; }
+  const void* tensor_stats() override { return args_.tensor_stats; }
 
-  std::shared_ptr<void> copy_master(const Segment& segment, std::span<const Walk> walks) override;
-  void reset_master(const Segment& segment, std::span<const Walk> walks) override;
+  std::shared_ptr<void> copy_master(const Segment& segment,
+                                    std::span<const StridedLayout> layouts) override;
+  void reset_master(const Segment& segment, std::span<const StridedLayout> layouts) override;
 
   void set_stream(void* stream) override;
   bool capturing() override;
   const StepRecord* replayed_record() override;
-  void set_hyperparameters(std::size_t group, const Hyperparameters& values) override;
+  void set_group_settings(std::size_t group, const math::Settings& values) override;
   void release_work() override;
 
  protected:
@@ -60,9 +61,9 @@ class GpuBackend : public Backend {
   static constexpr int kLag = 2;
 
   /// What the host keeps of a step until its record has been read.
-  struct Flight {
+  struct InFlightStep {
     Packing packing;
-    math::Depth survey = math::Depth::none;
+    math::StatsDepth stats = math::StatsDepth::none;
     std::shared_ptr<void> pinned;  // The input, then the result.
     std::size_t capacity = 0;
     Event started{Event::kTiming}, measured{Event::kTiming}, combined{Event::kTiming},
@@ -74,12 +75,12 @@ class GpuBackend : public Backend {
   };
 
   [[nodiscard]] Resident* resident() const { return static_cast<Resident*>(resident_.get()); }
-  [[nodiscard]] std::size_t flight_index(int age) const;
-  Flight& next_flight() { return flights_[flight_index(-1)]; }
-  void note(Event Flight::* event);
+  [[nodiscard]] std::size_t in_flight_index(int age) const;
+  InFlightStep& next_in_flight() { return in_flight_steps_[in_flight_index(-1)]; }
+  void note(Event InFlightStep::* event);
   void queue_input(const Work& work);
   void capture_input(const Work& work);
-  [[nodiscard]] bool surveys_weights() const;
+  [[nodiscard]] bool takes_weight_stats() const;
   void make_room_for_copies(const Work& work);
   void queue_update();
 
@@ -88,7 +89,7 @@ class GpuBackend : public Backend {
   u64 epoch_ = 0;
   std::shared_ptr<Tables> tables_;
   StepArgs args_{};
-  std::array<Flight, kLag + 1> flights_;
+  std::array<InFlightStep, kLag + 1> in_flight_steps_;
   std::size_t launched_ = 0;
   StepRecord record_;
   // Where the survey keeps masters while they are updated.

@@ -18,7 +18,7 @@ struct Resident {
 /// Whether a tensor is of the usual kind, whose kernels need few registers and so run many
 /// threads. Strides and float64 have kernels of their own, launched only if there are any.
 HALFSTEP_INLINE bool is_plain(const Operand& operand) {
-  return operand.walk == kNoWalk && operand.dtype != DType::float64;
+  return operand.strided == kContiguous && operand.dtype != DType::float64;
 }
 
 /// The same for the update, whose plain kernels exist only for the usual pairs of types.
@@ -34,9 +34,9 @@ struct StepArgs {
   bool all_plain;      ///< Of the gradients that are present.
   u32 plain_formulas;  ///< A bit for each formula that has plain tensors to update.
   u32 other_formulas;
-  u32 lean_formulas;
+  u32 low_precision_formulas;
   bool state_on_device;
-  math::Depth survey;
+  math::StatsDepth stats;
   u64 epoch;
   Resident* resident;
 
@@ -44,9 +44,9 @@ struct StepArgs {
   i64 chunk_count;
   const Segment* segments;
   const Chunk* chunks;
-  const Walk* walks;
+  const StridedLayout* layouts;
 
-  const Hyperparameters* given;
+  const math::Settings* given;
   const Operand* lr_sources;
   const Operand* gradients;
 
@@ -55,29 +55,30 @@ struct StepArgs {
 
   math::Decision* decision;
   math::GroupDecision* groups;
-  Hyperparameters* resolved;  ///< With the rates read from their sources.
+  math::Settings* resolved;  ///< With the rates read from their sources.
   math::Faults* faults;
-  math::Survey* surveys;
+  math::TensorStats* tensor_stats;
 };
 
 /// Adds to this rank's slot, which must be zero. One launch, or two for an unusual norm.
 void launch_measure(const StepArgs& args, int multiprocessors, cudaStream_t stream);
 void launch_decide(const StepArgs& args, cudaStream_t stream);
 void launch_update(const StepArgs& args, cudaStream_t stream);
-void launch_lean_update(const StepArgs& args, cudaStream_t stream);
+void launch_low_precision_update(const StepArgs& args, cudaStream_t stream);
 
 /// It does nothing unless `math::wants_survey`.
-void launch_survey(const StepArgs& args, int multiprocessors, cudaStream_t stream);
+void launch_stats(const StepArgs& args, int multiprocessors, cudaStream_t stream);
 /// Around an update: first copies each chunk's masters to its slot of `copies`, and `after` it
 /// surveys them and their change.
-void launch_weight_survey(const StepArgs& args, void* copies, i64 slot_bytes, bool after,
-                          cudaStream_t stream);
+void launch_weight_stats(const StepArgs& args, void* copies, i64 slot_bytes, bool after,
+                         cudaStream_t stream);
 
 /// Sets one value, with no host memory that would have to outlive the call.
-void launch_write(Hyperparameters* to, const Hyperparameters& value, cudaStream_t stream);
+void launch_write(math::Settings* to, const math::Settings& value, cudaStream_t stream);
 
-/// `walk` serves if the segment's weight has one.
-void launch_read_master(const Segment& segment, const Walk& walk, void* out, cudaStream_t stream);
+/// `strided` serves if the segment's weight has one.
+void launch_read_master(const Segment& segment, const StridedLayout& strided, void* out,
+                        cudaStream_t stream);
 
 /// Where a chunk's weights and gradients lie in a staging buffer, in bytes.
 struct Transfer {

@@ -46,7 +46,7 @@ __device__ __forceinline__ double sum_block(const Elements<T, kPlain>& block, in
   double lanes[kPack] = {};
   Largest<T> top;
   int i = static_cast<int>(threadIdx.x % kTeam) * kPack;
-  if (block.walk == nullptr && is_wide_aligned(block.data + block.first)) {
+  if (block.strided == nullptr && is_wide_aligned(block.data + block.first)) {
     const T* data = block.data + block.first;
 #pragma unroll 1
     for (; i + (kRows - 1) * kSumLanes + kPack <= count; i += kRows * kSumLanes) {
@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(kThreads, kPlain ? kBlocksPerMultiprocessor : 
     u64 largest = 0;
     double sum = 0;
     with_type<kPlain>(gradient.dtype, [&]<class T>(T) {
-      const Elements<T, kPlain> block(gradient, args.walks, segment.begin + chunk.first + offset);
+      const Elements<T, kPlain> block(gradient, args.layouts, segment.begin + chunk.first + offset);
       sum = sum_block(block, count, largest, term);
     });
     if (segment.counted && kKind != NormKind::infinity) gathered.add(sum);

@@ -26,7 +26,7 @@ struct Batch {
 };
 
 /// A batch's place on both sides.
-struct Berth {
+struct StagingBuffer {
   std::shared_ptr<void> device;
   std::shared_ptr<void> host;
   Event arrived;
@@ -63,7 +63,7 @@ class OffloadBackend final : public GpuBackend {
 
   [[nodiscard]] std::size_t buffer_bytes() const override {
     return GpuBackend::buffer_bytes() +
-           2 * (berths_.size() * berth_bytes_ + most_transfers_ * sizeof(Transfer));
+           2 * (stagings_.size() * staging_bytes_ + most_transfers_ * sizeof(Transfer));
   }
 
   Slots measure(const Work& work) override {
@@ -87,21 +87,22 @@ class OffloadBackend final : public GpuBackend {
   }
 
   const StepRecord& record(int /*age*/) override { return record_; }
-  const void* surveys() override { return record_.surveys.data(); }
+  const void* tensor_stats() override { return record_.tensor_stats.data(); }
 
   // These two let the GPU reach into the pinned state, and wait, since the host owns it.
 
-  std::shared_ptr<void> copy_master(const Segment& segment, std::span<const Walk> walks) override {
+  std::shared_ptr<void> copy_master(const Segment& segment,
+                                    std::span<const StridedLayout> layouts) override {
     const auto scope = queue().enter();
-    auto copy = GpuBackend::copy_master(mapped(segment), walks);
+    auto copy = GpuBackend::copy_master(mapped(segment), layouts);
     queue().wait_idle();
     return copy;
   }
 
-  void reset_master(const Segment& segment, std::span<const Walk> walks) override {
-    if (segment.weight.dtype != DType::float16) return cpu::reset_master(segment, walks);
+  void reset_master(const Segment& segment, std::span<const StridedLayout> layouts) override {
+    if (segment.weight.dtype != DType::float16) return cpu::reset_master(segment, layouts);
     const auto scope = queue().enter();
-    GpuBackend::reset_master(mapped(segment), walks);
+    GpuBackend::reset_master(mapped(segment), layouts);
     queue().wait_idle();
   }
 
@@ -147,18 +148,18 @@ class OffloadBackend final : public GpuBackend {
   void make_room() {
     std::size_t bytes = 0;
     for (const Batch& batch : batches_) bytes = std::max(bytes, batch.bytes);
-    if (bytes <= berth_bytes_ && transfers_.size() <= most_transfers_) return;
+    if (bytes <= staging_bytes_ && transfers_.size() <= most_transfers_) return;
     queue().wait_idle();
-    bytes = std::max(bytes, berth_bytes_);
-    berth_bytes_ = most_transfers_ = 0;
-    for (Berth& berth : berths_) {
-      berth.device = queue().allocate(bytes);
-      berth.host = allocate_pinned(bytes);
+    bytes = std::max(bytes, staging_bytes_);
+    staging_bytes_ = most_transfers_ = 0;
+    for (StagingBuffer& staging : stagings_) {
+      staging.device = queue().allocate(bytes);
+      staging.host = allocate_pinned(bytes);
     }
     const std::size_t count = tables().chunks().size();
     device_transfers_ = queue().allocate(count * sizeof(Transfer));
     pinned_transfers_ = allocate_pinned(count * sizeof(Transfer));
-    berth_bytes_ = bytes;
+    staging_bytes_ = bytes;
     most_transfers_ = count;
   }
 
@@ -174,15 +175,15 @@ class OffloadBackend final : public GpuBackend {
     download(0);
     for (std::size_t b = 0; b < batches_.size(); ++b) {
       if (b + 1 < batches_.size()) download(b + 1);
-      berth_of(b).arrived.wait_on_host();
+      staging_of(b).arrived.wait_on_host();
       update_on_host(work, b);
       upload(b);
     }
-    berth_of(batches_.size() - 1).left.wait_on(queue().stream());
+    staging_of(batches_.size() - 1).left.wait_on(queue().stream());
     queue().mark();
   }
 
-  Berth& berth_of(std::size_t batch) { return berths_[batch % berths_.size()]; }
+  StagingBuffer& staging_of(std::size_t batch) { return stagings_[batch % stagings_.size()]; }
 
   [[nodiscard]] const Transfer* on_device(const Batch& batch) const {
     return static_cast<const Transfer*>(device_transfers_.get()) + batch.first;
@@ -190,48 +191,48 @@ class OffloadBackend final : public GpuBackend {
 
   void download(std::size_t b) {
     const Batch& batch = batches_[b];
-    Berth& berth = berth_of(b);
-    berth.left.wait_on(down_.get());
-    launch_pack(args(), on_device(batch), static_cast<i64>(batch.count), berth.device.get(),
+    StagingBuffer& staging = staging_of(b);
+    staging.left.wait_on(down_.get());
+    launch_pack(args(), on_device(batch), static_cast<i64>(batch.count), staging.device.get(),
                 down_.get());
-    HALFSTEP_CUDA(cudaMemcpyAsync(berth.host.get(), berth.device.get(), batch.bytes,
+    HALFSTEP_CUDA(cudaMemcpyAsync(staging.host.get(), staging.device.get(), batch.bytes,
                                   cudaMemcpyDeviceToHost, down_.get()));
-    berth.arrived.record(down_.get());
+    staging.arrived.record(down_.get());
   }
 
   void update_on_host(const Work& work, std::size_t b) {
     const Batch& batch = batches_[b];
     const StepArgs result = last_result();
-    void* staged = berth_of(b).host.get();
+    void* staged = staging_of(b).host.get();
     const int team = cpu::team_size(work.threads, static_cast<i64>(batch.weight_bytes) / 2);
     cpu::parallel_for(static_cast<i64>(batch.count), team, [&](i64 t, int) {
       const auto& [chunk, weight, gradient] = transfers_[batch.first + t];
       const Segment& segment = work.segments[chunk.segment];
-      const cpu::Run run{at_offset<char>(staged, gradient), chunk.count,
-                         work.gradients[chunk.segment].dtype};
-      const bool surveyed = work.survey == math::Depth::weights;
+      const cpu::ElementSpan run{at_offset<char>(staged, gradient), chunk.count,
+                                 work.gradients[chunk.segment].dtype};
+      const bool surveyed = work.stats == math::StatsDepth::weights;
       cpu::update_part(kernels_, segment, chunk.first, run, at_offset<char>(staged, weight),
                        result.resolved[segment.group], result.groups[segment.group],
-                       surveyed ? &record_.surveys[chunk.segment] : nullptr);
+                       surveyed ? &record_.tensor_stats[chunk.segment] : nullptr);
     });
   }
 
   void upload(std::size_t b) {
     const Batch& batch = batches_[b];
-    Berth& berth = berth_of(b);
-    HALFSTEP_CUDA(cudaMemcpyAsync(berth.device.get(), berth.host.get(), batch.weight_bytes,
+    StagingBuffer& staging = staging_of(b);
+    HALFSTEP_CUDA(cudaMemcpyAsync(staging.device.get(), staging.host.get(), batch.weight_bytes,
                                   cudaMemcpyHostToDevice, up_.get()));
-    launch_unpack(args(), on_device(batch), static_cast<i64>(batch.count), berth.device.get(),
+    launch_unpack(args(), on_device(batch), static_cast<i64>(batch.count), staging.device.get(),
                   up_.get());
-    berth.left.record(up_.get());
+    staging.left.record(up_.get());
   }
 
   const cpu::Kernels& kernels_ = cpu::chosen_kernels();
   std::size_t batch_bytes_;
   Stream down_;
   Stream up_;
-  std::array<Berth, 3> berths_;
-  std::size_t berth_bytes_ = 0;
+  std::array<StagingBuffer, 3> stagings_;
+  std::size_t staging_bytes_ = 0;
   std::vector<Transfer> transfers_;
   std::vector<Batch> batches_;
   std::shared_ptr<void> device_transfers_;

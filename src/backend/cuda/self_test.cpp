@@ -12,7 +12,7 @@
 #include "backend/cuda/gpu_backend.h"
 #include "core/cursor.h"
 #include "core/text.h"
-#include "math/formulas.h"
+#include "math/rule_table.h"
 
 namespace halfstep::cuda {
 namespace {
@@ -41,15 +41,7 @@ constexpr std::array kCases{
     Case{DType::float16, DType::float16, 203, 1, 1, {Moments::eight_bit}},
     Case{DType::float32, DType::float32, 101, 0, 1, {Moments::bf16}}};
 
-/// The cases of each kind take their formulas in turn.
-std::uint8_t other_formula(std::size_t index) {
-  const bool lean = kCases[index].format != Format{};
-  std::vector<int> suitable;
-  math::Formulas::for_each([&]<class Rule>(Rule, int formula) {
-    if (!lean || math::kCanBeLean<Rule>) suitable.push_back(formula);
-  });
-  return static_cast<std::uint8_t>(suitable[(index + 1) % suitable.size()]);
-}
+const Hyperparameters kHyperparameters{.lr = 1e-2, .beta2 = 0.95, .momentum = 0.9};
 
 /// All of the test's tensors at fixed offsets from `base`, so that two sides compare as bytes.
 struct Scene {
@@ -64,24 +56,24 @@ struct Scene {
       const bool has_extra = c.format.master_weights && extra_dtype(c.weight);
       segments.push_back(
           {.count = c.count,
-           .weight = {take(c.count, size_of(c.weight)), kNoWalk, c.weight, true},
+           .weight = {take(c.count, size_of(c.weight)), kContiguous, c.weight, true},
            .extra = has_extra ? take(c.count, extra_size(c.weight)) : nullptr,
            .moments = {take(c.count, real), take(c.count, real), take(c.count, real)},
            .step = static_cast<double*>(take(1, sizeof(double))),
-           .group = static_cast<i32>(segments.size() % hyperparameters.size()),
-           .lean = c.format != Format{},
+           .group = static_cast<i32>(segments.size()),
+           .low_precision = c.format != Format{},
            .format = c.format.moments,
            .key = segments.size()});
       for (void*& scales : segments.back().scales) {
         if (c.format.moments != Moments::eight_bit) break;
         scales = take(divide_up(c.count, math::kGroup), sizeof(u16));
       }
-      Operand gradient{take(c.count * c.stride + c.shift, size_of(c.gradient)), kNoWalk, c.gradient,
-                       true};
+      Operand gradient{take(c.count * c.stride + c.shift, size_of(c.gradient)), kContiguous,
+                       c.gradient, true};
       gradient.data = at_offset<char>(gradient.data, c.shift * size_of(c.gradient));
       if (c.stride != 1) {
-        gradient.walk = static_cast<i32>(walks.size());
-        walks.push_back({1, {c.count}, {c.stride}});
+        gradient.strided = static_cast<i32>(layouts.size());
+        layouts.push_back({1, {c.count}, {c.stride}});
       }
       gradients.push_back(gradient);
     }
@@ -93,13 +85,13 @@ struct Scene {
                                  .norm_type = norm_type,
                                  .grad_multiplier = 0.7,
                                  .max_skipped_steps = 100,
-                                 .groups = static_cast<i32>(hyperparameters.size()),
+                                 .groups = static_cast<i32>(group_settings.size()),
                                  .ranks = 1,
                                  .rank = 0,
                                  .clip_per_group = false},
-                    .hyperparameters = hyperparameters,
+                    .group_settings = group_settings,
                     .segments = segments,
-                    .walks = walks,
+                    .layouts = layouts,
                     .revision = revision,
                     .gradients = gradients,
                     .header = {.has_gradients = true},
@@ -110,11 +102,28 @@ struct Scene {
     return backend.record(0);
   }
 
-  std::array<Hyperparameters, 2> hyperparameters{
-      {{.lr = 1e-2, .momentum = 0.9}, {.beta2 = 0.95, .momentum = 0.5, .nesterov = true}}};
+  /// The cases take the formulas that suit their formats in turn.
+  void use_other_rules() {
+    for (std::size_t i = 0; i < kCases.size(); ++i) {
+      std::vector<std::pair<const math::RuleInfo*, int>> suitable;
+      for (const math::RuleInfo& rule : math::rules()) {
+        for (const math::FormulaInfo& formula : rule.formulas) {
+          if (segments[i].low_precision && !formula.can_be_low_precision) continue;
+          suitable.emplace_back(&rule, formula.number);
+        }
+      }
+      const auto [rule, formula] = suitable[(i + 1) % suitable.size()];
+      segments[i].formula = static_cast<std::uint8_t>(formula);
+      group_settings[i] = rule->values(kHyperparameters);
+    }
+    ++revision;
+  }
+
+  std::vector<math::Settings> group_settings{kCases.size(),
+                                             math::rule_named("adamw").values(kHyperparameters)};
   std::vector<Segment> segments;
   std::vector<Operand> gradients;
-  std::vector<Walk> walks;
+  std::vector<StridedLayout> layouts;
   std::size_t bytes = 0;
   u64 revision = 1;
 };
@@ -180,12 +189,8 @@ void self_test(Device device) {
   };
   compare("a first step", 2);
   compare("a step with the 3-norm", 3);
-  for (Scene* scene : {&host, &gpu}) {
-    for (std::size_t i = 0; i < kCases.size(); ++i) {
-      scene->segments[i].formula = other_formula(i);
-    }
-    ++scene->revision;
-  }
+  host.use_other_rules();
+  gpu.use_other_rules();
   compare("a step with other rules", 2);
   // Only now does the measure kernel for plain tensors run, which is the one that most runs use.
   for (Scene* scene : {&host, &gpu}) {

@@ -7,9 +7,9 @@
 namespace halfstep::cuda {
 
 Packing::Packing(const Work& work)
-    : groups(work.hyperparameters.size()), segments(work.segments.size()) {
+    : groups(work.group_settings.size()), segments(work.segments.size()) {
   Cursor input;
-  input.take(groups * sizeof(Hyperparameters));
+  input.take(groups * sizeof(math::Settings));
   lr_sources_at = input.take(groups * sizeof(Operand));
   gradients_at = input.take(segments * sizeof(Operand));
   input_bytes = input.end();
@@ -17,14 +17,14 @@ Packing::Packing(const Work& work)
   Cursor result;
   result.take(sizeof(math::Decision));
   groups_at = result.take(groups * sizeof(math::GroupDecision));
-  resolved_at = result.take(groups * sizeof(Hyperparameters));
+  resolved_at = result.take(groups * sizeof(math::Settings));
   faults_at = result.take(segments * sizeof(math::Faults));
-  surveys_at = result.take(segments * sizeof(math::Survey));
+  tensor_stats_at = result.take(segments * sizeof(math::TensorStats));
   result_bytes = result.end();
 }
 
 void Packing::write_input(const Work& work, void* input) const {
-  std::ranges::copy(work.hyperparameters, at_offset<Hyperparameters>(input, 0));
+  std::ranges::copy(work.group_settings, at_offset<math::Settings>(input, 0));
   std::fill_n(at_offset<Operand>(input, lr_sources_at), groups, Operand{});
   std::ranges::copy(work.lr_sources, at_offset<Operand>(input, lr_sources_at));
   std::ranges::copy(work.gradients, at_offset<Operand>(input, gradients_at));
@@ -38,12 +38,12 @@ void Packing::point_at_input(StepArgs& args, void* input) const {
 void Packing::point_at_result(StepArgs& args, void* result) const {
   args.decision = at_offset<math::Decision>(result, 0);
   args.groups = at_offset<math::GroupDecision>(result, groups_at);
-  args.resolved = at_offset<Hyperparameters>(result, resolved_at);
+  args.resolved = at_offset<math::Settings>(result, resolved_at);
   args.faults = at_offset<math::Faults>(result, faults_at);
-  args.surveys = at_offset<math::Survey>(result, surveys_at);
+  args.tensor_stats = at_offset<math::TensorStats>(result, tensor_stats_at);
 }
 
-void Packing::read_result(void* result, math::Depth survey, StepRecord& record) const {
+void Packing::read_result(void* result, math::StatsDepth stats, StepRecord& record) const {
   StepArgs parts{};
   point_at_result(parts, result);
   record.decision = *parts.decision;
@@ -52,8 +52,8 @@ void Packing::read_result(void* result, math::Depth survey, StepRecord& record) 
                        parts.groups + (verdict == math::Verdict::refused ? 0 : groups));
   record.faults.assign(parts.faults,
                        parts.faults + (verdict == math::Verdict::non_finite ? segments : 0));
-  record.surveys.assign(parts.surveys,
-                        parts.surveys + (math::wants_survey(survey, verdict) ? segments : 0));
+  record.tensor_stats.assign(
+      parts.tensor_stats, parts.tensor_stats + (math::wants_stats(stats, verdict) ? segments : 0));
 }
 
 Tables::Tables(const Work& work, Queue& queue)
@@ -64,7 +64,7 @@ Tables::Tables(const Work& work, Queue& queue)
   Cursor cursor;
   const std::size_t segments = cursor.take(work.segments.size_bytes());
   const std::size_t chunks = cursor.take(std::span(chunks_).size_bytes());
-  const std::size_t walks = cursor.take(work.walks.size_bytes());
+  const std::size_t layouts = cursor.take(work.layouts.size_bytes());
   const std::size_t result = cursor.take(packing_.result_bytes);
   std::vector<char> image(cursor.end());
   const std::size_t input = cursor.take(packing_.input_bytes);
@@ -74,7 +74,7 @@ Tables::Tables(const Work& work, Queue& queue)
 
   std::ranges::copy(work.segments, at_offset<Segment>(image.data(), segments));
   std::ranges::copy(chunks_, at_offset<Chunk>(image.data(), chunks));
-  std::ranges::copy(work.walks, at_offset<Walk>(image.data(), walks));
+  std::ranges::copy(work.layouts, at_offset<StridedLayout>(image.data(), layouts));
   memory_ = queue.allocate(bytes_);
   void* base = memory_.get();
   queue.upload(base, image.data(), image.size());
@@ -84,8 +84,8 @@ Tables::Tables(const Work& work, Queue& queue)
   args_.chunk_count = std::ssize(chunks_);
   args_.segments = at_offset<Segment>(base, segments);
   args_.chunks = at_offset<Chunk>(base, chunks);
-  args_.walks = at_offset<Walk>(base, walks);
-  args_.given = at_offset<Hyperparameters>(input_, 0);
+  args_.layouts = at_offset<StridedLayout>(base, layouts);
+  args_.given = at_offset<math::Settings>(input_, 0);
   args_.slots = at_offset<char>(base, slots);
   args_.merged = at_offset<math::Merged>(base, merged);
   packing_.point_at_input(args_, input_);
@@ -94,7 +94,7 @@ Tables::Tables(const Work& work, Queue& queue)
 
 bool Tables::suits(const Work& work) const {
   return revision_ == work.revision && ranks_ == work.settings.ranks &&
-         packing_.groups == work.hyperparameters.size();
+         packing_.groups == work.group_settings.size();
 }
 
 }  // namespace halfstep::cuda

@@ -20,12 +20,12 @@ struct Packing {
   void point_at_input(StepArgs& args, void* input) const;
   void point_at_result(StepArgs& args, void* result) const;
   /// Fills all of `record` but the timings.
-  void read_result(void* result, math::Depth survey, StepRecord& record) const;
+  void read_result(void* result, math::StatsDepth stats, StepRecord& record) const;
 
   std::size_t groups = 0;
   std::size_t segments = 0;
   std::size_t lr_sources_at = 0, gradients_at = 0, input_bytes = 0;
-  std::size_t groups_at = 0, resolved_at = 0, faults_at = 0, surveys_at = 0, result_bytes = 0;
+  std::size_t groups_at = 0, resolved_at = 0, faults_at = 0, tensor_stats_at = 0, result_bytes = 0;
 };
 
 class Tables {

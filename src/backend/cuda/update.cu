@@ -8,10 +8,10 @@
 namespace halfstep::cuda {
 namespace {
 
-/// Four blocks to a multiprocessor leave each thread 64 registers. A formula that needs the weight
-/// beside several moments needs more.
+/// Four blocks to a multiprocessor leave each thread 64 registers. A formula with three moments,
+/// or with the weight beside two, needs more.
 template <class Rule>
-constexpr int kBlocksPerMultiprocessor = Rule::kReadsWeight ? 2 : 4;
+constexpr int kBlocksPerMultiprocessor = Rule::kReadsWeight || Rule::kMoments > 2 ? 2 : 4;
 
 /// Worked out by one thread for its whole block.
 template <class Rule>
@@ -45,14 +45,14 @@ __device__ __forceinline__ void update_packs(const math::Coefficients<Rule, floa
     };
     if (kWeightFirst) load_master();
 
-    math::Push<float> pushes[kPack];
+    math::ElementUpdate<float> updates[kPack];
 #pragma unroll
-    for (int k = 0; k < kPack; ++k) pushes[k] = math::advance_at<float>(c, held, k);
+    for (int k = 0; k < kPack; ++k) updates[k] = math::advance_at<float>(c, held, k);
 #pragma unroll
     for (int m = 0; m < Rule::kMoments; ++m) store_wide(x.moments[m] + i, moments[m]);
     if (!kWeightFirst) load_master();
 #pragma unroll
-    for (int k = 0; k < kPack; ++k) math::move_at(c, held, k, Rule::direction(c.terms, pushes[k]));
+    for (int k = 0; k < kPack; ++k) math::move_at(c, held, k, Rule::direction(c.terms, updates[k]));
     store_pack(x.weight + i, weight);
     if constexpr (Master::kHasExtra) store_wide(x.extra + i, extra);
   }
@@ -66,7 +66,7 @@ __device__ __forceinline__ auto operands_at(const StepArgs& args, const Chunk& c
   const i64 first = chunk.first + i;
   math::Operands<Weight, Gradient> x{
       gradient,
-      Elements<Weight, kPlain>(segment.weight, args.walks, segment.begin).at(first),
+      Elements<Weight, kPlain>(segment.weight, args.layouts, segment.begin).at(first),
       Master::kHasExtra ? in_global<typename Master::Extra>(segment.extra) + first : nullptr,
       {}};
 #pragma unroll
@@ -81,7 +81,7 @@ __device__ __forceinline__ void update_chunk(const StepArgs& args, const Chunk& 
                                              const math::Coefficients<Rule, Real>& c) {
   const Operand& gradient = args.gradients[chunk.segment];
   const auto gradient_at = [&]<class T>(T, i64 i) {
-    return Elements<T, kPlain>(gradient, args.walks, args.segments[chunk.segment].begin)
+    return Elements<T, kPlain>(gradient, args.layouts, args.segments[chunk.segment].begin)
         .at(chunk.first + i);
   };
 
@@ -113,16 +113,16 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Rule>)
   const Chunk chunk = args.chunks[blockIdx.x];
   const Segment& segment = args.segments[chunk.segment];
   const Operand& gradient = args.gradients[chunk.segment];
-  if (!gradient.present || segment.formula != formula || segment.lean) return;
+  if (!gradient.present || segment.formula != formula || segment.low_precision) return;
   if (kPlain != is_plain(segment.weight, gradient)) return;
   // The gradients may be gone by the time the host reads the report, so they are counted now.
   if (verdict == math::Verdict::non_finite) return count_faults<kPlain>(args, chunk);
   if (verdict != math::Verdict::update || !args.state_on_device) return;
 
-  if constexpr (Rule::kUpdates) {
+  if constexpr (math::kIsFused<Rule>) {
     __shared__ SharedCoefficients<Rule> shared;
     if (threadIdx.x == 0) {
-      const Hyperparameters& values = args.resolved[segment.group];
+      const math::Settings& values = args.resolved[segment.group];
       const double multiplier = args.groups[segment.group].multiplier;
       const auto step = static_cast<i64>(*segment.step);
       if (!kPlain && segment.weight.dtype == DType::float64) {

@@ -1,5 +1,13 @@
 // Adam (Kingma and Ba), AdamW (Loshchilov and Hutter) and AMSGrad (Reddi et al.), as torch
-// arranges them.
+// arranges them. At step t:
+//
+//   g = g + weight_decay * w         with coupled_decay, which is Adam
+//   w = w * (1 - lr * weight_decay)  otherwise, which is AdamW
+//   m = beta1 * m + (1 - beta1) * g
+//   v = beta2 * v + (1 - beta2) * g^2
+//   w = w - lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
+//
+// With amsgrad, the last line takes the largest v so far.
 #pragma once
 
 #include "math/power.h"
@@ -7,54 +15,92 @@
 
 namespace halfstep::math {
 
+inline constexpr Setting kEps{"eps",   1e-8,           Values::size, &Hyperparameters::eps,
+                              nullptr, "epsilon value"};
+
+/// Division by the root of a bias-corrected mean of squares, plus eps.
+template <class Real>
+struct RootDivisor {
+  Real correction, eps;
+
+  HALFSTEP_INLINE RootDivisor of(double beta2, double eps, i64 step) {
+    const double correction = 1 / Lanes<double>::sqrt(1 - integer_power(beta2, step));
+    // An eps under the root of a flushed second moment would let the update blow up.
+    const double least_eps = Lanes<double>::sqrt(kSmallestMoment<Real>) * correction;
+    return {Real(correction), Real(larger(eps, least_eps))};
+  }
+
+  template <class F>
+  HALFSTEP_INLINE F divide(ElementUpdate<F> update, const RootDivisor& by) {
+    // A first moment about to vanish moves no weight, so that the step is not subnormal.
+    return zero_under(update.size, kSmallestMoment<Real> * Real(0x1P25)) /
+           (Lanes<F>::sqrt(update.variance) * by.correction + by.eps);
+  }
+};
+
 template <bool kCoupled, bool kAmsgrad>
 struct Adam : Formula {
   static constexpr const char* kRule = "adamw";
+  enum Own : u8 { beta1, beta2, eps, amsgrad, coupled_decay };
+  static constexpr Setting kSettings[] = {
+      learning_rate(1e-3),
+      weight_decay(1e-2),
+      kMaximize,
+      {"beta1", 0.9, Values::beta, &Hyperparameters::beta1},
+      {"beta2", 0.999, Values::beta, &Hyperparameters::beta2},
+      kEps,
+      {"amsgrad", 0, Values::flag, nullptr, &Hyperparameters::amsgrad},
+      {"coupled_decay", 0, Values::flag, nullptr, &Hyperparameters::coupled_decay, nullptr,
+       "decoupled_weight_decay"}};
+  // A running maximum would keep every rounding upwards.
+  static constexpr StateSlot kState[] = {
+      {"exp_avg"}, {"exp_avg_sq", Quantise::as_square}, {"max_exp_avg_sq", Quantise::never}};
+
   static constexpr int kMoments = kAmsgrad ? 3 : 2;
-  static constexpr const char* kNames[] = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
-  static constexpr int kFirstSquare = 1;
   static constexpr bool kReadsWeight = kCoupled;
   static constexpr bool kSlow = true;
 
-  static constexpr bool suits(const Hyperparameters& h) {
-    return h.amsgrad == kAmsgrad && (kCoupled || !h.coupled_decay || h.weight_decay == 0);
+  static constexpr bool suits(const Settings& s) {
+    return (s.own[amsgrad] != 0) == kAmsgrad &&
+           (kCoupled || s.own[coupled_decay] == 0 || s.weight_decay == 0);
   }
 
   template <class Real>
   struct Terms {
-    Real beta1, rest1, beta2, rest2, penalty, decay, step_size, correction2, eps;
+    Real beta1, rest1, beta2, rest2, penalty, decay, step_size;
+    RootDivisor<Real> divisor;
   };
 
   template <class Real>
-  HALFSTEP_INLINE Terms<Real> terms(const Hyperparameters& h, i64 step) {
-    const double correction2 = 1 / Lanes<double>::sqrt(1 - integer_power(h.beta2, step));
-    // An eps under the root of a flushed second moment would let the update blow up.
-    const double least_eps = Lanes<double>::sqrt(kSmallestMoment<Real>) * correction2;
-    return {Real(h.beta1),
-            Real(1 - h.beta1),
-            Real(h.beta2),
-            Real(1 - h.beta2),
-            Real(h.coupled_decay ? h.weight_decay : 0),
-            Real(h.coupled_decay ? 1 : 1 - h.lr * h.weight_decay),
-            Real(h.lr / (1 - integer_power(h.beta1, step))),
-            Real(correction2),
-            Real(larger(h.eps, least_eps))};
+  HALFSTEP_INLINE Terms<Real> terms(const Settings& s, i64 step) {
+    const bool coupled = s.own[coupled_decay] != 0;
+    return {Real(s.own[beta1]),
+            Real(1 - s.own[beta1]),
+            Real(s.own[beta2]),
+            Real(1 - s.own[beta2]),
+            Real(coupled ? s.weight_decay : 0),
+            Real(coupled ? 1 : 1 - s.lr * s.weight_decay),
+            Real(s.lr / (1 - integer_power(s.own[beta1], step))),
+            RootDivisor<Real>::of(s.own[beta2], s.own[eps], step)};
   }
 
   template <bool kFlush, class F, class Real>
-  HALFSTEP_INLINE Push<F> advance(const Terms<Real>& t, F g, F weight, F* moments) {
+  HALFSTEP_INLINE ElementUpdate<F> advance(const Terms<Real>& t, F g, F weight, F* moments) {
     if constexpr (kCoupled) g = penalised(g, weight, t.penalty);
-    const F m = moments[0] = flushed<kFlush, Real>(moments[0] * t.beta1 + g * t.rest1);
-    F v = moments[1] = flushed<kFlush, Real, true>(moments[1] * t.beta2 + g * g * t.rest2);
-    if constexpr (kAmsgrad) v = moments[2] = larger(moments[2], v);
-    return {m, v};
+    moments[0] = flushed<kFlush, Real>(moments[0] * t.beta1 + g * t.rest1);
+    moments[1] = flushed<kFlush, Real, true>(moments[1] * t.beta2 + g * g * t.rest2);
+    if constexpr (kAmsgrad) moments[2] = larger(moments[2], moments[1]);
+    return update_of(t, moments);
   }
 
   template <class F, class Real>
-  HALFSTEP_INLINE F direction(const Terms<Real>& t, Push<F> push) {
-    // A first moment about to vanish moves no weight, so that the step is not subnormal.
-    return zero_under(push.size, kSmallestMoment<Real> * Real(0x1P25)) /
-           (Lanes<F>::sqrt(push.spread) * t.correction2 + t.eps);
+  HALFSTEP_INLINE ElementUpdate<F> update_of(const Terms<Real>& /*terms*/, const F* moments) {
+    return {moments[0], moments[kMoments - 1]};
+  }
+
+  template <class F, class Real>
+  HALFSTEP_INLINE F direction(const Terms<Real>& t, ElementUpdate<F> update) {
+    return RootDivisor<Real>::divide(update, t.divisor);
   }
 };
 

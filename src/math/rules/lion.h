@@ -1,4 +1,7 @@
-// Lion (Chen et al., "Symbolic Discovery of Optimization Algorithms").
+// Lion (Chen et al., "Symbolic Discovery of Optimization Algorithms"):
+//
+//   w = w * (1 - lr * weight_decay) - lr * sign(beta1 * m + (1 - beta1) * g)
+//   m = beta2 * m + (1 - beta2) * g
 #pragma once
 
 #include "math/rule.h"
@@ -7,8 +10,14 @@ namespace halfstep::math {
 
 struct Lion : Formula {
   static constexpr const char* kRule = "lion";
+  enum Own : u8 { beta1, beta2 };
+  static constexpr Setting kSettings[] = {learning_rate(1e-4),
+                                          weight_decay(0),
+                                          kMaximize,
+                                          {"beta1", 0.9, Values::beta, &Hyperparameters::beta1},
+                                          {"beta2", 0.99, Values::beta, &Hyperparameters::beta2}};
+  static constexpr StateSlot kState[] = {{"exp_avg"}};
   static constexpr int kMoments = 1;
-  static constexpr const char* kNames[] = {"exp_avg"};
 
   template <class Real>
   struct Terms {
@@ -16,17 +25,13 @@ struct Lion : Formula {
   };
 
   template <class Real>
-  HALFSTEP_INLINE Terms<Real> terms(const Hyperparameters& h, i64 /*step*/) {
-    return {Real(h.beta1),
-            Real(1 - h.beta1),
-            Real(h.beta2),
-            Real(1 - h.beta2),
-            Real(1 - h.lr * h.weight_decay),
-            Real(h.lr)};
+  HALFSTEP_INLINE Terms<Real> terms(const Settings& s, i64 /*step*/) {
+    return {Real(s.own[beta1]),     Real(1 - s.own[beta1]),          Real(s.own[beta2]),
+            Real(1 - s.own[beta2]), Real(1 - s.lr * s.weight_decay), Real(s.lr)};
   }
 
   template <bool kFlush, class F, class Real>
-  HALFSTEP_INLINE Push<F> advance(const Terms<Real>& t, F g, F /*weight*/, F* moments) {
+  HALFSTEP_INLINE ElementUpdate<F> advance(const Terms<Real>& t, F g, F /*weight*/, F* moments) {
     const F blend = moments[0] * t.beta1 + g * t.rest1;
     moments[0] = flushed<kFlush, Real>(moments[0] * t.beta2 + g * t.rest2);
     const F one = F{} + Real(1);

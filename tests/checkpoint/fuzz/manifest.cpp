@@ -10,7 +10,7 @@ namespace {
 
 constexpr i64 kStretch = 64;
 
-void walk(const Record& record, const Part& part) {
+void strided(const Record& record, const Part& part) {
   must(decode_part(encode(part)) == part);
   must(shortest_run(part) >= 1);
   const i64 size = part.elements();
@@ -43,10 +43,10 @@ void check(const Manifest& manifest) {
     for (const StoredPiece& piece : record.pieces) {
       must(piece.file < manifest.files.size() && piece.group < manifest.groups.size());
       elements += piece.part.elements();
-      walk(record, piece.part);
+      strided(record, piece.part);
     }
     must(elements == record.elements() && !record.slots.empty());
-    walk(record, whole_part(record.shape));
+    strided(record, whole_part(record.shape));
   }
   print_manifest(manifest);  // It throws unless its text reads back.
 }

@@ -9,10 +9,11 @@
 #include "core/tensor.cpp"
 #include "core/text.cpp"
 #include "layout/part.cpp"
-#include "math/catalogue.cpp"
 #include "math/loss_scale.cpp"
+#include "math/rule_table.cpp"
 #include "step/options.cpp"
 // NOLINTEND(bugprone-suspicious-include)
 
 // No reader touches an element.
+int halfstep::cpu::step_threads(int /*pool*/) { std::abort(); }
 const halfstep::cpu::Kernels& halfstep::cpu::chosen_kernels() { std::abort(); }

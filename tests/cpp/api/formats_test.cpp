@@ -16,13 +16,13 @@ TEST_P(Api, ALeanStepIsTheExactOneRoundedToANeighbour) {
   };
   const Param original = fresh();
   Optimizer exact = step_in(original, {});
-  for (const Format& format : kLeanFormats) {
+  for (const Format& format : kLowPrecisionFormats) {
     const Param p = fresh();
-    Optimizer lean = step_in(p, format);
-    const ParameterState& state = *lean.state(0);
+    Optimizer low_precision = step_in(p, format);
+    const ParameterState& state = *low_precision.state(0);
     EXPECT_EQ(state.master.has_value(), format.master_weights);
-    EXPECT_TRUE(
-        near(read(lean.master(0)), read(exact.master(0)), 0, format.master_weights ? 0 : 0x1P-7));
+    EXPECT_TRUE(near(read(low_precision.master(0)), read(exact.master(0)), 0,
+                     format.master_weights ? 0 : 0x1P-7));
     for (std::size_t k = 0; k < 2; ++k) {
       const Values expected = read(exact.state(0)->moments[k]);
       if (format.moments != Moments::eight_bit) {

@@ -10,7 +10,7 @@ namespace {
 
 using math::Code;
 
-u32 by_chance(float x, u32 noise) { return math::code_by_chance(x, noise) >> 16; }
+u32 by_chance(float x, u32 noise) { return math::round_code(x, noise) >> 16; }
 
 /// Of a group whose largest element was rounded with that noise.
 template <bool kSquare>
@@ -40,10 +40,10 @@ TEST(Chance, RoundingToBfloat16IsExactOnAverage) {
   const auto cut = [](u32 bits) { return bit_cast<float>(bits & 0xFFFF0000U); };
   for (const double value : rounded(DType::float32, Random(1).spread(300, -130, 126))) {
     const auto x = static_cast<float>(value);
-    EXPECT_EQ(mean_over_noise([&](u32 n) { return cut(math::moment_by_chance(x, n)); }), x);
-    EXPECT_EQ(mean_over_noise([&](u32 n) { return cut(math::weight_by_chance(x, n >> 16)); }), x);
+    EXPECT_EQ(mean_over_noise([&](u32 n) { return cut(math::round_moment(x, n)); }), x);
+    EXPECT_EQ(mean_over_noise([&](u32 n) { return cut(math::round_weight(x, n >> 16)); }), x);
   }
-  const auto most = [&](double x) { return cut(math::weight_by_chance(float(x), ~0U)); };
+  const auto most = [&](double x) { return cut(math::round_weight(float(x), ~0U)); };
   EXPECT_TRUE(same({most(0x1.fffffeP127), most(-kInf), most(kNan), most(-0.0)},
                    {0x1.feP127, -kInf, kNan, -0.0}));
 }

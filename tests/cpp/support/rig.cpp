@@ -1,12 +1,24 @@
 #include "support/rig.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/dispatch.h"
 #include "backend/cpu/passes.h"
+#include "math/rule_table.h"
 
 namespace halfstep::test {
+namespace {
+
+math::Settings settings_for(int formula, const Hyperparameters& hyperparameters) {
+  const auto has_it = [&](const math::RuleInfo& rule) {
+    return rule.formulas.back().number >= formula;
+  };
+  return std::ranges::find_if(math::rules(), has_it)->values(hyperparameters);
+}
+
+}  // namespace
 
 std::vector<const cpu::Kernels*> kernel_tables() {
   auto tables = cpu::available_kernels();
@@ -28,12 +40,13 @@ HostParameter::HostParameter(DType weight_type, const Values& weights, DType gra
 
 void HostParameter::update(const cpu::Kernels& kernels, const Hyperparameters& hyperparameters,
                            i64 step, int formula) {
+  const math::Settings settings = settings_for(formula, hyperparameters);
   kernels.update({.gradient = {gradient.data(), count, gradient_dtype},
                   .weight = weight.data(),
                   .weight_dtype = dtype,
                   .extra = extra.data(),
                   .moments = {exp_avg.data(), exp_avg_sq.data(), max_exp_avg_sq.data()},
-                  .hyperparameters = &hyperparameters,
+                  .settings = &settings,
                   .multiplier = 1,
                   .step = step,
                   .formula = formula});
@@ -50,7 +63,7 @@ Values HostParameter::masters() const {
 
 Rig::Rig(const cpu::Kernels& kernels) : backend_(cpu::make_backend(kernels)) {}
 
-void Rig::add(HostParameter& p, const Share& share) {
+void Rig::add(HostParameter& p, const Slice& share) {
   const std::size_t real = size_of(real_dtype(p.dtype));
   add({.begin = share.begin,
        .count = (share.end < 0 ? p.count : share.end) - share.begin,
@@ -70,11 +83,13 @@ void Rig::add(Segment segment, const Operand& gradient) {
 }
 
 Work Rig::work() {
-  hyperparameters_.assign(settings.groups, hyperparameters);
+  group_settings_.resize(settings.groups);
+  for (const Segment& segment : segments_)
+    group_settings_[segment.group] = settings_for(segment.formula, hyperparameters);
   return {.settings = settings,
-          .hyperparameters = hyperparameters_,
+          .group_settings = group_settings_,
           .segments = segments_,
-          .walks = {},
+          .layouts = {},
           .revision = 1,
           .gradients = gradients_,
           .header = {.has_gradients = !gradients_.empty()},

@@ -33,7 +33,7 @@ struct HostParameter {
 };
 
 /// Part of a parameter, by default all of it.
-struct Share {
+struct Slice {
   i64 begin = 0;
   i64 end = -1;
   bool counted = true;
@@ -45,7 +45,7 @@ class Rig {
  public:
   explicit Rig(const cpu::Kernels& kernels);
 
-  void add(HostParameter& parameter, const Share& share = {});
+  void add(HostParameter& parameter, const Slice& share = {});
   void add(Segment segment, const Operand& gradient);
 
   Slots measure();
@@ -68,7 +68,7 @@ class Rig {
   Work work();
 
   std::unique_ptr<Backend> backend_;
-  std::vector<Hyperparameters> hyperparameters_;
+  std::vector<math::Settings> group_settings_;
   std::vector<Segment> segments_;
   std::vector<Operand> gradients_;
   std::deque<double> steps_;

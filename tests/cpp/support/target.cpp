@@ -20,8 +20,8 @@ void copy_on_host(void* to, const void* from, std::size_t bytes) { std::memcpy(t
 constexpr Memory kHost{allocate_on_host, copy_on_host, copy_on_host};
 
 /// A host copy of the memory from a view's lowest element to its highest.
-struct Window {
-  Window(const Memory& memory, const TensorView& view) : offsets(view.elements()) {
+struct ElementView {
+  ElementView(const Memory& memory, const TensorView& view) : offsets(view.elements()) {
     const auto size = static_cast<std::int64_t>(size_of(view.dtype));
     for (std::int64_t i = 0; i < std::ssize(offsets); ++i) {
       std::int64_t offset = view.strides.empty() ? i : 0;
@@ -79,7 +79,7 @@ void Buffer::upload(const Values& values) const {
   if (values.empty()) return;
   const std::size_t size = size_of(tensor_.dtype);
   const Bytes packed = encode(tensor_.dtype, values);
-  Window window(memory_, tensor_);
+  ElementView window(memory_, tensor_);
   for (std::size_t i = 0; i < values.size(); ++i) {
     std::memcpy(&window.bytes[window.offsets[i]], &packed[i * size], size);
   }
@@ -89,7 +89,7 @@ void Buffer::upload(const Values& values) const {
 Values Buffer::download() const {
   if (tensor_.elements() == 0) return {};
   const std::size_t size = size_of(tensor_.dtype);
-  const Window window(memory_, tensor_);
+  const ElementView window(memory_, tensor_);
   Bytes packed(tensor_.bytes());
   for (std::size_t i = 0; i < window.offsets.size(); ++i) {
     std::memcpy(&packed[i * size], &window.bytes[window.offsets[i]], size);

@@ -39,11 +39,11 @@ std::vector<Target> targets();
 std::vector<Target> cuda_targets();
 Target cpu_target(const std::string& isa = {});
 
-inline constexpr std::array<Format, 5> kLeanFormats{{{Moments::bf16, true},
-                                                     {Moments::eight_bit, true},
-                                                     {Moments::fp32, false},
-                                                     {Moments::bf16, false},
-                                                     {Moments::eight_bit, false}}};
+inline constexpr std::array<Format, 5> kLowPrecisionFormats{{{Moments::bf16, true},
+                                                             {Moments::eight_bit, true},
+                                                             {Moments::fp32, false},
+                                                             {Moments::bf16, false},
+                                                             {Moments::eight_bit, false}}};
 
 using Sizes = std::vector<std::int64_t>;
 

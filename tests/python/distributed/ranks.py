@@ -19,8 +19,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from halfstep import _torch_comm
-from halfstep.distributed import channels
+from halfstep.distributed import channels, communicator
 
 COLLECTIVE_SECONDS = 60
 TEST_SECONDS = 120
@@ -88,7 +87,7 @@ def collectives():
 
 def _record_calls():
     def record(name, describe):
-        call = getattr(_torch_comm._Engine, name)
+        call = getattr(communicator._Engine, name)
 
         def recording(engine, *arguments):
             if engine._channel is not None:
@@ -97,7 +96,7 @@ def _record_calls():
                 _calls.setdefault(key, []).append((name, *describe(*arguments)))
             return call(engine, *arguments)
 
-        setattr(_torch_comm._Engine, name, recording)
+        setattr(communicator._Engine, name, recording)
 
     def sizes(*lists):
         return [[piece.nbytes for piece in pieces] for pieces in lists]

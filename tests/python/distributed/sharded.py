@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import halfstep
-from halfstep import Zero, _torch_comm
+from halfstep import Zero
+from halfstep.distributed import communicator
 from helpers import BF16, differences, make_param, noise, same_bits
 
 STAGES = (1, 2)
@@ -96,7 +97,7 @@ class Wire:
     def __init__(self, late=False):
         self.sent_bytes = 0
         self.in_flight = 0
-        start = _torch_comm._Engine.start_exchange
+        start = communicator._Engine.start_exchange
 
         def start_exchange(engine, sent, received):
             self.sent_bytes += sum(piece.nbytes for piece in sent)
@@ -112,4 +113,4 @@ class Wire:
 
             return SimpleNamespace(wait=finish, wait_for=started.wait_for)
 
-        _torch_comm._Engine.start_exchange = start_exchange  # The process ends with its test.
+        communicator._Engine.start_exchange = start_exchange  # The process ends with its test.

@@ -5,7 +5,8 @@ import random
 import pytest
 import torch.distributed as dist
 
-from halfstep import _native, _torch_comm
+from halfstep import _native
+from halfstep.distributed import communicator
 from ranks import my_group, on_ranks, rank
 
 SIZES = (0, 0, 1, 3, 8, 1001, 300_001)
@@ -17,7 +18,7 @@ def message(*key):
 
 
 def assert_conforms(group):
-    comm = _torch_comm.connect(group)
+    comm = communicator.connect(group)
     me, members = rank(), dist.get_process_group_ranks(group)
     nothing = [b""] * len(members)
     assert _native.exchange(comm, nothing) == nothing

@@ -13,8 +13,10 @@ from torch.distributed.tensor import parallel
 from torch.nn.parallel import DistributedDataParallel
 
 import halfstep
-from halfstep import _deferred, _torch_comm, utils
+from halfstep import utils
+from halfstep.distributed import communicator
 from halfstep.nn import DeferredLinear, GradientQueue, normal_
+from halfstep.optim.gradients import deferred_work
 from helpers import BF16, FP32, FP64, close_to, exact_norm, make_model, noise, same_bits
 from layouts import Schedule
 from ranks import from_all, my_group, needs_fsdp2, on_ranks, rank
@@ -55,15 +57,15 @@ def test_each_gather_starts_before_the_product_before_it_through_two_buffers():
     layer = DeferredLinear(5, 3, queue=GradientQueue(), sequence_group=dist.group.WORLD)
     for _ in range(4):
         layer(torch.ones(2, 5)).sum().backward()
-    events, buffers, gather = [], [], _torch_comm.all_gather_single
+    events, buffers, gather = [], [], communicator.all_gather_single
 
     def noted(whole, *args, **keywords):
         events.append("gather")
         buffers.append(whole.data_ptr())
         return gather(whole, *args, **keywords)
 
-    _torch_comm.all_gather_single = noted
-    _deferred.Product.add_to = lambda *_: events.append("product")
+    communicator.all_gather_single = noted
+    deferred_work.Product.add_to = lambda *_: events.append("product")
     layer.queue.drain()
     assert events == ["gather", *["gather", "product"] * 3, "product"]
     assert buffers[:2] == buffers[2:]

@@ -158,7 +158,7 @@ def test_shards_may_be_moved_away_or_reset():
     pair.train([0])
     for entry in pair.opt.state.values():
         entry.update({key: value.clone() for key, value in entry.items()})
-    assert pair.opt._link.engine.memory().moments == 0
+    assert pair.opt._engine.native.memory().moments == 0
     pair.train([1])
     for model, opt in ((pair.model, pair.opt), (pair.twin, pair.single)):
         opt.state[model.w[4]]["exp_avg"] = torch.ones_like(model.w[4])

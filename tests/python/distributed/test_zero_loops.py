@@ -13,8 +13,10 @@ import torch.distributed.nn.functional as differentiable
 from torch import nn
 
 import halfstep
-from halfstep import CommunicationError, StepError, Zero, _shards, _torch_comm
+from halfstep import CommunicationError, StepError, Zero
 from halfstep._torch import process_groups
+from halfstep.distributed import communicator
+from halfstep.distributed.zero import shards
 from helpers import noise
 from loops import Branches, Ours, Plain, assert_close, clip, divide, gradients, mask, read_norms
 from ranks import die, from_all, my_group, on_ranks, rank
@@ -212,14 +214,14 @@ def test_backward_goes_on_while_another_rank_is_in_the_models_collective(reduce_
 
 @on_ranks(2)
 def test_where_all_groups_need_one_order_buckets_wait_for_the_models_collectives():
-    _shards.needs_one_order = lambda *_: True  # As on NCCL. The process ends with its test.
-    start, seen = _torch_comm._Engine.start_exchange, []
+    shards.needs_one_order = lambda *_: True  # As on NCCL. The process ends with its test.
+    start, seen = communicator._Engine.start_exchange, []
 
     def start_exchange(*arguments):
         seen.append(process_groups.collectives_so_far())
         return start(*arguments)
 
-    _torch_comm._Engine.start_exchange = start_exchange
+    communicator._Engine.start_exchange = start_exchange
     train_synced(Zero(2, bucket_bytes=1024))
     assert from_all(seen)[0] == seen
 
@@ -255,7 +257,7 @@ def test_a_subgroup_builds_its_optimizer_alone_and_old_groups_are_used_again():
 @on_ranks(2)
 def test_ctrl_c_between_any_two_messages_leaves_a_whole_step_to_save(tmp_path):
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    start, countdown = _torch_comm._Engine.start_exchange, [0]
+    start, countdown = communicator._Engine.start_exchange, [0]
 
     def start_exchange(*arguments):
         countdown[0] -= 1
@@ -263,7 +265,7 @@ def test_ctrl_c_between_any_two_messages_leaves_a_whole_step_to_save(tmp_path):
             signal.raise_signal(signal.SIGINT)
         return start(*arguments)
 
-    _torch_comm._Engine.start_exchange = start_exchange
+    communicator._Engine.start_exchange = start_exchange
     outcomes = set()
     for messages in range(1, 100):
         ours, plain = Ours("zero2"), Plain(2)
@@ -296,14 +298,14 @@ def test_nothing_writes_to_the_weights_after_their_gathering_has_failed():
         opt.wait()
         time.sleep(0.5)
         die()
-    wait = _torch_comm._Started.wait
+    wait = communicator._Started.wait
 
     def fail_once(started):
-        _torch_comm._Started.wait = wait
+        communicator._Started.wait = wait
         wait(started)
         raise CommunicationError("pretended")
 
-    _torch_comm._Started.wait = fail_once
+    communicator._Started.wait = fail_once
     with pytest.raises(CommunicationError, match="pretended"):
         opt.wait()
     for p in params:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from halfstep import _ops
 from halfstep.errors import StepError
+from halfstep.ops import launching
 
 _USED_UP = (
     "The step has used up this gradient. Read it before opt.step(), or read opt.report.grad_norm."
@@ -165,7 +165,7 @@ class Gradient:
         home = self.home
         if not (values is None or home is None or self.scale is None or self._looked_for_overflow):
             self._looked_for_overflow = True
-            home.overflowed = home.overflowed or _ops.ops_on(values).has_non_finite([values])
+            home.overflowed = home.overflowed or launching.ops_on(values).has_non_finite([values])
         return values
 
     def _laid_out(self, values: Tensor | None) -> Tensor:
@@ -266,8 +266,8 @@ class Gradient:
 
 def _scale(tensor: Tensor, factor: float) -> None:
     """In float32, where torch would first round the factor to the tensor's 16 bits."""
-    _ops.ops_on(tensor).scale([tensor], factor)
-    _ops.note_change([tensor])
+    launching.ops_on(tensor).scale([tensor], factor)
+    launching.note_change([tensor])
 
 
 def norms_of(gradients: Sequence[Gradient], order: float) -> list[float]:
@@ -277,7 +277,7 @@ def norms_of(gradients: Sequence[Gradient], order: float) -> list[float]:
     raw = [gradient.norm_from_ranks(order) for gradient in gradients]
     local = [g.value for g, norm in zip(gradients, raw, strict=True) if norm is None]
     values = [value.resolve_conj() for value in local if value is not None]
-    measured = iter(_ops.each_norm(values, order))
+    measured = iter(launching.each_norm(values, order))
     scales = {scale: ratio(None, scale) for scale in {g.scale for g in gradients}}
     return [
         (next(measured) if norm is None else norm) * abs(g.factor) * scales[g.scale]

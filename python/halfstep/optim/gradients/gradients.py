@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep import _deferred, _local, _sharding, _torch_comm
-from halfstep._link import Link
-from halfstep._torch import autograd
+from halfstep._torch import autograd, local_tensors
+from halfstep.distributed import communicator, torch_sharding
 from halfstep.distributed.interrupts import Uninterrupted
-from halfstep.distributed.overlap import Overlap
+from halfstep.distributed.zero.overlap import Overlap
 from halfstep.errors import ArgumentError, CommunicationError, StepError
+from halfstep.optim.engine import Engine, GivenGradients
+from halfstep.optim.gradients import deferred_work
 from halfstep.optim.gradients.gradient import (
     Gradient,
     Scale,
@@ -46,14 +47,14 @@ class Gradients:
     # Counts the events in any optimizer after which parameters may need another look.
     _generation = 0
 
-    def __init__(self, link: Link, sums_in_fp32: bool, under_ddp: bool, watched: bool) -> None:
+    def __init__(self, engine: Engine, sums_in_fp32: bool, under_ddp: bool, watched: bool) -> None:
         """`watched` is for the spike guard, which needs the norm from before the user's clip."""
         self.sums_in_fp32, self.under_ddp = sums_in_fp32, under_ddp
-        self.scaling = Scaling(link)
+        self.scaling = Scaling(engine)
         self.syncing = True
-        self.may_have_ddp = _torch_comm.is_running()
+        self.may_have_ddp = communicator.is_running()
         """Until a step has found none, since DDP may come after the optimizer."""
-        self._link, self._watched = link, watched
+        self._engine, self._watched = engine, watched
         self._slots: list[Slot] = []
         self._seen: object = None
         self._is_collective = False
@@ -75,14 +76,13 @@ class Gradients:
 
     def refresh(self) -> None:
         """Hooks the engine's parameters, or frees them of another optimizer's hooks."""
-        engine = self._link.engine
         scaled = self.is_scaled()
         if self._seen == self._fingerprint(scaled):
             return
         self._end_pass()
-        params = engine.params()
-        deferred = [_deferred.dtype_of(param) for param in params]
-        averaged = [engine.is_averaged(index) for index in range(len(params))]
+        params = self._engine.params
+        deferred = [deferred_work.dtype_of(param) for param in params]
+        averaged = [self._engine.native.is_averaged(index) for index in range(len(params))]
         needed = scaled or self.sums_in_fp32 or self._watched or any(averaged)
         needed = needed or bool(self._slots) or any(deferred)
         known = {id(slot.param): slot for slot in self._slots if slot_of(slot.param) is slot}
@@ -102,11 +102,11 @@ class Gradients:
         self._seen = self._fingerprint(scaled)
 
     def _fingerprint(self, scaled: bool) -> object:
-        return Gradients._generation, self._link.generation, _deferred.layers_made(), scaled
+        return Gradients._generation, self._engine.generation, deferred_work.layers_made(), scaled
 
     def _claim(self, param: Tensor, needed: bool) -> Slot | None:
         release(param, to_plain=not needed)
-        _deferred.move_sum_to_grad(param)
+        deferred_work.move_sum_to_grad(param)
         can_have_grad = param.is_leaf and (param.is_floating_point() or param.is_complex())
         if not (needed and can_have_grad) or param.is_inference():
             return None
@@ -128,14 +128,15 @@ class Gradients:
     # The loss.
 
     def is_scaled(self) -> bool:
-        return self._link.engine.scale_epoch() is not None
+        return self._engine.scale_epoch() is not None
 
     def current_scale(self) -> Scale | None:
         return self.scaling.current()
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         if self.scaling.needs_scale(loss):
-            self._link.on_stream().expect_float16()
+            self._engine.native.expect_float16()
+        self._engine.note_scale()
         self.refresh()
         scaled = self.scaling.scale(loss)
         if not (self._slots and scaled.requires_grad):
@@ -144,7 +145,7 @@ class Gradients:
             slot.follow_swap()
         if self.is_scaled():
             self._outsiders.look_behind(scaled, self._is_ours)
-        if self._under_fsdp2 or _sharding.is_fsdp1(self._slots[0].param):
+        if self._under_fsdp2 or torch_sharding.is_fsdp1(self._slots[0].param):
             # FSDP adds to `grad` before any hook of the parameter runs.
             scaled.register_hook(lambda _: self.open_pass())
         return scaled
@@ -156,7 +157,8 @@ class Gradients:
             return slot.owner is self
         # FSDP computes with copies of the parameters.
         is_sharded = bool(self._slots) and (
-            _local.is_dtensor(first := self._slots[0].param) or _sharding.is_fsdp1(first)
+            local_tensors.is_dtensor(first := self._slots[0].param)
+            or torch_sharding.is_fsdp1(first)
         )
         return is_sharded and isinstance(leaf, torch.nn.Parameter)
 
@@ -237,10 +239,12 @@ class Gradients:
                 self._announce(self._pass)
 
     def _may_have_ddp(self, slot: Slot) -> bool:
-        return self.may_have_ddp and self._overlap is None and not _local.is_dtensor(slot.param)
+        return (
+            self.may_have_ddp and self._overlap is None and not local_tensors.is_dtensor(slot.param)
+        )
 
     def _announce(self, this: "_Pass") -> None:
-        engine, threads = self._link.on_stream(), torch.get_num_threads()
+        engine, threads = self._engine.native, torch.get_num_threads()
         with Uninterrupted():
             for slot in this.ready:
                 if (gradient := slot.gradient()) is not None and gradient.value is not None:
@@ -248,21 +252,21 @@ class Gradients:
                     self._free_sent()
             this.ready.clear()
 
-    def _free_sent(self) -> None:
+    def _free_sent(self, sent: Sequence[int] | None = None) -> None:
         """Lets go of the gradients that ZeRO stage 2 has sent."""
-        if self._overlap is None or not (sent := self._link.engine.take_sent()):
+        if self._overlap is None:
             return
-        for index in sent:
-            param = self._link.engine.param(index)
+        for index in self._engine.native.take_sent() if sent is None else sent:
+            param = self._engine.params[index]
             if (slot := slot_of(param)) is None or (gradient := slot.gradient()) is None:
-                _local.release_gradient(param)
+                local_tensors.release_gradient(param)
             else:
                 gradient.note_sent(self.scaling.current())
                 slot.sent = True
                 slot.show_sum()
                 if slot.held is not None:
                     param.grad, slot.freed = None, True
-                elif not isinstance(_local.weight_of(param.grad), Placeholder):
+                elif not isinstance(local_tensors.weight_of(param.grad), Placeholder):
                     slot.show(gradient)
 
     @torch.no_grad()
@@ -297,7 +301,7 @@ class Gradients:
         for slot in self._slots:
             gradient, slot.held, shown = slot.held, None, slot.param.grad
             if gradient is None or (shown is not None and shown.layout != torch.strided):
-                if is_scaled and shown is not None and _sharding.is_fsdp1(slot.param):
+                if is_scaled and shown is not None and torch_sharding.is_fsdp1(slot.param):
                     mark(shown, self.scaling.current())
             elif not (gradient.present or slot in on_other_ranks):
                 slot.drop()
@@ -312,7 +316,7 @@ class Gradients:
         self._round_is_open = False
         with Uninterrupted():
             indices = [slot.index for slot in missing]
-            absent = self._link.on_stream().end_backward(torch.get_num_threads(), indices)
+            absent = self._engine.native.end_backward(torch.get_num_threads(), indices)
             self._free_sent()
         return set(absent)
 
@@ -320,7 +324,7 @@ class Gradients:
 
     def edit_sent(self, slot: Slot, factor: float | None) -> None:
         self._close_round()
-        engine = self._link.on_stream()
+        engine = self._engine.native
         if factor is None:
             engine.forget_announced(slot.index)
         engine.edit_sent_gradient(slot.index, factor)
@@ -330,7 +334,7 @@ class Gradients:
         if self._pass is not None:
             raise StepError("A gradient that halfstep averages cannot be read during backward.")
         with Uninterrupted():
-            bound = self._link.on_stream().bind(self._values(at_step=False, by_scaler=False))
+            bound = self._engine.native.bind(GivenGradients(self._values(False, by_scaler=False)))
             if bound is None:
                 raise StepError("A parameter's dtype, shape or device has changed since backward.")
             try:
@@ -363,19 +367,19 @@ class Gradients:
         if gradient is None:
             return None
         gradient.norms = {}  # Or some ranks might ask for them, and others not.
-        slot.settle(gradient)
+        slot.finalize(gradient)
         return gradient
 
     def measure_means(self, order: float) -> None:
         with self._asking() as threads:
-            norms = self._link.on_stream().mean_norms(order, threads)
+            norms = self._engine.native.mean_norms(order, threads)
         for slot in self._slots:
             if slot.averaged and (gradient := slot.gradient()) is not None:
                 gradient.norms[order] = norms[slot.index] or 0.0
 
     def mean(self, slot: Slot, to_edit: bool) -> Tensor | None:
         with self._asking() as threads:
-            return self._link.on_stream().mean_gradient(slot.index, to_edit, threads)
+            return self._engine.native.mean_gradient(slot.index, to_edit, threads)
 
     # The step.
 
@@ -385,7 +389,7 @@ class Gradients:
         self._end_pass()
         self._close_round()
         scale, assigned = self.scaling.current(), self.assigned_scale(at_step)
-        values: list[Any] = [...] * self._link.engine.size()
+        values: list[Any] = [...] * len(self._engine.params)
         for slot in self._own():
             if not (at_step or slot.averaged):
                 values[slot.index] = None
@@ -396,24 +400,24 @@ class Gradients:
                 values[slot.index] = gradient and slot.value_for_engine(gradient, wanted, at_step)
         return values
 
-    def hand_over(self, by_scaler: bool = False) -> list[Any]:
-        """What the engine is to bind for a step. Tells it the factors."""
+    def hand_over(self, by_scaler: bool = False) -> GivenGradients:
+        """What the engine is to bind for a step."""
         self.refresh()
         if not self._slots:
-            return []
+            return GivenGradients([])
         for slot in () if by_scaler or not self.is_scaled() else self._slots:
             shown = slot.param.grad
             # One that is not finite makes the step skip, in any units.
-            if was_edited_while_scaled(shown) and _local.weight_of(shown).isfinite().all():
-                raise StepError(_EDITED_WHILE_SCALED.format(self._link.engine.name(slot.index)))
-        _deferred.settle(slot.param for slot in self._slots)
+            if was_edited_while_scaled(shown) and local_tensors.weight_of(shown).isfinite().all():
+                raise StepError(_EDITED_WHILE_SCALED.format(self._engine.native.name(slot.index)))
+        deferred_work.finalize_gradients(slot.param for slot in self._slots)
         values = self._values(at_step=True, by_scaler=by_scaler)
         factors, clips = [1.0] * len(values), set()
         for slot in self._slots:
             if (gradient := slot.gradient()) is None or gradient.gone is not None:
                 continue
             if gradient.unscaled_loss and not by_scaler and self.scaling.has_scaled_a_loss():
-                raise StepError(_UNSCALED_LOSS.format(self._link.engine.name(slot.index)))
+                raise StepError(_UNSCALED_LOSS.format(self._engine.native.name(slot.index)))
             if gradient.foreign_scale:
                 raise StepError(FOREIGN_SCALE)
             factors[slot.index] = gradient.factor
@@ -423,19 +427,27 @@ class Gradients:
         # The norm from before the user's clip is known only if that had one factor for all.
         clipped_by = clips.pop() if len(clips) == 1 else 1.0
         any_factor = any(factor != 1 for factor in factors)
-        self._link.engine.set_gradient_factors(factors if any_factor else [], clipped_by or 1.0)
-        return values
+        return GivenGradients(values, factors if any_factor else [], clipped_by or 1.0)
+
+    def nbytes(self) -> int:
+        found = (local_tensors.gradient_of(param) for param in self._engine.params)
+        held = (g.gradient.value if isinstance(g, Placeholder) else g for g in found)
+        return sum(g.nbytes for g in held if g is not None and g.layout == torch.strided)
 
     def has_overflowed(self) -> bool:
         """Whether the loop has read a scaled gradient that was not finite."""
         return any(slot.overflowed and slot.param.grad is not None for slot in self._slots)
 
-    def take_back(self, used: bool) -> None:
+    def take_back_unused(self) -> None:
+        native = self._engine.native
+        self.take_back(False, native.take_sent(), native.gradient_factors())
+        native.forget_announced()
+
+    def take_back(self, used: bool, sent: Sequence[int], factors: Sequence[float]) -> None:
         """After the engine has had the gradients. `used` is for a step, taken or skipped."""
         if not self._slots:
             return
-        self._free_sent()
-        factors = self._link.engine.gradient_factors()
+        self._free_sent(sent)
         for slot in self._slots:
             if (gradient := slot.gradient()) is None:
                 continue
@@ -449,8 +461,6 @@ class Gradients:
             for slot in self._slots:
                 slot.sent = slot.overflowed = False
             self._had_pass = self._had_capture = False
-        if self._is_collective:
-            self._link.engine.forget_announced()
 
     def _is_only_elsewhere(self, slot: Slot, gradient: Gradient) -> bool:
         return self._overlap is not None and self._overlap.frees and gradient.value is None
@@ -461,12 +471,12 @@ class Gradients:
         self._end_pass()
         self._close_round()
         self._fault = None
-        _deferred.discard(params)
+        deferred_work.discard(params)
         for param in params:
-            _local.zero_other_gradients(param, set_to_none)
+            local_tensors.zero_other_gradients(param, set_to_none)
         if self._overlap is not None:
-            self._link.on_stream().forget_announced()
-            self._link.engine.discard_gradients()
+            self._engine.native.forget_announced()
+            self._engine.native.discard_gradients()
 
 
 class _Pass:
@@ -477,7 +487,7 @@ class _Pass:
 
 
 def _check_summable(params: Iterable[Tensor]) -> None:
-    if any(map(_sharding.is_fsdp1, params)):
+    if any(map(torch_sharding.is_fsdp1, params)):
         raise ArgumentError(
             "accumulate_in_fp32 cannot reach FSDP1's gradients. Keep float32 weights, with a "
             "16-bit param_dtype in its MixedPrecision."

@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from halfstep import _hooks, _local
-from halfstep._torch import autograd
+from halfstep._torch import autograd, hook_handles, local_tensors
 from halfstep.errors import StepError
 from halfstep.optim.gradients.slot import slot_of
 
@@ -33,7 +32,7 @@ class Outsiders:
         self._losses = 0
         self._watched: set[int] = set()
         self._handles: list[RemovableHandle] = []
-        weakref.finalize(self, _hooks.remove_all, self._handles).atexit = False
+        weakref.finalize(self, hook_handles.remove_all, self._handles).atexit = False
 
     def look_behind(self, loss: Tensor, is_ours: Callable[[Tensor], bool]) -> None:
         """A walk of the whole graph takes too long for every loss, so it comes ever less often."""
@@ -67,14 +66,14 @@ class Outsiders:
 
         self._watched.add(id(param))
         self._handles += [
-            _hooks.register(param, param.register_hook, before),
-            _hooks.register(param, param.register_post_accumulate_grad_hook, after),
+            hook_handles.register(param, param.register_hook, before),
+            hook_handles.register(param, param.register_post_accumulate_grad_hook, after),
         ]
         _watch_steps()
 
 
 def _is_zero(gradient: Tensor) -> bool:
-    local = _local.weight_of(gradient)
+    local = local_tensors.weight_of(gradient)
     return not (local.coalesce().values() if local.is_sparse else local).any()
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep._link import Link
 from halfstep._torch import autograd
+from halfstep.optim.engine import Engine
 from halfstep.optim.gradients.gradient import Scale, widened
 
 # After the first loss, only so many nodes at the end of the graph are searched for float16.
@@ -17,8 +17,8 @@ _NODES_SEARCHED = 48
 
 
 class Scaling:
-    def __init__(self, link: Link) -> None:
-        self._link = weakref.proxy(link)  # Graphs and other parameters' hooks refer to this.
+    def __init__(self, engine: Engine) -> None:
+        self._engine = weakref.proxy(engine)  # Graphs and other parameters' hooks refer to this.
         self._scale: Scale | None = None
         self._scaled_a_loss: Scale | None = None
         self._by_hand: Scale | None = None
@@ -26,17 +26,16 @@ class Scaling:
         self._looked_at = -1, False
 
     def current(self) -> Scale | None:
-        engine = self._link.on_stream()
-        if (epoch := engine.scale_epoch()) is None:
+        if (epoch := self._engine.scale_epoch()) is None:
             return None
         if self._scale is None or self._scale.epoch != epoch:
             # A copy, since graphs and gradients keep it, and the step changes the scale in place.
-            self._scale = Scale(epoch, engine.live_scale().clone())
+            self._scale = Scale(epoch, self._engine.native.live_scale().clone())
         return self._scale
 
     def needs_scale(self, loss: Tensor) -> bool:
         """Whether the scale is automatic and off, though the loss was computed in float16."""
-        if loss.grad_fn is None or not self._link.engine.scale_is_undecided():
+        if loss.grad_fn is None or not self._engine.native.scale_is_undecided():
             return False
         nodes = islice(autograd.nodes([loss]), _NODES_SEARCHED if self._searched_once else None)
         self._searched_once = True
@@ -44,7 +43,8 @@ class Scaling:
 
     def scale(self, loss: Tensor) -> Tensor:
         wide = loss.to(widened(loss.dtype))
-        self._link.on_stream().begin_backward()
+        self._engine.native.begin_backward()
+        self._engine.note_scale()
         if (scale := self.current()) is None:
             return wide
         self._scaled_a_loss = scale

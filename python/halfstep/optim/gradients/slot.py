@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from halfstep import _hooks, _local, _sharding
-from halfstep._torch import autograd
+from halfstep._torch import autograd, hook_handles, local_tensors
+from halfstep.distributed import torch_sharding
 from halfstep.optim.gradients.gradient import CLEARED, Gradient, Scale, ratio, scale_on, widened
 from halfstep.optim.gradients.placeholder import Placeholder
 
@@ -58,7 +58,7 @@ def sum_dtype(param: Tensor, in_fp32: bool, deferred: torch.dtype | None) -> tor
     """That of the sum of its micro-batches' gradients. None where autograd keeps the sum."""
     if not (in_fp32 or deferred):
         return None
-    dtype = _local.grad_dtype(param)
+    dtype = local_tensors.grad_dtype(param)
     if in_fp32 and dtype.itemsize == 2:
         return torch.promote_types(deferred or dtype, torch.float32)
     return deferred and torch.promote_types(deferred, dtype)
@@ -74,16 +74,16 @@ def release(param: Tensor, to_plain: bool = True) -> None:
     if (slot := slot_of(param)) is not None:
         slot.drain()
         slot.detach()
-    if hasattr(vars(param).get("main_grad"), _local.IS_SUM):
+    if hasattr(vars(param).get("main_grad"), local_tensors.IS_SUM):
         del vars(param)["main_grad"]
     shown = param.grad if param.is_leaf else None
-    if isinstance(placeholder := _local.weight_of(shown), Placeholder):
+    if isinstance(placeholder := local_tensors.weight_of(shown), Placeholder):
         if placeholder.gradient.value is None:
             param.grad = None
         elif to_plain or placeholder.gradient.gone:
             placeholder.gradient.gone = None  # This rank's own part is what a local step takes.
             values = placeholder.true_values().to(placeholder.dtype)
-            param.grad = _local.like(param, values, getattr(shown, "placements", None))
+            param.grad = local_tensors.like(param, values, getattr(shown, "placements", None))
 
 
 class Slot:
@@ -109,13 +109,13 @@ class Slot:
         self._owner = weakref.ref(owner)
         self._gradient: weakref.ref[Gradient] | None = None
         self._placements: Any = None
-        self._is_fsdp1 = _sharding.is_fsdp1(param)
+        self._is_fsdp1 = torch_sharding.is_fsdp1(param)
         myself = weakref.ref(self)
         before = _calling(myself, lambda slot, g: slot.owner.before_gradient(slot, g))
         after = _calling(myself, lambda slot, _: slot.owner.after_gradient(slot))
         self._handles = [
-            _hooks.register(param, param.register_hook, before),
-            _hooks.register(param, param.register_post_accumulate_grad_hook, after),
+            hook_handles.register(param, param.register_hook, before),
+            hook_handles.register(param, param.register_post_accumulate_grad_hook, after),
         ]
         vars(param)[_CLAIM] = _Claim(self)
 
@@ -131,7 +131,7 @@ class Slot:
             release(self.param)
 
     def detach(self) -> None:
-        _hooks.remove_all(self._handles)
+        hook_handles.remove_all(self._handles)
         self._forget(CLEARED)
         claim = vars(self.param).get(_CLAIM)
         if isinstance(claim, _Claim) and claim.slot() in (self, None):
@@ -148,14 +148,14 @@ class Slot:
         """Whether the step reads memory that another library fills, as it is."""
         attributes = vars(self.param)
         main = attributes.get("main_grad")
-        own_sum = main is not None and not hasattr(main, _local.IS_SUM)
-        return own_sum or self._is_fsdp1 or _local.SHARD in attributes
+        own_sum = main is not None and not hasattr(main, local_tensors.IS_SUM)
+        return own_sum or self._is_fsdp1 or local_tensors.SHARD in attributes
 
     def sum_dtype(self) -> torch.dtype | None:
         return sum_dtype(self.param, self.owner.sums_in_fp32, self.deferred_dtype)
 
     def value_dtype(self) -> torch.dtype:
-        return self.sum_dtype() or _local.grad_dtype(self.param)
+        return self.sum_dtype() or local_tensors.grad_dtype(self.param)
 
     def dtype_to_send(self) -> torch.dtype | None:
         """For a collective of the user's. None unless `value` is all of this rank's part."""
@@ -173,8 +173,8 @@ class Slot:
         return None if self._gradient is None else self._gradient()
 
     def new_gradient(self, value: Tensor | None, scale: Scale | None) -> Gradient:
-        like = _local.weight_of(self.param) if value is None else value
-        gradient = Gradient(like, _local.grad_dtype(self.param), value, scale, self)
+        like = local_tensors.weight_of(self.param) if value is None else value
+        gradient = Gradient(like, local_tensors.grad_dtype(self.param), value, scale, self)
         self._gradient = weakref.ref(gradient, _calling(weakref.ref(self), Slot._hide_sum))
         return gradient
 
@@ -198,7 +198,7 @@ class Slot:
         gradient, shown = self.gradient(), self.param.grad
         if isinstance(shown, Placeholder) and shown.gradient is gradient and not shown.views:
             return gradient
-        local: Tensor | None = _local.weight_of(shown)
+        local: Tensor | None = local_tensors.weight_of(shown)
         if isinstance(local, Placeholder):
             if local.gradient is gradient and not local.views:
                 return gradient
@@ -212,12 +212,12 @@ class Slot:
         return self.new_gradient(local.detach(), scale_on(shown, assigned_scale))
 
     def _wrapped(self, local: Tensor) -> Tensor:
-        return _local.like(self.param, local, self._placements)
+        return local_tensors.like(self.param, local, self._placements)
 
     def show(self, gradient: Gradient) -> None:
         shown: Tensor = Placeholder.of(gradient)
         graphs, self.graphs = self.graphs, []
-        if graphs and not _local.is_dtensor(self.param):
+        if graphs and not local_tensors.is_dtensor(self.param):
             gradient.differentiable = True
             with torch.enable_grad():
                 terms, scales = zip(*graphs, strict=True)
@@ -230,23 +230,23 @@ class Slot:
             self._hide_sum()
             return
         vars(self.param)["main_grad"] = main = self._wrapped(gradient.value)
-        setattr(main, _local.IS_SUM, True)
+        setattr(main, local_tensors.IS_SUM, True)
 
     def _hide_sum(self, *_: object) -> None:
-        if hasattr(vars(self.param).get("main_grad"), _local.IS_SUM):
+        if hasattr(vars(self.param).get("main_grad"), local_tensors.IS_SUM):
             del vars(self.param)["main_grad"]
 
-    def settle(self, gradient: Gradient) -> None:
+    def finalize(self, gradient: Gradient) -> None:
         """Has `grad` show the gradient. Collective for a DTensor that is still to be summed."""
         if self.is_partial():
             if gradient.value is not None:
                 value: Any = self._wrapped(gradient.value)
                 summed = value.redistribute(placements=self.param.placements)  # type: ignore[attr-defined]
-                gradient.value = _local.weight_of(summed)
+                gradient.value = local_tensors.weight_of(summed)
                 dtype = gradient.layout.dtype
                 gradient.layout = torch.empty_like(gradient.value, dtype=dtype, device="meta")
             self._placements = None
-        elif gradient is getattr(_local.weight_of(self.param.grad), "gradient", None):
+        elif gradient is getattr(local_tensors.weight_of(self.param.grad), "gradient", None):
             return
         self.show(gradient)
         self.show_sum()
@@ -258,7 +258,7 @@ class Slot:
         shown = self.param.grad
         if shown is not None and shown.layout != torch.strided:
             return True
-        if self._gradient is not None or isinstance(_local.weight_of(shown), Placeholder):
+        if self._gradient is not None or isinstance(local_tensors.weight_of(shown), Placeholder):
             return False
         if self.averaged and shown is not None and shown.dtype != self.value_dtype():
             return False
@@ -285,7 +285,7 @@ class Slot:
         if dtype is None and gradient.scale is not scale and not gradient.is_zero:
             dtype = widened(self.value_dtype())
         gradient.convert(scale, dtype, fold=False)
-        self.settle(gradient)
+        self.finalize(gradient)
         return gradient.value
 
     # A backward pass.
@@ -326,7 +326,7 @@ class Slot:
         if shown is None or shown.layout != torch.strided:
             return
         self._placements = getattr(shown, "placements", None)
-        local = _local.weight_of(shown)
+        local = local_tensors.weight_of(shown)
         if isinstance(local, Placeholder):  # FSDP has added to a copy that was assigned.
             local = local.true_values().to(local.dtype)
         local = local.detach() if local.requires_grad else local
@@ -359,10 +359,10 @@ class Slot:
         self.owner.open_pass()
         if self.param.grad is None:
             zeros = torch.zeros_like(
-                _local.weight_of(self.param), dtype=_local.grad_dtype(self.param)
+                local_tensors.weight_of(self.param), dtype=local_tensors.grad_dtype(self.param)
             )
             self.param.grad = self._wrapped(zeros)
-        return _local.weight_of(self.param.grad)
+        return local_tensors.weight_of(self.param.grad)
 
     def add(self, term: Tensor, scale: Scale | None) -> None:
         gradient = self.gradient()

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from halfstep._inner import Inner
+from halfstep.optim.wrap.standins import Inner
 
 
 class Counters:

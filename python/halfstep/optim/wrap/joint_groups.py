@@ -3,24 +3,24 @@
 from collections.abc import Sequence
 from typing import Any
 
-from halfstep import _groups
-from halfstep._groups import Group
-from halfstep._inner import Inner
+from halfstep import _params
+from halfstep._params import Group
 from halfstep.errors import ArgumentError
+from halfstep.optim.wrap.standins import Inner
 
 
 def assign_groups(optimizers: Sequence[Inner], groups: Sequence[Group]) -> None:
     """A group goes to the optimizer that has its parameters, and a new one to the last."""
     owner_of: dict[int, int] = {}
     for number, inner in enumerate(optimizers):
-        held = (*inner.param_groups, *_groups.listed(inner.param_groups))
+        held = (*inner.param_groups, *_params.listed(inner.param_groups))
         owner_of.update(dict.fromkeys(map(id, held), number))
     before = [number for number, inner in enumerate(optimizers) for _ in inner.param_groups]
     if len(before) != len(groups):
         before = [len(optimizers) - 1] * len(groups)
     owners = []
     for group, otherwise in zip(groups, before, strict=True):
-        known = (owner_of[id(x)] for x in (group, *_groups.listed([group])) if id(x) in owner_of)
+        known = (owner_of[id(x)] for x in (group, *_params.listed([group])) if id(x) in owner_of)
         owners.append(next(known, otherwise))
     if owners != sorted(owners):
         raise ArgumentError(

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep import _groups, _inner, _local
-from halfstep._inner import Inner
+from halfstep import _params
+from halfstep._torch import local_tensors
+from halfstep.optim.wrap import standins
+from halfstep.optim.wrap.standins import Inner
 from halfstep.optim.wrap.twin import make_twin, step_twin
 
 
@@ -19,8 +21,8 @@ class PretendedState:
         twin = make_twin(inner, pairs)
         step_twin(twin)
         self.inner = inner
-        self._shared = _inner.shared_state(inner)
-        inner.state.update(_inner.shared_state(twin))
+        self._shared = standins.shared_state(inner)
+        inner.state.update(standins.shared_state(twin))
         inner.state.update((p, twin.state[copy]) for p, copy in pairs if twin.state.get(copy))
         self._new_settings = []
         for group, stepped in zip(inner.param_groups, twin.param_groups, strict=True):
@@ -52,12 +54,12 @@ class PretendedState:
 def would_get_state(inner: Inner) -> list[Tensor]:
     """Its trainable parameters that have no state, and would have some after a step."""
     pairs = []
-    for param in _groups.listed(inner.param_groups):
+    for param in _params.listed(inner.param_groups):
         if param.requires_grad and param.numel() and not inner.state.get(param):
-            weight = _local.weight_of(param).detach()
+            weight = local_tensors.weight_of(param).detach()
             master = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
-            made = _inner.stand_in(param, master)
-            made.grad = _local.like(param, torch.zeros_like(master))
+            made = standins.stand_in(param, master)
+            made.grad = local_tensors.like(param, torch.zeros_like(master))
             pairs.append((param, made))
     if not pairs:
         return []
@@ -67,4 +69,8 @@ def would_get_state(inner: Inner) -> list[Tensor]:
 
 
 def _versions(value: Any) -> tuple[int, ...]:
-    return (value._version, _local.weight_of(value)._version) if isinstance(value, Tensor) else ()
+    return (
+        (value._version, local_tensors.weight_of(value)._version)
+        if isinstance(value, Tensor)
+        else ()
+    )

@@ -15,14 +15,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halfstep import _inner, _local, _marks, _sharding, _torch_comm
-from halfstep._inner import Inner
+from halfstep._torch import local_tensors
 from halfstep._torch.no_collectives import CollectiveCalledError, NoCollectives
+from halfstep.distributed import communicator, param_attributes, torch_sharding
+from halfstep.distributed.parallel import Parallel
+from halfstep.distributed.placement import placed
 from halfstep.errors import ArgumentError
+from halfstep.optim.wrap import standins
 from halfstep.optim.wrap.counters import Counters
+from halfstep.optim.wrap.standins import Inner
 from halfstep.optim.wrap.twin import make_twin, step_twin
-from halfstep.parallel import Parallel
-from halfstep.placement import placed
 
 # Rules that estimate a learning rate first move it after a few steps.
 _STEPS = 6
@@ -67,12 +69,12 @@ def check_layout(inner: Inner, parallel: Parallel | None, shards_state: bool) ->
 
 
 def _is_flattened(param: Tensor) -> bool:
-    flat = _sharding.is_fsdp1(param) and param.dim() == 1 and _torch_comm.several_ranks()
-    return flat or hasattr(param, _local.SHARD)
+    flat = torch_sharding.is_fsdp1(param) and param.dim() == 1 and communicator.several_ranks()
+    return flat or hasattr(param, local_tensors.SHARD)
 
 
 def _is_piece(param: Tensor, parallel: Parallel | None) -> bool:
-    if _local.is_dtensor(param):
+    if local_tensors.is_dtensor(param):
         return False
     if _is_flattened(param):
         return True
@@ -80,9 +82,9 @@ def _is_piece(param: Tensor, parallel: Parallel | None) -> bool:
         # Each of a stack of experts is whole.
         whole = part.shape if part.flat else part.shape[len(part.shape) - param.dim() :]
         return param.numel() < math.prod(whole)
-    if parallel is None or parallel.tensor is None or not _marks.is_split(param):
+    if parallel is None or parallel.tensor is None or not param_attributes.is_split(param):
         return False
-    return dist.get_world_size(_torch_comm.as_group(parallel.tensor)) > 1
+    return dist.get_world_size(communicator.as_group(parallel.tensor)) > 1
 
 
 def _samples(inner: Inner, wanted: Callable[[Tensor], bool]) -> list[Tensor]:
@@ -101,7 +103,7 @@ def _try(inner: Inner, params: list[Tensor], within: bool) -> _Finding:
     small: list[_Sample] = [(p, (_SIDE,) * min(p.dim(), 5)) for p in params]
     small += [(p, (_SIDE, _SIDE)) for p in params if within and _is_flattened(p)]
     # For a rule with state or tables that fit only the real shapes.
-    real: list[_Sample] = [(p, _local.weight_of(p).shape) for p in params]
+    real: list[_Sample] = [(p, local_tensors.weight_of(p).shape) for p in params]
     for samples in (small, real):
         try:
             with warnings.catch_warnings(), NoCollectives():  # type: ignore[no-untyped-call]
@@ -134,7 +136,7 @@ def _run(inner: Inner, samples: list[_Sample], within: bool, vary: bool) -> list
         for param, shape in samples:
             # Small weights show the smallest change of a step.
             tensor = (draw(shape, param.device, watched) * 1e-3).requires_grad_()
-            _inner.copy_marks(param, tensor)
+            standins.copy_marks(param, tensor)
             pairs.append((param, tensor))
             gradients.append(draw(shape, param.device, watched))
     twin = make_twin(inner, pairs)
@@ -169,8 +171,8 @@ def _fitted(value: Any, param: Tensor, tensor: Tensor) -> Any:
     """A copy of a value of the parameter's state, for `tensor`. Some rules make state at once."""
     if not isinstance(value, Tensor):
         return copy.deepcopy(value)
-    local = _local.weight_of(value).detach()
-    if local.dim() == 0 or local.shape != _local.weight_of(param).shape:
+    local = local_tensors.weight_of(value).detach()
+    if local.dim() == 0 or local.shape != local_tensors.weight_of(param).shape:
         return local.clone()
     dtype = tensor.dtype if local.is_floating_point() else local.dtype
     first = local[(0,) * local.dim()].item() if local.numel() else 0

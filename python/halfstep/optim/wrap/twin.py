@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep import _groups, _inner
-from halfstep._inner import Inner
+from halfstep import _params
+from halfstep.optim.groups import OWN_KEYS
+from halfstep.optim.wrap import standins
 from halfstep.optim.wrap.references import Replacer
+from halfstep.optim.wrap.standins import Inner
 
 
 def make_twin(inner: Inner, pairs: Sequence[tuple[Tensor, Tensor]]) -> Inner:
@@ -20,9 +22,9 @@ def make_twin(inner: Inner, pairs: Sequence[tuple[Tensor, Tensor]]) -> Inner:
     for param, tensor in pairs:
         shown[id(param)].append(tensor)
     # A parameter that an attribute holds becomes its first tensor, or one with no memory.
-    memo: dict[int, Any] = _inner.placeholders(inner) | {k: v[0] for k, v in shown.items()}
+    memo: dict[int, Any] = standins.placeholders(inner) | {k: v[0] for k, v in shown.items()}
     tensors_by_id = dict(memo)
-    twin.state = defaultdict(dict, _copied(_inner.shared_state(inner), memo))
+    twin.state = defaultdict(dict, _copied(standins.shared_state(inner), memo))
     twin.param_groups = []
     memo |= {
         id(inner): twin,
@@ -30,7 +32,7 @@ def make_twin(inner: Inner, pairs: Sequence[tuple[Tensor, Tensor]]) -> Inner:
         id(inner.param_groups): twin.param_groups,
     }
     for group in inner.param_groups:
-        made = {k: _copied(v, memo) for k, v in group.items() if k not in _groups.OWN_KEYS}
+        made = {k: _copied(v, memo) for k, v in group.items() if k not in OWN_KEYS}
         held = [shown.get(id(param), []) for param in group["params"]]
         made["params"] = [tensor for tensors in held for tensor in tensors]
         if len(names := group.get("param_names", ())) == len(held):
@@ -52,7 +54,7 @@ def make_twin(inner: Inner, pairs: Sequence[tuple[Tensor, Tensor]]) -> Inner:
 
 def step_twin(twin: Inner, seed: int = 0) -> None:
     """It draws none of the run's random numbers, and compiles nothing."""
-    gpus = sorted({p.device.index for p in _groups.listed(twin.param_groups) if p.is_cuda})
+    gpus = sorted({p.device.index for p in _params.listed(twin.param_groups) if p.is_cuda})
     with torch.random.fork_rng(gpus), torch.compiler.set_stance("force_eager"):
         torch.default_generator.manual_seed(seed)
         for index in gpus:

@@ -1,0 +1,35 @@
+// What the engine needs of Python. The package hands it in, so that the extension never imports
+// the package, and knows none of torch's private names.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace halfstep::python {
+
+namespace nb = nanobind;
+
+inline nb::object intern(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
+
+/// optim/engine.py says what each function does.
+struct Host {
+  explicit Host(nb::handle given)
+      : weight_of(given.attr("weight_of")),
+        gradient_of(given.attr("gradient_of")),
+        is_indirect(given.attr("is_indirect")),
+        version_of(given.attr("version_of")),
+        address_of(given.attr("address_of")),
+        is_zero_tensor(given.attr("is_zero_tensor")),
+        number(given.attr("number")) {}
+
+  /// Whether it is no subclass, which could answer anything when asked for hints.
+  [[nodiscard]] bool is_plain(nb::handle tensor) const {
+    return tensor.type().is(tensor_type) || tensor.type().is(parameter_type);
+  }
+
+  nb::object weight_of, gradient_of, is_indirect, version_of, address_of, is_zero_tensor, number;
+  nb::object torch = nb::module_::import_("torch");
+  nb::object tensor_type = torch.attr("Tensor");
+  nb::object parameter_type = torch.attr("nn").attr("Parameter");
+};
+
+}  // namespace halfstep::python

@@ -1,0 +1,20 @@
+// A rule's settings, between torch's parameter groups and Hyperparameters.
+#pragma once
+
+#include <optional>
+
+#include "host.h"
+#include "math/rule_table.h"
+
+namespace halfstep::python {
+
+/// Throws ArgumentError. `number(prefix, name, value)` converts what is no float, and `lr` stands
+/// in for the group's. Of a wrapped optimizer's group, which may hold anything, only plain numbers
+/// are read.
+Hyperparameters read_settings(const math::RuleInfo& rule, nb::handle group,
+                              std::optional<std::size_t> index, nb::handle number,
+                              std::optional<double> lr = std::nullopt);
+/// As the keys of a parameter group.
+nb::dict as_group(const math::RuleInfo& rule, const Hyperparameters& hyperparameters);
+
+}  // namespace halfstep::python

@@ -1,0 +1,56 @@
+// The C++ optimizer's state as the entries of torch's `optimizer.state`, and whether those still
+// view it.
+#pragma once
+
+#include "math/rule_table.h"
+#include "tensor_binder.h"
+
+namespace halfstep::python {
+
+class StateTracker {
+ public:
+  StateTracker(const Host& host, const Optimizer& core, const TensorBinder& tensors)
+      : host_(host), core_(core), tensors_(tensors) {}
+
+  /// `rules` has one for each parameter.
+  void follow(std::vector<const math::RuleInfo*> rules);
+  /// Empty for null.
+  [[nodiscard]] nb::dict as_entry(std::size_t index, const ParameterState* state) const;
+  /// Whether `entry` still views this parameter's state.
+  bool owns(std::size_t index, nb::handle entry);
+  /// Whether `state` views all of the optimizer's state, and has no other for its parameters.
+  bool matches(const nb::dict& state);
+
+  /// Notes which state exists. `take_fresh` then gives the entries of what was made since, by
+  /// index.
+  void note_shown();
+  nb::dict take_fresh();
+
+ private:
+  /// A parameter's entry, when that was last found to be the optimizer's.
+  struct Seen {
+    std::uint64_t digest = 0;
+    Hints<34> hints{};
+  };
+
+  /// Calls `visit(key, tensor)` on each tensor of the state.
+  template <class Visit>
+  void for_each_tensor(std::size_t index, const ParameterState& state, const Visit& visit) const;
+  bool views(nb::handle value, const Tensor& tensor);
+  std::uint64_t digest_of(nb::handle entry);
+  bool still_owns(std::size_t index, nb::handle entry);
+  [[nodiscard]] int moments_of(std::size_t index) const;
+
+  const Host& host_;
+  const Optimizer& core_;
+  const TensorBinder& tensors_;
+  TensorReader reader_;
+  std::vector<const math::RuleInfo*> rules_;
+  std::vector<Seen> seen_;
+  std::optional<std::uint64_t> seen_at_;  // Both of these are versions of the state.
+  std::optional<std::uint64_t> shown_at_;
+  std::size_t with_state_ = 0;
+  std::vector<int> shown_;  // How many moments each had when Python last heard; -1 without state.
+};
+
+}  // namespace halfstep::python

@@ -1,0 +1,6 @@
+"""Checkpoints that survive a crash and load in any layout."""
+
+from halfstep.checkpoint.extra_values import PerRank
+from halfstep.checkpoint.save_load import BackgroundSave, load, save
+
+__all__ = ["BackgroundSave", "PerRank", "load", "save"]

@@ -1,0 +1,180 @@
+"""Finds the tensors of an optimizer and a model for a checkpoint, and where each lies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from halfstep import _native, _params
+from halfstep._torch import local_tensors, streams
+from halfstep._torch.inner_tensors import inner_tensors, is_wrapper
+from halfstep._values import checked_name
+from halfstep.distributed import communicator, param_attributes, torch_sharding
+from halfstep.distributed.layout import Member, placements
+from halfstep.distributed.names import Named, model_tensors, without_wrappers
+from halfstep.distributed.parallel import Parallel, raise_on_all_ranks
+from halfstep.distributed.placement import Part, placed
+from halfstep.errors import ArgumentTypeError
+from halfstep.optim.optimizer import Optimizer
+
+# The types that the core only carries, by their names in safetensors.
+STORED_AS = {
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.int8: "I8",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int16: "I16",
+    torch.uint16: "U16",
+    torch.int32: "I32",
+    torch.uint32: "U32",
+    torch.int64: "I64",
+    torch.uint64: "U64",
+    torch.complex64: "C64",
+}
+_CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.float32, 8: torch.float64}
+
+
+# A tensor of the unsplit model, and which of a local tensor's elements belong to it, if not all.
+Piece: TypeAlias = tuple[Named, _native.Placement, tuple[int, int] | None]
+
+
+@dataclass
+class Contents:
+    native: _native.Contents
+    tensors: list[Tensor] = field(default_factory=list)
+    """All that a load may write."""
+    pieces: list[list[Piece]] = field(default_factory=list)
+    """Those of each of the optimizer's parameters."""
+
+    def add(
+        self,
+        name: str,
+        tensor: Tensor,
+        kind: str,
+        placement: _native.Placement | None = None,
+        aliases: Sequence[str] = (),
+        per_rank: bool = False,
+    ) -> None:
+        if tensor.dtype not in STORED_AS and tensor.dtype not in local_tensors.FLOATS:
+            raise ArgumentTypeError(f"'{name}' is {tensor.dtype}, which safetensors cannot hold.")
+        stored_as = STORED_AS.get(tensor.dtype, "")
+        view = tensor.detach().view(_CARRIERS[tensor.itemsize]) if stored_as else tensor.detach()
+        placement = placement or Part().native(name)
+        self.native.add_tensor(placement, view, kind, stored_as, aliases, per_rank)
+        self.follow(tensor)
+
+    def follow(self, tensor: Tensor) -> None:
+        self.tensors.append(tensor)
+        if tensor.is_cuda:
+            self.native.set_stream(streams.current_stream(tensor.device.index))
+
+
+def contents_of(
+    optimizer: Optimizer | None, model: list[nn.Module] | None, parallel: Parallel
+) -> Contents:
+    """Collective over `parallel.group`."""
+    world = communicator.connect(parallel.group)
+    with raise_on_all_ranks(world):
+        modules = model or ([] if optimizer is None else optimizer._engine.names.modules())
+        params = [] if optimizer is None else list(_params.listed(optimizer.param_groups))
+        torch_sharding.reshard(params, modules)
+        engine = None if optimizer is None else _ready(optimizer)
+        in_model = model_tensors(modules)
+        trained = [] if optimizer is None else _trained(optimizer, in_model)
+        held = {id(named.tensor) for named, _ in trained}
+        rest = [named for key, named in in_model.items() if model and key not in held]
+        for named in (*(named for named, _ in trained), *rest):
+            for name in (named.name, *named.aliases):
+                checked_name("The tensor", name)
+    members = [Member(named.name, named.tensor, data) for named, data in trained]
+    members += [Member(named.name, named.tensor) for named in rest]
+    found = placements(world, parallel, members, modules)
+
+    contents = Contents(_native.Contents(engine, model is not None, world, torch.get_num_threads()))
+    with raise_on_all_ranks(world):
+        originals = torch_sharding.fsdp1_originals([member.param for member in members], modules)
+        for index, named in enumerate([*(named for named, _ in trained), *rest]):
+            local = local_tensors.weight_of(named.tensor)
+            contents.follow(named.tensor)
+            contents.follow(local)
+            if is_wrapper(_own_part(named.tensor)):
+                _add_inner_tensors(contents, named, found[index])
+                contents.pieces += [[]] if index < len(trained) else []
+                continue
+            pieces: list[Piece] = [(named, found[index], None)]
+            if id(named.tensor) in originals:
+                prefix = named.name.removesuffix("_flat_param")
+                pieces = []
+                for names, part, span in originals[id(named.tensor)]:
+                    name, *aliases = (prefix + without_wrappers(name) for name in names)
+                    original = replace(named, name=name, aliases=aliases)
+                    pieces.append((original, part.native(name), span))
+            if index < len(trained):
+                contents.pieces.append(pieces)
+            for piece, placement, elements in pieces:
+                if index < len(trained):
+                    contents.native.add_location(index, placement, elements, piece.aliases)
+                else:
+                    tensor = local if elements is None else local[slice(*elements)]
+                    contents.add(piece.name, tensor, piece.kind, placement, piece.aliases)
+    return contents
+
+
+def _own_part(tensor: Any) -> Tensor:
+    part: Tensor = tensor._local_tensor if local_tensors.is_dtensor(tensor) else tensor
+    return part
+
+
+def _add_inner_tensors(contents: Contents, named: Named, placement: _native.Placement) -> None:
+    """Of a subclass that no optimizer steps, such as a quantised weight. Their bits are kept."""
+    tensor, local = named.tensor, _own_part(named.tensor)
+    what = f"'{named.name}' is of the tensor subclass {type(local).__name__}"
+    way_out = "Save the optimizer without this tensor and without `model`, and the model by torch."
+    if (inner := inner_tensors(local)) is None:
+        raise ArgumentTypeError(
+            f"{what}, which has no __tensor_flatten__ to say where its values are. {way_out}"
+        )
+    is_cut = (
+        local is not tensor or placed(tensor)[1] is not None or param_attributes.is_split(tensor)
+    )
+    for path, plain in inner.items():
+        whole = not is_cut or plain.dim() == 0
+        if not whole and plain.shape != local.shape:
+            raise ArgumentTypeError(
+                f"{what} and is split over ranks, and nothing says how its '{path[1:]}' is cut. "
+                + way_out
+            )
+        if whole and plain.itemsize == 1 and not plain.is_contiguous():
+            # The core takes single bytes only in their order in memory.
+            plain = plain.permute(sorted(range(plain.dim()), key=plain.stride, reverse=True))
+        name, aliases = named.name + path, [alias + path for alias in named.aliases]
+        contents.add(name, plain, named.kind, placement.renamed(name, whole), aliases)
+
+
+def _ready(optimizer: Optimizer) -> _native.Engine:
+    optimizer.wait()
+    engine = optimizer._sync()
+    for index in range(len(engine.params())):
+        optimizer._engine.bind_weight(index, optimizer.param_groups, optimizer._held)
+    engine.read_settings(optimizer.param_groups)
+    return engine
+
+
+def _trained(
+    optimizer: Optimizer, in_model: dict[int, Named]
+) -> list[tuple[Named, "torch.distributed.ProcessGroup | None"]]:
+    engine = optimizer._engine.native
+    held = [
+        (p, group.get("data_group")) for group in optimizer.param_groups for p in group["params"]
+    ]
+    names = [without_wrappers(engine.name(index)) for index in range(len(held))]
+    # As DDP's named_parameters() gives them.
+    if all(name.startswith("module.") for name in names):
+        names = [name.removeprefix("module.") for name in names]
+    return [
+        (in_model.get(id(param)) or Named(name, param, "weight", []), data)
+        for name, (param, data) in zip(names, held, strict=True)
+    ]

@@ -1,0 +1,268 @@
+"""`save` and `load`."""
+
+import atexit
+import logging
+import os
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Literal, TypeAlias, overload
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from halfstep import _native, _params
+from halfstep._params import Group, Models
+from halfstep._values import local_path, printable
+from halfstep.checkpoint import extra_values, group_notes, module_states, wrapped_state
+from halfstep.checkpoint.contents import STORED_AS, Contents, contents_of
+from halfstep.distributed import communicator
+from halfstep.distributed.parallel import Parallel, raise_on_all_ranks
+from halfstep.errors import ArgumentError, ArgumentTypeError, CheckpointError, Error
+from halfstep.optim.formats import STATE_KEYS, rule_of
+from halfstep.optim.optimizer import Optimizer
+from halfstep.optim.wrap.wrapped import Wrapped
+
+Path: TypeAlias = "str | bytes | os.PathLike[str]"
+Ranks: TypeAlias = "dist.ProcessGroup | Parallel | None"
+
+# In a group's notes, the class of the optimizer that was wrapped.
+_INNER = "wrapped_optimizer"
+
+_log = logging.getLogger("halfstep")
+
+
+class BackgroundSave:
+    """A save that is under way. It takes effect as soon as all ranks have written."""
+
+    def __init__(self, native: _native.BackgroundSave, ranks: object) -> None:
+        self._native = native
+        self._ranks = ranks
+        _unfinished.append(self)
+
+    def wait(self) -> None:
+        """Collective. Returns once the checkpoint is on disk, or raises on all ranks."""
+        with suppress(ValueError):
+            _unfinished.remove(self)
+        self._native.wait()
+
+
+_unfinished: list[BackgroundSave] = []
+
+
+@atexit.register
+def _finish_before_exit() -> None:
+    while _unfinished:
+        try:
+            _unfinished.pop(0)._native.finish()
+        except Error as error:
+            _log.error("A background save failed: %s", error)
+            _native.fail_at_exit()
+
+
+@overload
+def save(
+    path: Path,
+    opt: Optimizer | None,
+    model: Models | None = None,
+    extra: Any = None,
+    wait: Literal[True] = True,
+    group: Ranks = None,
+    *,
+    moments: bool = True,
+) -> None: ...
+@overload
+def save(
+    path: Path,
+    opt: Optimizer | None,
+    model: Models | None = None,
+    extra: Any = None,
+    *,
+    wait: Literal[False],
+    group: Ranks = None,
+    moments: bool = True,
+) -> BackgroundSave: ...
+def save(
+    path: Path,
+    opt: Optimizer | None,
+    model: Models | None = None,
+    extra: Any = None,
+    wait: bool = True,
+    group: Ranks = None,
+    *,
+    moments: bool = True,
+) -> BackgroundSave | None:
+    """Saves to the folder `path`, whole or not at all, also over an earlier checkpoint.
+
+    Args:
+        opt: its masters, moments, step counts, settings and loss scale are saved.
+        model: gives the parameters' names, and adds its buffers, other weights and extra state.
+        extra: nested plain values and tensors. Rank 0's are kept, unless wrapped in `PerRank`.
+        wait: False returns once the state is copied, with a handle that has `wait()`.
+        group: the ranks that make this call together. None is the world.
+        moments: False leaves them out.
+    """
+    folder, contents, modules, ranks = _prepare(path, opt, model, group)
+    world = communicator.connect(ranks)
+    # A rank that waits would meet the others' training in its next collective.
+    if len(set(_native.gather(world, b"1" if wait else b""))) > 1:
+        raise ArgumentError("The ranks differ in `wait`.")
+    stored = module_states.pack(world, modules or ())
+    with raise_on_all_ranks(world):
+        if opt is None and model is None and extra is None:
+            raise ArgumentError("There is nothing to save: opt, model and extra are all None.")
+        # Without the text of `extra`, a reader would hand back the modules' tensors in its place.
+        if extra is not None or stored:
+            stored += extra_values.pack(extra)
+        for name, tensor, per_rank in stored:
+            contents.add(name, tensor, "extra", per_rank=per_rank)
+        notes = [] if opt is None else [*map(group_notes.encode, _described(opt))]
+        if isinstance(opt, Wrapped) and moments:
+            wrapped_state.add_for_save(opt, contents)
+    started = contents.native.save(folder, bool(moments), notes, bool(wait))
+    return None if started is None else BackgroundSave(started, ranks)
+
+
+def load(
+    path: Path,
+    opt: Optimizer | None,
+    model: Models | None = None,
+    group: Ranks = None,
+    *,
+    moments: bool = True,
+    strict: bool = True,
+) -> Any:
+    """Loads a checkpoint from any layout, and returns its `extra`, with tensors on the host.
+
+    Tensors are matched by name, and weights are set from their masters. If it raises, nothing has
+    changed, unless the error is from a module's own `set_extra_state`, which is called last.
+
+    Args:
+        model: gives the parameters' names, and gets its buffers, other weights and extra state.
+        group: the ranks that make this call together. None is the world.
+        moments: False loads only masters and the loss scale, and leaves the rest of `opt` alone.
+        strict: False loads what matches, and logs what does not.
+    """
+    folder, contents, modules, ranks = _prepare(path, opt, model, group)
+    world = communicator.connect(ranks)
+    states = module_states.ModuleStates(world, modules)
+    accepted: dict[str, Any] = {}
+    arrivals = None
+    with raise_on_all_ranks(world):
+        if isinstance(opt, Wrapped) and moments:
+            arrivals = wrapped_state.Arrivals(opt, contents, folder)
+
+    def accept(loaded: dict[str, Any]) -> None:
+        stored = [(name, _typed(t, code), own) for name, t, code, own in loaded["extra"]]
+        users = [item for item in stored if not module_states.is_module_state(item[0])]
+        accepted["extra"], accepted["lacks_own"] = extra_values.unpack(users)
+        if (unfit := states.read(stored)) and strict:
+            raise CheckpointError(
+                f"The checkpoint '{printable(os.fsdecode(folder))}' does not fit. {unfit} To "
+                "load what matches, turn `strict` off."
+            )
+        accepted["groups"] = [] if opt is None else _settings_of(opt, loaded["groups"])
+        if arrivals is not None:
+            arrivals.check(loaded["ranks"])
+        unmatched = f"{loaded['unmatched']} {unfit}".strip()
+        accepted.update(unmatched=unmatched, ranks=loaded["ranks"])
+
+    def follow() -> None:
+        _follow(opt, contents, accepted["groups"])
+        if arrivals is not None:
+            arrivals.install(accepted["unmatched"])
+
+    try:
+        contents.native.load(folder, bool(moments), bool(strict), accept)
+    except KeyboardInterrupt:
+        # It is heard only in Python: before the load has changed anything, or after all of it.
+        if contents.native.has_loaded:
+            follow()
+            states.install()
+        raise
+    follow()
+    with raise_on_all_ranks(world):
+        states.install()
+    if accepted["unmatched"]:
+        _log.warning("Loaded only what matches. %s", printable(accepted["unmatched"]))
+    if accepted["lacks_own"]:
+        _log.warning(
+            "The checkpoint is from %d ranks, and has nothing of this rank's own: each PerRank "
+            "value is None.",
+            accepted["ranks"],
+        )
+    return accepted["extra"]
+
+
+def _prepare(
+    path: Path, opt: Optimizer | None, model: Models | None, group: Ranks
+) -> tuple[bytes, Contents, list[nn.Module] | None, "dist.ProcessGroup | None"]:
+    own = opt._parallel if isinstance(opt, Optimizer) else None
+    parallel = group if isinstance(group, Parallel) else replace(own or Parallel(), group=group)
+    ranks = communicator.as_group(parallel.group) if communicator.is_running() else parallel.group
+    # An earlier save must not land after this call, and its failure must not go unheard.
+    for earlier in [save for save in _unfinished if save._ranks is ranks]:
+        earlier.wait()
+    with raise_on_all_ranks(communicator.connect(ranks)):
+        if not isinstance(path, str | bytes | os.PathLike):
+            raise ArgumentTypeError(
+                f"The first argument is the path, not a {torch.typename(path)}."
+            )
+        folder = local_path(path)
+        if opt is not None and not isinstance(opt, Optimizer):
+            raise ArgumentTypeError(
+                f"opt must be a halfstep optimizer or None, not a {torch.typename(opt)}."
+            )
+        modules = None if model is None else _params.as_modules(model)
+    if opt is not None:
+        opt._follow_shards()
+    return folder, contents_of(opt, modules, parallel), modules, ranks
+
+
+def _described(opt: Optimizer) -> list[Group]:
+    """Its groups, less what the manifest has fields for."""
+    if isinstance(opt, Wrapped):
+        inners = opt.optimizers
+        return [g | {_INNER: type(inner).__name__} for inner in inners for g in inner.param_groups]
+    stored = ((*rule_of(group, opt._RULE).defaults, *STATE_KEYS) for group in opt.param_groups)
+    pairs = zip(opt.param_groups, stored, strict=True)
+    return [{k: v for k, v in group.items() if k not in keys} for group, keys in pairs]
+
+
+def _settings_of(opt: Optimizer, groups: list[tuple[Group, str] | None]) -> list[Group | None]:
+    """What each of its groups is to take over, checked."""
+    found: list[Group | None] = []
+    device = next((p.device for p in _params.listed(opt.param_groups)), torch.device("cpu"))
+    for current, described, saved in zip(opt.param_groups, _described(opt), groups, strict=True):
+        settings = None
+        if saved:
+            settings = group_notes.decode(saved[1], device) | saved[0]
+            if not isinstance(opt, Wrapped):
+                settings.pop("rule", None)  # In an older file, it is a key of the user's own.
+        if settings:
+            if (theirs := settings.pop(_INNER, None)) != described.get(_INNER):
+                raise CheckpointError(
+                    f"The checkpoint has the state of a {theirs}, and this optimizer wraps a "
+                    f"{described.get(_INNER)}. To load only the weights and the loss scale, turn "
+                    "`moments` off."
+                )
+            opt._check_group(current | settings)
+        found.append(settings)
+    return found
+
+
+def _typed(carrier: Tensor, stored_as: str) -> Tensor:
+    return next((carrier.view(t) for t, name in STORED_AS.items() if name == stored_as), carrier)
+
+
+def _follow(opt: Optimizer | None, contents: Contents, settings: list[Group | None]) -> None:
+    """Brings what Python holds in line with what the core has loaded."""
+    torch.autograd.graph.increment_version(contents.tensors)
+    if opt is None:
+        return
+    engine = opt._engine.native
+    unseen = (i for i, p in enumerate(engine.params()) if not engine.owns(i, opt._held.get(p)))
+    opt._engine.expose({i: views for i in unseen if (views := engine.state(i))}, opt._held)
+    opt._engine.note_scale()
+    pairs = zip(opt.param_groups, settings, strict=True)
+    group_notes.install((group, saved) for group, saved in pairs if saved)

@@ -1,0 +1,98 @@
+"""Parameters' names, for reports and errors."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from halfstep._params import Group
+from halfstep.distributed.placement import placed
+
+# What torch.compile, FSDP1 and activation checkpointing call the module inside.
+WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+def without_wrappers(name: str) -> str:
+    return ".".join(word for word in name.split(".") if word not in WRAPPED)
+
+
+def _plain_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """With prefixes as in the model without its wrappers, so that all ranks use the same."""
+    yield prefix, module
+    is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
+    for name, child in module._modules.items():
+        if child is not None:
+            word = "" if is_ddp or name in WRAPPED else f"{name}."
+            yield from _plain_modules(child, prefix + word)
+
+
+@dataclass(frozen=True)
+class Named:
+    name: str
+    tensor: Tensor
+    kind: str
+    aliases: list[str]
+    """The other names of a tied tensor."""
+
+
+def model_tensors(modules: Sequence[nn.Module]) -> dict[int, Named]:
+    """The weights and the buffers that a state dict would have, by their ids."""
+    return _tensors_of(modules, "buffer") | _tensors_of(modules, "weight")
+
+
+def _tensors_of(modules: Sequence[nn.Module], kind: str) -> dict[int, Named]:
+    """Where names repeat among the modules, each starts with its module's number."""
+
+    def listed(numbered: bool) -> dict[int, Named]:
+        found: dict[int, Named] = {}
+        for index, root in enumerate(modules):
+            for prefix, module in _plain_modules(root, f"{index}." if numbered else ""):
+                own = module._parameters if kind == "weight" else module._buffers
+                for key, tensor in own.items():
+                    if tensor is None or key in module._non_persistent_buffers_set:
+                        continue
+                    name = placed(tensor)[0] or prefix + key
+                    first = found.setdefault(id(tensor), Named(name, tensor, kind, []))
+                    if name not in (first.name, *first.aliases):
+                        first.aliases.append(name)
+        return found
+
+    plain = listed(False)
+    given = {named.name for named in plain.values() if placed(named.tensor)[0]}
+    names = [named.name for named in plain.values() if not placed(named.tensor)[0]]
+    return plain if len(modules) == 1 or len(set(names) - given) == len(names) else listed(True)
+
+
+class Names:
+    """Takes a name from `place`, else the modules, else the group, else the position."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._modules = [weakref.ref(module) for module in modules]
+        # Names outlast the modules, and go along with a copy of the optimizer.
+        self._known: list[tuple[Tensor, str]] = []
+
+    def of(self, groups: Sequence[Group]) -> list[list[tuple[str, Tensor]]]:
+        known = {id(param): name for param, name in self._known} | self._in_modules()
+        named = []
+        for g, group in enumerate(groups):
+            given = group.get("param_names", ())
+            if len(given) != len(group["params"]):
+                given = [f"param_groups[{g}][{i}]" for i in range(len(group["params"]))]
+            pairs = zip(given, group["params"], strict=True)
+            named.append([(placed(p)[0] or known.get(id(p), str(name)), p) for name, p in pairs])
+        self._known = [(p, name) for group in named for name, p in group if id(p) in known]
+        return named
+
+    def modules(self) -> list[nn.Module]:
+        return [module for ref in self._modules if (module := ref()) is not None]
+
+    def from_modules(self) -> list[tuple[Tensor, str]]:
+        """The parameters of the last call of `of` that a module has, or once had."""
+        return self._known
+
+    def _in_modules(self) -> dict[int, str]:
+        return {key: named.name for key, named in _tensors_of(self.modules(), "weight").items()}
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"_modules": [], "_known": self._known}

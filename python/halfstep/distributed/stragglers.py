@@ -1,0 +1,198 @@
+"""Finding the ranks that hold the others up."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from halfstep import _native, _params
+from halfstep._values import checked_name, integer, number, optional
+from halfstep.distributed import communicator
+from halfstep.distributed.parallel import raise_on_all_ranks
+from halfstep.distributed.waits import Waits
+from halfstep.errors import ArgumentError, ArgumentTypeError
+
+_log = logging.getLogger("halfstep")
+_UNTIMED = nullcontext()
+
+
+@dataclass(frozen=True)
+class Spread:
+    """One figure over the ranks that have it."""
+
+    min: float
+    min_rank: int
+    median: float
+    median_rank: int
+    max: float
+    max_rank: int
+
+
+@dataclass(frozen=True)
+class Section:
+    waits: bool
+    seconds: Spread
+    """In a step, with all that is nested in it."""
+    throughput: Spread | None
+    """Work in a second."""
+
+
+@dataclass(frozen=True)
+class SlowRank:
+    rank: int
+    section: str
+    """Where it loses most, or "(outside sections)"."""
+    ratio: float
+    """Its time there over the others', waiting left out."""
+    reports: int
+    """How many in a row have found it slow."""
+
+
+@dataclass(frozen=True)
+class StragglerReport:
+    """Each rank's times are medians over the last `steps` steps. It prints as a table."""
+
+    step: int
+    steps: int
+    sections: dict[str, Section]
+    compute: list[float]
+    """Seconds in a step, for each rank of the group."""
+    waiting: list[float]
+    slow: list[SlowRank]
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Stragglers:
+    """Times named sections of a step on each rank, and flags a rank that stays slow.
+
+    All ranks of the group build it raise_on_all_ranks, with the same settings.
+
+    Args:
+        optimizer: any torch optimizer. Its parameters give the device, and show where backward
+            stops computing and waits for DDP. Reports go into its run log, if it has one.
+        group: the ranks to compare. By default the optimizer's, or else the world.
+        every: steps between reports. With 0, only `report` makes one.
+        ratio: a slow rank takes at least this many times as long as the others in a section,
+        margin: and loses at least this many seconds a step there,
+        patience: in this many reports in a row.
+        device: whose time counts. By default the parameters', or else the GPU if one is in use.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer | None = None,
+        group: "dist.ProcessGroup | None" = None,
+        *,
+        every: int = 20,
+        ratio: float = 1.25,
+        margin: float = 1e-3,
+        patience: int = 3,
+        device: torch.device | str | None = None,
+    ) -> None:
+        # halfstep's own optimizers know their ranks, and have a run log.
+        if group is None and (parallel := getattr(optimizer, "_parallel", None)) is not None:
+            group = parallel.group
+        world = communicator.connect(group)
+        with raise_on_all_ranks(world):
+            if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
+                raise ArgumentTypeError(
+                    f"Stragglers takes an optimizer or None, not {type(optimizer).__name__}."
+                )
+            params = [] if optimizer is None else list(_params.listed(optimizer.param_groups))
+            settings = (
+                integer("every", every),
+                number("ratio", ratio),
+                number("margin", margin),
+                integer("patience", patience),
+                cuda := _cuda_index(device, params),
+            )
+        self._optimizer = optimizer
+        self._warns, self._alone = world.rank == 0, world.size == 1
+        self._native = _native.Stragglers(world, *settings)
+        self._waits = Waits(self._native, params, cuda)
+        self._follow_switch()
+
+    def section(
+        self, name: str, work: float | None = None, *, waits: bool = False
+    ) -> AbstractContextManager[None]:
+        """Times a `with` block. Sections may nest and repeat, and differ between ranks.
+
+        With `work`, such as a count of tokens, ranks are compared by time for each unit.
+        `waits` says that the block waits for other ranks, so that nobody is blamed for it.
+        """
+        if not self._native.enabled:
+            return _UNTIMED
+        if not isinstance(name, str):
+            raise ArgumentTypeError(f"A section's name must be a str, not {name!r}.")
+        checked_name("The section", name)
+        return self._timed(name, optional(number, "work", work), bool(waits))
+
+    @contextmanager
+    def _timed(self, name: str, work: float | None, waits: bool) -> Iterator[None]:
+        token = self._native.begin(name, work, waits, self._waits.stream())
+        try:
+            yield
+        finally:
+            self._native.end(token, self._waits.stream())
+
+    def step(self) -> StragglerReport | None:
+        """Ends a step. Every `every` steps it is `report`, and so collective, even while off."""
+        return self._publish(self._native.step(self._waits.stream()))
+
+    def report(self) -> StragglerReport | None:
+        """Collective, and waits for a GPU. None while off, or if a rank has timed nothing."""
+        return self._publish(self._native.report(self._waits.stream()))
+
+    @property
+    def enabled(self) -> bool:
+        """Setting it acts on this rank at once, and on the others at the next report."""
+        return self._native.enabled
+
+    @enabled.setter
+    def enabled(self, on: bool) -> None:
+        self._native.set_enabled(bool(on), self._waits.stream())
+        self._follow_switch()
+
+    def _follow_switch(self) -> None:
+        self._waits.listen(self._native.enabled and not self._alone)
+
+    def _publish(self, found: _native.StragglerReport | None) -> StragglerReport | None:
+        """Every report passes through here, on every rank."""
+        self._follow_switch()
+        if found is None:
+            return None
+        for warning in found.warnings() if self._warns else ():
+            _log.warning("%s", warning)
+        if (log := getattr(self._optimizer, "_log_stragglers", None)) is not None:
+            log(found)
+        sections = {
+            name: Section(waits, Spread(*seconds), None if rates is None else Spread(*rates))
+            for name, waits, seconds, rates in found.sections()
+        }
+        slow = [SlowRank(*values) for values in found.slow()]
+        return StragglerReport(
+            found.step, found.steps, sections, found.compute, found.waiting, slow, found.text()
+        )
+
+
+def _cuda_index(choice: torch.device | str | None, params: list[Tensor]) -> int | None:
+    if choice is None and params:
+        return next((param.device.index for param in params if param.is_cuda), None)
+    if choice is None:
+        choice = "cuda" if torch.cuda.is_initialized() else "cpu"
+    try:
+        device = torch.device(choice)
+    except (RuntimeError, TypeError):
+        raise ArgumentError(f"device must be the CPU or a CUDA GPU, not {choice!r}.") from None
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda" or not torch.cuda.is_available():
+        raise ArgumentError(f"device must be the CPU or a CUDA GPU that is here, not {choice!r}.")
+    return torch.cuda.current_device() if device.index is None else device.index

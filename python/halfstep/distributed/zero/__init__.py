@@ -1,0 +1,1 @@
+"""What ZeRO needs of PyTorch: its settings, hooks on the model, and ties."""

@@ -1,0 +1,181 @@
+"""Makes whatever reads a weight through its module wait until the weight has arrived.
+
+A block waits for its weights before its forward. For every other use (a parent that reads a
+child's weight, `parameters()`, `state_dict()`, a copy) the modules' tables of parameters wait.
+Compiled code reads past those tables, so there a layer waits for all that it holds, and a module
+outside the layers for the whole model. Through a reference from before the step, the parameter
+itself waits. One that cannot, such as one with a view, has arrived when the step returns.
+"""
+
+import atexit
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfstep import _native
+from halfstep._torch import arriving, hook_handles
+from halfstep.distributed.interrupts import Uninterrupted
+from halfstep.errors import CommunicationError
+
+_LISTS = (nn.ModuleList, nn.ModuleDict)
+_STACKS = (*_LISTS, nn.Sequential)
+
+
+class ForwardHooks:
+    def __init__(self, engine: _native.Engine, modules: Sequence[nn.Module]) -> None:
+        self._engine = engine
+        self._params = engine.params()
+        self._awaited: dict[int, int] = {}
+        # Weights arrive in place, so their memory must last even if `p.data` is replaced.
+        self._memory: list[Tensor] = []
+        self._guarded: dict[int, Tensor] = {}
+        self._exposed: list[Tensor] = []
+        self._handles = []
+        covered = set()
+        for module, params, layer in (block for root in modules for block in _blocks(root, True)):
+            covered |= set(map(id, params))
+            if next(module.parameters(), None) is not None:
+                hook = _Waiter(self, params, None if layer is None else list(layer.parameters()))
+                self._handles.append(module.register_forward_pre_hook(hook, prepend=True))
+        for module in (inner for root in modules for inner in root.modules()):
+            if type(module._parameters) in (dict, OrderedDict) and module._parameters:
+                module._parameters = _WaitingTable(module._parameters)
+            if isinstance(module._parameters, _WaitingTable):
+                module._parameters.hooks.add(self)
+        self._uncovered = [p for p in self._params if id(p) not in covered]
+        weakref.finalize(self, hook_handles.remove_all, self._handles).atexit = False
+        _alive.add(self)
+
+    def expect(self, weights: Iterable[Tensor]) -> None:
+        """Call before a step that may start to gather them."""
+        self.wait()
+        params = self._params
+        self._exposed = [p for p in params if not arriving.can_guard(p)]
+        self._memory = [weight.detach() for weight in weights]
+        self._awaited = {id(p): index for index, p in enumerate(params)}
+
+    def wait_for_uncovered(self) -> None:
+        """After the step. Waits for the weights that nothing else can, and guards the others."""
+        self.wait([*self._uncovered, *self._exposed])
+        myself = weakref.ref(self)
+
+        def wait(param: Tensor) -> None:
+            if (hooks := myself()) is not None:
+                hooks.wait([param])
+
+        params = self._params
+        self._guarded = {key: params[index] for key, index in self._awaited.items()}
+        for param in self._guarded.values():
+            arriving.guard(param, wait)
+
+    def wait(self, params: Iterable[object] | None = None) -> None:
+        if not self._awaited:
+            return
+        if params is None:
+            self._receive(None)
+            self._awaited = {}
+            while self._guarded:
+                arriving.release(self._guarded.popitem()[1])
+        for param in params or ():
+            if (index := self._awaited.pop(id(param), None)) is not None:
+                self._receive(index)
+                if id(param) in self._guarded:
+                    arriving.release(self._guarded.pop(id(param)))
+        if not self._awaited:
+            self._memory = []
+
+    def _receive(self, index: int | None) -> None:
+        with Uninterrupted():
+            self._engine.wait(index)
+
+    def __del__(self) -> None:
+        with suppress(CommunicationError):
+            self.wait()
+
+
+_alive: "weakref.WeakSet[ForwardHooks]" = weakref.WeakSet()
+
+
+@atexit.register
+def _wait_before_exit() -> None:
+    """Other ranks may need this one's shards yet, say to save the model."""
+    for hooks in list(_alive):
+        with suppress(CommunicationError):
+            hooks.wait()
+
+
+def _blocks(
+    module: nn.Module, splits: bool, layer: nn.Module | None = None
+) -> Iterator[tuple[nn.Module, list[Tensor], nn.Module | None]]:
+    """Each module that waits, what for, and the outermost layer that it lies in.
+
+    The items of a list of layers wait as wholes.
+    """
+    is_list = isinstance(module, _LISTS)
+    if not (splits or is_list):
+        yield module, list(module.parameters()), layer
+        return
+    yield module, list(module.parameters(recurse=False)), layer
+    for child in module.children():
+        has_layers = any(isinstance(inner, _STACKS) for inner in child.modules())
+        opens = layer is None and isinstance(module, _STACKS)
+        yield from _blocks(child, has_layers and not is_list, child if opens else layer)
+
+
+class _Waiter:
+    """It does not keep the optimizer alive, and a copy of the model gets one that does nothing."""
+
+    def __init__(
+        self, hooks: ForwardHooks | None, own: list[Tensor], in_reach: list[Tensor] | None
+    ) -> None:
+        self._hooks = None if hooks is None else weakref.ref(hooks)
+        self._own = own
+        self._in_reach = in_reach
+
+    def __call__(self, *_: object) -> None:
+        self._wait(torch.compiler.is_compiling())
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _wait(self, compiled: bool) -> None:
+        if self._hooks is not None and (hooks := self._hooks()) is not None:
+            hooks.wait(self._in_reach if compiled else self._own)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Waiter, (None, [], [])
+
+
+class _WaitingTable(dict[str, Any]):
+    """A module's `_parameters`."""
+
+    def __init__(self, params: dict[str, Any]) -> None:
+        super().__init__(params)
+        # Several optimizers may share a model.
+        self.hooks: weakref.WeakSet[ForwardHooks] = weakref.WeakSet()
+
+    def _wait(self, params: Iterable[object]) -> None:
+        for hooks in self.hooks:
+            hooks.wait(params)
+
+    def __getitem__(self, name: str) -> Any:
+        param = dict.__getitem__(self, name)
+        # Compiled code has the blocks' hooks, and would break at each of these.
+        if not torch.compiler.is_compiling():
+            self._wait((param,))
+        return param
+
+    def items(self) -> Any:
+        if not torch.compiler.is_compiling():
+            self._wait(dict.values(self))
+        return dict.items(self)
+
+    def values(self) -> Any:
+        self.items()
+        return dict.values(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (list(self.items()),)

@@ -1,0 +1,334 @@
+"""Keeps the C++ optimizer in line with a torch optimizer's `param_groups` and `state`.
+
+Those two are the truth, as in torch. Schedulers and trainers edit both freely.
+"""
+
+import logging
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from operator import is_
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from halfstep import _native, _params
+from halfstep._params import Group
+from halfstep._torch import local_tensors, tensor_internals
+from halfstep._values import checked_name, number
+from halfstep.distributed import communicator
+from halfstep.distributed.layout import distribute
+from halfstep.distributed.names import Names
+from halfstep.distributed.parallel import Parallel
+from halfstep.distributed.zero.shard_saves import ShardSaves
+from halfstep.errors import ArgumentError, ArgumentTypeError, Error
+from halfstep.optim import dcp, state_entries
+from halfstep.optim.added_groups import AddedGroups
+from halfstep.optim.formats import RULES, STATE_KEYS, Format, check_change, format_of, rule_of
+from halfstep.optim.gradients import deferred_work
+from halfstep.optim.gradients.slot import sum_dtype
+from halfstep.optim.groups import check_params
+from halfstep.optim.state_views import StateViews
+from halfstep.optim.subclasses import FrozenSubclasses
+
+State: TypeAlias = MutableMapping[Tensor, Any]
+
+_log = logging.getLogger("halfstep")
+
+
+class GivenGradients(NamedTuple):
+    """What the engine is to bind, where that is not each parameter's `grad` as it is."""
+
+    values: list[Any]
+    """For each parameter its gradient, None, or Ellipsis to look at the parameter. Or empty."""
+    factors: Sequence[float] = ()
+    clipped_by: float = 1.0
+
+
+class _Host:
+    """The functions that the extension calls."""
+
+    weight_of = local_tensors.weight_of
+    gradient_of = local_tensors.gradient_of
+    is_indirect = local_tensors.is_indirect
+    version_of = tensor_internals.version_of
+    address_of = tensor_internals.address_of
+    is_zero_tensor = tensor_internals.is_zero_tensor
+
+    @staticmethod
+    def number(prefix: str, name: str, value: Any) -> float:
+        try:
+            return number(name, value)
+        except (ArgumentError, ArgumentTypeError) as error:
+            raise type(error)(f"{prefix}{error}") from None
+
+
+def read_settings(group: Group, rule: str, index: int | None = None) -> _native.Hyperparameters:
+    """The group's settings, checked. `rule` is the optimizer's, and `index` is for errors."""
+    return rule_of(group, rule).read(group, _Host.number, index)
+
+
+class _Spec(NamedTuple):
+    """A group as the extension takes it."""
+
+    name: str
+    rule: str
+    settings: _native.Hyperparameters
+    format: _native.Format
+    params: list[tuple[str, Tensor, int]]
+    state_keys: dict[str, Any]
+
+
+class Engine:
+    def __init__(
+        self, groups: list[Group], names: Names, rule: str, sums_in_fp32: bool, **options: Any
+    ) -> None:
+        """`options` are the extension's."""
+        self.names, self.rule = names, rule
+        self.placed = False
+        """Whether the ranks have looked at the present parameters."""
+        self.generation = 0
+        """Counts the times that the engine got its parameters."""
+        self.frozen_subclasses = FrozenSubclasses()
+        self.shard_saves: ShardSaves | None = None
+        self._sums_in_fp32, self._options = sums_in_fp32, options
+        self._added: AddedGroups | None = None
+        self._distributed = self._released = False
+        self._views = StateViews(self._release_state)
+        specs = self._specs_of(groups)
+        self.native = self._native = _native.Engine(_Host, specs, **options)
+        self._remember(groups, specs)
+
+    @cached_property
+    def native(self) -> _native.Engine:
+        """A plain attribute, but for its first use after `put_off`."""
+        self.native, self._added = self._native, None
+        if (catch_up := self._catch_up()) is not None:
+            catch_up()
+        return self._native
+
+    def put_off(self, group: Group, catch_up: Callable[[], None]) -> bool:
+        """Whether a new group can wait. If so, the engine's next use calls `catch_up`."""
+        if self._sums_in_fp32 or self._options["offload"] or self._options["skip_spikes"]:
+            return False
+        added = self._added or AddedGroups(self.params)
+        if not added.admit(group):
+            return False
+        # An engine for this group alone makes all the checks.
+        try:
+            trial = Engine(
+                [group], Names([]), self.rule, False, **self._options | {"log_path": b""}
+            )
+        except Error:
+            return False  # The caller's own attempt raises it, with the right names.
+        if trial.scale_epoch() is not None:
+            return False
+        self._added, self._catch_up = added, weakref.WeakMethod(catch_up)
+        vars(self).pop("native", None)
+        return True
+
+    # What the extension last said, so that a step need not ask.
+
+    @property
+    def params(self) -> list[Tensor]:
+        return self._params if self.native else []
+
+    def has_params(self, groups: Sequence[Group]) -> bool:
+        params = self.params
+        sizes = [len(group["params"]) for group in groups]
+        listed = (param for group in groups for param in group["params"])
+        return sizes == self._sizes and all(map(is_, listed, params))
+
+    def scale_epoch(self) -> int | None:
+        """It changes whenever the loss scale in force may have. None while there is no scale."""
+        native = self.native
+        if not self._epoch:
+            self._epoch = (native.scale_epoch(),)
+        return self._epoch[0]
+
+    def note_scale(self, *epoch: int | None) -> None:
+        """Call after whatever may change the loss scale, with the new epoch if that is known."""
+        self._epoch = epoch
+
+    def rule_at(self, index: int) -> _native.Rule:
+        return self._kinds[index][0]
+
+    def format_at(self, index: int) -> Format:
+        return self._kinds[index][1]
+
+    def format_of(self, group: Group) -> Format:
+        return format_of(group) if RULES[self.rule].is_fused else Format()
+
+    def params_with_codes(self) -> list[Tensor]:
+        """Those whose moments have 8 bits."""
+        return [p for index, p in enumerate(self.params) if self.format_at(index).moments == "8bit"]
+
+    # Following the groups and the state.
+
+    def sync(self, groups: list[Group], state: State) -> _native.Engine:
+        self.check_usable(state)
+        if not self.native.matches(groups, state):  # type: ignore[arg-type]
+            self.rebuild(groups, state)
+        return self.native
+
+    def check_usable(self, state: State) -> None:
+        self.frozen_subclasses.check_no_gradients()
+        if not isinstance(state, dict):
+            raise ArgumentTypeError(f"opt.state must be a dict, not {type(state).__name__}.")
+
+    def rebuild(self, groups: list[Group], state: State) -> None:
+        """Makes the engine step `groups`, and `state` view the engine's memory."""
+        state_entries.drop_replaced_codes(state.get(param) for param in self.params_with_codes())
+        to_copy = self.regroup(groups, state)
+        native = self.native
+        native.make_state(to_copy)
+        uses = Counter(id(state[self._params[index]]) for index in to_copy)
+        for index in to_copy:
+            param, rule = self._params[index], self.rule_at(index)
+            live, saved = native.state(index), dcp.as_local(param, state[param])
+            # A setting that is off for now may be turned on again, unless the format forbids it.
+            if state_entries.has_no_room(live, saved, rule):
+                with suppress(ArgumentError):
+                    native.make_state([index], all_moments=True)
+                    live = native.state(index)
+            if not self.format_at(index).master_weights:
+                saved = {key: value for key, value in saved.items() if key != "master_remainder"}
+            filled = state_entries.fill_entry(live, saved, native.shard(index), rule)
+            del saved
+            if uses[id(state[param])] > 1:
+                state[param] = dict(state[param])
+            self._show(index, live, filled, state)
+
+    def regroup(self, groups: list[Group], state: Mapping[Tensor, Any]) -> list[int]:
+        """Checks both and hands the engine `groups`. Returns the parameters with foreign state."""
+        native = self.native
+        specs = self._specs_of(groups)
+        if self._released and not native.knows_layout():
+            # The weights were elsewhere when the state was freed, and the shards are needed below.
+            self._release_state()
+        previous: list[int | None] = []
+        to_copy = []
+        listed = (item for spec in specs for item in spec.params)
+        for (name, param, _), kind in zip(listed, self._kinds_of(groups), strict=True):
+            entry, old = state.get(param), native.index_of(param)
+            before = kind if old is None else self._kinds[old]
+            if self._distributed and before[1] != kind[1]:
+                check_change(name, param, before[1], kind[1])
+            owned = old is not None and before == kind and native.owns(old, entry)
+            if entry and not owned:
+                shard = None if old is None else native.shard(old)
+                weight, local = local_tensors.weight_of(param), dcp.as_local(param, entry)
+                state_entries.check_entry(name, weight, local, shard, kind[0])
+                to_copy.append(len(previous))
+            previous.append(old if owned else None)
+        same = self.has_params(groups)
+        self._views.keep_only({id(self._params[old]) for old in previous if old is not None})
+        native.regroup(specs, previous)
+        self._remember(groups, specs)
+        self._released = False
+        self.placed = self.placed and same
+        return to_copy
+
+    def distribute(
+        self,
+        parallel: Parallel,
+        groups: list[Group],
+        zero: _native.Zero | None = None,
+        trains: bool = True,
+    ) -> None:
+        """Collective."""
+        distribute(self.native, parallel, groups, self.names.modules(), zero, trains)
+        self.placed = self._distributed = True
+        self.note_scale()
+        if zero is not None and self.shard_saves is None and communicator.several_ranks():
+            self.shard_saves = ShardSaves(communicator.as_group(parallel.group))
+
+    def bind(
+        self, groups: list[Group], state: State, gradients: Callable[[], GivenGradients]
+    ) -> list[Tensor]:
+        """Outside a step. Returns the gradients, which the caller keeps alive meanwhile."""
+        self.sync(groups, state)
+        while (bound := self.native.bind(gradients())) is None:
+            self.rebuild(groups, state)
+        return bound
+
+    def bind_weight(self, index: int, groups: list[Group], state: State) -> None:
+        while not self.native.bind_weight(index):
+            self.rebuild(groups, state)
+
+    def expose(self, fresh: Mapping[int, dict[str, Tensor]], state: State) -> None:
+        """Shows state that the engine has just made, by its parameters' indices."""
+        for index, views in fresh.items():
+            self._show(index, views, {**(state.get(self._params[index]) or {}), **views}, state)
+
+    def write_log(self, lines: Iterable[tuple[bool, str]] | None = None) -> None:
+        for is_warning, text in self.native.take_log() if lines is None else lines:
+            _log.log(logging.WARNING if is_warning else logging.INFO, "%s", text)
+
+    def _show(
+        self, index: int, views: dict[str, Tensor], entry: dict[str, Any], state: State
+    ) -> None:
+        """Makes `entry`, which has the engine's `views`, the parameter's state."""
+        param = self._params[index]
+        if self.rule_at(index).is_fused:
+            self._views.watch(param, views)
+        kind = state_entries.CodedEntry if self.format_at(index).moments == "8bit" else dict
+        held = state.get(param)
+        if not isinstance(held, kind):
+            state[param] = kind(entry)
+            return
+        # In place, since the caller may hold this dict and assign to it again.
+        held.update(entry)
+        for key in held.keys() - entry.keys():
+            del held[key]
+
+    def _release_state(self) -> None:
+        """Frees the engine's state, which `state` no longer shows. The next `sync` copies it in."""
+        # The weights may be unreadable for now. The memory then goes at the next `sync`.
+        with suppress(Error):
+            self.native.regroup(self._specs, [])
+            self._released = True
+
+    def _remember(self, groups: list[Group], specs: list[_Spec]) -> None:
+        self.generation += 1
+        self._specs, self._kinds = specs, self._kinds_of(groups)
+        self._sizes = [len(spec.params) for spec in specs]
+        self._params = [param for spec in specs for _, param, _ in spec.params]
+        self.indirect_params = [*filter(local_tensors.is_indirect, self._params)]
+        self.cuda_index = self._native.cuda_index()
+        self.note_scale()
+
+    def _kinds_of(self, groups: list[Group]) -> list[tuple[_native.Rule, Format]]:
+        """The rule and the format of each parameter."""
+        kinds = [(rule_of(group, self.rule), self.format_of(group)) for group in groups]
+        return [kind for kind, group in zip(kinds, groups, strict=True) for _ in group["params"]]
+
+    def _specs_of(self, groups: list[Group]) -> list[_Spec]:
+        named = self.names.of(groups)
+        if self.frozen_subclasses.remove_from(groups, named):
+            named = self.names.of(groups)
+        check_params(pair for pairs in named for pair in pairs)
+        _params.check_norm_type(self._options.get("norm_type", 2), _params.listed(groups))
+        return [
+            _Spec(
+                checked_name("The parameter group", str(group.get("name") or "")),
+                rule_of(group, self.rule).name,
+                read_settings(group, self.rule, index),
+                self.format_of(group).native(),
+                [(checked_name("The parameter", n), p, self._gradient_dtype(p)) for n, p in pairs],
+                {key: group.get(key) for key in STATE_KEYS if RULES[self.rule].is_fused},
+            )
+            for index, (group, pairs) in enumerate(zip(groups, named, strict=True))
+        ]
+
+    def _gradient_dtype(self, param: Tensor) -> int:
+        """The dtype that its gradients are expected to have, as its place in `FLOATS`."""
+        holders = (getattr(param, local_tensors.SHARD, None), param)
+        mains = [main for one in holders if (main := deferred_work.callers_sum(one)) is not None]
+        summed = (
+            None if mains else sum_dtype(param, self._sums_in_fp32, deferred_work.dtype_of(param))
+        )
+        dtype = (mains[0].dtype if mains else summed or local_tensors.grad_dtype(param)).to_real()
+        return local_tensors.FLOATS.index(dtype) if dtype in local_tensors.FLOATS else 0

@@ -1,0 +1,611 @@
+"""The torch.optim.Optimizer around the C++ step, whatever the update rule."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import astuple
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import Unpack
+
+from halfstep import _native, _params
+from halfstep._params import Group, Params
+from halfstep._torch import local_tensors
+from halfstep._values import fields, integer, number, optional
+from halfstep.distributed import accumulation, communicator, torch_sharding
+from halfstep.distributed.interrupts import Uninterrupted
+from halfstep.distributed.names import Names
+from halfstep.distributed.parallel import Parallel, check_same, choose, find_ddp, raise_on_all_ranks
+from halfstep.distributed.replicas import compare_replicas
+from halfstep.distributed.zero.settings import Zero, choose_zero
+from halfstep.distributed.zero.shards import Shards
+from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
+from halfstep.loss_scale import DynamicLossScale
+from halfstep.optim import dcp, grad_scaler, run_log, state_entries
+from halfstep.optim.engine import Engine, State, read_settings
+from halfstep.optim.formats import Format, with_own_defaults
+from halfstep.optim.gradients.gradients import Gradients
+from halfstep.optim.groups import complete_group, complete_groups, split_groups
+from halfstep.optim.model_watch import ModelWatch
+from halfstep.optim.options import Keywords, Options
+from halfstep.optim.ranks import Ranks
+from halfstep.optim.run_state import load_run, save_run
+from halfstep.optim.state_dict import pack, unpack
+from halfstep.optim.step import Step
+from halfstep.optim.update import Update
+from halfstep.report import Mismatch, Report, make_report
+
+Loss = TypeVar("Loss")
+
+
+class Optimizer(torch.optim.Optimizer):
+    """What all of halfstep's optimizers are. They share these arguments.
+
+    Args:
+        params: a module, a list of modules, or parameters, named parameters or groups. A group
+            may name another update rule as "rule".
+        max_grad_norm: clip the gradients to this norm.
+        norm_type: any p >= 1, or inf.
+        clip_per_group: clip each group by its own norm.
+        loss_scale: "auto" is dynamic if any parameter is float16 or the loss comes from float16
+            autocast, and else none. Or "dynamic", None, a number, or a DynamicLossScale.
+        max_skipped_steps: raise NonFiniteError after this many skips in a row that a lower loss
+            scale cannot cure. None never raises.
+        accumulate_in_fp32: sum the 16-bit gradients of micro-batches in float32, as each
+            parameter's `main_grad`. A step uses the sums up.
+        moments: "fp32", or "bf16" or "8bit". A group may have its own.
+        master_weights: False updates bfloat16 weights directly. A group may have its own.
+        seed: of stochastic rounding, which low-precision state uses.
+        offload: keep the state of GPU parameters in pinned host memory, and update it there.
+        parallel: the ranks that step together. None finds out from the parameters, and False
+            keeps the step local.
+        zero: in place of DDP, 1 shards the state and 2 the gradients too. Or a Zero.
+        model: gives the parameters' names when `params` does not.
+        skip_spikes: skip a step whose norm is far above recent ones. True, or a SpikeGuard.
+        log_path: append each step to this file as JSON Lines, from one rank.
+        log_tensors_every: how often the log gets figures for each tensor. 0 is never.
+        check_replicas_every: run `check_replicas` after so many steps, and report what it finds.
+    """
+
+    _RULE: str
+    # With it a GradScaler always calls `step`, and leaves the unscaling to it.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self, params: Params, defaults: dict[str, Any], **keywords: Unpack[Keywords]
+    ) -> None:
+        groups, modules = split_groups(params)
+        model, zero, choice = (
+            keywords.get("model"),
+            keywords.get("zero", 0),
+            keywords.get("parallel"),
+        )
+        torch_sharding.follow_fsdp(
+            groups, modules or ([model] if isinstance(model, nn.Module) else [])
+        )
+        if choice is None and (zero.stage if isinstance(zero, Zero) else zero):
+            choice = Parallel()
+        self._update = self._make_update()
+        self._zero: Shards | None = None
+        self._use_ranks(choose(choice, _params.listed(groups), groups))
+        if keywords.get("accumulate_in_fp32"):
+            ddp = find_ddp(_params.as_modules(model) or modules)
+            self._use_ranks(accumulation.ranks_for(choice, self._parallel, ddp))
+        with raise_on_all_ranks(self._world()):
+            self._check_group(defaults)
+            stored_as = Format(
+                keywords.get("moments", "fp32"), keywords.get("master_weights", True)
+            )
+            stored_as.native()
+            self._options = Options.of(keywords, choice, self._parallel)
+            modules = _params.as_modules(model) or modules
+            sharding = choose_zero(zero, modules)
+            if sharding is not None and self._parallel is None:
+                raise ArgumentError("zero needs the other ranks, and parallel=False forbids that.")
+            # torch's constructor hands each group to add_param_group.
+            super().__init__([{"params": []}], defaults | stored_as.as_keys())
+            self._complete(groups)
+            if self._parallel is None and len(groups) == 1 and not self.param_groups[0]["params"]:
+                raise ArgumentError("The optimizer got an empty parameter list.")
+            self._start_engine(Names(modules), zero)
+        # This comes first, since set-up makes other calls with ZeRO than without.
+        stage, every = sharding.stage if sharding else 0, self._options.check_replicas_every
+        check_same(self._world(), [f"zero {stage}", f"check_replicas_every {every}"])
+        if sharding is not None:
+            self._zero = Shards(sharding, self._engine.native)
+        self._place()
+        run_log.open_log(self._engine)
+        # As in torch, the caller's dicts are the groups, so later edits through them count.
+        for given, group in zip(groups, self.param_groups, strict=True):
+            given.update(group)
+        self.param_groups = groups
+        if any(map(local_tensors.is_dtensor, _params.listed(groups))):
+            dcp.reserve_run_key(groups)
+
+    def _make_update(self) -> Update:
+        return Update()
+
+    def _complete(self, groups: list[Group]) -> None:
+        given = (with_own_defaults(group, self._RULE) for group in groups)
+        self.param_groups = complete_groups(given, self.defaults)
+        for group in self.param_groups:
+            self._check_kind(group)
+
+    def _check_group(self, group: Group) -> None:
+        self._check_kind(group)
+        read_settings(group, self._RULE)
+
+    def _check_kind(self, group: Group) -> None:
+        """Raises for settings that the rule takes, and that belong to another class."""
+
+    def _start_engine(self, names: Names, zero: int | Zero = 0) -> None:
+        options = self._options
+        engine = Engine(self.param_groups, names, self._RULE, **options.for_engine())
+        under_ddp = options.sums_in_fp32 and find_ddp(names.modules()) is not None
+        self._gradients = Gradients(engine, options.sums_in_fp32, under_ddp, bool(options.guard))
+        self._engine = engine
+        self._ranks, self._model_watch = Ranks(engine, zero), ModelWatch(engine)
+        self._steps_since_check = 0
+        if isinstance(options.scale, DynamicLossScale):
+            options.scale._attach(self)
+        self._sync()
+        self._gradients.refresh()
+
+    # Keeping the engine and the ranks in line with the groups.
+
+    @property
+    def _held(self) -> State:
+        return self._update.engine_state(self.state)
+
+    def _sync(self) -> _native.Engine:
+        return self._engine.sync(self.param_groups, self._held)
+
+    def _use_ranks(self, parallel: Parallel | None) -> None:
+        self._parallel = parallel
+        self._connected: _native.Communicator | None = None
+
+    def _world(self) -> _native.Communicator:
+        if self._connected is None:
+            group = self._parallel
+            self._connected = (
+                _native.Alone() if group is None else communicator.connect(group.group)
+            )
+        return self._connected
+
+    def _place(self, groups: list[Group] | None = None) -> None:
+        """Collective. Has the ranks compare the parameters, which the engine holds already."""
+        groups, engine, zero = groups or self.param_groups, self._engine, self._zero
+        self._update.check_layout(self._parallel, zero is not None and self._world().size > 1)
+        if self._parallel is None:
+            self._use_ranks(choose(self._options.parallel, _params.listed(groups), groups))
+        if (parallel := self._parallel) is None:
+            self._gradients.place(False, None, ())
+        else:
+            modules = engine.names.modules()
+            engine.distribute(parallel, groups, zero.plan(parallel, modules) if zero else None)
+            if zero is not None:
+                zero.hook(modules)
+            self._ranks.place(parallel, groups)
+            self._gradients.place(
+                True, zero.overlap(parallel) if zero else None, zero.tied if zero else ()
+            )
+        engine.placed = True
+        self._update.follow_layout(engine)
+
+    def _follow_groups(self) -> None:
+        """Collective if `param_groups` has other parameters than the ranks have compared."""
+        if not (self._engine.placed and self._engine.has_params(self.param_groups)):
+            with raise_on_all_ranks(self._world()):
+                self._sync()
+            self._place()
+
+    def _follow_shards(self) -> None:
+        """The same where only ZeRO needs it, so that the call is otherwise local."""
+        if self._zero is not None:
+            self._follow_groups()
+
+    def _finalize_gradients(self) -> None:
+        """Collective. Follows parameters that were swapped, and sums Partial gradients."""
+        self._follow_groups()
+        local_tensors.sum_partial_gradients(self._engine.indirect_params)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """As in torch. The first argument's forms of listing parameters work here too."""
+        if not hasattr(self, "_engine"):
+            return
+        with self._adding_group():
+            with raise_on_all_ranks(self._world()):
+                group = complete_group(with_own_defaults(param_group, self._RULE), self.defaults)
+                self._check_kind(group)
+                waits = self._parallel is None and self._engine.put_off(group, self._take_groups)
+                if not waits:
+                    self._engine.regroup([*self.param_groups, group], self._held)
+            if not waits:
+                self._place([*self.param_groups, group])
+        param_group.update(group)
+        self.param_groups.append(param_group)
+
+    @contextmanager
+    def _adding_group(self) -> Iterator[None]:
+        """If the block fails, the engine and the ranks go back to `param_groups`."""
+        if self._zero is not None:
+            with raise_on_all_ranks(self._world()):
+                if self._engine.native.holds_gradients():
+                    raise ArgumentError(
+                        "At ZeRO stage 2, add a group before backward or after the step."
+                    )
+        try:
+            yield
+        except CommunicationError:
+            raise
+        except Exception:
+            # All ranks are here, and some may have gone further than others.
+            self._sync()
+            self._place()
+            raise
+
+    def _take_groups(self) -> None:
+        self._engine.regroup(self.param_groups, self._held)
+        self._place()
+
+    # The step.
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        """`loss` times the loss scale, in float32 or wider."""
+        if not isinstance(loss, Tensor):
+            raise ArgumentTypeError(f"The loss must be a tensor, not {type(loss).__name__}.")
+        if self._options.scale is None and self._parallel is None and not self._held:
+            # "auto" must see a model.half() that came after the constructor.
+            self._engine.rebuild(self.param_groups, self._held)
+        return self._gradients.scale_loss(loss)
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        """Backward of the scaled loss. Takes `retain_graph`, `create_graph` and the like."""
+        self.scale_loss(loss).backward(**kwargs)
+
+    @overload
+    def step(self, closure: None = None, *, grad_multiplier: float = 1.0) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], Loss], *, grad_multiplier: float = 1.0) -> Loss: ...
+    def step(
+        self, closure: Callable[[], Loss] | None = None, *, grad_multiplier: float = 1.0
+    ) -> Loss | None:
+        """Unscales, checks, clips and updates, or skips. `report` tells which.
+
+        `grad_multiplier` acts on the gradients before the norm is taken.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._step(grad_multiplier)
+        return loss
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _step(self, grad_multiplier: float) -> None:
+        if not self.state and dcp.is_priming():
+            self._update.prime(self._engine, self.param_groups, self._held)
+            return
+        with nullcontext() if self._parallel is None else Uninterrupted():
+            with grad_scaler.answering(self) as outer_scale:
+                self._ranks.before_step(self)
+                self._finalize_gradients()
+                world = self._parallel and self._world()
+                parts = self._engine, self._gradients, self._update, self._model_watch, self._zero
+                Step(*parts, world, self._held).take(
+                    self.param_groups, grad_multiplier, outer_scale
+                )
+            self._ranks.after_step()
+        self._steps_since_check += 1
+        if self._steps_since_check == self._options.check_replicas_every:
+            self._steps_since_check = 0
+            ddp = None if self._parallel else next(iter(self._ranks.ddp()), None)
+            found = self._check_replicas(None if ddp is None else Parallel(ddp.process_group))
+            self._engine.native.log_replicas([astuple(mismatch) for mismatch in found])
+            self._engine.write_log()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in torch. A `main_grad` of the caller's is zeroed in place."""
+        self._clear_other_gradients(set_to_none)
+        super().zero_grad(set_to_none)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _clear_other_gradients(self, set_to_none: bool) -> None:
+        self._gradients.clear(list(_params.listed(self.param_groups)), set_to_none)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """As in DDP: a backward inside only accumulates, and a later one, or the step, sends."""
+        before, self._gradients.syncing = self._gradients.syncing, False
+        try:
+            yield
+        finally:
+            self._gradients.syncing = before
+
+    def wait(self) -> None:
+        """With `overlap_gather`, waits for the weights that are still on their way. It is local."""
+        if self._zero is not None:
+            self._zero.wait()
+
+    # What torch's Join asks of its members.
+
+    def join_hook(self, **kwargs: Any) -> Any:
+        """For `Join([ddp, optimizer])`, at whose end all ranks have the same state."""
+        return self._ranks.join_hook(self)
+
+    @property
+    def join_process_group(self) -> Any:
+        return self._ranks.join_group() if torch.distributed.is_initialized() else None
+
+    join_device = torch.device("cpu")  # Join uses only that of its first member, the DDP module.
+    _join_config = property(lambda _: None, lambda opt, config: opt._ranks.enter_join(opt, config))
+
+    # Settings.
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        """The norm that steps clip to. All ranks must set the same."""
+        return self._options.max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, norm: float | None) -> None:
+        limit = optional(number, "max_grad_norm", norm)
+        self._engine.native.set_max_grad_norm(limit)
+        self._options.max_grad_norm = limit
+
+    @property
+    def loss_scale(self) -> float:
+        """The scale that the next step's gradients carry; 1.0 with none."""
+        self._engine.note_scale()
+        return self._engine.native.loss_scale()
+
+    def override_loss_scale(self, scale: float | None) -> None:
+        """Pins the scale until given None. After `backward`, it waits for that step to end."""
+        self._engine.native.override_loss_scale(optional(number, "The loss scale", scale))
+        self._engine.note_scale()
+        self._gradients.refresh()
+
+    def get_lr(self) -> float:
+        """The first group's learning rate."""
+        return number("lr", self.param_groups[0]["lr"])
+
+    def set_lr(self, lr: float) -> None:
+        """Sets every group's learning rate. One that is a tensor is changed in place."""
+        value = number("lr", lr)
+        self._check_group({**self.defaults, "lr": value})
+        for group in self.param_groups:
+            if isinstance(group.get("lr"), Tensor):
+                group["lr"].detach().fill_(value)
+            else:
+                group["lr"] = value
+        # For replays of a CUDA graph, which do not come by `step`.
+        self._sync().read_settings(self.param_groups)
+
+    # What it has found.
+
+    @property
+    def report(self) -> Report | None:
+        """What the last step found and did. None before the first. Waits for a GPU."""
+        try:
+            values = self._engine.native.report()
+        finally:
+            self._engine.write_log()
+        return None if values is None else make_report(values)
+
+    def grad_norms(self) -> dict[str, float]:
+        """The unscaled norm of each parameter's present gradient in the unsplit model."""
+        self._finalize_gradients()
+        with raise_on_all_ranks(self._world()):
+            _alive = self._engine.bind(self.param_groups, self._held, self._gradients.hand_over)
+        native = self._engine.native
+        try:
+            norms = enumerate(native.grad_norms(torch.get_num_threads()))
+        finally:
+            self._gradients.take_back_unused()
+        return {native.name(index): norm for index, norm in norms if norm is not None}
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Adds numbers or one-element tensors to the run log, under the last step.
+
+        It is local, and does not wait for a tensor on the parameters' GPU.
+        """
+        if values is not None and not isinstance(values, Mapping):
+            raise ArgumentTypeError(f"log() takes a dict or keywords, not {values!r}.")
+        run_log.log_values(self._engine, {**(values or {}), **named})
+
+    def flush_log(self) -> None:
+        """On a GPU the log is two steps behind. This waits and writes them, as exiting does."""
+        run_log.flush_log(self._engine)
+
+    def _log_stragglers(self, found: _native.StragglerReport) -> None:
+        self._engine.native.log_stragglers(found)
+        self._engine.write_log()
+
+    def _check_replicas(self, parallel: Parallel | None) -> list[Mismatch]:
+        parallel = parallel or self._parallel or Parallel()
+        with raise_on_all_ranks(communicator.connect(parallel.group)):
+            self.wait()
+            native = self._sync()
+        other_state = self._update.other_state if self._zero is None else None
+        return compare_replicas(
+            parallel, self.param_groups, self._engine.names, native, other_state
+        )
+
+    # What it holds.
+
+    def master(self, param: Tensor) -> Tensor:
+        """A copy of the master weight: float32, or float64 for a float64 parameter.
+
+        Under ZeRO it is collective over the parameter's data group.
+        """
+        index = self._index_of("master", param)
+        self._engine.bind_weight(index, self.param_groups, self._held)
+        master = self._engine.native.master(index)
+        return local_tensors.like(
+            param, torch.view_as_complex(master) if param.is_complex() else master
+        )
+
+    def moments(self, param: Tensor) -> dict[str, Tensor]:
+        """Copies of this rank's moments as float32 or wider, whatever their format, by name.
+
+        Under ZeRO they are its flat shard.
+        """
+        index, native = self._index_of("moments", param), self._engine.native
+        rule = self._engine.rule_at(index)
+        found = {
+            key: value.to(torch.promote_types(value.dtype, torch.float32), copy=True)
+            for key, value in state_entries.decoded(native.state(index), rule).items()
+            if key in rule.moments
+        }
+        if param.is_complex() and native.shard(index) is None:
+            # Low-precision state has no complex type, and holds pairs.
+            return {k: v if v.is_complex() else torch.view_as_complex(v) for k, v in found.items()}
+        return found
+
+    def refresh_masters(self) -> None:
+        """Sets every master to its weight, dropping the bits that the weight lacks."""
+        self._sync()
+        for index, param in enumerate(self._engine.params):
+            if self._held.get(param):
+                self._engine.bind_weight(index, self.param_groups, self._held)
+        self._engine.native.refresh_masters()
+
+    def memory(self) -> dict[str, int]:
+        """Bytes of `weights`, `gradients`, `masters`, `moments` and `buffers`."""
+        use = self._sync().memory()
+        return {
+            "weights": sum(local_tensors.weight_of(p).nbytes for p in self._engine.params),
+            "gradients": self._gradients.nbytes() + use.mean_gradients,
+            "masters": use.masters,
+            "moments": use.moments,
+            "buffers": use.buffers,
+        }
+
+    def owners(self, param: Tensor) -> dict[int, range]:
+        """The ranks of `param`'s data group that have a part of its state, and which elements.
+
+        Ranks count in the parallel group, and elements in the weight's order in memory.
+        """
+        native, index = self._engine.native, self._index_of("owners", param)
+        if native.shard(index) is None:
+            return {self._world().rank: range(local_tensors.weight_of(param).numel())}
+        return {rank: range(begin, end) for rank, begin, end in sorted(native.owners(index))}
+
+    def _index_of(self, caller: str, param: Tensor) -> int:
+        if (index := self._sync().index_of(param)) is None:
+            raise ArgumentError(
+                f"{caller}() got something that is not a parameter of this optimizer."
+            )
+        return index
+
+    # State dicts.
+
+    def _mark(self) -> dict[str, Any] | None:
+        return None if self._zero is None else self._zero.mark()
+
+    def state_dict(self) -> dict[str, Any]:
+        """As in torch, with masters and the loss scale. Its tensors view the live state.
+
+        It never communicates. Under ZeRO it is this rank's shard, which loads on this rank alone.
+        """
+        self._sync()
+        if dcp.is_calling():
+            if refusal := dcp.refusal(bool(self._mark()), self._engine.params_with_codes()):
+                raise ArgumentError(refusal)
+            # DCP loads only the keys that it finds here, and makes none if a gradient is left over.
+            self._update.prime(self._engine, self.param_groups, self._held)
+
+        def own_dict() -> dict[str, Any]:
+            self._sync()
+            entries, further = self._update.entries(self._engine, self._held)
+            saved = pack(self._engine, self.param_groups, entries, further, self._mark())
+            self._update.finish_dict(saved)
+            return saved
+
+        return self._with_hooks(own_dict)
+
+    def consolidated_state_dict(self, rank: int | None = None) -> dict[str, Any]:
+        """Collective. The state dict that this optimizer would have without ZeRO.
+
+        What was sharded is copied to the host. Given a `rank` of the parallel group, only that one
+        keeps the state, and the others' dicts have none.
+        """
+        self._follow_shards()
+        world = self._world()
+
+        def whole_dict() -> dict[str, Any]:
+            with raise_on_all_ranks(world):
+                if optional(integer, "rank", rank) not in (None, *range(world.size)):
+                    raise ArgumentError(f"There is no rank {rank} among {world.size}.")
+                self._sync()
+                entries, further = self._update.entries(self._engine, self._held)
+            whole = (
+                self._update.consolidate(self._engine, world, entries, rank)
+                if self._zero
+                else entries
+            )
+            kept = (entry if rank in (None, world.rank) else {} for entry in whole)
+            return pack(self._engine, self.param_groups, kept, further, None)
+
+        return self._with_hooks(whole_dict)
+
+    def _with_hooks(self, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+            pre_hook(self)
+        self.wait()
+        saved = make()
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            saved = post_hook(self, saved) or saved
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads all or nothing, from halfstep or from torch. Nothing is cast to 16 bits."""
+        fields("The state dict", state_dict)
+        saved = dict(state_dict)
+        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+            saved = pre_hook(self, saved) or saved
+        engine, update = self._engine, self._update
+        dcp.check_load(saved, self.param_groups, self._held, update.without_state)
+        self._follow_shards()
+        saved = update.start_load(saved)
+        groups, state, run = unpack(saved, engine, self.param_groups, self.defaults, self._mark())
+        for group in groups:
+            self._check_kind(group)
+        # The load takes effect here, whole. Should the copying be interrupted, the next call
+        # does it. New memory costs nothing until written, so the old state is gone by then.
+        vars(self).update(update.load(engine, groups, state, saved))
+        if run is not None:
+            engine.native.set_run_state(run)
+            engine.note_scale()
+        self._sync()
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._mark():
+            raise ArgumentTypeError(
+                "An optimizer under ZeRO is tied to its ranks, and cannot be copied or pickled. "
+                "Use state_dict() or consolidated_state_dict()."
+            )
+        run, engine = save_run(self._sync().run_state()), self._engine
+        parts = self._options.for_copy(), self._parallel, self._update
+        return {
+            **super().__getstate__(),
+            "_parts": (*parts, engine.names, engine.frozen_subclasses, run),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if (parts := state.pop("_parts", None)) is not None:
+            self._options, parallel, self._update, names, frozen, run = parts
+        super().__setstate__(state)
+        if parts is not None:
+            self._zero = None
+            self._use_ranks(parallel)
+            self._start_engine(names)
+            self._engine.frozen_subclasses = frozen
+            self._engine.native.set_run_state(load_run(run))
+            self._engine.note_scale()

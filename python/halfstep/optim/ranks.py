@@ -1,0 +1,228 @@
+"""Keeps an optimizer's ranks alike in what its engine does not see: buffers, DDP and Join."""
+
+import hashlib
+import json
+import weakref
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch.distributed.algorithms.join import Join, JoinHook
+from torch.nn.parallel import DistributedDataParallel
+
+from halfstep import _native, _params
+from halfstep._torch import owners
+from halfstep.distributed import accumulation, communicator, join
+from halfstep.distributed.broadcast import Broadcast
+from halfstep.distributed.parallel import IN_DOUBT, Parallel, choose, span_the_world
+from halfstep.distributed.zero.settings import Zero
+from halfstep.errors import ArgumentError, StepError
+from halfstep.loss_scale import DynamicLossScale
+from halfstep.optim.engine import Engine
+from halfstep.optim.formats import Format
+
+if TYPE_CHECKING:
+    from halfstep.optim.optimizer import Optimizer
+
+
+class Ranks:
+    """It is handed its optimizer at each call, so as not to keep that alive."""
+
+    def __init__(self, engine: Engine, zero: "int | Zero | None" = None) -> None:
+        settings = zero if isinstance(zero, Zero) else Zero(zero or 0)
+        self._engine = engine
+        self._under_zero = bool(settings.stage)
+        self._broadcast = Broadcast(bool(settings.broadcast_buffers), self._under_zero)
+        # None until a step needs them, since DDP may wrap the model after the optimizer is built.
+        self._wrappers: list[weakref.ref[DistributedDataParallel]] | None = None
+        self._compared = False
+        self._seeds_differ = False
+        # Each wrapper's latest join settings that were found safe, and the Join that made them.
+        self._safe_joins: dict[int, tuple[Any, Collection[Join]]] = {}
+
+    def place(self, parallel: Parallel, groups: list[_params.Group]) -> None:
+        """Collective. Call once the engine knows the layout."""
+        self._broadcast.place(parallel, groups, self._engine.names.modules())
+
+    @property
+    def averages(self) -> bool:
+        """Whether the step averages gradients, and so may write weights that have none here."""
+        return self._broadcast.averages
+
+    def ddp(self, search_again: bool = False) -> list[DistributedDataParallel]:
+        """The wrappers that average the optimizer's gradients."""
+        if search_again or self._wrappers is None or any(ref() is None for ref in self._wrappers):
+            found = owners.ddp_around(self._engine.params, self._engine.names.modules())
+            self._wrappers = [weakref.ref(ddp) for ddp in found]
+        return [ddp for ref in self._wrappers if (ddp := ref()) is not None]
+
+    def before_step(self, opt: "Optimizer") -> None:
+        """Refuses a step that would hang, or after which the ranks would differ."""
+        if objection := self._broadcast.take_objection():
+            opt._model_watch.refuse_next_step(objection)
+        if self._under_zero or not communicator.several_ranks():
+            return
+        is_first = self._wrappers is None
+        if is_first and not self._depends_on_ddp(opt):
+            return
+        wrappers = self.ddp()
+        if opt._options.parallel is None and not _sees_all_ranks(opt, wrappers):
+            wrappers = self._look_closer(opt, wrappers, is_first)
+        opt._gradients.may_have_ddp = bool(wrappers)
+        if wrappers and opt._parallel is None and opt._gradients.sums_in_fp32:
+            raise StepError(accumulation.HOW_TO_AVERAGE)
+        joining = [self._check_join(opt, ddp) for ddp in wrappers]
+        is_local = bool(wrappers) and opt._parallel is None
+        if is_local and not any(joining) and self._is_comparison_due(opt):
+            self._compare(opt, wrappers, StepError)
+
+    def after_step(self) -> None:
+        self._broadcast.after_step(self.ddp)
+
+    def _depends_on_ddp(self, opt: "Optimizer") -> bool:
+        """Whether it is worth a search of the process."""
+        return (
+            _decides(opt)
+            or _is_collective(opt)
+            or opt._gradients.sums_in_fp32
+            or self._rounds_stochastically(opt)
+            or self._engine.scale_epoch() is not None
+        )
+
+    def _look_closer(
+        self, opt: "Optimizer", wrappers: list[DistributedDataParallel], is_first: bool
+    ) -> list[DistributedDataParallel]:
+        """For a step that leaves out some ranks only because nothing says otherwise."""
+        if not (_decides(opt) or self._engine.scale_epoch() is not None):
+            return wrappers
+        groups = opt.param_groups
+        if opt._parallel is None and choose(None, _params.listed(groups), groups) is not None:
+            # They were marked or sharded since the constructor, and the step sets that up.
+            self._engine.rebuild(groups, opt._held)
+            self._engine.placed = False
+            return []
+        if is_first or not span_the_world(wrappers := self.ddp(search_again=True)):
+            self._wrappers = None
+            opt._model_watch.refuse_replaced()  # As by sharding, which then is the cause to name.
+            raise StepError(IN_DOUBT)
+        return wrappers
+
+    # A local step under DDP.
+
+    def _rounds_stochastically(self, opt: "Optimizer") -> bool:
+        return any(form != Format() for form in map(self._engine.format_of, opt.param_groups))
+
+    def _is_comparison_due(self, opt: "Optimizer") -> bool:
+        """With exact state the step stays local, so that one rank alone may take it."""
+        return (not self._compared or self._seeds_differ) and self._rounds_stochastically(opt)
+
+    def _compare(
+        self, opt: "Optimizer", wrappers: list[DistributedDataParallel], error: type[Exception]
+    ) -> None:
+        """Collective over the wrappers' ranks."""
+        engine = self._engine
+        seed = engine.native.run_state().seed
+        seed = (opt._options.seed if seed is None else seed) % 2**64
+        pairs = zip(opt.param_groups, map(engine.format_of, opt.param_groups), strict=True)
+        by_id = {id(param): form for group, form in pairs for param in group["params"]}
+        self._seeds_differ = False
+        for ddp in wrappers:
+            formats = {name: by_id[id(p)] for name, p in owners.averaged_by(ddp) if id(p) in by_id}
+            rounded = sorted({str(form.as_keys()) for form in formats.values()} - {"{}"})
+            keys = " and ".join(rounded) or "exact state"
+            own = {
+                "weights": _digest(list(formats)),
+                "formats": f"{keys} (assignment {_digest(formats)})",
+                "seed": seed,
+                "loss scale": opt.loss_scale,
+                "rounds": bool(rounded),
+            }
+            told = _native.gather(communicator.connect(ddp.process_group), json.dumps(own).encode())
+            # Under torch's ZeroRedundancyOptimizer, each rank steps other weights.
+            firsts: dict[str, tuple[int, dict[str, Any]]] = {}
+            for rank, theirs in enumerate(map(json.loads, told)):
+                first_rank, first = firsts.setdefault(theirs["weights"], (rank, theirs))
+                self._seeds_differ |= first["seed"] != theirs["seed"]
+                for key in ("formats", "loss scale", *(["seed"] if first["rounds"] else [])):
+                    if first[key] != theirs[key]:
+                        raise error(
+                            f"Under DDP all ranks need the same {key}, or their weights drift "
+                            f"apart, but rank {first_rank} has {first[key]} and rank {rank} has "
+                            f"{theirs[key]}. Build and load the optimizer alike on all."
+                        )
+        self._compared = True
+
+    # Uneven data.
+
+    def _check_join(self, opt: "Optimizer", ddp: DistributedDataParallel) -> bool:
+        """Returns whether ranks may have left already."""
+        if not join.lets_ranks_leave(ddp._join_config):
+            return False
+        config, joins = self._safe_joins.get(id(ddp), (None, ()))
+        if config is not ddp._join_config and (joins := join.open_joins(ddp)):
+            if _is_collective(opt):
+                raise StepError(join.COLLECTIVE_STEP)
+            if _is_dynamic(opt, True) or self._rounds_stochastically(opt):
+                raise StepError(
+                    "Under DDP's join(), a rank that has run out of data would fall behind in its "
+                    "loss scale or rounding noise. Use torch.distributed.algorithms.Join([ddp, "
+                    "optimizer]), which brings it up to date."
+                )
+        self._safe_joins[id(ddp)] = ddp._join_config, joins
+        return bool(joins)
+
+    def join_group(self) -> "dist.ProcessGroup":
+        wrappers = self.ddp() if self._wrappers else []
+        return wrappers[0].process_group if wrappers else communicator.as_group(None)
+
+    def join_hook(self, opt: "Optimizer") -> JoinHook:
+        self.ddp(search_again=True)
+        return join.CatchUp(opt, self.join_group())
+
+    def enter_join(self, opt: "Optimizer", config: Any) -> None:
+        """Collective. `config` is what `Join` gives each member, after those listed before it."""
+        if not config.enable:
+            return
+        leaves = join.lets_ranks_leave(config)
+        if _is_collective(opt) and (leaves or config.is_first_joinable):
+            raise ArgumentError(join.COLLECTIVE_STEP)
+        wrappers = self.ddp()
+        averaged = {id(param) for ddp in wrappers for _, param in owners.averaged_by(ddp)}
+        own = [p for p in self._engine.params if p.requires_grad and id(p) not in averaged]
+        if config.is_first_joinable or (leaves and own):
+            raise ArgumentError(
+                "In Join, list the optimizer after the DDP module that averages all of its "
+                "gradients: Join([ddp, optimizer])."
+            )
+        if leaves:
+            if self._is_comparison_due(opt):
+                self._compare(opt, wrappers, ArgumentError)
+            self._safe_joins = {id(ddp): (ddp._join_config, ()) for ddp in wrappers}
+
+
+def _sees_all_ranks(opt: "Optimizer", wrappers: list[DistributedDataParallel]) -> bool:
+    if opt._parallel is None:
+        return span_the_world(wrappers)
+    # With accumulate_in_fp32, the step takes its ranks from DDP.
+    return communicator.as_group(opt._parallel.group).size() == dist.get_world_size()
+
+
+def _decides(opt: "Optimizer") -> bool:
+    """Whether one gradient can change what the step does with the others."""
+    skips = bool(opt._options.guard)
+    return opt.max_grad_norm is not None or skips or _is_dynamic(opt, False)
+
+
+def _is_collective(opt: "Optimizer") -> bool:
+    return opt._parallel is not None or opt._options.check_replicas_every is not None
+
+
+def _is_dynamic(opt: "Optimizer", counts_auto: bool) -> bool:
+    """Whether the loss scale moves. `counts_auto` asks whether "auto" has turned one on."""
+    if opt._options.scale is None:
+        return counts_auto and opt._engine.scale_epoch() is not None
+    return isinstance(opt._options.scale, DynamicLossScale)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]

@@ -1,0 +1,157 @@
+"""The fused optimizers. Each takes torch's arguments, and the keywords of `halfstep.Optimizer`.
+
+`foreach`, `fused` and `capturable` are accepted for torch's sake: there is one implementation.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from typing_extensions import Unpack
+
+from halfstep._params import Group, Params
+from halfstep.errors import ArgumentError
+from halfstep.optim.conventions import check_adam, checked_params
+from halfstep.optim.optimizer import Optimizer
+from halfstep.optim.options import Keywords
+
+Betas = tuple[float | Tensor, float | Tensor]
+
+
+def _defaults(arguments: dict[str, Any]) -> dict[str, Any]:
+    others = ("self", "params", "keywords", "__class__")
+    return {key: value for key, value in arguments.items() if key not in others}
+
+
+class Adam(Optimizer):
+    """torch.optim.Adam with float32 masters, loss scaling, an overflow check and clipping.
+
+    At step t, with the gradient g::
+
+        g = g + weight_decay * w
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g^2
+        w = w - lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
+
+    With `amsgrad`, the last line takes the largest v so far.
+    """
+
+    _RULE = "adamw"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        defaults = _defaults(locals())
+        check_adam(defaults)
+        super().__init__(checked_params(params), defaults, **keywords)
+
+
+class AdamW(Optimizer):
+    """torch.optim.AdamW with float32 masters, loss scaling, an overflow check and clipping.
+
+    At step t, with the gradient g::
+
+        w = w * (1 - lr * weight_decay)
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g^2
+        w = w - lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
+
+    With `amsgrad`, the last line takes the largest v so far.
+    """
+
+    _RULE = "adamw"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        defaults = _defaults(locals()) | {"decoupled_weight_decay": True}
+        check_adam(defaults)
+        super().__init__(checked_params(params), defaults, **keywords)
+
+    def _check_kind(self, group: Group) -> None:
+        if not group.get("decoupled_weight_decay", True) and group.get("weight_decay") != 0:
+            raise ArgumentError(
+                "decoupled_weight_decay=False is Adam's weight decay, and this is AdamW. Use "
+                "halfstep.Adam."
+            )
+
+
+class SGD(Optimizer):
+    """torch.optim.SGD with float32 masters, loss scaling, an overflow check and clipping.
+
+    With the gradient g::
+
+        g = g + weight_decay * w
+        b = momentum * b + (1 - dampening) * g  # With a momentum. At first, b = g.
+        g = g + momentum * b                    # With nesterov. Otherwise, g = b.
+        w = w - lr * g
+    """
+
+    _RULE = "sgd"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        super().__init__(checked_params(params), _defaults(locals()), **keywords)
+
+
+class Lion(Optimizer):
+    """Lion (Chen et al., 2023) with float32 masters, loss scaling, an overflow check and clipping.
+
+    With the gradient g::
+
+        w = w * (1 - lr * weight_decay) - lr * sign(beta1 * m + (1 - beta1) * g)
+        m = beta2 * m + (1 - beta2) * g
+    """
+
+    _RULE = "lion"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-4,
+        betas: Betas = (0.9, 0.99),
+        weight_decay: float = 0,
+        *,
+        maximize: bool = False,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        super().__init__(checked_params(params), _defaults(locals()), **keywords)

@@ -1,0 +1,103 @@
+"""One step: a single call of the extension, and the Python that it calls back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from halfstep import _native
+from halfstep._params import Group
+from halfstep._values import number
+from halfstep.distributed.zero.shards import Shards
+from halfstep.optim.engine import Engine, State
+from halfstep.optim.grad_scaler import OuterScale
+from halfstep.optim.gradients.gradients import Gradients
+from halfstep.optim.model_watch import ModelWatch
+from halfstep.optim.update import Update
+
+
+@dataclass
+class Step:
+    engine: Engine
+    gradients: Gradients
+    update: Update
+    model_watch: ModelWatch
+    zero: Shards | None
+    world: _native.Communicator | None
+    """The ranks that take it together. None if it is local."""
+    state: State
+    _weights: list[Tensor] = field(default_factory=list)
+    _has_ended: bool = False
+
+    def take(self, groups: list[Group], grad_multiplier: float, outer: OuterScale | None) -> None:
+        try:
+            multiplier = number("grad_multiplier", grad_multiplier)
+            self.engine.check_usable(self.state)
+            scale, overflowed = (
+                outer.read(self.engine.params) if outer else (None, self.gradients.has_overflowed())
+            )
+            # The extension does nothing if the groups, the state or a weight's kind have changed.
+            while not self.engine.native.step(
+                groups,
+                self.state,  # type: ignore[arg-type]
+                self.gradients.hand_over(by_scaler=outer is not None),
+                multiplier,
+                torch.get_num_threads(),
+                scale,
+                overflowed,
+                self,
+            ):
+                self.engine.rebuild(groups, self.state)
+        except Exception as error:
+            if self.world is None or self._has_ended:
+                raise
+            # The other ranks are waiting. On a GPU, all raise it together two steps on.
+            try:
+                self.engine.native.abort_step(str(error), isinstance(error, ValueError | TypeError))
+            finally:
+                self.engine.note_scale()
+                self.gradients.take_back_unused()
+        finally:
+            if self.zero is not None and self._has_ended:
+                self.zero.wait_for_uncovered()
+
+    # The extension calls these in order.
+
+    def bound(self, weights: list[Tensor]) -> None:
+        """It has found the gradients, and the weights that it may write."""
+        self._weights = weights
+        self.model_watch.check(len(weights), always=self.world is not None)
+        if self.engine.shard_saves is not None:
+            self.engine.shard_saves.check(self.engine.native)
+
+    def prepared(self, fresh: Mapping[int, dict[str, Tensor]]) -> None:
+        """Its checks have passed. All bookkeeping comes now, so that Ctrl-C finds a whole step."""
+        self.engine.expose(fresh, self.state)
+        torch.autograd.graph.increment_version(self._weights)
+        if self.zero is not None:
+            self.zero.expect(self._weights)
+
+    def ended(
+        self,
+        refused: bool,
+        fresh: Mapping[int, dict[str, Tensor]],
+        sent: Sequence[int],
+        factors: Sequence[float],
+        pending: Sequence[int],
+        scale_epoch: int | None,
+        log: Sequence[tuple[bool, str]],
+    ) -> None:
+        """It has taken, skipped or refused the step. `fresh` has gradients only on other ranks."""
+        self._has_ended = True
+        self.engine.note_scale(scale_epoch)
+        self.engine.expose(fresh, self.state)
+        self.gradients.take_back(not refused, sent, factors)
+        try:
+            self.update.run(self.engine, self.world, None if refused else pending)
+        finally:
+            if pending and self.zero is not None:
+                self.zero.expect(
+                    self._weights
+                )  # A wrapped optimizer's hook may have waited for them.
+            self.engine.write_log(log)

@@ -1,0 +1,114 @@
+"""How an optimizer's parameters are updated, and the state that this keeps beside the engine's.
+
+This class is the fused update, which the engine makes by itself. `wrap` has the other kind.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from halfstep import _native, _params
+from halfstep._params import Group
+from halfstep.distributed.parallel import Parallel
+from halfstep.optim import dcp
+from halfstep.optim.engine import Engine, State
+from halfstep.optim.formats import RULES
+from halfstep.optim.state_entries import with_fitted_master
+
+Entry: TypeAlias = dict[str, Any]
+
+
+class Update:
+    def engine_state(self, state: State) -> State:
+        """Where the engine's state shows, given the optimizer's `state`."""
+        return state
+
+    def other_state(self, param: Tensor) -> list[tuple[str, Tensor]]:
+        """The tensors of state, shaped like the weight, that the engine does not hold."""
+        return []
+
+    # Set-up, on all ranks.
+
+    def check_layout(self, parallel: Parallel | None, is_sharded: bool) -> None:
+        """Raises if the update cannot work on these ranks' parts."""
+
+    def follow_layout(self, engine: Engine) -> None:
+        """After the ranks have dealt the state."""
+
+    # The step.
+
+    def run(
+        self, engine: Engine, world: _native.Communicator | None, pending: Sequence[int] | None
+    ) -> None:
+        """Updates the masters that the engine has left to it. None is a refused step."""
+
+    # State dicts.
+
+    def without_state(self, groups: list[Group], state: State) -> list[Tensor]:
+        """The parameters that a step would give their first state."""
+        params = _params.listed(groups)
+        return [p for p in params if p.requires_grad and p.numel() and not state.get(p)]
+
+    def prime(self, engine: Engine, groups: list[Group], state: State) -> None:
+        """Makes the state of trainable parameters that have none, with no step."""
+        if not any(state.values()) or self.without_state(groups, state):
+            make_state(engine, groups, state)
+
+    def entries(self, engine: Engine, state: State) -> tuple[list[Entry], dict[str, Any]]:
+        """Each parameter's entry in a state dict, and that dict's further keys."""
+        return [dict(state.get(param) or {}) for param in engine.params], {}
+
+    def consolidate(
+        self, engine: Engine, world: _native.Communicator, entries: list[Entry], rank: int | None
+    ) -> Iterable[Entry]:
+        """Collective. The entries as they would be without ZeRO, on `rank` or on all."""
+        return _whole_entries(engine.native, entries)
+
+    def finish_dict(self, saved: dict[str, Any]) -> None:
+        """May add to a rank's own state dict."""
+
+    def start_load(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """The state dict to load in place of `saved`."""
+        return saved
+
+    def load(
+        self, engine: Engine, groups: list[Group], state: dict[Tensor, Any], saved: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Takes in all or nothing. Returns the attributes that the optimizer is to assign."""
+        state = with_fitted_masters(engine, groups, state)
+        engine.regroup(groups, state)
+        return {"param_groups": groups, "state": defaultdict(dict, state)}
+
+
+def make_state(engine: Engine, groups: list[Group], state: State) -> list[int]:
+    """Makes the engine's state for trainable parameters with none, and returns those."""
+    engine.rebuild(groups, state)
+    fresh = [index for index, p in enumerate(engine.params) if p.requires_grad and not state.get(p)]
+    engine.native.make_state(fresh)
+    engine.expose({index: engine.native.state(index) for index in fresh}, state)
+    dcp.reserve_run_key(groups)
+    return fresh
+
+
+def with_fitted_masters(engine: Engine, groups: list[Group], state: State) -> dict[Tensor, Any]:
+    """Loaded entries as plain tensors, with their masters in the form that the engine keeps."""
+    return {
+        param: with_fitted_master(
+            name, param, dcp.as_local(param, state[param]), RULES[engine.rule]
+        )
+        for group in engine.names.of(groups)
+        for name, param in group
+        if param in state
+    }
+
+
+def _whole_entries(native: _native.Engine, entries: list[Entry]) -> Iterator[Entry]:
+    """One at a time, so that a rank that keeps none holds only one."""
+    for index, entry in enumerate(entries):
+        if native.shard(index) is None:
+            yield entry
+        else:
+            parts = native.whole_state(index)
+            yield parts and entry | {k: v.to("cpu", copy=k == "step") for k, v in parts.items()}

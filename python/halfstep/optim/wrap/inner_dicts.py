@@ -1,0 +1,151 @@
+"""The wrapped optimizers' state dicts, made and loaded by their own methods."""
+
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep import _native, _params
+from halfstep._params import Group
+from halfstep.distributed.parallel import raise_on_all_ranks
+from halfstep.errors import ArgumentError
+from halfstep.optim.groups import OWN_KEYS
+from halfstep.optim.run_state import RUN_KEY
+from halfstep.optim.update import Entry
+from halfstep.optim.wrap import standins
+from halfstep.optim.wrap.standins import Inner
+
+# In a state dict: for each optimizer, what its own has beside groups and parameters' state.
+RESTS = "wrapped"
+_PRETENDED = "pretended"
+
+
+def read(inner: Inner) -> tuple[list[Entry], dict[str, Any]]:
+    """Each parameter's state, and the rest of its state dict but for the groups."""
+    with standins.standing_in(inner, standins.placeholders(inner)):
+        rest = dict(inner.state_dict())
+    state, groups = dict(rest.pop("state")), rest.pop("param_groups")
+    entries = [dict(state.pop(key, {})) for key in _params.listed(groups)]
+    return entries, rest | ({"state": state} if state else {})
+
+
+def rests_in(saved: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
+    """As `read` gave them for `count` optimizers. A plain torch dict is all the first one's."""
+    if RESTS in saved:
+        if len(rests := list(saved[RESTS])) != count:
+            raise ArgumentError(f"The state dict is of {len(rests)} optimizers, not of {count}.")
+        return rests
+    keys = set(_params.listed(saved["param_groups"]))
+    shared = {k: v for k, v in saved["state"].items() if k not in keys and not isinstance(k, int)}
+    first = {key: value for key, value in saved.items() if key != "param_groups"}
+    return [first | {"state": shared}, *({} for _ in range(count - 1))]
+
+
+def mark_as_pretended(run: dict[str, Any]) -> None:
+    """DCP needs equal keys on both sides of a load, so the mark goes beside the count of steps."""
+    run["steps"] = [run["steps"], _PRETENDED]
+
+
+def without_pretended_state(saved: dict[str, Any]) -> dict[str, Any]:
+    """A state dict with that mark, as it would be had DCP not asked for state. Others stay."""
+    groups = saved.get("param_groups")
+    first = groups[0] if isinstance(groups, list) and groups else None
+    run = first.get(RUN_KEY) if isinstance(first, Mapping) else None
+    steps = run.get("steps") if isinstance(run, Mapping) else None
+    if run is None or not isinstance(steps, list) or steps[1:] != [_PRETENDED]:
+        return saved
+    state = {
+        key: {"master": entry["master"]}
+        for key, entry in saved["state"].items()
+        if isinstance(entry, Mapping) and "master" in entry
+    }
+    unmarked = {**saved["param_groups"][0], RUN_KEY: {**run, "steps": steps[0]}}
+    return saved | {"state": state, "param_groups": [unmarked, *saved["param_groups"][1:]]}
+
+
+def write_rest(inner: Inner, rest: Mapping[str, Any]) -> None:
+    """Loads what `read` gave beside the parameters' state."""
+    if rest.keys() - {"state"}:
+        write(inner, inner.param_groups, inner.state, rest)
+        return
+    for key in standins.shared_state(inner):
+        del inner.state[key]
+    inner.state.update(rest.get("state", {}))
+
+
+def write(
+    inner: Inner, groups: list[Group], state: Mapping[Tensor, Any], rest: Mapping[str, Any]
+) -> None:
+    """With stand-ins, since torch casts the state to the type of what the groups hold."""
+    params = list(_params.listed(groups))
+    numbers = iter(range(len(params)))
+    entries = {i: state[param] for i, param in enumerate(params) if param in state}
+    saved = {
+        **rest,
+        "state": _copied({**rest.get("state", {}), **entries}),
+        "param_groups": [
+            {key: value for key, value in group.items() if key != "data_group"}
+            | {"params": [next(numbers) for _ in group["params"]]}
+            for group in groups
+        ],
+    }
+    needed = [group.keys() & inner.defaults.keys() for group in inner.param_groups]
+    with standins.standing_in(inner, standins.placeholders(inner)):
+        inner.load_state_dict(saved)
+    for group, given, keys in zip(inner.param_groups, groups, needed, strict=True):
+        if lacking := sorted(keys - group.keys()):
+            raise ArgumentError(
+                f"The state dict's groups lack {lacking}, so it is not from a "
+                f"{type(inner).__name__}."
+            )
+        group.update({key: given[key] for key in OWN_KEYS if key in given})
+
+
+def _copied(value: Any, device: str | None = None) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().to(device, copy=True)
+    if type(value) is dict:
+        return {key: _copied(item, device) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_copied(item, device) for item in value)
+    return value
+
+
+@contextmanager
+def all_or_nothing(optimizers: Sequence[Inner]) -> Iterator[None]:
+    """Around loads, which replace an optimizer's groups and entries and write into neither."""
+    before = [(inner, inner.param_groups, dict(inner.state)) for inner in optimizers]
+    try:
+        yield
+    except BaseException:
+        for inner, groups, state in before:
+            inner.param_groups = groups
+            inner.state.clear()
+            inner.state.update(state)
+        raise
+
+
+def consolidate(
+    world: _native.Communicator, engine: _native.Engine, entries: list[Entry], rank: int | None
+) -> list[Entry]:
+    """Collective. Gives `rank`, or all if None, the entries that ZeRO dealt to others."""
+    owners = {i: min(found)[0] for i in range(len(entries)) if (found := engine.owners(i))}
+    file = io.BytesIO()
+    with raise_on_all_ranks(world):
+        # Copies, since a view would take the storage of all masters along.
+        own = {i: entries[i] for i in owners if world.rank in [r for r, *_ in engine.owners(i)]}
+        torch.save({engine.name(i): _copied(entry, "cpu") for i, entry in own.items()}, file)
+    text = file.getvalue()
+    sent = _native.exchange(world, [text if rank in (None, r) else b"" for r in range(world.size)])
+    whole = list(entries)
+    with raise_on_all_ranks(world):
+        if rank in (None, world.rank):
+            heard = {
+                r: torch.load(io.BytesIO(sent[r]), weights_only=True) for r in {*owners.values()}
+            }
+            for index, owner in owners.items():
+                whole[index] = heard[owner][engine.name(index)]
+    return whole

@@ -1,0 +1,258 @@
+"""The update that wrapped torch optimizers make, on the engine's float32 masters."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep import _native, _params
+from halfstep._params import Group
+from halfstep._torch import local_tensors
+from halfstep._values import fields
+from halfstep.distributed import communicator
+from halfstep.distributed.parallel import Parallel, raise_on_all_ranks
+from halfstep.errors import ArgumentError
+from halfstep.optim import dcp
+from halfstep.optim.engine import Engine, State
+from halfstep.optim.run_state import RUN_KEY
+from halfstep.optim.state_entries import MASTERS
+from halfstep.optim.update import Entry, Update, make_state, with_fitted_masters
+from halfstep.optim.wrap import inner_dicts, probe, standins
+from halfstep.optim.wrap.joint_groups import JointGroups
+from halfstep.optim.wrap.pretended import PretendedState, would_get_state
+from halfstep.optim.wrap.standins import Inner
+
+
+class WrappedUpdate(Update):
+    def __init__(self, optimizers: list[Inner]) -> None:
+        self.optimizers = optimizers
+        self._masters: State = defaultdict(dict)
+        self._stand_ins: dict[int, Tensor] = {}
+        # The keys of the state that the optimizers themselves keep in 16 bits.
+        self._narrow: set[Any] = set()
+        self._pretended: list[PretendedState] = []
+        # ZeRO's shard of each parameter, by its index. It has all of the elements, or none.
+        self._shards: dict[int, tuple[int, int, list[int]]] = {}
+        self.is_sharded = self._may_be_partial = False
+
+    # The optimizers' own calls replace their groups and state, so no copy is kept.
+
+    def groups(self) -> list[Group]:
+        alone = len(self.optimizers) == 1
+        return self.optimizers[0].param_groups if alone else JointGroups.of(self.optimizers)
+
+    def state(self) -> State:
+        alone = len(self.optimizers) == 1
+        return self.optimizers[0].state if alone else standins.JointState(self.optimizers)
+
+    def is_here(self, index: int) -> bool:
+        """Under ZeRO, one rank of each set has a parameter's state."""
+        shard = self._shards.get(index)
+        return shard is None or shard[1] > shard[0]
+
+    def engine_state(self, state: State) -> State:
+        return self._masters
+
+    def other_state(self, param: Tensor) -> list[tuple[str, Tensor]]:
+        shape = local_tensors.weight_of(param).shape
+        return [
+            (key, local_tensors.weight_of(value))
+            for key, value in (self.state().get(param) or {}).items()
+            if key != "step" and torch.is_tensor(value) and value.dtype in local_tensors.FLOATS
+            if local_tensors.weight_of(value).shape == shape
+        ]
+
+    def check_layout(self, parallel: Parallel | None, is_sharded: bool) -> None:
+        self.is_sharded = is_sharded
+        with raise_on_all_ranks(
+            communicator.connect(parallel.group) if parallel else _native.Alone()
+        ):
+            for inner in self.optimizers:
+                probe.check_layout(inner, parallel, is_sharded)
+
+    def follow_layout(self, engine: Engine) -> None:
+        """Also adopts the state that some optimizers make as soon as they get a group."""
+        shards = (engine.native.shard(index) for index in range(len(engine.params)))
+        self._shards = {index: shard for index, shard in enumerate(shards) if shard is not None}
+        self._stand_ins.clear()
+        state = self.state()
+        for index, param in enumerate(engine.params):
+            if param in state and not self.is_here(index):
+                del state[param]
+            elif param in state and not self._masters.get(param):
+                standins.widen(state[param], param)
+
+    # The step.
+
+    def run(
+        self, engine: Engine, world: _native.Communicator | None, pending: Sequence[int] | None
+    ) -> None:
+        for inner in self.optimizers:
+            # Or a scheduler on it would warn when the first step is skipped.
+            inner._opt_called = True  # type: ignore[attr-defined]
+        if pending is None:
+            return
+        own_error = None
+        try:
+            with raise_on_all_ranks(world) if world else nullcontext():
+                try:
+                    self._step_inner(engine.params, pending)
+                except Exception as error:
+                    own_error = error
+                    raise
+        except ArgumentError as error:
+            if own_error is not None:
+                raise
+            raise RuntimeError(f"A wrapped optimizer failed in its step. {error}") from None
+
+    def _step_inner(self, params: list[Tensor], pending: Sequence[int]) -> None:
+        arrays = [(params[i], *self._arrays(i, params[i])) for i in pending if self.is_here(i)]
+        shown, state = {}, self.state()
+        self.drop_pretended_state()
+        for param, master, gradient in arrays:
+            standins.widen(state.get(param), param, but=self._narrow)
+            made = standins.stand_in(param, master, self._stand_ins.get(id(param)))
+            made.grad = local_tensors.like(param, gradient)
+            shown[id(param)] = self._stand_ins[id(param)] = made
+        stepped = {id(params[index]) for index in pending}
+        for inner in self.optimizers:
+            # On every rank, so that what an optimizer counts in its groups stays the same.
+            if any(id(param) in stepped for param in _params.listed(inner.param_groups)):
+                with standins.standing_in(inner, shown):
+                    inner.step()
+        state = self.state()
+        for param, master, gradient in arrays:
+            standins.copy_kept_gradient(state.get(param), gradient)
+            self._narrow.update(standins.narrow_keys(state.get(param), param))
+            updated = local_tensors.weight_of(shown[id(param)]).detach()
+            if updated.data_ptr() != master.data_ptr():  # It assigned to `data`.
+                master.copy_(updated)
+
+    def _arrays(self, index: int, param: Tensor) -> tuple[Tensor, Tensor]:
+        """Its master and its gradient, shaped like the weight."""
+        held, weight = self._masters[param], local_tensors.weight_of(param).detach()
+        master = self._shaped(index, weight, held["master"]) if "master" in held else weight
+        return master, self._shaped(index, weight, held["gradient"])
+
+    def _shaped(self, index: int, weight: Tensor, array: Tensor) -> Tensor:
+        if (shard := self._shards.get(index)) is None:
+            return array
+        if weight.is_complex():
+            return torch.view_as_complex(array.as_strided((*weight.shape, 2), shard[2]))
+        return array.as_strided(weight.shape, shard[2])
+
+    # State dicts and checkpoints.
+
+    def note_narrow_state(self) -> None:
+        """After a load, 16-bit state is the optimizers' own and not the user's."""
+        for param, entry in self.state().items():
+            if isinstance(param, Tensor):
+                self._narrow.update(standins.narrow_keys(entry, param))
+
+    def drop_pretended_state(self) -> None:
+        while self._pretended:
+            self._pretended.pop().drop()
+
+    def without_state(self, groups: list[Group], state: State) -> list[Tensor]:
+        """Only those of optimizers that have some state, since `prime` serves the others."""
+        started = (inner for inner in self.optimizers if any(_entries_of(inner)))
+        return [] if self.is_sharded else [p for inner in started for p in would_get_state(inner)]
+
+    def prime(self, engine: Engine, groups: list[Group], state: State) -> None:
+        """Gives each optimizer with no state some for DCP to load into. The run does not change."""
+        if dcp.is_reading_files() and self.without_state(groups, state):
+            raise ArgumentError(dcp.PARTIAL_STATE)
+        fresh = make_state(engine, groups, state)
+        params = engine.params
+        for index in filter(self.is_here, fresh):
+            master, _ = self._arrays(index, params[index])
+            master.copy_(local_tensors.weight_of(params[index]).detach())
+        for inner in self.optimizers:
+            if any(_entries_of(inner)):
+                continue
+            own, pairs = set(map(id, _params.listed(inner.param_groups))), []
+            for index, param in enumerate(params):
+                if param.requires_grad and self.is_here(index) and id(param) in own:
+                    master, gradient = self._arrays(index, param)
+                    made = standins.stand_in(param, master.clone())
+                    made.grad = local_tensors.like(param, torch.zeros_like(gradient))
+                    pairs.append((param, made))
+            self._pretended = [old for old in self._pretended if old.inner is not inner]
+            self._pretended.append(PretendedState(inner, pairs))
+
+    def entries(self, engine: Engine, state: State) -> tuple[list[Entry], dict[str, Any]]:
+        """Each has its master. What the optimizers keep for no parameter gets a further key."""
+        if not dcp.is_calling():
+            self.drop_pretended_state()
+        params = engine.params
+        read = [inner_dicts.read(inner) for inner in self.optimizers]
+        entries = [entry for own, _ in read for entry in own]
+        for index, (param, entry) in enumerate(zip(params, entries, strict=True)):
+            if "master" in entry:
+                raise ArgumentError("The wrapped optimizer has masters of its own. Turn them off.")
+            if not self.is_here(index):
+                entry.clear()
+            elif "master" in self._masters.get(param, ()):
+                entry["master"] = self._arrays(index, param)[0]
+            elif entry and param.itemsize == 2:
+                # torch.distributed.checkpoint loads only the keys that it finds here.
+                entry["master"] = local_tensors.weight_of(param).detach().float()
+        rests = [rest for _, rest in read]
+        return entries, {inner_dicts.RESTS: rests} if any(rests) else {}
+
+    def consolidate(
+        self, engine: Engine, world: _native.Communicator, entries: list[Entry], rank: int | None
+    ) -> Iterable[Entry]:
+        return inner_dicts.consolidate(world, engine.native, entries, rank)
+
+    def finish_dict(self, saved: dict[str, Any]) -> None:
+        pretending = {id(state.inner) for state in self._pretended if state.is_untouched()}
+        with_state = {id(inner) for inner in self.optimizers if any(_entries_of(inner))}
+        if with_state and with_state <= pretending:
+            inner_dicts.mark_as_pretended(saved["param_groups"][0][RUN_KEY])
+
+    def start_load(self, saved: dict[str, Any]) -> dict[str, Any]:
+        without = inner_dicts.without_pretended_state(saved)
+        self._may_be_partial = without is saved and dcp.is_setting_state()
+        return without
+
+    def load(
+        self, engine: Engine, groups: list[Group], state: dict[Tensor, Any], saved: dict[str, Any]
+    ) -> dict[str, Any]:
+        engine.sync(self.groups(), self._masters)
+        if self._may_be_partial:
+            # A dict that DCP filled has what this optimizer offered, whatever the files have.
+            lacking = self.without_state(groups, state)
+            if not all(state.get(param, {}).keys() - {"master"} for param in lacking):
+                raise ArgumentError(dcp.PARTIAL_STATE)
+        rests = inner_dicts.rests_in(saved, len(self.optimizers))
+        masters: State = {}
+        for index, param in enumerate(engine.params):
+            entry = state.pop(param, None)
+            if entry is None or not self.is_here(index):
+                continue
+            fields(f"The state of '{engine.native.name(index)}'", entry)
+            # Even with no master the engine must know of it, so that ZeRO keeps it on this rank.
+            masters[param] = {"step": 0} | {key: entry.pop(key) for key in MASTERS if key in entry}
+            if entry:
+                state[param] = entry
+        masters = defaultdict(dict, with_fitted_masters(engine, self.groups(), masters))
+        unread = iter(groups)
+        with inner_dicts.all_or_nothing(self.optimizers):
+            for inner, rest in zip(self.optimizers, rests, strict=True):
+                inner_dicts.write(inner, [next(unread) for _ in inner.param_groups], state, rest)
+            engine.regroup(self.groups(), masters)
+        self._masters = masters
+        self._pretended.clear()
+        self._stand_ins.clear()
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_stand_ins": {}}
+
+
+def _entries_of(inner: Inner) -> Iterator[Any]:
+    return (inner.state.get(param) for param in _params.listed(inner.param_groups))

@@ -1,0 +1,119 @@
+"""halfstep's step around any torch optimizer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from halfstep._params import Group
+from halfstep._torch import local_tensors
+from halfstep.distributed.parallel import raise_on_all_ranks
+from halfstep.errors import ArgumentError
+from halfstep.optim.engine import State
+from halfstep.optim.optimizer import Optimizer
+from halfstep.optim.options import Keywords
+from halfstep.optim.wrap import checks
+from halfstep.optim.wrap.joint_groups import assign_groups
+from halfstep.optim.wrap.standins import Inner, JointState
+from halfstep.optim.wrap.update import WrappedUpdate
+
+
+def wrap(optimizer: Inner | Sequence[Inner], **keywords: Unpack[Keywords]) -> "Wrapped":
+    """Gives a torch optimizer float32 masters, the loss scale, the overflow check and clipping.
+
+    Build it as usual, on the model's own parameters, and from then on step only the result.
+    Several optimizers share one norm and one decision. The keywords are `halfstep.Optimizer`'s.
+    """
+    return Wrapped(optimizer, **keywords)
+
+
+class Wrapped(Optimizer):
+    """What `wrap` returns. Its `param_groups` and `state` are those of its `optimizers`."""
+
+    _RULE = "external"
+    _update: WrappedUpdate
+
+    def __init__(self, optimizer: Inner | Sequence[Inner], **keywords: Unpack[Keywords]) -> None:
+        self.optimizers = checks.checked(optimizer)
+        self._update = WrappedUpdate(self.optimizers)
+        super().__init__(list(self.param_groups), {}, **keywords)
+        self.defaults = self.optimizers[0].defaults
+        checks.guard(self, self.optimizers, self._update.is_sharded)
+
+    def _make_update(self) -> WrappedUpdate:
+        return self._update
+
+    def _complete(self, groups: list[Group]) -> None:
+        """The inner optimizers have done so. Only a format would have brought defaults."""
+        if self.defaults:
+            raise ArgumentError(
+                "A wrapped optimizer keeps its own state, in no low-precision format."
+            )
+
+    # Neither of these two takes the empty values that torch's constructor assigns.
+
+    @property
+    def param_groups(self) -> list[Group]:
+        return self._update.groups()
+
+    @param_groups.setter
+    def param_groups(self, groups: list[Group]) -> None:
+        if hasattr(self, "_engine"):
+            assign_groups(self.optimizers, groups)
+
+    @property  # type: ignore[override]
+    def state(self) -> State:
+        return self._update.state()
+
+    @state.setter
+    def state(self, state: State) -> None:
+        if not hasattr(self, "_engine"):
+            return
+        if len(self.optimizers) == 1:
+            self.optimizers[0].state = state  # type: ignore[assignment]
+        else:
+            JointState.assign(self.optimizers, state)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds it to the last of the optimizers."""
+        if not hasattr(self, "_engine"):
+            return
+        inner = self.optimizers[-1]
+        count = len(inner.param_groups)
+        with self._adding_group():
+            try:
+                with raise_on_all_ranks(self._world()):
+                    inner.add_param_group(param_group)
+                    self._sync()
+                self._place()
+            except Exception:
+                del inner.param_groups[count:]
+                raise
+
+    def moments(self, param: Tensor) -> dict[str, Tensor]:
+        """Raises, since the inner optimizers keep them in `state`."""
+        raise ArgumentError("A wrapped optimizer keeps its own moments. Read its state[p].")
+
+    def memory(self) -> dict[str, int]:
+        """`moments` are the inner optimizers' tensors. `buffers` has the float32 gradients."""
+        entries = (entry for entry in self.state.values() if isinstance(entry, dict))
+        tensors = (value for entry in entries for value in entry.values() if torch.is_tensor(value))
+        return super().memory() | {
+            "moments": sum(local_tensors.weight_of(t).nbytes for t in tensors)
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._update.drop_pretended_state()
+        state = super().__getstate__()
+        del state["state"], state["param_groups"]
+        return state | {"optimizers": self.optimizers}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "optimizers" not in state:  # A common way to reset a torch optimizer.
+            for key, value in state.items():
+                setattr(self, key, value)
+            return
+        super().__setstate__(state)
+        checks.guard(self, self.optimizers, under_zero=False)

@@ -1,0 +1,109 @@
+// What a device does beside the step. A GPU only queues the calls that give the host nothing.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backend/work.h"
+#include "math/copy.h"
+#include "math/normal.h"
+
+namespace halfstep {
+
+/// At most kChunk elements of a tensor.
+struct TensorChunk {
+  Operand tensor;
+  i64 first;
+  i64 count;
+  i64 place;    ///< The first one's index in a packed buffer, or in the unsplit tensor.
+  i32 tag = 0;  ///< For `pack`, `copy` and `wide_mean`, which say what it means.
+};
+
+/// Appends `whole`, cut to size, and so that no piece's places cross a multiple of 2^32.
+inline void add_chunks(std::vector<TensorChunk>& chunks, TensorChunk whole) {
+  while (whole.count > 0) {
+    const i64 to_border = (i64{1} << 32) - (whole.place & 0xFFFFFFFF);
+    const i64 count = smaller(smaller(whole.count, kChunk), to_border);
+    chunks.push_back({whole.tensor, whole.first, count, whole.place, whole.tag});
+    whole.first += count;
+    whole.count -= count;
+    whole.place += count;
+  }
+}
+
+struct ChunkList {
+  std::vector<TensorChunk> chunks;
+  std::vector<StridedLayout> layouts;
+  int threads = 0;
+  std::vector<Operand> sources{};  ///< For `copy`.
+};
+
+struct Start {
+  Operand tensor;
+  i64 first;
+};
+
+/// A piece's tag is then its source's number, and its place is in that source.
+inline void add_copy(ChunkList& list, const Start& to, const Start& from, i64 count) {
+  add_chunks(list.chunks,
+             {to.tensor, to.first, count, from.first, static_cast<i32>(list.sources.size())});
+  list.sources.push_back(from.tensor);
+}
+
+/// Arrays of one dtype that lie `stride` elements apart, and what to divide their sum by.
+struct Parts {
+  const void* data;
+  DType dtype;
+  int count;
+  i64 stride;
+  int divisor;
+};
+
+/// Gives bytes that were asked for earlier, and waits if they are still on their way.
+using Later = std::function<std::string()>;
+
+inline Later at_hand(const void* from, std::size_t bytes) {
+  return [copy = std::string(static_cast<const char*>(from), bytes)] { return copy; };
+}
+
+class DeviceOps {
+ public:
+  virtual ~DeviceOps() = default;
+
+  virtual void set_stream(void* /*stream*/) {}
+  [[nodiscard]] virtual void* stream() const { return nullptr; }
+  /// Puts the stream behind all earlier calls, and all later calls behind the stream's work.
+  virtual void join() {}
+  /// Waits for what is queued.
+  virtual void finish() {}
+
+  /// Not zeroed.
+  virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
+  virtual void clear(void* memory, std::size_t bytes) = 0;
+  virtual void upload(void* to, const void* from, std::size_t bytes) = 0;
+  virtual void download(void* to, const void* from, std::size_t bytes) = 0;
+  virtual Later download_later(const void* from, std::size_t bytes) { return at_hand(from, bytes); }
+
+  /// Copies the pieces to their places. A tensor that is not present gives zeros. With `faults`, it
+  /// adds each piece's NaNs and infinities to `faults[tag]`.
+  virtual void pack(const ChunkList& list, void* packed, math::Faults* faults) = 0;
+  virtual void unpack(const ChunkList& list, const void* packed) = 0;
+  /// What `add_copy` has listed.
+  virtual void copy(const ChunkList& list, math::Copy how, double factor) = 0;
+  virtual u64 fingerprint(const ChunkList& list) = 0;
+  /// A piece's place is in the unsplit tensor.
+  virtual void fill_normal(const ChunkList& list, math::Normal normal) = 0;
+  /// `parts` holds `ranks` arrays of `count` elements.
+  virtual void mean(const void* parts, int ranks, i64 count, DType dtype, void* out,
+                    int threads) = 0;
+  /// Writes the mean of the parts at each piece's place to its tensor, which has no walk and the
+  /// parts' `real_dtype`. Where the tag is 1, it is added.
+  virtual void wide_mean(const Parts& parts, const ChunkList& means) = 0;
+};
+
+/// Throws as `make_backend` does.
+std::unique_ptr<DeviceOps> make_device_ops(Device device, const Allocator& allocator);
+
+}  // namespace halfstep

@@ -1,0 +1,146 @@
+// The lean formats, and the rounding by chance that keeps them unbiased.
+//
+// To round by chance, add noise to the bits that are to go, and cut them off. Between two powers of
+// two a float's bits are linear in its value, so on average the result is exact.
+#pragma once
+
+#include "math/master.h"
+
+namespace halfstep::math {
+
+/// The elements that share an 8-bit scale. It divides kBlock.
+inline constexpr i64 kGroup = 32;
+
+/// For a bfloat16 weight that is its own master. `round_weight` stores it.
+struct NoMaster {
+  using Extra = u16;
+  static constexpr bool kHasExtra = false;
+
+  template <class F>
+  HALFSTEP_INLINE F load(const BFloat* weight, const u16* /*none*/) {
+    return Lanes<F>::load(weight);
+  }
+};
+
+/// SplitMix64's mixer.
+HALFSTEP_INLINE u64 scramble(u64 x) {
+  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9U;
+  x = (x ^ (x >> 27)) * 0x94D049BB133111EBU;
+  return x ^ (x >> 31);
+}
+
+HALFSTEP_INLINE u64 key_of(u64 seed, u64 hash_of_name) {
+  return scramble(scramble(seed) ^ hash_of_name);
+}
+
+/// An element's counter is this many more than that of the one before it.
+inline constexpr u32 kCounterStep = 0x9E3779B1U;
+
+/// `key` stands for the seed and the parameter.
+HALFSTEP_INLINE u32 counter_of(u64 key, i64 step, i64 element) {
+  const u64 start = scramble(key + static_cast<u64>(step) * 0x9E3779B97F4A7C15U);
+  return static_cast<u32>(start) + static_cast<u32>(element) * kCounterStep;
+}
+
+/// One to one, so each element's noise is as uniform, and as new in each step, as the counter's
+/// start. It only has to part neighbours, for which one round is enough. Weights use its lower
+/// bits, and moments its upper.
+template <class U>
+HALFSTEP_INLINE U noise_of(U counter) {
+  return (counter ^ (counter >> 15)) * 0x85EBCA6BU;
+}
+
+/// The noise that rounds a moment to nearest.
+inline constexpr u32 kNoNoise = 0x80000000U;
+
+/// As bfloat16, in the upper 16 bits.
+template <class F, class U>
+HALFSTEP_INLINE U round_weight(F weight, U noise) {
+  return bit_cast<U>(saturate(weight, kLargestBFloat)) + (noise & 0xFFFFU);
+}
+
+template <class F, class U>
+HALFSTEP_INLINE U round_moment(F moment, U noise) {
+  return bit_cast<U>(moment) + (noise >> 16);
+}
+
+/// As `flushed`, for the bits of one or more bfloat16s.
+template <class H>
+HALFSTEP_INLINE H flushed_bfloat(H x) {
+  return (x & 0x7F00) == 0 ? H{} : x;
+}
+
+/// The upper 12 bits are rounded, and the next 4 mean nothing.
+template <class F, class U>
+HALFSTEP_INLINE U round_code(F moment, U noise) {
+  return bit_cast<U>(moment) + (noise >> 12);
+}
+
+/// A moment as a byte. A code counts steps up from its group's floor, among the floats that have
+/// three bits of mantissa: eight steps double the value. The floor follows the group's largest
+/// element, and is the scale that is stored. `H` holds the bits of one or more bfloat16s: the upper
+/// half of `round_code`. In 16 bits, a vector does twice as many at once.
+template <bool kSquare>
+struct Code;
+
+/// 2^-125. A lower floor would give subnormals, and a group that is all under it becomes zero.
+inline constexpr u16 kLowestFloor = 0x100;
+
+/// The floor from which `largest` is `kSteps` up.
+template <u16 kSteps, class H>
+HALFSTEP_INLINE H floor_under(H largest) {
+  const H top = largest & 0xFFF0;
+  const H floor = larger<H>(top, H{} + u16{kLowestFloor + kSteps * 16}) - u16{kSteps * 16};
+  return top < kLowestFloor ? H{} : floor;
+}
+
+/// A mean of squares. What is under 2^-32 of the largest is raised to that, and never becomes zero.
+template <>
+struct Code<true> {
+  template <class H>
+  HALFSTEP_INLINE H magnitude(H x) {
+    return x;
+  }
+  template <class H>
+  HALFSTEP_INLINE H floor_for(H largest) {
+    return floor_under<255>(largest);
+  }
+  template <class H>
+  HALFSTEP_INLINE H encode(H x, H floor) {
+    const H least = larger<H>(floor, H{} + u16{kLowestFloor});
+    return (larger<H>(x, least) - least) >> 4;
+  }
+  template <class H>
+  HALFSTEP_INLINE H decode(H code, H floor) {
+    return (code << 4) + floor;
+  }
+};
+
+/// A sign and seven bits. What is under 2^-16 of the largest becomes zero.
+template <>
+struct Code<false> {
+  template <class H>
+  HALFSTEP_INLINE H magnitude(H x) {
+    return x & 0x7FFF;
+  }
+  template <class H>
+  HALFSTEP_INLINE H floor_for(H largest) {
+    return floor_under<127>(largest);
+  }
+  template <class H>
+  HALFSTEP_INLINE H encode(H x, H floor) {
+    return Code<true>::encode(magnitude(x), floor) | ((x >> 8) & 0x80);
+  }
+  template <class H>
+  HALFSTEP_INLINE H decode(H code, H floor) {
+    const H steps = code & 0x7F;
+    return steps == 0 ? H{} : H(Code<true>::decode(steps, floor) | ((code << 8) & 0x8000));
+  }
+};
+
+template <bool kSquare>
+HALFSTEP_INLINE float value_of_code(u8 code, u16 floor) {
+  return bit_cast<float>(Code<kSquare>::template decode<u32>(code, floor) << 16);
+}
+
+}  // namespace halfstep::math

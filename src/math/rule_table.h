@@ -1,0 +1,71 @@
+// The rules' tables at run time. Validation, the ranks' comparison, manifests, the bindings and the
+// program all loop over them.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "math/rule.h"
+
+namespace halfstep::math {
+
+/// What stands for the rule of an optimizer whose groups have several.
+inline constexpr const char* kMixedRules = "mixed";
+
+struct FormulaInfo {
+  int number;  ///< Its place in `Formulas`.
+  std::size_t moments;
+  bool can_be_low_precision;
+  bool (*suits)(const Settings&);
+};
+
+struct RuleInfo {
+  std::string name;
+  std::span<const Setting> settings;
+  std::span<const StateSlot> state;  ///< All that any of its formulas keeps.
+  std::size_t least_moments;         ///< Those that every formula keeps.
+  UpdateTraits update;
+  const char* (*objection)(const Settings&);
+  std::vector<FormulaInfo> formulas{};
+
+  [[nodiscard]] Settings values(const Hyperparameters& given) const;
+  [[nodiscard]] const FormulaInfo& formula(const Settings& values) const;
+  [[nodiscard]] bool is_square(std::size_t moment) const {
+    return state[moment].quantise == Quantise::as_square;
+  }
+  /// As "lr 0.1, weight_decay 0, momentum 0.9, nesterov", from the setting number `first` on.
+  [[nodiscard]] std::string describe(const Hyperparameters& given, std::size_t first = 0) const;
+};
+
+std::span<const RuleInfo> rules();
+/// Throws ArgumentError for an unknown name.
+const RuleInfo& rule_named(std::string_view name);
+
+double value_of(const Setting& setting, const Hyperparameters& from);
+void set_value(const Setting& setting, Hyperparameters& in, double value);
+
+/// Settings under the key that a parameter group or a manifest has them by.
+struct SettingKey {
+  std::string name;
+  std::vector<const Setting*> settings;  ///< Several only for "betas".
+
+  [[nodiscard]] bool is_list() const { return settings[0]->values == Values::beta; }
+  [[nodiscard]] bool is_flag() const { return settings[0]->values == Values::flag; }
+};
+
+/// The keys of the rule's settings. `with_all_fields` adds the other fields of Hyperparameters.
+std::vector<SettingKey> keys_of(const RuleInfo& rule, bool with_all_fields);
+
+/// The one rule of all these groups, or else kMixedRules.
+template <class Groups, class Name>
+std::string common_rule(const Groups& groups, const Name& name_of) {
+  std::string common;
+  for (const auto& group : groups) {
+    common = common.empty() || common == name_of(group) ? name_of(group) : kMixedRules;
+  }
+  return common;
+}
+
+}  // namespace halfstep::math

@@ -1,0 +1,36 @@
+// The run log's file. Lines go to the system as they come, so a kill can cut only the last.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+namespace halfstep::monitor {
+
+/// A file's size, less the zero bytes at its end. A crash leaves those where the size had reached
+/// the disk and the lines had not. `read` takes an offset and a count of bytes.
+std::uint64_t before_zero_tail(std::uint64_t size,
+                               const std::function<std::string(std::uint64_t, std::size_t)>& read);
+
+class LogFile {
+ public:
+  /// Makes it, and the folders above it, or takes it up where it was left. Throws ArgumentError if
+  /// it cannot be written, or is some other file.
+  explicit LogFile(std::string path);
+  ~LogFile();
+  LogFile(const LogFile&) = delete;
+  LogFile& operator=(const LogFile&) = delete;
+
+  /// All of it or nothing. Returns the system's reason for a failure, or else an empty text.
+  [[nodiscard]] std::string append(std::string_view lines) const;
+
+ private:
+  [[nodiscard]] std::string read(long offset, long bytes) const;
+  void resume() const;
+
+  std::string path_;
+  int file_ = -1;
+};
+
+}  // namespace halfstep::monitor

@@ -1,0 +1,60 @@
+// The run log: which rank writes it, and what goes into it when.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "monitor/log_file.h"
+#include "monitor/stats_gather.h"
+#include "step/parallel_context.h"
+
+namespace halfstep {
+
+class RunLog {
+ public:
+  /// Makes lines once their step's decision is known.
+  using Lines = std::function<std::string(const math::Decision& decision)>;
+
+  RunLog(const Options& options, const Parameters& parameters);
+
+  /// Collective. The lowest rank with a path writes, and says how often tensors are logged.
+  void join(const ParallelContext& parallel);
+  /// Throws ArgumentError.
+  void open();
+  [[nodiscard]] bool writes() const { return !path_.empty(); }
+
+  /// Counts calls of `step`, refused ones too, since all ranks make those alike.
+  void count_call() { ++calls_; }
+  [[nodiscard]] bool tensors_due() const {
+    return every_ > 0 && (calls_ == 1 || calls_ % every_ == 0);
+  }
+  /// Collective, after the update of a step for which they were due. `tensor_stats` may be null.
+  Lines collect_tensors(const ParallelContext& parallel, const void* tensor_stats,
+                        DeviceContext& device);
+
+  /// That of the last step written, or of the state last loaded.
+  [[nodiscard]] i64 step() const { return step_; }
+  /// The run goes on from a loaded state.
+  void restart(i64 step);
+  void write_step(const Report& report);
+  /// A full disk must not end the run, so a failure is only a warning.
+  void write(std::string_view lines);
+
+ private:
+  const Options& options_;
+  const Parameters& parameters_;
+  std::string path_;  // Empty on the other ranks.
+  i64 every_;
+  int ranks_ = 1;
+  std::optional<monitor::LogFile> file_;
+  std::shared_ptr<monitor::StatsGather> gather_;  // Null when alone.
+  i64 calls_ = 0;
+  i64 step_ = 0;
+  std::string early_;  // Until the first step, a load may yet say where the run starts.
+  bool stepped_ = false;
+  bool started_ = false;
+  bool failing_ = false;
+};
+
+}  // namespace halfstep

@@ -1,0 +1,71 @@
+#include "monitor/stats_gather.h"
+
+#include <cstring>
+#include <map>
+
+#include "backend/cpu/host_memory.h"
+#include "comm/collectives.h"
+#include "comm/device_link.h"
+#include "comm/wire.h"
+
+namespace halfstep::monitor {
+
+StatsGather::StatsGather(Communicator& group, int writer, std::span<const Listed> own)
+    : writer_(writer), send_bytes_(group.size()) {
+  Writer list;
+  for (const auto& [name, counted] : own) {
+    list.text(name);
+    list.number(counted ? 1 : 0);
+  }
+  std::vector<std::string> out(group.size());
+  out[writer] = list.bytes();
+  send_bytes_[writer] = own.size() * sizeof(math::TensorStats);
+
+  std::map<std::string, std::size_t> numbers;
+  for (const std::string& message : exchange_texts(group, out)) {
+    std::size_t& bytes = receive_bytes_.emplace_back();
+    for (Reader reader(message); !reader.done(); bytes += sizeof(math::TensorStats)) {
+      const auto [found, fresh] = numbers.emplace(reader.text(), names_.size());
+      if (fresh) names_.push_back(found->first);
+      rows_.push_back(reader.number() != 0 ? found->second : kUncounted);
+    }
+  }
+}
+
+Later StatsGather::collect(Communicator& group, const void* tensor_stats, Device device,
+                           const std::function<DeviceOps&()>& ops) {
+  const bool on_host = device.type == DeviceType::cpu;
+  const std::size_t bytes = rows_.size() * sizeof(math::TensorStats);
+  if (group.size() > 1) {
+    const std::size_t room = bytes + send_bytes_[writer_] + 1;
+    if (!buffer_ && on_host) buffer_ = cpu::allocate_host(room, Paging::on_write, 0);
+    if (!buffer_) ops().clear((buffer_ = ops().allocate(room)).get(), room);
+    if (tensor_stats == nullptr) tensor_stats = static_cast<char*>(buffer_.get()) + bytes;
+    Pieces chunks{tensor_stats, send_bytes_, buffer_.get(), receive_bytes_, device};
+    if (on_host) {
+      group.all_to_all(chunks);
+    } else {
+      ops().join();
+      chunks.stream = ops().stream();
+      all_to_all_on(group, chunks, ops());
+      ops().join();
+    }
+    tensor_stats = buffer_.get();
+  }
+  if (bytes == 0 || tensor_stats == nullptr) return {};
+  if (on_host) return at_hand(tensor_stats, bytes);
+  return ops().download_later(tensor_stats, bytes);
+}
+
+std::vector<math::TensorStats> StatsGather::sum(std::string_view collected) const {
+  std::vector<math::TensorStats> sums(names_.size());
+  for (std::size_t i = 0; i < rows_.size(); ++i) {
+    if (rows_[i] == kUncounted) continue;
+    math::TensorStats part{};
+    std::memcpy(&part, collected.data() + i * sizeof part, sizeof part);
+    for (const auto field : math::kStatsFields) sums[rows_[i]].*field += part.*field;
+  }
+  return sums;
+}
+
+}  // namespace halfstep::monitor

@@ -1,0 +1,45 @@
+// Brings all ranks' surveys to the rank that writes the log, without waiting for a GPU.
+#pragma once
+
+#include <halfstep/communicator.h>
+
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backend/device_ops.h"
+
+namespace halfstep::monitor {
+
+struct Listed {
+  std::string name;
+  bool counted;
+};
+
+class StatsGather {
+ public:
+  /// Collective. Only the writer learns the others' names.
+  StatsGather(Communicator& group, int writer, std::span<const Listed> own);
+
+  /// Collective. `tensor_stats` is on `device`, or null in a step that this rank has failed. `ops`
+  /// is called only for a GPU. The result is empty except on the writer.
+  Later collect(Communicator& group, const void* tensor_stats, Device device,
+                const std::function<DeviceOps&()>& ops);
+
+  [[nodiscard]] std::span<const std::string> names() const { return names_; }
+  /// What was collected, as one survey for each name.
+  [[nodiscard]] std::vector<math::TensorStats> sum(std::string_view collected) const;
+
+ private:
+  static constexpr std::size_t kUncounted = ~std::size_t{0};
+
+  int writer_;
+  std::vector<std::size_t> send_bytes_;
+  std::vector<std::size_t> receive_bytes_;
+  std::vector<std::string> names_;
+  std::vector<std::size_t> rows_;  // For each survey that arrives, its name's number.
+  std::shared_ptr<void> buffer_;   // What arrives, and then a stand-in for a failed step's own.
+};
+
+}  // namespace halfstep::monitor

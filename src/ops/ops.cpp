@@ -1,0 +1,177 @@
+#include <halfstep/ops.h>
+
+#include <algorithm>
+
+#include "comm/wire.h"
+#include "core/float_mode.h"
+#include "core/text.h"
+#include "layout/part.h"
+#include "step/device_context.h"
+#include "step/options.h"
+
+namespace halfstep {
+namespace {
+
+struct Span : Hull {
+  std::size_t index;
+  bool written;
+};
+
+/// Threads would race for what one writes and another touches. `sources` may be empty.
+void check_apart(TensorList targets, TensorList sources) {
+  std::vector<Span> spans;
+  for (std::size_t i = 0; i < targets.size(); ++i) {
+    if (targets[i].elements() == 0) continue;
+    require(!may_overlap_itself(targets[i]), "A tensor of shape ", targets[i].shape,
+            " is expanded, so it cannot be written.");
+    spans.push_back({hull_of(targets[i]), i, true});
+    if (!sources.empty() && sources[i] != targets[i])
+      spans.push_back({hull_of(sources[i]), i, false});
+  }
+  std::ranges::sort(spans, {}, &Span::begin);
+  const auto tensor = [&](const Span& s) -> auto& {
+    return (s.written ? targets : sources)[s.index];
+  };
+  for (auto a = spans.begin(); a != spans.end(); ++a) {
+    for (auto b = a + 1; b != spans.end() && b->begin < a->end; ++b) {
+      require(!((a->written || b->written) && share_memory(tensor(*a), tensor(*b))),
+              "Two of the tensors share memory, and one of them would be written.");
+    }
+  }
+}
+
+}  // namespace
+
+struct RunningNorm::Sum {
+  double norm_type;
+  math::Merged merged;
+};
+
+RunningNorm::RunningNorm(double norm_type) : sum_(std::make_unique<Sum>(Sum{norm_type, {}})) {
+  validate(Options{.norm_type = norm_type});
+}
+RunningNorm::RunningNorm(RunningNorm&&) noexcept = default;
+RunningNorm& RunningNorm::operator=(RunningNorm&&) noexcept = default;
+RunningNorm::~RunningNorm() = default;
+
+double RunningNorm::value() const {
+  const DefaultFloatMode mode;
+  return math::norm_of(sum_->merged, sum_->norm_type);
+}
+
+struct Ops::Parts {
+  DeviceContext device;
+  int threads = 0;
+
+  void check(TensorList tensors, const char* what) const {
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      const auto flaw = flaw_of(tensors[i]);
+      require(flaw.empty(), what, i, " ", flaw, ".");
+      require(tensors[i].device == device.device(), what, i, " is on ", tensors[i].device,
+              ", not on ", device.device(), ".");
+    }
+  }
+
+  /// Of each tensor, or of all as one.
+  std::vector<math::Totals> measure(TensorList tensors, double norm_type, bool each) {
+    validate(Options{.norm_type = norm_type});
+    check(tensors, "Tensor ");
+    DeviceContext::Sample sample;
+    for (const TensorView& tensor : tensors) {
+      sample.add(operand_of(tensor, memory_order(tensor), "A tensor", sample.layouts),
+                 {0, tensor.elements()}, each ? sample.segments.size() : 0);
+    }
+    return device.measure(sample, norm_type, threads_for(threads));
+  }
+};
+
+Ops::Ops(Device device, Allocator allocator)
+    : parts_(std::make_unique<Parts>(Parts{{device, std::move(allocator)}})) {}
+Ops::Ops(Ops&&) noexcept = default;
+Ops& Ops::operator=(Ops&&) noexcept = default;
+Ops::~Ops() = default;
+
+void Ops::set_stream(void* stream) { parts_->device.set_stream(stream); }
+
+void Ops::set_threads(int threads) {
+  validate(StepOptions{.threads = threads});
+  parts_->threads = threads;
+}
+
+double Ops::total_norm(TensorList tensors, double norm_type) {
+  RunningNorm norm(norm_type);
+  add_to(norm, tensors);
+  return norm.value();
+}
+
+std::vector<double> Ops::norms(TensorList tensors, double norm_type) {
+  const DefaultFloatMode mode;
+  std::vector<double> found;
+  for (const math::Totals& totals : parts_->measure(tensors, norm_type, true)) {
+    math::Merged merged{};
+    math::merge(merged, totals, norm_type);
+    found.push_back(math::norm_of(merged, norm_type));
+  }
+  return found;
+}
+
+void Ops::add_to(RunningNorm& norm, TensorList tensors) {
+  const DefaultFloatMode mode;
+  auto& [norm_type, merged] = *norm.sum_;
+  for (const math::Totals& totals : parts_->measure(tensors, norm_type, false)) {
+    math::merge(merged, totals, norm_type);
+  }
+}
+
+bool Ops::has_non_finite(TensorList tensors) {
+  const auto totals = parts_->measure(tensors, math::kInfinity, false);
+  return !totals.empty() && totals[0].largest_seen >= math::magnitude_bits(math::kInfinity);
+}
+
+void Ops::scale(TensorList tensors, double factor) {
+  parts_->check(tensors, "Tensor ");
+  std::vector<TensorView> distinct(tensors.begin(), tensors.end());
+  // An empty one may have another's address, and would stand between its repeats.
+  std::erase_if(distinct, [](const TensorView& tensor) { return tensor.elements() == 0; });
+  std::ranges::sort(distinct, {}, &TensorView::data);
+  distinct.erase(std::unique(distinct.begin(), distinct.end()), distinct.end());
+  copy(distinct, distinct, factor);
+}
+
+void Ops::copy(TensorList targets, TensorList sources, double factor) {
+  require(targets.size() == sources.size(), "There are ", targets.size(), " targets and ",
+          sources.size(), " sources.");
+  parts_->check(targets, "Target ");
+  parts_->check(sources, "Source ");
+  ChunkList list{.chunks = {}, .layouts = {}, .threads = threads_for(parts_->threads)};
+  for (std::size_t i = 0; i < targets.size(); ++i) {
+    require(targets[i].shape == sources[i].shape, "Target ", i, " has the shape ", targets[i].shape,
+            ", and its source ", sources[i].shape, ".");
+    const DimOrder order = memory_order(targets[i]);
+    const Operand target = operand_of(targets[i], order, "A target", list.layouts);
+    add_copy(list, {target, 0}, {operand_of(sources[i], order, "A source", list.layouts), 0},
+             targets[i].elements());
+  }
+  check_apart(targets, sources);
+  parts_->device.ops().copy(list, math::Copy::scaled, factor);
+}
+
+void Ops::fill_normal(const TensorView& tensor, const Placement& placement, double sigma,
+                      std::uint64_t seed) {
+  require(sigma >= 0 && sigma <= math::kLargestFloat, "sigma must be finite and >= 0, not ", sigma,
+          ".");
+  parts_->check({&tensor, 1}, "Tensor ");
+  check_apart({&tensor, 1}, {});
+  const Part part = part_of(placement, tensor);
+  ChunkList list{.chunks = {}, .layouts = {}, .threads = threads_for(parts_->threads)};
+  const Operand target =
+      operand_of(tensor, row_major(tensor.shape.size()), "A tensor", list.layouts);
+  for_each_run(part, [&](i64 local, i64 global, i64 count) {
+    add_chunks(list.chunks, {target, local, count, global});
+  });
+  // One round more than the key of the lean formats' noise, so that the two have nothing in common.
+  const u64 key = math::scramble(math::key_of(seed, hash_of(placement.name)));
+  parts_->device.ops().fill_normal(list, {key, static_cast<float>(sigma)});
+}
+
+}  // namespace halfstep

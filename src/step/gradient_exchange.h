@@ -1,0 +1,69 @@
+// Brings the ranks of each data group together, and averages their gradients.
+//
+// A rank comes to take a step, or with a question about the means. Those that came to step answer
+// questions until all have come to step, so one rank may ask alone.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "step/parallel_context.h"
+
+namespace halfstep {
+
+/// What the caller has done to its gradients since the last step.
+struct GradientEdits {
+  std::vector<double> factors;  ///< One for each parameter, or none.
+  double clipped_by = 1;        ///< The part of them that came from the caller's clipping.
+  u32 passes = 0;
+  bool asked = false;  ///< A factor may thus depend on the means.
+};
+
+class GradientExchange {
+ public:
+  /// A rank with a `failure` only lets the others know; one that finds a failure sets it.
+  GradientExchange(const ParallelContext& parallel, const SyncScope& scope, GradientEdits& edits,
+                   std::optional<Failure>& failure);
+  ~GradientExchange();
+  GradientExchange(const GradientExchange&) = delete;
+  GradientExchange& operator=(const GradientExchange&) = delete;
+
+  /// Returns the factor of each mean. Afterwards the parameters' entries have their means.
+  std::vector<double> for_step();
+  /// Returns once the other ranks have come to step or to ask.
+  void wait_for_others();
+  /// The norm of each of this rank's tensors' mean, without its factor.
+  std::vector<std::optional<double>> norms(double norm_type);
+  /// A copy of one mean in float32 or wider, without its factor.
+  std::optional<Tensor> mean(std::size_t parameter, bool to_edit);
+
+ private:
+  using Requests =
+      std::vector<std::optional<Request>>;  // One for each data group that this rank visits.
+
+  void ask(Requests requests);
+  std::vector<Headers> exchange(const Requests& requests);
+  /// The requests that can be answered now. Throws StepError for one that never can.
+  std::vector<Request> due(std::size_t data_group, const Headers& headers, const Request& own);
+  void answer(std::size_t data_group, const Headers& headers, const std::vector<Request>& requests,
+              const Request& own);
+  void finish(std::size_t data_group, const Headers& headers);
+  /// Collective. Returns the parameters whose gradients every rank has multiplied by its factor.
+  std::vector<std::size_t> reconcile(std::size_t data_group);
+  [[nodiscard]] u64 hash_of_edits(const DataGroup& data_group) const;
+  std::vector<double> measure(std::span<const std::size_t> indices, double norm_type);
+  Tensor copy_of_mean(std::size_t parameter);
+
+  const ParallelContext& parallel_;
+  GradientSync& sync_;
+  SyncScope scope_;
+  GradientEdits& edits_;
+  std::optional<Failure>& failure_;
+  bool is_for_step_ = false;
+  std::vector<const DataGroup*> data_groups_;
+  std::vector<double> factors_;
+  std::vector<std::optional<double>> norms_;
+  std::optional<Tensor> mean_;
+};
+
+}  // namespace halfstep

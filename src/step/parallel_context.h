@@ -1,0 +1,74 @@
+// The ranks that take a step together, and what they agreed on at set-up.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <set>
+
+#include "comm/alone.h"
+#include "comm/collectives.h"
+#include "layout/layout.h"
+#include "step/gradient_sync.h"
+#include "step/loss_scaling.h"
+
+namespace halfstep {
+
+class ParallelContext {
+ public:
+  /// This rank alone, owning all that it holds.
+  ParallelContext() = default;
+  /// Collective. Throws ArgumentError on all ranks if they do not agree.
+  ParallelContext(const Parallel& parallel, std::vector<Placement> placements,
+                  const Parameters& parameters, const Options& options, LossScaling& scaling,
+                  DeviceContext& device);
+
+  /// Collective. Gives each data group its rank 0's weights, but for those that `earlier` gave.
+  void broadcast_weights(const Parallel& parallel, const ParallelContext& earlier, Entries entries,
+                         DeviceContext& device);
+  /// Tells the parameters what this rank counts in the norm, and of what it keeps the state, unless
+  /// they are no longer those that the ranks compared.
+  void assign(Parameters& parameters);
+  [[nodiscard]] bool knows_layout() const { return knows_layout_; }
+  /// Throws StepError unless `knows_layout`.
+  void check_layout() const;
+
+  [[nodiscard]] Communicator& group() const { return *group_; }
+  [[nodiscard]] const std::shared_ptr<Communicator>& shared_group() const { return group_; }
+  [[nodiscard]] bool alone() const { return group_->size() == 1; }
+  /// The largest lag of any rank's back end. A rank without parameters has the CPU's.
+  [[nodiscard]] int lag() const { return lag_; }
+  /// How many parameter groups the ranks compared.
+  [[nodiscard]] std::size_t groups() const { return groups_; }
+  /// Each has its name. Empty without a set-up.
+  [[nodiscard]] const std::vector<Placement>& placements() const { return placements_; }
+  /// A parameter's name in the unsplit model.
+  [[nodiscard]] const std::string& name_of(const Parameters& parameters, std::size_t i) const {
+    return i < placements_.size() ? placements_[i].name : parameters.at(i).name;
+  }
+  /// Null without a set-up.
+  [[nodiscard]] const Layout* layout() const { return layout_ ? &*layout_ : nullptr; }
+
+  /// The local one unless `knows_layout`, since the other knows the parameters by old numbers.
+  [[nodiscard]] GradientSync& sync() const { return knows_layout_ ? *sync_ : *local_; }
+  /// The one that was set up, which may still have messages under way.
+  [[nodiscard]] GradientSync& last_sync() const { return *sync_; }
+  /// Waits for the weights that are being gathered.
+  void wait() const { sync_->sharding().wait(std::nullopt); }
+
+  /// Collective. Gives every rank all ranks' totals.
+  void combine(const Slots& slots, DeviceContext& device) const;
+
+ private:
+  std::shared_ptr<Communicator> group_ = std::make_shared<Alone>();
+  std::vector<Placement> placements_;
+  std::optional<Layout> layout_;
+  std::unique_ptr<GradientSync> local_ = std::make_unique<GradientSync>();
+  std::unique_ptr<GradientSync> sync_ = std::make_unique<GradientSync>();
+  std::set<std::string> broadcast_;  // The names of the weights that a data group has made equal.
+  std::string outline_;
+  std::size_t groups_ = 0;
+  int lag_ = 0;
+  bool knows_layout_ = true;
+};
+
+}  // namespace halfstep

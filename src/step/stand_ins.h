@@ -1,0 +1,50 @@
+// Gradients that a step reads in place of the caller's: means that cannot be written in place, and
+// products with a factor that the other gradients lack.
+#pragma once
+
+#include <vector>
+
+#include "step/device_context.h"
+
+namespace halfstep {
+
+/// Gradients that stand in for the caller's, for as long as this lives.
+class StandIns {
+ public:
+  explicit StandIns(Parameters& parameters) : parameters_(parameters) {}
+  ~StandIns();
+  StandIns(const StandIns&) = delete;
+  StandIns& operator=(const StandIns&) = delete;
+
+  /// Under ZeRO it takes the place of the mean's shard, which the next exchange sets again.
+  void put(std::size_t parameter, Tensor gradient);
+  /// Gives these parameters, in ascending order, the caller's gradients back now.
+  void restore(std::span<const std::size_t> parameters);
+  [[nodiscard]] bool empty() const { return replaced_.empty() && means_.empty(); }
+
+ private:
+  struct Replaced {
+    std::size_t parameter;
+    std::optional<TensorView> callers;
+    Tensor ours;
+  };
+
+  Parameters& parameters_;
+  std::vector<Replaced> replaced_;
+  std::vector<std::shared_ptr<void>> means_;
+};
+
+/// What a step is to multiply all gradients by.
+struct CommonFactor {
+  double value = 1;
+  bool not_a_number = false;  ///< Some gradient was multiplied by NaN, so the step is skipped.
+};
+
+/// The gradient times `factor`, in float32 or wider. Under ZeRO, the flat shard of the mean.
+Tensor wide_copy_of_gradient(const Entry& entry, double factor, DeviceContext& device, int threads);
+
+/// Picks the factor of the most elements. Gradients with another one get a float32 stand-in.
+CommonFactor unify_factors(std::span<const double> factors, Parameters& parameters,
+                           StandIns& stand_ins, DeviceContext& device, int threads);
+
+}  // namespace halfstep

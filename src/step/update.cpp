@@ -1,0 +1,80 @@
+#include "step/update.h"
+
+#include <utility>
+
+#include "core/text.h"
+#include "step/plan.h"
+
+namespace halfstep {
+namespace {
+
+Start start_of(const Tensor& state) { return {{state.data, kContiguous, state.dtype, true}, 0}; }
+
+}  // namespace
+
+math::Verdict Update::run(const Work& work) {
+  Backend& backend = device_.backend();
+  backend.update(work);
+  const bool hands_over = !parameters_.all_fused() && !backend.capturing();
+  if (backend.lag() > 0 && !hands_over) return math::Verdict::update;
+  const StepRecord& record = backend.record(0);
+  if (hands_over && record.decision.verdict == math::Verdict::update) {
+    hand_over(record.groups, work.threads);
+  }
+  return record.decision.verdict;
+}
+
+void Update::gather(int threads) {
+  for (std::size_t i = 0;
+       i < parameters_.entries().size() && parallel_.sync().sharding().is_sharded(); ++i) {
+    if (parameters_.at(i).shard && parameters_.at(i).stepped()) to_gather_.push_back(i);
+  }
+  if (parameters_.all_fused()) finish(threads);
+}
+
+void Update::finish(int threads) {
+  const auto updated = std::exchange(pending_, {});
+  const auto sharded = std::exchange(to_gather_, {});
+  if (!updated.empty()) copy_masters(updated, math::Copy::to_weights, threads);
+  if (sharded.empty()) return;
+  parallel_.sync().sharding().start_gather(parameters_.entries(), sharded, threads);
+}
+
+void Update::check_finished() const {
+  require<StepError>(pending_.empty() && to_gather_.empty(),
+                     "The last step's update is under way: call finish_step.");
+}
+
+void Update::hand_over(std::span<const math::GroupDecision> groups, int threads) {
+  std::vector<std::size_t> stepped;
+  std::vector<ChunkList> lists(groups.size(), {.chunks = {}, .layouts = {}, .threads = threads});
+  for (std::size_t i = 0; i < parameters_.entries().size(); ++i) {
+    const Entry& entry = parameters_.at(i);
+    if (!entry.stepped() || !entry.state || !entry.state->gradient) continue;
+    stepped.push_back(i);
+    ChunkList& list = lists[entry.group];
+    add_copy(list, start_of(*entry.state->gradient),
+             {gradient_of(entry, list.layouts), entry.range().begin}, entry.range().size());
+  }
+  for (std::size_t g = 0; g < lists.size(); ++g) {
+    device_.ops().copy(lists[g], math::Copy::scaled, groups[g].multiplier);
+  }
+  copy_masters(stepped, math::Copy::from_weights, threads);
+  pending_ = std::move(stepped);
+}
+
+void Update::copy_masters(Indices indices, math::Copy how, int threads) {
+  ChunkList list{.chunks = {}, .layouts = {}, .threads = threads};
+  for (const std::size_t index : indices) {
+    const Entry& entry = parameters_.at(index);
+    if (!entry.state || !entry.state->master) continue;
+    Start to = start_of(*entry.state->master);
+    Start from{operand_of(entry.weight, entry.order, entry.name, list.layouts),
+               entry.range().begin};
+    if (how == math::Copy::to_weights) std::swap(to, from);
+    add_copy(list, to, from, entry.range().size());
+  }
+  device_.ops().copy(list, how, 1);
+}
+
+}  // namespace halfstep

@@ -1,0 +1,42 @@
+// How the groups are updated once a step is decided. A fused rule's groups take the back end's one
+// pass. Any other's are handed to the caller in float32, and rounded into the weights afterwards.
+#pragma once
+
+#include <vector>
+
+#include "step/parallel_context.h"
+
+namespace halfstep {
+
+class Update {
+ public:
+  Update(const Parameters& parameters, const ParallelContext& parallel, DeviceContext& device)
+      : parameters_(parameters), parallel_(parallel), device_(device) {}
+
+  /// Returns the verdict. That is `update` where the host need not wait for a GPU's.
+  math::Verdict run(const Work& work);
+  /// Collective under ZeRO. Sends the new weights to the other ranks, unless the caller has its
+  /// part of the update still to do.
+  void gather(int threads);
+
+  /// The parameters that are left for the caller to update.
+  [[nodiscard]] const std::vector<std::size_t>& pending() const { return pending_; }
+  /// Rounds their masters into their weights, and gathers.
+  void finish(int threads);
+  /// Throws StepError while `finish` is due.
+  void check_finished() const;
+
+ private:
+  /// Unscales, clips and widens the gradients into the state, and takes edited weights into their
+  /// masters.
+  void hand_over(std::span<const math::GroupDecision> groups, int threads);
+  void copy_masters(Indices indices, math::Copy how, int threads);
+
+  const Parameters& parameters_;
+  const ParallelContext& parallel_;
+  DeviceContext& device_;
+  std::vector<std::size_t> pending_;
+  std::vector<std::size_t> to_gather_;
+};
+
+}  // namespace halfstep

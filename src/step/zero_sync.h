@@ -1,0 +1,14 @@
+// ZeRO as the step sees it: gradients on their way to their owners, and weights on their way back.
+#pragma once
+
+#include <memory>
+
+#include "step/gradient_sync.h"
+
+namespace halfstep {
+
+/// `plan` must have a shard group.
+std::unique_ptr<GradientSync> make_zero_sync(zero::ShardPlan plan, Entries entries,
+                                             const Allocator& allocator, void* stream);
+
+}  // namespace halfstep

@@ -1,0 +1,107 @@
+// Decides when which gradients are sent, so that all ranks make the same calls in one order.
+//
+// A backward pass is a round: a header, every bucket of a shared schedule, and a second header that
+// says which gradients the rank lacks. A gradient that is not ready by the round's end goes as
+// zeros. A round never waits for another rank for long.
+//
+// A step, or a question about the means, sends a header too. If that meets a round's, this rank has
+// run fewer passes, and joins in with zeros. Once no header is a round's, they tell which gradients
+// exist, and which some rank has still to send.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <utility>
+
+#include "comm/collectives.h"
+#include "zero/header_exchange.h"
+#include "zero/reducer.h"
+
+namespace halfstep::zero {
+
+class BucketScheduler {
+ public:
+  BucketScheduler(const ShardPlan& shard_plan, Entries entries, DeviceOps& ops);
+
+  /// Backward is done with this gradient. Sends the buckets that are thus due.
+  void ready(Entries entries, std::size_t parameter, int threads);
+  /// The gradient was set or cleared outside a round.
+  void changed(std::size_t parameter);
+  /// Returns those of the `missing` gradients that all other ranks are known to lack too.
+  std::vector<std::size_t> end_round(Entries entries, std::span<const std::size_t> missing,
+                                     int threads);
+
+  /// Throws StepError for a gradient that cannot be sent.
+  void check(Entries entries) const;
+  /// Collective over each circle that has a status, whose headers it returns.
+  std::vector<Headers> meet(Entries entries, std::span<const std::optional<Status>> own,
+                            int threads);
+  /// Collective over the circle. Completes the means at `places` in its list, and returns the
+  /// parameters that have one. Those of `resent` have changed on all ranks since the headers.
+  std::vector<std::size_t> complete(Entries entries, int shard_group, const Headers& headers,
+                                    std::span<const std::size_t> places,
+                                    std::span<const std::size_t> resent, int threads);
+  /// Collective over the circle, at a step. Adapts the schedule to the order of the gradients.
+  void end_meeting(int shard_group, const Headers& headers);
+  /// Takes in all that is on its way.
+  void finish(int threads);
+  /// Forgets all that was sent, and starts the next step.
+  void reset(int threads);
+
+  // At stage 2, gradients that have been sent exist only in the means, mixed with other ranks'. A
+  // rank can change only its own shard of those, so all must do the same between the same rounds.
+
+  /// The parameters whose gradients have been sent, and must now be cleared.
+  std::vector<std::size_t> take_sent() { return std::exchange(sent_, {}); }
+  /// Multiplies what was sent of a gradient, or drops it if there is no factor.
+  void edit_sent(Entries entries, std::size_t parameter, std::optional<double> factor, int threads);
+  /// A hash of those edits, and of when they came.
+  [[nodiscard]] u64 history(std::size_t parameter) const { return tracks_[parameter].history; }
+  /// The ranks' histories differ. Drops the means, and remembers whose gradients went with them.
+  void abandon(int shard_group, int threads);
+  /// Whether this rank's gradient was abandoned, and has not been dropped since.
+  [[nodiscard]] bool lost(std::size_t parameter) const { return tracks_[parameter].lost; }
+  /// Whether the mean holds a gradient of this rank's that exists nowhere else.
+  [[nodiscard]] bool holds(std::size_t parameter) const;
+  [[nodiscard]] bool holds_gradients() const;
+
+  [[nodiscard]] Reducer& reducer() { return reducer_; }
+  [[nodiscard]] const Reducer& reducer() const { return reducer_; }
+
+ private:
+  struct Track {
+    bool ready = false;        // In this round.
+    bool announced = false;    // In any round since the reset.
+    bool contributed = false;  // The mean holds a gradient of this rank's.
+    bool unsent = true;        // The mean lacks the present gradient, if there is one.
+    bool sets_differ = false;  // The mean is that of this rank's set alone.
+    bool lost = false;
+    u64 sends = 0;  // Since the reset. All ranks count the same ones.
+    u64 history = 0;
+  };
+
+  void schedule(std::span<const std::size_t> order);
+  void learn(const ShardGroup& shard_group, const Headers& headers);
+  void advance(Entries entries, bool to_end, int threads);
+  void send(Entries entries, const Bucket& bucket, bool in_round, int threads);
+  [[nodiscard]] std::string flags(Entries entries, const ShardGroup& shard_group) const;
+
+  const ShardPlan& shard_plan_;
+  DeviceOps& ops_;
+  Patience patience_;
+  Reducer reducer_;
+  std::vector<Track> tracks_;
+  std::deque<HeaderExchange> exchanges_;  // One for each circle.
+  std::vector<std::size_t> sent_;
+
+  std::vector<Bucket> buckets_;
+  bool in_round_ = false;
+  std::size_t next_bucket_ = 0;
+  std::size_t next_parameter_ = 0;  // Those before it in that bucket are ready.
+
+  std::vector<std::size_t> arrivals_;
+  std::string scheduled_;  // Which were announced when the schedule was learnt.
+  std::string last_announced_;
+};
+
+}  // namespace halfstep::zero

@@ -1,0 +1,80 @@
+// Which ranks share each parameter's state, and who has which part.
+#pragma once
+
+#include <halfstep/communicator.h>
+
+#include <algorithm>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "layout/entry.h"
+#include "layout/partition.h"
+
+namespace halfstep {
+
+using Entries = std::span<const Entry>;
+
+/// The parameters that are averaged over one data group.
+struct DataGroup {
+  std::shared_ptr<Communicator> ranks;
+  std::vector<std::size_t> parameters;  ///< In ascending order.
+
+  [[nodiscard]] std::size_t place_of(std::size_t parameter) const {
+    return std::ranges::lower_bound(parameters, parameter) - parameters.begin();
+  }
+};
+
+/// A shard's memory, indexed like the whole tensor.
+inline Operand shard_operand(void* memory, DType dtype, Range shard) {
+  const auto start = reinterpret_cast<std::uintptr_t>(memory) - shard.begin * size_of(dtype);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it lies outside the allocation.
+  return {.data = reinterpret_cast<void*>(start), .dtype = dtype, .present = true};
+}
+
+namespace zero {
+
+/// A pool whose ranks form sets. The ranks at one position of all sets hold the same shards.
+struct ShardGroup : DataGroup {
+  int set_size = 1;
+  std::vector<int> ranks_in_group{};
+  bool only = true;  ///< None of its ranks belongs to another circle.
+
+  [[nodiscard]] int sets() const { return ranks->size() / set_size; }
+  [[nodiscard]] int set() const { return ranks->rank() / set_size; }
+  [[nodiscard]] int position() const { return ranks->rank() % set_size; }
+  /// The rank at this position of this rank's set.
+  [[nodiscard]] int peer(int position) const { return set() * set_size + position; }
+  /// The rank at this rank's position of that set.
+  [[nodiscard]] int replica(int set) const { return set * set_size + position(); }
+};
+
+struct Member {
+  int shard_group = -1;  ///< Negative for a parameter that stays whole.
+  DType gradient_dtype = DType::float32;
+  i64 elements = 0;
+  std::vector<OwnedShard> shares{};
+  Range own{};
+  bool counted = false;  ///< In the norm, by this rank's set.
+};
+
+struct ShardPlan {
+  /// Collective over `group`. `owned` says which parameters the layout has this rank count.
+  /// Throws ArgumentError on all ranks.
+  ShardPlan(Communicator& group, const Zero& zero, const std::vector<DataGroup>& data_groups,
+            Entries entries, const std::vector<bool>& owned);
+
+  /// The same on ranks whose shards fit each other's, and otherwise not.
+  [[nodiscard]] u64 signature(Entries entries) const;
+
+  Zero options;  ///< With every parameter in its `order`.
+  std::vector<ShardGroup> shard_groups;
+  std::vector<Member> members;  ///< One for each parameter.
+
+ private:
+  void assign(const DataGroup& data_group, Entries entries);
+  void compare(Communicator& group, Entries entries, const std::vector<bool>& owned);
+};
+
+}  // namespace zero
+}  // namespace halfstep
