@@ -106,7 +106,7 @@ def clip_grad_norm_(
             is_mean = any(g.home is not None and g.home.averaged for g in kept.values())
             if parallel is None and chosen is None and not is_mean:
                 refuse_if_in_doubt(params, modules)
-        engine = clipper.link
+        engine = clipper.engine
         given = [None if index in kept else ... for index in range(len(params))]
         gradients = engine.bind(groups, {}, lambda: GivenGradients(given))
     norms = dict(zip(kept, norms_of([*kept.values()], order), strict=True))

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep._params import OWN_KEYS, Group
+from halfstep._params import Group
 from halfstep._values import fields, integer, number
 from halfstep.convert._run import Moments
 from halfstep.errors import CheckpointError
+from halfstep.optim.groups import OWN_KEYS
 from halfstep.optim.optimizer import Optimizer
 from halfstep.optim.run_state import RUN_KEY
 

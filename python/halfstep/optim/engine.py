@@ -96,6 +96,7 @@ class Engine:
         self._sums_in_fp32, self._options = sums_in_fp32, options
         self._added: AddedGroups | None = None
         self._distributed = self._released = False
+        self._epoch: tuple[int | None, ...] = ()  # Empty while unknown.
         self._views = StateViews(self._release_state)
         specs = self._specs_of(groups)
         self.native = self._native = _native.Engine(_Host, specs, **options)

@@ -292,7 +292,7 @@ class Optimizer(torch.optim.Optimizer):
             with grad_scaler.answering(self) as outer_scale:
                 self._ranks.before_step(self)
                 self._finalize_gradients()
-                world = self._parallel and self._world()
+                world = None if self._parallel is None else self._world()
                 parts = self._engine, self._gradients, self._update, self._model_watch, self._zero
                 Step(*parts, world, self._held).take(
                     self.param_groups, grad_multiplier, outer_scale

@@ -68,7 +68,7 @@ def unpack(
     """What an optimizer with the groups `live` would become. It changes nothing."""
     saved_groups, saved_state = fields("The state dict", saved, "param_groups", "state")
     state = _match(engine, live, saved_groups, saved_state)
-    groups = []
+    groups: list[Group] = []
     is_fused = RULES[engine.rule].is_fused
     for group, theirs in zip(live, saved_groups, strict=True):
         own = {key: group[key] for key in OWN_KEYS if key in group}

@@ -97,7 +97,6 @@ class Step:
             self.update.run(self.engine, self.world, None if refused else pending)
         finally:
             if pending and self.zero is not None:
-                self.zero.expect(
-                    self._weights
-                )  # A wrapped optimizer's hook may have waited for them.
+                # A wrapped optimizer's hook may have waited for the weights.
+                self.zero.expect(self._weights)
             self.engine.write_log(log)
