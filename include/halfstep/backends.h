@@ -8,8 +8,8 @@ namespace halfstep {
 
 struct Backends {
   std::string cpu;                         ///< The instruction set that a new optimizer would use.
-  std::vector<std::string> cpu_available;  ///< Those that this processor runs, fastest first.
-  bool cuda = false;                       ///< Built in, and a GPU with a driver is there.
+  std::vector<std::string> cpu_available;  ///< The sets that this processor runs, fastest first.
+  bool cuda = false;                       ///< CUDA is built in, and a GPU and driver are present.
   bool cuda_built = false;
   bool mpi = false;
   bool nccl = false;

@@ -15,18 +15,18 @@
 namespace halfstep {
 
 enum class TensorKind : std::uint8_t {
-  parameter,  ///< The optimizer's.
-  weight,     ///< The model's, and equal on all replicas.
-  buffer,     ///< The model's. Replicas that differ each keep their own.
-  state,      ///< An external rule's, for a parameter. Replicas that differ each keep their own.
-  extra,      ///< Whole, and handed back by `load`. All ranks get rank 0's, unless `per_rank`.
+  parameter,  ///< A parameter of the optimizer.
+  weight,     ///< Another weight of the model, equal on all replicas.
+  buffer,     ///< A buffer of the model. Replicas that differ each keep their own.
+  state,      ///< An external rule's state. Replicas that differ each keep their own.
+  extra,      ///< Unsplit, and returned by `load`. All ranks get rank 0's, unless `per_rank`.
 };
 
 std::string to_string(TensorKind kind);
 
-/// A tensor beside the optimizer's.
+/// A tensor to save or load that is not one of the optimizer's parameters.
 struct NamedTensor {
-  Placement placement;  ///< With a name.
+  Placement placement;  ///< Must have a name.
   TensorView tensor;
   TensorKind kind = TensorKind::weight;
   /// The safetensors name of a type that DType lacks, such as "I64". `tensor` then has any type of
@@ -40,16 +40,16 @@ struct NamedTensor {
 struct Location {
   std::size_t parameter = 0;
   Placement placement{};
-  std::optional<Range> elements{};  ///< Of the local tensor, read row-major.
+  std::optional<Range> elements{};  ///< A range of the local tensor, read row-major.
   std::vector<std::string> aliases{};
 };
 
-/// What a rank saves, or loads into.
+/// The tensors that a rank saves, or loads into.
 struct Contents {
   Optimizer* optimizer = nullptr;
-  /// By default, what `distribute` was given.
+  /// Where the parameters lie. By default, the placements that `distribute` was given.
   std::vector<Location> locations{};
-  /// Without it, `load` passes over the weights and buffers of a checkpoint.
+  /// If false, `load` ignores the checkpoint's weights and buffers.
   bool has_model = false;
   std::vector<NamedTensor> tensors{};
   /// The ranks that take part. By default the optimizer's. All must see the same folder.
@@ -73,12 +73,12 @@ void save(const std::filesystem::path& folder, const Contents& contents,
 /// effect as soon as all ranks have written, whether or not they wait.
 class BackgroundSave {
  public:
-  /// Collective. Returns once it has the copy.
+  /// Collective. Returns once the state has been copied.
   BackgroundSave(const std::filesystem::path& folder, const Contents& contents,
                  const SaveOptions& options = {});
   BackgroundSave(BackgroundSave&&) noexcept;
   BackgroundSave& operator=(BackgroundSave&&) noexcept;
-  /// As `finish`, but it tells nobody of a failure.
+  /// Like `finish`, but ignores a failure.
   ~BackgroundSave();
 
   /// Collective, the first time. Throws on all ranks if the save failed on any.
@@ -93,7 +93,7 @@ class BackgroundSave {
 };
 
 struct SavedGroup {
-  std::size_t index = 0;  ///< In the optimizer that saved it.
+  std::size_t index = 0;  ///< The group's index in the optimizer that saved it.
   std::string name{};
   Hyperparameters hyperparameters{};
   std::string notes{};
@@ -102,13 +102,13 @@ struct SavedGroup {
 
 struct ExtraTensor {
   std::string name;
-  Tensor tensor;  ///< On the host.
+  Tensor tensor;  ///< In host memory.
   std::string stored_as;
   bool per_rank = false;
 };
 
 struct Loaded {
-  int ranks = 1;  ///< That saved it. Extras that are per rank come back only to as many.
+  int ranks = 1;  ///< How many ranks saved. Per-rank extras load only into as many ranks.
   /// For each of the optimizer's groups, the saved one that its parameters were in, if it was set.
   std::vector<std::optional<SavedGroup>> groups{};
   std::vector<ExtraTensor> extra{};
@@ -116,11 +116,11 @@ struct Loaded {
 };
 
 struct LoadOptions {
-  /// Without it, only masters and the loss scale are loaded. The rest stays as it is.
+  /// If false, only the masters and the loss scale are loaded.
   bool moments = true;
-  /// Without it, what is missing, unexpected or of another shape is left out.
+  /// If false, tensors that are missing, unexpected or of another shape are left out.
   bool strict = true;
-  /// Called when all is verified and nothing has changed yet. It may throw an Error.
+  /// Called when all is verified and nothing has changed yet. May throw an Error.
   std::function<void(const Loaded&)> accept{};
 };
 
@@ -129,17 +129,17 @@ struct LoadOptions {
 Loaded load(const std::filesystem::path& folder, const Contents& contents,
             const LoadOptions& options = {});
 
-// The rest needs no model and no ranks.
+// The functions below need no model and no ranks.
 
 struct TensorSummary {
   std::string name;
   TensorKind kind = TensorKind::parameter;
-  std::optional<int> rank;  ///< For one that is a rank's own.
+  std::optional<int> rank;  ///< Set for a tensor that belongs to one rank.
   std::vector<std::int64_t> shape;
-  std::string dtype;               ///< As in the model, by its safetensors name.
+  std::string dtype;               ///< The dtype in the model, by its safetensors name.
   std::vector<std::string> slots;  ///< Such as "master" and "exp_avg".
   std::size_t pieces = 0;
-  std::int64_t step = 0;  ///< The highest of its pieces'.
+  std::int64_t step = 0;  ///< The highest step count of the tensor's pieces.
   std::uint64_t bytes = 0;
 };
 
@@ -151,14 +151,14 @@ struct FileSummary {
 struct CheckpointSummary {
   int format_version = 0;
   int ranks = 0;
-  std::string rule;  ///< The groups', or "mixed".
+  std::string rule;  ///< The rule that all groups share, or "mixed".
   std::optional<RunState> run;
   std::vector<SavedGroup> groups;
   std::vector<FileSummary> files;
   std::vector<TensorSummary> tensors;
 };
 
-/// Hears of the bytes done, and of all.
+/// Receives the bytes done so far, and the total.
 using Progress = std::function<void(std::uint64_t done, std::uint64_t total)>;
 
 /// Reads only the manifest.

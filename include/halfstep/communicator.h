@@ -1,4 +1,4 @@
-// How the ranks that take a step together exchange bytes.
+// The interface through which the ranks that step together exchange bytes.
 #pragma once
 
 #include <halfstep/tensor.h>
@@ -24,7 +24,7 @@ struct Slots {
 struct Pieces {
   const void* send = nullptr;
   std::span<const std::size_t> send_bytes{};
-  void* receive = nullptr;  ///< Apart from `send`.
+  void* receive = nullptr;  ///< Must not overlap `send`.
   std::span<const std::size_t> receive_bytes{};
   Device device{};
   void* stream = nullptr;
@@ -35,8 +35,8 @@ struct Bytes {
   std::size_t bytes = 0;
 };
 
-/// One piece for each rank and one from each, anywhere in memory. Any may be empty, and this
-/// rank's own are. Those that leave may overlap.
+/// One piece for each rank and one from each, anywhere in memory. Any may be empty, and this rank's
+/// own are. Outgoing pieces may overlap.
 struct Exchange {
   std::span<const Bytes> to{};
   std::span<const Bytes> from{};
@@ -59,7 +59,7 @@ class Pending {
  public:
   virtual ~Pending() = default;
 
-  /// For an engine that moves data only when asked. It does not block.
+  /// Drives a transport that moves data only when polled. Does not block.
   virtual void poll() {}
   /// Waits up to `limit`, and says whether `wait` would now return at once. With the default,
   /// backward waits for a rank that lags, and so hangs if that one is inside another collective.
@@ -83,9 +83,9 @@ class Communicator {
   virtual void all_gather(const Slots& slots) = 0;
   virtual void all_to_all(const Pieces& pieces) = 0;
 
-  // ZeRO hides its traffic with these. On a GPU they come after the work on the given stream, and
-  // should not hold up later work there. Null means that there is nothing to wait for, which is all
-  // that the defaults give. Whatever may touch the data after a failure must keep `memory`.
+  // The async calls that ZeRO uses. On a GPU they come after the work on the given stream, and
+  // should not hold up later work there. A null result, which the defaults always give, means that
+  // there is nothing to wait for. Whatever may touch the data after a failure must keep `memory`.
 
   virtual std::unique_ptr<Pending> start_exchange(const Exchange& exchange,
                                                   const std::shared_ptr<void>& memory);
@@ -97,16 +97,16 @@ class Communicator {
 };
 
 struct Parallel {
-  /// All ranks that take the step together. Without one, this rank is alone.
+  /// All ranks that take the step together. Null means a single rank.
   std::shared_ptr<Communicator> group{};
-  /// The ranks over which halfstep averages gradients. Without one, they come averaged. Every data
-  /// group lies within `group`, and all its ranks name it.
+  /// The data-parallel group, over which halfstep averages gradients. If null, they arrive
+  /// averaged. Every data-parallel group lies within `group`, and all its ranks name it.
   std::shared_ptr<Communicator> data{};
   /// Where entry g is set, it takes the place of `data` for parameter group g.
   std::vector<std::shared_ptr<Communicator>> group_data{};
-  /// Shards the state over the data groups. Without `data`, that is then `group`.
+  /// Shards the state over the data-parallel groups. With ZeRO, `data` defaults to `group`.
   Zero zero{};
-  /// All ranks of a data group start from its rank 0's weights.
+  /// All ranks of a data-parallel group start from its rank 0's weights.
   bool broadcast_weights = true;
 };
 

@@ -1,4 +1,4 @@
-// What halfstep throws. Messages name the parameter or setting, its value and the way out.
+// halfstep's exceptions. Messages name the parameter or setting, its value and the remedy.
 #pragma once
 
 #include <stdexcept>

@@ -8,7 +8,7 @@
 
 namespace halfstep {
 
-/// Whose rules the scale follows, bit for bit. docs/numerics.md lists the differences.
+/// The library whose rules the scale follows, bit for bit. docs/numerics.md lists the differences.
 enum class ScalePolicy : std::uint8_t { torch, deepspeed_fp16, deepspeed, megatron, internlm };
 
 std::string to_string(ScalePolicy policy);
@@ -33,7 +33,7 @@ struct LossScaleSettings {
 
 struct LossScaleState {
   double scale = 1;
-  std::int64_t clean_steps = 0;      ///< Since the last overflow.
+  std::int64_t clean_steps = 0;      ///< Clean steps since the last overflow.
   std::int64_t hysteresis_left = 1;  ///< The overflow that finds this at 1 or less cuts the scale.
 
   bool operator==(const LossScaleState&) const = default;
@@ -48,7 +48,7 @@ class DynamicLossScale {
 
   [[nodiscard]] double scale() const { return state_.scale; }
   [[nodiscard]] double inv_scale() const { return 1 / state_.scale; }
-  /// With the policy's defaults filled in.
+  /// The settings, with the policy's defaults filled in.
   [[nodiscard]] const LossScaleSettings& settings() const { return settings_; }
   [[nodiscard]] const LossScaleState& state() const { return state_; }
 

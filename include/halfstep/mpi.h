@@ -1,4 +1,4 @@
-// Ranks that talk through MPI. Link halfstep::mpi.
+// A communicator over MPI. Link halfstep::mpi.
 #pragma once
 
 #include <halfstep/communicator.h>
@@ -9,8 +9,8 @@
 
 namespace halfstep {
 
-/// Collective. It works on a duplicate of `comm`, whose messages and error handler stay the
-/// caller's. It takes host memory of any size, and calls MPI only from the thread that calls it.
+/// Collective. Duplicates `comm`, so the caller's messages and error handler are untouched. The
+/// result takes host memory of any size, and calls MPI only from the thread that calls it.
 ///
 /// A call that has not ended after `timeout` throws CommunicationError, and so does every later
 /// one. MPI cannot withdraw such a call, so end the job with MPI_Abort.

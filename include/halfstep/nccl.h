@@ -1,4 +1,4 @@
-// Ranks that talk through NCCL. Link halfstep::nccl.
+// A communicator over NCCL. Link halfstep::nccl.
 #pragma once
 
 #include <halfstep/communicator.h>

@@ -18,13 +18,13 @@ using TensorList = std::span<const TensorView>;
 /// inf-norm, how the tensors were split among the calls changes no bit.
 class RunningNorm {
  public:
-  /// Any p >= 1, or infinity.
+  /// `norm_type` is any p >= 1, or infinity.
   explicit RunningNorm(double norm_type = 2);
   RunningNorm(RunningNorm&&) noexcept;
   RunningNorm& operator=(RunningNorm&&) noexcept;
   ~RunningNorm();
 
-  /// NaN if any element was, else infinite if any was past float32's range.
+  /// The norm so far. NaN if any element was, else infinite if any was past float32's range.
   [[nodiscard]] double value() const;
 
  private:
@@ -33,8 +33,8 @@ class RunningNorm {
   std::unique_ptr<Sum> sum_;
 };
 
-/// For tensors on one device, from one thread at a time. A call throws ArgumentError before it
-/// changes anything. On a GPU, those that return nothing are only queued.
+/// Operates on tensors on one device, from one thread at a time. A call throws ArgumentError before
+/// it changes anything. On a GPU, calls that return nothing are only queued.
 class Ops {
  public:
   explicit Ops(Device device = {}, Allocator allocator = {});
@@ -43,7 +43,7 @@ class Ops {
   ~Ops();
 
   void set_stream(void* stream);
-  /// On the host. 0 chooses.
+  /// Sets the number of host threads. 0 picks a default.
   void set_threads(int threads);
 
   [[nodiscard]] double total_norm(TensorList tensors, double norm_type = 2);
@@ -56,8 +56,8 @@ class Ops {
   /// Each target becomes its source times `factor`, rounded to nearest. The two have one shape,
   /// and are either the same tensor or apart in memory.
   void copy(TensorList targets, TensorList sources, double factor = 1);
-  /// Normal values with mean 0. Each depends only on `sigma`, the seed, the placement's name and
-  /// its own position in the unsplit tensor.
+  /// Fills `tensor` with normal values with mean 0. Each depends only on `sigma`, the seed, the
+  /// placement's name and its own position in the unsplit tensor.
   void fill_normal(const TensorView& tensor, const Placement& placement, double sigma,
                    std::uint64_t seed);
 

@@ -30,7 +30,7 @@ struct LogValue {
 
 struct LossScaleStatus {
   bool undecided = false;  ///< Whether `expect_float16` would turn a scale on.
-  /// It changes whenever the scale in force may have. Empty while that is a constant 1.
+  /// Changes whenever the scale in force may have changed. Empty while the scale is a constant 1.
   std::optional<std::uint64_t> epoch{};
 };
 
@@ -49,8 +49,8 @@ class Optimizer {
   /// The factor to multiply the loss by. With a loss scale, `step` refuses gradients unless this
   /// was called since the last step. The factor stays the same until that step.
   [[nodiscard]] double begin_backward();
-  /// The same without waiting for a GPU: a live float64 scalar on the parameters' device, or
-  /// nothing if the factor is 1.
+  /// Like `begin_backward`, without waiting for a GPU. Returns a live float64 scalar on the
+  /// parameters' device, or nothing if the factor is 1.
   [[nodiscard]] std::optional<Tensor> begin_backward_on_device();
   /// Turns the automatic loss scale on, for float16 arithmetic on wider weights. A dynamic scale
   /// that was loaded since the last step carries on.
@@ -58,37 +58,36 @@ class Optimizer {
   /// The cudaStream_t of all later GPU work, which also waits for the optimizer's earlier work.
   /// At first it is the default stream.
   void set_stream(void* stream);
-  /// Holds until changed. Any strides and floating dtype will do; only averaging and
-  /// `clip_gradients` write to gradients.
+  /// Binds a gradient until it is set again or cleared. Any strides and floating dtype will do;
+  /// only averaging and `clip_gradients` write to gradients.
   void set_gradient(std::size_t parameter, const TensorView& gradient);
-  /// A cheaper `set_gradient` for one that is laid out like the last. False if
-  /// it needs `set_gradient` after all.
+  /// A cheaper `set_gradient` for a gradient laid out like the last one. Returns false if
+  /// `set_gradient` is needed after all.
   [[nodiscard]] bool move_gradient(std::size_t parameter, void* data);
   void clear_gradient(std::size_t parameter);
   /// Gradient i counts `factors[i]` times, until this is called again; empty is all ones. Equal
   /// factors cost nothing. If the caller has clipped the gradients by `clipped_by`, here or in
   /// memory, the report and the spike guard get the norm from before that.
   void set_gradient_factors(std::vector<double> factors, double clipped_by = 1);
-  /// A factor that differs within a data group is multiplied in by the step, and is then 1.
+  /// A factor that differs within a data-parallel group is applied by the step, and is then 1.
   [[nodiscard]] const std::vector<double>& gradient_factors() const;
   /// Follows a weight that moved in memory. Its dtype, shape and device must be as before.
   void set_weight(std::size_t parameter, const TensorView& weight);
-  /// Makes a step's checks and the state of parameters that need one. `step` does so itself.
-  /// It is local, also with several ranks.
+  /// Runs a step's checks and allocates missing state, as `step` does itself. Not collective.
   void prepare(const StepOptions& options = {});
   /// Updates every parameter that has a gradient, or none. Throws StepError or ArgumentError
   /// before changing anything, and NonFiniteError after a skip. On a GPU it only queues the step,
   /// and that error and the log lines come from the second call after it.
   void step(const StepOptions& options = {});
   /// With the rule "external", `step` waits for its decision and changes no weight of such a group.
-  /// These are the parameters that it has left to update, on any rank: none after a skip. The
-  /// caller changes each one's `master`, or else its weight, by its `gradient`. Under ZeRO one rank
-  /// has all of its state.
+  /// This lists the parameters left to update, on any rank: none after a skip. The caller updates
+  /// each one's `master`, or else its weight, from its `gradient`. Under ZeRO one rank has all of
+  /// such a parameter's state.
   [[nodiscard]] const std::vector<std::size_t>& pending() const;
   /// Rounds the masters into the weights. Under ZeRO it is collective, and gathers them.
   void finish_step(int threads = 0);
-  /// Of the last step, for which it waits. Empty before the first. After replays of a CUDA graph,
-  /// their errors and log lines come from here.
+  /// Waits for the last step, and returns its report. Empty before the first. After replays of a
+  /// CUDA graph, their errors and log lines come from here.
   [[nodiscard]] std::optional<Report> report();
 
   // The run log. These calls are local, and what they add goes with the last step.
@@ -98,7 +97,7 @@ class Optimizer {
   void open_log();
   /// A tensor on the parameters' GPU is read in its stream's order, with no wait.
   void log(const std::vector<LogValue>& values);
-  /// The result of `check_replicas`. Any mismatch is also a warning, and a part of the report.
+  /// Logs the result of `check_replicas`. Any mismatch is also a warning, and part of the report.
   void log_replicas(const std::vector<Mismatch>& mismatches);
   void log_stragglers(const StragglerReport& report);
   /// On a GPU the log is two steps behind. This waits and writes them, as the destructor does.
@@ -108,15 +107,14 @@ class Optimizer {
   // one rank is thrown on all.
 
   /// Compares the ranks' options and placements (one for each parameter, or none for replicas of
-  /// the whole), finds who counts what, and gives each data group its rank 0's weights. Call it
-  /// again after `regroup` changes the parameters.
+  /// the whole), decides which rank counts each tensor in the norm, and broadcasts rank 0's weights
+  /// in each data-parallel group. Call it again after `regroup` changes the parameters.
   void distribute(const Parallel& parallel, std::vector<Placement> placements = {});
   /// False once `regroup` has changed the parameters of a distributed optimizer.
   [[nodiscard]] bool knows_layout() const;
   /// Stands in for `step` on a rank that cannot take it, so that all ranks throw this error.
   void abort_step(const Error& error);
-  /// The unscaled norm of each parameter's gradient in the unsplit model. Empty where no rank
-  /// has one.
+  /// The unscaled norm of each parameter's gradient in the unsplit model. Empty if no rank has one.
   [[nodiscard]] std::vector<std::optional<double>> grad_norms(int threads = 0);
   /// Scales the gradients in place, as torch's `clip_grad_norm_` does, and returns their norm in
   /// the unsplit model. It takes no step, makes no state, and ignores the loss scale. ZeRO refuses
@@ -124,18 +122,18 @@ class Optimizer {
   double clip_gradients(double max_norm, double norm_type = 2, int threads = 0,
                         std::span<const std::optional<double>> known = {});
 
-  // Questions about the gradients that a data group averages, without loss scale or factors. One
-  // rank may ask alone: the others answer when they ask or step. Between a question and the step,
-  // call `set_gradient` for a gradient that changes.
+  // Queries about the gradients that a data-parallel group averages, without loss scale or factors.
+  // One rank may query alone: the others answer when they query or step. Between a query and the
+  // step, call `set_gradient` for a gradient that changes.
 
   [[nodiscard]] bool is_averaged(std::size_t parameter) const;
-  /// The norm of the mean of each of this rank's tensors. Empty where there is none.
+  /// The norm of each local parameter's mean gradient. Empty where there is none.
   [[nodiscard]] std::vector<std::optional<double>> mean_norms(double norm_type, int threads = 0);
   /// A copy of one mean, in float32 or wider. With `to_edit` it throws StepError unless all ranks
   /// ask for it, so that each can give an edited copy in place of its own gradient.
   [[nodiscard]] std::optional<Tensor> mean_gradient(std::size_t parameter, bool to_edit = false,
                                                     int threads = 0);
-  /// Returns once the other ranks of the data groups have come to step or to ask.
+  /// Returns once the other ranks of the data-parallel groups have entered a step or a query.
   void wait_for_others();
 
   // ZeRO, which `distribute` turns on.
@@ -144,29 +142,29 @@ class Optimizer {
   /// As `set_gradient`, for a gradient that this backward pass has finished. It must stay as it is
   /// until `end_backward`. At stage 1, call `set_gradient` if it changes after that.
   void gradient_ready(std::size_t parameter, const TensorView& gradient, int threads = 0);
-  /// Sends what is left of this pass. Call it before other work on the data groups' engine.
+  /// Sends the rest of this pass. Call it before other work on the data-parallel communicators.
   /// Returns those of this rank's `missing` gradients that all others are known to lack too.
   std::vector<std::size_t> end_backward(int threads = 0, std::span<const std::size_t> missing = {});
   /// At stage 2, a gradient that has been sent is cleared, and added to this rank's shard of the
-  /// mean. This lists those since it was last called, so that their memory can be freed or reused.
+  /// mean. This lists the gradients sent since the last call, so that their memory can be reused.
   [[nodiscard]] std::vector<std::size_t> take_sent_gradients();
-  /// Whether there are such sums. A step uses them up.
+  /// Whether the means hold gradients sent at stage 2. A step uses them up.
   [[nodiscard]] bool holds_gradients() const;
-  /// Drops them. Unless all ranks do so between the same two passes, the step throws StepError.
+  /// Drops the sent gradients. `step` throws StepError unless all ranks do so after the same pass.
   void discard_gradients();
-  /// The same for one parameter. With a `factor`, its sum is multiplied instead.
+  /// Like `discard_gradients`, for one parameter. With a `factor`, its sum is multiplied instead.
   void edit_sent_gradient(std::size_t parameter, std::optional<double> factor);
-  /// With `overlap_gather`, call it before reading or writing that weight, or any. It is local.
+  /// With `overlap_gather`, waits for one weight, or all, before it is used. Not collective.
   void wait(std::optional<std::size_t> parameter = std::nullopt);
   /// The elements whose state this rank has. Empty unless the parameter is sharded.
   [[nodiscard]] std::optional<Range> shard(std::size_t parameter) const;
-  /// The shards of all ranks of its data group that have elements. Empty unless it is sharded.
+  /// The non-empty shards of all ranks of the data-parallel group. Empty unless it is sharded.
   [[nodiscard]] std::vector<Shard> owners(std::size_t parameter) const;
-  /// Tells this rank's shards from those of other models and partitions. Empty without any.
+  /// A hash that tells this rank's shards from other models' and partitions'. Empty without shards.
   [[nodiscard]] std::optional<std::uint64_t> shard_signature() const;
   /// The strides that the parameter's whole state has, and in whose order shards are counted.
   [[nodiscard]] std::vector<std::int64_t> state_strides(std::size_t parameter) const;
-  /// Collective over its data group. A sharded parameter's state is copied; any other's is live.
+  /// Collective over the data-parallel group. Returns a copy if sharded, else the live state.
   [[nodiscard]] std::optional<ParameterState> whole_state(std::size_t parameter);
 
   // Settings.
@@ -177,11 +175,11 @@ class Optimizer {
   /// `Options::rule`, or else the rule of one group.
   [[nodiscard]] const std::string& rule(std::optional<std::size_t> group = std::nullopt) const;
   [[nodiscard]] std::optional<double> max_grad_norm() const;
-  /// All ranks must set the same. A captured step keeps the one that it had.
+  /// All ranks must set the same value. A captured step keeps the value that it had.
   void set_max_grad_norm(std::optional<double> norm);
-  /// The first group's.
+  /// The first group's learning rate.
   [[nodiscard]] double lr() const;
-  /// All groups'. Like `set_hyperparameters`, it reaches later replays of a captured step.
+  /// Sets all groups' learning rate, also for later replays of a captured step.
   void set_lr(double lr);
   /// Makes each step read the group's learning rate from one element on the parameters' device.
   void set_lr_source(std::size_t group, const std::optional<TensorView>& lr);
@@ -189,13 +187,13 @@ class Optimizer {
   /// The scale in force as a live float64 scalar, and what is known of it. Neither waits for a GPU.
   [[nodiscard]] Tensor loss_scale_on_device();
   [[nodiscard]] LossScaleStatus loss_scale_status();
-  /// Pins the scale until given nothing. After `begin_backward` it waits for that step to end.
+  /// Pins the loss scale; empty unpins it. After `begin_backward`, it takes effect after that step.
   void override_loss_scale(std::optional<double> scale);
 
   // Parameters and state.
 
   [[nodiscard]] std::size_t size() const;
-  /// That of the weights.
+  /// The device of the weights.
   [[nodiscard]] Device device() const;
   [[nodiscard]] const Parameter& parameter(std::size_t parameter) const;
   /// Replaces the groups. New parameter i keeps the state of old parameter `previous[i]`; if that
@@ -206,7 +204,7 @@ class Optimizer {
   /// Gives these parameters new state, all zero, for instance to copy a saved one into.
   /// `all_moments` includes those that the present settings leave unused.
   void make_state(std::span<const std::size_t> parameters, bool all_moments = false);
-  /// It changes whenever a parameter gets or loses state.
+  /// A counter that changes whenever a parameter gets or loses state.
   [[nodiscard]] std::uint64_t state_version() const;
   [[nodiscard]] RunState run_state();
   /// A saved dynamic scale is taken only if this optimizer has one.
@@ -224,7 +222,7 @@ class Optimizer {
   std::unique_ptr<Impl> impl_;
 };
 
-/// Between a rule's 8-bit moment of that number and float32, for adjacent elements on the host.
+/// Convert a rule's 8-bit moment number `moment` to and from float32, in contiguous host memory.
 void decode_moment(const std::string& rule, std::size_t moment, const TensorView& codes,
                    const TensorView& scales, const TensorView& values);
 void encode_moment(const std::string& rule, std::size_t moment, const TensorView& codes,

@@ -1,4 +1,4 @@
-// What an optimizer is built from.
+// The parameters, groups and options that an optimizer is built from.
 #pragma once
 
 #include <halfstep/loss_scale.h>
@@ -22,7 +22,7 @@ struct NamedSetting {
   bool operator==(const NamedSetting&) const = default;
 };
 
-/// As in torch.optim. They may change between steps, and each rule reads only its own.
+/// Hyperparameters as in torch.optim. They may change between steps; each rule reads only its own.
 struct Hyperparameters {
   double lr = 1e-3;
   double beta1 = 0.9;
@@ -35,7 +35,7 @@ struct Hyperparameters {
   double momentum = 0;
   double dampening = 0;
   bool nesterov = false;
-  std::vector<NamedSetting> named{};  ///< One that is left out has its rule's default.
+  std::vector<NamedSetting> named{};  ///< A setting left out has its rule's default.
 
   bool operator==(const Hyperparameters&) const = default;
 };
@@ -48,19 +48,19 @@ void validate(const Hyperparameters& hyperparameters);
 std::vector<std::string> moment_names(const std::string& rule, const Hyperparameters& settings);
 
 struct Parameter {
-  std::string name{};  ///< For reports and errors. Empty gives "param_groups[0][3]".
+  std::string name{};  ///< The name in reports and errors. Empty gives "param_groups[0][3]".
   TensorView weight{};
   std::optional<TensorView> gradient{};  ///< Without one, steps leave the parameter alone.
 
   // ZeRO lays out its buckets before it sees a gradient.
 
   bool frozen = false;  ///< No gradient is expected. One that comes all the same is sent late.
-  std::optional<DType> gradient_dtype{};  ///< By default the present gradient's, or the weight's.
+  std::optional<DType> gradient_dtype{};  ///< Defaults to the gradient's or the weight's dtype.
 };
 
 enum class Moments : std::uint8_t { fp32, bf16, eight_bit };
 
-/// "fp32", "bf16" or "8bit".
+/// Returns "fp32", "bf16" or "8bit".
 std::string to_string(Moments moments);
 /// Throws ArgumentError for any other name.
 Moments moments_named(const std::string& name);
@@ -68,7 +68,7 @@ Moments moments_named(const std::string& name);
 /// How state is stored. The default is exact. The others round stochastically.
 struct Format {
   Moments moments = Moments::fp32;
-  /// Without it a bfloat16 weight is updated directly. float16 needs it, and wider types ignore it.
+  /// If false, a bfloat16 weight is updated directly. float16 needs true; wider types ignore it.
   bool master_weights = true;
 
   bool operator==(const Format&) const = default;
@@ -79,7 +79,7 @@ struct Group {
   Hyperparameters hyperparameters{};
   std::vector<Parameter> parameters{};
   Format format{};
-  std::string rule{};  ///< Empty is `Options::rule`.
+  std::string rule{};  ///< Empty means `Options::rule`.
 };
 
 /// A dynamic scale if any parameter is float16, and otherwise none.
@@ -91,7 +91,7 @@ using LossScale = std::variant<AutoLossScale, double, std::shared_ptr<DynamicLos
 
 enum class LogLevel : std::uint8_t { info, warning };
 
-/// Gives at least `bytes` of GPU memory, aligned to 64, for use on the optimizer's current stream.
+/// Returns at least `bytes` of GPU memory, aligned to 64, for the optimizer's current stream.
 using Allocator = std::function<std::shared_ptr<void>(std::size_t bytes, Device device)>;
 
 /// Skips a step whose norm is far above those of the last steps that were taken.
@@ -118,22 +118,22 @@ struct Options {
   std::optional<std::int64_t> max_skipped_steps = 100;
   bool offload = false;    ///< Keep the state of GPU parameters in pinned host memory.
   std::uint64_t seed = 0;  ///< With each parameter's name, it seeds stochastic rounding.
-  Allocator allocator{};   ///< Without one, cudaMalloc.
-  /// Hears of skips, scale changes and underflow.
+  Allocator allocator{};   ///< Defaults to cudaMalloc.
+  /// Receives messages about skips, scale changes and underflow.
   std::function<void(LogLevel, const std::string&)> log{};
   std::optional<SpikeGuard> skip_spikes{};
   /// Each step is appended to this file as JSON Lines, by the lowest rank that names one.
   std::string log_path{};
-  /// The log gets figures for each tensor this often. 0 is never.
+  /// The steps between per-tensor statistics in the log. 0 means never.
   std::int64_t log_tensors_every = 100;
 };
 
 struct StepOptions {
   double grad_multiplier = 1;  ///< Applied with the unscaling, before the norm is taken.
-  int threads = 0;             ///< On the host. 0 chooses. Results do not depend on it.
-  /// The scale that a loss scaler of the caller's gave the gradients. The optimizer's own rests.
+  int threads = 0;             ///< Host threads; 0 picks a default. Results do not depend on it.
+  /// The scale that the caller's loss scaler applied. The optimizer's own loss scaling is then off.
   std::optional<double> outer_scale{};
-  bool overflowed = false;  ///< Skip, whatever the gradients are by now.
+  bool overflowed = false;  ///< Skip the step, whatever the gradients are by now.
   /// Called once the step's checks have passed and its state exists, and before any weight changes.
   /// An Error that it throws refuses the step on all ranks.
   std::function<void()> on_prepared{};

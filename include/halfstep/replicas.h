@@ -33,7 +33,7 @@ struct Held {
 struct Mismatch {
   std::string name;
   std::string label;
-  std::vector<int> ranks;  ///< Those outside the majority; all replicas if there is none.
+  std::vector<int> ranks;  ///< The ranks outside the majority; all if there is none.
 
   bool operator==(const Mismatch&) const = default;
 };

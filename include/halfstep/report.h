@@ -1,4 +1,4 @@
-// What a step found and did.
+// The report of a step, and the optimizer's memory use.
 #pragma once
 
 #include <halfstep/replicas.h>
@@ -28,7 +28,7 @@ struct NonFinite {
 struct Growth {
   std::string name;
   double norm = 0;
-  std::optional<double> usual{};  ///< In one of the last 32 steps taken. Empty just after a resume.
+  std::optional<double> usual{};  ///< The norm in one of the last 32 steps. Empty after a resume.
 };
 
 /// Seconds in each phase.
@@ -51,19 +51,19 @@ struct Report {
   bool skipped = false;
   SkipReason reason = SkipReason::none;
   double grad_norm = 0;   ///< Unscaled, before clipping. Not finite if a gradient is not.
-  double clip_coef = 1;   ///< The smallest of the groups'.
-  double loss_scale = 1;  ///< The one that this step's gradients carried.
+  double clip_coef = 1;   ///< The smallest of the groups' coefficients.
+  double loss_scale = 1;  ///< The scale that this step's gradients carried.
   double next_loss_scale = 1;
   std::vector<GroupReport> groups;
   std::vector<NonFinite> non_finite;
   Timings timings;
-  int threads = 0;  ///< Those that the host was given for the update. 0 if a GPU did it.
+  int threads = 0;                      ///< The host threads of the update. 0 if a GPU did it.
   std::optional<double> spike_limit{};  ///< The norm past which this step was to be skipped.
-  std::vector<Growth> grown{};          ///< On a spike, the five that grew most, in that order.
+  std::vector<Growth> grown{};          ///< On a spike, the five tensors that grew most, in order.
   std::vector<Mismatch> mismatches{};   ///< What `log_replicas` was given after this step.
 };
 
-/// Bytes on this rank.
+/// The bytes in use on this rank.
 struct MemoryUse {
   std::size_t weights = 0;
   std::size_t gradients = 0;

@@ -1,4 +1,4 @@
-// What an optimizer keeps from step to step.
+// The state that an optimizer keeps from step to step.
 #pragma once
 
 #include <halfstep/loss_scale.h>
@@ -15,29 +15,28 @@ namespace halfstep {
 /// are on the host. Under ZeRO they are flat, and hold the elements of `Optimizer::shard`.
 struct ParameterState {
   Tensor step;  ///< The updates taken, as a float64 scalar.
-  /// In the order of `moment_names`. float32, or float64 for a float64 weight; at low precision,
-  /// bfloat16 or uint8 codes.
+  /// The moments, in the order of `moment_names`. float32, or float64 for a float64 weight; at low
+  /// precision, bfloat16 or uint8 codes.
   std::vector<Tensor> moments;
-  /// For each moment of codes, a bfloat16 for every 32 elements. Such state is always row-major.
+  /// For each 8-bit moment, a bfloat16 scale per 32 elements. Such state is always row-major.
   std::vector<Tensor> scales;
-  /// For float16 the float32 master, for bfloat16 the int16 that the weight lacks. Else, and
-  /// without `master_weights`, absent.
-  /// With the rule "external", bfloat16 has a float32 master too.
+  /// The float32 master of a float16 weight, or the int16 remainder of a bfloat16 one. Otherwise,
+  /// or without `master_weights`, absent. With the rule "external", bfloat16 has a float32 master.
   std::optional<Tensor> master;
-  /// With the rule "external": unscaled and clipped, in the master's type.
+  /// With the rule "external", the unscaled and clipped gradient, in the master's type.
   std::optional<Tensor> gradient;
 };
 
-/// What a resumed run needs beside hyperparameters and each parameter's state.
+/// The state that a resumed run needs beside hyperparameters and each parameter's state.
 struct RunState {
   std::int64_t steps = 0;
   std::int64_t hopeless_skips = 0;  ///< The count that `max_skipped_steps` limits.
   std::optional<DynamicLossScale> loss_scale{};
   std::optional<double> loss_scale_override{};
-  std::vector<double> recent_norms{};  ///< The spike guard's, oldest first.
+  std::vector<double> recent_norms{};  ///< The spike guard's history, oldest first.
   std::int64_t spikes_in_a_row = 0;
-  /// Of stochastic rounding. It is absent where it is 0 and all groups have the exact format.
-  /// Without one, `set_run_state` leaves the optimizer its own.
+  /// The stochastic-rounding seed. Absent if it is 0 and all groups have the exact format. If it is
+  /// absent, `set_run_state` keeps the optimizer's own.
   std::optional<std::uint64_t> seed{};
 };
 

@@ -13,7 +13,7 @@
 
 namespace halfstep {
 
-/// All ranks give the same, but for the device.
+/// All ranks must give the same options, except for the device.
 struct StragglerOptions {
   std::int64_t every = 20;    ///< Steps between reports. With 0, only `report` makes one.
   double ratio = 1.25;        ///< A slow rank takes at least this many times as long in a section,
@@ -35,19 +35,19 @@ struct RankSpread {
 struct SectionReport {
   std::string name;
   bool waits = false;
-  RankSpread seconds{};                    ///< In a step, with all that is nested in it.
-  std::optional<RankSpread> throughput{};  ///< Work in a second.
+  RankSpread seconds{};                    ///< Seconds in a step, nested sections included.
+  std::optional<RankSpread> throughput{};  ///< Work per second.
 };
 
 struct SlowRank {
   int rank = 0;
-  std::string section;       ///< Where it loses most, or "(outside sections)".
-  double ratio = 1;          ///< Its time there over the others', waiting left out.
-  std::int64_t reports = 0;  ///< How many in a row have found it slow.
+  std::string section;       ///< The section where the rank loses most, or "(outside sections)".
+  double ratio = 1;          ///< The rank's time there over the others', without waiting.
+  std::int64_t reports = 0;  ///< How many reports in a row have found the rank slow.
   bool is_new = false;       ///< True once in an episode: the time to warn.
 };
 
-/// Each rank's times are medians over the last `steps` steps. Ranks count in the communicator.
+/// Each rank's times are medians over the last `steps` steps. Ranks are the communicator's.
 struct StragglerReport {
   std::int64_t step = 0;  ///< The calls of `Stragglers::step` so far.
   std::int64_t steps = 0;
@@ -57,14 +57,14 @@ struct StragglerReport {
   std::vector<SlowRank> slow;
 };
 
-/// A sentence.
+/// Describes a slow rank in one sentence.
 std::string to_string(const SlowRank& slow);
-/// A table.
+/// Formats the report as a table.
 std::string to_string(const StragglerReport& report);
 
 struct SectionOptions {
-  std::optional<double> work{};  ///< Such as tokens. Ranks are compared by time for each unit.
-  bool waits = false;            ///< Time in it is spent waiting for other ranks.
+  std::optional<double> work{};  ///< Such as tokens. Ranks are compared by time per unit.
+  bool waits = false;            ///< The section's time is spent waiting for other ranks.
 };
 
 /// Times named sections of a step on each rank, and compares the ranks. One thread at a time may
@@ -83,9 +83,9 @@ class Stragglers {
   /// Sections may nest and repeat, and differ between ranks.
   [[nodiscard]] Token begin(std::string_view name, const SectionOptions& options = {},
                             void* stream = nullptr);
-  /// A wait for other ranks that gets no line of its own in the report.
+  /// Begins a wait for other ranks that gets no line of its own in the report.
   [[nodiscard]] Token begin_wait(void* stream = nullptr);
-  /// Also ends whatever was begun inside and is still open, as after an exception.
+  /// Ends a section, and whatever was begun inside and is still open, as after an exception.
   void end(Token token, void* stream = nullptr);
 
   /// Ends a step. Every `every` steps it calls `report`, also while switched off.
@@ -94,7 +94,7 @@ class Stragglers {
   /// 128 of them. There is none while switched off, or if a rank has timed nothing.
   std::optional<StragglerReport> report(void* stream = nullptr);
 
-  /// It acts on this rank at once, and on the others at the next report. In a conflict, off wins.
+  /// Affects this rank at once, and the others at the next report. In a conflict, off wins.
   void set_enabled(bool enabled, void* stream = nullptr);
   [[nodiscard]] bool enabled() const;
 

@@ -13,14 +13,14 @@ namespace halfstep {
 struct Zero {
   /// 1 shards the state, and 2 the gradients too. 0 is off.
   int stage = 0;
-  /// Shard within sets of this many consecutive ranks of a data group, and replicate across them.
+  /// Shard within sets of this many consecutive data-parallel ranks, and replicate across the sets.
   std::optional<int> group_size{};
   /// `step` returns while the weights are still on their way. `Optimizer::wait` brings them in.
   bool overlap_gather = false;
-  /// Use the engine's own reduce-scatter and all-gather. It then sums in the gradients' dtype and
-  /// in an order of its own.
+  /// Use the communicator's own reduce-scatter and all-gather. The communicator then sums in the
+  /// gradients' dtype and in an order of its own.
   bool reduce_scatter = false;
-  /// The most gradients that travel together.
+  /// The most bytes of gradients that are sent together.
   std::int64_t bucket_bytes = std::int64_t{8} << 20;
   /// The parameters in the order in which forward uses them. Empty is the order of their numbers.
   std::vector<std::size_t> order{};
@@ -31,7 +31,7 @@ void validate(const Zero& zero);
 
 /// A rank's part of one parameter's state.
 struct Shard {
-  int rank = 0;    ///< In `Parallel::group`.
+  int rank = 0;    ///< The rank in `Parallel::group`.
   Range elements;  ///< Counted in the order in which the weight lay in memory at set-up.
 
   bool operator==(const Shard&) const = default;
