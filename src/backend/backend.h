@@ -1,4 +1,4 @@
-// What the optimizer needs of a device.
+// The interface between the optimizer and a device.
 #pragma once
 
 #include <halfstep/communicator.h>
@@ -13,12 +13,12 @@
 
 namespace halfstep {
 
-/// All that one step found.
+/// The results of one step.
 struct StepRecord {
   math::Decision decision{};
   std::vector<math::GroupDecision> groups;
   std::vector<math::Faults> faults;             ///< One for each segment, if the step was skipped.
-  std::vector<math::TensorStats> tensor_stats;  ///< One for each segment, if `math::wants_survey`.
+  std::vector<math::TensorStats> tensor_stats;  ///< One for each segment, if `math::wants_stats`.
   Timings timings;
 };
 
@@ -32,7 +32,7 @@ class Backend {
   /// Zeroed memory for state, on `state_device`, aligned to at least 64 bytes.
   virtual std::shared_ptr<void> allocate(std::size_t bytes, Paging paging, int threads) = 0;
   [[nodiscard]] virtual Device state_device() const { return {}; }
-  /// The bytes in its tables.
+  /// The bytes in the back end's tables.
   [[nodiscard]] virtual std::size_t buffer_bytes() const = 0;
 
   virtual math::Control control() = 0;
@@ -49,9 +49,9 @@ class Backend {
   virtual void update(const Work& work) = 0;
   /// How many later steps may be queued before the host needs a step's record.
   [[nodiscard]] virtual int lag() const { return 0; }
-  /// Of the step that was `age` steps before the last, up to `lag`. Waits for it.
+  /// Waits for the record of the step `age` steps before the last. `age` is at most `lag`.
   virtual const StepRecord& record(int age) = 0;
-  /// The last step's surveys on `state_device`, in the stream's order. It does not wait.
+  /// The last step's tensor stats on `state_device`, in stream order. Does not wait.
   virtual const void* tensor_stats() = 0;
 
   /// A copy of the segment's masters, on the weight's device. With no `extra`, of its weights.
@@ -60,14 +60,14 @@ class Backend {
   /// Sets the segment's masters to its weights.
   virtual void reset_master(const Segment& segment, std::span<const StridedLayout> layouts) = 0;
 
-  // For devices whose work is queued, and may be recorded as a graph and replayed.
+  // The rest is for devices whose work is queued, and may be captured as a graph and replayed.
 
   virtual void set_stream(void* /*stream*/) {}
   /// Whether work is being recorded rather than run.
   virtual bool capturing() { return false; }
   /// If steps were captured, the record of the last one that ran. Waits for it.
   virtual const StepRecord* replayed_record() { return nullptr; }
-  /// Passes a change on to later replays.
+  /// Makes later graph replays use these settings.
   virtual void set_group_settings(std::size_t /*group*/, const math::Settings& /*values*/) {}
   /// Call before memory that earlier steps used goes away.
   virtual void release_work() {}

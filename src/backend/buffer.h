@@ -11,7 +11,7 @@ class Buffer {
  public:
   const std::shared_ptr<void>& at_least(std::size_t bytes, DeviceOps& ops) {
     if (!memory_ || bytes > bytes_) {
-      if (memory_) ops.finish();  // A kernel may still read it.
+      if (memory_) ops.finish();  // A kernel may still read the old memory.
       *this = {};
       memory_ = ops.allocate(bytes);
       bytes_ = bytes;

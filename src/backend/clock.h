@@ -1,4 +1,4 @@
-// Moments on a device's own time line.
+// Timestamps on a device's own timeline.
 #pragma once
 
 #include <cstddef>
@@ -13,7 +13,7 @@ class DeviceClock {
   /// Notes when the work now on `stream` ends, and never waits. False if the stream is being
   /// captured, so that there is no such moment.
   virtual bool mark(std::size_t slot, void* stream) = 0;
-  /// Waits until both have come.
+  /// Waits until both marks have been reached.
   virtual double seconds_between(std::size_t earlier, std::size_t later) = 0;
 };
 

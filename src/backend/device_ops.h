@@ -1,4 +1,4 @@
-// What a device does beside the step. A GPU only queues the calls that give the host nothing.
+// Device operations outside the step. A GPU only queues the calls that return nothing to the host.
 #pragma once
 
 #include <functional>
@@ -17,11 +17,11 @@ struct TensorChunk {
   Operand tensor;
   i64 first;
   i64 count;
-  i64 place;    ///< The first one's index in a packed buffer, or in the unsplit tensor.
-  i32 tag = 0;  ///< For `pack`, `copy` and `wide_mean`, which say what it means.
+  i64 place;    ///< The first element's index in a packed buffer, or in the unsplit tensor.
+  i32 tag = 0;  ///< See `pack`, `add_copy` and `wide_mean` for the meaning.
 };
 
-/// Appends `whole`, cut to size, and so that no piece's places cross a multiple of 2^32.
+/// Appends `whole` as chunks of at most kChunk, none of whose places cross a multiple of 2^32.
 inline void add_chunks(std::vector<TensorChunk>& chunks, TensorChunk whole) {
   while (whole.count > 0) {
     const i64 to_border = (i64{1} << 32) - (whole.place & 0xFFFFFFFF);
@@ -37,7 +37,7 @@ struct ChunkList {
   std::vector<TensorChunk> chunks;
   std::vector<StridedLayout> layouts;
   int threads = 0;
-  std::vector<Operand> sources{};  ///< For `copy`.
+  std::vector<Operand> sources{};  ///< The source tensors of `copy`.
 };
 
 struct Start {
@@ -45,7 +45,7 @@ struct Start {
   i64 first;
 };
 
-/// A piece's tag is then its source's number, and its place is in that source.
+/// Appends a copy. Each chunk's tag is its source's index, and its place is within that source.
 inline void add_copy(ChunkList& list, const Start& to, const Start& from, i64 count) {
   add_chunks(list.chunks,
              {to.tensor, to.first, count, from.first, static_cast<i32>(list.sources.size())});
@@ -61,7 +61,7 @@ struct Parts {
   int divisor;
 };
 
-/// Gives bytes that were asked for earlier, and waits if they are still on their way.
+/// A future for bytes requested earlier. Calling it waits until they have arrived.
 using Later = std::function<std::string()>;
 
 inline Later at_hand(const void* from, std::size_t bytes) {
@@ -74,32 +74,32 @@ class DeviceOps {
 
   virtual void set_stream(void* /*stream*/) {}
   [[nodiscard]] virtual void* stream() const { return nullptr; }
-  /// Puts the stream behind all earlier calls, and all later calls behind the stream's work.
+  /// Orders the stream after all earlier calls, and all later calls after the stream's work.
   virtual void join() {}
-  /// Waits for what is queued.
+  /// Waits for all queued work.
   virtual void finish() {}
 
-  /// Not zeroed.
+  /// The memory is not zeroed.
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
   virtual void clear(void* memory, std::size_t bytes) = 0;
   virtual void upload(void* to, const void* from, std::size_t bytes) = 0;
   virtual void download(void* to, const void* from, std::size_t bytes) = 0;
   virtual Later download_later(const void* from, std::size_t bytes) { return at_hand(from, bytes); }
 
-  /// Copies the pieces to their places. A tensor that is not present gives zeros. With `faults`, it
-  /// adds each piece's NaNs and infinities to `faults[tag]`.
+  /// Copies the chunks to their places. A tensor that is not present gives zeros. With `faults`, it
+  /// adds each chunk's NaNs and infinities to `faults[tag]`.
   virtual void pack(const ChunkList& list, void* packed, math::Faults* faults) = 0;
   virtual void unpack(const ChunkList& list, const void* packed) = 0;
-  /// What `add_copy` has listed.
+  /// Runs the copies that `add_copy` has listed.
   virtual void copy(const ChunkList& list, math::Copy how, double factor) = 0;
   virtual u64 fingerprint(const ChunkList& list) = 0;
-  /// A piece's place is in the unsplit tensor.
+  /// Each chunk's place is its index in the unsplit tensor.
   virtual void fill_normal(const ChunkList& list, math::Normal normal) = 0;
   /// `parts` holds `ranks` arrays of `count` elements.
   virtual void mean(const void* parts, int ranks, i64 count, DType dtype, void* out,
                     int threads) = 0;
-  /// Writes the mean of the parts at each piece's place to its tensor, which has no walk and the
-  /// parts' `real_dtype`. Where the tag is 1, it is added.
+  /// Writes the mean of the parts at each chunk's place to its tensor, which must be contiguous and
+  /// have the parts' `real_dtype`. Where the tag is 1, the mean is added instead.
   virtual void wide_mean(const Parts& parts, const ChunkList& means) = 0;
 };
 

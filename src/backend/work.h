@@ -1,4 +1,4 @@
-// What a back end is given to do in one step. Plain data, so that it can be copied to a device.
+// A back end's input for one step. Plain data, so that it can be copied to a device.
 #pragma once
 
 #include <halfstep/options.h>
@@ -22,14 +22,14 @@ inline constexpr i32 kContiguous = -1;
 /// A weight or gradient, where its owner keeps it.
 struct Operand {
   void* data = nullptr;       ///< The whole tensor's start. Null for an absent gradient.
-  i32 strided = kContiguous;  ///< An index into the walks, unless it is laid out like the state.
+  i32 strided = kContiguous;  ///< An index into the strided layouts, or kContiguous.
   DType dtype = DType::float32;
   bool present = false;  ///< A gradient of no elements may be present and have no data.
 
   bool operator==(const Operand&) const = default;
 };
 
-/// A tensor whose elements are taken in `order`. Appends to `layouts` if it needs one.
+/// A tensor whose elements are taken in `order`. Appends to `layouts` if the tensor is strided.
 inline Operand operand_of(const TensorView& tensor, const DimOrder& order, std::string_view name,
                           std::vector<StridedLayout>& layouts) {
   Operand operand{.data = tensor.data, .dtype = tensor.dtype, .present = true};
@@ -57,10 +57,10 @@ struct Segment {
   void* moments[math::kMostMoments] = {};
   double* step = nullptr;
   i32 group = 0;
-  bool counted = true;        ///< Whether this rank counts it in the norm.
+  bool counted = true;        ///< Whether this rank counts the segment in the norm.
   bool whole_master = false;  ///< See math::with_master.
-  std::uint8_t formula = 0;   ///< Its number in math::Formulas.
-  /// Whether its moments are in a lean `format`, or it is bfloat16 with no `extra`.
+  std::uint8_t formula = 0;   ///< The index in math::Formulas.
+  /// Whether the moments have a low-precision `format`, or the weight is bfloat16 with no `extra`.
   bool low_precision = false;
   Moments format = Moments::fp32;
   void* scales[math::kMostMoments] = {};
@@ -91,7 +91,7 @@ inline std::size_t extra_size(DType weight, bool whole = false) {
   return dtype ? size_of(*dtype) : 0;
 }
 
-/// Whether its extra state is the master itself.
+/// Whether the segment's extra state is the master itself.
 inline bool keeps_whole(const Segment& segment) {
   return extra_dtype(segment.weight.dtype, segment.whole_master) == DType::float32;
 }
@@ -103,12 +103,12 @@ inline std::size_t master_bytes(const Segment& segment) {
 struct Work {
   math::StepSettings settings{};
   std::span<const math::Settings> group_settings;  ///< One for each group.
-  /// For each group, where a GPU reads the rate instead, if present.
+  /// For each group, the tensor that a GPU reads the learning rate from, if present.
   std::span<const Operand> lr_sources{};
   std::span<const Segment> segments;
   std::span<const StridedLayout> layouts;
-  u64 revision = 0;  ///< Changes whenever segments or walks do.
-  /// One for each segment. They stand apart since they alone change in every step.
+  u64 revision = 0;  ///< Changes whenever the segments or layouts do.
+  /// Each segment's gradient, kept apart from the segments since only these change in every step.
   std::span<const Operand> gradients;
   math::RankHeader header{};  ///< The back end adds what only the device knows.
   int threads = 0;
@@ -120,7 +120,7 @@ inline constexpr i64 kChunk = 8 * math::kBlock;
 
 /// A piece of a segment for one thread or thread block.
 struct Chunk {
-  i64 first;  ///< From the segment's start.
+  i64 first;  ///< Counted from the segment's start.
   i32 count;
   i32 segment;
 };

@@ -9,7 +9,7 @@
 namespace halfstep::checkpoint {
 namespace {
 
-/// In rising order.
+/// The part's runs, in ascending order.
 std::vector<Move> runs_of(const Part& part) {
   std::vector<Move> runs;
   for_each_run(part, [&](i64 local, i64 global, i64 count) {
@@ -18,7 +18,7 @@ std::vector<Move> runs_of(const Part& part) {
   return runs;
 }
 
-/// Calls `visit(local, global, count, place in the piece)` for what the two have in common.
+/// Calls `visit(local, global, count, place in the piece)` for the overlap of `wanted` and `piece`.
 template <class Visit>
 void intersect(const std::vector<Move>& wanted, const Part& piece, const Visit& visit) {
   if (wanted.empty()) return;
@@ -86,7 +86,7 @@ void visit_moves(const std::vector<Move>& whole, std::size_t size, StagerPool& s
 u64 fingerprint_moves(const std::vector<Move>& moves, const ElementType& type,
                       StagerPool& stagers) {
   std::atomic<u64> total = 0;
-  visit_moves(moves, type.size(), stagers, [&](const Batch& batch, HostStager& /*porter*/) {
+  visit_moves(moves, type.size(), stagers, [&](const Batch& batch, HostStager& /*stager*/) {
     u64 sum = 0;
     for (const Move& move : batch.moves) {
       sum += fingerprint_of(move.source, type, move.count, move.global);

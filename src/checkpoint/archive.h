@@ -18,7 +18,7 @@ struct Move {
   i64 count;
   const char* source;
   const MappedFile* file;
-  // For an 8-bit moment. Element i has the scale (place + i) / kGroup.
+  // Set for an 8-bit moment. Element i has the scale (place + i) / kGroup.
   const u16* scales = nullptr;
   i64 place = 0;
 };
@@ -36,7 +36,7 @@ class Archive {
 
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
   [[nodiscard]] const Path& folder() const { return folder_; }
-  /// Tells one manifest from another.
+  /// A hash that tells one manifest from another.
   [[nodiscard]] u64 identity() const { return identity_; }
 
   /// Throws unless every file is there, with its size.
@@ -46,14 +46,14 @@ class Archive {
   /// Throws unless the files have the arrays of these pieces, so that their size can be trusted.
   void check_arrays(const Record& record);
 
-  /// Calls `visit` on batches that together fill `part`, on all threads. Their bytes count as this
-  /// process's memory only meanwhile.
+  /// Calls `visit` on batches that together fill `part`, on all threads. The mapped pages are
+  /// resident only during the visit.
   void read(const Record& record, const Slot& slot, const Part& part, StagerPool& stagers,
             const std::function<void(const Batch&, HostStager&)>& visit);
   u64 fingerprint(const Record& record, const Slot& slot, const Part& part, StagerPool& stagers);
   /// Reads the whole piece, and names its file if it is damaged. Returns its fingerprint.
   u64 verify(const Record& record, const Slot& slot, const StoredPiece& piece, StagerPool& stagers);
-  /// For a tensor whose fingerprint is wrong. Names the damaged file, if there is one.
+  /// Throws for a tensor whose fingerprint is wrong, naming the damaged file if there is one.
   [[noreturn]] void blame(const Record& record, const Slot& slot, StagerPool& stagers);
 
  private:
@@ -65,7 +65,7 @@ class Archive {
 
   const OpenFile& open(std::size_t file);
   const char* array_of(const Record& record, const Slot& slot, const StoredPiece& piece);
-  /// Verified when it is first asked for.
+  /// A piece's 8-bit scales, verified on first use.
   const u16* scales_of(const Record& record, const Slot& slot, const StoredPiece& piece);
   const char* find_array(std::size_t file, const std::string& key, const ElementType& type,
                          i64 elements);
@@ -79,7 +79,7 @@ class Archive {
   std::set<const char*> sound_scales_;
 };
 
-/// Whether they have an element in common.
+/// Whether two parts have an element in common.
 bool overlap(const Part& a, const Part& b);
 
 }  // namespace halfstep::checkpoint

@@ -13,14 +13,14 @@ namespace {
 
 using math::kGroup;
 
-/// The elements that are handled at once. Each takes nine bytes meanwhile.
+/// The elements handled at once. Each takes nine bytes of scratch memory.
 constexpr i64 kSpan = 4 * kBatch;
 
-// In place of an element's scale.
+// Markers that take the place of an element's scale.
 constexpr i32 kPlainValue = -1;
 constexpr i32 kNotLoaded = -2;
 
-/// What a checkpoint has for a span of a parameter's elements.
+/// The values or codes that a checkpoint holds for a span of a parameter's elements.
 struct Arrived {
   explicit Arrived(i64 count) : values(count), codes(count), scales(count, kNotLoaded) {}
 
@@ -34,9 +34,9 @@ struct Arrived {
     for (i64 i = 0; i < move.count; ++i) scales[at + i] = move.scales[(move.place + i) / kGroup];
   }
 
-  /// Leaves a group alone if nothing of it was loaded. What else was not is FSDP's padding, or a
-  /// neighbour in its flat parameter, and starts afresh.
-  void settle(bool square, i64 first, i64 count, u8* to, u16& scale) {
+  /// Writes one group's codes and scale, unless none of it was loaded. Unloaded elements of a
+  /// loaded group are FSDP's padding or a neighbour in its flat parameter, and start from zero.
+  void write_group(bool square, i64 first, i64 count, u8* to, u16& scale) {
     const std::span own(&scales[first], count);
     const i32 highest = std::ranges::max(own);
     if (highest == kNotLoaded) return;
@@ -96,7 +96,7 @@ void fill_codes(Archive& archive, const Contents& contents, std::span<const Targ
       }
       const Slot& slot = target->record->slots[moment + 1];
       archive.read(*target->record, slot, flat_range_of(target->part, wanted), stagers,
-                   [&](const Batch& batch, HostStager& /*porter*/) {
+                   [&](const Batch& batch, HostStager& /*stager*/) {
                      for (const Move& move : batch.moves) arrived.take(move, slot, at + move.local);
                    });
     }
@@ -111,7 +111,8 @@ void fill_codes(Archive& archive, const Contents& contents, std::span<const Targ
       auto* to = static_cast<u8*>(stager.begin_write(codes, first + at, length, 0));
       auto* floors = static_cast<u16*>(stager.begin_write(scales, group, groups, 1));
       for (i64 i = 0; i < length; i += kGroup) {
-        arrived.settle(square, at + i, std::min(kGroup, length - i), to + i, floors[i / kGroup]);
+        arrived.write_group(square, at + i, std::min(kGroup, length - i), to + i,
+                            floors[i / kGroup]);
       }
       stager.end_write(codes, first + at, length, 0);
       stager.end_write(scales, group, groups, 1);

@@ -6,11 +6,11 @@
 
 namespace halfstep::checkpoint {
 
-/// A move of codes, as values of a floating type.
+/// Decodes a move of 8-bit codes into values of a floating type.
 void decode_move(const Move& move, bool square, void* values, DType dtype);
 
-/// Fills a parameter's 8-bit moment of that number from `targets`, which are all its own. A group
-/// whose elements had one scale keeps their codes, and any other is coded anew, to nearest.
+/// Fills a parameter's 8-bit moment number `moment` from its `targets`. A group whose elements had
+/// one scale keeps its codes; any other is re-encoded, rounding to nearest.
 void fill_codes(Archive& archive, const Contents& contents, std::span<const Target* const> targets,
                 std::size_t moment, StagerPool& stagers);
 

@@ -1,4 +1,4 @@
-// The types that safetensors names, and what is done to adjacent elements in host memory.
+// The element types that safetensors names, and operations on contiguous elements in host memory.
 #pragma once
 
 #include <halfstep/tensor.h>
@@ -13,8 +13,8 @@ namespace halfstep::checkpoint {
 
 struct ElementType {
   std::string_view name;
-  DType carrier;  ///< Of the same size. For the four types of weights, the type itself.
-  bool converts;  ///< It is one of those four.
+  DType carrier;  ///< A DType of the same size; for the four weight types, the type itself.
+  bool converts;  ///< Whether this is one of the four weight types.
 
   [[nodiscard]] std::size_t size() const { return size_of(carrier); }
   bool operator==(const ElementType&) const = default;
@@ -23,7 +23,7 @@ struct ElementType {
 std::optional<ElementType> element_type(std::string_view name);
 ElementType element_type(DType dtype);
 
-/// Of elements whose indices in the unsplit tensor start at `index`.
+/// The fingerprint of elements whose indices in the unsplit tensor start at `index`.
 u64 fingerprint_of(const void* data, const ElementType& type, i64 count, i64 index);
 
 /// A 16-bit weight's extra state, if it has any.
@@ -35,11 +35,11 @@ struct Rest {
   [[nodiscard]] Rest from(i64 element) const;
 };
 
-/// No state, but it makes `convert` break bfloat16's ties as this rule's steps do.
+/// An empty Rest that makes `convert` break bfloat16's ties as this rule's steps do.
 Rest rounding_of(const math::RuleInfo& rule);
 
 void join_masters(const void* weights, DType dtype, const Rest& rest, i64 count, float* masters);
-/// Rounds as a step does. For a 16-bit `to`, what that loses goes to `rest`.
+/// Rounds as a step does. For a 16-bit `to`, the bits that are lost go to `rest`.
 void convert(const void* source, DType from, i64 count, void* target, DType to, const Rest& rest);
 
 }  // namespace halfstep::checkpoint

@@ -1,4 +1,4 @@
-// A checkpoint's model as one safetensors file.
+// Exports a checkpoint's model as one safetensors file.
 #include <halfstep/checkpoint.h>
 
 #include <algorithm>
@@ -14,7 +14,7 @@ namespace halfstep {
 namespace checkpoint {
 namespace {
 
-/// Of buffers that differed between ranks, the first rank's.
+/// The model's records by name. For a buffer that differed between ranks, the lowest rank's.
 std::map<std::string, const Record*> model_of(const Manifest& manifest) {
   std::map<std::string, const Record*> records;
   for (const Record& record : manifest.records) {
@@ -101,7 +101,7 @@ u64 export_model(const std::filesystem::path& folder, const std::filesystem::pat
     alias_bytes += record->aliases.size() * name.size();
     require<CheckpointError>(alias_bytes <= kMostHeaderBytes, "The aliases in '", folder.native(),
                              "' do not fit a header of at most ", kMostHeaderBytes, " bytes.");
-    // As safetensors.torch.save_model notes tied weights.
+    // Record tied weights as safetensors.torch.save_model does.
     for (const std::string& alias : record->aliases) header.metadata[alias] = name;
   }
   header.metadata["format"] = "pt";

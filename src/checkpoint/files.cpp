@@ -15,7 +15,7 @@ namespace halfstep::checkpoint {
 namespace {
 
 constexpr int kPopulateRead = 22;     // MADV_POPULATE_READ, which older headers lack.
-constexpr std::size_t kPage = 65536;  // A multiple of every page size, and what a fault maps.
+constexpr std::size_t kPage = 65536;  // A multiple of every page size; a fault maps this much.
 
 [[noreturn]] void fail(const char* verb, const Path& path, int code = errno) {
   throw CheckpointError(
@@ -69,7 +69,7 @@ Descriptor open_to_read(const Path& path) { return {path, O_RDONLY | O_NONBLOCK}
 
 NewFile::NewFile(Path path, Path draft, u64 bytes)
     : path_(std::move(path)), draft_(std::move(draft), O_WRONLY | O_CREAT | O_EXCL) {
-  // A full disk shows at once, and writes need not find room. Not every file system can do it.
+  // Preallocate, so that a full disk shows at once. Not every file system supports it.
   if (::fallocate(draft_.number(), 0, 0, static_cast<off_t>(bytes)) != 0 &&
       (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) {
     const int code = errno;

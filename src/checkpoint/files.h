@@ -18,7 +18,7 @@ class Descriptor {
   Descriptor(const Descriptor&) = delete;
   Descriptor& operator=(const Descriptor&) = delete;
 
-  /// Of a regular file. Anything else is refused.
+  /// The size of a regular file. Throws for any other kind of file.
   [[nodiscard]] u64 size() const;
   [[nodiscard]] std::string read(u64 offset, std::size_t bytes) const;
   void sync() const;
@@ -32,8 +32,8 @@ class Descriptor {
 
 Descriptor open_to_read(const Path& path);
 
-/// A file that gets its name only when it is whole and on disk. Until then it is a draft, which
-/// goes when this does.
+/// A file that gets its name only when it is complete and on disk. Until then it is a draft, which
+/// the destructor removes.
 class NewFile {
  public:
   NewFile(Path path, Path draft, u64 bytes);
@@ -41,9 +41,9 @@ class NewFile {
   NewFile(const NewFile&) = delete;
   NewFile& operator=(const NewFile&) = delete;
 
-  /// From any thread.
+  /// Thread-safe.
   void write(u64 offset, const void* data, std::size_t bytes) const;
-  /// The name lasts a power cut once the folder is synced.
+  /// Renames the draft. The name survives a power cut once the folder is synced.
   void publish();
 
  private:
@@ -62,7 +62,7 @@ class MappedFile {
   [[nodiscard]] const char* data() const { return data_; }
   /// Reads these bytes in, so that a bad disk gives an error here and no signal later.
   void fetch(const char* begin, const char* end) const;
-  /// They stay readable, but no longer count as this process's memory.
+  /// Releases these pages: they stay readable, but no longer count as this process's memory.
   void drop(const char* begin, const char* end) const;
 
  private:
@@ -75,7 +75,7 @@ class MappedFile {
 /// replace a link, a pipe or a device.
 bool would_replace_data(const Path& path);
 
-/// With the folders above it, durably.
+/// Creates the folder and its parents, durably.
 void make_folder(const Path& folder);
 void sync_folder(const Path& folder);
 std::vector<std::string> names_in(const Path& folder);

@@ -23,13 +23,13 @@ std::optional<u64> save_of(std::string_view name) {
   return from_hex(name.substr(kPrefix.size(), 16));
 }
 
-/// Empty if there is none.
+/// The text of the folder's manifest. Empty if there is none.
 std::string manifest_in(const Path& folder) {
   std::error_code error;
   return exists(folder / kManifestName, error) || error ? read_manifest(folder) : "";
 }
 
-/// By its text, since the files of a damaged or newer manifest must stay too.
+/// Whether a manifest names save `id`. A text search, so a damaged or newer one keeps its files.
 bool uses(const std::string& manifest, u64 id) {
   return manifest.find(to_hex(id)) != std::string::npos;
 }
@@ -72,9 +72,9 @@ Folder::Folder(const Path& path) {
                            "another folder.");
   // The caller, or a killed save, may have made the folder a moment ago.
   if (old.empty() && ::access((path / "..").c_str(), R_OK) == 0) sync_folder(path / "..");
-  // What killed saves left may be what fills the disk.
+  // Files left by killed saves may be what fills the disk.
   const auto stale = files_of_saves(path, [&](u64 id) { return !uses(old, id); });
-  // One of them may have renamed its manifest, so that a power cut would bring back the one before.
+  // A killed save's manifest rename may be unsynced, so a power cut could restore the old one.
   if (!stale.empty()) sync_folder(path);
   std::ranges::for_each(stale, try_remove);
 }

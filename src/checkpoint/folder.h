@@ -1,5 +1,5 @@
-// How a save takes effect. Its files have names of their own, and lie beside those of the
-// checkpoint before. Renaming the manifest is the one step from the old to the new.
+// Commits a save atomically. Each save's files have unique names, beside the previous checkpoint's.
+// Renaming the manifest is the single step that switches from old to new.
 #pragma once
 
 #include <memory>
@@ -17,7 +17,7 @@ struct SaveNames {
   [[nodiscard]] Path draft(int rank) const;
 };
 
-/// Rank 0's hold on a folder, for one save.
+/// Rank 0's lock on a folder, for one save.
 class Folder {
  public:
   /// Makes the folder. Refuses one that another save is writing to, or whose manifest is another

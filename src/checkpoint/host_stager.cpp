@@ -68,16 +68,16 @@ void HostStager::end_write(const ElementView& window, i64 first, i64 count, int 
 }
 
 StagerPool::StagerPool(int threads, void* stream) {
-  const int team = cpu::team_size(threads > 0 ? threads : cpu::step_threads(0), kBatch);
-  stagers_.reserve(team);
-  for (int thread = 0; thread < team; ++thread) stagers_.emplace_back(stream);
+  const int workers = cpu::worker_count(threads > 0 ? threads : cpu::step_threads(0), kBatch);
+  stagers_.reserve(workers);
+  for (int thread = 0; thread < workers; ++thread) stagers_.emplace_back(stream);
 }
 
 void StagerPool::run(std::size_t jobs, const std::function<void(std::size_t, HostStager&)>& work) {
   std::exception_ptr first;
   std::atomic_flag failed;
-  const int team = jobs > 1 ? static_cast<int>(stagers_.size()) : 1;
-  cpu::parallel_for(static_cast<i64>(jobs), team, [&](i64 job, int thread) {
+  const int workers = jobs > 1 ? static_cast<int>(stagers_.size()) : 1;
+  cpu::parallel_for(static_cast<i64>(jobs), workers, [&](i64 job, int thread) {
     try {
       if (!failed.test()) work(job, stagers_[thread]);
     } catch (...) {

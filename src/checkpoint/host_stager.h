@@ -1,4 +1,4 @@
-// Carries ranges of tensors, on any device and with any strides, to and from host memory.
+// Copies ranges of tensors, on any device and with any strides, to and from host memory.
 #pragma once
 
 #include <array>
@@ -9,7 +9,7 @@
 
 namespace halfstep::checkpoint {
 
-/// The elements that are handled at once. They stay in the cache between two passes over them.
+/// The elements handled at once, few enough to stay in cache between two passes over them.
 inline constexpr i64 kBatch = i64{1} << 18;
 
 /// The elements of a tensor from `first` on, read row-major.
@@ -18,14 +18,14 @@ struct ElementView {
   i64 first = 0;
 };
 
-/// One thread's. Its three lanes each have room for one range at a time.
+/// One thread's staging memory: three lanes, each with room for one range at a time.
 class HostStager {
  public:
   explicit HostStager(void* stream) : stream_(stream) {}
 
-  /// In place if they are adjacent on the host.
+  /// Returns the range in host memory: in place if it is contiguous on the host, else a copy.
   const void* read(const ElementView& window, i64 first, i64 count, int lane);
-  /// Where to put them, and then the call that takes them there.
+  /// `begin_write` returns host memory to fill, and `end_write` copies that into the tensor.
   void* begin_write(const ElementView& window, i64 first, i64 count, int lane);
   void end_write(const ElementView& window, i64 first, i64 count, int lane);
   void* room(std::size_t bytes, int lane);
@@ -33,7 +33,7 @@ class HostStager {
  private:
   struct Route {
     ChunkList list;
-    void* adjacent;  // Null if the elements are not.
+    void* adjacent;  // Null if the elements are not contiguous.
   };
   struct DeviceStaging {
     std::unique_ptr<DeviceOps> ops;
@@ -48,11 +48,11 @@ class HostStager {
   std::map<std::pair<DeviceType, int>, DeviceStaging> stagings_;
 };
 
-/// Threads with a porter each.
+/// A HostStager for each thread.
 class StagerPool {
  public:
   StagerPool(int threads, void* stream);
-  /// Calls `work(job, porter)` for each job, and throws what the first of them throws.
+  /// Calls `work(job, stager)` for each job, and rethrows the first exception.
   void run(std::size_t jobs, const std::function<void(std::size_t, HostStager&)>& work);
   HostStager& stager() { return stagers_[0]; }
 

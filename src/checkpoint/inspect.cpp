@@ -1,4 +1,4 @@
-// Looking at a checkpoint without a model.
+// Inspects and verifies a checkpoint without a model.
 #include <halfstep/checkpoint.h>
 
 #include <algorithm>
@@ -49,7 +49,7 @@ void verify_checkpoint(const std::filesystem::path& folder, const Progress& prog
   u64 done = 0;
   for (const Record& record : manifest.records) {
     for (const auto& slot : record.slots) {
-      // As one tensor, which also shows pieces that overlap.
+      // Read as one tensor, which also reveals pieces that overlap.
       if (archive.fingerprint(record, slot, whole_part(record.shape), stagers) !=
           slot.fingerprint) {
         archive.blame(record, slot, stagers);

@@ -15,11 +15,11 @@ using Json = nlohmann::json;
 
 inline constexpr int kMostNesting = 16;
 
-/// `file` names it in errors.
+/// `file` names the source in errors.
 inline Json parse_json(std::string_view text, const std::string& file) {
   require<CheckpointError>(!text.starts_with("\xFF\xFE") && !text.starts_with("\xFE\xFF"), "'",
                            file, "' is in UTF-16. Save it as UTF-8.");
-  // The parser would take it for the end.
+  // The parser would take a zero byte for the end of the text.
   require<CheckpointError>(text.find('\0') == std::string_view::npos, "'", file,
                            "' is damaged: it has a zero byte.");
   int depth = 0;
@@ -52,7 +52,7 @@ inline std::string print_json(const Json& value) {
   }
 }
 
-/// A value, and the way to it.
+/// A JSON value and its path, for error messages.
 class Field {
  public:
   Field(const Json& value, const std::string& file) : value_(&value), file_(&file) {}
@@ -93,7 +93,7 @@ class Field {
     expect(value_->is_number(), "a number");
     return value_->get<double>();
   }
-  /// From 0 to `most`.
+  /// A whole number from 0 to `most`.
   [[nodiscard]] i64 count(i64 most = i64{1} << 62) const {
     if (!value_->is_number_unsigned() || most < 0 || value_->get<u64>() > static_cast<u64>(most)) {
       fail(cat("must be a whole number from 0 to ", most));

@@ -19,7 +19,7 @@ namespace halfstep {
 namespace checkpoint {
 namespace {
 
-/// What the pieces of one parameter say of it.
+/// The step counts, groups and moments that the stored pieces of one parameter record.
 struct History {
   std::set<i64> steps;
   std::set<std::size_t> groups;
@@ -48,7 +48,7 @@ void add_history(const Target& target, History& history) {
 
 class Loader {
  public:
-  /// Collective. Verifies all, and changes nothing.
+  /// Collective. Verifies everything, and changes nothing.
   Loader(const Path& folder, const Contents& contents, const LoadOptions& options)
       : contents_(contents), options_(options), group_(ranks_of(contents)) {
     raise_on_all_ranks(*group_, [&] {
@@ -75,7 +75,7 @@ class Loader {
     });
   }
 
-  /// Collective.
+  /// Collective. Writes the checkpoint into the model and the optimizer.
   Loaded commit() {
     raise_on_all_ranks(*group_, [&] { make_state(); });
     raise_on_all_ranks(*group_, [&] {
@@ -154,7 +154,7 @@ class Loader {
     }
   }
 
-  /// A group takes the settings that its parameters had, and one with none those of its place.
+  /// A group takes the saved settings of its parameters, or else those saved at its own index.
   void choose_group(std::size_t g, const std::set<std::size_t>& sources) {
     const auto& saved = manifest().groups;
     if (sources.empty()) {
@@ -201,7 +201,7 @@ class Loader {
     }
   }
 
-  /// With the moments that were saved, also those that the settings leave unused for now.
+  /// Allocates state for all saved moments, including those that the settings now leave unused.
   void make_state() {
     if (contents_.optimizer == nullptr) return;
     const StateView view(*contents_.optimizer);
@@ -278,7 +278,7 @@ class Loader {
     stager.end_write(state->step, 0, 1, 0);
   }
 
-  /// By parameter, since a group of elements may span several of its portions.
+  /// Works by parameter, since the elements that share a scale may span several local parts.
   void fill_all_codes() {
     for (const auto& [index, history] : histories_) {
       const ParameterState* state = contents_.optimizer->state(index);
@@ -314,7 +314,7 @@ class Loader {
   std::unique_ptr<StagerPool> stagers_;
   std::unique_ptr<Archive> archive_;
   std::vector<Target> targets_;
-  std::map<std::size_t, History> histories_;  // By parameter.
+  std::map<std::size_t, History> histories_;  // Keyed by parameter index.
   Loaded loaded_;
 };
 

@@ -66,7 +66,7 @@ void add_parameter(const Entry& entry, Location location, std::vector<LocalPart>
     local_parts.push_back(std::move(local_part));
     return;
   }
-  // A range in another order than the file's is a few boxes.
+  // A shard of a tensor that is not row-major is stored as a few boxes.
   for (const Ranges& box : boxes_of(shape, entry.order, own)) {
     const auto part = location.elements ? std::nullopt : box_of(local_part.uncut, shape, box);
     if (!part) {

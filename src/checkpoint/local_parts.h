@@ -1,4 +1,4 @@
-// What this rank holds, as parts of named tensors. Saving and loading both start from it.
+// This rank's tensors, as parts of named tensors. Saving and loading both start from these.
 #pragma once
 
 #include <halfstep/checkpoint.h>
@@ -17,29 +17,29 @@ struct LocalPart {
   std::vector<std::string> aliases{};
   ElementType type{};
   Part part{};
-  Part uncut{};  ///< The part before ZeRO cut it.
+  Part uncut{};  ///< The part before ZeRO sharded it.
   ElementView value{};
   std::optional<std::size_t> parameter{};
-  Ranges box{};  ///< Of the local tensor, which `value` views. Empty for all of it.
+  Ranges box{};  ///< The box of the local tensor that `value` views. Empty for all of it.
 };
 
-/// A portion's elements of its parameter's state.
+/// The elements of a parameter's state that belong to one local part.
 struct PartState {
   ElementView step;
   std::vector<ElementView> moments;
   std::optional<ElementView> extra;
-  std::vector<ElementView> scales{};  ///< Of 8-bit moments, from the first element's group on.
-  i64 phase = 0;                      ///< That element's place in its group.
+  std::vector<ElementView> scales{};  ///< 8-bit scales, from the first element's group on.
+  i64 phase = 0;                      ///< The first element's place in its group.
 };
 
-/// It waits for the optimizer's work first. Throws ArgumentError.
+/// Waits for the optimizer's work, then lists this rank's parts. Throws ArgumentError.
 std::vector<LocalPart> local_parts_of(const Contents& contents);
 std::optional<PartState> state_of(const LocalPart& local_part, const Contents& contents);
 std::shared_ptr<Communicator> ranks_of(const Contents& contents);
-/// One thread where there is a GPU, whose link is the limit.
+/// Uses one thread if any part is on a GPU, since the bus is then the bottleneck.
 StagerPool stagers_for(const Contents& contents, const std::vector<LocalPart>& local_parts);
 
-/// `name`, and which of several instances it is, counted in their order.
+/// `name`, with the instance's ordinal appended if there are several instances.
 std::string instance_name(const std::string& name, std::size_t ordinal, std::size_t instances);
 
 }  // namespace halfstep::checkpoint

@@ -13,9 +13,9 @@ inline constexpr const char* kFormat = "halfstep";
 inline constexpr int kFormatVersion = 1;
 inline constexpr const char* kManifestName = "manifest.json";
 inline constexpr u64 kMostManifestBytes = u64{128} << 20;
-inline constexpr std::size_t kMostItems = std::size_t{1} << 20;  ///< In any list.
+inline constexpr std::size_t kMostItems = std::size_t{1} << 20;  ///< The limit for any list.
 inline constexpr std::size_t kMostNameBytes = 4096;
-/// Summed over all pieces. A piece takes memory for each, however short its text.
+/// A limit on the dimensions of all pieces together: each takes memory, however short its text.
 inline constexpr std::size_t kMostPieceDims = std::size_t{1} << 23;
 
 /// One of the arrays that a tensor has. The first is its value.
@@ -24,7 +24,7 @@ struct Slot {
   ElementType type;
   u64 fingerprint = 0;
 
-  /// Whether it is an 8-bit moment. Each piece then has an array of scales too.
+  /// Whether this is an 8-bit moment. Each piece then has an array of scales too.
   [[nodiscard]] bool coded() const { return type.name == "U8" && name != "value"; }
   [[nodiscard]] std::string scales_name() const { return name + "_scales"; }
 };
@@ -36,7 +36,7 @@ struct StoredPiece {
   Part part;
   i64 step = 0;
   std::optional<std::size_t> group{};
-  i64 phase = 0;  ///< Its first element's place among those that share an 8-bit scale.
+  i64 phase = 0;  ///< The first element's place among those that share an 8-bit scale.
 };
 
 struct Record {
@@ -44,11 +44,11 @@ struct Record {
   TensorKind kind = TensorKind::parameter;
   std::optional<int> rank{};
   std::vector<i64> shape{};
-  ElementType type{};  ///< In the model.
+  ElementType type{};  ///< The dtype in the model.
   std::vector<std::string> aliases{};
   std::vector<Slot> slots{};
   std::vector<StoredPiece> pieces{};
-  const math::RuleInfo* rule = &math::rule_named("adamw");  ///< That of its pieces' groups.
+  const math::RuleInfo* rule = &math::rule_named("adamw");  ///< The rule of the pieces' groups.
 
   [[nodiscard]] i64 elements() const { return TensorView{.shape = shape}.elements(); }
 };
@@ -56,7 +56,7 @@ struct Record {
 struct StoredFile {
   std::string name;
   u64 bytes = 0;
-  u64 header = 0;  ///< Its hash.
+  u64 header = 0;  ///< The hash of the file's header.
 };
 
 struct Manifest {
@@ -68,7 +68,7 @@ struct Manifest {
   std::vector<StoredFile> files{};
   std::vector<Record> records{};
 
-  /// The groups' one rule, or else math::kMixedRules.
+  /// The name of the rule that all groups share, or else math::kMixedRules.
   [[nodiscard]] std::string rule() const {
     return groups.empty() ? "adamw" : math::common_rule(groups, [](auto& g) { return g.rule; });
   }

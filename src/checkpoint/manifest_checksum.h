@@ -1,4 +1,4 @@
-// What tells a damaged manifest from a sound one.
+// The checksum that detects a damaged manifest.
 #pragma once
 
 #include "checkpoint/json.h"
@@ -6,8 +6,8 @@
 
 namespace halfstep::checkpoint {
 
-/// The values alone, so that an editor may change the spacing, the keys' order and how numbers
-/// are spelt. The nesting is bounded by the parser.
+/// Serializes only the values, so that an editor may change the spacing, the keys' order and how
+/// numbers are spelt. The nesting is bounded by the parser.
 inline void add_values(const Json& value, std::string& out) {
   const auto add_text = [&out](const std::string& text) {
     out += cat("s", text.size(), ":", text);

@@ -1,4 +1,4 @@
-// From JSON to a manifest. Nothing in the text is trusted.
+// Parses a manifest from JSON. Nothing in the text is trusted.
 #include <algorithm>
 #include <set>
 
@@ -108,7 +108,7 @@ TensorKind kind_of(const Field& field) {
   field.fail("is no known kind");
 }
 
-/// That of the groups that a tensor's pieces were in. Without any, only its rounding matters.
+/// The rule of the groups that a tensor's pieces were in. Without any, only its rounding matters.
 const math::RuleInfo& rule_of(const std::vector<Field>& pieces, const Manifest& manifest) {
   const std::string* rule = nullptr;
   for (const Field& piece : pieces) {
@@ -146,9 +146,9 @@ void read_slots(const Field& field, const Manifest& manifest, Record& record) {
                "a value, or a parameter's master and the moments that were saved");
 }
 
-/// What is left for further pieces. It ties a reader's work to the size of the files.
+/// The budget left for further pieces, which bounds a reader's work by the size of the files.
 struct Room {
-  std::vector<u64> bytes;  // In each file.
+  std::vector<u64> bytes;  // The bytes left in each file.
   std::size_t dims = kMostPieceDims;
 
   void take(const Field& field, const Record& record, const StoredPiece& piece,

@@ -1,4 +1,4 @@
-// From a manifest to its JSON.
+// Writes a manifest as JSON.
 #include "checkpoint/json.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/manifest_checksum.h"
@@ -97,7 +97,7 @@ std::string print_manifest(const Manifest& manifest) {
   for (const Record& record : manifest.records) json["tensors"].push_back(json_of(record));
   json["checksum"] = to_hex(checksum_of(json));
 
-  // A line for each item of a list.
+  // Put each item of a list on its own line.
   std::string text;
   for (const char* key : {"format", "format_version", "checksum", "rule", "ranks", "moments", "run",
                           "groups", "files", "tensors"}) {

@@ -11,16 +11,16 @@ namespace halfstep::checkpoint {
 namespace {
 
 struct Want {
-  std::vector<std::string> names;  // Its own, then its aliases.
+  std::vector<std::string> names;  // The tensor's own name, then its aliases.
   i64 instance;
   ElementType type;
   Part part;
 };
 
-/// What all ranks' parts of one tensor tell a rank that does not know its shape.
+/// The shape of one tensor, pieced together from all ranks' parts for ranks that do not know it.
 struct Instance {
   std::optional<Part> known;
-  i64 end = 0;  // Of the last flat range.
+  i64 end = 0;  // The end of the last flat range.
 };
 
 std::string wants_of(const std::vector<LocalPart>& local_parts, bool has_model) {
@@ -87,7 +87,7 @@ class Matcher {
     }
   }
 
-  /// -1 for none.
+  /// The index of the matching record, or -1.
   i64 find(const Want& want, int rank) {
     const auto& instances = instances_[want.names[0]];
     const auto ordinal = std::distance(instances.begin(), instances.find(want.instance));
@@ -110,7 +110,7 @@ class Matcher {
       return -1;
     }
     claimed_.emplace(copies->first);
-    // Of buffers that differed, as many ranks get their own, and any others the first one's.
+    // With the same rank count, each rank gets its own copy of a buffer; else the lowest rank's.
     const auto own = copies->second.find(rank);
     const bool same_ranks = manifest_.ranks == std::ssize(wants_) && own != copies->second.end();
     const std::size_t index = (same_ranks ? own : copies->second.begin())->second;

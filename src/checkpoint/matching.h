@@ -6,11 +6,11 @@
 
 namespace halfstep::checkpoint {
 
-/// A portion, and what it is loaded from.
+/// A local part, and the record that it is loaded from.
 struct Target {
   const LocalPart* local_part;
   const Record* record;
-  Part part;  ///< The portion's two parts, with a shape where only other ranks knew it.
+  Part part;  ///< The local `part` and `uncut`, with any unknown shape filled in.
   Part uncut;
 };
 

@@ -9,8 +9,8 @@
 namespace halfstep::checkpoint {
 namespace {
 
-/// The records and slots that the sums do not prove, and whether that shows damage. It does not
-/// where the ranks load only some of a tensor.
+/// Lists the records and slots whose fingerprints do not add up, and whether that means damage. It
+/// does not if the ranks load only part of a tensor.
 std::string doubts_about(const Manifest& manifest, const std::vector<std::string>& messages) {
   std::map<std::pair<i64, i64>, std::map<std::string_view, std::set<u64>>> heard;
   for (const std::string& message : messages) {

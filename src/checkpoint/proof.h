@@ -11,7 +11,7 @@ namespace halfstep::checkpoint {
 struct Reading {
   std::size_t record;
   Part part;
-  std::size_t slots;  ///< The first so many.
+  std::size_t slots;  ///< How many of the record's first slots are read.
 };
 
 /// Collective. Throws CheckpointError on all ranks, naming a damaged file.

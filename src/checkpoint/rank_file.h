@@ -11,7 +11,7 @@ class RankFile {
   RankFile(const std::vector<Assignment>& assignments, const std::vector<LocalPart>& local_parts,
            const Contents& contents);
 
-  /// Copies all that it will write, after which the caller's tensors may change.
+  /// Copies all the data to be written, after which the caller's tensors may change.
   void snapshot(StagerPool& stagers);
   /// The header gives each array's fingerprint under the array's key.
   void write(const Path& path, const Path& draft, StagerPool& stagers);
@@ -20,7 +20,7 @@ class RankFile {
   struct Source {
     std::string key;
     Part part;
-    std::optional<ElementView> window;  // Without one, zeros.
+    std::optional<ElementView> window;  // Empty means zeros.
     std::optional<ElementView> extra;
   };
   struct Batch {
@@ -31,7 +31,7 @@ class RankFile {
     u64 offset;
   };
 
-  /// The batch as the file holds it: at `room`, unless it is somewhere already.
+  /// Returns the batch's bytes as the file stores them: in place if possible, else in `room`.
   const void* produce(const Batch& batch, HostStager& stager, void* room) const;
 
   Header header_;

@@ -18,7 +18,7 @@ inline constexpr i64 kMostElements = i64{1} << 48;
 struct Array {
   ElementType type;
   std::vector<i64> shape;
-  u64 offset = 0;  ///< From the header's end.
+  u64 offset = 0;  ///< Counted from the header's end.
 
   [[nodiscard]] i64 elements() const;
   [[nodiscard]] u64 bytes() const { return elements() * type.size(); }
@@ -30,11 +30,11 @@ struct Header {
 
   /// Lays the arrays back to back, each aligned, and returns the bytes that they take.
   u64 lay_out();
-  /// All that comes before the arrays, padded to a page. Throws ArgumentError past the limit.
+  /// The bytes before the arrays, padded to a page. Throws ArgumentError past the limit.
   [[nodiscard]] std::string print() const;
 };
 
-/// All that comes before the arrays.
+/// Reads the bytes before the arrays.
 std::string read_header(const Descriptor& file);
 /// Refuses arrays that do not fill the rest of a file of `file_bytes`, each byte once.
 Header parse_header(std::string_view bytes, u64 file_bytes, const std::string& file);

@@ -18,7 +18,7 @@ namespace checkpoint {
 
 namespace {
 
-/// Keeps the error for the other ranks, whatever its kind.
+/// Runs `work`, and returns any exception as a Failure that can be sent to the other ranks.
 std::optional<Failure> attempt(const std::function<void()>& work) {
   try {
     work();
@@ -52,7 +52,7 @@ class Saver {
       if (rank_ == 0) folder_.emplace(names_.folder);
       if (!snapshot) return;
       file_->snapshot(*stagers_);
-      stagers_.emplace(1, nullptr);  // The pool is the training's.
+      stagers_.emplace(1, nullptr);  // Training uses the thread pool.
     }));
     names_.id = gather_values(*group_, folder_ ? folder_->names().id : 0)[0];
   }
@@ -112,7 +112,7 @@ class Saver {
   std::optional<StagerPool> stagers_;
   Manifest manifest_;
   std::optional<RankFile> file_;
-  std::optional<Folder> folder_;  // On rank 0, until the save is over.
+  std::optional<Folder> folder_;  // Set on rank 0, until the save is over.
   SaveNames names_;
   std::optional<Failure> failure_;
 };
@@ -126,8 +126,8 @@ void save(const std::filesystem::path& folder, const Contents& contents,
   saver.conclude();
 }
 
-// The thread never communicates, since the training uses the engine meanwhile. Rank 0 watches the
-// folder instead.
+// The thread never communicates, since the training uses the communicator meanwhile. Rank 0 watches
+// the folder instead.
 struct BackgroundSave::Parts {
   using Clock = std::chrono::steady_clock;
 
@@ -149,7 +149,7 @@ struct BackgroundSave::Parts {
     const auto patience = Clock::now() - start + std::chrono::minutes(1);
     for (std::chrono::milliseconds pause{2}; !saver.try_to_commit();) {
       std::unique_lock lock(mutex);
-      if (changed.wait_for(lock, pause, [this] { return raise_on_all_ranks; })) return;
+      if (changed.wait_for(lock, pause, [this] { return ends_with_others; })) return;
       if (left_alone && Clock::now() > *left_alone + patience) return;
       pause = std::min(2 * pause, std::chrono::milliseconds(500));
     }
@@ -159,7 +159,7 @@ struct BackgroundSave::Parts {
     if (thread.joinable()) {
       {
         const std::scoped_lock lock(mutex);
-        raise_on_all_ranks = with_others;
+        ends_with_others = with_others;
         left_alone = Clock::now();
       }
       changed.notify_all();
@@ -176,7 +176,7 @@ struct BackgroundSave::Parts {
   checkpoint::Saver saver;
   std::mutex mutex;
   std::condition_variable changed;
-  bool raise_on_all_ranks = false;
+  bool ends_with_others = false;
   std::optional<Clock::time_point> left_alone;
   std::exception_ptr error;
   pid_t owner = getpid();

@@ -14,7 +14,7 @@ namespace {
 
 constexpr i64 kSampleElements = 4096;
 
-/// One rank's portion, as rank 0 hears of it.
+/// One rank's local part, as rank 0 receives it.
 struct Offer {
   int rank;
   std::size_t local_part;
@@ -31,7 +31,7 @@ struct Offer {
   i64 phase = 0;
 };
 
-/// Tells supposed replicas apart. An optimizer that spans all ranks has compared its own already.
+/// A fingerprint to compare replicas by. An optimizer that spans all ranks has checked its own.
 u64 sample_of(const LocalPart& local_part, const Contents& contents, int ranks,
               HostStager& stager) {
   if (ranks == 1 || local_part.kind == TensorKind::extra) return 0;
@@ -109,7 +109,7 @@ class Planner {
         add_tensor(instance_name(name, ordinal++, instances.size()), rank, offers);
       }
     }
-    // The largest first, each to the replica that has least to write.
+    // Assign the largest parts first, each to the replica that has least to write.
     std::ranges::stable_sort(duties_, std::greater{}, &Duty::bytes);
     for (const Duty& duty : duties_) assign(duty);
   }
@@ -129,8 +129,8 @@ class Planner {
     u64 bytes;
   };
 
-  /// Of this run and those heard before. A manifest has room for one, so where ranks have several
-  /// it gets none, and each keeps its own at a load.
+  /// The seed shared by this run and those received before. A manifest holds only one, so if the
+  /// ranks' seeds differ it stores none, and each rank keeps its own at a load.
   std::optional<u64> common_seed(const RunState& run) {
     if (run.seed) seeds_.insert(*run.seed);
     return seeds_.size() == 1 ? std::optional(*seeds_.begin()) : std::nullopt;
@@ -239,7 +239,7 @@ class Planner {
     add_record(name, rank, parts);
   }
 
-  /// Of a parameter for which some rank has state.
+  /// The slots of a parameter for which some rank has state.
   static std::vector<Slot> slots_of(const Record& record, const std::vector<Replicas>& parts) {
     std::vector<Slot> slots{{"master", record.type}};
     const Offer* most = nullptr;

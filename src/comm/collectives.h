@@ -12,7 +12,7 @@
 
 namespace halfstep {
 
-/// Every rank's plain value, in one collective.
+/// Gathers every rank's trivially copyable value, in one collective.
 template <class T>
 std::vector<T> gather_values(Communicator& group, const T& own) {
   std::vector<T> all(group.size(), own);
@@ -20,9 +20,9 @@ std::vector<T> gather_values(Communicator& group, const T& own) {
   return all;
 }
 
-/// Every rank's text, cut to `limit` bytes, in one collective.
+/// Gathers every rank's text, cut to `limit` bytes, in one collective.
 std::vector<std::string> gather_cut(Communicator& group, std::string_view own, std::size_t limit);
-/// Every rank's whole text. It takes a second collective unless all are empty.
+/// Gathers every rank's whole text. Takes a second collective unless all are empty.
 std::vector<std::string> gather_texts(Communicator& group, std::string_view own);
 /// Sends `out[r]` to rank r, and returns what each rank sent here.
 std::vector<std::string> exchange_texts(Communicator& group, const std::vector<std::string>& out);
@@ -38,15 +38,15 @@ std::optional<Difference> first_difference(Communicator& group, const std::strin
 /// An error on its way to the other ranks.
 struct Failure {
   explicit Failure(const Error& error);
-  /// From `bytes`, which `rank` sent.
+  /// Rebuilds a failure from the `bytes` that `rank` sent.
   Failure(std::string_view sent, int rank);
 
   [[noreturn]] void raise() const;
 
-  std::string bytes;  ///< Its kind, then its message.
+  std::string bytes;  ///< The error's kind, then its message.
 };
 
-/// The most of an error's message, or of a list of faulty tensors, that a rank sends.
+/// The most bytes of an error message, or of a list of faulty tensors, that a rank sends.
 std::size_t note_limit(const Communicator& group);
 
 /// If any rank has a failure, all throw the lowest such rank's. `located` adds which rank that is.
@@ -55,7 +55,7 @@ void agree(Communicator& group, const std::optional<Failure>& own, bool located 
 void raise_on_all_ranks(Communicator& group, const std::function<void()>& work,
                         bool located = true);
 
-/// From each rank's question to each rank's reply.
+/// Maps each rank's question to that rank's reply.
 using Answer = std::function<std::vector<std::string>(const std::vector<std::string>&)>;
 /// Rank 0 calls `answer`. If that throws, all ranks do.
 std::string ask_rank_0(Communicator& group, std::string question, const Answer& answer);

@@ -1,4 +1,4 @@
-// The calls that return early, for communicators that have only those that do not.
+// The default async calls, for communicators that implement only the blocking ones.
 #include <halfstep/communicator.h>
 
 #include "comm/engine.h"

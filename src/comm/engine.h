@@ -1,4 +1,4 @@
-// What the communicators on MPI and NCCL share.
+// Helpers shared by the MPI and NCCL communicators.
 #pragma once
 
 #include <halfstep/communicator.h>
@@ -49,7 +49,7 @@ inline void check_exchange(const Exchange& exchange, int rank, int size) {
           rank, " has a piece for itself.");
 }
 
-/// Asks `done` until it says yes. It never sleeps, since an engine may move data only when asked.
+/// Polls `done` until it is true. Never sleeps, since a transport may move data only when polled.
 template <class Done>
 void poll(Seconds timeout, const char* what, int rank, Done done) {
   const auto start = std::chrono::steady_clock::now();

@@ -33,8 +33,8 @@ bool mpi_is_running() {
   return initialized != 0 && finalized == 0;
 }
 
-/// All that MPI may still read or write after a call was given up. That is why the calls that
-/// block never show it the caller's memory.
+/// Everything that MPI may still read or write after a call was abandoned. For the same reason, the
+/// blocking calls never pass MPI the caller's memory.
 struct Lent {
   MPI_Comm comm = MPI_COMM_NULL;
   std::vector<std::byte> bytes;
@@ -166,7 +166,7 @@ class Mpi final : public Communicator, public std::enable_shared_from_this<Mpi> 
   struct Call final : Pending {
     void poll() override {
       int done = 0;
-      // Any call moves all messages on. Errors are left for `wait`.
+      // Any MPI call makes progress on all messages. Errors are left for `wait`.
       if (requests.empty() || mpi->fuse_.blown()) return;
       MPI_Request_get_status(requests.back(), &done, MPI_STATUS_IGNORE);
     }

@@ -11,8 +11,8 @@
 namespace halfstep {
 namespace {
 
-/// The way through the device for host memory. Freeing waits for the whole device, which a lost
-/// rank would block for ever, so outgrown buffers are kept. Each is at least twice the one before.
+/// Device buffers for staging host memory. Freeing waits for the whole device, which a lost rank
+/// would block for ever, so outgrown buffers are kept. Each is at least twice the one before.
 struct Staging {
   cuda::Stream stream;
   cuda::Stream aside;  // For the calls that must not hold up the caller's stream.
@@ -38,7 +38,7 @@ class Nccl final : public Communicator {
  public:
   Nccl(ncclComm_t comm, int device, comm::Seconds timeout)
       : comm_(comm), device_(device), timeout_(timeout) {
-    settle(ncclInProgress, "Setting up NCCL");
+    wait_queued(ncclInProgress, "Setting up NCCL");
     int actual = 0;
     check(ncclCommCuDevice(comm_, &actual), "ncclCommCuDevice");
     require(actual == device, "nccl_communicator was given device ", device,
@@ -118,13 +118,14 @@ class Nccl final : public Communicator {
 
   std::unique_ptr<Pending> start_reduce_scatter(const Sums& sums,
                                                 const std::shared_ptr<void>& /*memory*/) override {
-    // In the order of DType.
+    // The NCCL types, in the order of DType.
     constexpr std::array kTypes{ncclFloat16, ncclBfloat16, ncclFloat32, ncclFloat64};
     require(sums.dtype <= DType::float64, "NCCL cannot sum ", sums.dtype, " here.");
     const auto queue = [&](const void* send, void* receive, cudaStream_t stream) {
-      settle(ncclReduceScatter(send, receive, sums.count, kTypes.at(static_cast<int>(sums.dtype)),
-                               ncclSum, comm_, stream),
-             "ncclReduceScatter");
+      wait_queued(
+          ncclReduceScatter(send, receive, sums.count, kTypes.at(static_cast<int>(sums.dtype)),
+                            ncclSum, comm_, stream),
+          "ncclReduceScatter");
     };
     if (sums.device.type == DeviceType::cuda) {
       return start(sums.device, sums.stream,
@@ -141,7 +142,7 @@ class Nccl final : public Communicator {
   }
 
  private:
-  /// Has `queue` put its work on a stream of its own, behind what the caller's has now.
+  /// Calls `queue` with a side stream, ordered after the work now on the caller's stream.
   template <class Queue>
   std::unique_ptr<Pending> start(Device device, void* stream, Queue queue) {
     std::unique_ptr<Queued> queued;
@@ -162,7 +163,7 @@ class Nccl final : public Communicator {
             ", and cannot reach memory on ", device, ".");
     fuse_.run([&] {
       const cuda::DeviceScope scope(device_);
-      settle(ncclInProgress, "An earlier exchange over NCCL");
+      wait_queued(ncclInProgress, "An earlier exchange over NCCL");
       body();
     });
   }
@@ -181,7 +182,7 @@ class Nccl final : public Communicator {
 
   /// A non-blocking communicator returns before its work is on the stream. This waits for that,
   /// and not for the GPU.
-  void settle(ncclResult_t result, const char* what) const {
+  void wait_queued(ncclResult_t result, const char* what) const {
     comm::poll(timeout_, what, rank_, [&] {
       if (result == ncclInProgress) result = state();
       return result != ncclInProgress;
@@ -190,8 +191,8 @@ class Nccl final : public Communicator {
   }
 
   void queue_gather(std::byte* slots, std::size_t bytes, cudaStream_t stream) const {
-    settle(ncclAllGather(slots + rank_ * bytes, slots, bytes, ncclUint8, comm_, stream),
-           "ncclAllGather");
+    wait_queued(ncclAllGather(slots + rank_ * bytes, slots, bytes, ncclUint8, comm_, stream),
+                "ncclAllGather");
   }
 
   void queue_pieces(const Pieces& pieces) const {
@@ -216,7 +217,7 @@ class Nccl final : public Communicator {
     }
     const ncclResult_t ended = ncclGroupEnd();
     check(failure, "ncclSend or ncclRecv");
-    settle(ended, "ncclGroupEnd");
+    wait_queued(ended, "ncclGroupEnd");
   }
 
   std::byte* room(std::size_t bytes) {
@@ -239,7 +240,7 @@ class Nccl final : public Communicator {
     comm::poll(timeout_, what, rank_, [&] {
       const cudaError_t status = cudaStreamQuery(stream);
       if (status != cudaErrorNotReady) cuda::check(status, "cudaStreamQuery");
-      settle(ncclInProgress, what);
+      wait_queued(ncclInProgress, what);
       return status == cudaSuccess;
     });
     if (bytes == 0) return;

@@ -10,10 +10,9 @@ namespace halfstep {
 /// none.
 std::size_t character_bytes(std::string_view text);
 
-/// With control characters and bytes that are not UTF-8 spelt out, so that a name cannot steer the
-/// terminal.
+/// Escapes control characters and bytes that are not UTF-8, so a name cannot steer the terminal.
 std::string printable(std::string_view text);
-/// The same, for a message that has line breaks of its own.
+/// Like `printable`, but keeps line breaks.
 std::string printable_lines(std::string_view text);
 
 }  // namespace halfstep

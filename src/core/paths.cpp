@@ -11,7 +11,7 @@
 namespace halfstep {
 namespace {
 
-/// Of this process's user if `user` is empty. Empty if it is not known.
+/// The home folder of `user`, or of this process's user if that is empty. Empty if unknown.
 std::string home_of(const std::string& user) {
   const char* own = user.empty() ? std::getenv("HOME") : nullptr;
   if (own != nullptr && *own != '\0') return own;

@@ -1,4 +1,4 @@
-// What lets one header compile for a scalar, a CPU vector and a CUDA thread.
+// Definitions that let one header compile for a scalar, a CPU vector and a CUDA thread.
 #pragma once
 
 #include <cstdint>

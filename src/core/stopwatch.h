@@ -7,7 +7,7 @@ namespace halfstep {
 
 class Stopwatch {
  public:
-  /// Seconds since the last lap, or since it was made.
+  /// Seconds since the last lap, or since construction.
   double lap() {
     const auto start = std::exchange(last_, Clock::now());
     return std::chrono::duration<double>(last_ - start).count();

@@ -17,7 +17,7 @@ struct StridedLayout {
   bool operator==(const StridedLayout&) const = default;
 };
 
-/// Where the walk's element number `index` lies, in elements from the tensor's start.
+/// The offset of element number `index` of the strided layout, in elements from the tensor's start.
 HALFSTEP_INLINE i64 offset_of(const StridedLayout& strided, i64 index) {
   i64 offset = 0;
 #ifdef __CUDA_ARCH__

@@ -14,7 +14,7 @@ namespace halfstep {
 /// Dimensions from the fastest to the slowest in memory.
 using DimOrder = std::vector<std::size_t>;
 
-/// What makes this view unfit to be a weight or gradient, such as "has no memory". Empty if fit.
+/// Why this view is unfit to be a weight or gradient, such as "has no memory". Empty if fit.
 std::string flaw_of(const TensorView& tensor, bool any_dtype = false);
 
 DimOrder row_major(std::size_t dims);
@@ -22,8 +22,8 @@ DimOrder memory_order(const TensorView& tensor);
 /// The strides of a tensor without gaps whose dimensions lie in this order.
 std::vector<i64> dense_strides(const std::vector<i64>& shape, const DimOrder& order);
 
-/// How to visit the elements in `order`. Empty if they simply follow each other in memory.
-/// Throws StepError, naming `name`, past kMaxWalkDims.
+/// The layout for visiting the elements in `order`. Empty if they are contiguous. Throws StepError,
+/// naming `name`, past kMaxStridedDims.
 std::optional<StridedLayout> strided_layout(const TensorView& tensor, const DimOrder& order,
                                             std::string_view name);
 

@@ -1,4 +1,3 @@
-// Building messages.
 #pragma once
 
 #include <halfstep/error.h>
@@ -16,18 +15,18 @@ namespace halfstep {
 
 /// The shortest text that reads back as `value`.
 std::string to_string(double value);
-/// As "%f" writes it.
+/// Formats as "%f" does.
 std::string fixed(double value, int decimals);
-/// To that many significant digits, as "%g" writes it.
+/// Formats to `digits` significant digits, as "%g" does.
 std::string roughly(double value, int digits = 3);
-/// "[2, 3]".
+/// Formats as "[2, 3]".
 std::string to_string(const std::vector<std::int64_t>& sizes);
-/// "bfloat16 [2, 3] on cpu".
+/// Formats as "bfloat16 [2, 3] on cpu".
 std::string describe(const TensorView& tensor);
 
 /// At most 200 bytes of a text that may have any length.
 std::string shortened(std::string_view text);
-/// As 16 digits.
+/// Formats as 16 hexadecimal digits.
 std::string to_hex(std::uint64_t value);
 std::optional<std::uint64_t> from_hex(std::string_view digits);
 

@@ -16,7 +16,7 @@ struct Instance {
   int traits_rank = -1;
 };
 
-void settle(Instance& instance, std::vector<Holder>& holders, Listing& listing) {
+void assign_owners(Instance& instance, std::vector<Holder>& holders, Listing& listing) {
   std::vector<Part> given;
   given.reserve(instance.counted.size());
   for (const auto& [bytes, replicas] : instance.counted) given.push_back(decode_part(bytes));
@@ -46,7 +46,7 @@ void settle(Instance& instance, std::vector<Holder>& holders, Listing& listing) 
   for (auto& [bytes, replicas] : merged) {
     parts.push_back(decode_part(bytes));
     ranks.push_back(holders[replicas[0]].rank);
-    // By name, so that the work of owning spreads over the replicas.
+    // Pick the owner by name, so that ownership spreads over the replicas.
     holders[replicas[hash_of(listing.name) / 7 % replicas.size()]].owner = true;
     if (const auto more = instance.duplicates.find(bytes); more != instance.duplicates.end()) {
       replicas.insert(replicas.end(), more->second.begin(), more->second.end());
@@ -123,7 +123,7 @@ Directory read_directory(const std::vector<std::string>& messages) {
   for (auto& [name, named] : names) {
     Listing listing{std::string(name), std::move(named.holders), {}};
     for (auto& [number, instance] : named.instances) {
-      settle(instance, directory.holders, listing);
+      assign_owners(instance, directory.holders, listing);
       // Copies of a tensor that goes by another name have no owner here, but must still agree.
       for (auto& [bytes, replicas] : instance.duplicates) {
         if (decode_part(bytes).elements() > 0) listing.parts.push_back(std::move(replicas));

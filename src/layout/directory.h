@@ -1,4 +1,4 @@
-// What one rank knows of the names that it is in charge of: who holds which part.
+// For the tensor names that one rank is in charge of, which rank holds which part.
 #pragma once
 
 #include <halfstep/placement.h>
@@ -24,16 +24,16 @@ using Replicas = std::vector<std::size_t>;
 struct Listing {
   std::string name;
   std::vector<std::size_t> holders;
-  std::vector<Replicas> parts;  ///< Those with elements.
+  std::vector<Replicas> parts;  ///< Only the parts that have elements.
 };
 
 struct Directory {
   std::vector<Holder> holders;
   std::vector<Listing> listings;
-  std::vector<std::size_t> holders_by_rank;  ///< How many.
+  std::vector<std::size_t> holders_by_rank;  ///< The number of holders on each rank.
 };
 
-/// A part whose shape the others tell, or else that ends where the last flat range does.
+/// The first part with a known shape, or else a flat whole that ends with the last flat range.
 Part known_part(const std::vector<Part>& parts);
 /// Throws ArgumentError unless the parts, each of one of `ranks`, hold every element once.
 void check_cover(const std::string& name, const std::vector<i64>& shape,
@@ -43,7 +43,7 @@ void check_cover(const std::string& name, const std::vector<i64>& shape,
 void write_entry(Writer& writer, const Placement& placement, const Part& part,
                  std::string_view traits);
 
-/// From each rank's entries. Throws ArgumentError for a disagreement, a gap or an overlap.
+/// Builds a directory from the ranks' entries. Throws ArgumentError on a conflict, gap or overlap.
 Directory read_directory(const std::vector<std::string>& messages);
 
 /// Ends a message about tensors that may merely share a name.

@@ -13,19 +13,19 @@ namespace halfstep {
 
 struct Entry : Parameter {
   i32 group = 0;
-  DimOrder order{};  ///< The state's. It stays when the weight is laid out anew.
+  DimOrder order{};  ///< The state's dimension order, kept if the weight's strides change.
   std::optional<ParameterState> state{};
-  const math::RuleInfo* rule = nullptr;  ///< Its group's, as is the formula.
+  const math::RuleInfo* rule = nullptr;  ///< The group's rule; `formula` is the group's too.
   const math::FormulaInfo* formula = nullptr;
   Format format{};
-  u64 key = 0;          ///< Of the lean formats' noise. Replicas have the same.
-  bool counted = true;  ///< In the norm, by this rank.
+  u64 key = 0;          ///< The stochastic-rounding key, equal on all replicas.
+  bool counted = true;  ///< Whether this rank counts the gradient in the norm.
   /// Under ZeRO, the elements whose state is here. `mean` then takes the gradient's place.
   std::optional<Range> shard{};
   Operand mean{};
 
   [[nodiscard]] Range range() const { return shard.value_or(Range{0, weight.elements()}); }
-  /// Whether a step would update it.
+  /// Whether a step would update this parameter.
   [[nodiscard]] bool stepped() const { return shard ? mean.present : gradient.has_value(); }
 };
 

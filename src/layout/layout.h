@@ -1,6 +1,6 @@
-// Who holds and who owns what, over all ranks.
+// Which ranks hold, and which rank owns, each part of each tensor.
 //
-// Each name is in the charge of one rank, picked by its hash, and all holders write to that rank.
+// One rank, picked by hash, keeps the directory for each name, and all holders write to that rank.
 // So a rank handles about one entry for each of its own tensors, however many ranks there are.
 #pragma once
 
@@ -14,7 +14,7 @@
 namespace halfstep {
 
 struct Holding {
-  Placement placement;  ///< With its name.
+  Placement placement;  ///< Must have a name.
   const TensorView* local;
   std::string traits;  ///< Text that all holders of the tensor must agree on.
 };
@@ -28,7 +28,7 @@ class Layout {
   [[nodiscard]] bool owns(std::size_t tensor) const { return owned_[tensor] != 0; }
   [[nodiscard]] const Directory& directory() const { return directory_; }
 
-  /// Collective. Sends a plain value for each local tensor, and gives one for each holder.
+  /// Collective. Sends a plain value for each local tensor, and returns one for each holder.
   template <class T>
   std::vector<T> to_directory(Communicator& group, const std::vector<T>& values) const {
     std::vector<T> sorted;
@@ -43,7 +43,7 @@ class Layout {
   std::vector<std::string> texts_to_directory(Communicator& group,
                                               const std::vector<std::string>& texts) const;
 
-  /// The way back.
+  /// Collective. The reverse of `to_directory`: returns a value for each local tensor.
   template <class T>
   std::vector<T> from_directory(Communicator& group, const std::vector<T>& values) const {
     std::vector<T> sorted(order_.size());

@@ -32,12 +32,12 @@ std::vector<OwnedShard> Partitioner::assign(i64 elements) {
   };
   const i64 blocks = elements / math::kBlock;
   const i64 positions = larger<i64>(std::ssize(loads_), 1);
-  // What all get alike leaves the differences between the loads as they are.
+  // An equal share for every position leaves the differences between the loads unchanged.
   for (int position = 0; blocks >= positions && position < positions; ++position) {
     counts[position] = blocks / positions * math::kBlock;
   }
   for (i64 left = blocks % positions; left > 0; --left) give(math::kBlock);
-  // Cuts lie at whole blocks, so whoever has the broken one comes last.
+  // Cuts lie at whole blocks, so the position with the partial block comes last.
   const int last = elements % math::kBlock > 0 ? give(elements % math::kBlock) : -1;
 
   std::vector<OwnedShard> shares;

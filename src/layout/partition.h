@@ -1,4 +1,4 @@
-// Deals parameters' blocks to the ranks that share their state.
+// Partitions parameters, in blocks, among the ranks that share their state.
 #pragma once
 
 #include <halfstep/placement.h>
@@ -15,19 +15,19 @@ struct OwnedShard {
   Range elements;
 };
 
-/// Each block goes to the position that has least, so any two differ by at most a block. Each
-/// parameter is spread by itself: so is then any bucket, and later ones never move earlier ones.
+/// Each block goes to the least loaded position, so loads differ by at most a block. Each parameter
+/// is spread on its own, so every bucket is too, and later parameters never move earlier ones.
 class Partitioner {
  public:
   explicit Partitioner(int positions);
 
   /// One range for each position that gets any elements, in the elements' order.
   std::vector<OwnedShard> assign(i64 elements);
-  /// All to one position.
+  /// Assigns all elements to one position.
   std::vector<OwnedShard> assign_whole(i64 elements);
 
  private:
-  /// To the position that has least, which it returns.
+  /// Adds `elements` to the least loaded position, and returns that position.
   int load(i64 elements);
 
   std::set<std::pair<i64, int>> loads_;

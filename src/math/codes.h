@@ -1,4 +1,4 @@
-// 8-bit moments outside a step, on the host.
+// Encodes and decodes 8-bit moments on the host, outside a step.
 #pragma once
 
 #include "math/low_precision.h"
@@ -9,10 +9,10 @@ inline float decode_one(bool square, u8 code, u16 scale) {
   return square ? value_of_code<true>(code, scale) : value_of_code<false>(code, scale);
 }
 
-/// At most kGroup values, to nearest. Returns their scale.
+/// Encodes at most kGroup values, rounding to nearest. Returns their scale.
 template <bool kSquare>
 u16 encode_group_as(const float* values, i64 count, u8* codes) {
-  // A state dict may hold anything.
+  // A loaded state dict may hold negative or NaN squares.
   const auto rounded = [&](i64 i) {
     return round_code(kSquare && !(values[i] > 0) ? 0 : values[i], kNoNoise) >> 16;
   };

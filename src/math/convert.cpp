@@ -1,4 +1,3 @@
-// The public scalar conversions.
 #include <halfstep/tensor.h>
 
 #include "core/float_mode.h"

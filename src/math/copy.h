@@ -11,7 +11,7 @@ namespace halfstep::math {
 enum class Copy : std::uint8_t {
   scaled,        ///< Times a factor, and rounded to nearest.
   to_weights,    ///< From float32 masters to 16-bit weights.
-  from_weights,  ///< The other way, for those weights that were edited.
+  from_weights,  ///< From 16-bit weights to masters, for the weights that were edited.
 };
 
 template <class To, class From>

@@ -12,14 +12,14 @@
 
 namespace halfstep::math {
 
-/// What lasts from step to step, in the back end's memory.
+/// The state that lasts from step to step, in the back end's memory.
 struct Control {
-  double loss_scale = 1;  ///< The one that the coming gradients carry.
-  bool adapts = false;    ///< Whether it follows `dynamic`.
+  double loss_scale = 1;  ///< The scale that the coming gradients carry.
+  bool adapts = false;    ///< Whether `loss_scale` follows `dynamic`.
   LossScaleState dynamic{};
   ScaleRule rule{};
   i64 steps = 0;
-  i64 hopeless_skips = 0;  ///< In a row, and such that a lower scale cannot help.
+  i64 hopeless_skips = 0;  ///< Consecutive skips that a lower scale cannot cure.
 };
 
 struct StepSettings {
@@ -43,20 +43,20 @@ HALFSTEP_INLINE double scale_carried(const StepSettings& settings, const Control
 /// Why the step cannot be taken.
 enum class Refusal : u32 { none, bad_lr, stale_graph, failed, unscaled, scales_differ };
 
-/// What a rank sends in the combine phase: this, then one Totals for each group.
+/// A rank's message in the combine phase is this header, then one Totals for each group.
 struct RankHeader {
   bool has_gradients = false;
-  bool loss_was_scaled = true;  ///< Or there is no scale.
-  bool overflowed = false;      ///< The caller says so.
+  bool loss_was_scaled = true;  ///< Also true if there is no loss scale.
+  bool overflowed = false;      ///< The caller reported an overflow.
   Refusal refusal = Refusal::none;
   double unscale = 0;
   double max_norm = 0;
   double spike_limit = kInfinity;
-  double factor = 1;      ///< What the caller has multiplied this rank's gradients by. It is >= 0.
-  double clipped_by = 1;  ///< What the caller's own clipping has.
+  double factor = 1;      ///< The caller's factor (>= 0) on this rank's gradients.
+  double clipped_by = 1;  ///< The factor of the caller's own clipping.
 };
 
-/// Adds what only the back end knows.
+/// Fills in the header fields that only the back end knows.
 HALFSTEP_INLINE void complete(RankHeader& header, const StepSettings& settings,
                               const Control& control, const NormHistory& history) {
   header.unscale = settings.grad_multiplier / scale_carried(settings, control);
@@ -85,14 +85,14 @@ struct GroupDecision {
 };
 
 struct Decision {
-  Control control;  ///< As the step leaves it.
+  Control control;  ///< The control block after this step.
   double loss_scale;
   double next_loss_scale;
   double norm;
   Verdict verdict;
   bool give_up;
   Refusal refusal;
-  i32 refused_by;  ///< The lowest such rank.
+  i32 refused_by;  ///< The lowest rank that refused.
   double unscale = 1;
   double spike_limit = kInfinity;
 };
@@ -115,7 +115,7 @@ HALFSTEP_INLINE void count_fault(Faults& faults, double element, double limit) {
   faults.too_large += magnitude > limit && magnitude < kInfinity ? 1 : 0;
 }
 
-/// The largest factor of a rank with gradients. The other ranks' count as shares of it.
+/// The largest factor of a rank with gradients. Other ranks' factors are fractions of it.
 HALFSTEP_INLINE double largest_factor(void* slots, const StepSettings& settings) {
   double largest = 0;
   for (i64 rank = 0; rank < settings.ranks; ++rank) {
@@ -160,11 +160,11 @@ struct Objection {
   i32 rank;
   bool any_gradients;
   bool overflowed = false;
-  double spike_limit = kInfinity;  ///< The lowest, should one rank have loaded another history.
+  double spike_limit = kInfinity;  ///< The lowest, in case a rank loaded another history.
   double clipped_by = 1;
 };
 
-/// The same on every rank, since it reads nothing but the gathered headers.
+/// Combines the gathered headers. The result is the same on every rank.
 HALFSTEP_INLINE Objection objection_of(void* slots, const StepSettings& settings) {
   Objection found{Refusal::none, 0, false};
   bool scaled = false;

@@ -12,7 +12,7 @@ namespace halfstep::math {
 template <class T>
 using Wider = std::conditional_t<sizeof(T) == 2, float, double>;
 
-/// To nearest, ties to even. Unlike a weight, a gradient has no remainder.
+/// Rounds to nearest, ties to even. Unlike a weight, a gradient has no remainder.
 HALFSTEP_INLINE void store_rounded(BFloat* p, float x) { Lanes<float>::store(p, x); }
 HALFSTEP_INLINE void store_rounded(Half* p, float x) { Lanes<float>::store(p, x); }
 HALFSTEP_INLINE void store_rounded(float* p, double x) { *p = static_cast<float>(x); }
@@ -49,7 +49,7 @@ HALFSTEP_INLINE void mean_of(const T* parts, i64 stride, int ranks, T* out) {
   for (int i = 0; i < kCount; ++i) store_rounded(out + i, sums[i] / static_cast<Wider<T>>(ranks));
 }
 
-/// The same mean, not rounded to 16 bits. `F` holds one or more `Wider<T>`.
+/// Like `mean_of`, but not rounded to 16 bits. `F` holds one or more `Wider<T>`.
 template <class F, class T>
 HALFSTEP_INLINE F wide_mean_at(const T* parts, i64 stride, int ranks, int divisor) {
   F sum = Lanes<F>::load(parts);
@@ -57,7 +57,7 @@ HALFSTEP_INLINE F wide_mean_at(const T* parts, i64 stride, int ranks, int diviso
   return sum / static_cast<Wider<T>>(divisor);
 }
 
-/// The type in which such a mean is kept.
+/// The type in which a wide mean is kept.
 template <class T>
 using Kept = std::conditional_t<sizeof(T) == 8, double, float>;
 
@@ -69,7 +69,7 @@ HALFSTEP_INLINE void keep_mean(const T* parts, i64 stride, int ranks, int diviso
 }
 
 /// A fingerprint's term is the 64-bit product of these two: the bits, and an odd key made from the
-/// index. It cannot wrap, so any change of the bits changes it; and it runs at the memory's speed.
+/// index. It cannot wrap, so any change of the bits changes it; and it runs at memory bandwidth.
 template <class U>
 struct Factors {
   U value;
@@ -89,7 +89,7 @@ HALFSTEP_INLINE u64 mix(u32 bits, u32 index, u32 seed) {
   return u64{factors.value} * factors.key;
 }
 
-/// Stands for the upper half of a global index.
+/// A seed derived from the upper half of a global index.
 HALFSTEP_INLINE u32 seed_of(i64 index) { return static_cast<u32>(index >> 32) * 0xC2B2AE35U + 1; }
 
 /// One element's term of a fingerprint. `index` is the lower half of its global index.

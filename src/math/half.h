@@ -21,7 +21,7 @@ inline constexpr float kLargestHalf = 65504.0F;
 inline constexpr float kLargestBFloat = 0x1.feP127F;
 inline constexpr float kLargestFloat = 0x1.fffffeP127F;
 
-/// Exact. NaNs come out quiet, as from the hardware.
+/// Converts float16 bits to float, exactly. NaNs come out quiet, as from the hardware.
 template <class F, class U>
 HALFSTEP_INLINE F widen_half(U half) {
   const U magnitude = half & 0x7FFFU;
@@ -34,7 +34,7 @@ HALFSTEP_INLINE F widen_half(U half) {
   return bit_cast<F>(bits | ((half & 0x8000U) << 16));
 }
 
-/// To nearest, ties to even.
+/// Converts to float16 bits, rounding to nearest, ties to even.
 template <class U, class F>
 HALFSTEP_INLINE U narrow_to_half(F value) {
   const U bits = bit_cast<U>(value);
@@ -47,7 +47,7 @@ HALFSTEP_INLINE U narrow_to_half(F value) {
   return half | ((bits >> 16) & 0x8000U);
 }
 
-/// To nearest, ties to even, in the upper 16 bits.
+/// Converts to bfloat16 in the upper 16 bits, rounding to nearest, ties to even.
 template <class U, class F>
 HALFSTEP_INLINE U narrow_to_bfloat(F value) {
   const U bits = bit_cast<U>(value);

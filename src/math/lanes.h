@@ -45,7 +45,7 @@ struct ScalarLanes<float> {
     return widen_half<float>(u32{p->bits});
 #endif
   }
-  /// 16 bits, sign-extended.
+  /// Loads 16 bits, sign-extended.
   HALFSTEP_INLINE u32 load_signed(const u16* p) {
     return static_cast<u32>(i32{static_cast<std::int16_t>(*p)});
   }
@@ -61,7 +61,7 @@ struct ScalarLanes<float> {
   HALFSTEP_INLINE void store(BFloat* p, float x) {
     p->bits = static_cast<u16>(narrow_to_bfloat<u32>(x) >> 16);
   }
-  /// The upper 16 bits of `upper` and the lower 16 of `lower`.
+  /// Stores the upper 16 bits of `upper` and the lower 16 of `lower`.
   HALFSTEP_INLINE void store_halves(BFloat* high, u32 upper, u16* low, u32 lower) {
     high->bits = static_cast<u16>(upper >> 16);
     *low = static_cast<u16>(lower);

@@ -1,17 +1,17 @@
-// The lean formats, and the rounding by chance that keeps them unbiased.
+// Low-precision state, and the stochastic rounding that keeps it unbiased.
 //
-// To round by chance, add noise to the bits that are to go, and cut them off. Between two powers of
-// two a float's bits are linear in its value, so on average the result is exact.
+// Stochastic rounding adds noise to the bits that will be dropped, then truncates. Between two
+// powers of two a float's bits are linear in its value, so on average the result is exact.
 #pragma once
 
 #include "math/master.h"
 
 namespace halfstep::math {
 
-/// The elements that share an 8-bit scale. It divides kBlock.
+/// The number of elements that share an 8-bit scale. A divisor of kBlock.
 inline constexpr i64 kGroup = 32;
 
-/// For a bfloat16 weight that is its own master. `round_weight` stores it.
+/// The master kind of a bfloat16 weight that is its own master. `round_weight` rounds it.
 struct NoMaster {
   using Extra = u16;
   static constexpr bool kHasExtra = false;
@@ -33,18 +33,18 @@ HALFSTEP_INLINE u64 key_of(u64 seed, u64 hash_of_name) {
   return scramble(scramble(seed) ^ hash_of_name);
 }
 
-/// An element's counter is this many more than that of the one before it.
+/// The difference between the counters of consecutive elements.
 inline constexpr u32 kCounterStep = 0x9E3779B1U;
 
-/// `key` stands for the seed and the parameter.
+/// An element's stochastic-rounding counter. `key` stands for the seed and the parameter.
 HALFSTEP_INLINE u32 counter_of(u64 key, i64 step, i64 element) {
   const u64 start = scramble(key + static_cast<u64>(step) * 0x9E3779B97F4A7C15U);
   return static_cast<u32>(start) + static_cast<u32>(element) * kCounterStep;
 }
 
-/// One to one, so each element's noise is as uniform, and as new in each step, as the counter's
-/// start. It only has to part neighbours, for which one round is enough. Weights use its lower
-/// bits, and moments its upper.
+/// A bijective hash, so each element's noise is as uniform, and as fresh in each step, as the
+/// counter's start. One round is enough to decorrelate neighbours. Weights use the lower bits of
+/// the noise, and moments the upper.
 template <class U>
 HALFSTEP_INLINE U noise_of(U counter) {
   return (counter ^ (counter >> 15)) * 0x85EBCA6BU;
@@ -53,7 +53,7 @@ HALFSTEP_INLINE U noise_of(U counter) {
 /// The noise that rounds a moment to nearest.
 inline constexpr u32 kNoNoise = 0x80000000U;
 
-/// As bfloat16, in the upper 16 bits.
+/// Rounds stochastically to bfloat16, in the upper 16 bits.
 template <class F, class U>
 HALFSTEP_INLINE U round_weight(F weight, U noise) {
   return bit_cast<U>(saturate(weight, kLargestBFloat)) + (noise & 0xFFFFU);
@@ -64,13 +64,13 @@ HALFSTEP_INLINE U round_moment(F moment, U noise) {
   return bit_cast<U>(moment) + (noise >> 16);
 }
 
-/// As `flushed`, for the bits of one or more bfloat16s.
+/// Like `flushed`, for the bits of one or more bfloat16s.
 template <class H>
 HALFSTEP_INLINE H flushed_bfloat(H x) {
   return (x & 0x7F00) == 0 ? H{} : x;
 }
 
-/// The upper 12 bits are rounded, and the next 4 mean nothing.
+/// Rounds stochastically to the upper 12 bits. The next 4 bits mean nothing.
 template <class F, class U>
 HALFSTEP_INLINE U round_code(F moment, U noise) {
   return bit_cast<U>(moment) + (noise >> 12);
@@ -94,7 +94,7 @@ HALFSTEP_INLINE H floor_under(H largest) {
   return top < kLowestFloor ? H{} : floor;
 }
 
-/// A mean of squares. What is under 2^-32 of the largest is raised to that, and never becomes zero.
+/// The code for a mean of squares. Values under 2^-32 of the largest round up to that, never to 0.
 template <>
 struct Code<true> {
   template <class H>
@@ -116,7 +116,7 @@ struct Code<true> {
   }
 };
 
-/// A sign and seven bits. What is under 2^-16 of the largest becomes zero.
+/// The signed code: a sign and seven bits. Values under 2^-16 of the largest become zero.
 template <>
 struct Code<false> {
   template <class H>

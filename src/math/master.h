@@ -51,7 +51,7 @@ struct Master<BFloat> {
     // A weight that the user set to zero or infinity drops its remainder, which could make NaN.
     return weight + weight == weight ? weight : bit_cast<F>(bit_cast<U>(weight) + remainder);
   }
-  /// Its lower half is the remainder. Plus kHalfway, its upper half is the weight.
+  /// The master's bits. The lower half is the remainder; plus kHalfway, the upper is the weight.
   template <class F>
   HALFSTEP_INLINE auto bits_of(F master) {
     constexpr float kLargestThatRoundsFinite = 0x1.fefffeP127F;
@@ -70,7 +70,7 @@ struct Master<BFloat> {
   }
 };
 
-/// The master is a separate array. A weight that it does not round to was edited, and wins.
+/// The master is a separate array. If it does not round to the weight, the edited weight wins.
 template <class Weight>
 struct WholeMaster {
   using Real = float;
@@ -104,7 +104,7 @@ template <>
 struct Master<Half> : WholeMaster<Half> {};
 
 /// Calls `visit` with a weight of this type and its kind of master. `whole` gives bfloat16 a
-/// float32 array too, for an update that is made by others.
+/// float32 array too, for a wrapped optimizer's update.
 template <class Visit>
 HALFSTEP_INLINE void with_master(DType dtype, bool whole, const Visit& visit) {
   if (whole && dtype == DType::bfloat16) return visit(BFloat{}, WholeMaster<BFloat>{});

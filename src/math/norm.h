@@ -29,12 +29,12 @@ HALFSTEP_INLINE NormKind kind_of_norm(double p) {
 /// The bits of |x|. As integers they order like the magnitudes, with NaN above infinity.
 HALFSTEP_INLINE u64 magnitude_bits(double x) { return bit_cast<u64>(x) & ~(u64{1} << 63); }
 
-/// What one rank measured of one group's gradients.
+/// One rank's measurement of one group's gradients.
 struct Totals {
-  /// Of |g| or g^2. For other norms, which could leave its range, of (|g| / largest)^p.
+  /// The sum of |g| or g^2. For other norms, of (|g| / largest)^p, which stays in range.
   ExactSum sum;
   u64 largest;       ///< Magnitude bits, over the elements that this rank counts in the norm.
-  u64 largest_seen;  ///< Over all of its elements.
+  u64 largest_seen;  ///< Magnitude bits, over all of this rank's elements.
 };
 
 HALFSTEP_INLINE bool in_float_range(u64 magnitude) {
@@ -84,7 +84,7 @@ HALFSTEP_INLINE void merge(Merged& into, const Totals& from, double p) {
   merge(into, Merged{from, kind_of_norm(p) == NormKind::other ? value_of(from.sum) : 0}, p);
 }
 
-/// NaN if any element is, else infinite if any is past float32's range.
+/// The norm. NaN if any element is, else infinite if any is past float32's range.
 HALFSTEP_INLINE double norm_of(const Merged& merged, double p) {
   const Totals& totals = merged.totals;
   if (totals.largest_seen > magnitude_bits(kInfinity)) return bit_cast<double>(u64{0x7FF8} << 48);
@@ -102,7 +102,7 @@ HALFSTEP_INLINE double norm_of(const Merged& merged, double p) {
   }
 }
 
-/// The norm of two vectors end to end, from their own. NaN if either is.
+/// The norm of two vectors end to end, from their norms. NaN if either norm is.
 HALFSTEP_INLINE double joint_norm(double a, double b, double p) {
   const double high = larger(a, b);
   if (!(a + b < kInfinity) || high == 0) return a + b;
@@ -110,7 +110,7 @@ HALFSTEP_INLINE double joint_norm(double a, double b, double p) {
   return high * power(1 + power(smaller(a, b) / high, p), 1 / p);
 }
 
-/// The totals of the same elements times `factor`, but for `largest_seen`.
+/// The totals of the same elements times `factor`, with `largest_seen` left as it is.
 HALFSTEP_INLINE Totals scaled_totals(Totals totals, double factor, double p) {
   if (!in_float_range(totals.largest_seen)) return totals;
   totals.largest = magnitude_bits(bit_cast<double>(totals.largest) * factor);

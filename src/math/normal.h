@@ -5,7 +5,7 @@
 
 namespace halfstep::math {
 
-/// For `x` in (0, 1], to float32's precision.
+/// ln(x) for `x` in (0, 1], to float32's precision.
 HALFSTEP_INLINE float natural_log(float x) {
   // x = 2^exponent * fraction, with the fraction between sqrt(1/2) and sqrt(2).
   constexpr i32 kRootOfHalf = 0x3F3504F3;
@@ -17,7 +17,7 @@ HALFSTEP_INLINE float natural_log(float x) {
   return static_cast<float>(exponent) * 0.69314718F + 2 * atanh;
 }
 
-/// For `x` between -pi/2 and pi/2.
+/// sin(x) for `x` between -pi/2 and pi/2.
 HALFSTEP_INLINE float sine(float x) {
   const float s = x * x;
   const float tail = 1.F / 5040 - s * (1.F / 362880 - s * (1.F / 39916800));
@@ -29,10 +29,10 @@ HALFSTEP_INLINE u64 random_bits(u64 key, i64 index) {
   return scramble(key + static_cast<u64>(index) * 0x9E3779B97F4A7C15U);
 }
 
-// Box and Muller's transform is the product of these two. It reaches 6.66 deviations.
+// The Box-Muller transform is `radius_of` times `sine_of`. It reaches 6.66 standard deviations.
 HALFSTEP_INLINE float radius_of(u64 bits) {
-  const float chance = (static_cast<float>(static_cast<i32>(bits >> 33)) + 0.5F) * 0x1P-31F;
-  return Lanes<float>::sqrt(-2 * natural_log(chance));
+  const float uniform = (static_cast<float>(static_cast<i32>(bits >> 33)) + 0.5F) * 0x1P-31F;
+  return Lanes<float>::sqrt(-2 * natural_log(uniform));
 }
 HALFSTEP_INLINE float sine_of(u64 bits) {
   return sine((static_cast<float>(static_cast<i32>(bits)) + 0.5F) * 0x1.921fb6P-31F);

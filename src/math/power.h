@@ -14,7 +14,7 @@ HALFSTEP_INLINE double integer_power(double base, i64 exponent) {
   return result;
 }
 
-/// For a positive normal `x`, to about 1e-13. No branches, so that loops over it vectorise.
+/// log2(x) for a positive normal `x`, to about 1e-13. Branch-free, so that loops over it vectorise.
 HALFSTEP_INLINE double log2_of(double x) {
   // x = 2^exponent * fraction, with the fraction between sqrt(1/2) and sqrt(2).
   constexpr u64 kOne = 0x3FF0000000000000U;
@@ -30,7 +30,7 @@ HALFSTEP_INLINE double log2_of(double x) {
   return exponent + 2.8853900817779268 * t * series;
 }
 
-/// For `y` between -1000 and 1000, to about 1e-12.
+/// 2^y for `y` between -1000 and 1000, to about 1e-12.
 HALFSTEP_INLINE double exp2_of(double y) {
   constexpr double kRounder = 0x1.8P52;  // Adding it leaves the nearest integer in the low bits.
   const double rounded = y + kRounder;

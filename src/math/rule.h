@@ -20,19 +20,19 @@ namespace halfstep::math {
 enum class Values : u8 {
   flag,
   size,          ///< Finite and at least 0.
-  size_or_none,  ///< The same, and Python's None is 0.
+  size_or_none,  ///< Like `size`, and Python's None is 0.
   fraction,      ///< From 0 to 1.
   beta,          ///< From 0 to under 1. A rule's betas are one list in Python and in a manifest.
 };
 
-/// One with neither field is looked up in `Hyperparameters::named`.
+/// A hyperparameter. One with neither `number` nor `flag` is looked up in `Hyperparameters::named`.
 struct Setting {
   const char* name;
   double fallback;
   Values values;
   double Hyperparameters::* number = nullptr;
   bool Hyperparameters::* flag = nullptr;
-  const char* title = nullptr;     ///< What torch's errors call it, if not "NAME value".
+  const char* title = nullptr;     ///< The name in torch's errors, if not "NAME value".
   const char* opposite = nullptr;  ///< torch's name for this flag's negation, if it has only that.
 };
 
@@ -70,10 +70,10 @@ struct StateSlot {
   Start start = Start::zero;  ///< A formula that starts from the weight needs `kReadsWeight`.
 };
 
-/// What a rule's update needs of the optimizer.
+/// The traits of a rule's update that the optimizer must know.
 struct UpdateTraits {
   bool fused = true;           ///< Otherwise the caller updates, from a float32 gradient.
-  bool whole_tensors = false;  ///< ZeRO may not cut a parameter.
+  bool whole_tensors = false;  ///< ZeRO may not split a parameter.
   bool whole_master = false;   ///< A bfloat16 weight has a float32 master, and no remainder.
 };
 
@@ -89,7 +89,7 @@ HALFSTEP_INLINE F zero_under(F x, Real least) {
   return Lanes<F>::abs(x) < least ? F{} : x;
 }
 
-/// A new moment. Low-precision kernels go without `kFlush`, and flush more cheaply as they store.
+/// Flushes a tiny moment to zero. Low-precision kernels omit `kFlush`, and flush as they store.
 template <bool kFlush, class Real, bool kSquare = false, class F>
 HALFSTEP_INLINE F flushed(F moment) {
   if constexpr (!kFlush) return moment;
@@ -110,12 +110,12 @@ HALFSTEP_INLINE void count_step(double& step) { step = smaller(larger(step, 0.0)
 template <class F>
 struct ElementUpdate {
   F size;
-  F variance;  ///< For a `direction` that divides by its root.
+  F variance;  ///< Set for a `direction` that divides by its square root.
 };
 
 struct Formula {
   static constexpr UpdateTraits kUpdate{};
-  static constexpr bool kReadsWeight = false;  ///< Whether `advance` does.
+  static constexpr bool kReadsWeight = false;  ///< Whether `advance` reads the weight.
   /// Whether kernels should overlap `direction` with the rest. They then get the update from the
   /// stored moments, by the formula's `update_of`.
   static constexpr bool kSlow = false;

@@ -11,11 +11,11 @@
 
 namespace halfstep::math {
 
-/// What stands for the rule of an optimizer whose groups have several.
+/// The rule name of an optimizer whose groups have different rules.
 inline constexpr const char* kMixedRules = "mixed";
 
 struct FormulaInfo {
-  int number;  ///< Its place in `Formulas`.
+  int number;  ///< The index in `Formulas`.
   std::size_t moments;
   bool can_be_low_precision;
   bool (*suits)(const Settings&);
@@ -24,8 +24,8 @@ struct FormulaInfo {
 struct RuleInfo {
   std::string name;
   std::span<const Setting> settings;
-  std::span<const StateSlot> state;  ///< All that any of its formulas keeps.
-  std::size_t least_moments;         ///< Those that every formula keeps.
+  std::span<const StateSlot> state;  ///< All the state that any of the formulas keeps.
+  std::size_t least_moments;         ///< The number of moments that every formula keeps.
   UpdateTraits update;
   const char* (*objection)(const Settings&);
   std::vector<FormulaInfo> formulas{};
@@ -35,7 +35,7 @@ struct RuleInfo {
   [[nodiscard]] bool is_square(std::size_t moment) const {
     return state[moment].quantise == Quantise::as_square;
   }
-  /// As "lr 0.1, weight_decay 0, momentum 0.9, nesterov", from the setting number `first` on.
+  /// Formats as "lr 0.1, weight_decay 0, momentum 0.9, nesterov", from setting `first` on.
   [[nodiscard]] std::string describe(const Hyperparameters& given, std::size_t first = 0) const;
 };
 
@@ -46,7 +46,7 @@ const RuleInfo& rule_named(std::string_view name);
 double value_of(const Setting& setting, const Hyperparameters& from);
 void set_value(const Setting& setting, Hyperparameters& in, double value);
 
-/// Settings under the key that a parameter group or a manifest has them by.
+/// The settings that a parameter group or a manifest stores under one key.
 struct SettingKey {
   std::string name;
   std::vector<const Setting*> settings;  ///< Several only for "betas".
@@ -58,7 +58,7 @@ struct SettingKey {
 /// The keys of the rule's settings. `with_all_fields` adds the other fields of Hyperparameters.
 std::vector<SettingKey> keys_of(const RuleInfo& rule, bool with_all_fields);
 
-/// The one rule of all these groups, or else kMixedRules.
+/// The name of the rule that all these groups share, or else kMixedRules.
 template <class Groups, class Name>
 std::string common_rule(const Groups& groups, const Name& name_of) {
   std::string common;

@@ -1,4 +1,4 @@
-// Telling a spike of the gradient norm from its usual scatter.
+// Detects spikes of the gradient norm against its usual scatter.
 #pragma once
 
 #include <halfstep/options.h>
@@ -11,10 +11,10 @@ inline constexpr i32 kMostRecentNorms = 1024;
 
 /// The norms of the last steps that were taken, in the back end's memory.
 struct NormHistory {
-  double norms[kMostRecentNorms] = {};  ///< A ring.
+  double norms[kMostRecentNorms] = {};  ///< A ring buffer.
   i32 next = 0;
   i32 count = 0;
-  i64 spikes = 0;            ///< Skipped in a row.
+  i64 spikes = 0;            ///< Spikes skipped in a row.
   double limit = kInfinity;  ///< A norm past this is a spike.
 };
 
@@ -29,7 +29,7 @@ HALFSTEP_INLINE double mean_norm(NormHistory& history) {
   return sum / history.count;
 }
 
-/// It sums by age, so the limit does not depend on where in the ring a resumed run starts.
+/// Adds a norm. Sums run by age, so the limit does not depend on a resumed run's place in the ring.
 HALFSTEP_INLINE void remember_norm(const SpikeGuard& guard, NormHistory& history, double norm) {
   history.norms[history.next] = norm;
   history.next = (history.next + 1) % kMostRecentNorms;
@@ -45,14 +45,14 @@ HALFSTEP_INLINE void remember_norm(const SpikeGuard& guard, NormHistory& history
   history.limit = larger(mean + guard.sigmas * deviation, mean * guard.min_ratio);
 }
 
-/// For the coming step, which is taken whatever its norm once enough have been skipped.
+/// The limit for the coming step: infinite once `patience` spikes in a row have been skipped.
 HALFSTEP_INLINE double limit_in_force(const SpikeGuard& guard, const NormHistory& history) {
   return history.spikes < guard.patience ? history.limit : kInfinity;
 }
 
 HALFSTEP_INLINE void accept_norm(const SpikeGuard& guard, NormHistory& history, double norm) {
   history.spikes = 0;
-  if (norm == 0) return;  // It tells nothing of the level.
+  if (norm == 0) return;  // A zero norm says nothing about the level.
   if (norm > history.limit) {
     // The level has changed for good. Moving the window up to it keeps the guard armed.
     const double factor = norm / mean_norm(history);

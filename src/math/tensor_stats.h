@@ -1,15 +1,15 @@
-// A closer look at each tensor, which only some steps take. It informs, and never decides: so its
-// sums may be made in any order.
+// Per-tensor statistics, which only some steps compute. They never affect the step's decision, so
+// their sums may be made in any order.
 #pragma once
 
 #include "core/portable.h"
 
 namespace halfstep::math {
 
-/// `gradients` also happens unasked, in a step that is skipped as a spike.
+/// Which stats a step computes. A step skipped as a spike computes `gradients` unasked.
 enum class StatsDepth : u32 { none, gradients, weights };
 
-/// A float16 under this has three bits or fewer, and its smaller kin have become zero.
+/// A float16 under this has at most three significant bits, and smaller values have become zero.
 inline constexpr float kFaint = 0x1P-21F;
 
 /// Sums over one segment. The gradient is as it came, with its loss scale.
@@ -18,7 +18,7 @@ struct TensorStats {
   double zeros;
   double faint;  ///< Not zero, but under kFaint.
   double gradient_squares;
-  double weight_squares;  ///< Of the masters before the update.
+  double weight_squares;  ///< The masters' squares before the update.
   double update_squares;
 };
 

@@ -10,7 +10,7 @@
 
 namespace halfstep::math {
 
-/// The same for all elements of one parameter in one step.
+/// The values that are the same for all elements of one parameter in one step.
 template <class Rule, class Real>
 struct Coefficients {
   Factor<Real> multiplier;  ///< Unscales and clips.

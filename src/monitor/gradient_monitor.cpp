@@ -9,7 +9,7 @@ namespace halfstep {
 
 bool GradientMonitor::wants_stats(const Parameters& parameters, const Options& options,
                                   bool scaled) {
-  // A survey reads the gradients once more, which is about an eighth of a step.
+  // Tensor stats read the gradients once more, which costs about an eighth of a step.
   const i64 period = options.skip_spikes ? 32 : 128;
   if (++calls_ % period != 0 && has_stats_) return false;
   const auto at_risk = [scaled](const Entry& e) { return monitor::may_underflow(e, scaled); };
@@ -60,7 +60,7 @@ std::vector<NonFinite> find_bad_weights(const Parameters& parameters, DeviceCont
   DeviceContext::Sample sample;
   std::vector<const Entry*> looked_at;
   for (const Entry& e : parameters.entries()) {
-    if (!e.stepped()) continue;  // Its memory may be gone.
+    if (!e.stepped()) continue;  // The weight's memory may be gone.
     sample.add(operand_of(e.weight, e.order, e.name, sample.layouts), {0, e.weight.elements()},
                looked_at.size());
     looked_at.push_back(&e);

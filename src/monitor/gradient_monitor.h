@@ -1,4 +1,4 @@
-// Asks for a survey of the gradients now and then, to know their usual sizes and to see underflow.
+// Samples tensor stats periodically, to learn the gradients' usual norms and to detect underflow.
 #pragma once
 
 #include <string>
@@ -11,13 +11,13 @@ namespace halfstep {
 
 class GradientMonitor {
  public:
-  /// Call it once a step.
+  /// Whether this step should compute tensor stats. Call once per step.
   bool wants_stats(const Parameters& parameters, const Options& options, bool scaled);
-  /// The parameters have new numbers or parts.
+  /// Drops the history, after parameter indices or shards change.
   void forget();
 
   struct Findings {
-    std::vector<Growth> parts;  ///< On a spike, what this rank counts.
+    std::vector<Growth> parts;  ///< On a spike, the norms that this rank counts.
     std::string warning;
   };
   Findings read(const StepRecord& record, const Parameters& parameters,
@@ -25,12 +25,12 @@ class GradientMonitor {
 
  private:
   i64 calls_ = 0;
-  bool has_stats_ = false;     // In a step that was taken.
-  std::vector<double> usual_;  // The norms in the last such survey. Negative without a gradient.
-  double warned_at_ = math::kInfinity;  // The loss scale.
+  bool has_stats_ = false;     // A step that was not skipped has computed stats.
+  std::vector<double> usual_;  // The gradient norms in that step. Negative without a gradient.
+  double warned_at_ = math::kInfinity;  // The loss scale at the last underflow warning.
 };
 
-/// Of the weights that have a gradient, those with a NaN or inf. It waits for a GPU.
+/// Finds the weights that have a gradient and contain a NaN or inf. Waits for the GPU.
 std::vector<NonFinite> find_bad_weights(const Parameters& parameters, DeviceContext& device,
                                         int rank);
 

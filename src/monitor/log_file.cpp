@@ -19,7 +19,7 @@ constexpr long kPiece = 65536;
 
 std::string system_reason() { return std::generic_category().message(errno); }
 
-/// Whether it could be the start of a log, however early that was cut.
+/// Whether `text` could be the start of a log, however early the log was cut.
 bool starts_log(std::string_view text) {
   if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
   text.remove_prefix(smaller(text.find_first_not_of(" \t\r\n"), text.size()));
@@ -30,7 +30,7 @@ bool starts_log(std::string_view text) {
   return cut && (line.starts_with(kOpening) || kOpening.starts_with(line));
 }
 
-/// An editor may have taken just the line feed.
+/// Whether `line` is a complete JSON object, as when an editor removed only the line feed.
 bool is_whole_line(std::string_view line) {
   int depth = 0;
   bool quoted = false;
@@ -98,7 +98,7 @@ void LogFile::resume() const {
     throw ArgumentError(
         cat("Cannot mend the end of the log '", path_, "': ", system_reason(), "."));
   }
-  long end = size;  // Of the last whole line.
+  long end = size;  // The end of the last whole line.
   while (end > 0) {
     const long begin = larger(end - kPiece, 0L);
     const std::size_t feed = read(begin, end - begin).rfind('\n');

@@ -15,14 +15,14 @@ std::uint64_t before_zero_tail(std::uint64_t size,
 
 class LogFile {
  public:
-  /// Makes it, and the folders above it, or takes it up where it was left. Throws ArgumentError if
+  /// Creates the file and its parent folders, or resumes an existing log. Throws ArgumentError if
   /// it cannot be written, or is some other file.
   explicit LogFile(std::string path);
   ~LogFile();
   LogFile(const LogFile&) = delete;
   LogFile& operator=(const LogFile&) = delete;
 
-  /// All of it or nothing. Returns the system's reason for a failure, or else an empty text.
+  /// Appends all lines or none. Returns the system's reason for a failure, or else an empty string.
   [[nodiscard]] std::string append(std::string_view lines) const;
 
  private:

@@ -7,7 +7,7 @@ namespace halfstep {
 
 /// Throws ArgumentError for a value that cannot be logged.
 void check_values(const std::vector<LogValue>& values, Device device);
-/// Their line. A GPU's values are read in its stream's order, and awaited only when it is made.
+/// The values' log line. GPU values are read in stream order, and awaited when the line is made.
 RunLog::Lines values_line_later(const std::vector<LogValue>& values, DeviceContext& device);
 
 }  // namespace halfstep

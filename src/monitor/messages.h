@@ -1,4 +1,4 @@
-// What a step found, in words.
+// Messages that describe a step's findings.
 #pragma once
 
 #include <halfstep/report.h>
@@ -13,7 +13,7 @@ namespace halfstep::monitor {
 
 inline constexpr std::size_t kMostNamed = 5;
 
-/// "a, b, c, d, e and 7 more".
+/// Formats a list as "a, b, c, d, e and 7 more".
 template <class Items, class Describe>
 std::string list_of(const Items& items, const Describe& describe) {
   std::string text;

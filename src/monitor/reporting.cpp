@@ -52,7 +52,7 @@ std::vector<math::Faults> by_sender(std::vector<math::Faults> found,
 
 void add_other_ranks(std::vector<NonFinite>& tensors, Communicator& group) {
   std::string own;
-  // The last ones, since a fault spreads from its layer to those before it.
+  // Keep the last tensors, since a fault spreads from its layer to those before it.
   for (auto tensor = tensors.rbegin(); tensor != tensors.rend(); ++tensor) {
     Writer item;
     item.text(tensor->name);

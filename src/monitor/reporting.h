@@ -1,4 +1,4 @@
-// Tells what a step found: as a report, as messages, and as an error if it was refused.
+// Turns a step's record into a report, log messages, and an error if the step was refused.
 #pragma once
 
 #include <halfstep/options.h>
@@ -11,15 +11,15 @@ namespace halfstep {
 
 Report make_report(const StepRecord& record, const Parameters& parameters, int rank);
 
-/// The parameters that have any.
+/// Lists the parameters that have non-finite gradients, by name.
 std::vector<NonFinite> name_faults(std::span<const math::Faults> faults,
                                    const Parameters& parameters, int rank);
-/// A NaN or infinity in a shard of a mean is laid at the door of the rank that sent it.
+/// Attributes each NaN or inf in a shard of a mean to the rank that sent it.
 std::vector<math::Faults> by_sender(std::vector<math::Faults> found,
                                     std::span<const math::Faults> sent,
                                     const Parameters& parameters);
 
-/// Collective. Adds the faulty tensors of the others, as many of each rank's as fit a note.
+/// Collective. Adds the other ranks' non-finite tensors, as many per rank as fit `note_limit`.
 void add_other_ranks(std::vector<NonFinite>& tensors, Communicator& group);
 
 /// Logs a skip or a change of scale. Throws if the decision was to refuse.

@@ -20,7 +20,7 @@ class RunLog {
 
   /// Collective. The lowest rank with a path writes, and says how often tensors are logged.
   void join(const ParallelContext& parallel);
-  /// Throws ArgumentError.
+  /// Opens the file on the rank that writes. Throws ArgumentError.
   void open();
   [[nodiscard]] bool writes() const { return !path_.empty(); }
 
@@ -29,13 +29,13 @@ class RunLog {
   [[nodiscard]] bool tensors_due() const {
     return every_ > 0 && (calls_ == 1 || calls_ % every_ == 0);
   }
-  /// Collective, after the update of a step for which they were due. `tensor_stats` may be null.
+  /// Collective, after the update of a step with `tensors_due`. `tensor_stats` may be null.
   Lines collect_tensors(const ParallelContext& parallel, const void* tensor_stats,
                         DeviceContext& device);
 
-  /// That of the last step written, or of the state last loaded.
+  /// The number of the last step written, or of the state last loaded.
   [[nodiscard]] i64 step() const { return step_; }
-  /// The run goes on from a loaded state.
+  /// Resumes from a loaded state at `step`.
   void restart(i64 step);
   void write_step(const Report& report);
   /// A full disk must not end the run, so a failure is only a warning.
@@ -44,14 +44,14 @@ class RunLog {
  private:
   const Options& options_;
   const Parameters& parameters_;
-  std::string path_;  // Empty on the other ranks.
+  std::string path_;  // Empty on ranks that do not write.
   i64 every_;
   int ranks_ = 1;
   std::optional<monitor::LogFile> file_;
-  std::shared_ptr<monitor::StatsGather> gather_;  // Null when alone.
+  std::shared_ptr<monitor::StatsGather> gather_;  // Null with a single rank.
   i64 calls_ = 0;
   i64 step_ = 0;
-  std::string early_;  // Until the first step, a load may yet say where the run starts.
+  std::string early_;  // Lines held until the first step, as a load may yet change the start.
   bool stepped_ = false;
   bool started_ = false;
   bool failing_ = false;

@@ -10,7 +10,7 @@
 namespace halfstep::monitor {
 namespace {
 
-constexpr double kDiverging = 10;  // Times the usual norm.
+constexpr double kDiverging = 10;  // A multiple of the usual norm.
 
 std::vector<int> ranks_in(const std::vector<NonFinite>& tensors) {
   std::set<int> ranks;
@@ -48,7 +48,7 @@ void SkipHistory::follow(const Report& report) {
     if (!first_) first_ = report;
     return;
   }
-  if (report.grad_norm == 0) return;  // Like the count of skips, it passes over an empty step.
+  if (report.grad_norm == 0) return;  // Ignore an empty step, as the skip count does.
   first_.reset();
   finite_step_ = report.step;
   finite_norm_ = report.grad_norm;

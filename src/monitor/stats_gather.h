@@ -1,4 +1,4 @@
-// Brings all ranks' surveys to the rank that writes the log, without waiting for a GPU.
+// Gathers all ranks' tensor stats on the rank that writes the log, without waiting for a GPU.
 #pragma once
 
 #include <halfstep/communicator.h>
@@ -28,7 +28,7 @@ class StatsGather {
                 const std::function<DeviceOps&()>& ops);
 
   [[nodiscard]] std::span<const std::string> names() const { return names_; }
-  /// What was collected, as one survey for each name.
+  /// Sums the collected tensor stats by name.
   [[nodiscard]] std::vector<math::TensorStats> sum(std::string_view collected) const;
 
  private:
@@ -38,8 +38,8 @@ class StatsGather {
   std::vector<std::size_t> send_bytes_;
   std::vector<std::size_t> receive_bytes_;
   std::vector<std::string> names_;
-  std::vector<std::size_t> rows_;  // For each survey that arrives, its name's number.
-  std::shared_ptr<void> buffer_;   // What arrives, and then a stand-in for a failed step's own.
+  std::vector<std::size_t> rows_;  // The name index of each TensorStats that arrives.
+  std::shared_ptr<void> buffer_;   // The incoming stats, then placeholders for a failed step.
 };
 
 }  // namespace halfstep::monitor

@@ -18,14 +18,14 @@ namespace {
 
 struct PendingStep {
   StepNotes notes;
-  std::vector<RunLog::Lines> lines{};  // For the log, after the step's own.
+  std::vector<RunLog::Lines> lines{};  // Log lines that follow the step's own line.
   Report report{};
   math::Decision decision{};
   std::vector<NonFinite> in_shards{};  // The faults in this rank's shards, whoever sent them.
   GradientMonitor::Findings findings{};
   bool fetched = false;
   bool logged = false;
-  bool excused = false;  // Its trouble was raised already, by a step before it.
+  bool excused = false;  // An earlier step has already raised this error.
 };
 
 class StepMonitor final : public Monitor {
@@ -79,7 +79,7 @@ class StepMonitor final : public Monitor {
 
   std::optional<Report> report(const LossScaling::Viewer& show_scale) override {
     fetch_all();
-    // Replays pass the host by, so this is the only moment to hear of them.
+    // Graph replays bypass the host, so this is the only chance to learn their results.
     const StepRecord* record = device_.backend().replayed_record();
     if (record == nullptr) return latest_;
     const bool refused = record->decision.verdict == math::Verdict::refused;
@@ -158,7 +158,7 @@ class StepMonitor final : public Monitor {
     step.notes.show_scale(step.decision.control);
   }
 
-  /// `bound` says that the parameters' views are of the present call.
+  /// `bound` means that the parameters' views were set for the current call, and so are valid.
   void announce_oldest(bool bound) {
     fetch(0);
     PendingStep step = std::move(pending_.front());
@@ -167,7 +167,7 @@ class StepMonitor final : public Monitor {
       step.decision.give_up = false;
       step.decision.refusal = math::Refusal::none;
     }
-    // The caller is about to hear of it, and could not have kept the later steps from going alike.
+    // The caller learns of this error only now, so later pending steps must not raise it again.
     if (step.decision.give_up || step.decision.refusal != math::Refusal::none) {
       for (PendingStep& later : pending_) later.excused = true;
     }
@@ -193,7 +193,7 @@ class StepMonitor final : public Monitor {
     add_other_ranks(report.non_finite, group);
   }
 
-  /// `group` is the ranks that are here too.
+  /// Logs a step, and throws its error if any. `group` holds the ranks that make this call.
   void tell(PendingStep& step, Communicator& group, bool bound) {
     const Communicator& all = parallel_.group();
     write(step);
@@ -229,14 +229,13 @@ class StepMonitor final : public Monitor {
     if (!warning.empty()) log_.write(monitor::text_line("warning", step.report.step, warning));
   }
 
-  /// The lines follow the last step into the log.
+  /// Queues lines to follow the last step's in the log.
   void add_lines(RunLog::Lines lines) {
     if (!pending_.empty() && !pending_.back().logged) {
       pending_.back().lines.push_back(std::move(lines));
       return;
     }
-    // A GPU's values are not there yet. Where no step comes by, as in a graph, later lines push
-    // them.
+    // GPU values arrive late. Without steps, as under graph replay, later lines flush them out.
     constexpr std::size_t kMostLoose = 16;
     loose_.emplace_back(std::move(lines), log_.step());
     write_loose(device_.backend().lag() > 0 ? kMostLoose : 0);
@@ -259,7 +258,7 @@ class StepMonitor final : public Monitor {
   GradientMonitor gradients_;
   RunLog log_;
   monitor::SkipHistory skips_;
-  RunLog::Lines tensors_line_;                       // That of the step to be recorded next.
+  RunLog::Lines tensors_line_;                       // The next recorded step's tensor stats line.
   std::vector<PendingStep> pending_;                 // The unannounced steps, oldest first.
   std::deque<std::pair<RunLog::Lines, i64>> loose_;  // Lines whose step is written already.
   std::optional<Report> latest_;

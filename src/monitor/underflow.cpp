@@ -8,8 +8,8 @@
 namespace halfstep::monitor {
 namespace {
 
-// A zero may be a true one, as in an embedding's idle rows. Faint elements show that the sizes
-// reach down to where float16 ends, and so that many zeros are not.
+// A zero may be genuine, as in an embedding's unused rows. Faint elements show that magnitudes
+// reach float16's lower limit, and so that many zeros are underflow.
 constexpr double kFaintShare = 0.25;
 // Some gradients are nothing but rounding, such as that of attention's key bias.
 constexpr double kShareOfModel = 0.01;

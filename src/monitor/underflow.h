@@ -9,10 +9,10 @@
 
 namespace halfstep::monitor {
 
-/// Whether its gradient may have been through float16. Under autocast only a loss scale tells.
+/// Whether the gradient may have passed through float16. Under autocast only a loss scale tells.
 bool may_underflow(const Entry& entry, bool scaled);
 
-/// A warning, or else an empty text.
+/// An underflow warning, or else an empty string.
 std::string find_underflow(std::span<const Entry> entries,
                            std::span<const math::TensorStats> tensor_stats, double loss_scale);
 

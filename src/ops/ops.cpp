@@ -17,7 +17,7 @@ struct Span : Hull {
   bool written;
 };
 
-/// Threads would race for what one writes and another touches. `sources` may be empty.
+/// Throws if a target overlaps another tensor, which would be a data race. `sources` may be empty.
 void check_apart(TensorList targets, TensorList sources) {
   std::vector<Span> spans;
   for (std::size_t i = 0; i < targets.size(); ++i) {
@@ -72,7 +72,7 @@ struct Ops::Parts {
     }
   }
 
-  /// Of each tensor, or of all as one.
+  /// The totals of each tensor if `each`, else of all tensors together.
   std::vector<math::Totals> measure(TensorList tensors, double norm_type, bool each) {
     validate(Options{.norm_type = norm_type});
     check(tensors, "Tensor ");
@@ -131,7 +131,7 @@ bool Ops::has_non_finite(TensorList tensors) {
 void Ops::scale(TensorList tensors, double factor) {
   parts_->check(tensors, "Tensor ");
   std::vector<TensorView> distinct(tensors.begin(), tensors.end());
-  // An empty one may have another's address, and would stand between its repeats.
+  // An empty tensor may share another's address, and would separate that one's duplicates.
   std::erase_if(distinct, [](const TensorView& tensor) { return tensor.elements() == 0; });
   std::ranges::sort(distinct, {}, &TensorView::data);
   distinct.erase(std::unique(distinct.begin(), distinct.end()), distinct.end());
@@ -169,7 +169,7 @@ void Ops::fill_normal(const TensorView& tensor, const Placement& placement, doub
   for_each_run(part, [&](i64 local, i64 global, i64 count) {
     add_chunks(list.chunks, {target, local, count, global});
   });
-  // One round more than the key of the lean formats' noise, so that the two have nothing in common.
+  // One more scramble than the stochastic-rounding key has, so that the two are uncorrelated.
   const u64 key = math::scramble(math::key_of(seed, hash_of(placement.name)));
   parts_->device.ops().fill_normal(list, {key, static_cast<float>(sigma)});
 }

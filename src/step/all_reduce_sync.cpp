@@ -14,7 +14,7 @@
 namespace halfstep {
 namespace {
 
-// What a rank says of each gradient, in one byte.
+// Flags that a rank sends for each gradient, in one byte.
 constexpr char kPresent = 0x10;
 constexpr char kWritable = 0x20;
 constexpr char kAveraged = 0x40;
@@ -26,7 +26,7 @@ char offer_of(const std::optional<TensorView>& gradient, bool averaged) {
                            (averaged ? kAveraged : 0) | static_cast<int>(gradient->dtype));
 }
 
-/// What all ranks' offers of one gradient come to.
+/// All ranks' flags for one gradient, combined.
 struct Agreement {
   std::optional<DType> dtype;
   bool in_place = true;

@@ -45,7 +45,7 @@ class AllReduceSync final : public GradientSync {
                       std::vector<TensorChunk>& back, DeviceContext& device);
 
   std::vector<DataGroup> data_groups_;
-  std::set<std::size_t> averaged_;  // The gradients that are their means already.
+  std::set<std::size_t> averaged_;  // Gradients that already hold their mean.
   Buffer own_;
   Buffer others_;
 };

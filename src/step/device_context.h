@@ -1,5 +1,4 @@
-// The parameters' device: its back end, its other operations, and the stream of both. Each is made
-// on first use.
+// The back end, device ops and stream of the parameters' device. Each is made on first use.
 #pragma once
 
 #include <memory>
@@ -24,7 +23,7 @@ class DeviceContext {
   /// Waits for all work that uses the optimizer's memory, so that any of it can be freed.
   void release_work();
 
-  /// Ranges of tensors, each in a group.
+  /// Tensor ranges to measure, each assigned to a group.
   struct Sample {
     std::vector<Segment> segments;
     std::vector<Operand> tensors;
@@ -34,9 +33,9 @@ class DeviceContext {
     void add(const Operand& tensor, Range range, std::size_t group);
   };
 
-  /// The step's measure pass, outside a step. Returns each group's totals.
+  /// Runs the step's measure pass, outside a step. Returns each group's totals.
   std::vector<math::Totals> measure(const Sample& sample, double norm_type, int threads);
-  /// This rank's totals of each parameter's gradient, whoever owns it.
+  /// This rank's totals of each parameter's gradient, whichever rank owns the parameter.
   std::vector<math::Totals> measure_each(const Parameters& parameters, double norm_type,
                                          int threads);
 
@@ -47,7 +46,7 @@ class DeviceContext {
   void* stream_ = nullptr;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<DeviceOps> ops_;
-  std::unique_ptr<Backend> probe_;  // Apart from the step's, whose tables thus stay as they are.
+  std::unique_ptr<Backend> probe_;  // Separate, so that the step's tables stay valid.
   u64 revision_ = 0;
 };
 

@@ -27,7 +27,7 @@ bool is_question(const Status& status) {
   return kind == Kind::norms || kind == Kind::read || kind == Kind::edit;
 }
 
-/// Why the questions of these ranks have no right answer. Empty if they have.
+/// Why these ranks' queries cannot be answered. Empty if they can.
 std::string objection_to(const std::vector<Status>& ranks) {
   if (std::ranges::none_of(ranks, is_question)) return "";
   if (const auto failed = std::ranges::find(ranks, 1U, &Status::failed); failed != ranks.end()) {
@@ -59,12 +59,12 @@ struct Contribution {
   double factor;
   u64 history;
   bool present;
-  bool sent;  // It exists only in the mean.
+  bool sent;  // The gradient exists only in the mean.
   bool lost;
   bool asked;
 };
 
-/// The factor of their mean. Empty if each rank must first multiply its own gradient.
+/// The factor of the mean gradient. Empty if each rank must first multiply its own gradient.
 std::optional<double> factor_of_mean(std::vector<Contribution> ranks, const std::string& name) {
   if (std::ranges::none_of(ranks, &Contribution::present)) return 1;
   for (const Contribution& rank : ranks) {
@@ -140,8 +140,7 @@ std::vector<Request> GradientExchange::due(std::size_t data_group, const Headers
                                            const Request& own) {
   const auto ranks = headers.statuses();
   if (const std::string objection = objection_to(ranks); !objection.empty()) {
-    // Ranks outside the data group wait for this one in the step, so it must not leave without
-    // them.
+    // Ranks outside the data-parallel group wait for this rank in the step, so do not throw yet.
     if (own.kind == Kind::step &&
         data_groups_[data_group]->ranks->size() < parallel_.group().size())
       return {};
@@ -194,7 +193,7 @@ void GradientExchange::answer(std::size_t data_group, const Headers& headers,
   }
   sync_.average(scope_, data_group, headers, places, {});
   for (const Request& request : requests) {
-    if (request != own && !sync_.sharding().is_sharded()) continue;  // The asker has the means.
+    if (request != own && !sync_.sharding().is_sharded()) continue;  // The querier has the means.
     if (request.kind == Kind::norms) {
       auto norms = measure(members, request.norm_type);
       sync_.sharding().join_norms(data_group, norms, request.norm_type);
@@ -206,13 +205,13 @@ void GradientExchange::answer(std::size_t data_group, const Headers& headers,
       if (request == own) mean_ = std::move(mean);
     }
   }
-  // The next headers must tell of this rank's own gradients, and not of stand-ins for the means.
+  // The next headers must describe this rank's own gradients, not the stand-ins for the means.
   scope_.stand_ins.restore(members);
 }
 
 void GradientExchange::ask(Requests requests) {
   const auto is_open = [](const auto& request) { return request != Request{}; };
-  // A rank visits all its data groups each time, since one that steps waits for it in all of them.
+  // Visit all data-parallel groups each time, since a stepping rank waits in all of them.
   while (std::ranges::any_of(requests, is_open)) {
     const auto headers = exchange(requests);
     std::exception_ptr refusal;
@@ -295,7 +294,7 @@ std::vector<std::size_t> GradientExchange::reconcile(std::size_t data_group) {
 
 void GradientExchange::finish(std::size_t data_group, const Headers& headers) {
   const auto ranks = headers.statuses();
-  // The step's own collective will tell of a failure.
+  // The step's own collective will report a failure.
   if (std::ranges::any_of(ranks, &Status::failed)) return;
   try {
     const bool alike =

@@ -1,7 +1,7 @@
-// Brings the ranks of each data group together, and averages their gradients.
+// Averages gradients over each data-parallel group.
 //
-// A rank comes to take a step, or with a question about the means. Those that came to step answer
-// questions until all have come to step, so one rank may ask alone.
+// A rank enters either to step or to query the mean gradients. Ranks that entered to step answer
+// queries until all ranks are stepping, so one rank may query alone.
 #pragma once
 
 #include <optional>
@@ -13,33 +13,32 @@ namespace halfstep {
 
 /// What the caller has done to its gradients since the last step.
 struct GradientEdits {
-  std::vector<double> factors;  ///< One for each parameter, or none.
-  double clipped_by = 1;        ///< The part of them that came from the caller's clipping.
+  std::vector<double> factors;  ///< One per parameter, or empty.
+  double clipped_by = 1;        ///< The part of the factors that came from clipping.
   u32 passes = 0;
-  bool asked = false;  ///< A factor may thus depend on the means.
+  bool asked = false;  ///< The means were read, so a factor may depend on them.
 };
 
 class GradientExchange {
  public:
-  /// A rank with a `failure` only lets the others know; one that finds a failure sets it.
+  /// A rank with a `failure` only reports it to the others. A failure found here is stored there.
   GradientExchange(const ParallelContext& parallel, const SyncScope& scope, GradientEdits& edits,
                    std::optional<Failure>& failure);
   ~GradientExchange();
   GradientExchange(const GradientExchange&) = delete;
   GradientExchange& operator=(const GradientExchange&) = delete;
 
-  /// Returns the factor of each mean. Afterwards the parameters' entries have their means.
+  /// Averages the gradients in the parameters' entries. Returns the factor that each still lacks.
   std::vector<double> for_step();
-  /// Returns once the other ranks have come to step or to ask.
+  /// Returns once the other ranks have entered a step or a query.
   void wait_for_others();
-  /// The norm of each of this rank's tensors' mean, without its factor.
+  /// The norm of each local parameter's mean gradient, without its factor.
   std::vector<std::optional<double>> norms(double norm_type);
   /// A copy of one mean in float32 or wider, without its factor.
   std::optional<Tensor> mean(std::size_t parameter, bool to_edit);
 
  private:
-  using Requests =
-      std::vector<std::optional<Request>>;  // One for each data group that this rank visits.
+  using Requests = std::vector<std::optional<Request>>;  // One per data-parallel group.
 
   void ask(Requests requests);
   std::vector<Headers> exchange(const Requests& requests);

@@ -1,5 +1,5 @@
-// Keeps the control block's loss scale in line with the caller's wishes. A wish waits while a
-// scaled loss is on its way, since gradients must be unscaled by the scale that they carry.
+// Applies the caller's loss-scale settings to the control block. A change is deferred between a
+// scaled backward and its step, since gradients must be unscaled by the scale they carry.
 #pragma once
 
 #include <halfstep/optimizer.h>
@@ -22,18 +22,18 @@ class LossScaling {
  public:
   explicit LossScaling(const LossScale& choice);
 
-  /// Turns the automatic choice into a dynamic scale. It then stays one.
+  /// Turns an automatic loss scale into a dynamic one, for good.
   void notice_float16();
-  /// The same, for a loss that is about to be scaled.
+  /// Like `notice_float16`, but takes effect for the loss that is about to be scaled.
   void start_now(Backend& backend);
   void set_override(std::optional<double> scale);
 
-  /// Writes what was asked for into the control block, unless a scaled loss is on its way.
+  /// Writes pending changes into the control block, unless a scaled loss awaits its step.
   void apply(Backend& backend);
   void begin_backward(Backend& backend);
   /// Throws StepError if gradients would be unscaled that never were scaled.
   void check_loss_was_scaled() const;
-  /// Throws StepError if a loss went through this scale, for a step with the caller's.
+  /// Throws StepError if this scale was applied to the loss in a step driven by a GradScaler.
   void check_rests() const;
   /// Whether the scale in force can be other than 1.
   [[nodiscard]] bool scales() const { return scales_; }
@@ -42,11 +42,11 @@ class LossScaling {
   /// The settings that ranks must agree on.
   [[nodiscard]] std::string describe() const;
   void end_step();
-  /// Changes whenever the scale in force may have.
+  /// A counter that changes whenever the scale in force may have changed.
   [[nodiscard]] u64 epoch() const { return writes_ + steps_; }
   /// Whether `notice_float16` would turn a scale on.
   [[nodiscard]] bool undecided() const { return automatic_ && !dynamic_; }
-  /// Shows a step's result in the caller's DynamicLossScale, unless the control block has been
+  /// Copies a step's result into the caller's DynamicLossScale, unless the control block has been
   /// written since this call.
   using Viewer = std::function<void(const math::Control&)>;
   [[nodiscard]] Viewer viewer() {
@@ -66,13 +66,13 @@ class LossScaling {
   double fixed_ = 1;
   std::optional<double> override_;
   std::shared_ptr<DynamicLossScale> dynamic_;
-  LossScaleSettings settings_;  // Of the dynamic scale in force.
+  LossScaleSettings settings_;  // The settings of the dynamic scale in force.
   std::optional<u64> edits_seen_;
   bool stale_ = true;
   bool scales_ = false;
   u64 writes_ = 0;
   u64 steps_ = 0;
-  std::optional<DynamicLossScale> loaded_;  // For the first backward to take up, under autocast.
+  std::optional<DynamicLossScale> loaded_;  // A loaded scale, kept until float16 is seen.
   bool loss_was_scaled_ = false;
 };
 

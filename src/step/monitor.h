@@ -1,5 +1,4 @@
-// Is handed each finished step, and turns it into a report, log lines, warnings and errors.
-// src/monitor implements it.
+// Turns each finished step into a report, log lines, warnings and errors. See src/monitor.
 #pragma once
 
 #include <functional>
@@ -13,7 +12,7 @@ namespace halfstep {
 /// What the host knows of a step, beside the back end's record.
 struct StepNotes {
   double prepare_seconds = 0;
-  double update_seconds = 0;  ///< Beside the back end's.
+  double update_seconds = 0;  ///< Added to the back end's update time.
   int threads = 0;
   std::optional<Failure> failure{};
   std::vector<math::Faults> sent_faults{};  ///< See GradientSync.
@@ -26,21 +25,21 @@ class Monitor {
 
   // Each step calls these in order, unless it is being captured.
 
-  /// How much the step should find out about each tensor.
+  /// Which tensor stats the step should compute.
   virtual math::StatsDepth stats_depth(bool scaled) = 0;
-  /// Collective, after an update with the weights' stats. `exist` is false if it was refused.
+  /// Collective, after an update that took weight stats. `exist` is false if the step was refused.
   virtual void collect_stats(bool exist) = 0;
   /// Collective. Announces the step that is due, which on a GPU is an earlier one, and may throw.
   virtual void record(StepNotes notes) = 0;
 
-  /// Reads all steps' records, while the parameters still have the numbers that those knew.
+  /// Fetches all pending steps' records. Call it before the parameters' indices change.
   virtual void fetch_all() = 0;
-  /// The parameters have new numbers or parts. With `ranks_changed` it is collective.
+  /// Call after parameter indices or shards change. Collective if `ranks_changed`.
   virtual void follow_parameters(bool ranks_changed) = 0;
-  /// The run goes on from a loaded state.
+  /// Resumes from a loaded state at `step`.
   virtual void restart(i64 step) = 0;
 
-  // Optimizer's calls of these names say what they do.
+  // See the Optimizer methods of the same names.
 
   virtual std::optional<Report> report(const LossScaling::Viewer& show_scale) = 0;
   virtual void open_log() = 0;
@@ -50,7 +49,7 @@ class Monitor {
   virtual void flush_log() = 0;
 };
 
-/// All four must outlive it.
+/// All four arguments must outlive the monitor.
 std::unique_ptr<Monitor> make_monitor(const Options& options, const Parameters& parameters,
                                       const ParallelContext& parallel, DeviceContext& device);
 

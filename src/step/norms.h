@@ -8,20 +8,20 @@
 
 namespace halfstep {
 
-/// Of each parameter; empty where no rank has a gradient. Instances of a name count together.
+/// Each parameter's gradient norm; empty where no rank has one. Instances of a name count together.
 std::vector<std::optional<double>> norm_of_each(const ParallelContext& parallel,
                                                 const Parameters& parameters, DeviceContext& device,
                                                 double norm_type, double factor, int threads);
 
-/// Throws ArgumentError unless all ranks give the same `norm_type` and `max_norm`. `known` has
-/// the norms of gradients that the parameters' entries lack.
+/// The global gradient norm. Throws ArgumentError unless all ranks give the same `norm_type` and
+/// `max_norm`. `known` has the norms of gradients that the parameters' entries lack.
 double norm_of_all(const ParallelContext& parallel, const Parameters& parameters,
                    DeviceContext& device, double norm_type, double max_norm,
                    std::span<const std::optional<double>> known, int threads);
 
 /// Throws StepError for a gradient whose elements share memory.
 void check_writable(std::span<const Entry> entries);
-/// Local, and in place.
+/// Multiplies the gradients by `factor` in place. Not collective.
 void scale_gradients(std::span<const Entry> entries, DeviceContext& device, double factor,
                      int threads);
 

@@ -1,4 +1,4 @@
-// Joins the parts of a step, which know little of each other.
+// The Optimizer, which connects the otherwise independent parts of a step.
 #include <halfstep/optimizer.h>
 
 #include <algorithm>
@@ -35,7 +35,7 @@ struct Optimizer::Impl {
   Impl& operator=(const Impl&) = delete;
 
   ~Impl() {
-    options.log = nullptr;  // Its owner may be half gone.
+    options.log = nullptr;  // The callback's owner may be partly destroyed.
     try {
       monitor->flush_log();
     } catch (...) {  // NOLINT(bugprone-empty-catch): a GPU that failed has no more to tell.
@@ -44,7 +44,7 @@ struct Optimizer::Impl {
 
   /// With a `failure`, this rank only takes part so that all ranks throw it.
   void step(const StepOptions& given, std::optional<Failure> failure) {
-    // With other groups, this rank's totals would not even have the size that the others expect.
+    // If the group count changed, the totals would not have the size that other ranks expect.
     if (parameters.groups().size() != parallel.groups()) parallel.check_layout();
     StandIns stand_ins(parameters);
     const SyncScope scope{parameters, device, stand_ins, threads_for(given.threads)};
@@ -65,7 +65,7 @@ struct Optimizer::Impl {
     if (!stand_ins.empty()) device.release_work();
 
     clock.lap();
-    if (!refused) use_up_gradients(scope.threads);  // Otherwise they may be tried again.
+    if (!refused) use_up_gradients(scope.threads);  // A refused step may be retried.
     if (verdict == math::Verdict::update) update.gather(scope.threads);
     notes.update_seconds = clock.lap();
 
@@ -74,7 +74,7 @@ struct Optimizer::Impl {
     if (!backend().capturing()) monitor->record(std::move(notes));
   }
 
-  /// Makes a step's checks, and what it needs. It is local.
+  /// Validates the step, and allocates its state and plan. Not collective.
   void prepare(const StepOptions& given) {
     validate(given);
     update.check_finished();
@@ -101,7 +101,7 @@ struct Optimizer::Impl {
     for (std::size_t i = 0; i < parameters.entries().size(); ++i) {
       const Entry& entry = parameters.entries()[i];
       if (!(entry.gradient || entry.stepped()) || !lacks_state(entry)) continue;
-      if (entry.state) backend().release_work();  // Its step count may be replaced.
+      if (entry.state) backend().release_work();  // The step count may be replaced.
       stateless.push_back(i);
     }
     if (parameters.needs_plan()) check_steppable(parameters);
@@ -109,7 +109,7 @@ struct Optimizer::Impl {
     plan.refresh(parameters);
   }
 
-  /// Collective. Leaves the plan with the mean gradients, up to the factor that it returns.
+  /// Collective. Averages the gradients, and returns the factor that they still lack.
   CommonFactor sync(const SyncScope& scope, StepNotes& notes) {
     parallel.wait();
     const CommonFactor factor = average(scope, notes.failure);
@@ -133,8 +133,8 @@ struct Optimizer::Impl {
     return common;
   }
 
-  /// Runs `work` unless there is a failure already. Among several ranks its error is kept, so that
-  /// all can throw it. Alone, either is thrown now.
+  /// Runs `work` unless there is a failure already. With several ranks, an error is stored so that
+  /// all ranks can throw it. A single rank throws at once.
   template <class Call>
   void attempt(std::optional<Failure>& failure, const Call& work) const {
     try {
@@ -192,7 +192,7 @@ struct Optimizer::Impl {
     parallel.sync().end_step(threads);
   }
 
-  /// Collective. Calls `check` locally, and then `use` while the gradients are averaged. That gets
+  /// Collective. Calls `check` locally, and then `use` while the gradients are averaged. `use` gets
   /// the threads, and the factor that the gradients still lack.
   template <class Check, class Use>
   auto with_means(int threads, const Check& check, const Use& use) {
@@ -203,12 +203,12 @@ struct Optimizer::Impl {
     // No other collective may come first, since under ZeRO this rank may have passes to catch up
     // on.
     const CommonFactor factor = average(scope, failure);
-    agree(parallel.group(), failure);  // On all ranks, since some may have no data group.
+    agree(parallel.group(), failure);  // On all ranks: some have no data-parallel group.
     replicas.validate(parallel, scope, factor.value, false);
     return use(scope.threads, factor.not_a_number ? std::nan("") : factor.value);
   }
 
-  /// Puts a question to the ranks of the data groups.
+  /// Runs a query about the mean gradients over the data-parallel groups.
   template <class Question>
   auto ask(int threads, const Question& question) {
     parallel.check_layout();
@@ -222,7 +222,7 @@ struct Optimizer::Impl {
 
   void distribute(const Parallel& given, std::vector<Placement> placements) {
     parallel.wait();
-    if (given.group) {  // Whatever the stage, on which the ranks may not agree.
+    if (given.group) {  // At any ZeRO stage, since the ranks may disagree on it.
       raise_on_all_ranks(*given.group, [&] {
         update.check_finished();
         require(!parallel.last_sync().holds_gradients(),
@@ -234,7 +234,7 @@ struct Optimizer::Impl {
     next.broadcast_weights(given, parallel, parameters.entries(), device);
     monitor->fetch_all();
     if (parallel.last_sync().sharding().is_sharded())
-      backend().release_work();  // It reads the means.
+      backend().release_work();  // Queued work reads the means.
     parallel = std::move(next);
     parallel.assign(parameters);
     replicas = {};
@@ -309,8 +309,7 @@ void Optimizer::expect_float16() { impl_->scaling.start_now(impl_->backend()); }
 
 void Optimizer::set_stream(void* stream) {
   impl_->device.set_stream(stream);
-  if (!impl_->parameters.all_fused())
-    impl_->device.ops().join();  // It may still be writing weights.
+  if (!impl_->parameters.all_fused()) impl_->device.ops().join();  // Ops may still write weights.
   impl_->parallel.last_sync().set_stream(stream);
 }
 
@@ -379,8 +378,9 @@ std::vector<std::optional<double>> Optimizer::grad_norms(int threads) {
   Impl& s = *impl_;
   auto norms = s.with_means(
       threads, [&] { check_steppable(s.parameters); },
-      [&](int team, double factor) {
-        return norm_of_each(s.parallel, s.parameters, s.device, s.options.norm_type, factor, team);
+      [&](int workers, double factor) {
+        return norm_of_each(s.parallel, s.parameters, s.device, s.options.norm_type, factor,
+                            workers);
       });
   const double scale = loss_scale();
   for (auto& norm : norms) {
@@ -400,10 +400,10 @@ double Optimizer::clip_gradients(double max_norm, double norm_type, int threads,
     require(s.edits.factors.empty(), "Gradients with factors cannot be clipped in place.");
     check_writable(s.parameters.entries());
   };
-  const double norm = s.with_means(threads, check, [&](int team, double /*factor*/) {
-    return norm_of_all(s.parallel, s.parameters, s.device, norm_type, max_norm, known, team);
+  const double norm = s.with_means(threads, check, [&](int workers, double /*factor*/) {
+    return norm_of_all(s.parallel, s.parameters, s.device, norm_type, max_norm, known, workers);
   });
-  // As in torch, a NaN norm makes all gradients NaN; but no limit leaves them alone.
+  // As in torch, a NaN norm makes all gradients NaN. An infinite max_norm leaves them unchanged.
   const double factor = max_norm / (norm + 1e-6);
   if (!std::isinf(max_norm) && !(factor >= 1)) {
     scale_gradients(s.parameters.entries(), s.device, factor, threads_for(threads));
@@ -411,7 +411,7 @@ double Optimizer::clip_gradients(double max_norm, double norm_type, int threads,
   return norm;
 }
 
-// Questions about the means.
+// Queries about the mean gradients.
 
 bool Optimizer::is_averaged(std::size_t parameter) const {
   return std::ranges::any_of(impl_->parallel.last_sync().data_groups(), [&](const DataGroup* one) {

@@ -5,7 +5,7 @@
 
 namespace halfstep {
 
-/// The threads for work on the host. 0 chooses.
+/// The number of threads for host work. An `asked` of 0 picks a default.
 int threads_for(int asked);
 
 void validate(const Options& options);

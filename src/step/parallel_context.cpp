@@ -14,7 +14,7 @@
 namespace halfstep {
 namespace {
 
-/// What a parameter's replicas must share.
+/// The traits that a parameter's replicas must share.
 std::string traits_of(const Entry& entry, const Hyperparameters& given, const Options& options) {
   return cat(
       entry.weight.dtype, " with ", entry.rule->name, " and ", entry.rule->describe(given),
@@ -23,7 +23,7 @@ std::string traits_of(const Entry& entry, const Hyperparameters& given, const Op
       options.clip_per_group ? cat(", clipped in group ", entry.group) : "");
 }
 
-/// All that must be equal for ranks to decide alike, as texts such as "norm_type 2".
+/// The settings that all ranks must share, as texts such as "norm_type 2".
 std::string settings_of(const Options& options, const Parameters& parameters,
                         const LossScaling& scaling, const Zero& zero) {
   const auto or_none = [](const auto& value) { return value ? cat(*value) : "None"; };
@@ -66,7 +66,7 @@ void check_settings(Communicator& group, const std::string& own) {
 std::vector<DataGroup> data_groups_of(const Parallel& parallel, const Parameters& parameters,
                                       std::span<const Placement> placements) {
   std::vector<DataGroup> data_groups;
-  // Even an empty parameter group gets one, so that all ranks have the same data groups.
+  // An empty parameter group counts too, so that all ranks have the same data-parallel groups.
   for (std::size_t g = 0; g < parameters.groups().size(); ++g) {
     const bool own = g < parallel.group_data.size() && parallel.group_data[g];
     const auto& ranks = own ? parallel.group_data[g] : parallel.data;
@@ -81,7 +81,7 @@ std::vector<DataGroup> data_groups_of(const Parallel& parallel, const Parameters
   return data_groups;
 }
 
-/// Collective over the data groups. Throws if the ranks of one hold different parameters.
+/// Collective. Throws if the ranks of a data-parallel group hold different parameters.
 void check_data_groups(const std::vector<DataGroup>& data_groups, const Parameters& parameters,
                        std::span<const Placement> placements, std::string_view advice) {
   std::string problem;
@@ -104,7 +104,7 @@ void check_data_groups(const std::vector<DataGroup>& data_groups, const Paramete
   require(problem.empty(), problem);
 }
 
-/// A communicator may send host and GPU memory by different ways, which would never meet.
+/// Forces messages through host memory: host and GPU transfers may take routes that never meet.
 class ThroughHost final : public Communicator {
  public:
   explicit ThroughHost(std::shared_ptr<Communicator> inner) : inner_(std::move(inner)) {}

@@ -15,18 +15,18 @@ namespace halfstep {
 
 class ParallelContext {
  public:
-  /// This rank alone, owning all that it holds.
+  /// A single rank that owns all its parameters.
   ParallelContext() = default;
   /// Collective. Throws ArgumentError on all ranks if they do not agree.
   ParallelContext(const Parallel& parallel, std::vector<Placement> placements,
                   const Parameters& parameters, const Options& options, LossScaling& scaling,
                   DeviceContext& device);
 
-  /// Collective. Gives each data group its rank 0's weights, but for those that `earlier` gave.
+  /// Collective. Broadcasts each data-parallel group's rank 0 weights, unless `earlier` did.
   void broadcast_weights(const Parallel& parallel, const ParallelContext& earlier, Entries entries,
                          DeviceContext& device);
-  /// Tells the parameters what this rank counts in the norm, and of what it keeps the state, unless
-  /// they are no longer those that the ranks compared.
+  /// Sets each parameter's shard and whether this rank counts it in the norm. Does nothing if the
+  /// parameters have changed since the ranks compared them.
   void assign(Parameters& parameters);
   [[nodiscard]] bool knows_layout() const { return knows_layout_; }
   /// Throws StepError unless `knows_layout`.
@@ -39,18 +39,18 @@ class ParallelContext {
   [[nodiscard]] int lag() const { return lag_; }
   /// How many parameter groups the ranks compared.
   [[nodiscard]] std::size_t groups() const { return groups_; }
-  /// Each has its name. Empty without a set-up.
+  /// Each parameter's placement, with its name filled in. Empty before `distribute`.
   [[nodiscard]] const std::vector<Placement>& placements() const { return placements_; }
   /// A parameter's name in the unsplit model.
   [[nodiscard]] const std::string& name_of(const Parameters& parameters, std::size_t i) const {
     return i < placements_.size() ? placements_[i].name : parameters.at(i).name;
   }
-  /// Null without a set-up.
+  /// The layout over all ranks. Null before `distribute`.
   [[nodiscard]] const Layout* layout() const { return layout_ ? &*layout_ : nullptr; }
 
-  /// The local one unless `knows_layout`, since the other knows the parameters by old numbers.
+  /// The gradient sync, or a local one while the layout is stale and its indices are outdated.
   [[nodiscard]] GradientSync& sync() const { return knows_layout_ ? *sync_ : *local_; }
-  /// The one that was set up, which may still have messages under way.
+  /// The gradient sync from the last set-up, which may still have messages in flight.
   [[nodiscard]] GradientSync& last_sync() const { return *sync_; }
   /// Waits for the weights that are being gathered.
   void wait() const { sync_->sharding().wait(std::nullopt); }
@@ -64,7 +64,7 @@ class ParallelContext {
   std::optional<Layout> layout_;
   std::unique_ptr<GradientSync> local_ = std::make_unique<GradientSync>();
   std::unique_ptr<GradientSync> sync_ = std::make_unique<GradientSync>();
-  std::set<std::string> broadcast_;  // The names of the weights that a data group has made equal.
+  std::set<std::string> broadcast_;  // The names of the weights already broadcast.
   std::string outline_;
   std::size_t groups_ = 0;
   int lag_ = 0;

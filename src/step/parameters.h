@@ -20,7 +20,7 @@ struct GroupInfo {
 
 class Parameters {
  public:
-  /// Throws ArgumentError.
+  /// Throws ArgumentError for an invalid group or parameter.
   Parameters(std::vector<Group> groups, const Options& options);
 
   /// Takes over state from `old`, as Optimizer::regroup describes. Throws if it does not fit.
@@ -28,19 +28,19 @@ class Parameters {
 
   void set_weight(std::size_t index, const TensorView& weight);
   void set_gradient(std::size_t index, const TensorView& gradient);
-  /// For one that is laid out like the last. False if it needs `set_gradient` after all.
+  /// Rebinds a gradient laid out like the last one. Returns false if `set_gradient` is needed.
   [[nodiscard]] bool move_gradient(std::size_t index, void* data);
   void clear_gradient(std::size_t index);
-  /// With no checks.
+  /// Swaps in a gradient without validating it.
   void swap_gradient(std::size_t index, std::optional<TensorView>& gradient) noexcept;
   void set_role(std::size_t index, bool counted, std::optional<Range> shard);
-  /// Its noise then follows this name.
+  /// Derives the parameter's stochastic-rounding key from this name.
   void set_key(std::size_t index, std::string_view name);
-  /// Every parameter's noise then follows this seed.
+  /// Derives every parameter's stochastic-rounding key from this seed.
   void set_seed(u64 seed);
   void set_mean(std::size_t index, const Operand& mean);
   void set_state(std::size_t index, std::optional<ParameterState> state);
-  /// Returns whether they need another formula than the last ones.
+  /// Returns whether the new hyperparameters select a different formula.
   bool set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters);
   void set_lr_source(std::size_t group, const std::optional<TensorView>& lr);
   /// Takes the learning rates from their sources, which must be on the host.
@@ -54,7 +54,7 @@ class Parameters {
   /// Each group's hyperparameters, as its rule's kernels read them.
   [[nodiscard]] std::span<const math::Settings> settings() const { return settings_; }
   [[nodiscard]] std::span<const Operand> lr_sources() const { return lr_sources_; }
-  /// The groups' one rule, or else math::kMixedRules.
+  /// The name of the rule that all groups share, or else math::kMixedRules.
   [[nodiscard]] std::string rule() const;
   /// False if the caller updates any group.
   [[nodiscard]] bool all_fused() const;
@@ -73,7 +73,7 @@ class Parameters {
 
   u64 seed_;
   std::vector<Entry> entries_;
-  std::vector<u64> name_hashes_;  // What each parameter's key is made of, beside the seed.
+  std::vector<u64> name_hashes_;  // With the seed, these give the rounding keys.
   std::vector<GroupInfo> groups_;
   std::vector<math::Settings> settings_;
   std::vector<Operand> lr_sources_;

@@ -8,7 +8,7 @@
 
 namespace halfstep {
 
-/// What this rank steps of a parameter, as a segment. Appends to `layouts` if its weight needs one.
+/// The segment of a parameter that this rank updates. Appends to `layouts` for a strided weight.
 Segment segment_of(const Entry& entry, std::vector<StridedLayout>& layouts);
 Operand gradient_of(const Entry& entry, std::vector<StridedLayout>& layouts);
 

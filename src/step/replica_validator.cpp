@@ -9,7 +9,7 @@
 namespace halfstep {
 namespace {
 
-// Replicas' gradients may differ by rounding, and one that is nothing but rounding by any factor.
+// Replicas' gradients may differ by rounding error; one that is all rounding error, by any factor.
 constexpr double kRelativeSlack = 1e-2;
 constexpr double kSlackOfTotal = 1e-4;
 
@@ -26,13 +26,13 @@ void validate_listing(const Directory& directory, const Listing& listing,
   }
 }
 
-/// What a rank tells all others of its gradients, once.
+/// A summary of one rank's gradients, sent to all ranks.
 struct Summary {
   double total;
-  u64 guessed_experts;  // A hash of their norms; 0 if all are zero.
+  u64 guessed_experts;  // A hash of the experts' gradient norms; 0 if all are zero.
 };
 
-// One tensor can match by chance, such as the biases of experts whose outputs are added.
+// Compares all expert tensors at once, since a single one, such as a bias, may match legitimately.
 void validate_experts(const std::vector<Summary>& summaries) {
   std::map<u64, int> seen;
   for (int rank = 0; rank < std::ssize(summaries); ++rank) {

@@ -1,4 +1,4 @@
-// Whether the first gradients bear out what the placements say of replicas and experts.
+// Checks that the first gradients agree with what the placements say of replicas and experts.
 #pragma once
 
 #include "step/parallel_context.h"

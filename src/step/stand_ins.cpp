@@ -11,12 +11,12 @@
 namespace halfstep {
 namespace {
 
-/// Whether the step's multiplier can take it in. A clip by an infinite norm gives zero.
+/// Whether the step's multiplier can absorb `factor`. A clip by an infinite norm gives zero.
 bool can_be_common(double factor) { return factor == 0 || (factor > 1e-30 && factor < 1e30); }
 
 }  // namespace
 
-// A gradient may have had two stand-ins, so the last goes first.
+// A gradient may have had two stand-ins, so restore in reverse order.
 StandIns::~StandIns() {
   for (auto last = replaced_.rbegin(); last != replaced_.rend(); ++last) {
     parameters_.swap_gradient(last->parameter, last->callers);

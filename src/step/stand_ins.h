@@ -8,7 +8,7 @@
 
 namespace halfstep {
 
-/// Gradients that stand in for the caller's, for as long as this lives.
+/// Replaces the caller's gradients with stand-ins until this object is destroyed.
 class StandIns {
  public:
   explicit StandIns(Parameters& parameters) : parameters_(parameters) {}
@@ -16,9 +16,9 @@ class StandIns {
   StandIns(const StandIns&) = delete;
   StandIns& operator=(const StandIns&) = delete;
 
-  /// Under ZeRO it takes the place of the mean's shard, which the next exchange sets again.
+  /// Under ZeRO, `gradient` replaces the mean's shard, which the next exchange sets again.
   void put(std::size_t parameter, Tensor gradient);
-  /// Gives these parameters, in ascending order, the caller's gradients back now.
+  /// Restores the caller's gradients of these parameters, which are in ascending order.
   void restore(std::span<const std::size_t> parameters);
   [[nodiscard]] bool empty() const { return replaced_.empty() && means_.empty(); }
 
@@ -34,7 +34,7 @@ class StandIns {
   std::vector<std::shared_ptr<void>> means_;
 };
 
-/// What a step is to multiply all gradients by.
+/// The factor by which a step multiplies all gradients.
 struct CommonFactor {
   double value = 1;
   bool not_a_number = false;  ///< Some gradient was multiplied by NaN, so the step is skipped.
@@ -43,7 +43,7 @@ struct CommonFactor {
 /// The gradient times `factor`, in float32 or wider. Under ZeRO, the flat shard of the mean.
 Tensor wide_copy_of_gradient(const Entry& entry, double factor, DeviceContext& device, int threads);
 
-/// Picks the factor of the most elements. Gradients with another one get a float32 stand-in.
+/// Picks the factor that covers the most elements. Other gradients get a float32 stand-in.
 CommonFactor unify_factors(std::span<const double> factors, Parameters& parameters,
                            StandIns& stand_ins, DeviceContext& device, int threads);
 

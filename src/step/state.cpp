@@ -10,14 +10,14 @@
 namespace halfstep {
 namespace {
 
-/// An array that a parameter lacks.
+/// A state array to allocate.
 struct Wanted {
   std::optional<DType> dtype;
   i64 count = 0;
   std::size_t offset = 0;
 };
 
-// After the moments.
+// Indices into Wants. The moments come first.
 constexpr std::size_t kScalesAt = math::kMostMoments;
 constexpr std::size_t kMasterAt = kScalesAt + math::kMostMoments;
 constexpr std::size_t kGradientAt = kMasterAt + 1;
@@ -67,8 +67,8 @@ void allocate_state(Parameters& parameters, std::span<const std::size_t> indices
     const auto count = moments.empty() ? entry.formula->moments : moments[i];
     wants.push_back(wants_of(entry, count));
   }
-  // Each kind of state lies in one run, so that a step streams through many small tensors as
-  // through one large one.
+  // Each kind of state is contiguous, so that a step streams through many small tensors as through
+  // one large one.
   Cursor cursor;
   cursor.take(indices.size() * sizeof(double));
   for (std::size_t kind = 0; kind <= kGradientAt; ++kind) {
@@ -155,7 +155,7 @@ std::optional<ParameterState> whole_state(const Parameters& parameters, std::siz
   parallel.check_layout();
   Sharding& sharding = parallel.sync().sharding();
   if (!sharding.on_all_ranks(index, entry.state.has_value())) return std::nullopt;
-  std::ignore = backend.loss_scale();  // Puts the stream behind the back end's work.
+  std::ignore = backend.loss_scale();  // Orders the stream after the back end's work.
   ParameterState whole = entry.state.value();
   whole.gradient.reset();
   for (Tensor& moment : whole.moments) moment = sharding.whole_of(entry, index, moment, 1);

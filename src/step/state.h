@@ -7,11 +7,11 @@
 
 namespace halfstep {
 
-/// Whether it has no state, or fewer moments than its formula needs.
+/// Whether the parameter has no state, or fewer moments than its formula needs.
 bool lacks_state(const Entry& entry);
 
 /// Gives these parameters the state that they lack, zeroed, all in one allocation. A step count
-/// starts with the first moment. `moments` says how many each gets, in place of its formula.
+/// starts with the first moment. `moments`, if given, overrides each formula's number of moments.
 void allocate_state(Parameters& parameters, std::span<const std::size_t> indices, Backend& backend,
                     Paging paging, int threads, std::span<const std::size_t> moments = {});
 
@@ -22,7 +22,7 @@ Tensor tensor_like(const Entry& entry, DType dtype, Device device,
 Tensor flat_tensor(i64 count, DType dtype, Device device, const std::shared_ptr<void>& memory,
                    std::size_t offset);
 
-// Optimizer's calls of these names say what they do.
+// See Optimizer's `make_state`, `refresh_masters`, `master`, `whole_state` and `memory`.
 
 void make_state(Parameters& parameters, Indices indices, bool all_moments, DeviceContext& device);
 void refresh_masters(const Parameters& parameters, Backend& backend);

@@ -1,4 +1,4 @@
-// All that a checkpoint sees of an optimizer, beside its public calls.
+// The optimizer's internals that a checkpoint needs beyond the public interface.
 #pragma once
 
 #include "step/state.h"
@@ -22,10 +22,10 @@ class StateView {
   void wait() const {
     parallel_.check_layout();
     parallel_.wait();
-    backend_.control();  // It waits for a GPU.
+    backend_.control();  // Waits for the GPU.
   }
 
-  /// Gives these parameters the state that they lack, zeroed, with so many moments each.
+  /// Allocates zeroed missing state, with `moments[i]` moments for parameter `indices[i]`.
   void add_state(Indices indices, Indices moments) const {
     if (!indices.empty()) backend_.release_work();
     allocate_state(parameters_, indices, backend_, Paging::on_write, 0, moments);

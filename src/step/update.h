@@ -1,5 +1,5 @@
-// How the groups are updated once a step is decided. A fused rule's groups take the back end's one
-// pass. Any other's are handed to the caller in float32, and rounded into the weights afterwards.
+// Updates the groups once a step is decided. Groups with a fused rule take one back-end pass. The
+// others are handed to the caller in float32, and rounded into the weights afterwards.
 #pragma once
 
 #include <vector>
@@ -13,7 +13,7 @@ class Update {
   Update(const Parameters& parameters, const ParallelContext& parallel, DeviceContext& device)
       : parameters_(parameters), parallel_(parallel), device_(device) {}
 
-  /// Returns the verdict. That is `update` where the host need not wait for a GPU's.
+  /// Returns the verdict, or `update` if the host need not wait for the GPU's verdict.
   math::Verdict run(const Work& work);
   /// Collective under ZeRO. Sends the new weights to the other ranks, unless the caller has its
   /// part of the update still to do.
@@ -21,7 +21,7 @@ class Update {
 
   /// The parameters that are left for the caller to update.
   [[nodiscard]] const std::vector<std::size_t>& pending() const { return pending_; }
-  /// Rounds their masters into their weights, and gathers.
+  /// Rounds the pending parameters' masters into their weights, and starts the all-gather.
   void finish(int threads);
   /// Throws StepError while `finish` is due.
   void check_finished() const;

@@ -123,7 +123,7 @@ class ZeroSharding final : public Sharding {
   void copy(const TensorView& from, char* to) {
     if (from.device.type == DeviceType::cpu) {
       std::copy_n(static_cast<const char*>(from.data), from.bytes(), to);
-    } else if (from.dtype == DType::uint8) {  // No kernel moves bytes.
+    } else if (from.dtype == DType::uint8) {  // No kernel copies uint8.
       std::vector<char> bytes(from.bytes());
       ops_.download(bytes.data(), from.data, bytes.size());
       ops_.upload(to, bytes.data(), bytes.size());
@@ -152,7 +152,7 @@ class ZeroSync final : public GradientSync {
 
   ~ZeroSync() override {
     try {
-      ops_->set_stream(nullptr);     // The caller's may be gone.
+      ops_->set_stream(nullptr);     // The caller's stream may be gone.
       sharding_.wait(std::nullopt);  // The weights outlive the optimizer.
       scheduler_.finish(1);
       ops_->finish();
@@ -178,7 +178,7 @@ class ZeroSync final : public GradientSync {
 
   void gradient_ready(Parameters& all, std::size_t parameter, int threads) override {
     const Entry& entry = all.at(parameter);
-    // What cannot be packed must be refused before a bucket is half sent.
+    // Reject a gradient that cannot be packed before a bucket is half sent.
     strided_layout(entry.gradient.value(), entry.order, entry.name);
     scheduler_.ready(all.entries(), parameter, threads);
     clear_sent(all);
@@ -198,7 +198,7 @@ class ZeroSync final : public GradientSync {
   std::vector<std::size_t> take_sent(const Parameters& all) override {
     std::vector<std::size_t> taken(sent_.begin(), sent_.end());
     sent_.clear();
-    // One that was set again since is not the caller's to free.
+    // The caller must not free a gradient that was set again after it was sent.
     std::erase_if(taken, [&](std::size_t i) { return all.at(i).gradient.has_value(); });
     return taken;
   }

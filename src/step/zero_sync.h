@@ -1,4 +1,4 @@
-// ZeRO as the step sees it: gradients on their way to their owners, and weights on their way back.
+// The GradientSync for ZeRO: reduces gradients to their owners, and all-gathers the weights.
 #pragma once
 
 #include <memory>

@@ -1,4 +1,4 @@
-// One collective on its way. It goes through the host where the communicator cannot reach.
+// An async collective, like torch's Work. Memory that the communicator cannot reach is staged.
 #pragma once
 
 #include <halfstep/communicator.h>
@@ -11,14 +11,14 @@
 
 namespace halfstep::zero {
 
-/// Call one of the three that start, once. They come after the work queued in `ops`, and work
-/// queued after `finish` comes after them.
+/// Call exactly one of `exchange`, `all_gather` and `reduce_scatter`. The collective runs after the
+/// work queued in `ops`, and before work queued after `finish`.
 class AsyncCollective {
  public:
-  /// `memory` is what halfstep owns of the memory that will travel.
+  /// `memory` keeps halfstep's own buffer alive while the collective uses it.
   AsyncCollective(Communicator& ranks, Device device, DeviceOps& ops,
                   std::shared_ptr<void> memory = {});
-  /// Waits, since the engine may still be writing.
+  /// Waits, since the transport may still be writing.
   ~AsyncCollective();
   AsyncCollective(const AsyncCollective&) = delete;
   AsyncCollective& operator=(const AsyncCollective&) = delete;
@@ -38,14 +38,14 @@ class AsyncCollective {
     std::deque<std::vector<char>> copies;
   };
 
-  /// Where the engine will find or put these bytes.
+  /// The address that the transport reads or writes: `bytes` itself, or a staged copy on the host.
   void* carried(Bytes bytes, bool leaves, bool arrives);
   void* stream();
 
   Communicator& ranks_;
   DeviceOps& ops_;
   bool through_host_;
-  Device device_;  // As the engine sees it.
+  Device device_;  // The device as the transport sees it.
   std::shared_ptr<StagingBuffers> staging_;
   std::vector<std::pair<Bytes, const void*>> arrivals_;
   std::unique_ptr<Pending> pending_;

@@ -9,7 +9,7 @@
 namespace halfstep::zero {
 namespace {
 
-// In each turn, the ranks that have the values double.
+// A tree broadcast: each turn doubles the number of ranks that have the values.
 void broadcast_bucket(Communicator& ranks, ChunkList& list, std::size_t size, Device device,
                       DeviceOps& ops) {
   const int rank = ranks.rank();

@@ -1,4 +1,4 @@
-// Gives the ranks of a data group their rank 0's weights, as DDP does when it is built.
+// Broadcasts rank 0's weights over a data-parallel group, as DDP does when it is built.
 #pragma once
 
 #include <functional>
@@ -8,7 +8,7 @@
 
 namespace halfstep::zero {
 
-/// Collective over the pool. It sends the weights that are new on its rank 0.
+/// Collective over the group. Sends the weights for which `is_new` holds on its rank 0.
 void broadcast_weights(const DataGroup& data_group, Entries entries,
                        const std::function<bool(std::size_t)>& is_new, i64 bucket_bytes,
                        DeviceOps& ops, int threads);

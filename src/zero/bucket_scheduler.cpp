@@ -8,7 +8,7 @@
 namespace halfstep::zero {
 namespace {
 
-// What a header says of each parameter.
+// A header's flags for each parameter.
 constexpr char kPresent = 1;
 constexpr char kUnsent = 2;
 constexpr char kAnnounced = 4;
@@ -61,7 +61,7 @@ void BucketScheduler::ready(Entries entries, std::size_t parameter, int threads)
   if (member.shard_group < 0) return;
   Track& track = tracks_[parameter];
   track.unsent = true;
-  // Another dtype is an error of the step, which all ranks hear of.
+  // A gradient of another dtype is not sent; the step raises that error on all ranks.
   track.ready = entries[parameter].gradient.value().dtype == member.gradient_dtype;
   if (!std::exchange(track.announced, true)) arrivals_.push_back(parameter);
   ops_.join();  // The bucket may be packed on another stream than this gradient was made on.
@@ -224,12 +224,12 @@ std::vector<std::size_t> BucketScheduler::complete(Entries entries, int shard_gr
 
 void BucketScheduler::end_meeting(int index, const Headers& headers) {
   const ShardGroup& shard_group = shard_plan_.shard_groups[index];
-  // Of a gradient that no round announced, nobody will say when it changes.
+  // Nothing reports changes to a gradient that no round announced, so treat it as unsent.
   for (const std::size_t parameter : shard_group.parameters) {
     Track& track = tracks_[parameter];
     track.unsent = track.unsent || (shard_plan_.options.stage == 1 && !track.announced);
   }
-  // Circles share one schedule, whose order only the model's own can keep alike on all ranks.
+  // Several shard groups share one schedule, and only the model's order is the same on all ranks.
   if (shard_group.only) learn(shard_group, headers);
 }
 

@@ -4,9 +4,9 @@
 // says which gradients the rank lacks. A gradient that is not ready by the round's end goes as
 // zeros. A round never waits for another rank for long.
 //
-// A step, or a question about the means, sends a header too. If that meets a round's, this rank has
-// run fewer passes, and joins in with zeros. Once no header is a round's, they tell which gradients
-// exist, and which some rank has still to send.
+// A step, or a query about the means, sends a header too. If it meets another rank's round header,
+// this rank has run fewer passes, and joins in with zeros. Once no rank is in a round, the headers
+// tell which gradients exist, and which some rank has still to send.
 #pragma once
 
 #include <deque>
@@ -23,9 +23,9 @@ class BucketScheduler {
  public:
   BucketScheduler(const ShardPlan& shard_plan, Entries entries, DeviceOps& ops);
 
-  /// Backward is done with this gradient. Sends the buckets that are thus due.
+  /// Marks a gradient as complete, and sends the buckets that are now due.
   void ready(Entries entries, std::size_t parameter, int threads);
-  /// The gradient was set or cleared outside a round.
+  /// Notes that the gradient was set or cleared outside a round.
   void changed(std::size_t parameter);
   /// Returns those of the `missing` gradients that all other ranks are known to lack too.
   std::vector<std::size_t> end_round(Entries entries, std::span<const std::size_t> missing,
@@ -33,17 +33,17 @@ class BucketScheduler {
 
   /// Throws StepError for a gradient that cannot be sent.
   void check(Entries entries) const;
-  /// Collective over each circle that has a status, whose headers it returns.
+  /// Exchanges and returns headers. Collective over each shard group that has a status.
   std::vector<Headers> meet(Entries entries, std::span<const std::optional<Status>> own,
                             int threads);
-  /// Collective over the circle. Completes the means at `places` in its list, and returns the
-  /// parameters that have one. Those of `resent` have changed on all ranks since the headers.
+  /// Collective over the shard group. Completes the means at `places` in its list, and returns the
+  /// parameters that have one. `resent` gradients have changed on all ranks since the headers.
   std::vector<std::size_t> complete(Entries entries, int shard_group, const Headers& headers,
                                     std::span<const std::size_t> places,
                                     std::span<const std::size_t> resent, int threads);
-  /// Collective over the circle, at a step. Adapts the schedule to the order of the gradients.
+  /// Collective over the shard group, at a step. Adapts the schedule to the gradients' order.
   void end_meeting(int shard_group, const Headers& headers);
-  /// Takes in all that is on its way.
+  /// Completes all messages in flight.
   void finish(int threads);
   /// Forgets all that was sent, and starts the next step.
   void reset(int threads);
@@ -55,9 +55,9 @@ class BucketScheduler {
   std::vector<std::size_t> take_sent() { return std::exchange(sent_, {}); }
   /// Multiplies what was sent of a gradient, or drops it if there is no factor.
   void edit_sent(Entries entries, std::size_t parameter, std::optional<double> factor, int threads);
-  /// A hash of those edits, and of when they came.
+  /// A hash of the `edit_sent` calls on this gradient, and of when they came.
   [[nodiscard]] u64 history(std::size_t parameter) const { return tracks_[parameter].history; }
-  /// The ranks' histories differ. Drops the means, and remembers whose gradients went with them.
+  /// Drops the means after the ranks' histories diverged, and marks their gradients as lost.
   void abandon(int shard_group, int threads);
   /// Whether this rank's gradient was abandoned, and has not been dropped since.
   [[nodiscard]] bool lost(std::size_t parameter) const { return tracks_[parameter].lost; }
@@ -70,13 +70,13 @@ class BucketScheduler {
 
  private:
   struct Track {
-    bool ready = false;        // In this round.
-    bool announced = false;    // In any round since the reset.
+    bool ready = false;        // Ready in this round.
+    bool announced = false;    // Ready in any round since the reset.
     bool contributed = false;  // The mean holds a gradient of this rank's.
     bool unsent = true;        // The mean lacks the present gradient, if there is one.
-    bool sets_differ = false;  // The mean is that of this rank's set alone.
+    bool sets_differ = false;  // The mean covers only this rank's set so far.
     bool lost = false;
-    u64 sends = 0;  // Since the reset. All ranks count the same ones.
+    u64 sends = 0;  // Sends since the reset; equal on all ranks.
     u64 history = 0;
   };
 
@@ -91,16 +91,16 @@ class BucketScheduler {
   Patience patience_;
   Reducer reducer_;
   std::vector<Track> tracks_;
-  std::deque<HeaderExchange> exchanges_;  // One for each circle.
+  std::deque<HeaderExchange> exchanges_;  // One per shard group.
   std::vector<std::size_t> sent_;
 
   std::vector<Bucket> buckets_;
   bool in_round_ = false;
   std::size_t next_bucket_ = 0;
-  std::size_t next_parameter_ = 0;  // Those before it in that bucket are ready.
+  std::size_t next_parameter_ = 0;  // Earlier parameters of the next bucket are ready.
 
   std::vector<std::size_t> arrivals_;
-  std::string scheduled_;  // Which were announced when the schedule was learnt.
+  std::string scheduled_;  // The parameters announced when the schedule was learnt.
   std::string last_announced_;
 };
 

@@ -7,14 +7,14 @@
 
 namespace halfstep::zero {
 
-/// Parameters of one circle that travel together, in one dtype.
+/// Parameters of one shard group that travel together, in one dtype.
 struct Bucket {
   int shard_group = 0;
   DType dtype = DType::float32;
   std::vector<std::size_t> parameters;
 };
 
-/// Sorted by where in `order` each one ends. A parameter of `alone_bytes` or more has its own.
+/// Buckets sorted by where in `order` each ends. A parameter of `alone_bytes` or more goes alone.
 std::vector<Bucket> cut_into_buckets(const ShardPlan& shard_plan,
                                      std::span<const std::size_t> order,
                                      const std::function<DType(std::size_t)>& dtype_of,

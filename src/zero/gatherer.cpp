@@ -8,9 +8,9 @@
 namespace halfstep::zero {
 namespace {
 
-// Under this, a message of its own costs more than packing does.
+// Below this size, packing a weight costs less than sending it in its own message.
 constexpr i64 kInPlaceBytes = i64{256} << 10;
-// The messages with a buffer that are on their way at once, unless all must be.
+// The most buffered messages in flight at once, unless `overlap_gather` starts them all.
 constexpr int kWindow = 3;
 
 }  // namespace
@@ -61,7 +61,7 @@ void Gatherer::send_all(Entries entries, std::span<const std::size_t> parameters
   std::ranges::copy_if(options.order, std::back_inserter(order),
                        [&](std::size_t i) { return chosen[i]; });
   const auto dtype_of = [&](std::size_t i) { return entries[i].weight.dtype; };
-  // The engine's all-gather needs slots of one size.
+  // The transport's all-gather needs slots of one size.
   const i64 alone_bytes =
       options.reduce_scatter ? options.bucket_bytes : std::min(options.bucket_bytes, kInPlaceBytes);
   auto buckets = cut_into_buckets(shard_plan_, order, dtype_of, alone_bytes);
@@ -183,7 +183,7 @@ void Gatherer::finish_oldest() {
 
 void Gatherer::wait(std::size_t parameter) {
   while (finished_ < whole_after_.at(parameter)) finish_oldest();
-  ops_.join();  // It may have been waited for on another stream.
+  ops_.join();  // The earlier wait may have been on another stream.
 }
 
 void Gatherer::wait_for_all() {

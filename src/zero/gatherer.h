@@ -1,8 +1,8 @@
-// Brings each rank the weights that the others have updated.
+// All-gathers the weights that other ranks have updated.
 //
 // A large weight's shards go straight from one rank's tensor into the others', with no buffer and
-// no copy. Small ones are packed together. Every message is started by the step, so that waiting
-// for one is a rank's own affair.
+// no copy. Small ones are packed together. The step starts every message, so waiting for one is not
+// collective.
 #pragma once
 
 #include <deque>
@@ -17,9 +17,9 @@ class Gatherer {
  public:
   Gatherer(const ShardPlan& shard_plan, DeviceOps& ops);
 
-  /// Collective over the parameters' circles. Without `overlap_gather` it also waits.
+  /// Collective over the parameters' shard groups. Also waits, unless `overlap_gather` is set.
   void start(Entries entries, std::span<const std::size_t> parameters, int threads);
-  /// Until this weight is whole.
+  /// Waits until this weight is complete.
   void wait(std::size_t parameter);
   void wait_for_all();
   [[nodiscard]] std::size_t buffer_bytes() const;
@@ -39,7 +39,7 @@ class Gatherer {
                      int threads);
   void send_packed(const Bucket& bucket, const Message& message, Entries entries, int threads);
   Delivery& next_delivery(bool takes_memory);
-  /// Kept, since on a GPU it is read after its delivery has finished.
+  /// Buffers are kept, since a GPU reads one after its delivery has finished.
   std::shared_ptr<void> next_buffer(std::size_t bytes);
   void finish_oldest();
 
@@ -52,7 +52,7 @@ class Gatherer {
   std::vector<u64> whole_after_;  // For each parameter, how many deliveries must have finished.
 };
 
-/// Starts to fill in the shards that others have of a tensor without gaps, in the state's order.
+/// Starts to fill in the other ranks' shards of a contiguous tensor, in the state's order.
 void exchange_shards(AsyncCollective& collective, const ShardGroup& shard_group,
                      const Member& member, void* whole, DType dtype);
 

@@ -1,4 +1,4 @@
-// What the ranks of a data group tell each other before they average: why each has come, and which
+// The header that data-parallel ranks exchange before averaging: each rank's request, and which
 // gradients it has. Every exchange starts with one, so no call can pair with one of another kind.
 #pragma once
 
@@ -13,17 +13,17 @@ namespace halfstep {
 
 struct Request {
   enum class Kind : u32 {
-    nothing,   ///< The rank asks something of another data group.
+    nothing,   ///< The rank is querying another data-parallel group.
     backward,  ///< ZeRO's buckets follow.
     step,
-    arrival,  ///< Only that the others have come this far.
-    norms,    ///< Of each mean gradient.
-    read,     ///< One whole mean gradient.
-    edit,     ///< The same, to take the place of every rank's own.
+    arrival,  ///< Wait for the other ranks to get this far.
+    norms,    ///< Get the norm of each mean gradient.
+    read,     ///< Get one whole mean gradient.
+    edit,     ///< Like `read`, to replace every rank's own gradient.
   };
 
   Kind kind = Kind::nothing;
-  u32 place = 0;  ///< The parameter's index in the data group's list.
+  u32 place = 0;  ///< The parameter's index in the data-parallel group's list.
   double norm_type = 0;
 
   bool operator==(const Request&) const = default;
@@ -36,7 +36,7 @@ struct Status {
   u64 edits = 0;   ///< A hash of the factors and drops that the rank's gradients have had.
 };
 
-/// Each rank's Status, and then a byte for each parameter of the data group.
+/// Each rank's Status, and then a byte for each parameter of the data-parallel group.
 class Headers {
  public:
   static std::string encode(const Status& status, std::string_view flags) {

@@ -13,7 +13,7 @@ HeaderExchange::HeaderExchange(Communicator& ranks, const std::string& usual, De
     : ranks_(ranks),
       ops_(ops),
       slot_bytes_(usual.size()),
-      // On a GPU where possible, since an engine for GPUs takes host memory only by waiting.
+      // Use the GPU where possible, since a GPU transport must synchronize to send host memory.
       device_(ranks.reaches(device) ? device : Device{}),
       usual_(allocate()),
       posted_(allocate()) {
@@ -36,30 +36,30 @@ void HeaderExchange::write(void* slots, const std::string& header) {
 }
 
 void HeaderExchange::start(const std::shared_ptr<void>& slots) {
-  parcels_.emplace_back(ranks_, device_, ops_, slots).all_gather(slots.get(), slot_bytes_);
+  in_flight_.emplace_back(ranks_, device_, ops_, slots).all_gather(slots.get(), slot_bytes_);
 }
 
 void HeaderExchange::post_usual(Patience& patience) {
-  constexpr std::size_t kMostUnderWay = 32;
-  while (parcels_.size() >= kMostUnderWay && patience.wait_for(parcels_.front())) {
-    parcels_.front().finish();
-    parcels_.pop_front();
+  constexpr std::size_t kMostInFlight = 32;
+  while (in_flight_.size() >= kMostInFlight && patience.wait_for(in_flight_.front())) {
+    in_flight_.front().finish();
+    in_flight_.pop_front();
   }
   start(usual_);
 }
 
 void HeaderExchange::post(const std::string& header) {
-  if (posted_.use_count() > 1) posted_ = allocate();  // The last one is still on its way.
+  if (posted_.use_count() > 1) posted_ = allocate();  // The last header is in flight.
   write(posted_.get(), header);
   start(posted_);
 }
 
 bool HeaderExchange::arrived(Patience& patience) const {
-  return parcels_.empty() || patience.wait_for(parcels_.back());
+  return in_flight_.empty() || patience.wait_for(in_flight_.back());
 }
 
 void HeaderExchange::finish() {
-  for (; !parcels_.empty(); parcels_.pop_front()) parcels_.front().finish();
+  for (; !in_flight_.empty(); in_flight_.pop_front()) in_flight_.front().finish();
 }
 
 Headers HeaderExchange::collect() {

@@ -1,4 +1,4 @@
-// Gathers one data group's headers without waiting, so that backward can go on meanwhile.
+// Gathers one data-parallel group's headers without waiting, so that backward can go on.
 #pragma once
 
 #include <deque>
@@ -15,7 +15,7 @@ class HeaderExchange {
   /// `usual` is the header that `post_usual` sends. All others have its size.
   HeaderExchange(Communicator& ranks, const std::string& usual, Device device, DeviceOps& ops);
 
-  /// It copies nothing to a GPU, and its result is never read.
+  /// Posts the usual header, with no copy to the GPU. The result is never read.
   void post_usual(Patience& patience);
   void post(const std::string& header);
   /// Whether `collect` would return at once.
@@ -35,7 +35,7 @@ class HeaderExchange {
   Device device_;
   std::shared_ptr<void> usual_;
   std::shared_ptr<void> posted_;
-  std::deque<AsyncCollective> parcels_;
+  std::deque<AsyncCollective> in_flight_;
 };
 
 }  // namespace halfstep::zero

@@ -1,5 +1,5 @@
-// How long backward waits for other ranks. One of them may be inside a collective of the model's,
-// which this rank reaches only by going on, so no wait may be endless.
+// The timeout for backward's waits. Another rank may be inside a collective of the model's, which
+// this rank reaches only by going on, so no wait may be endless.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@ namespace halfstep::zero {
 
 class Patience {
  public:
-  /// Whether the parcel has arrived. After a wait in vain, it only looks until one has.
+  /// Whether the collective has completed. After a timeout, only polls until one completes.
   bool wait_for(const AsyncCollective& collective) {
     const bool arrived = collective.wait_for(lagging_ ? Time{0} : limit_);
     if (!arrived && !lagging_) {
@@ -23,7 +23,7 @@ class Patience {
     return arrived;
   }
 
-  /// A model that makes every wait run out soon loses next to no time by it.
+  /// Doubles the timeout after a step in which no wait timed out.
   void end_step() {
     if (!std::exchange(ran_out_, false)) limit_ = std::min(limit_ * 2, kMost);
     lagging_ = false;

@@ -10,7 +10,7 @@ namespace halfstep::zero {
 namespace {
 
 // While one message is summed and one is packed, one travels.
-constexpr std::size_t kBerths = 3;
+constexpr std::size_t kMostInFlight = 3;
 
 }  // namespace
 
@@ -108,7 +108,7 @@ void Reducer::send(const Bucket& bucket, const Message& message, StagingBuffer& 
 }
 
 Reducer::StagingBuffer& Reducer::next_staging(Patience* patience, int threads) {
-  while (stagings_.size() >= kBerths) {
+  while (stagings_.size() >= kMostInFlight) {
     const auto& oldest = stagings_.front().collective;
     if (patience != nullptr && oldest && !patience->wait_for(*oldest)) break;
     unload_oldest(threads);
@@ -126,12 +126,12 @@ void Reducer::unload_oldest(int threads) {
   StagingBuffer& staging = stagings_.front();
   const ChunkList means{std::exchange(staging.means, {}), {}, threads};
   apply(std::exchange(staging.before, {}), threads);
-  if (staging.collective) {  // Otherwise it failed to start.
+  if (staging.collective) {  // Empty if the collective failed to start.
     staging.collective->finish();
     staging.collective.reset();
     ops_.wide_mean(staging.parts, means);
   }
-  if (spare_.size() < kBerths) {
+  if (spare_.size() < kMostInFlight) {
     spare_.push_back(std::move(staging.buffer));
   } else {
     ops_.finish();  // A kernel may still read the buffer.
@@ -172,7 +172,7 @@ void Reducer::average_sets(int shard_group, std::span<const std::size_t> paramet
     for (const std::size_t parameter : parameters) {
       if (mean(parameter).dtype == dtype) bucket.parameters.push_back(parameter);
     }
-    // A rank sends only its own slot of these.
+    // A rank sends only its own slot, so a message may be `set_size` times as large.
     const i64 bytes = shard_plan_.options.bucket_bytes * ranks.set_size;
     for (const Message& message : cut_into_messages(shard_plan_, bucket, bytes)) {
       average_sets(ranks, dtype, message, threads);

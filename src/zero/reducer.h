@@ -17,11 +17,11 @@ class Reducer {
  public:
   Reducer(const ShardPlan& shard_plan, Device device, DeviceOps& ops);
 
-  /// Gives the parameters that have none room for their means, in one allocation.
+  /// Allocates the means that these parameters still lack, in one allocation.
   void make_room(std::span<const std::size_t> parameters);
-  /// Collective over the bucket's circle. It has copied the gradients, one for each of the bucket's
-  /// parameters, when it returns; an absent one counts as zeros. At stage 2 their mean is added to
-  /// the one so far, and at stage 1 it replaces it. When `patience` runs out, messages pile up.
+  /// Collective over the bucket's shard group. Copies the gradients, one per parameter of the
+  /// bucket, before it returns; an absent one counts as zeros. Stage 2 adds their mean to the one
+  /// so far, and stage 1 replaces it. When `patience` runs out, messages pile up.
   void send(const Bucket& bucket, std::span<const Operand> gradients,
             std::vector<StridedLayout> layouts, Patience* patience, int threads);
   /// Multiplies this rank's shard of a mean, as it is after all that has been sent.
@@ -30,16 +30,16 @@ class Reducer {
   void drop(std::size_t parameter);
   /// Whether anything was sent since the mean was last dropped.
   [[nodiscard]] bool filled(std::size_t parameter) const { return means_[parameter].filled; }
-  /// Lets an engine that needs it move data on.
+  /// Drives progress on a transport that needs polling.
   void poll() const;
-  /// Takes in all that is on its way.
+  /// Completes all messages in flight.
   void finish(int threads);
-  /// Collective over the circle. From each set's means to those of all sets.
+  /// Collective over the shard group. Averages each set's means over all sets.
   void average_sets(int shard_group, std::span<const std::size_t> parameters, int threads);
   /// Starts the means afresh.
   void reset(int threads);
 
-  /// Indexed like the whole tensor, though only the shard exists.
+  /// A parameter's mean gradient, indexed like the whole tensor, though only the shard exists.
   [[nodiscard]] Operand mean(std::size_t parameter) const;
   /// The NaNs and infinities that this rank has sent, for each parameter. Waits for a GPU.
   std::vector<math::Faults> faults();
@@ -48,7 +48,7 @@ class Reducer {
 
  private:
   using Rescales = std::vector<std::pair<std::size_t, double>>;
-  /// A message's place while it travels: the slots that leave, then those that arrive.
+  /// The memory of a message in flight: the outgoing slots, then the incoming ones.
   struct StagingBuffer {
     Rescales before;
     Buffer buffer;
@@ -78,9 +78,9 @@ class Reducer {
   std::vector<Mean> means_;
   std::size_t mean_bytes_ = 0;
   std::shared_ptr<void> faults_;
-  std::deque<StagingBuffer> stagings_;  // The messages under way, oldest first.
+  std::deque<StagingBuffer> stagings_;  // The messages in flight, oldest first.
   std::deque<Buffer> spare_;
-  Rescales rescales_;  // Since the last message.
+  Rescales rescales_;  // Rescales requested since the last message.
 };
 
 }  // namespace halfstep::zero

@@ -47,7 +47,7 @@ ShardPlan::ShardPlan(Communicator& group, const Zero& zero,
 
 void ShardPlan::assign(const DataGroup& data_group, Entries entries) {
   const int size = data_group.ranks->size();
-  // A group of experts may be smaller than the data group that `group_size` was meant for.
+  // An expert group may be smaller than the data-parallel group that `group_size` was meant for.
   const ShardGroup& shard_group = shard_groups.emplace_back(
       ShardGroup{data_group, std::gcd(options.group_size.value_or(size), size)});
   if (options.reduce_scatter) {
@@ -57,7 +57,7 @@ void ShardPlan::assign(const DataGroup& data_group, Entries entries) {
             shard_group.set_size, " cuts one of ", size, " ranks. Leave out one of the two.");
   }
   Partitioner partitioner(shard_group.set_size);
-  // Whole tensors come out most even with the largest first. A later group never moves an earlier.
+  // Largest first balances whole tensors best. Sorting by group keeps earlier groups' shards fixed.
   auto order = data_group.parameters;
   std::ranges::stable_sort(order, {}, [&](std::size_t i) {
     const Entry& entry = entries[i];

@@ -1,4 +1,4 @@
-// Which ranks share each parameter's state, and who has which part.
+// Which ranks shard each parameter's state, and which range each owns.
 #pragma once
 
 #include <halfstep/communicator.h>
@@ -15,7 +15,7 @@ namespace halfstep {
 
 using Entries = std::span<const Entry>;
 
-/// The parameters that are averaged over one data group.
+/// The parameters that are averaged over one data-parallel group.
 struct DataGroup {
   std::shared_ptr<Communicator> ranks;
   std::vector<std::size_t> parameters;  ///< In ascending order.
@@ -34,11 +34,11 @@ inline Operand shard_operand(void* memory, DType dtype, Range shard) {
 
 namespace zero {
 
-/// A pool whose ranks form sets. The ranks at one position of all sets hold the same shards.
+/// A data-parallel group split into sets. Ranks at one position of all sets hold the same shards.
 struct ShardGroup : DataGroup {
   int set_size = 1;
   std::vector<int> ranks_in_group{};
-  bool only = true;  ///< None of its ranks belongs to another circle.
+  bool only = true;  ///< None of the ranks is in another shard group.
 
   [[nodiscard]] int sets() const { return ranks->size() / set_size; }
   [[nodiscard]] int set() const { return ranks->rank() / set_size; }
@@ -55,7 +55,7 @@ struct Member {
   i64 elements = 0;
   std::vector<OwnedShard> shares{};
   Range own{};
-  bool counted = false;  ///< In the norm, by this rank's set.
+  bool counted = false;  ///< Whether this rank's set counts it in the norm.
 };
 
 struct ShardPlan {
@@ -64,10 +64,10 @@ struct ShardPlan {
   ShardPlan(Communicator& group, const Zero& zero, const std::vector<DataGroup>& data_groups,
             Entries entries, const std::vector<bool>& owned);
 
-  /// The same on ranks whose shards fit each other's, and otherwise not.
+  /// A hash that is equal on two ranks exactly when their shards are interchangeable.
   [[nodiscard]] u64 signature(Entries entries) const;
 
-  Zero options;  ///< With every parameter in its `order`.
+  Zero options;  ///< `order` lists every parameter.
   std::vector<ShardGroup> shard_groups;
   std::vector<Member> members;  ///< One for each parameter.
 

@@ -28,7 +28,7 @@ class CpuBackend final : public Backend {
   Tensor loss_scale() override { return {{&control_->loss_scale, DType::float64}, control_}; }
 
   Slots measure(const Work& work) override {
-    watch_.lap();
+    timer_.lap();
     const auto& settings = work.settings;
     const auto bytes = static_cast<std::size_t>(math::bytes_per_rank(settings));
     slots_.resize(bytes / sizeof(u64) * settings.ranks);
@@ -42,19 +42,19 @@ class CpuBackend final : public Backend {
       math::complete(header, settings, *control_, history_);
     }
     passes_.measure(work, math::totals_of(slots_.data(), settings, settings.rank));
-    record_.timings.measure = watch_.lap();
+    record_.timings.measure = timer_.lap();
     return {.data = slots_.data(), .bytes_per_rank = bytes};
   }
 
   void decide(const Work& work) override {
-    record_.timings.combine = watch_.lap();
+    record_.timings.combine = timer_.lap();
     const DefaultFloatMode mode;
     for (i32 g = 0; g < work.settings.groups; ++g) {
       merged_[g] = math::merge_ranks(slots_.data(), work.settings, g);
     }
     record_.decision = math::decide(work.settings, slots_.data(), merged_.data(), *control_,
                                     history_, record_.groups.data());
-    record_.timings.decide = watch_.lap();
+    record_.timings.decide = timer_.lap();
   }
 
   void update(const Work& work) override {
@@ -69,7 +69,7 @@ class CpuBackend final : public Backend {
     } else if (record_.decision.verdict == math::Verdict::non_finite) {
       passes_.count_faults(work, record_.groups, record_.faults);
     }
-    record_.timings.update = watch_.lap();
+    record_.timings.update = timer_.lap();
   }
 
   const StepRecord& record(int /*age*/) override { return record_; }
@@ -93,7 +93,7 @@ class CpuBackend final : public Backend {
   std::vector<u64> slots_;
   std::vector<math::Merged> merged_;
   StepRecord record_;
-  Stopwatch watch_;
+  Stopwatch timer_;
 };
 
 }  // namespace

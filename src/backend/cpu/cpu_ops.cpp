@@ -15,7 +15,7 @@ template <class Visit>
 void for_each_run(const ChunkList& list, const Visit& visit) {
   i64 elements = 0;
   for (const TensorChunk& piece : list.chunks) elements += piece.count;
-  parallel_for(std::ssize(list.chunks), team_size(list.threads, elements), [&](i64 index, int) {
+  parallel_for(std::ssize(list.chunks), worker_count(list.threads, elements), [&](i64 index, int) {
     const TensorChunk& piece = list.chunks[index];
     const bool in_place = piece.tensor.strided == kContiguous &&
                           (list.sources.empty() || list.sources[piece.tag].strided == kContiguous);
@@ -89,12 +89,13 @@ class CpuOps final : public DeviceOps {
 
   void mean(const void* parts, int ranks, i64 count, DType dtype, void* out, int threads) override {
     const std::size_t size = size_of(dtype);
-    parallel_for(divide_up(count, kChunk), team_size(threads, count * ranks), [&](i64 chunk, int) {
-      const i64 first = chunk * kChunk;
-      const ElementSpan run{static_cast<const char*>(parts) + first * size,
-                            smaller(kChunk, count - first), dtype};
-      kernels_.mean(run, count, ranks, advanced(out, first, size));
-    });
+    parallel_for(divide_up(count, kChunk), worker_count(threads, count * ranks),
+                 [&](i64 chunk, int) {
+                   const i64 first = chunk * kChunk;
+                   const ElementSpan run{static_cast<const char*>(parts) + first * size,
+                                         smaller(kChunk, count - first), dtype};
+                   kernels_.mean(run, count, ranks, advanced(out, first, size));
+                 });
   }
 
   void wide_mean(const Parts& parts, const ChunkList& means) override {
@@ -106,7 +107,7 @@ class CpuOps final : public DeviceOps {
   }
 
  private:
-  /// It leaves the run in the cache, so a copy after it costs no second read.
+  /// Counts NaNs and infs. The run stays in the cache, so the copy after it costs no second read.
   void check(const ElementSpan& run, math::Faults& total) const {
     math::ExactSum unused{};
     const u64 largest = kernels_.measure(run, math::NormKind::infinity, unused);

@@ -7,14 +7,14 @@
 
 namespace halfstep::cpu {
 
-/// Fastest first.
+/// The kernel sets that this processor can run, fastest first.
 std::vector<const Kernels*> available_kernels();
 
-/// Those that HALFSTEP_ISA names, or else the fastest. Throws ArgumentError if it names others.
+/// The set that HALFSTEP_ISA names, or else the fastest. Throws ArgumentError if it is unavailable.
 const Kernels& chosen_kernels();
 
 /// Whether the update should prefetch into the first-level cache. That gains 7 % on Zen 5, while
-/// Zen 4 needs the second level to reach the memory limit.
+/// Zen 4 needs the second level to reach full memory bandwidth.
 bool prefers_near_prefetch();
 
 }  // namespace halfstep::cpu

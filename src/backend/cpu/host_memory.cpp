@@ -18,7 +18,7 @@ constexpr std::align_val_t kAlignment{64};
 // pages on many kernels. Writing first, from all threads, also spreads them over NUMA nodes.
 void touch(char* start, std::size_t bytes, int threads) {
   const auto size = static_cast<i64>(bytes);
-  parallel_for(divide_up(size, kHugePage), team_size(threads, size), [&](i64 page, int) {
+  parallel_for(divide_up(size, kHugePage), worker_count(threads, size), [&](i64 page, int) {
     const std::size_t first = static_cast<std::size_t>(page) * kHugePage;
     for (std::size_t at = first; at < smaller(first + kHugePage, bytes); at += kSmallPage) {
       static_cast<volatile char*>(start)[at] = 0;

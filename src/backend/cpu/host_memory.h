@@ -1,4 +1,3 @@
-// Host memory for state.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +7,7 @@
 
 namespace halfstep::cpu {
 
-/// Zeroed, and in huge pages where the system grants them. Throws std::bad_alloc.
+/// Zeroed memory, in huge pages where the system grants them. Throws std::bad_alloc.
 std::shared_ptr<void> allocate_host(std::size_t bytes, Paging paging, int threads);
 
 }  // namespace halfstep::cpu

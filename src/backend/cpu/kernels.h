@@ -31,11 +31,11 @@ struct UpdateArgs {
   i64 step;
   int formula = 0;
   bool fetch_near = false;  ///< See `prefers_near_prefetch`.
-  // As in Segment.
+  // The low-precision fields, as in Segment.
   bool low_precision = false;
   Moments format = Moments::fp32;
   void* scales[math::kMostMoments] = {};
-  u32 counter = 0;  ///< The first element's.
+  u32 counter = 0;  ///< The first element's stochastic-rounding counter.
 };
 
 struct Kernels {
@@ -47,12 +47,12 @@ struct Kernels {
   math::Faults (*count_faults)(const ElementSpan& run, double limit);
   void (*update)(const UpdateArgs& run);
 
-  /// From 16-bit weights and their extra state, which may be null, to masters; and back.
+  /// Joins 16-bit weights and their extra state, which may be null, into masters; and splits them.
   void (*join)(const ElementSpan& weights, const void* extra, bool whole, float* masters);
   void (*split)(const float* masters, i64 count, DType dtype, void* weights, void* extra,
                 bool whole);
 
-  // As in Tools.
+  // See the DeviceOps methods of the same names.
   void (*copy)(void* to, DType dtype, const ElementSpan& from, math::Copy how, double factor);
   void (*mean)(const ElementSpan& first_part, i64 stride, int ranks, void* out);
   void (*wide_mean)(const ElementSpan& first_part, i64 stride, int ranks, int divisor, void* out,
@@ -60,7 +60,7 @@ struct Kernels {
   u64 (*fingerprint)(const ElementSpan& run, i64 index);
   void (*fill_normal)(void* to, i64 count, DType dtype, i64 index, math::Normal normal);
 
-  /// These add to the survey. The masters are float32 or float64.
+  /// These two add to `stats`. The masters are float32 or float64.
   void (*gradient_stats)(const ElementSpan& run, math::TensorStats& stats);
   void (*weight_stats)(const ElementSpan& before, const void* after, math::TensorStats& stats);
 };

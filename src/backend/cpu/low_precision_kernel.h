@@ -1,4 +1,4 @@
-// The part of kernels.cpp that updates in the lean formats. It works on tiles that stay in the
+// The part of kernels.cpp that updates low-precision state. It works on tiles that stay in the
 // first-level cache, since a group's scale needs all of its new values. Each loop over a tile then
 // depends on few choices, and is compiled for few.
 #pragma once
@@ -20,12 +20,12 @@ using Stored = std::conditional_t<kFormat == Moments::fp32, float,
                                   std::conditional_t<kFormat == Moments::bf16, math::BFloat, u8>>;
 
 struct Tile {
-  float gradients[kTile];  // Only of types that have no loop of their own.
-  float weights[kTile];    // Only for a formula that reads them.
+  float gradients[kTile];  // Used only for dtypes that have no loop of their own.
+  float weights[kTile];    // Used only by a formula that reads the weights.
   Pair<Floats> directions[kTile / kPair];
   Pair<Words> noise[kTile / kPair];
-  Halves rounded[math::kMostMoments][kTile / kPair];  // On their way to 8 bits.
-  u16 largest[math::kMostMoments][kGroups * kPair];   // In each lane, for each group.
+  Halves rounded[math::kMostMoments][kTile / kPair];  // Moments before 8-bit encoding.
+  u16 largest[math::kMostMoments][kGroups * kPair];   // Each group's maximum in each lane.
 };
 
 /// Whole groups of a run, at most a tile.
@@ -59,7 +59,7 @@ HALFSTEP_INLINE Pair<Floats> load_moment(const TileOperands& s, int k, i64 i) {
   }
 }
 
-/// An 8-bit one waits in the tile for its group's floor.
+/// Stores a moment. An 8-bit moment stays in the tile until its group's floor is known.
 template <Moments kFormat, bool kSquare>
 HALFSTEP_INLINE void store_moment(const TileOperands& s, int k, i64 i, const Pair<Floats>& x,
                                   const Pair<Words>& noise, Tile& tile, Halves& largest) {
@@ -188,7 +188,7 @@ __attribute__((noinline)) void move_tile(const TileOperands s, const Tile& tile,
   }
 }
 
-/// Brings what the formula's loop reads into the form that it expects.
+/// Converts the gradients and weights that the formula's loop reads to the types that it expects.
 __attribute__((noinline)) inline void begin_tile(const UpdateArgs& run, TileOperands& s, Tile& tile,
                                                  bool reads_weight) {
   if (run.gradient.dtype == DType::float16 || run.gradient.dtype == DType::float64) {
@@ -280,7 +280,7 @@ template <class Rule>
 __attribute__((noinline)) void update_low_precision_as(const UpdateArgs& run) {
   const auto c = math::coefficients<Rule, float>(*run.settings, run.multiplier, run.step);
   alignas(kLine) Tile tile;
-  // A short tile folds these for all groups.
+  // Even a short tile folds the maxima of all groups, so they must be initialized.
   if (run.format == Moments::eight_bit) __builtin_memset(tile.largest, 0, sizeof tile.largest);
   for_each_tile(run, [&](const TileOperands& s) {
     if constexpr (Rule::kMoments > 0) {

@@ -61,7 +61,7 @@ HALFSTEP_INLINE Pair<Floats> load_pair(const float* p) {
   return {picked<EveryOther<0>>(a, b, AllLanes{}), picked<EveryOther<1>>(a, b, AllLanes{})};
 }
 
-/// The first vector of elements, and the second.
+/// Interleaves the even and odd elements back into two vectors in memory order.
 HALFSTEP_INLINE Pair<Floats> in_order(const Pair<Floats>& x) {
   return {picked<InTurn<0>>(x.at[0], x.at[1], AllLanes{}),
           picked<InTurn<kWidth / 2>>(x.at[0], x.at[1], AllLanes{})};

@@ -20,7 +20,7 @@ struct Visited {
   std::size_t segment_index;
   std::size_t chunk_index;
   std::size_t group;
-  i64 first;  // From the segment's start.
+  i64 first;  // Counted from the segment's start.
   std::size_t thread;
 };
 
@@ -76,12 +76,12 @@ void Passes::plan(const Work& work) {
     for (const auto& segment : work.segments) elements_ += segment.count;
     revision_ = work.revision;
   }
-  team_ = team_size(work.threads, elements_);
+  workers_ = worker_count(work.threads, elements_);
 }
 
 template <class Visit>
 void Passes::for_each_run(const Work& work, const Visit& visit, bool with_weights) {
-  parallel_for(std::ssize(chunks_), team_, [&](i64 index, int thread) {
+  parallel_for(std::ssize(chunks_), workers_, [&](i64 index, int thread) {
     const Chunk& chunk = chunks_[index];
     const Segment& segment = work.segments[chunk.segment];
     const Operand& gradient = work.gradients[chunk.segment];
@@ -113,7 +113,7 @@ void Passes::measure(const Work& work, math::Totals* totals) {
   const auto groups = static_cast<std::size_t>(work.settings.groups);
   const double p = work.settings.norm_type;
   const auto kind = math::kind_of_norm(p);
-  partial_.assign(groups * static_cast<std::size_t>(team_), {});
+  partial_.assign(groups * static_cast<std::size_t>(workers_), {});
   std::fill(largest_.begin(), largest_.end(), 0);
   std::fill_n(totals, groups, math::Totals{});
 
@@ -227,7 +227,7 @@ std::size_t Passes::buffer_bytes() const {
 
 void read_master(const Segment& segment, std::span<const StridedLayout> layouts, void* out) {
   const i64 blocks = divide_up(segment.count, math::kBlock);
-  parallel_for(blocks, team_size(0, segment.count), [&](i64 block, int) {
+  parallel_for(blocks, worker_count(0, segment.count), [&](i64 block, int) {
     const i64 first = block * math::kBlock;
     const i64 count = std::min(math::kBlock, segment.count - first);
     const Staged staged(segment.weight, layouts, segment.begin + first, count);

@@ -18,7 +18,7 @@ class Passes {
   /// After `measure`, fills one Faults for each segment.
   void count_faults(const Work& work, std::span<const math::GroupDecision> groups,
                     std::vector<math::Faults>& faults);
-  /// Adds each segment's gradient to its survey.
+  /// Adds each segment's gradient to its tensor stats.
   void stats(const Work& work, math::TensorStats* tensor_stats);
   /// Updates every segment that has a gradient, and counts its step. `tensor_stats` may be null.
   void update(const Work& work, std::span<const math::GroupDecision> groups,
@@ -35,22 +35,22 @@ class Passes {
 
   const Kernels& kernels_;
   u64 revision_ = 0;
-  int team_ = 1;
+  int workers_ = 1;
   i64 elements_ = 0;
   std::vector<Chunk> chunks_;
-  std::vector<u64> largest_;  // For each chunk, so that a skip reads only those at fault.
+  std::vector<u64> largest_;  // Each chunk's maximum, so a skip rereads only faulty chunks.
   std::vector<ThreadTotals> partial_;
 };
 
-/// Counts a step for each segment that has a gradient. It comes before their updates.
+/// Counts a step for each segment that has a gradient. Call it before the updates.
 void count_steps(const Work& work);
 /// Updates a segment's elements from `first` on, whose gradient and weight are at hand. Adds the
-/// masters and their change to `stats`, unless that is null. Threads may share one.
+/// masters and their change to `stats`, unless that is null. Threads may share `stats`.
 void update_part(const Kernels& kernels, const Segment& segment, i64 first,
                  const ElementSpan& gradient, void* weight, const math::Settings& settings,
                  const math::GroupDecision& group, math::TensorStats* stats);
 
-/// As Backend::copy_master and Backend::reset_master.
+/// The host versions of Backend::copy_master and Backend::reset_master.
 void read_master(const Segment& segment, std::span<const StridedLayout> layouts, void* out);
 void reset_master(const Segment& segment, std::span<const StridedLayout> layouts);
 

@@ -1,4 +1,4 @@
-// Asking for memory ahead of its use. The hardware's own prefetch stops at each 4 KiB page.
+// Software prefetching. The hardware's own prefetch stops at each 4 KiB page.
 #pragma once
 
 #include "core/portable.h"
@@ -6,13 +6,13 @@
 namespace halfstep::cpu {
 
 inline constexpr i64 kLine = 64;
-/// For kernels that stream through several arrays.
+/// The prefetch distance of kernels that stream through several arrays.
 inline constexpr i64 kAheadElements = 1024;
 
 /// Several streams go to the second-level cache, which can await more lines at once.
 enum Cache { kSecondLevel = 2, kFirstLevel = 3 };
 
-/// Asks for the `count` elements that lie `ahead` elements on. Past the end it does no harm.
+/// Prefetches the `count` elements that lie `ahead` elements on. Harmless past the array's end.
 template <Cache kCache = kSecondLevel, class T>
 HALFSTEP_INLINE void prefetch(const T* p, i64 ahead, i64 count) {
   constexpr auto kSize = static_cast<i64>(sizeof(T));

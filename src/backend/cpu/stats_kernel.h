@@ -1,4 +1,4 @@
-// The part of kernels.cpp that surveys.
+// The part of kernels.cpp that computes tensor stats.
 #pragma once
 
 #include "backend/cpu/update_kernel.h"

@@ -44,11 +44,11 @@ int usable_cores() {
 /// ThreadSanitizer cannot see into GCC's OpenMP, so it is told of the fork and of the join. They
 /// have an address each, or a thread that starts late would seem to follow one that has ended.
 template <class Work>
-[[gnu::no_sanitize("thread")]] void on_each_thread(int team, const Work& work) {
+[[gnu::no_sanitize("thread")]] void on_each_thread(int workers, const Work& work) {
   char forked = 0;
   char joined = 0;
   __tsan_release(&forked);
-#pragma omp parallel num_threads(team)
+#pragma omp parallel num_threads(workers)
   {
     __tsan_acquire(&forked);
     work();
@@ -58,8 +58,8 @@ template <class Work>
 }
 #else
 template <class Work>
-void on_each_thread(int team, const Work& work) {
-#pragma omp parallel num_threads(team)
+void on_each_thread(int workers, const Work& work) {
+#pragma omp parallel num_threads(workers)
   work();
 }
 #endif
@@ -81,25 +81,25 @@ int step_threads(int pool) {
   return cut_by_launcher ? std::max(usable_cores() / ranks, 1) : 1;
 }
 
-int team_size(int wanted, i64 elements) {
-  // A smaller team than PyTorch's would make OpenMP stop and restart threads, so it is all or one.
-  const int team = wanted > 0 ? wanted : omp_get_max_threads();
-  if (team == 1 || elements < kLeastToShare) return 1;
-  return getpid() == kPoolOwner ? team : 1;
+int worker_count(int wanted, i64 elements) {
+  // Fewer threads than PyTorch uses would make OpenMP stop and restart them, so use all or one.
+  const int workers = wanted > 0 ? wanted : omp_get_max_threads();
+  if (workers == 1 || elements < kLeastToShare) return 1;
+  return getpid() == kPoolOwner ? workers : 1;
 }
 
-void run_ranges(i64 count, int team, const std::function<void(i64, i64, int)>& body) {
-  if (team == 1) {
+void run_ranges(i64 count, int workers, const std::function<void(i64, i64, int)>& body) {
+  if (workers == 1) {
     const DefaultFloatMode mode;
     body(0, count, 0);
     return;
   }
-  // Ranges are long enough for prefetching to pay, and dealt on demand since tensors differ.
-  const i64 length = std::clamp<i64>(count / (i64{team} * 16), 1, 64);
+  // Ranges are long enough for prefetching to pay, and handed out on demand since tensors differ.
+  const i64 length = std::clamp<i64>(count / (i64{workers} * 16), 1, 64);
   std::atomic<i64> next{0};
   // Relaxed: any order between the ranges would hide their races from ThreadSanitizer.
   const auto take = [&] { return next.fetch_add(length, std::memory_order_relaxed); };
-  on_each_thread(team, [&] {
+  on_each_thread(workers, [&] {
     const DefaultFloatMode mode;
     for (i64 begin = take(); begin < count; begin = take()) {
       body(begin, std::min(begin + length, count), omp_get_thread_num());

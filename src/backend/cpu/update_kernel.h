@@ -29,15 +29,15 @@ HALFSTEP_INLINE void prefetch_all(const math::Operands<Types...>& x, i64 i, bool
   near ? prefetch_into<kFirstLevel, Rule>(x, i) : prefetch_into<kSecondLevel, Rule>(x, i);
 }
 
-/// A root and a division take so long that the processor cannot hide them by itself: it runs out
-/// of room for the operations that wait on them. So each stage runs a few vectors behind the one
-/// before it, and finds its inputs ready.
+/// A square root and a division have more latency than the processor can hide: it runs out of room
+/// for the operations that wait on them. So each stage runs a few vectors behind the one before it,
+/// and finds its inputs ready.
 template <class Rule, class... Types>
 HALFSTEP_INLINE void update_in_stages(const math::Coefficients<Rule, float>& c,
                                       const math::Operands<Types...>& x, i64 count, bool near) {
   constexpr u64 kRing = 4;
   constexpr i64 kLag = kRing * kWidth;
-  // From where it was just stored: a second copy would crowd the queue of stores that await memory.
+  // Reload the moments just stored: a second copy would crowd the processor's store queue.
   const auto stored_update = [&](i64 i) __attribute__((always_inline)) {
     Floats moments[math::kMostMoments];
     for (int k = 0; k < Rule::kMoments; ++k) moments[k] = Vector::load(x.moments[k] + i);

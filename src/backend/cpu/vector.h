@@ -14,10 +14,10 @@ using Words = u32 __attribute__((vector_size(4 * kWidth)));
 using Ints = i32 __attribute__((vector_size(4 * kWidth)));
 using Shorts = std::int16_t __attribute__((vector_size(2 * kWidth)));
 using ShortPairs = std::int16_t __attribute__((vector_size(4 * kWidth)));
-/// One register of 16-bit lanes, so twice as many as the rest, and as many bytes.
+/// One register of 16-bit lanes, twice as many as Floats has; Bytes has as many 8-bit lanes.
 using Halves = u16 __attribute__((vector_size(4 * kWidth)));
 using Bytes = u8 __attribute__((vector_size(2 * kWidth)));
-/// One register of doubles, so half as many lanes as the rest.
+/// One register of doubles, so half as many lanes as Floats.
 using Doubles = double __attribute__((vector_size(4 * kWidth)));
 using Longs = u64 __attribute__((vector_size(4 * kWidth)));
 
@@ -56,7 +56,7 @@ struct PortableLanes {
   HALFSTEP_INLINE Halves load_bytes(const u8* p) {
     return __builtin_convertvector(load_vector<Bytes>(p), Halves);
   }
-  /// Each lane is under 256.
+  /// Each lane must be under 256.
   HALFSTEP_INLINE void store_bytes(u8* p, Halves x) {
     store_vector(p, __builtin_convertvector(x, Bytes));
   }

@@ -1,4 +1,4 @@
-// AVX2, with FMA and F16C.
+// Vector operations for AVX2, with FMA and F16C.
 #pragma once
 
 #include <immintrin.h>

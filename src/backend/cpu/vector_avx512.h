@@ -1,4 +1,4 @@
-// AVX-512 F, BW, DQ and VL.
+// Vector operations for AVX-512 F, BW, DQ and VL.
 #pragma once
 
 #include <immintrin.h>

@@ -1,4 +1,4 @@
-// NEON on aarch64.
+// Vector operations for NEON on aarch64.
 #pragma once
 
 #include <arm_neon.h>

@@ -1,4 +1,4 @@
-// The way into the CUDA back end. A build without it links absent.cpp instead.
+// The entry points of the CUDA back end. A build without it links absent.cpp instead.
 #pragma once
 
 #include <memory>

@@ -12,7 +12,7 @@ inline constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
 /// The elements that a thread takes at once: 16 bytes of a 16-bit type.
 inline constexpr int kPack = 8;
 
-using Counter = unsigned long long;  // What the atomics are declared for.
+using Counter = unsigned long long;  // The type that CUDA's atomics take.
 
 template <class... Params, class... Args>
 void launch(void (*kernel)(Params...), i64 blocks, cudaStream_t stream, const Args&... args) {
@@ -53,7 +53,7 @@ static __device__ __forceinline__ void with_type(DType dtype, const Visit& visit
   });
 }
 
-/// The elements of an operand from `first` on.
+/// An operand's elements from `first` on.
 template <class T, bool kPlain = false>
 struct Elements {
   __device__ __forceinline__ Elements(const Operand& operand, const StridedLayout* layouts,
@@ -118,7 +118,7 @@ static __device__ __forceinline__ Pack<T> held_packed(Words<T> words) {
   return bit_cast<Pack<T>>(words);
 }
 
-// The default cache policies, spelt out: for sm_100, nvcc splits plain accesses in a long kernel.
+// Explicit default cache policies: for sm_100, nvcc splits plain accesses in a long kernel.
 
 static __device__ __forceinline__ uint4 load_16_bytes(const uint4* p) {
 #ifdef __CUDA_ARCH__
@@ -158,7 +158,7 @@ static __device__ __forceinline__ void store_wide(T* p, const Pack<T>& pack) {
     store_16_bytes(reinterpret_cast<uint4*>(p) + i, words.at[i]);
 }
 
-/// For the caller's tensors, which may start anywhere.
+/// Loads from the caller's tensors, which may be unaligned.
 template <class T>
 static __device__ __forceinline__ Pack<T> load_pack(const T* p) {
   Words<T> words;

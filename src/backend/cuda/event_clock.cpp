@@ -1,4 +1,3 @@
-// A clock made of CUDA events.
 #include <vector>
 
 #include "backend/cuda/cuda_backend.h"

@@ -3,7 +3,7 @@
 namespace halfstep::cuda {
 namespace {
 
-/// The survey of weights takes this many chunks at a time: 64 MiB of float32 masters.
+/// The weight stats take this many chunks at a time: 64 MiB of float32 masters.
 constexpr i64 kChunksAtOnce = 512;
 
 StridedLayout strided_of(const Segment& segment, std::span<const StridedLayout> layouts) {
@@ -71,7 +71,7 @@ void GpuBackend::set_history(const math::NormHistory& history) {
 
 Tensor GpuBackend::loss_scale() {
   const auto scope = queue_.enter();
-  queue_.stream();  // The caller will read it there.
+  queue_.stream();  // The caller will read the scale on its stream.
   return {{&resident()->control.loss_scale, DType::float64, {}, {}, queue_.device()}, resident_};
 }
 
@@ -83,12 +83,12 @@ void GpuBackend::note(Event InFlightStep::* event) {
   if (!capturing_step_) (next_in_flight().*event).record(queue_.stream());
 }
 
-// The step that had this flight before is over: its record was read, `kLag` steps after it.
+// The step that last used this in-flight slot is over: its record was read `kLag` steps after it.
 void GpuBackend::queue_input(const Work& work) {
   InFlightStep& in_flight = next_in_flight();
   const Packing& packing = tables_->packing();
   const std::size_t bytes = packing.input_bytes + packing.result_bytes;
-  // Pinning may wait for the device, so the first step does it for all flights.
+  // Pinning may wait for the device, so the first step does it for all in-flight slots.
   for (InFlightStep& each : in_flight_steps_) {
     if (each.pinned && (&each != &in_flight || bytes <= each.capacity)) continue;
     each.pinned = allocate_pinned(bytes);
@@ -129,7 +129,7 @@ void GpuBackend::make_room_for_copies(const Work& work) {
   const i64 bytes = smaller(args_.chunk_count, kChunksAtOnce) * slot_bytes_;
   if (bytes <= copies_bytes_) return;
   auto more = queue_.allocate(bytes);
-  // The old ones are idle, since new sizes mean new tables.
+  // The old copies are idle, since new sizes mean new tables.
   copies_ = std::move(more);
   copies_bytes_ = bytes;
 }

@@ -50,7 +50,7 @@ class GpuBackend : public Backend {
   GpuBackend(Device device, const Allocator& allocator, const DeviceScope& scope);
 
   Queue& queue() { return queue_; }
-  /// Of the step in progress.
+  /// The arguments of the step in progress.
   [[nodiscard]] const StepArgs& args() const { return args_; }
   [[nodiscard]] const Tables& tables() const { return *tables_; }
   /// The last step's result as the host got it. Valid after `record(0)`.
@@ -60,7 +60,7 @@ class GpuBackend : public Backend {
   /// With two steps queued the GPU never idles, and errors still come soon.
   static constexpr int kLag = 2;
 
-  /// What the host keeps of a step until its record has been read.
+  /// The host's data for a queued step, kept until its record has been read.
   struct InFlightStep {
     Packing packing;
     math::StatsDepth stats = math::StatsDepth::none;
@@ -92,7 +92,7 @@ class GpuBackend : public Backend {
   std::array<InFlightStep, kLag + 1> in_flight_steps_;
   std::size_t launched_ = 0;
   StepRecord record_;
-  // Where the survey keeps masters while they are updated.
+  // Copies of the masters from before the update, for the weight stats.
   std::shared_ptr<void> copies_;
   i64 copies_bytes_ = 0;
   i64 slot_bytes_ = 0;

@@ -1,4 +1,4 @@
-// The tools on a GPU. They are rare or bound by the network, so the kernels are plain.
+// DeviceOps on a GPU. The calls are rare or bound by the network, so the kernels are simple.
 #include <algorithm>
 #include <array>
 #include <utility>
@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kThreads)
 class GpuOps final : public DeviceOps {
  public:
   GpuOps(Device device, const Allocator& allocator) : queue_(device, allocator) {}
-  // A note must outlast its copy.
+  // A pinned Note must outlive the copy that uses it.
   ~GpuOps() override {
     try {
       GpuOps::finish();
@@ -155,7 +155,7 @@ class GpuOps final : public DeviceOps {
     const auto is_free = [bytes](const auto& note) {
       return note.use_count() == 1 && note->capacity >= bytes;
     };
-    // Pinning may wait for the device, so it makes enough at once for the steps that can be queued.
+    // Pinning may wait for the device, so pin enough at once for all the steps that can be queued.
     if (std::none_of(inbox_.begin(), inbox_.end(), is_free)) {
       const std::size_t room = larger<std::size_t>(bytes, 64);
       const std::size_t count = room <= 64 ? 64 : 4;
@@ -239,7 +239,7 @@ class GpuOps final : public DeviceOps {
     const std::size_t layouts = cursor.take(list.layouts.size() * sizeof(StridedLayout));
     const std::size_t sources = cursor.take(list.sources.size() * sizeof(Operand));
     const std::size_t bytes = cursor.end();
-    // Allocating may wait for the device, so it leaves room to spare.
+    // Allocating may wait for the device, so leave room to spare.
     const std::size_t room = larger<std::size_t>(2 * bytes, 32768);
     if (bytes > table_bytes_) {
       outgrown_.push_back(std::exchange(table_, queue_.allocate(room)));
@@ -276,7 +276,7 @@ class GpuOps final : public DeviceOps {
   void* stream_ = nullptr;
   std::shared_ptr<void> table_;
   std::size_t table_bytes_ = 0;
-  std::vector<std::shared_ptr<void>> outgrown_;  // A kernel may still read them.
+  std::vector<std::shared_ptr<void>> outgrown_;  // A kernel may still read these tables.
   std::array<Note, 32> notes_;                   // The host may be this many calls ahead.
   std::size_t runs_ = 0;
   std::vector<std::shared_ptr<Note>> inbox_;

@@ -7,11 +7,11 @@
 
 namespace halfstep::cuda {
 
-/// What stays on the device for the optimizer's whole life.
+/// The data that stays on the device for the optimizer's whole life.
 struct Resident {
   math::Control control{};
-  u64 epoch = 0;          ///< Moves on when the tables do, which disarms graphs of the old ones.
-  u64 stale_replays = 0;  ///< Of such graphs.
+  u64 epoch = 0;          ///< Changes with the tables, to disarm graphs captured with the old ones.
+  u64 stale_replays = 0;  ///< The number of replays of disarmed graphs.
   math::NormHistory history{};
 };
 
@@ -21,17 +21,17 @@ HALFSTEP_INLINE bool is_plain(const Operand& operand) {
   return operand.strided == kContiguous && operand.dtype != DType::float64;
 }
 
-/// The same for the update, whose plain kernels exist only for the usual pairs of types.
+/// Whether the update can use a plain kernel. Those exist only for the usual pairs of types.
 HALFSTEP_INLINE bool is_plain(const Operand& weight, const Operand& gradient) {
   return is_plain(weight) && is_plain(gradient) &&
          (gradient.dtype == weight.dtype || gradient.dtype == DType::float32);
 }
 
-/// All pointers are to the device.
+/// A step's kernel arguments. All pointers are to device memory.
 struct StepArgs {
   math::StepSettings settings;
   math::RankHeader header;
-  bool all_plain;      ///< Of the gradients that are present.
+  bool all_plain;      ///< Whether all present gradients are plain.
   u32 plain_formulas;  ///< A bit for each formula that has plain tensors to update.
   u32 other_formulas;
   u32 low_precision_formulas;
@@ -55,7 +55,7 @@ struct StepArgs {
 
   math::Decision* decision;
   math::GroupDecision* groups;
-  math::Settings* resolved;  ///< With the rates read from their sources.
+  math::Settings* resolved;  ///< With the learning rates read from their sources.
   math::Faults* faults;
   math::TensorStats* tensor_stats;
 };
@@ -66,17 +66,17 @@ void launch_decide(const StepArgs& args, cudaStream_t stream);
 void launch_update(const StepArgs& args, cudaStream_t stream);
 void launch_low_precision_update(const StepArgs& args, cudaStream_t stream);
 
-/// It does nothing unless `math::wants_survey`.
+/// Computes the gradients' tensor stats. Does nothing unless `math::wants_stats`.
 void launch_stats(const StepArgs& args, int multiprocessors, cudaStream_t stream);
-/// Around an update: first copies each chunk's masters to its slot of `copies`, and `after` it
-/// surveys them and their change.
+/// Call before and after an update. The first call copies each chunk's masters to its slot of
+/// `copies`; the one with `after` computes the stats of the masters and their change.
 void launch_weight_stats(const StepArgs& args, void* copies, i64 slot_bytes, bool after,
                          cudaStream_t stream);
 
 /// Sets one value, with no host memory that would have to outlive the call.
 void launch_write(math::Settings* to, const math::Settings& value, cudaStream_t stream);
 
-/// `strided` serves if the segment's weight has one.
+/// `strided` is used only if the segment's weight is not contiguous.
 void launch_read_master(const Segment& segment, const StridedLayout& strided, void* out,
                         cudaStream_t stream);
 
@@ -90,7 +90,7 @@ struct Transfer {
 /// Gathers the transfers' weights and gradients into `staging`.
 void launch_pack(const StepArgs& args, const Transfer* transfers, i64 count, void* staging,
                  cudaStream_t stream);
-/// Scatters their weights back.
+/// Scatters the transfers' weights back from `staging`.
 void launch_unpack(const StepArgs& args, const Transfer* transfers, i64 count, void* staging,
                    cudaStream_t stream);
 

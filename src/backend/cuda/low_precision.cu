@@ -1,4 +1,4 @@
-// The update pass in the lean formats. A thread takes eight elements, so four make a group.
+// The update pass for low-precision state. A thread takes eight elements, so four make a group.
 #include "backend/cuda/device.cuh"
 #include "math/formulas.h"
 #include "math/update.h"
@@ -14,7 +14,7 @@ struct ThreadChunk {
   int count;
 };
 
-/// What is missing is zero.
+/// Loads a thread's elements, padded with zeros.
 template <class T>
 __device__ __forceinline__ Pack<T> fetch(const Elements<T>& from, const ThreadChunk& share) {
   Pack<T> pack{};
@@ -82,7 +82,7 @@ __device__ __forceinline__ Pack<float> load_moment(const Segment& segment, int m
     return widened(fetch(state_of<math::BFloat>(segment.moments[m]), share));
   }
   const Pack<u8> codes = fetch(state_of<u8>(segment.moments[m]), share);
-  // As on the CPU, what fills up a last group has that group's scale.
+  // As on the CPU, the padding of a last group has that group's scale.
   const i64 group = share.first / math::kGroup;
   const u32 scale =
       group * math::kGroup < segment.count ? in_global<u16>(segment.scales[m])[group] : 0;
@@ -94,7 +94,7 @@ __device__ __forceinline__ Pack<float> load_moment(const Segment& segment, int m
   return moment;
 }
 
-/// The whole warp must call it.
+/// The whole warp must call this.
 template <bool kSquare>
 __device__ __forceinline__ void store_moment(const Segment& segment, int m,
                                              const ThreadChunk& share, const Pack<float>& moment,
@@ -131,7 +131,7 @@ __device__ __forceinline__ void store_moment(const Segment& segment, int m,
     codes.at[k] = static_cast<u8>(math::Code<kSquare>::encode(rounded[k], floor));
   }
   put(state_of<u8>(segment.moments[m]), share, codes);
-  // The shuffle has used what the group's other threads made of the old scale.
+  // After the shuffle, the group's other threads are done with the old scale.
   if (share.count > 0 && share.first % math::kGroup == 0) {
     in_global<u16>(segment.scales[m])[share.first / math::kGroup] = static_cast<u16>(floor);
   }

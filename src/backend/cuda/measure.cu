@@ -14,10 +14,10 @@ using math::kLimbs;
 using math::kSumLanes;
 using math::NormKind;
 
-constexpr int kTeam = kSumLanes / kPack;
+constexpr int kSumThreads = kSumLanes / kPack;
 constexpr int kWarps = kThreads / kWarp;
-constexpr int kBlocksPerMultiprocessor = 3;  // With four, the sums spill on sm_80.
-static_assert(kChunk == kBlock * (kWarp / kTeam) && kLimbs <= kWarp);
+constexpr int kBlocksPerMultiprocessor = 3;  // With four blocks, the sums spill on sm_80.
+static_assert(kChunk == kBlock * (kWarp / kSumThreads) && kLimbs <= kWarp);
 
 /// The largest magnitude so far. Up to float32 it is kept in 32 bits, which is twice as fast.
 template <class T>
@@ -37,7 +37,7 @@ struct Largest {
   Bits bits = 0;
 };
 
-/// Returns the sum of `term` over this team's block. The whole warp must call it.
+/// Returns the sum of `term` over a block that four threads share. The whole warp must call this.
 template <class T, bool kPlain, class Term>
 __device__ __forceinline__ double sum_block(const Elements<T, kPlain>& block, int count,
                                             u64& largest, const Term& term) {
@@ -45,7 +45,7 @@ __device__ __forceinline__ double sum_block(const Elements<T, kPlain>& block, in
   constexpr int kRows = 8 / static_cast<int>(sizeof(T));
   double lanes[kPack] = {};
   Largest<T> top;
-  int i = static_cast<int>(threadIdx.x % kTeam) * kPack;
+  int i = static_cast<int>(threadIdx.x % kSumThreads) * kPack;
   if (block.strided == nullptr && is_wide_aligned(block.data + block.first)) {
     const T* data = block.data + block.first;
 #pragma unroll 1
@@ -76,17 +76,17 @@ __device__ __forceinline__ double sum_block(const Elements<T, kPlain>& block, in
   return math::fold_lanes<kPack>(lanes);
 }
 
-/// What a warp has gathered of one group. It goes to global memory only when the group changes,
+/// A warp's partial totals for one group. They go to global memory only when the group changes,
 /// since atomics from the whole GPU on so few addresses would queue up.
 struct Gathered {
   __device__ __forceinline__ void add(double block_sum) const {
-    if (threadIdx.x % kTeam != 0 || !math::fits_exact_sum(block_sum)) return;
+    if (threadIdx.x % kSumThreads != 0 || !math::fits_exact_sum(block_sum)) return;
     const math::LimbParts cut = math::cut_into_limbs(block_sum);
 #pragma unroll
     for (int i = 0; i < 3; ++i) atomicAdd(&limbs[cut.first + i], Counter{cut.parts[i]});
   }
 
-  /// Adds it to `totals`, if any, and starts afresh. The whole warp must call it.
+  /// Adds these totals to `totals`, if not null, and resets them. The whole warp must call this.
   __device__ __forceinline__ void flush(math::Totals* totals) {
     const unsigned lane = threadIdx.x % kWarp;
     for (int distance = kWarp / 2; distance > 0; distance /= 2) {
@@ -108,7 +108,7 @@ struct Gathered {
     __syncwarp();
   }
 
-  Counter* limbs;  // In shared memory.
+  Counter* limbs;  // Points to shared memory.
   Counter largest = 0;
   Counter largest_seen = 0;
 };
@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(kThreads, kPlain ? kBlocksPerMultiprocessor : 
   math::Totals* groups = math::totals_of(args.slots, args.settings, args.settings.rank);
   math::Totals* totals = nullptr;
   Gathered gathered{limbs[threadIdx.x / kWarp]};
-  const int offset = static_cast<int>(threadIdx.x % kWarp / kTeam * kBlock);
+  const int offset = static_cast<int>(threadIdx.x % kWarp / kSumThreads * kBlock);
   for (i64 c = i64{blockIdx.x} * kWarps + threadIdx.x / kWarp; c < args.chunk_count;
        c += i64{gridDim.x} * kWarps) {
     const Chunk chunk = args.chunks[c];

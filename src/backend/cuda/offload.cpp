@@ -25,7 +25,7 @@ struct Batch {
   std::size_t bytes = 0;
 };
 
-/// A batch's place on both sides.
+/// A batch's memory on the device and on the host.
 struct StagingBuffer {
   std::shared_ptr<void> device;
   std::shared_ptr<void> host;
@@ -39,7 +39,7 @@ class OffloadBackend final : public GpuBackend {
                  const DeviceScope& scope)
       : GpuBackend(device, allocator, scope), batch_bytes_(batch_bytes) {}
 
-  // The base waits too, but only after these members are gone.
+  // The base class waits too, but only after these members are destroyed.
   ~OffloadBackend() override {
     try {
       release_work();
@@ -49,7 +49,7 @@ class OffloadBackend final : public GpuBackend {
 
   std::shared_ptr<void> allocate(std::size_t bytes, Paging /*paging*/, int threads) override {
     const auto scope = queue().enter();
-    // Whole pages of its own, since a page can be pinned only once.
+    // Allocate whole, unshared pages, since a page can be pinned only once.
     const std::size_t pages = divide_up(static_cast<i64>(bytes), kPage) * kPage;
     const auto memory = cpu::allocate_host(pages + kPage, Paging::now, threads);
     void* start = memory.get();
@@ -70,7 +70,7 @@ class OffloadBackend final : public GpuBackend {
     require<StepError>(!capturing(), "A step with offload cannot be captured in a CUDA graph, ",
                        "since the host does its update.");
     const Slots slots = GpuBackend::measure(work);
-    // Before the decision, so that running out of memory changes nothing.
+    // Plan before the decision, so that running out of memory changes nothing.
     const auto scope = queue().enter();
     plan(work);
     return slots;
@@ -80,10 +80,10 @@ class OffloadBackend final : public GpuBackend {
     GpuBackend::update(work);
     record_ = GpuBackend::record(0);
     if (record_.decision.verdict != math::Verdict::update) return;
-    Stopwatch watch;
+    Stopwatch timer;
     const auto scope = queue().enter();
     run_batches(work);
-    record_.timings.update += watch.lap();
+    record_.timings.update += timer.lap();
   }
 
   const StepRecord& record(int /*age*/) override { return record_; }
@@ -204,16 +204,16 @@ class OffloadBackend final : public GpuBackend {
     const Batch& batch = batches_[b];
     const StepArgs result = last_result();
     void* staged = staging_of(b).host.get();
-    const int team = cpu::team_size(work.threads, static_cast<i64>(batch.weight_bytes) / 2);
-    cpu::parallel_for(static_cast<i64>(batch.count), team, [&](i64 t, int) {
+    const int workers = cpu::worker_count(work.threads, static_cast<i64>(batch.weight_bytes) / 2);
+    cpu::parallel_for(static_cast<i64>(batch.count), workers, [&](i64 t, int) {
       const auto& [chunk, weight, gradient] = transfers_[batch.first + t];
       const Segment& segment = work.segments[chunk.segment];
       const cpu::ElementSpan run{at_offset<char>(staged, gradient), chunk.count,
                                  work.gradients[chunk.segment].dtype};
-      const bool surveyed = work.stats == math::StatsDepth::weights;
+      const bool with_stats = work.stats == math::StatsDepth::weights;
       cpu::update_part(kernels_, segment, chunk.first, run, at_offset<char>(staged, weight),
                        result.resolved[segment.group], result.groups[segment.group],
-                       surveyed ? &record_.tensor_stats[chunk.segment] : nullptr);
+                       with_stats ? &record_.tensor_stats[chunk.segment] : nullptr);
     });
   }
 

@@ -7,7 +7,7 @@
 
 namespace halfstep::cuda {
 
-/// Small enough for the pipeline to fill quickly, and large enough for the bus to be at full speed.
+/// The batch size: small enough to fill the pipeline quickly, large enough to saturate the bus.
 inline constexpr std::size_t kOffloadBatchBytes = std::size_t{8} << 20;
 
 std::unique_ptr<Backend> make_offload_backend(Device device, const Allocator& allocator,

@@ -25,8 +25,8 @@ void Queue::refuse_capture(const char* what) const {
 }
 
 cudaStream_t Queue::stream() {
-  // A graph cannot depend on work outside it. Its order is that of the replays.
-  // Equal handles need not be one stream, so it always waits; on the same one that costs nothing.
+  // A graph cannot depend on work outside it. Its order is that of the replays. Equal handles need
+  // not be one stream, so always wait; on the same one that costs nothing.
   if (!capturing()) marked_.wait_on(stream_);
   return stream_;
 }

@@ -1,4 +1,4 @@
-// One optimizer's place on a GPU: the caller's device, stream and allocator.
+// One optimizer's work queue on a GPU: the caller's device, stream and allocator.
 #pragma once
 
 #include <halfstep/options.h>
@@ -21,14 +21,14 @@ class Queue {
   /// Throws StepError, saying that `what` cannot be captured.
   void refuse_capture(const char* what) const;
 
-  /// The caller's stream, put behind the earlier work, which may have been on another.
+  /// The caller's stream, ordered after earlier work, which may have been on another stream.
   cudaStream_t stream();
   /// Call after queuing work.
   void mark();
   /// Waits for the work that was marked.
   void wait_idle() const { marked_.wait_on_host(); }
 
-  /// Not zeroed.
+  /// The memory is not zeroed.
   std::shared_ptr<void> allocate(std::size_t bytes);
   /// Both wait for the copy. An upload during a capture happens now, and is not recorded.
   void upload(void* to, const void* from, std::size_t bytes);

@@ -42,7 +42,7 @@ void check(cudaError_t status, const char* call) {
 
 DeviceScope::DeviceScope(int device) : device_(device), callers_device_(current_device()) {
   HALFSTEP_CUDA(cudaThreadExchangeStreamCaptureMode(&mode_));
-  // Also when it is current already: that binds the context to a thread that is new to CUDA.
+  // Set the device even if it is current: that binds the context to a thread that is new to CUDA.
   if (const cudaError_t status = cudaSetDevice(device_); status != cudaSuccess) {
     restore();
     check(status, "cudaSetDevice");

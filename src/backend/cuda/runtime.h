@@ -33,7 +33,7 @@ class DeviceScope {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-// The rest is made and used within a DeviceScope, and may be destroyed anywhere.
+// Everything below is made and used within a DeviceScope, and may be destroyed anywhere.
 
 class Event {
  public:
@@ -44,7 +44,7 @@ class Event {
   /// Later work on `stream` waits for the last `record`, if there was one.
   void wait_on(cudaStream_t stream) const;
   void wait_on_host() const;
-  /// Both must have happened.
+  /// Both events must have completed.
   [[nodiscard]] double seconds_since(const Event& earlier) const;
 
  private:

@@ -21,13 +21,13 @@ struct Case {
   DType weight;
   DType gradient;
   i64 count;
-  i64 shift;   // Of the gradient, in elements, off its alignment.
-  i64 stride;  // Of the gradient.
+  i64 shift;   // The gradient's offset from alignment, in elements.
+  i64 stride;  // The gradient's stride.
   Format format{};
 };
 
-// Wide loads, several chunks, tails, an unaligned and a strided gradient, every dtype and
-// every format.
+// The cases cover wide loads, several chunks, tails, an unaligned and a strided gradient, every
+// dtype and every format.
 constexpr std::array kCases{
     Case{DType::bfloat16, DType::bfloat16, kChunk + math::kBlock + 77, 0, 1},
     Case{DType::float16, DType::float16, math::kBlock + 203, 0, 1},

@@ -1,4 +1,4 @@
-// Proves the kernels on the GPU at hand, against the CPU back end.
+// Checks the kernels on this GPU against the CPU back end.
 #pragma once
 
 #include <halfstep/tensor.h>

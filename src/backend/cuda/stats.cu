@@ -1,11 +1,11 @@
-// The survey. Few steps take it, so the kernels are plain.
+// The tensor stats kernels. Few steps run them, so they are simple.
 #include "backend/cuda/device.cuh"
 #include "math/master.h"
 
 namespace halfstep::cuda {
 namespace {
 
-/// The whole warp must call it.
+/// The whole warp must call this.
 __device__ __forceinline__ void add_real_from_warp(double* total, double part) {
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
     part += __shfl_xor_sync(kWholeWarp, part, distance);
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 void launch_stats(const StepArgs& args, int multiprocessors, cudaStream_t stream) {
-  // Under the spike guard every step launches it, so it has no more blocks than can run at once.
+  // With the spike guard every step launches this, so use only as many blocks as can run at once.
   launch(stats_gradients_kernel, smaller(args.chunk_count, i64{multiprocessors} * 8), stream, args);
 }
 

@@ -15,7 +15,7 @@ struct Packing {
   Packing() = default;
   explicit Packing(const Work& work);
 
-  /// Copies the hyperparameters, the rates' sources and the gradients to `input`.
+  /// Copies the hyperparameters, the learning rates' sources and the gradients to `input`.
   void write_input(const Work& work, void* input) const;
   void point_at_input(StepArgs& args, void* input) const;
   void point_at_result(StepArgs& args, void* result) const;
@@ -30,13 +30,13 @@ struct Packing {
 
 class Tables {
  public:
-  /// Waits for its upload.
+  /// Uploads the tables, and waits for the upload.
   Tables(const Work& work, Queue& queue);
 
   [[nodiscard]] bool suits(const Work& work) const;
   [[nodiscard]] const Packing& packing() const { return packing_; }
   [[nodiscard]] std::span<const Chunk> chunks() const { return chunks_; }
-  /// The pointers and counts. The rest is left to the caller.
+  /// The StepArgs with pointers and counts set. The caller fills in the rest.
   [[nodiscard]] const StepArgs& args() const { return args_; }
   [[nodiscard]] void* input() const { return input_; }
   [[nodiscard]] void* result() const { return args_.decision; }

@@ -13,7 +13,7 @@ namespace {
 template <class Rule>
 constexpr int kBlocksPerMultiprocessor = Rule::kReadsWeight || Rule::kMoments > 2 ? 2 : 4;
 
-/// Worked out by one thread for its whole block.
+/// Coefficients that one thread computes for its whole block.
 template <class Rule>
 union SharedCoefficients {
   math::Coefficients<Rule, float> single;
@@ -88,14 +88,14 @@ __device__ __forceinline__ void update_chunk(const StepArgs& args, const Chunk& 
   const int packed = kPlain ? chunk.count - chunk.count % kPack : 0;
 #pragma unroll 1
   for (int i = packed + static_cast<int>(threadIdx.x); i < chunk.count; i += kThreads) {
-    // Read again each time, the tables and coefficients need no registers in between.
+    // Rereading the tables and coefficients in each iteration frees their registers in between.
     asm volatile("" ::: "memory");
     Real wide = 0;
     with_type<kPlain>(gradient.dtype,
                       [&](auto type) { wide = math::Lanes<Real>::load(gradient_at(type, i)); });
     math::update_at<Real>(c, operands_at<Rule, kPlain, Weight>(args, chunk, i, &wide), 0);
   }
-  // Last, so that nothing else is kept in registers meanwhile.
+  // The packed loop comes last, so that nothing else is kept in registers meanwhile.
   if constexpr (kPlain) {
     with_type<kPlain>(gradient.dtype, [&]<class Gradient>(Gradient type) {
       if constexpr (math::kIsUsual<Weight, Gradient>) {
@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Rule>)
   const Operand& gradient = args.gradients[chunk.segment];
   if (!gradient.present || segment.formula != formula || segment.low_precision) return;
   if (kPlain != is_plain(segment.weight, gradient)) return;
-  // The gradients may be gone by the time the host reads the report, so they are counted now.
+  // The gradients may be gone by the time the host reads the report, so count their faults now.
   if (verdict == math::Verdict::non_finite) return count_faults<kPlain>(args, chunk);
   if (verdict != math::Verdict::update || !args.state_on_device) return;
 

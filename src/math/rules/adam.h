@@ -52,7 +52,7 @@ struct Adam : Formula {
       {"amsgrad", 0, Values::flag, nullptr, &Hyperparameters::amsgrad},
       {"coupled_decay", 0, Values::flag, nullptr, &Hyperparameters::coupled_decay, nullptr,
        "decoupled_weight_decay"}};
-  // A running maximum would keep every rounding upwards.
+  // AMSGrad's maximum is never quantised, since it would keep every upward rounding error.
   static constexpr StateSlot kState[] = {
       {"exp_avg"}, {"exp_avg_sq", Quantise::as_square}, {"max_exp_avg_sq", Quantise::never}};
 

@@ -18,7 +18,7 @@ struct Member {
   int rank;
   const Totals* totals;
   const Figures* figures;
-  double step_work;  ///< That of its first section with any.
+  double step_work;  ///< The work of the rank's first section that has any.
 };
 using Members = std::vector<Member>;
 

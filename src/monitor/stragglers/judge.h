@@ -1,4 +1,4 @@
-// Compares the ranks' times. It reads no clock, and every rank comes to the same report.
+// Compares the ranks' times. Reads no clock, so every rank computes the same report.
 #pragma once
 
 #include <halfstep/stragglers.h>
@@ -18,7 +18,7 @@ class Judge {
 
  private:
   struct Record {
-    std::int64_t slow = 0;  ///< Reports in a row.
+    std::int64_t slow = 0;  ///< Consecutive reports in which the rank was slow.
     std::int64_t sound = 0;
     bool in_episode = false;
   };

@@ -1,4 +1,4 @@
-// When the ranks meet, and what they exchange.
+// Stragglers: when the ranks report, and what they exchange.
 #include <halfstep/stragglers.h>
 
 #include <algorithm>
@@ -19,7 +19,7 @@ namespace {
 
 using stragglers::RankTimes;
 
-/// What each rank says first at a report. While switched off, it is all that travels.
+/// The first message of each rank at a report. While disabled, nothing else is sent.
 struct Status {
   bool asks_on = false;
   bool asks_off = false;
@@ -89,7 +89,7 @@ struct Stragglers::State {
   stragglers::Timeline timeline;
   stragglers::Judge judge;
   bool enabled = true;
-  bool switched = false;  ///< On this rank, since the last report.
+  bool switched = false;  ///< Toggled on this rank since the last report.
   std::int64_t step = 0;
   std::int64_t reported_at = 0;
 };
@@ -148,12 +148,12 @@ std::optional<StragglerReport> Stragglers::report(void* stream) {
   }
 
   const bool switched = std::exchange(state.switched, false);
-  Stopwatch watch;
+  Stopwatch timer;
   const auto all = gather_values(*state.group, Status{.asks_on = switched && state.enabled,
                                                       .asks_off = switched && !state.enabled,
                                                       .has_times = own.totals.steps > 0,
                                                       .failed = failure.has_value()});
-  own.totals.early = watch.lap();
+  own.totals.early = timer.lap();
   if (std::ranges::any_of(all, &Status::asks_on)) state.enabled = true;
   if (std::ranges::any_of(all, &Status::asks_off)) state.enabled = false;
 

@@ -1,4 +1,4 @@
-// A report on stragglers, for people.
+// Formats a straggler report as text.
 #include "core/text.h"
 
 #include <halfstep/stragglers.h>
@@ -15,7 +15,7 @@ namespace {
 constexpr std::size_t kMostListedRanks = 16;
 
 std::string as_time(double seconds) { return fixed(seconds * 1e3, 2) + " ms"; }
-std::string as_rate(double rate) { return roughly(rate, 4) + "/s"; }
+std::string as_throughput(double throughput) { return roughly(throughput, 4) + "/s"; }
 
 using Row = std::array<std::string, 4>;
 
@@ -53,7 +53,7 @@ std::string to_string(const StragglerReport& report) {
   for (const SectionReport& section : report.sections) {
     rows.push_back(row_of(printable(section.name) + (section.waits ? " (waits)" : ""),
                           section.seconds, as_time));
-    if (section.throughput) rows.push_back(row_of("  work", *section.throughput, as_rate));
+    if (section.throughput) rows.push_back(row_of("  work", *section.throughput, as_throughput));
   }
   std::string text = cat("Step ", report.step, ", medians of ", report.steps,
                          report.steps == 1 ? " step" : " steps", aligned(rows));

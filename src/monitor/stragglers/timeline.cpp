@@ -132,7 +132,7 @@ class Timeline::Sums {
 
 std::size_t Timeline::mark(void* stream) {
   if (current_.spoiled) return 0;
-  current_.spoiled = true;  // It stays so if the clock throws.
+  current_.spoiled = true;  // Stays set if the clock throws.
   if (free_slots_.empty()) free_slots_.push_back(slots_++);
   if (current_.marks.size() == kMostMarks || !clock_->mark(free_slots_.back(), stream)) return 0;
   current_.spoiled = false;

@@ -23,23 +23,23 @@ class Timeline {
   /// A wait may have no name. The token is never 0.
   Stragglers::Token begin(std::string_view name, const SectionOptions& options, void* stream);
   void end(Stragglers::Token token, void* stream);
-  /// Open sections go on in the next step.
+  /// Ends the step. Open sections continue in the next one.
   void end_step(void* stream);
   /// Forgets all times, and starts a step.
   void restart(void* stream);
-  /// Forgets the open sections too.
+  /// Forgets all times and open sections.
   void stop();
 
   /// Waits for the device. If no step has ended, the sections so far count as one.
   RankTimes summarize(void* stream);
 
  private:
-  /// Its ends index the step's marks.
+  /// A timed interval. `begin` and `end` index the step's marks.
   struct Span {
     std::string name;
     SectionOptions options;
     std::optional<std::size_t> parent;
-    bool resumed = false;  ///< It began in an earlier step.
+    bool resumed = false;  ///< The span began in an earlier step.
     std::size_t begin = 0;
     std::size_t end = 0;
   };

@@ -1,4 +1,4 @@
-// What one rank tells the others of its last steps. Figures are medians over those steps.
+// The timings that one rank sends to the others. Figures are medians over its last steps.
 #pragma once
 
 #include <cstdint>
@@ -15,10 +15,10 @@ struct Quartiles {
   double high = 0;
 };
 
-/// Of the steps in which a section ran, with its repeats in a step added up.
+/// A section's figures over the steps in which it ran, with repeats in a step added up.
 struct Figures {
   bool waits = false;
-  bool regular = true;  ///< It ran in at least half of the steps.
+  bool regular = true;  ///< The section ran in at least half of the steps.
   double calls = 1;
   double seconds = 0;
   Quartiles own{};  ///< Seconds, less nested sections and known waits.
@@ -37,7 +37,7 @@ struct Totals {
   std::int64_t steps = 0;
   double busy = 0;     ///< Seconds in a step, less known waits.
   double waiting = 0;  ///< The known waits.
-  double early = 0;    ///< How long it waited for the last rank to come to this report.
+  double early = 0;    ///< Seconds spent waiting for the last rank at this report.
   /// The time in no section. Its `end` is where the first section begins.
   Figures outside{};
 };
