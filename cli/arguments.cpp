@@ -10,8 +10,8 @@
 namespace halfstep::cli {
 namespace {
 
-/// Without underscores, and without commas that part thousands. Any other comma stays and is
-/// refused, since "1,5B" may mean 1.5B.
+/// Removes underscores, and commas that separate thousands. Any other comma stays and is refused,
+/// since "1,5B" may mean 1.5B.
 std::string without_separators(const std::string& text) {
   std::string digits;
   for (std::size_t i = 0; i < text.size(); ++i) {
@@ -22,7 +22,7 @@ std::string without_separators(const std::string& text) {
   return digits;
 }
 
-/// 0 for an unknown one.
+/// The multiplier of a suffix such as "k". 0 for an unknown suffix.
 double size_of_unit(std::string_view unit) {
   if (unit.empty()) return 1;
   return unit == "k" ? 1e3 : unit == "m" ? 1e6 : unit == "b" ? 1e9 : unit == "t" ? 1e12 : 0;

@@ -26,8 +26,8 @@ std::string lower_case(std::string text);
 
 /// These two throw UsageError.
 DType dtype_named(const std::string& name);
-/// From 1 to `most`. Commas or underscores may part its digits, and it may end in k, M, B or T,
-/// in either case.
+/// Parses a count from 1 to `most`. Commas or underscores may separate its digits, and it may end
+/// in k, M, B or T, in either case.
 std::int64_t count_in(const std::string& option, const std::string& text, std::int64_t most);
 
 }  // namespace halfstep::cli

@@ -1,4 +1,4 @@
-// inspect, verify and export.
+// The inspect, verify and export commands.
 #include <halfstep/checkpoint.h>
 
 #include "checkpoint/manifest.h"

@@ -1,4 +1,4 @@
-// info and bench.
+// The info and bench commands.
 #include <halfstep/halfstep.h>
 #include <unistd.h>
 
@@ -30,7 +30,7 @@ std::string processor() {
   return "unknown";
 }
 
-/// Values of about `size`, in no order.
+/// Allocates pseudo-random values of magnitude up to `size`.
 std::shared_ptr<void> filled(i64 elements, DType dtype, float size, int threads) {
   auto memory = cpu::allocate_host(elements * size_of(dtype), Paging::now, threads);
   std::vector<float> values(kTensorElements);
@@ -99,28 +99,29 @@ Result bench(const Arguments& arguments) {
     group.parameters.push_back({"", view(weights), view(gradients)});
   }
   Optimizer optimizer({group}, {.rule = setup.rule, .max_grad_norm = 1.0, .loss_scale = 1.0});
-  optimizer.step({.threads = threads});  // It makes the state.
+  optimizer.step({.threads = threads});  // The first step allocates the state.
   Meter meter("Timing");
   std::vector<double> times;
   for (i64 step = 0; step < steps; ++step) {
-    Stopwatch watch;
+    Stopwatch timer;
     optimizer.step({.threads = threads});
-    times.push_back(watch.lap());
+    times.push_back(timer.lap());
     meter(step + 1, steps);
   }
   std::ranges::sort(times);
   const double seconds = times[times.size() / 2];
-  const double rate = static_cast<double>(elements) * traffic / seconds;
-  return {{{"parameters", elements},
-           {"dtype", to_string(dtype)},
-           {"cpu", backends().cpu},
-           {"threads", threads},
-           {"steps", steps},
-           {"seconds", seconds},
-           {"bytes_per_second", rate}},
-          cat(elements, " parameters in ", setup.describe(), ", with clipping; ", backends().cpu,
-              ", threads: ", threads, "\n", fixed(1e3 * seconds, 2), " ms a step (median of ",
-              steps, "), ", fixed(rate / 1e9, 1), " GB/s at ", traffic, " bytes a parameter\n")};
+  const double bandwidth = static_cast<double>(elements) * traffic / seconds;
+  return {
+      {{"parameters", elements},
+       {"dtype", to_string(dtype)},
+       {"cpu", backends().cpu},
+       {"threads", threads},
+       {"steps", steps},
+       {"seconds", seconds},
+       {"bytes_per_second", bandwidth}},
+      cat(elements, " parameters in ", setup.describe(), ", with clipping; ", backends().cpu,
+          ", threads: ", threads, "\n", fixed(1e3 * seconds, 2), " ms a step (median of ", steps,
+          "), ", fixed(bandwidth / 1e9, 1), " GB/s at ", traffic, " bytes a parameter\n")};
 }
 
 }  // namespace halfstep::cli

@@ -33,7 +33,7 @@ struct Command {
   Result (*run)(const Arguments&);
 };
 
-/// The options that describe a model and its optimizer, and then these.
+/// The options that describe a model and its optimizer, followed by `own`.
 std::vector<Option> with_setup(const std::vector<Option>& own) {
   static const std::string kRules = [] {
     std::string names;
@@ -154,7 +154,7 @@ int fail(const std::string& message, int code, bool as_json) {
 }
 
 int run_to_exit_code(std::vector<char*> words) {
-  // Also before the command, and for an error in the rest.
+  // Take --json first, so that it works before the command and for errors in the other words.
   const bool as_json = std::erase(words, std::string_view("--json")) > 0;
   try {
     run(std::move(words), as_json);

@@ -1,4 +1,4 @@
-// plan, and the arithmetic that bench shares with it.
+// The plan command, and the arithmetic that bench shares with it.
 #include "sizes.h"
 
 #include <cmath>

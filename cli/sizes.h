@@ -1,4 +1,4 @@
-// What a parameter takes, by arithmetic, in each format.
+// The memory that a parameter takes in each format.
 #pragma once
 
 #include <halfstep/options.h>
@@ -14,18 +14,18 @@ struct Setup {
   Hyperparameters hyperparameters{.momentum = 0.9};
   Format format{};
 
-  /// From --parameters, --dtype, --rule, --moments and --master. Throws UsageError.
+  /// Reads --parameters, --dtype, --rule, --moments and --master. Throws UsageError.
   explicit Setup(const Arguments& arguments);
 
-  // In bytes a parameter.
+  // Sizes in bytes per parameter.
 
   [[nodiscard]] double weight() const;
   [[nodiscard]] double master() const;
   [[nodiscard]] double moments() const;
-  /// A step reads the gradient twice, and all else in and out.
+  /// The bytes moved per parameter: a step reads the gradient twice, and reads and writes the rest.
   [[nodiscard]] double traffic(double gradient) const;
 
-  /// "bfloat16, adamw with 8bit moments and no master".
+  /// Formats as "bfloat16, adamw with 8bit moments and no master".
   [[nodiscard]] std::string describe() const;
 };
 

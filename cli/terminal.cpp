@@ -16,7 +16,7 @@ volatile std::sig_atomic_t caught = 0;
 
 void note_signal(int signal) {
   caught = signal;
-  std::signal(signal, SIG_DFL);  // A second one ends the program at once.
+  std::signal(signal, SIG_DFL);  // A second signal ends the program at once.
 }
 
 }  // namespace

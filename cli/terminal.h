@@ -1,4 +1,4 @@
-// Writing for people at a terminal.
+// Text output for a terminal.
 #pragma once
 
 #include <chrono>
@@ -11,7 +11,7 @@
 
 namespace halfstep::cli {
 
-/// "1.49 GB".
+/// Formats as "1.49 GB".
 std::string in_bytes(std::uint64_t bytes);
 std::string table(const std::vector<std::vector<std::string>>& rows);
 

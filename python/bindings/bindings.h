@@ -7,7 +7,7 @@
 
 namespace halfstep::python {
 
-/// Python has a CUDA stream as its address.
+/// Python passes a CUDA stream as its address.
 inline void* as_stream(const nanobind::int_& stream) { return PyLong_AsVoidPtr(stream.ptr()); }
 inline std::string as_text(const nanobind::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 

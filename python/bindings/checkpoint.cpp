@@ -1,4 +1,3 @@
-// Saving and loading.
 #include <halfstep/checkpoint.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -20,7 +19,7 @@ namespace {
 
 using namespace nb::literals;
 
-/// Its settings and its notes.
+/// A saved group as a tuple of its settings and its notes.
 nb::object as_pair(const std::optional<SavedGroup>& group) {
   if (!group) return nb::none();
   return nb::make_tuple(as_group(math::rule_named(group->rule), group->hyperparameters),

@@ -37,7 +37,7 @@ constexpr nb::dlpack::dtype code_of(nb::dlpack::dtype_code code, std::uint8_t bi
   return {static_cast<std::uint8_t>(code), bits, 1};
 }
 
-// In the order of DType.
+// The DLPack codes, in the order of DType.
 using Code = nb::dlpack::dtype_code;
 constexpr std::array kDTypes{code_of(Code::Float, 16), code_of(Code::Bfloat, 16),
                              code_of(Code::Float, 32), code_of(Code::Float, 64),
@@ -47,7 +47,7 @@ std::string attribute_text(nb::handle tensor, const char* name) {
   return nb::cast<std::string>(nb::str(nb::object(tensor.attr(name))));
 }
 
-/// Returns whether it is complex.
+/// Fills `view`, and returns whether the tensor is complex.
 bool fill(TensorView& view, const DLTensor& from, nb::handle tensor) {
   const bool complex = from.dtype.code == static_cast<std::uint8_t>(Code::Complex);
   const auto code = complex ? code_of(Code::Float, from.dtype.bits / 2) : from.dtype;

@@ -15,10 +15,10 @@ class TorchTensor : public nb::object {
   NB_OBJECT_DEFAULT(TorchTensor, object, "torch.Tensor", is_any)
 };
 
-/// Enough to tell whether a tensor is still what it was.
+/// A cheap summary that shows whether a tensor has changed.
 struct TensorSignature {
   void* data = nullptr;
-  std::uint64_t layout = 0;  ///< A hash of its type, device, shape and strides. 0 is no tensor's.
+  std::uint64_t layout = 0;  ///< A hash of dtype, device, shape and strides. Never 0 for a tensor.
 
   bool operator==(const TensorSignature&) const = default;
 };
@@ -33,12 +33,12 @@ class TensorReader {
   /// Uses the C exchange API where this torch has it, which is four times as fast as a capsule.
   TensorReader();
 
-  /// Valid until the next call. Throws ArgumentError, with only the cause, for a tensor that
-  /// is not plain strided memory of a known dtype. Complex numbers are a last dimension of two.
+  /// The view lasts until the next call. Throws ArgumentError, with only the cause, unless `tensor`
+  /// is plain strided memory of a known dtype. Complex numbers are a last dimension of two.
   const TensorView& view(nb::handle tensor);
   /// Much cheaper than a view. Empty for a tensor that cannot be read.
   TensorSignature signature(nb::handle tensor);
-  /// Of the last tensor viewed.
+  /// Whether the last tensor viewed was complex.
   [[nodiscard]] bool was_complex() const { return complex_; }
 
  private:
@@ -51,10 +51,10 @@ class TensorReader {
   bool complex_ = false;
 };
 
-/// A torch tensor on the same memory, which it keeps alive.
+/// A torch tensor on the same memory, which keeps that memory alive.
 TorchTensor to_torch(const Tensor& tensor);
 
-/// GPU memory as torch tensors, so that it shares torch's cache and shows in its statistics.
+/// Allocates GPU memory through torch, so that it shares torch's cache and shows in its statistics.
 std::shared_ptr<void> allocate_from_torch(std::size_t bytes, Device device);
 
 }  // namespace halfstep::python

@@ -84,7 +84,7 @@ void Engine::remember(const std::vector<GroupSpec>& specs) {
 
 void Engine::regroup(const std::vector<GroupSpec>& groups,
                      const std::vector<std::optional<std::size_t>>& previous) {
-  // All calls of Python come first, so that Ctrl-C cannot part the engine from the optimizer.
+  // Make all Python calls first, so that Ctrl-C cannot leave engine and optimizer out of sync.
   TensorBinder next(host_, params_of(groups));
   on_stream().regroup(read_groups(groups), previous);
   std::swap(tensors_, next);  // Releasing a parameter may run Python, so the old ones go last.
@@ -149,10 +149,10 @@ std::optional<TensorBinder::Bound> Engine::bind(const GivenGradients& gradients)
 
 bool Engine::step(const nb::list& param_groups, const nb::dict& state,
                   const GivenGradients& gradients, StepOptions options, nb::handle listener) {
-  Stopwatch watch;
+  Stopwatch timer;
   const auto bound = matches(param_groups, state) ? bind(gradients) : std::nullopt;
   if (!bound) return false;
-  binding_seconds_ = watch.lap();
+  binding_seconds_ = timer.lap();
   listener.attr("bound")(bound->weights);
   read_settings(param_groups);
   states_.note_shown();
@@ -185,7 +185,7 @@ bool Engine::step(const nb::list& param_groups, const nb::dict& state,
   } catch (...) {
     error = std::current_exception();
   }
-  // Also after an error in the caller's update, so that no rank's weights fall behind its masters.
+  // Finish even after an error in the caller's update, so that no weight falls behind its master.
   if (!refused) without_gil([&](Optimizer& core) { core.finish_step(options.threads); });
   if (error) std::rethrow_exception(error);
   return true;

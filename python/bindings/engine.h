@@ -10,13 +10,13 @@
 
 namespace halfstep::python {
 
-/// A parameter's name, itself, and the dtype that its gradients are expected to have.
+/// A parameter's name, its tensor, and the expected dtype of its gradients.
 using ParamSpec = std::tuple<std::string, TorchTensor, int>;
 /// A group's name, rule, settings, format and parameters, and the keys of its dict that the rule
 /// and the format came from.
 using GroupSpec =
     std::tuple<std::string, std::string, Hyperparameters, Format, std::vector<ParamSpec>, nb::dict>;
-/// As TensorBinder::bind takes them, and what Optimizer::set_gradient_factors does.
+/// The gradients for TensorBinder::bind, then the arguments of Optimizer::set_gradient_factors.
 using GivenGradients = std::tuple<nb::list, std::vector<double>, double>;
 
 class Engine {
@@ -25,7 +25,7 @@ class Engine {
 
   /// Throws StepError while another thread is in a step.
   Optimizer& optimizer();
-  /// The same, on torch's current stream.
+  /// Like `optimizer`, after setting torch's current stream.
   Optimizer& on_stream();
   TensorBinder& tensors() { return tensors_; }
   StateTracker& states() { return states_; }
@@ -43,15 +43,15 @@ class Engine {
   bool step(const nb::list& param_groups, const nb::dict& state, const GivenGradients& gradients,
             StepOptions options, nb::handle listener);
   std::optional<Report> report();
-  /// Lines to log, and whether each is a warning. They wait here so that a log handler never
-  /// runs in the middle of a step.
+  /// Lines to log, and whether each is a warning. Lines are queued so that a log handler never runs
+  /// in the middle of a step.
   std::vector<std::pair<bool, std::string>> take_log();
 
-  /// Does nothing with a gradient that it cannot read: the step will refuse that on all ranks.
+  /// Ignores a gradient that cannot be read: the step will refuse it on all ranks.
   void gradient_ready(std::size_t index, const nb::object& gradient, int threads);
   /// The gradients that stage 2 has sent, and that the engine no longer keeps alive.
   std::vector<std::size_t> take_sent();
-  /// Lets go of one gradient that backward has announced, or of all.
+  /// Releases one gradient that backward has announced, or all of them.
   void forget_announced(std::optional<std::size_t> index);
 
   /// Calls `work` with the optimizer. Other threads may run meanwhile, but not use it.
@@ -89,12 +89,12 @@ class Engine {
   std::vector<std::pair<bool, std::string>> log_;
   Host host_;
   TensorReader reader_;
-  TensorBinder tensors_;  // It outlives the optimizer, which may still write weights.
+  TensorBinder tensors_;  // Outlives the optimizer, which may still write weights.
   Optimizer optimizer_;
   StateTracker states_;
   std::vector<SeenGroup> groups_;
   bool averages_ = false;
-  std::thread::id user_;  // The thread that is in the optimizer without the GIL, which guards this.
+  std::thread::id user_;  // The thread using the optimizer without the GIL. Guarded by the GIL.
   double binding_seconds_ = 0;
 };
 

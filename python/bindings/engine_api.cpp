@@ -1,4 +1,4 @@
-// What Python sees of the engine.
+// The Python bindings of Engine.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -129,7 +129,7 @@ void bind_values(nb::module_& module) {
       .def_ro("buffers", &MemoryUse::buffers);
 }
 
-// A method of the C++ optimizer as one of the engine. Only one that is not const needs the stream.
+// Wraps an Optimizer method as an Engine method. Only non-const methods need the stream.
 
 template <class Result, class... Args>
 auto forward(Result (Optimizer::*method)(Args...)) {
@@ -141,7 +141,7 @@ auto forward(Result (Optimizer::*method)(Args...) const) {
   return [method](Engine& engine, Args... args) { return (engine.optimizer().*method)(args...); };
 }
 
-using cpu::step_threads;  // From the size of torch's pool.
+using cpu::step_threads;  // Takes the size of torch's thread pool.
 
 void bind_groups(nb::class_<Engine>& engine) {
   using Ranks = std::shared_ptr<Communicator>;

@@ -1,5 +1,5 @@
-// Where torch keeps what it knows of some tensors. A step streams the caches empty, so without
-// asking ahead, looking at a tensor is mostly waiting for memory. A wrong hint does no harm.
+// Prefetch addresses for torch's tensor metadata. A step evicts the caches, so without prefetching,
+// inspecting a tensor is mostly waiting for memory. A wrong hint does no harm.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -25,15 +25,14 @@ class Hints {
 
   [[nodiscard]] bool empty() const { return count_ == 0; }
 
-  /// One of up to 64 bytes, which may lie in two lines.
+  /// Adds an object of up to 64 bytes, which may span two cache lines.
   void add_object(const void* start) {
     if (start == nullptr) return;
     add(start);
     add(static_cast<const char*>(start) + 63);
   }
 
-  /// Of a plain Tensor or Parameter. `with_autograd` is for one whose `grad` or version will be
-  /// read.
+  /// Adds a plain Tensor or Parameter. Set `with_autograd` if its `grad` or version will be read.
   void add_tensor(nanobind::handle tensor, bool with_autograd, const Host& host) {
     add_object(tensor.ptr());
     const auto* words = static_cast<void* const*>(PyLong_AsVoidPtr(host.address_of(tensor).ptr()));

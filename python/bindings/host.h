@@ -1,4 +1,4 @@
-// What the engine needs of Python. The package hands it in, so that the extension never imports
+// The Python helpers of the engine. The package passes them in, so that the extension never imports
 // the package, and knows none of torch's private names.
 #pragma once
 
@@ -21,7 +21,7 @@ struct Host {
         is_zero_tensor(given.attr("is_zero_tensor")),
         number(given.attr("number")) {}
 
-  /// Whether it is no subclass, which could answer anything when asked for hints.
+  /// Whether `tensor` is a plain Tensor or Parameter. A subclass could return bogus hints.
   [[nodiscard]] bool is_plain(nb::handle tensor) const {
     return tensor.type().is(tensor_type) || tensor.type().is(parameter_type);
   }

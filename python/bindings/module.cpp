@@ -10,7 +10,7 @@ namespace nb = nanobind;
 
 namespace {
 
-/// The module with the package's errors. It is never released, since they are raised until the end.
+/// The module with the package's exception types. Never released, since they are raised until exit.
 nb::handle& errors() {
   static nb::handle module;
   return module;
@@ -18,7 +18,7 @@ nb::handle& errors() {
 
 void raise_as(const char* name, const std::exception& error) {
   const nb::object type = errors().attr(name);
-  // It may quote any name, and one from another rank may be cut in the middle of a character.
+  // The message may quote any name, and one from another rank may be cut mid-character.
   PyErr_SetString(type.ptr(), halfstep::printable_lines(error.what()).c_str());
 }
 

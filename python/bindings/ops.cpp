@@ -1,4 +1,3 @@
-// The kernels on their own.
 #include <halfstep/ops.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
@@ -58,7 +57,7 @@ void bind_ops(nb::module_& module) {
       .def("norms", on_list(&Ops::norms))
       .def("has_non_finite", on_list(&Ops::has_non_finite))
       .def("scale", on_list(&Ops::scale))
-      // It keeps the GIL, since threads may share the norm.
+      // Keeps the GIL, since threads may share the norm.
       .def("add_to", [](TorchOps& self, RunningNorm& norm,
                         const nb::list& tensors) { self.ops.add_to(norm, self.views(tensors)); })
       .def("fill_normal",

@@ -1,4 +1,3 @@
-// Communicators, placements and the replica check.
 #include <halfstep/replicas.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -35,7 +34,7 @@ void construct_placement(Placement* self, std::string name,
   for (const auto& spans : indices) {
     auto& ranges = placement.indices.emplace_back();
     for (const auto& [begin, end] : spans) ranges.push_back({begin, end});
-    if (spans.empty()) ranges.emplace_back();  // In Python, no ranges are no indices.
+    if (spans.empty()) ranges.emplace_back();  // In Python, an empty list selects nothing.
   }
   if (flat) placement.flat = Range{flat->first, flat->second};
   new (self) Placement(std::move(placement));
@@ -43,7 +42,7 @@ void construct_placement(Placement* self, std::string name,
 
 void construct_zero(Zero* self, i64 stage, std::optional<i64> group_size, bool overlap_gather,
                     bool reduce_scatter, i64 bucket_bytes, std::vector<std::size_t> order) {
-  // What does not fit stays out of range.
+  // Clamps, so that a value too large for an int still fails validation.
   const auto narrow = [](i64 x) {
     return static_cast<int>(std::clamp<i64>(x, -(1 << 30), 1 << 30));
   };

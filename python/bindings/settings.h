@@ -8,13 +8,12 @@
 
 namespace halfstep::python {
 
-/// Throws ArgumentError. `number(prefix, name, value)` converts what is no float, and `lr` stands
-/// in for the group's. Of a wrapped optimizer's group, which may hold anything, only plain numbers
-/// are read.
+/// Throws ArgumentError. `number(prefix, name, value)` converts non-floats, and `lr` stands in for
+/// the group's. From a wrapped optimizer's group, only plain numbers are read.
 Hyperparameters read_settings(const math::RuleInfo& rule, nb::handle group,
                               std::optional<std::size_t> index, nb::handle number,
                               std::optional<double> lr = std::nullopt);
-/// As the keys of a parameter group.
+/// The hyperparameters as the entries of a torch parameter group.
 nb::dict as_group(const math::RuleInfo& rule, const Hyperparameters& hyperparameters);
 
 }  // namespace halfstep::python

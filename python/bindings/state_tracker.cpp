@@ -104,7 +104,7 @@ bool StateTracker::matches(const nb::dict& state) {
     with_state_ = 0;
     for (std::size_t i = 0; i < params.size(); ++i) with_state_ += moments_of(i) >= 0 ? 1 : 0;
   }
-  // Walking the dict spares a call of the tensors' __hash__, which is written in Python.
+  // Iterating over the dict avoids a call of the tensors' __hash__, which is written in Python.
   std::size_t owned = 0;
   std::size_t next = 0;
   for (const auto [param, entry] : state) {

@@ -12,9 +12,9 @@ class StateTracker {
   StateTracker(const Host& host, const Optimizer& core, const TensorBinder& tensors)
       : host_(host), core_(core), tensors_(tensors) {}
 
-  /// `rules` has one for each parameter.
+  /// Sets the rule of each parameter.
   void follow(std::vector<const math::RuleInfo*> rules);
-  /// Empty for null.
+  /// The state as an entry of `optimizer.state`. Empty if `state` is null.
   [[nodiscard]] nb::dict as_entry(std::size_t index, const ParameterState* state) const;
   /// Whether `entry` still views this parameter's state.
   bool owns(std::size_t index, nb::handle entry);
@@ -27,7 +27,7 @@ class StateTracker {
   nb::dict take_fresh();
 
  private:
-  /// A parameter's entry, when that was last found to be the optimizer's.
+  /// A parameter's entry as it was when last found to view the optimizer's state.
   struct Seen {
     std::uint64_t digest = 0;
     Hints<34> hints{};
@@ -47,10 +47,10 @@ class StateTracker {
   TensorReader reader_;
   std::vector<const math::RuleInfo*> rules_;
   std::vector<Seen> seen_;
-  std::optional<std::uint64_t> seen_at_;  // Both of these are versions of the state.
+  std::optional<std::uint64_t> seen_at_;  // This and `shown_at_` are state versions.
   std::optional<std::uint64_t> shown_at_;
   std::size_t with_state_ = 0;
-  std::vector<int> shown_;  // How many moments each had when Python last heard; -1 without state.
+  std::vector<int> shown_;  // Each parameter's moment count as Python last saw it; -1 if stateless.
 };
 
 }  // namespace halfstep::python

@@ -1,4 +1,3 @@
-// Stragglers and its report.
 #include <halfstep/stragglers.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -28,8 +27,8 @@ nb::tuple spread_values(const RankSpread& s) {
 nb::list section_values(const StragglerReport& report) {
   nb::list list;
   for (const auto& [name, waits, seconds, throughput] : report.sections) {
-    const nb::object rates = throughput ? nb::object(spread_values(*throughput)) : nb::none();
-    list.append(nb::make_tuple(name, waits, spread_values(seconds), rates));
+    const nb::object spread = throughput ? nb::object(spread_values(*throughput)) : nb::none();
+    list.append(nb::make_tuple(name, waits, spread_values(seconds), spread));
   }
   return list;
 }

@@ -46,7 +46,7 @@ bool TensorBinder::bind_weight(Optimizer& core, std::size_t index) {
     if (host_->is_plain(weight)) seen.hints.add_tensor(weight, true, *host_);
     return true;
   } catch (const ArgumentError&) {
-    return false;  // Regrouping will say what is wrong with it.
+    return false;  // Regrouping will report what is wrong with the weight.
   }
 }
 

@@ -1,5 +1,5 @@
 // Points the C++ optimizer at torch's weights and gradients. A tensor that looks as it did in the
-// last step takes a short way.
+// last step takes a fast path.
 #pragma once
 
 #include <halfstep/optimizer.h>
@@ -17,11 +17,11 @@ namespace halfstep::python {
 class TensorBinder {
  public:
   struct Bound {
-    nb::list weights;    ///< Those that a step may write.
+    nb::list weights;    ///< The weights that a step may write.
     nb::list gradients;  ///< The caller keeps them alive during the step.
   };
 
-  /// It calls Python, and so may throw.
+  /// Calls Python, and so may throw.
   TensorBinder(const Host& host, std::vector<TorchTensor> params);
 
   [[nodiscard]] const std::vector<TorchTensor>& params() const { return params_; }
@@ -35,11 +35,11 @@ class TensorBinder {
   /// has for each parameter its gradient, None, or Ellipsis to look at the parameter; or is empty.
   std::optional<Bound> bind(Optimizer& core, const nb::list& given, bool averages);
 
-  // A gradient that is averaged may leave later, so it is kept alive from when it is announced.
+  // An averaged gradient may be sent later, so it is kept alive from when backward announces it.
 
-  /// Throws ArgumentError, with only the cause, if it cannot be read.
+  /// Throws ArgumentError, with only the cause, if the gradient cannot be read.
   TensorView announce(std::size_t index, const nb::object& gradient);
-  /// Returns whether it was announced.
+  /// Returns whether the gradient had been announced.
   bool forget(std::size_t index);
 
  private:
@@ -53,11 +53,11 @@ class TensorBinder {
   /// A parameter as the last step found it.
   struct Seen {
     bool is_complex = false;
-    bool is_indirect = false;  // Only Python can find its tensors, as of a DTensor.
+    bool is_indirect = false;  // Only Python can find the local tensors, as for a DTensor.
     TensorSignature weight{};
     TensorSignature gradient{};
     Hints<11> hints{};
-    Hints<8> gradient_hints{};  // Only of a gradient that stays where it is.
+    Hints<8> gradient_hints{};  // Only for a gradient whose address is stable.
   };
 
   nb::object weight_of(std::size_t index);

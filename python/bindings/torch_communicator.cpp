@@ -14,7 +14,7 @@ nb::object array_at(const void* data, std::size_t count, Device device,
       {{const_cast<void*>(data), dtype, {static_cast<std::int64_t>(count)}, {1}, device}, memory});
 }
 
-/// Calls a Python object's methods to wait.
+/// A pending call that waits through a Python object's methods.
 class Started final : public Pending {
  public:
   explicit Started(nb::object wait) : wait_(wait.release()) {}

@@ -1,4 +1,4 @@
-// Hands the bytes, as tensors, to an object that calls torch.distributed.
+// A Communicator that passes the bytes, as tensors, to an object that calls torch.distributed.
 #pragma once
 
 #include <halfstep/communicator.h>
@@ -29,7 +29,7 @@ class TorchCommunicator final : public Communicator {
                                                 const std::shared_ptr<void>& memory) override;
 
  private:
-  /// Whether torch takes it as it is. Otherwise it goes by the GPU, in the calls that block.
+  /// Whether torch takes `device` memory directly. If not, the blocking calls stage it on the GPU.
   [[nodiscard]] bool is_direct(Device device) const {
     return device.type == DeviceType::cuda || reaches_host_;
   }
