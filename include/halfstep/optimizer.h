@@ -92,8 +92,7 @@ class Optimizer {
 
   // The run log. These calls are local, and what they add goes with the last step.
 
-  /// Opens `log_path` now, and throws ArgumentError if that fails. Otherwise `distribute` or the
-  /// first step does.
+  /// Opens `log_path` now, not in `distribute` or the first step. Throws ArgumentError on failure.
   void open_log();
   /// A tensor on the parameters' GPU is read in its stream's order, with no wait.
   void log(const std::vector<LogValue>& values);

@@ -1,5 +1,4 @@
-// The C++ optimizer's state as the entries of torch's `optimizer.state`, and whether those still
-// view it.
+// Exposes the C++ state as entries of torch's `optimizer.state`, and checks that they stay views.
 #pragma once
 
 #include "math/rule_table.h"
@@ -21,8 +20,7 @@ class StateTracker {
   /// Whether `state` views all of the optimizer's state, and has no other for its parameters.
   bool matches(const nb::dict& state);
 
-  /// Notes which state exists. `take_fresh` then gives the entries of what was made since, by
-  /// index.
+  /// Notes which state exists. `take_fresh` then returns the entries made since, by index.
   void note_shown();
   nb::dict take_fresh();
 

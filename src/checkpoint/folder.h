@@ -20,8 +20,7 @@ struct SaveNames {
 /// Rank 0's lock on a folder, for one save.
 class Folder {
  public:
-  /// Makes the folder. Refuses one that another save is writing to, or whose manifest is another
-  /// program's.
+  /// Makes the folder. Throws if another save is writing to it, or its manifest is not halfstep's.
   explicit Folder(const Path& path);
   ~Folder();
   Folder(const Folder&) = delete;

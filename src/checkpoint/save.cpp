@@ -126,8 +126,7 @@ void save(const std::filesystem::path& folder, const Contents& contents,
   saver.conclude();
 }
 
-// The thread never communicates, since the training uses the communicator meanwhile. Rank 0 watches
-// the folder instead.
+// The thread never communicates, as training uses the communicator. Rank 0 polls the folder.
 struct BackgroundSave::Parts {
   using Clock = std::chrono::steady_clock;
 

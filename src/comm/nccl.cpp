@@ -180,8 +180,7 @@ class Nccl final : public Communicator {
     return state;
   }
 
-  /// A non-blocking communicator returns before its work is on the stream. This waits for that,
-  /// and not for the GPU.
+  /// Waits until a non-blocking communicator has put its work on the stream, but not for the GPU.
   void wait_queued(ncclResult_t result, const char* what) const {
     comm::poll(timeout_, what, rank_, [&] {
       if (result == ncclInProgress) result = state();

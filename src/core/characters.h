@@ -6,8 +6,7 @@
 
 namespace halfstep {
 
-/// The length of the UTF-8 character at the start of `text`, which is not empty. 0 if there is
-/// none.
+/// The length of the UTF-8 character that starts the non-empty `text`. 0 if it is invalid.
 std::size_t character_bytes(std::string_view text);
 
 /// Escapes control characters and bytes that are not UTF-8, so a name cannot steer the terminal.

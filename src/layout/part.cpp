@@ -30,8 +30,7 @@ i64 elements_from(const Product& product, std::size_t first) {
 
 bool is_whole(const Part& part, std::size_t d) { return size_of(part.indices[d]) == part.shape[d]; }
 
-/// How many dimensions are left when the whole ones at the end merge into the last one that is
-/// split.
+/// The number of dimensions up to and including the last one that is split.
 std::size_t split_dims(const Part& part) {
   std::size_t split = part.indices.size();
   while (split > 0 && is_whole(part, split - 1)) --split;

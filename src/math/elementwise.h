@@ -37,8 +37,7 @@ HALFSTEP_INLINE F times(F x, const Factor<Real>& factor) {
   return x * factor.shift * factor.rest;
 }
 
-/// The means of `kCount` adjacent elements over `ranks` arrays that lie `stride` apart. The sum is
-/// in rank order.
+/// The means of `kCount` adjacent elements over `ranks` arrays `stride` apart, summed in order.
 template <int kCount, class T>
 HALFSTEP_INLINE void mean_of(const T* parts, i64 stride, int ranks, T* out) {
   Wider<T> sums[kCount];

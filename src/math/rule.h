@@ -103,8 +103,7 @@ HALFSTEP_INLINE F penalised(F gradient, F weight, Real penalty) {
   return penalty == 0 ? gradient : gradient + weight * penalty;
 }
 
-/// The step count is floating, as torch expects, and may have been edited to anything. A float32
-/// would stop at 2^24.
+/// The count is a double (float32 stops at 2^24), and the user may have edited it to anything.
 HALFSTEP_INLINE void count_step(double& step) { step = smaller(larger(step, 0.0) + 1, 0x1P53); }
 
 template <class F>

@@ -200,8 +200,7 @@ struct Optimizer::Impl {
     const SyncScope scope{parameters, device, stand_ins, threads_for(threads)};
     std::optional<Failure> failure;
     attempt(failure, check);
-    // No other collective may come first, since under ZeRO this rank may have passes to catch up
-    // on.
+    // This must be the first collective: under ZeRO this rank may have passes to catch up on.
     const CommonFactor factor = average(scope, failure);
     agree(parallel.group(), failure);  // On all ranks: some have no data-parallel group.
     replicas.validate(parallel, scope, factor.value, false);

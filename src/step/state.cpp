@@ -67,8 +67,7 @@ void allocate_state(Parameters& parameters, std::span<const std::size_t> indices
     const auto count = moments.empty() ? entry.formula->moments : moments[i];
     wants.push_back(wants_of(entry, count));
   }
-  // Each kind of state is contiguous, so that a step streams through many small tensors as through
-  // one large one.
+  // Each kind of state is contiguous, so a step streams through small tensors as through one.
   Cursor cursor;
   cursor.take(indices.size() * sizeof(double));
   for (std::size_t kind = 0; kind <= kGradientAt; ++kind) {

@@ -27,8 +27,7 @@ class Update {
   void check_finished() const;
 
  private:
-  /// Unscales, clips and widens the gradients into the state, and takes edited weights into their
-  /// masters.
+  /// Unscales, clips and widens gradients into the state, and copies edited weights to masters.
   void hand_over(std::span<const math::GroupDecision> groups, int threads);
   void copy_masters(Indices indices, math::Copy how, int threads);
 

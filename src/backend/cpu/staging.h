@@ -8,8 +8,7 @@
 
 namespace halfstep::cpu {
 
-/// A range of an operand as adjacent elements: in place where it is so, or else a copy, of at
-/// most one block.
+/// A range of an operand as contiguous elements: in place, or else a copy of at most one block.
 class Staged {
  public:
   Staged(const Operand& operand, std::span<const StridedLayout> layouts, i64 first, i64 count);
