@@ -6,14 +6,12 @@
 
 namespace halfstep {
 
-/// The length of the UTF-8 character at the start of `text`, which is not empty. 0 if there is
-/// none.
+/// The length of the UTF-8 character that starts the non-empty `text`. 0 if it is invalid.
 std::size_t character_bytes(std::string_view text);
 
-/// With control characters and bytes that are not UTF-8 spelt out, so that a name cannot steer the
-/// terminal.
+/// Escapes control characters and bytes that are not UTF-8, so a name cannot steer the terminal.
 std::string printable(std::string_view text);
-/// The same, for a message that has line breaks of its own.
+/// Like `printable`, but keeps line breaks.
 std::string printable_lines(std::string_view text);
 
 }  // namespace halfstep
