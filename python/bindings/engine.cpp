@@ -111,7 +111,7 @@ bool Engine::same_groups(const nb::list& param_groups) {
     }
     for (const auto [key, then] : groups_[g].keys) {
       const nb::handle now = PyDict_GetItem(group.ptr(), key.ptr());
-      if (!then.equal(now ? now : Py_None)) return false;
+      if (!then.equal(now ? now : Py_Ellipsis)) return false;
     }
   }
   return true;

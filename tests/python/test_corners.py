@@ -127,7 +127,7 @@ def test_ctrl_c_while_the_engine_regroups_loses_no_parameter(monkeypatch):
         return False
 
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(halfstep._local, "is_indirect", interrupted)
+        patched.setattr("halfstep._torch.local_tensors.is_indirect", interrupted)
         opt.backward(sum(p.sum() for p in params))
     sum(p.sum() for p in params).backward()
     opt.step()

@@ -188,7 +188,7 @@ def test_the_manifest_names_the_rule_its_settings_and_its_slots(tmp_path):
     group, slots = manifest["groups"][0], manifest["tensors"][0]["slots"]
     assert (manifest["rule"], group["momentum"], group["nesterov"]) == ("sgd", 0.9, True)
     assert [slot["name"] for slot in slots] == ["master", "momentum_buffer"]
-    assert "momentum 0.9; nesterov" in program("inspect", tmp_path).stdout
+    assert "momentum 0.9, dampening 0, nesterov" in program("inspect", tmp_path).stdout
 
 
 def complex_model(dtype, device, seed):

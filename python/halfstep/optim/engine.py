@@ -319,7 +319,7 @@ class Engine:
                 read_settings(group, self.rule, index),
                 self.format_of(group).native(),
                 [(checked_name("The parameter", n), p, self._gradient_dtype(p)) for n, p in pairs],
-                {key: group.get(key) for key in STATE_KEYS if RULES[self.rule].is_fused},
+                {key: group.get(key, ...) for key in STATE_KEYS if RULES[self.rule].is_fused},
             )
             for index, (group, pairs) in enumerate(zip(groups, named, strict=True))
         ]

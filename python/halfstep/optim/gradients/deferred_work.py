@@ -216,7 +216,7 @@ def register(layer: Any) -> None:
 @functools.cache
 def _watch_other_optimizers() -> None:
     def refuse(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if hasattr(optimizer, "_link") or not _layers:
+        if hasattr(optimizer, "_engine") or not _layers:
             return
         if any(_has_our_sum(p) for group in optimizer.param_groups for p in group["params"]):
             raise StepError(
