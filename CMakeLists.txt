@@ -48,9 +48,7 @@ halfstep_batch(halfstep layout
 halfstep_batch(halfstep monitor
   src/monitor/gradient_monitor.cpp
   src/monitor/growth.cpp
-  src/monitor/json_line.cpp
   src/monitor/log_file.cpp
-  src/monitor/log_lines.cpp
   src/monitor/logged_values.cpp
   src/monitor/messages.cpp
   src/monitor/replicas.cpp
@@ -102,7 +100,8 @@ halfstep_batch(halfstep format
   src/checkpoint/manifest_read.cpp
   src/checkpoint/manifest_write.cpp
   src/checkpoint/host_stager.cpp
-  src/checkpoint/safetensors.cpp)
+  src/checkpoint/safetensors.cpp
+  src/monitor/log_lines.cpp)  # This batch already includes the slow nlohmann-json header.
 halfstep_batch(halfstep checkpoint
   src/checkpoint/coded.cpp
   src/checkpoint/folder.cpp

@@ -7,10 +7,10 @@
 namespace halfstep::cli::report {
 namespace {
 
-/// Differences of values within it do not overflow.
+/// Differences of values within this bound do not overflow.
 constexpr double kLargestDrawn = 1e300;
 
-/// 1, 2 or 5 times a power of ten, and no less than `least`.
+/// A tick spacing: 1, 2 or 5 times a power of ten, and no less than `least`.
 double round_stride(double least) {
   const double power = std::pow(10, std::floor(std::log10(least)));
   for (const double factor : {1, 2, 5}) {

@@ -1,4 +1,4 @@
-// From values to places in a picture, with round ticks.
+// Axes, which map values to positions in a chart and have round ticks.
 #pragma once
 
 #include <string>
@@ -15,14 +15,14 @@ class Axis {
     std::string label;
   };
 
-  /// From the first step to the last.
+  /// An axis from the first step to the last.
   static Axis of_steps(const Envelope& steps, int ticks);
-  /// These two reach a little beyond the values.
+  /// Linear and logarithmic axes reach a little beyond the values.
   static Axis linear(double low, double high);
-  /// For positive values. `base` is 2 or 10.
+  /// A logarithmic axis needs positive values. `base` is 2 or 10.
   static Axis logarithmic(double low, double high, int base);
 
-  /// From 0 to 1.
+  /// The position of a value on the axis, from 0 to 1.
   [[nodiscard]] double share(double value) const;
 
   std::vector<Tick> ticks;
@@ -44,9 +44,9 @@ struct Frame {
   double bottom;
 };
 
-/// A coordinate.
+/// A coordinate, formatted for SVG.
 std::string px(double value);
-/// `inside` is markup, here and below.
+/// In this function and those below, `inside` is markup.
 std::string svg(double width, double height, const std::string& inside);
 std::string label(double x, double y, const char* style, const std::string& inside);
 std::string box(const Frame& frame, const std::string& attributes, const std::string& tip);

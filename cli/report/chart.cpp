@@ -38,7 +38,7 @@ std::string grid(const Plot& plot) {
   return drawn;
 }
 
-/// The means as a line, over a band from the least to the most.
+/// The means as a line, over a band from the minimum to the maximum.
 std::string curve(const Plot& plot, const Series& series) {
   std::string means, highs, lows, others;
   const std::int64_t finite = series.whole().count;
@@ -58,7 +58,7 @@ std::string curve(const Plot& plot, const Series& series) {
              means, "'/>", others);
 }
 
-/// Unseen strips, which tell their values to the pointer.
+/// Invisible strips, each with a tooltip that gives its values.
 std::string strips(const Plot& plot, const Series& series) {
   const auto& spans = series.bins.spans();
   const std::size_t each = spans.size() / 60 + 1;
@@ -84,7 +84,7 @@ std::string strips(const Plot& plot, const Series& series) {
 }  // namespace
 
 const char* sign_of(Kind kind) {
-  constexpr std::array kSigns{"■", "≠", "►", "▲", "●", "▼", "◆"};  // In the order of Kind.
+  constexpr std::array kSigns{"■", "≠", "►", "▲", "●", "▼", "◆"};  // Indexed by Kind.
   return kSigns[static_cast<std::size_t>(kind)];
 }
 

@@ -1,4 +1,4 @@
-// One value over the steps, as SVG.
+// An SVG chart of one value over the steps.
 #pragma once
 
 #include "axis.h"
@@ -16,7 +16,7 @@ struct ChartOptions {
 };
 
 std::string chart(const Run& run, const Series& series, const ChartOptions& options);
-/// A sign above the frame for each event of the kind, and with `lines` a line through it.
+/// A marker above the frame for each event of the kind, and with `lines` a line through it.
 std::string marks(const Run& run, Kind kind, const Axis& steps, const Frame& frame, bool lines);
 const char* sign_of(Kind kind);
 

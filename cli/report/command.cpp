@@ -24,7 +24,7 @@ Path page_for(const Path& log, const std::vector<std::string>& operands) {
 
 void check_replaceable(const Path& page) {
   if (!checkpoint::would_replace_data(page)) return;
-  constexpr std::uint64_t kHeadBytes = 4096;  // Enough for a title with the longest file name.
+  constexpr std::uint64_t kHeadBytes = 4096;  // The head holds the title, whatever the file name.
   const checkpoint::Descriptor old = checkpoint::open_to_read(page);
   const std::string head = old.read(0, std::min(old.size(), kHeadBytes));
   require(

@@ -9,7 +9,7 @@ namespace {
 
 constexpr const char* kNonFiniteFill = "fill='#4df0ff'";
 
-/// From dark blue through red to pale yellow, ever lighter.
+/// The colour map: dark blue through red to pale yellow, with rising lightness.
 std::string fill_at(double share) {
   constexpr std::array<std::array<double, 3>, 6> kStops{{{24, 22, 64},
                                                          {72, 36, 128},
@@ -56,7 +56,7 @@ std::vector<Band> bands_of(const Layers& layers, std::size_t statistic) {
   return bands;
 }
 
-/// It leaves out the extremes, which would make all else one colour.
+/// The colour scale leaves out outliers, which would make all other cells one colour.
 Axis colours_for(const std::vector<Band>& bands, bool shares) {
   std::vector<double> values;
   for (const Band& band : bands) {
@@ -72,7 +72,7 @@ Axis colours_for(const std::vector<Band>& bands, bool shares) {
   return high / low >= 8 ? Axis::logarithmic(low, high, 10) : Axis::linear(low, high);
 }
 
-/// The end of a name says the most.
+/// A row label keeps the end of a long name, which is its most specific part.
 std::string tail_of(const std::string& name) {
   constexpr std::size_t kLongest = 32;
   if (name.size() <= kLongest) return name;

@@ -5,7 +5,7 @@
 
 namespace halfstep::cli::report {
 
-/// `statistic` is an index into kStatistics. Empty if the log has no value of it.
+/// `statistic` is an index into kStatistics. The result is empty if the log has no value of it.
 std::string heat_map(const Run& run, std::size_t statistic, double width);
 
 }  // namespace halfstep::cli::report

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "log_value.h"
 #include "words.h"
 
 namespace halfstep::cli::report {
@@ -12,10 +13,10 @@ constexpr std::size_t kLongestRowName = 400;
 
 std::string_view itself(std::string_view tensor) { return tensor; }
 
-/// "blocks.3.mlp.up" of "blocks.3.mlp.up.weight".
+/// A tensor's module: "blocks.3.mlp.up" for "blocks.3.mlp.up.weight".
 std::string_view module_of(std::string_view tensor) { return tensor.substr(0, tensor.rfind('.')); }
 
-/// "blocks.3" of the same.
+/// A tensor's layer: "blocks.3" for "blocks.3.mlp.up.weight".
 std::string_view layer_of(std::string_view tensor) {
   for (std::size_t begin = 0; begin < tensor.size();) {
     const std::size_t end = std::min(tensor.find('.', begin), tensor.size());
@@ -26,7 +27,7 @@ std::string_view layer_of(std::string_view tensor) {
   return module_of(tensor);
 }
 
-/// The finest one that fits on the page.
+/// The finest grouping (by tensor, module or layer) whose rows fit on the page.
 auto grouping_for(const std::vector<std::string_view>& tensors) {
   for (const auto group_of : {itself, module_of}) {
     std::set<std::string_view> groups;

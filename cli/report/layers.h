@@ -6,10 +6,11 @@
 #include <map>
 #include <string>
 
-#include "tape.h"
 #include "timeline.h"
 
 namespace halfstep::cli::report {
+
+struct Value;
 
 inline constexpr std::array kStatistics{"grad_norm", "update_ratio", "zero_share", "weight_norm"};
 inline constexpr std::size_t kMostRowsShown = 40;
@@ -36,11 +37,11 @@ class Layers {
   struct Column {
     void merge(const Column& other);
 
-    /// By row. Rows that appeared later are missing at the end.
+    /// The cells, indexed by row. Rows that appeared after this column are missing at the end.
     std::vector<std::array<Peak, kStatistics.size()>> cells;
   };
 
-  /// Takes a "tensors" line.
+  /// Adds a "tensors" line.
   void add(std::int64_t step, const Value& line);
 
   std::vector<Row> rows;

@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::size_t kMostRanksShown = 16;
 
-/// Arguments are markup in all of these, so what comes from the log is escaped by the caller.
+/// These helpers take markup, so the caller escapes any text from the log.
 std::string element(const char* tag, std::string_view style, const std::string& inside) {
   return cat("<", tag, style.empty() ? "" : cat(" class='", style, "'"), ">", inside, "</", tag,
              ">");
@@ -132,9 +132,9 @@ std::string small_charts(const Run& run) {
   return row("thirds", all);
 }
 
-/// Radio buttons switch between them.
+/// The heat maps, with radio buttons that switch between them.
 std::string heat_maps(const Run& run) {
-  // In the order of kStatistics.
+  // The entries are in the order of kStatistics.
   constexpr std::array kTitles{"Gradient norm", "Update / weight", "Share of zeros", "Weight norm"};
   std::string tabs, maps;
   for (std::size_t s = 0; s < kTitles.size(); ++s) {

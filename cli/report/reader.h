@@ -7,10 +7,10 @@
 
 namespace halfstep::cli::report {
 
-/// Takes the bytes done and the total.
+/// A callback that takes the bytes read and the total.
 using Progress = std::function<void(std::uint64_t, std::uint64_t)>;
 
-/// Reads as far as the file goes now. An error names the line.
+/// Reads the log up to its current end. An error names the line.
 Run read_log(const std::filesystem::path& log, const Progress& progress);
 
 }  // namespace halfstep::cli::report

@@ -1,6 +1,7 @@
 #include "run.h"
 
 #include "core/text.h"
+#include "log_value.h"
 #include "words.h"
 
 namespace halfstep::cli::report {
@@ -48,7 +49,7 @@ void Events::blame(std::int64_t step, std::string_view name, std::optional<std::
   if (culprits.size() == kMostCulprits && !culprits.contains(key)) return;
   Culprit& culprit = culprits[key];
   if (culprit.count == 0) culprit = {key.first, 1, step, step, {}, 0};
-  // Several ranks may name it in one step.
+  // Several ranks may name the same tensor in one step.
   if (step != culprit.last) ++culprit.count;
   culprit.last = step;
   culprit.worst = std::max(culprit.worst, worst);
@@ -86,14 +87,14 @@ void Run::add_step(std::int64_t step, const Value& line) {
   }
   if (const auto timings = line.find("timings")) {
     for (const Value phase : timings->members()) {
-      Envelope* times = phases.find_or_add(phase.key(), kMostPhases);
+      Envelope* times = phases.find_or_add(phase.key, kMostPhases);
       if (times != nullptr && !phase.is_null()) times->add(phase.number());
     }
   }
   if (const auto norms = line.find("group_norms")) {
     for (const Value group : norms->members()) {
       if (group.is_null()) continue;
-      if (Series* series = groups.find_or_add(group.key(), kMostGroups))
+      if (Series* series = groups.find_or_add(group.key, kMostGroups))
         series->add(step, group.number());
     }
   }
@@ -143,7 +144,7 @@ void Run::add_spike(std::int64_t step, const Value& line) {
 
 void Run::add_values(std::int64_t step, const Value& line) {
   for (const Value item : line.members()) {
-    const std::string_view name = item.key();
+    const std::string_view name = item.key;
     if (name == "type" || name == "step" || item.is_null()) continue;
     const double value = item.number();
     Series* series = name == "loss" ? &loss : values.find_or_add(name, kMostValues);

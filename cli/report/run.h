@@ -12,7 +12,7 @@ enum class Kind { error, mismatch, slow, spike, non_finite, warning, resume };
 inline constexpr std::array kKinds{Kind::error,      Kind::mismatch, Kind::slow,  Kind::spike,
                                    Kind::non_finite, Kind::warning,  Kind::resume};
 
-/// Of the user's values, besides the loss, and of the groups' norms.
+/// The most user values (besides the loss) and group norms that a report shows.
 inline constexpr std::size_t kMostValues = 12;
 inline constexpr std::size_t kMostGroups = 6;
 
@@ -36,12 +36,12 @@ struct Events {
   static constexpr std::size_t kKept = 50;
 
   void add(std::int64_t step, std::string_view text);
-  /// One name is several culprits if it comes with several values of `part`.
+  /// Counts an event against `name`. Each value of `part` makes a separate culprit.
   void blame(std::int64_t step, std::string_view name, std::optional<std::int64_t> rank,
              double worst = 0, std::int64_t part = 0);
 
   std::int64_t count = 0;
-  std::deque<Event> kept;  ///< The first ones and the last ones.
+  std::deque<Event> kept;  ///< The earliest and the latest events.
   std::map<std::pair<std::string, std::int64_t>, Culprit> culprits;
   Timeline<Envelope, 120> marks;
 };
@@ -53,7 +53,7 @@ struct Section {
   };
 
   std::string name;
-  std::array<Time, 3> times;  ///< The least, the median and the most.
+  std::array<Time, 3> times;  ///< The minimum, median and maximum over ranks.
   std::optional<double> throughput;
 };
 
@@ -65,7 +65,7 @@ struct RankTime {
 /// The first few names, in the order in which they came.
 template <class T>
 struct Named {
-  /// Null if there is no room.
+  /// The item with this name, or null if it is new and `most` items exist.
   T* find_or_add(std::string_view name, std::size_t most) {
     for (auto& [known, item] : items) {
       if (known == name) return &item;
@@ -82,9 +82,9 @@ struct Named {
 class Run {
  public:
   static bool knows(std::string_view type) { return adder_of(type) != nullptr; }
-  /// Takes a line of a type that it knows. Throws Flaw.
+  /// Adds a line of a known type. Throws LineError.
   void add(std::string_view type, const Value& line);
-  /// The time until the next step is not the run's.
+  /// Leaves the time until the next step out of the run's duration.
   void pause() { clock_ = NAN; }
 
   Events& operator[](Kind kind) { return events_[static_cast<std::size_t>(kind)]; }
@@ -100,17 +100,17 @@ class Run {
 
   std::int64_t steps = 0;
   std::int64_t skipped = 0;
-  Envelope extent;  ///< Of the steps that any line names.
+  Envelope extent;  ///< The range of steps that any line names.
   double seconds = 0;
   Series loss, norm, clip, scale;
   Named<Series> values, groups;
   Named<Envelope> phases;
   Layers layers;
 
-  std::optional<Event> error;  ///< The last, at more length than an event.
+  std::optional<Event> error;  ///< The last error, with more text than an event keeps.
   std::int64_t replica_checks = 0;
   std::vector<RankTime> rank_times;
-  std::vector<Section> sections;  ///< As last reported.
+  std::vector<Section> sections;  ///< The sections of the last straggler report.
 
  private:
   using Adder = void (Run::*)(std::int64_t, const Value&);

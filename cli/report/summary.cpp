@@ -9,7 +9,7 @@
 namespace halfstep::cli::report {
 namespace {
 
-/// The first few, and how many others there are.
+/// The first few items, and how many others there are.
 template <class Numbers>
 std::string listed(const Numbers& numbers, std::int64_t total) {
   std::string text;
@@ -29,7 +29,7 @@ std::string steps_of(const Events& events) {
              events.count > 6 ? cat(", up to ", steps.back()) : "");
 }
 
-/// The most often named first.
+/// The culprits, with the most often named first.
 std::vector<Culprit> ranked(const Events& events) {
   std::vector<Culprit> all;
   all.reserve(events.culprits.size());
@@ -100,7 +100,7 @@ std::vector<std::string> details_of(Kind kind, const Run& run, std::size_t most)
   return details;
 }
 
-/// As in the log.
+/// A number as the log writes it: NaN and the infinities are strings.
 Json strict(double value) {
   if (std::isfinite(value)) return value;
   return std::isnan(value) ? "NaN" : value > 0 ? "Infinity" : "-Infinity";

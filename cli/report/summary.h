@@ -7,7 +7,7 @@
 namespace halfstep::cli::report {
 
 struct KindNames {
-  const char* key;  ///< In JSON and in CSS.
+  const char* key;  ///< The name of the kind in JSON and in CSS.
   const char* label;
 };
 
@@ -20,11 +20,11 @@ struct Finding {
   std::vector<std::string> details;
 };
 
-/// The gravest first.
+/// The findings, with the most severe first.
 std::vector<Finding> findings_in(const Run& run, std::size_t most_details);
 /// Sentences on the lines that were not read.
 std::vector<std::string> omissions_in(const Run& run);
-/// "adamw, 4 ranks, steps 1 to 2,000".
+/// The run in one line: "adamw, 4 ranks, steps 1 to 2,000".
 std::string outline_of(const Run& run);
 /// The sum of the phases' means.
 double seconds_per_step(const Run& run);

@@ -20,7 +20,7 @@ class Timeline {
     [[nodiscard]] double middle() const { return static_cast<double>(first + last) / 2; }
   };
 
-  /// Steps may come in any order.
+  /// The bin that holds `step`. Steps may come in any order.
   Bin& at(std::int64_t step) {
     auto span = place_of(step);
     while (!holds(span, step) && spans_.size() == Most) {
@@ -33,7 +33,7 @@ class Timeline {
     return span->bin;
   }
 
-  /// In the order of their steps.
+  /// The bins, in the order of their steps.
   [[nodiscard]] const std::vector<Span>& spans() const { return spans_; }
 
  private:
@@ -66,7 +66,7 @@ class Timeline {
   int shift_ = 0;
 };
 
-/// It keeps the extremes, so that one step's spike shows among a million.
+/// The mean and range of some values. The range lets one step's spike show among a million.
 struct Envelope {
   void add(double value) {
     merge(std::isfinite(value) ? Envelope{value, value, value, 1, 0} : Envelope{.non_finite = 1});
@@ -84,7 +84,7 @@ struct Envelope {
   double low = HUGE_VAL;
   double high = -HUGE_VAL;
   double mean = 0;
-  std::int64_t count = 0;  ///< Of the finite values.
+  std::int64_t count = 0;  ///< The number of finite values.
   std::int64_t non_finite = 0;
 };
 

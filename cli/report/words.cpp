@@ -3,15 +3,16 @@
 #include <algorithm>
 #include <cmath>
 
-#include "../commands.h"
 #include "../terminal.h"
 #include "core/text.h"
+#include "log_value.h"
 
 namespace halfstep::cli::report {
 
 std::string as_utf8(std::string_view text) {
   if (std::ranges::all_of(text, [](char c) { return (c & 0x80) == 0; })) return std::string(text);
-  return Json::parse(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
+  return LogJson::parse(LogJson(text).dump(-1, ' ', false, LogJson::error_handler_t::replace))
+      .get<std::string>();
 }
 
 std::string clipped(std::string_view text, std::size_t bytes) {
@@ -44,7 +45,7 @@ std::string brief(double value, int digits) {
 
 std::string with_commas(std::int64_t count) {
   std::string text = cat(count);
-  for (std::size_t end = text.size(); end > 3; end -= 3) text.insert(end - 3, ",");
+  for (std::size_t end = text.size(); end > 3; end -= 3) text.insert(end - 3, 1, ',');
   return text;
 }
 

@@ -3,157 +3,177 @@
 #include <halfstep/backends.h>
 
 #include <algorithm>
+#include <charconv>
 #include <chrono>
 #include <cmath>
+#include <nlohmann/json.hpp>
 
 #include "core/text.h"
-#include "monitor/json_line.h"
 
 namespace halfstep::monitor {
 namespace {
 
+using Json = nlohmann::ordered_json;
+using Object = Json::object_t;  // A vector of pairs: emplace_back() adds a key without a search.
+
 constexpr int kLogVersion = 1;
 constexpr std::size_t kMostFaultsLogged = 16;
 
-void add_time(JsonLine& line) {
-  const auto now = std::chrono::system_clock::now().time_since_epoch();
-  line.key("time").real(std::chrono::duration<double>(now).count(), 13);
+/// A float for the log, rounded to `digits` significant digits unless that is 0. NaN and the
+/// infinities become strings, which strict JSON allows.
+Json real(std::optional<double> number, int digits = 0) {
+  if (!number) return nullptr;
+  if (std::isnan(*number)) return "NaN";
+  if (std::isinf(*number)) return *number > 0 ? "Infinity" : "-Infinity";
+  if (digits > 0) {
+    const std::string text = roughly(*number, digits);
+    std::from_chars(text.data(), text.data() + text.size(), *number);
+  }
+  return *number;
 }
 
-void add_cause(JsonLine& line, const Report& report) {
-  line.add("reason", to_string(report.reason));
+Json unix_time() {
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  return real(std::chrono::duration<double>(now).count(), 13);
+}
+
+/// The line's text, with its line feed. Bytes that are not UTF-8 become U+FFFD.
+std::string dump_line(Object line) {
+  return Json(std::move(line)).dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
+}
+
+/// The JSON array of `to_json(item)` for each item.
+template <class Items, class ToJson>
+Json array_of(const Items& items, const ToJson& to_json) {
+  Json array = Json::array();
+  for (const auto& item : items) array.push_back(to_json(item));
+  return array;
+}
+
+void add_skip_reason(Object& line, const Report& report) {
+  line["reason"] = to_string(report.reason);
   if (report.reason == SkipReason::spike) {
-    line.add("spike_limit", report.spike_limit).key("grown").open('[');
-    for (const auto& [name, norm, usual] : report.grown) {
-      line.open('{').add("name", name).add("norm", norm).add("usual", usual).close();
-    }
-    line.close();
+    line["spike_limit"] = real(report.spike_limit);
+    line["grown"] = array_of(report.grown, [](const Growth& g) {
+      return Object{{"name", g.name}, {"norm", real(g.norm)}, {"usual", real(g.usual)}};
+    });
     return;
   }
-  // The last ones, since a fault spreads from its layer to those before it.
+  // The last tensors are listed, since backward spreads a NaN from its layer to those before it.
   const std::span all(report.non_finite);
   const auto listed = all.last(smaller(all.size(), kMostFaultsLogged));
-  line.key("non_finite").open('[');
-  for (const auto& [name, rank, nans, infs, too_large] : listed) {
-    line.open('{').add("name", name).add("rank", rank).add("nans", nans).add("infs", infs);
-    line.add("too_large", too_large).close();
-  }
-  line.close();
-  if (listed.size() < all.size()) line.add("more", all.size() - listed.size());
+  line["non_finite"] = array_of(listed, [](const NonFinite& n) {
+    return Object{{"name", n.name},
+                  {"rank", n.rank},
+                  {"nans", n.nans},
+                  {"infs", n.infs},
+                  {"too_large", n.too_large}};
+  });
+  if (listed.size() < all.size()) line["more"] = all.size() - listed.size();
 }
 
-void add_spread(JsonLine& line, const RankSpread& spread) {
-  line.key("min").real(spread.min, 4).add("min_rank", spread.min_rank);
-  line.key("median").real(spread.median, 4).add("median_rank", spread.median_rank);
-  line.key("max").real(spread.max, 4).add("max_rank", spread.max_rank);
-}
-
-void add_seconds(JsonLine& line, const char* key, const std::vector<double>& seconds) {
-  line.key(key).open('[');
-  for (const double item : seconds) line.real(item, 4);
-  line.close();
+Object spread_of(const RankSpread& spread) {
+  return {{"min", real(spread.min, 4)},       {"min_rank", spread.min_rank},
+          {"median", real(spread.median, 4)}, {"median_rank", spread.median_rank},
+          {"max", real(spread.max, 4)},       {"max_rank", spread.max_rank}};
 }
 
 }  // namespace
 
 std::string start_line(i64 step, std::string_view rule, int ranks) {
-  JsonLine line("start", step);
-  line.add("format", "halfstep-log").add("format_version", kLogVersion).add("version", version());
-  add_time(line);
-  return line.add("rule", rule).add("ranks", ranks).text();
+  return dump_line({{"type", "start"},
+                    {"step", step},
+                    {"format", "halfstep-log"},
+                    {"format_version", kLogVersion},
+                    {"version", version()},
+                    {"time", unix_time()},
+                    {"rule", rule},
+                    {"ranks", ranks}});
 }
 
 std::string step_line(const Report& report) {
-  JsonLine line("step", report.step);
-  add_time(line);
-  line.add("skipped", report.skipped).add("grad_norm", report.grad_norm);
-  line.add("clip_coef", report.clip_coef).add("loss_scale", report.loss_scale);
-  line.add("next_loss_scale", report.next_loss_scale);
+  Object line{{"type", "step"},
+              {"step", report.step},
+              {"time", unix_time()},
+              {"skipped", report.skipped},
+              {"grad_norm", real(report.grad_norm)},
+              {"clip_coef", real(report.clip_coef)},
+              {"loss_scale", real(report.loss_scale)},
+              {"next_loss_scale", real(report.next_loss_scale)}};
   const Timings& t = report.timings;
-  line.key("timings").open('{').key("prepare").real(t.prepare, 3).key("measure").real(t.measure, 3);
-  line.key("combine").real(t.combine, 3).key("decide").real(t.decide, 3);
-  line.key("update").real(t.update, 3).close();
+  line["timings"] = Object{{"prepare", real(t.prepare, 3)},
+                           {"measure", real(t.measure, 3)},
+                           {"combine", real(t.combine, 3)},
+                           {"decide", real(t.decide, 3)},
+                           {"update", real(t.update, 3)}};
   if (report.groups.size() > 1) {
-    line.key("group_norms").open('{');
+    Object norms;
     for (std::size_t g = 0; g < report.groups.size(); ++g) {
       const std::string& name = report.groups[g].name;
       const bool unique =
           !name.empty() && std::ranges::count(report.groups, name, &GroupReport::name) == 1;
-      line.add(unique ? name : cat(g), report.groups[g].grad_norm);
+      norms.emplace_back(unique ? name : cat(g), real(report.groups[g].grad_norm));
     }
-    line.close();
+    line["group_norms"] = std::move(norms);
   }
-  if (report.skipped) add_cause(line, report);
-  return line.text();
+  if (report.skipped) add_skip_reason(line, report);
+  return dump_line(std::move(line));
 }
 
 std::string tensors_line(i64 step, const TensorTable& table) {
-  JsonLine line("tensors", step);
-  const auto add_list = [&](const char* key, const auto& add_item) {
-    line.key(key).open('[');
-    for (std::size_t i = 0; i < table.names.size(); ++i) {
-      if (table.tensor_stats[i].elements > 0) add_item(table.names[i], table.tensor_stats[i]);
-    }
-    line.close();
-  };
-  const auto add_if = [&](bool known, double number) {
-    known ? line.real(number, 7) : line.value(std::optional<double>());
-  };
-  using Name = const std::string&;
-  using Sums = const math::TensorStats&;
-  add_list("names", [&](Name name, Sums) { line.value(name); });
-  add_list("grad_norm",
-           [&](Name, Sums s) { add_if(true, std::sqrt(s.gradient_squares) * table.unscale); });
-  add_list("weight_norm",
-           [&](Name, Sums s) { add_if(table.has_weights, std::sqrt(s.weight_squares)); });
-  add_list("update_ratio", [&](Name, Sums s) {
-    add_if(table.has_updates && s.weight_squares != 0,
-           std::sqrt(s.update_squares / s.weight_squares));
-  });
-  add_list("zero_share", [&](Name, Sums s) { add_if(true, s.zeros / s.elements); });
-  return line.text();
+  Object line{{"type", "tensors"}, {"step", step}};
+  for (const char* key : {"names", "grad_norm", "weight_norm", "update_ratio", "zero_share"})
+    line[key] = Json::array();
+  for (std::size_t i = 0; i < table.names.size(); ++i) {
+    const math::TensorStats& s = table.tensor_stats[i];
+    if (s.elements <= 0) continue;
+    const bool has_ratio = table.has_updates && s.weight_squares != 0;
+    line["names"].push_back(table.names[i]);
+    line["grad_norm"].push_back(real(std::sqrt(s.gradient_squares) * table.unscale, 7));
+    line["weight_norm"].push_back(table.has_weights ? real(std::sqrt(s.weight_squares), 7)
+                                                    : Json());
+    line["update_ratio"].push_back(
+        has_ratio ? real(std::sqrt(s.update_squares / s.weight_squares), 7) : Json());
+    line["zero_share"].push_back(real(s.zeros / s.elements, 7));
+  }
+  return dump_line(std::move(line));
 }
 
 std::string values_line(i64 step, std::span<const std::pair<std::string, double>> values) {
-  JsonLine line("values", step);
-  for (const auto& [name, value] : values) line.add(name, value);
-  return line.text();
+  Object line{{"type", "values"}, {"step", step}};
+  for (const auto& [name, value] : values) line.emplace_back(name, real(value));
+  return dump_line(std::move(line));
 }
 
 std::string replicas_line(i64 step, std::span<const Mismatch> mismatches) {
-  JsonLine line("replicas", step);
-  line.key("mismatches").open('[');
-  for (const auto& [name, label, ranks] : mismatches) {
-    line.open('{').add("name", name).add("tensor", label).key("ranks").open('[');
-    for (const int rank : ranks) line.value(rank);
-    line.close().close();
-  }
-  return line.close().text();
+  Json found = Json::array();
+  for (const auto& [name, label, ranks] : mismatches)
+    found.push_back(Object{{"name", name}, {"tensor", label}, {"ranks", ranks}});
+  return dump_line({{"type", "replicas"}, {"step", step}, {"mismatches", found}});
 }
 
 std::string stragglers_line(i64 step, const StragglerReport& report) {
-  JsonLine line("stragglers", step);
-  line.add("steps", report.steps).key("sections").open('[');
-  for (const auto& [name, waits, seconds, throughput] : report.sections) {
-    add_spread(line.open('{').add("name", name).add("waits", waits), seconds);
-    if (throughput) {
-      add_spread(line.key("throughput").open('{'), *throughput);
-      line.close();
-    }
-    line.close();
-  }
-  add_seconds(line.close(), "compute", report.compute);
-  add_seconds(line, "waiting", report.waiting);
-  line.key("slow").open('[');
-  for (const SlowRank& slow : report.slow) {
-    line.open('{').add("rank", slow.rank).add("section", slow.section);
-    line.key("ratio").real(slow.ratio, 4).add("reports", slow.reports).close();
-  }
-  return line.close().text();
+  Object line{{"type", "stragglers"}, {"step", step}, {"steps", report.steps}};
+  line["sections"] = array_of(report.sections, [](const auto& section) {
+    Json item = Object{{"name", section.name}, {"waits", section.waits}};
+    item.update(spread_of(section.seconds));
+    if (section.throughput) item["throughput"] = spread_of(*section.throughput);
+    return item;
+  });
+  const auto rounded = [](double seconds) { return real(seconds, 4); };
+  line["compute"] = array_of(report.compute, rounded);
+  line["waiting"] = array_of(report.waiting, rounded);
+  line["slow"] = array_of(report.slow, [](const SlowRank& slow) {
+    return Object{{"rank", slow.rank},
+                  {"section", slow.section},
+                  {"ratio", real(slow.ratio, 4)},
+                  {"reports", slow.reports}};
+  });
+  return dump_line(std::move(line));
 }
 
 std::string text_line(std::string_view type, i64 step, std::string_view text) {
-  return JsonLine(type, step).add("text", text).text();
+  return dump_line({{"type", type}, {"step", step}, {"text", text}});
 }
 
 }  // namespace halfstep::monitor

@@ -12,7 +12,7 @@
 
 namespace halfstep::monitor {
 
-/// The surveys of all ranks' parts, summed by name.
+/// The tensor stats of all ranks' shards, summed by name.
 struct TensorTable {
   std::span<const std::string> names;
   std::span<const math::TensorStats> tensor_stats;

@@ -329,6 +329,13 @@ def test_lines_of_an_unknown_type_are_left_out_and_counted(log):
     assert page_of(log).says(note)
 
 
+def test_a_line_with_very_many_values_is_read_in_its_order(log):
+    names = [f"v{i}" for i in range(300_000, 0, -1)]
+    log.write_bytes(encoded(start(), step(1), values(1, **dict.fromkeys(names, 1))))
+    found = json.loads(program("report", log, "--json", timeout=30).stdout)
+    assert list(found["values"]) == names[:12]
+
+
 def test_the_last_line_may_be_cut_at_any_byte(log):
     last = r'{"type":"step","a":[true,null,-1.5e-7],"b":"é🙂\n\ud83d\ude42"}'.encode()
     for size in range(1, len(last)):
