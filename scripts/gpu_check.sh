@@ -94,7 +94,7 @@ start_suites() {
 }
 
 start_sanitizers() {
-  local sanitizer tool tests="$build/tests/cuda/halfstep_cuda_tests"
+  local sanitizer tool tests="$build/tests/cpp/backend/cuda/halfstep_cuda_tests"
   local subset='*Kernels.UnalignedAndStrided*:*Kernels.TensorsThatEndAround*'
   # A filter that matches nothing would pass.
   grep -qa UnalignedAndStrided "$tests" || die "the tests for compute-sanitizer were renamed"

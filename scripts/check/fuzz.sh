@@ -9,7 +9,7 @@ compiles 'extern "C" int LLVMFuzzerTestOneInput() { return 0; }' -fsanitize=fuzz
 compiles '#include <nlohmann/json.hpp>' -E || apt_install nlohmann-json3-dev ||
   skip "nlohmann-json is missing (Debian package nlohmann-json3-dev)"
 
-sources=tests/checkpoint/fuzz
+sources=tests/cpp/checkpoint/fuzz
 out=build/fuzz
 readers=(manifest header)
 flags=(-std=c++20 -O1 -gline-tables-only -Iinclude -Isrc -D_GLIBCXX_ASSERTIONS

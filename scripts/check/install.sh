@@ -5,4 +5,4 @@ source scripts/nvcc/provide.sh
 
 need_nvcc
 # Each of the others compiles the library once more, so scripts/release-check/ runs them.
-pytest tests/install -k 'not (from_git or with_cuda)'
+pytest tests/slow/install -k 'not (from_git or with_cuda)'

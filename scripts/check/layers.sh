@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A folder of src/ includes only from itself and those above it in docs/architecture.md's table.
+# A folder of src/, or a part of the package, uses only those above it in docs/architecture.md.
 source "$(dirname "$0")/../common.sh"
 
 # shellcheck disable=SC2016 # The backticks are Markdown's.
@@ -20,4 +20,8 @@ for folder in "${folders[@]}"; do
   allowed+="|$folder"
   refuse "src/$folder" "$allowed"
 done
-((status == 0)) || die "these includes go against the order of folders in docs/architecture.md"
+
+# shellcheck disable=SC2016
+mapfile -t parts < <(sed -n 's/^| `halfstep\.\([a-z_]*\)` |.*/\1/p' docs/architecture.md)
+python scripts/check_imports.py "${parts[@]}" || status=1
+((status == 0)) || die "these lines go against the order of the tables in docs/architecture.md"

@@ -5,4 +5,4 @@ source "$(dirname "$0")/../common.sh"
 need_googletest
 build_preset dev --target halfstep_cuda_mutants
 ulimit -c 0 # Many mutants crash.
-python tests/cuda/mutations.py run build/dev/tests/cuda/halfstep_cuda_mutants "$JOBS"
+python tests/cpp/backend/cuda/mutations.py run build/dev/tests/cpp/backend/cuda/halfstep_cuda_mutants "$JOBS"

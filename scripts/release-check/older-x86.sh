@@ -15,4 +15,4 @@ for cpu in Nehalem Haswell; do
 done
 
 echo "The installed package on Nehalem"
-qemu-x86_64 -cpu Nehalem "$VENV/bin/python" tests/install/train_briefly.py --expect-isa baseline
+qemu-x86_64 -cpu Nehalem "$VENV/bin/python" tests/slow/install/train_briefly.py --expect-isa baseline

@@ -5,4 +5,4 @@ source scripts/nvcc/provide.sh
 
 need_program git git
 need_nvcc
-pytest tests/install -k 'from_git or with_cuda'
+pytest tests/slow/install -k 'from_git or with_cuda'

@@ -1,5 +1,5 @@
-# One program. api/ runs through the public API on every Target, kernels/ on every CPU kernel
-# table, and math/ on the formulas alone.
+# The folders mirror src/. halfstep_tests has the tests of one process: step/ and ops/ on every
+# Target, backend/cpu/ on every kernel table, and math/ on the formulas alone.
 
 if(NOT CMAKE_CROSSCOMPILING)
   find_package(GTest QUIET GLOBAL)
@@ -19,7 +19,7 @@ if(NOT TARGET GTest::gtest)
   add_library(GTest::gtest ALIAS halfstep_gtest)
 endif()
 
-# What tests/cuda uses too.
+# All test programs share this.
 add_library(halfstep_test_support STATIC support/float_modes.cpp support/target.cpp support/values.cpp)
 halfstep_internal(halfstep_test_support)
 target_compile_options(halfstep_test_support PRIVATE -O1)
@@ -46,20 +46,20 @@ target_link_libraries(halfstep_test_rig PUBLIC halfstep_test_support)
 
 add_executable(halfstep_tests)
 halfstep_batch(halfstep_tests api
-  api/accuracy_test.cpp
-  api/errors_test.cpp
-  api/external_test.cpp
-  api/formats_test.cpp
-  api/non_finite_test.cpp
-  api/ops_test.cpp
-  api/parameters_test.cpp
-  api/rules_test.cpp
-  api/run_test.cpp)
+  step/accuracy_test.cpp
+  step/errors_test.cpp
+  step/external_test.cpp
+  step/formats_test.cpp
+  step/non_finite_test.cpp
+  ops/ops_test.cpp
+  step/parameters_test.cpp
+  step/rules_test.cpp
+  step/run_test.cpp)
 halfstep_batch(halfstep_tests rest
-  kernels/conversions_test.cpp
-  kernels/low_precision_test.cpp
-  kernels/same_bits_test.cpp
-  kernels/segments_test.cpp
+  backend/cpu/conversions_test.cpp
+  backend/cpu/low_precision_test.cpp
+  backend/cpu/same_bits_test.cpp
+  backend/cpu/segments_test.cpp
   math/codes_test.cpp
   math/loss_scale_test.cpp
   math/sums_test.cpp
@@ -84,3 +84,12 @@ foreach(name IN LISTS HALFSTEP_CPU_TARGETS)
             -DOBJECT=$<TARGET_OBJECTS:halfstep_kernels_${name}>
             -P ${CMAKE_CURRENT_SOURCE_DIR}/check_exports.cmake)
 endforeach()
+
+include(ranks.cmake)
+add_subdirectory(checkpoint)
+if(HALFSTEP_WITH_CUDA)
+  add_subdirectory(backend/cuda)
+endif()
+if(HALFSTEP_SANITIZE STREQUAL "thread")
+  include(planted_race.cmake)
+endif()

@@ -64,7 +64,7 @@ def refusals(case, ranks):
     sees_ddp = parallel == "ddp" and case["model"] is not None
     in_doubt = ranks > 1 and parallel in (None, "ddp") and not sees_ddp and not zero
     reasons = {
-        "wrapped.*lean": wrapped and lean,
+        "wrapped.*low-precision": wrapped and lean,
         "offload": wrapped and case["offload"],
         "amsgrad": "amsgrad" in case["rule"] and lean,
         "float16": FP16 in case["dtypes"] and not case["master_weights"],

@@ -1,7 +1,6 @@
 """Every pair of options either trains as the equations say, or is refused at construction."""
 
 import contextlib
-import inspect
 import json
 import logging
 
@@ -11,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import halfstep
+from halfstep.optim.options import Keywords
 from helpers import (
     BF16,
     FP16,
@@ -25,7 +25,7 @@ from helpers import (
     through_a_file,
     wide,
 )
-from lean import GAP
+from low_precision import GAP
 from option_pairs import GUARD, ON_TWO_RANKS, OPTIONS, all_pairs, cases, pairs_in, refusals
 from ranks import on_ranks
 from rules import MOMENTS, RULES, Equations, ours, torchs
@@ -273,9 +273,7 @@ def sweep(found, options, ranks, folder):
 
 
 def test_the_sweep_has_every_keyword():
-    parameters = inspect.signature(halfstep.Optimizer.__init__).parameters.values()
-    keywords = {p.name for p in parameters if p.kind == p.KEYWORD_ONLY}
-    assert keywords == OPTIONS.keys() - {"rule", "dtypes", "resume"}
+    assert Keywords.__annotations__.keys() == OPTIONS.keys() - {"rule", "dtypes", "resume"}
 
 
 def covering(options, ranks):

@@ -9,8 +9,9 @@ from torch import nn
 import halfstep
 from halfstep import Parallel, Zero
 from helpers import DTYPES, make_param, set_grads, step
+from native_calls import calls_of_a_step
 from ranks import on_ranks, rank
-from rules import MOMENTS, RULES, complex_noise, ours
+from rules import MOMENTS, RULES, complex_noise, ours, three_rules
 from sharded import BUCKET, SHAPES, STAGES, whole_run
 
 
@@ -33,6 +34,8 @@ def train(model, opt, seeds):
 def make_run(rule, stage, seed=0, **options):
     model = make_model(seed)
     layout = {"zero": Zero(stage, bucket_bytes=BUCKET)} if stage else {"parallel": False}
+    if rule == "three rules":
+        return model, three_rules(model, model=model, max_grad_norm=1.0, **layout)
     return model, ours(rule, model, max_grad_norm=1.0, **layout, **options)
 
 
@@ -43,7 +46,7 @@ def assert_same(run, other):
 @pytest.mark.parametrize("stage", STAGES)
 @on_ranks(2)
 def test_every_rule_has_the_bits_of_an_unsharded_run(stage):
-    for rule in RULES:
+    for rule in (*RULES, "three rules"):
         run, single = make_run(rule, stage), make_run(rule, 0)
         train(*run, range(3))
         train(*single, range(3))
@@ -65,7 +68,7 @@ def test_a_moment_may_be_turned_on_in_mid_run():
 
 @on_ranks(2)
 def test_sharded_state_resumes_by_checkpoint_or_either_state_dict(tmp_path):
-    for rule in ("adam_amsgrad", "sgd", "sgd_dampened", "lion"):
+    for rule in ("adam_amsgrad", "sgd", "sgd_dampened", "lion", "three rules"):
         model, opt = run = make_run(rule, 2)
         train(*run, range(2))
         halfstep.save(tmp_path, opt, model)
@@ -94,3 +97,12 @@ def test_the_replica_check_sees_each_rules_moments():
             opt.state[model[index]][key].view(-1)[-1] += 1
         found = {(mismatch.name, mismatch.tensor) for mismatch in halfstep.check_replicas(opt)}
         assert found == {("2", key), ("7", key)}
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@on_ranks(2)
+def test_a_step_is_one_call_into_the_extension(stage):
+    model = nn.Linear(300, 70, dtype=torch.bfloat16)
+    opt = halfstep.AdamW(model, max_grad_norm=1.0, zero=stage)
+    inputs = torch.ones(300, dtype=torch.bfloat16)
+    assert calls_of_a_step(pytest.MonkeyPatch(), opt, lambda: model(inputs).sum()) == ["step"]
