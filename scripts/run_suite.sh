@@ -7,7 +7,12 @@ folder="scripts/$1"
 shift
 mapfile -t available < <(basename -s .sh "$folder"/*.sh)
 names=("$@")
-((${#names[@]} > 0)) || names=("${available[@]}")
+if ((${#names[@]} == 0)); then
+  # The quick linters come first, so that a slip shows in seconds.
+  quick='ruff|clang-format|shellcheck|layers|mypy'
+  mapfile -t names < <(printf '%s\n' "${available[@]}" | grep -xE "$quick" || true)
+  mapfile -t -O "${#names[@]}" names < <(printf '%s\n' "${available[@]}" | grep -vxE "$quick")
+fi
 for name in "${names[@]}"; do
   [[ -f "$folder/$name.sh" ]] || die "no '$name' in $folder. Choose from: ${available[*]}"
 done

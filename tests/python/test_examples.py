@@ -59,20 +59,11 @@ def test_the_example_explains_a_missing_file_in_one_line(tmp_path):
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
-def test_common_encodings_give_the_same_text(load, tmp_path, encoding, line_end):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_byte_order_marks_and_line_ends_give_the_same_text(load, tmp_path, encoding, line_end):
     path = tmp_path / "text.txt"
     path.write_bytes(PROSE.replace("\n", line_end).encode(encoding))
     assert load("corpus").read_text(path, min_bytes=100) == PROSE
-
-
-def test_one_bad_byte_does_not_spoil_a_utf8_file(load, tmp_path, capsys):
-    path = tmp_path / "text.txt"
-    path.write_bytes(PROSE.encode() + b"\xff")
-    assert load("corpus").read_text(path, min_bytes=100).startswith(PROSE)
-    assert "1 unreadable" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -81,8 +72,10 @@ def test_one_bad_byte_does_not_spoil_a_utf8_file(load, tmp_path, capsys):
         pytest.param(b"", "is empty", id="empty"),
         pytest.param(codecs.BOM_UTF8 + b" \r\n", "is empty", id="blank"),
         pytest.param(b"Too little.", "too short: 11 bytes", id="short"),
-        pytest.param(bytes(range(256)) * 4, "binary", id="binary"),
-        pytest.param(bytes(1000), "binary", id="zeros"),
+        pytest.param(bytes(1000), "not UTF-8", id="zeros"),
+        pytest.param(PROSE.encode("cp1252"), "not UTF-8.*0xe9 in position 3", id="cp1252"),
+        pytest.param(PROSE.encode("utf-16"), "not UTF-8", id="utf-16"),
+        pytest.param("Plain words.".encode("utf-16-le") * 40, "not UTF-8", id="unmarked utf-16"),
     ],
 )
 def test_unusable_text_is_refused(load, tmp_path, data, complaint):
@@ -126,6 +119,7 @@ def test_the_benchmark_notices_a_skipped_step_among_good_ones(load):
 
 
 @pytest.mark.parametrize("program", [["examples/train_gpt.py"], ["-m", "benchmarks"]], ids=str)
+@pytest.mark.slow
 def test_asking_for_an_absent_gpu_is_explained(program, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     result = run_python(*program, "--device", "cuda")
@@ -155,6 +149,7 @@ def test_the_benchmarks_recipes_take_the_same_step_as_halfstep(load, recipe, dty
 
 
 @pytest.mark.parametrize(("options", "rows"), [([], 18), (["--brief", "--dtype", "fp16"], 3)])
+@pytest.mark.slow
 def test_the_benchmark_runs(options, rows):
     result = run_python("-m", "benchmarks", "--workload", "tiny", "--rounds", "2", *options)
     assert result.returncode == 0, result.stderr
@@ -172,11 +167,13 @@ def test_the_chart_has_a_bar_in_proportion_for_each_contender(load):
     assert [float(bar.get("width")) for bar in bars] == [97.5, 390]
 
 
+@pytest.mark.slow
 def test_the_benchmark_of_sizes_runs(load, capsys):
     load("benchmarks.scale").time_sizes(2, 1, [load("benchmarks.workloads").WORKLOADS["tiny"]])
     assert re.search(r"A tiny GPT( +[\d.]+){7}", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_the_benchmark_of_the_formats_runs(load, monkeypatch, capsys):
     lean = load("benchmarks.lean")
     monkeypatch.setattr(lean, "PEERS", {"no_such_peer": {}})  # The real ones compile for minutes.
@@ -186,6 +183,7 @@ def test_the_benchmark_of_the_formats_runs(load, monkeypatch, capsys):
     assert "no_such_peer is left out" in printed
 
 
+@pytest.mark.slow
 def test_the_comparison_of_formats_runs(load, monkeypatch, set_threads, tmp_path, capsys):
     script, file = load("compare_formats"), tmp_path / "curves.json"
     threads = SimpleNamespace(get_context=lambda _: multiprocessing.dummy)

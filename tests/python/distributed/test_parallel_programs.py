@@ -26,6 +26,7 @@ def run_python(*arguments):
 
 
 @needs_fsdp2
+@pytest.mark.slow
 def test_the_example_learns_under_torchrun_with_fsdp_and_tensor_parallel():
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=4", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
@@ -36,6 +37,7 @@ def test_the_example_learns_under_torchrun_with_fsdp_and_tensor_parallel():
     assert "All replicas agree" in output
 
 
+@pytest.mark.slow
 def test_the_benchmark_of_the_replica_check_runs():
     output = run_python("-m", "benchmarks.replicas", "--workload", "tiny", "--rounds", "2")
     times = re.findall(r"(step|check_replicas\(\w+\)) +\S+ ms +(\S+)x", output)

@@ -104,20 +104,23 @@ def follow(plain, ours):
         p.data.copy_(weight)
 
 
+@pytest.mark.parametrize(
+    "seeds", [range(12), pytest.param(range(12, 100), marks=pytest.mark.slow)], ids=["few", "many"]
+)
 @pytest.mark.parametrize("mode", MODES)
-def test_random_loops_in_one_process(mode, tmp_path):
-    run_loops(mode, range(40), tmp_path)
+def test_random_loops_in_one_process(mode, seeds, tmp_path):
+    run_loops(mode, seeds, tmp_path)
 
 
 @pytest.mark.parametrize("mode", RANKED)
 @on_ranks(2)
 def test_each_habit_and_random_loops_on_two_ranks(mode, tmp_path):
     loops.check_each_habit(mode, dist.get_world_size())
-    run_loops(mode, range(30), tmp_path)
+    run_loops(mode, range(8), tmp_path)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", RANKED)
 @on_ranks(2)
 def test_many_random_loops_on_two_ranks(mode, tmp_path):
-    run_loops(mode, range(30, 330), tmp_path)
+    run_loops(mode, range(8, 330), tmp_path)

@@ -277,7 +277,7 @@ class Machine:
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(4), pytest.param(range(4, 40), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(2), pytest.param(range(2, 40), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 @on_ranks(3)
 def test_any_mix_of_actions_follows_the_float64_model(seeds, tmp_path):

@@ -14,6 +14,7 @@ def one_thread(set_threads):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])
+@pytest.mark.slow
 def test_a_clean_run_of_2000_steps_raises_no_alarm(dtype, tmp_path, caplog):
     run = Run(dtype, skip_spikes=True, log_path=tmp_path / "log")
     for _ in range(2000):

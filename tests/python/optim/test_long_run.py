@@ -5,11 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 # The smallest leak in each step would add 2.5 MB to the heap. One Python object for each save would
 # add 32 blocks.
 ALLOWED = {"resident": 1 << 20, "heap": 32 << 10, "python_blocks": 24, "threads": 0, "files": 0}
 
 
+@pytest.mark.slow
 def test_100_000_steps_show_no_growth_in_memory_threads_or_open_files(tmp_path):
     script = Path(__file__).with_name("long_run.py")
     printed = subprocess.check_output([sys.executable, script, tmp_path], text=True)
