@@ -23,7 +23,7 @@ def as_modules(model: Models | None) -> list[nn.Module]:
 
 
 def listed(groups: Iterable[Any]) -> Iterator[Any]:
-    """The parameters in groups that may not have been checked yet."""
+    """Yields the parameters of groups that may not have been validated yet."""
     for group in groups:
         items = group.get("params", ()) if isinstance(group, dict) else ()
         for item in (

@@ -46,7 +46,7 @@ def norm_order(value: Any) -> float:
 
 
 def checked_seed(value: Any) -> int:
-    """Any that torch.manual_seed takes, as an int64 with the same bits."""
+    """A seed that torch.manual_seed accepts, as an int64 with the same bits."""
     seed = value if type(value) is int else integer("seed", value)
     if not -(2**63) <= seed < 2**64:
         raise ArgumentError(f"seed must fit in 64 bits, and {seed} does not.")
@@ -54,7 +54,7 @@ def checked_seed(value: Any) -> int:
 
 
 def checked_name(what: str, name: str) -> str:
-    """Logs and checkpoints hold names as UTF-8, which has no lone surrogates."""
+    """Validates that `name` encodes as UTF-8, in which logs and checkpoints hold names."""
     try:
         name.encode()
     except UnicodeEncodeError:
@@ -65,12 +65,12 @@ def checked_name(what: str, name: str) -> str:
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that a name cannot steer the terminal."""
+    """`text` with control characters escaped, so that a name cannot steer the terminal."""
     return _native.printable(text.encode(errors="backslashreplace"))
 
 
 def local_path(path: str | bytes | os.PathLike[str]) -> bytes:
-    """With a leading ~ expanded. A URL is refused."""
+    """`path` as bytes, with a leading ~ expanded. A URL is refused."""
     try:
         encoded = os.fsencode(path)
     except UnicodeEncodeError:

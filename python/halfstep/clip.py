@@ -25,7 +25,7 @@ _CACHE = "_halfstep_clipper"
 
 
 class _Clipper:
-    """An engine that never steps. It lives on the first parameter, so set-up happens once."""
+    """An engine that only clips. It is cached on the first parameter, so set-up happens once."""
 
     def __init__(self, groups: list[Group], modules: list[nn.Module], key: object) -> None:
         self._key = key
@@ -35,11 +35,11 @@ class _Clipper:
         return self._key == key and self.engine.has_params(groups)
 
     def __reduce__(self) -> tuple[type[tuple[()]], tuple[()]]:
-        return tuple, ()  # A saved parameter leaves it behind.
+        return tuple, ()  # Pickling a parameter drops the cache.
 
 
 def _kept_by_optimizers(params: list[Tensor], averages: bool) -> dict[int, Gradient]:
-    """The gradients that `grad` only stands in for, by their parameters' places."""
+    """The gradients for which `grad` holds only a placeholder, by parameter index."""
     kept = {}
     for index, param in enumerate(params):
         if (slot := slot_of(param)) is None or (gradient := slot.owner.expose(slot)) is None:
@@ -54,7 +54,7 @@ def _kept_by_optimizers(params: list[Tensor], averages: bool) -> dict[int, Gradi
 
 
 def _fill_in(engine: Engine, lacking: list[Tensor]) -> None:
-    """Collective. Another optimizer sees only `grad`, so all ranks need one for a mean."""
+    """Collective. Gives a zero `grad` to parameters that have one only on other ranks."""
     norms = engine.native.grad_norms(torch.get_num_threads())
     for param in lacking:
         index = engine.native.index_of(param)
@@ -63,7 +63,7 @@ def _fill_in(engine: Engine, lacking: list[Tensor]) -> None:
 
 
 def _resolve_views(params: list[Tensor]) -> None:
-    """The engine reads such a gradient through a copy, and would clip only that."""
+    """Resolves conjugated or negated gradients, of which the engine would clip only a copy."""
     for param in params:
         grad = getattr(param, "grad", None)
         if grad is not None and (grad.is_conj() or grad.is_neg()):

@@ -27,7 +27,7 @@ class DynamicLossScale:
     """A loss scale that is cut on overflow and grows after a run of clean steps.
 
     `policy` is "torch", "deepspeed_fp16", "deepspeed", "megatron" or "internlm", and the scale
-    follows that peer's bit for bit. A setting left at None takes the peer's default.
+    follows that library's bit for bit. A setting left at None takes that library's default.
 
     Use it alone, or give it to an optimizer as `loss_scale`. The optimizer then updates it.
     """
@@ -74,7 +74,7 @@ class DynamicLossScale:
         return str(self._native.as_dict()["policy"])
 
     def update(self, overflow: bool) -> None:
-        """Call once a step. Raises NonFiniteError where the policy gives up at its floor."""
+        """Updates the scale, once a step. Raises NonFiniteError if the policy gives up."""
         self._native.update(bool(overflow))
 
     def state_dict(self) -> dict[str, Any]:

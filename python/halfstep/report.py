@@ -1,4 +1,4 @@
-"""What a step found and did."""
+"""The report of one step."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ class NonFinite:
     nans: int
     infs: int
     too_large: int
-    """Finite, but the square would overflow float32."""
+    """The count of finite elements whose square would overflow float32."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Growth:
     name: str
     norm: float
     usual: float | None
-    """In one of the last 32 steps that were taken. None just after a resume."""
+    """The norm in one of the last 32 steps that were taken. None just after a resume."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Mismatch:
     tensor: str
     """"weight", or a key of the optimizer's state."""
     ranks: list[int]
-    """Those outside the majority; all replicas if there is none."""
+    """The ranks outside the majority; all replicas if there is none."""
 
 
 @dataclass(frozen=True)
@@ -41,33 +41,33 @@ class Report:
     """One step. Groups are keyed by their "name" if it is unique, and else by their index."""
 
     step: int
-    """Counts from 1, skipped steps included."""
+    """The step's number from 1, skipped steps included."""
     skipped: bool
     reason: str | None
-    """None, "non_finite" or "spike"."""
+    """Why the step was skipped: None, "non_finite" or "spike"."""
     grad_norm: float
-    """Unscaled, before clipping. Not finite if a gradient is not."""
+    """The unscaled gradient norm before clipping. Not finite if a gradient is not."""
     group_norms: dict[str | int, float]
     clip_coef: float
-    """The smallest of the groups'."""
+    """The smallest of the groups' clip coefficients."""
     group_clip_coefs: dict[str | int, float]
     loss_scale: float
-    """The one that this step's gradients carried."""
+    """The loss scale that this step's gradients carried."""
     next_loss_scale: float
     non_finite: list[NonFinite]
     timings: dict[str, float]
     """Seconds in each phase."""
     threads: int
-    """Those that the host was given for the update. 0 if a GPU did it."""
+    """The CPU threads that the update was given. 0 if a GPU did it."""
     spike_limit: float | None = None
     """The norm past which this step was to be skipped."""
     grown: list[Growth] = field(default_factory=list)
     """On a spike, the five tensors that grew most, in that order."""
     mismatches: list[Mismatch] = field(default_factory=list)
-    """What `check_replicas_every` found after this step."""
+    """The mismatches that `check_replicas_every` found after this step."""
 
     def as_dict(self) -> dict[str, float]:
-        """Flat, and all numbers, for TensorBoard or W&B."""
+        """The report as a flat dict of numbers, for TensorBoard or W&B."""
         flat = {
             "step": self.step,
             "skipped": int(self.skipped),

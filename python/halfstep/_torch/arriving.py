@@ -19,7 +19,7 @@ _HARMLESS = frozenset(_HARMLESS_NAMES.split())
 
 
 def can_guard(param: Tensor) -> bool:
-    """Not a subclass, which has ways of its own, nor one whose memory another tensor shows."""
+    """Whether `param` is a plain Parameter whose storage no other tensor shares."""
     if type(param) is not nn.Parameter:
         return False
     storage = param.untyped_storage()
@@ -27,7 +27,7 @@ def can_guard(param: Tensor) -> bool:
 
 
 def guard(param: Tensor, wait: Callable[[Tensor], None]) -> None:
-    """Its first use calls `wait`. Until then, or until `release`, it has another class."""
+    """Makes the next use of `param` call `wait`. Until then or `release`, its class is swapped."""
     vars(param)[_WAIT] = wait
     param.__class__ = _Arriving
 
@@ -74,7 +74,7 @@ class _Arriving(nn.Parameter):
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _call(function, args, kwargs or {})
 
-    # These two would copy the class or the attributes before they read an element.
+    # The default methods would copy the class or the attributes before they read an element.
 
     def __deepcopy__(self, memo: Any) -> Any:
         _arrive(self)

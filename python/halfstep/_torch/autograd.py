@@ -1,4 +1,4 @@
-"""What halfstep needs to know of a backward pass, and that torch's public API does not tell."""
+"""Facts about the running backward pass that torch's public API does not give."""
 
 import sys
 import threading
@@ -89,7 +89,7 @@ def _starts(gradient: Any) -> bool:
 
 
 def _outermost_call(frame: FrameType | None) -> tuple[Any, ...] | None:
-    """The roots and their gradients that `backward` or `grad` was given."""
+    """The roots and gradients passed to the outermost `backward` or `grad` on the stack."""
     found = None
     while frame is not None:
         if names := _ARGUMENTS.get(id(frame.f_code)):
@@ -103,7 +103,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def nodes(roots: Iterable[Tensor], stop: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
-    """The graph behind `roots`, nearest first. Nodes for which `stop` holds are its last."""
+    """The graph nodes behind `roots`, nearest first, not going past those where `stop` holds."""
     queue = [root.grad_fn for root in roots if root.grad_fn is not None]
     seen = set(queue)
     for node in queue:
@@ -125,7 +125,7 @@ def computes_in_float16(node: Any) -> bool:
 
 
 def revive_hooks(param: Any) -> None:
-    """After `swap_tensors`, a tensor lists its hooks but autograd no longer calls them."""
+    """Re-registers the hooks of `param`, which autograd stops calling after `swap_tensors`."""
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if (hooks := getattr(param, name)) is not None:
             setattr(param, name, hooks)

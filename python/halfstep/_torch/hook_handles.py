@@ -8,7 +8,7 @@ from torch.utils.hooks import RemovableHandle
 
 
 def register(param: Tensor, method: Any, hook: Any) -> RemovableHandle:
-    """Also on a frozen parameter, which may be thawed later. `hook` is never compiled."""
+    """Registers `hook`, never compiled, even on a frozen parameter that may be unfrozen later."""
     trained = param.requires_grad
     param.requires_grad_(True)
     try:

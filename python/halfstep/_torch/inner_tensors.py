@@ -11,7 +11,7 @@ _PLAIN = (Tensor, nn.Parameter)
 
 
 def is_opaque(param: Any) -> bool:
-    """Whether it is a subclass whose memory is no array of floating-point weights."""
+    """Whether `param` is a tensor subclass whose memory is not an array of floats."""
     if type(param) in _PLAIN or not isinstance(param, Tensor):
         return False
     weight = local_tensors.weight_of(param)
@@ -26,7 +26,7 @@ def is_opaque(param: Any) -> bool:
 
 
 def is_wrapper(tensor: Tensor) -> bool:
-    """Whether its values are elsewhere than in its own memory."""
+    """Whether `tensor` is a wrapper subclass, whose values are not in its own storage."""
     if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
         return False
     if hasattr(tensor, "__tensor_flatten__"):
@@ -39,7 +39,7 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 
 def inner_tensors(tensor: Any) -> dict[str, Tensor] | None:
-    """By their attributes' paths, each with a dot in front. None if the class does not tell."""
+    """The plain tensors in `tensor` by dotted attribute path. None if its class does not say."""
     if not is_wrapper(tensor):
         return {"": tensor}
     if not hasattr(tensor, "__tensor_flatten__"):

@@ -14,7 +14,7 @@ SHARD_RANGE = "fully_shard_param_local_index"
 # In the order of the core's DType.
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-# On a `main_grad` that an optimizer keeps, to tell it from the caller's, also after pickling.
+# Set on a `main_grad` that halfstep owns, to tell it from the caller's, also after pickling.
 IS_SUM = "_halfstep_sum"
 
 
@@ -25,7 +25,7 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def is_indirect(param: Tensor) -> bool:
-    """Whether the functions below are needed. For the rest, C++ reads the attributes itself."""
+    """Whether the local weight is another tensor than `param`. Otherwise C++ reads it directly."""
     return is_dtensor(param) or hasattr(param, SHARD)
 
 
@@ -50,18 +50,18 @@ def gradient_of(param: Tensor) -> Tensor | None:
 
 
 def grad_dtype(param: Tensor) -> torch.dtype:
-    """The dtype that autograd gives its gradient."""
+    """The dtype that autograd gives the gradient of `param`."""
     return (param.is_leaf and getattr(param, "grad_dtype", None)) or param.dtype
 
 
 def callers_sum(holder: object) -> Tensor | None:
-    """Its `main_grad`, unless an optimizer of halfstep's keeps that."""
+    """The `main_grad` of `holder`, unless a halfstep optimizer owns it."""
     main: Tensor | None = getattr(holder, "main_grad", None)
     return None if hasattr(main, IS_SUM) else main
 
 
 def zero_other_gradients(param: Tensor, set_to_none: bool) -> None:
-    """Those that torch does not know. A `main_grad` of the caller's is zeroed in place."""
+    """Clears the gradients outside `param.grad`. The caller's `main_grad` is zeroed in place."""
     shard = getattr(param, SHARD, None)
     for holder in (param,) if shard is None else (param, shard):
         if (main := callers_sum(holder)) is not None:
@@ -103,12 +103,12 @@ def like(param: Any, local: Tensor, placements: Any = None) -> Tensor:
 
 
 def shard_dims(tensor: Any) -> list[int | None]:
-    """Along which dimension each axis of a DTensor's mesh cuts it."""
+    """The dimension that each axis of a DTensor's mesh shards, or None."""
     return [getattr(placement, "dim", None) for placement in tensor.placements]
 
 
 def spread_like(param: Any, whole: Tensor, dims: Sequence[int | None]) -> Tensor:
-    """`whole` on the parameter's mesh, if it has one. It is cut along `dims` if they suit that."""
+    """`whole` as a DTensor on the parameter's mesh, if any, sharded along `dims` if they fit."""
     if not is_dtensor(param):
         return whole
     module = sys.modules["torch.distributed.tensor"]
@@ -121,7 +121,7 @@ def spread_like(param: Any, whole: Tensor, dims: Sequence[int | None]) -> Tensor
 
 
 def layout_of(tensor: Any) -> tuple[object, ...]:
-    """What two DTensors share if they are cut alike."""
+    """A value that is equal for two DTensors exactly if they are sharded alike."""
     return tensor.shape, tensor.placements, tensor.device_mesh.mesh.tolist()
 
 

@@ -17,7 +17,7 @@ _FEW_KINDS = 8
 
 
 def instances(kind: type[T]) -> list[T]:
-    """All in this process, and perhaps some garbage. It takes tens of milliseconds."""
+    """All instances of `kind` in this process, garbage included. Takes tens of milliseconds."""
     kinds = [kind]
     for known in kinds:
         kinds += type.__subclasses__(known)
@@ -32,7 +32,7 @@ def instances(kind: type[T]) -> list[T]:
 
 
 def living(kind: type[T], wanted: Callable[[T], bool]) -> list[T]:
-    """Without garbage, which each rank collects at a time of its own."""
+    """The wanted instances of `kind`, without garbage, which ranks collect at different times."""
     found = [weakref.ref(item) for item in instances(kind) if wanted(item)]
     if found:
         gc.collect()
@@ -40,12 +40,12 @@ def living(kind: type[T], wanted: Callable[[T], bool]) -> list[T]:
 
 
 def values_of(table: Any) -> Iterable[Any]:
-    """Of a module's `_parameters` or `_modules`, without waiting for weights on their way."""
+    """The values of a module's parameter or child dict, without waiting for ZeRO's gather."""
     return dict.values(table) if isinstance(table, dict) else table.values()
 
 
 def held_by_optimizers(params: set[int]) -> set[int]:
-    """Those of these ids whose parameters a living optimizer has."""
+    """The ids in `params` whose parameters belong to a live optimizer."""
 
     def held(optimizer: Optimizer) -> set[int]:
         groups = vars(optimizer).get("param_groups", ())
@@ -56,7 +56,7 @@ def held_by_optimizers(params: set[int]) -> set[int]:
 
 
 def modules_in(modules: Iterable[nn.Module]) -> list[nn.Module]:
-    """Faster than `modules()`, and in any order."""
+    """All submodules of `modules`, in any order. Faster than `modules()`."""
     found = []
     queue, seen = list(modules), {id(None)}
     for module in queue:
@@ -69,7 +69,7 @@ def modules_in(modules: Iterable[nn.Module]) -> list[nn.Module]:
 
 
 def parameters_in(modules: Iterable[nn.Module]) -> list[Tensor | None]:
-    """Faster than `parameters()`, in any order, and with repeats and empty slots."""
+    """All parameters of `modules` in any order, with repeats and Nones. Beats `parameters()`."""
     found: list[Tensor | None] = []
     for module in modules_in(modules):
         found += values_of(vars(module).get("_parameters", {}))
@@ -77,7 +77,7 @@ def parameters_in(modules: Iterable[nn.Module]) -> list[Tensor | None]:
 
 
 def averaged_by(ddp: DistributedDataParallel) -> Iterator[tuple[str, Tensor]]:
-    """The named parameters of its module, but for those that it was told to ignore."""
+    """The named parameters whose gradients `ddp` averages: all but those that it ignores."""
     if "reducer" in vars(ddp) or vars(ddp).get("_delay_all_reduce_all_params"):
         delayed = set(map(id, getattr(ddp, "_delay_all_reduce_params", ())))
         for name, param in ddp.module.named_parameters():
@@ -88,7 +88,7 @@ def averaged_by(ddp: DistributedDataParallel) -> Iterator[tuple[str, Tensor]]:
 def ddp_around(
     params: Iterable[Tensor], modules: Sequence[nn.Module] = ()
 ) -> list[DistributedDataParallel]:
-    """The DDP wrappers that average any of `params`, in the order of those.
+    """The DDP wrappers that average any of `params`, in the order of `params`.
 
     If `modules` have none, it searches the process, which is too slow for every step.
     """
@@ -107,7 +107,7 @@ def ddp_around(
 def modules_around(
     params: Iterable[Tensor], wanted: Callable[[nn.Module], bool]
 ) -> list[nn.Module]:
-    """The outermost modules that hold any of `params` and are wanted, in the order of those."""
+    """The outermost wanted modules that hold any of `params`, in the order of `params`."""
     position = {id(param): index for index, param in enumerate(params)}
 
     def first(module: nn.Module) -> int:
@@ -121,7 +121,7 @@ def modules_around(
 
 
 def innermost_around(params: Container[int], module: nn.Module) -> nn.Module:
-    """The smallest part of `module` that has all those of its parameters with these ids."""
+    """The smallest submodule that holds all parameters of `module` whose ids are in `params`."""
 
     def held(part: nn.Module) -> set[int]:
         return {id(param) for param in parameters_in([part]) if id(param) in params}

@@ -11,7 +11,7 @@ _c10d: Any = dist.distributed_c10d
 
 
 def timeout_of(group: Any) -> timedelta:
-    """As it is now, which may differ from when the group was made."""
+    """The current timeout of `group`, which may have changed since the group was made."""
     for device in group._device_types:
         backend = group._get_backend(device)
         if options := getattr(getattr(backend, "wrapped_pg", backend), "options", None):
@@ -28,7 +28,7 @@ def set_timeout(group: Any, timeout: timedelta) -> None:
 
 
 def duplicate(parent: "dist.ProcessGroup", name: str) -> "dist.ProcessGroup":
-    """Collective over `parent` alone. A new group of its ranks, back ends and timeout.
+    """Collective over `parent` alone. A new group with its ranks, back ends and timeout.
 
     `dist.new_group` needs every rank of the world, or else that all have made as many groups.
     """

@@ -7,7 +7,7 @@ _count: int | None = None
 
 
 def count() -> int:
-    """It changes with each registration. torch gets its hooks at the first call."""
+    """A counter that grows with each registration. The first call installs torch's hooks."""
     global _count
     if _count is None:
         _count = 0

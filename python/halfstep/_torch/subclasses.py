@@ -1,4 +1,4 @@
-"""What a tensor subclass with no storage needs of torch."""
+"""The private torch calls that a tensor subclass with no storage needs."""
 
 from typing import Any, TypeVar
 
@@ -34,14 +34,14 @@ def without_dispatch(op: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def support_foreach(kind: type[Tensor]) -> None:
-    """torch's clipping then hands it all gradients in one call."""
+    """Makes torch's clipping and optimizers pass tensors of `kind` to foreach operators."""
     _of_clipping.append(kind)
     _of_optimizers.append(kind)
 
 
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that an operator writes to."""
-    if op.namespace == "c10d":  # These declare nothing.
+    if op.namespace == "c10d":  # Collectives' schemas do not declare writes.
         return [] if op is torch.ops.c10d.send.default else tree_leaves(args[0])
     given = (
         args[index] if index < len(args) else kwargs.get(argument.name)

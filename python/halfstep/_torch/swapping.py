@@ -15,7 +15,7 @@ _kept: set[str] = set()
 
 
 def keep_across_swaps(attributes: Iterable[str]) -> None:
-    """torch stays untouched until the first call."""
+    """Keeps `attributes` across swaps. The first call wraps `torch.utils.swap_tensors`."""
     if not _kept:
         swap: Callable[[Tensor, Tensor], None] = torch.utils.swap_tensors
 

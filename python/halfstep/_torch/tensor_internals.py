@@ -1,8 +1,8 @@
-"""What the extension needs to know of a tensor, and that only private attributes tell."""
+"""Properties of a tensor that only private attributes give."""
 
 from operator import attrgetter, methodcaller
 
 version_of = attrgetter("_version")
 address_of = attrgetter("_cdata")
-"""The address of its TensorImpl, whose memory the extension prefetches."""
+"""The address of a tensor's TensorImpl, whose memory the extension prefetches."""
 is_zero_tensor = methodcaller("_is_zerotensor")

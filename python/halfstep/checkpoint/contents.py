@@ -19,7 +19,7 @@ from halfstep.distributed.placement import Part, placed
 from halfstep.errors import ArgumentTypeError
 from halfstep.optim.optimizer import Optimizer
 
-# The types that the core only carries, by their names in safetensors.
+# The dtypes that the core stores but cannot compute with, and their safetensors names.
 STORED_AS = {
     torch.bool: "BOOL",
     torch.uint8: "U8",
@@ -45,9 +45,9 @@ Piece: TypeAlias = tuple[Named, _native.Placement, tuple[int, int] | None]
 class Contents:
     native: _native.Contents
     tensors: list[Tensor] = field(default_factory=list)
-    """All that a load may write."""
+    """Every tensor that a load may write."""
     pieces: list[list[Piece]] = field(default_factory=list)
-    """Those of each of the optimizer's parameters."""
+    """The pieces of each of the optimizer's parameters."""
 
     def add(
         self,
@@ -75,7 +75,7 @@ class Contents:
 def contents_of(
     optimizer: Optimizer | None, model: list[nn.Module] | None, parallel: Parallel
 ) -> Contents:
-    """Collective over `parallel.group`."""
+    """Collective over `parallel.group`. Lists the tensors to save or load."""
     world = communicator.connect(parallel.group)
     with raise_on_all_ranks(world):
         modules = model or ([] if optimizer is None else optimizer._engine.names.modules())
@@ -129,7 +129,7 @@ def _own_part(tensor: Any) -> Tensor:
 
 
 def _add_inner_tensors(contents: Contents, named: Named, placement: _native.Placement) -> None:
-    """Of a subclass that no optimizer steps, such as a quantised weight. Their bits are kept."""
+    """Adds the plain tensors of a frozen subclass, such as a quantised weight, bit for bit."""
     tensor, local = named.tensor, _own_part(named.tensor)
     what = f"'{named.name}' is of the tensor subclass {type(local).__name__}"
     way_out = "Save the optimizer without this tensor and without `model`, and the model by torch."
@@ -171,7 +171,7 @@ def _trained(
         (p, group.get("data_group")) for group in optimizer.param_groups for p in group["params"]
     ]
     names = [without_wrappers(engine.name(index)) for index in range(len(held))]
-    # As DDP's named_parameters() gives them.
+    # DDP's named_parameters() adds this prefix.
     if all(name.startswith("module.") for name in names):
         names = [name.removeprefix("module.") for name in names]
     return [

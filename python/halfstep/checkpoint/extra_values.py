@@ -36,7 +36,7 @@ class PerRank:
 
 
 class Encoder:
-    """JSON's own values stand for themselves, and all others are a list: a tag, then the rest."""
+    """Encodes values for JSON: JSON's own types as they are, and others as [tag, ...]."""
 
     def __init__(self, own: "Encoder | None" = None, exact: bool = False) -> None:
         """`exact` refuses a value that would come back as another type."""
@@ -119,7 +119,7 @@ def _keeps_its_type(value: Any) -> bool:
 
 
 def decode(text: str | bytes, tensors: Mapping[str, Tensor], own: Mapping[str, Any]) -> Any:
-    """`own` has this rank's decoded values of PerRank, by their place."""
+    """Inverts `Encoder`. `own` has this rank's decoded PerRank values, by their path."""
 
     def value_of(item: Any, depth: int) -> Any:
         if not isinstance(item, list | dict):
@@ -153,7 +153,7 @@ def decode(text: str | bytes, tensors: Mapping[str, Tensor], own: Mapping[str, A
 
 
 def pack(extra: Any) -> list[Stored]:
-    """The tensors named "json" hold the text."""
+    """`extra` as named tensors. Those named "json" hold the encoded text."""
     own = Encoder()
     shared = Encoder(own)
     shared.tensors["json"] = as_tensor(shared.encode(extra, "extra"))
@@ -165,7 +165,7 @@ def pack(extra: Any) -> list[Stored]:
 
 
 def unpack(stored: list[Stored]) -> tuple[Any, bool]:
-    """The value, and whether any of it was kept per rank and is not there."""
+    """The saved `extra`, and whether any PerRank value in it is missing for this rank."""
     shared, own = ({name: t for name, t, mine in stored if mine == wanted} for wanted in (0, 1))
     if "json" not in shared:
         return shared or None, False  # A C++ program saves bare tensors.
@@ -185,7 +185,7 @@ class _Asked(dict[str, Any]):
 
 
 def as_tensor(tree: Any, step: int = 1) -> Tensor:
-    """Its JSON, with spaces up to a multiple of `step` bytes."""
+    """`tree` as JSON bytes, padded with spaces to a multiple of `step`."""
     text = json.dumps(tree).encode()
     return torch.frombuffer(bytearray(text + b" " * (-len(text) % step)), dtype=torch.uint8)
 

@@ -1,4 +1,4 @@
-"""What schedulers, wrapped optimizers and users keep in a parameter group, as a manifest's text."""
+"""Encodes the keys that schedulers, wrapped optimizers and users add to a parameter group."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,7 @@ from halfstep.optim.run_state import RUN_KEY
 
 
 def encode(group: Group) -> str:
-    """Values that are objects or hold parameters are left to the code that builds the group."""
+    """The group as JSON, without values that are arbitrary objects or hold parameters."""
     plain, with_tensors = [], []
     for key, given in group.items():
         if key in (*OWN_KEYS, RUN_KEY, "name"):
@@ -52,7 +52,7 @@ def _describe(tensor: Tensor) -> list[Any]:
 
 
 def decode(text: str, device: torch.device) -> Group:
-    """Tensors that were not on the host come back on `device`."""
+    """Inverts `encode`. Tensors that were not on the host come back on `device`."""
     notes = extra_values.decode(text, {}, {}) if text.startswith('["dict"') else {}
     try:
         for pair, described in notes.pop(RUN_KEY, ()):

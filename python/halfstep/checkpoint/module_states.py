@@ -1,4 +1,4 @@
-"""What modules give by `get_extra_state`, kept among a checkpoint's extra tensors.
+"""Modules' `get_extra_state` values, stored among a checkpoint's extra tensors.
 
 The shared tensors hold every module's state, from the first rank that has the module. A rank whose
 states are not rank 0's also stores its own, and gets them back on as many ranks.
@@ -25,7 +25,7 @@ _ROOT = "extra_state"
 
 
 def _modules_with(method: str, model: Sequence[nn.Module]) -> dict[str, nn.Module]:
-    """Those that define `method`, by the key that their state has in torch's state dict."""
+    """The modules that override `method`, by the key of their state in torch's state dict."""
     found = [
         (index, f"{prefix}_extra_state", module)
         for index, root in enumerate(model)
@@ -37,7 +37,7 @@ def _modules_with(method: str, model: Sequence[nn.Module]) -> dict[str, nn.Modul
 
 
 def _first_with_these(world: _native.Communicator, names: Sequence[str]) -> bool:
-    """Collective. Whether no lower rank has the same names, so that replicas need not speak."""
+    """Collective. Whether this is the lowest rank with these names, and so sends for them."""
     digests = _native.gather(world, hashlib.sha256(json.dumps(names).encode()).digest())
     return digests.index(digests[world.rank]) == world.rank
 
@@ -92,7 +92,7 @@ class ModuleStates:
     """Takes a checkpoint's states for a model, and sets them once the weights are loaded."""
 
     def __init__(self, world: _native.Communicator, model: Sequence[nn.Module] | None) -> None:
-        """Collective."""
+        """Collective. Finds the modules that have extra state, on any rank."""
         self._has_model = model is not None
         self._modules = _modules_with("set_extra_state", model or ())
         self._givers = _modules_with("get_extra_state", model or ())
@@ -103,7 +103,7 @@ class ModuleStates:
         self._values: dict[str, Any] = {}
 
     def read(self, stored: Sequence[Stored]) -> str:
-        """Changes no module. Returns what does not match, as sentences."""
+        """Decodes the saved states, changing no module. Returns sentences on any mismatches."""
         shared, own = ({name: t for name, t, mine in stored if mine == wanted} for wanted in (0, 1))
         if not self._has_model or _ROOT not in shared:
             return ""

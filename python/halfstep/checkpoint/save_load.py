@@ -175,7 +175,7 @@ def load(
     try:
         contents.native.load(folder, bool(moments), bool(strict), accept)
     except KeyboardInterrupt:
-        # It is heard only in Python: before the load has changed anything, or after all of it.
+        # Ctrl-C is raised only in Python: before the load changes anything, or after all of it.
         if contents.native.has_loaded:
             follow()
             states.install()
@@ -220,7 +220,7 @@ def _prepare(
 
 
 def _described(opt: Optimizer) -> list[Group]:
-    """Its groups, less what the manifest has fields for."""
+    """The optimizer's groups, without the keys that the manifest has fields for."""
     if isinstance(opt, Wrapped):
         inners = opt.optimizers
         return [g | {_INNER: type(inner).__name__} for inner in inners for g in inner.param_groups]
@@ -230,7 +230,7 @@ def _described(opt: Optimizer) -> list[Group]:
 
 
 def _settings_of(opt: Optimizer, groups: list[tuple[Group, str] | None]) -> list[Group | None]:
-    """What each of its groups is to take over, checked."""
+    """The validated settings that each of the optimizer's groups takes from the checkpoint."""
     found: list[Group | None] = []
     device = next((p.device for p in _params.listed(opt.param_groups)), torch.device("cpu"))
     for current, described, saved in zip(opt.param_groups, _described(opt), groups, strict=True):
@@ -256,7 +256,7 @@ def _typed(carrier: Tensor, stored_as: str) -> Tensor:
 
 
 def _follow(opt: Optimizer | None, contents: Contents, settings: list[Group | None]) -> None:
-    """Brings what Python holds in line with what the core has loaded."""
+    """Updates the optimizer's `state` and groups to match what the core has loaded."""
     torch.autograd.graph.increment_version(contents.tensors)
     if opt is None:
         return

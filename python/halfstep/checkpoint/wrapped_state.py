@@ -60,7 +60,7 @@ def _is_cut_like(param: Any, value: Any) -> bool:
 
 
 def _encode(name: str, value: Any) -> dict[str, Tensor]:
-    """Its JSON and its tensors, by their keys."""
+    """`value` as a JSON tensor and the tensors that it refers to, by key."""
     encoder = extra_values.Encoder()
     try:
         encoded = encoder.encode(value, "state")
@@ -81,7 +81,7 @@ def _decode(tensors: dict[str, Tensor], device: torch.device) -> Any:
 
 
 def add_for_save(opt: Wrapped, contents: Contents) -> None:
-    """Collective where a DTensor of the state is laid out unlike its parameter."""
+    """Adds the wrapped state. Collective if a state DTensor is sharded unlike its parameter."""
     opt._update.drop_pretended_state()
     for inner, param, pieces in _held(opt, contents):
         if not (entry := inner.state.get(param)):
@@ -124,7 +124,7 @@ class _Arrival:
 
 
 class Arrivals:
-    """Room for the state that a checkpoint has, which becomes the optimizers' after the load."""
+    """Buffers that a load fills with wrapped state, which is then handed to the optimizers."""
 
     def __init__(self, opt: Wrapped, contents: Contents, folder: bytes) -> None:
         opt._update.drop_pretended_state()

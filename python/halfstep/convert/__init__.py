@@ -2,7 +2,7 @@
 
 Each function loads masters, weights, moments, step counts, hyper-parameters and the loss scale into
 a halfstep optimizer, or raises CheckpointError and changes nothing. It is collective over the
-optimizer's ranks. No code from a file is run, and the peer need not be installed.
+optimizer's ranks. No code from a file is run, and those libraries need not be installed.
 """
 
 from halfstep.convert._deepspeed_fp16 import deepspeed_fp16

@@ -1,4 +1,4 @@
-"""Reads the state dict of the Adam inside a peer's optimizer."""
+"""Reads the state dict of the Adam inside a DeepSpeed, Megatron or InternEvo optimizer."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -36,11 +36,11 @@ _NOT_CARRIED = (
 class AdamGroup:
     settings: Group
     moments: list[Moments | None]
-    """Of each tensor that the peer's Adam stepped, in its order."""
+    """The moments of each tensor that the saved Adam stepped, in its order."""
 
 
 def read_adam(saved: Any, decoupled: bool | None = None) -> list[AdamGroup]:
-    """`decoupled` is the kind of weight decay where the groups do not say. None is unknown."""
+    """Reads the groups. `decoupled` is the kind of weight decay if they omit it, or None."""
     state, groups = fields("The inner optimizer's state", saved, "state", "param_groups")
     found = []
     for index, group in enumerate(groups):
@@ -74,7 +74,7 @@ def _settings_of(index: int, group: Group, decoupled: bool | None) -> Group:
         if bool(group.get(key, usual)) != usual:
             raise CheckpointError(f"Saved group {index} has {key}={not usual}, unlike plain Adam.")
     decay = number("weight_decay", group.get("weight_decay", 0))
-    # What schedulers keep in a group goes along.
+    # Keys that schedulers keep in a group are carried over.
     notes = {k: v for k, v in group.items() if isinstance(v, int | float | str)}
     carried: Group = {k: v for k, v in notes.items() if k not in _NOT_CARRIED}
     if decay != 0 and (kind := group.get("decoupled_weight_decay", decoupled)) is not None:
@@ -90,7 +90,7 @@ def _settings_of(index: int, group: Group, decoupled: bool | None) -> Group:
 
 
 def pair_groups(opt: Optimizer, saved: Sequence[AdamGroup]) -> list[tuple[int, int]]:
-    """The indices of live and saved groups, in order. Where counts differ, idle ones drop out."""
+    """Pairs live with saved group indices. If the counts differ, untrained groups are left out."""
     if len(saved) == len(opt.param_groups):
         return [(index, index) for index in range(len(saved))]
     ours = [i for i, group in enumerate(opt.param_groups) if trainable(group["params"])]

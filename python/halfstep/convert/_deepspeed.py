@@ -1,4 +1,4 @@
-"""What DeepSpeed's optimizers share: the loss scale's counters and the engine's configuration."""
+"""Reads what DeepSpeed's optimizers share: the loss scale and the engine's configuration."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +20,7 @@ def dynamic_scale(policy: str, saved: Mapping[str, Any], settings: dict[str, Any
 
 
 def config_section(file: Mapping[str, Any], *keys: str) -> Mapping[str, Any]:
-    """Empty where the file has no configuration, or only its path."""
+    """A section of `ds_config`. Empty if the file has no configuration, or only its path."""
     section = file
     for key in ("ds_config", *keys):
         inner = section.get(key)
@@ -29,7 +29,7 @@ def config_section(file: Mapping[str, Any], *keys: str) -> Mapping[str, Any]:
 
 
 def decouples_decay(file: Mapping[str, Any]) -> bool | None:
-    """DeepSpeed's own Adams keep this out of their groups. None if the file does not tell."""
+    """Whether weight decay is decoupled, by DeepSpeed's config. None if that does not say."""
     kind = str(config_section(file, "optimizer").get("type")).lower()
     if kind == "adam":
         return bool(config_section(file, "optimizer", "params").get("adam_w_mode", True))

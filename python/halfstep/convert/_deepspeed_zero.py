@@ -80,7 +80,7 @@ def _match(
 def _parameters(
     file: Mapping[str, Any], ranks: list[Mapping[str, Any]]
 ) -> Iterator[tuple[str, tuple[Saved, Group]]]:
-    """Each name, with its state and the settings of its group."""
+    """Yields each parameter's name, with its state and the settings of its group."""
     what, key = "A rank's saved optimizer", "single_partition_of_fp32_groups"
     masters = [fields(what, rank, key)[0] for rank in ranks]
     adams = [_adam_of(rank, decouples_decay(file)) for rank in ranks]
@@ -122,7 +122,7 @@ def _scale(rank: Mapping[str, Any]) -> DynamicScale | float | None:
 
 
 def _trained(opt: Optimizer, in_model: dict[int, Named]) -> Iterator[tuple[int, Named]]:
-    """Each parameter, after the index of its group."""
+    """Yields each of the optimizer's parameters as (group index, named parameter)."""
     for index, pairs in enumerate(opt._engine.names.of(opt.param_groups)):
         for name, param in pairs:
             plain = without_wrappers(name)

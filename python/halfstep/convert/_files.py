@@ -1,4 +1,4 @@
-"""Reads the peers' pickles without running or importing anything that they name."""
+"""Reads other libraries' pickles without running or importing anything that they name."""
 
 import os
 from collections.abc import Mapping
@@ -13,9 +13,9 @@ from halfstep.errors import ArgumentTypeError, CheckpointError
 PathLike: TypeAlias = "str | bytes | os.PathLike[str]"
 Source: TypeAlias = "PathLike | Mapping[str, Any]"
 
-_PEERS = ("deepspeed.", "megatron.", "internlm.", "transformer_engine.")
-# What trainers keep beside the optimizer: arguments, random states and enums.
-_BYSTANDERS = {
+_LIBRARIES = ("deepspeed.", "megatron.", "internlm.", "transformer_engine.")
+# Classes that trainers pickle beside the optimizer: arguments, random states and enums.
+_HARMLESS = {
     "_io.BytesIO",
     "argparse.Namespace",
     "builtins.getattr",
@@ -57,7 +57,7 @@ def read(source: Source) -> Mapping[str, Any]:
     path = str(as_path(source))
     try:
         named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        refused = sorted(n for n in named if not n.startswith(_PEERS) and n not in _BYSTANDERS)
+        refused = sorted(n for n in named if not n.startswith(_LIBRARIES) and n not in _HARMLESS)
         if not refused:
             with torch.serialization.safe_globals([_stand_in(name) for name in named]):
                 saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
@@ -73,15 +73,15 @@ def read(source: Source) -> Mapping[str, Any]:
     return saved
 
 
-def optimizer_in(saved: Mapping[str, Any], what: str, *marks: str) -> Mapping[str, Any]:
-    """The dict that has one of `marks`: `saved`, or what a trainer's file has as 'optimizer'."""
+def optimizer_in(saved: Mapping[str, Any], what: str, *keys: str) -> Mapping[str, Any]:
+    """The dict that has one of `keys`: `saved`, or its entry 'optimizer'."""
     nested = saved.get("optimizer")
     for candidate in (saved, nested):
-        if isinstance(candidate, Mapping) and any(mark in candidate for mark in marks):
+        if isinstance(candidate, Mapping) and any(key in candidate for key in keys):
             return candidate
     inside = f", and its 'optimizer' {list(nested)[:12]}" if isinstance(nested, Mapping) else ""
     raise CheckpointError(
-        f"This is not the state of {what}, which has {marks[0]!r}. It has the keys "
+        f"This is not the state of {what}, which has {keys[0]!r}. It has the keys "
         f"{list(saved)[:12]}{inside}."
     )
 

@@ -55,7 +55,7 @@ def _without_end(sizes: Sequence[int], total: int) -> list[int]:
 
 
 def _cut(pieces: Sequence[Tensor], start: int, shape: Sequence[int]) -> Tensor:
-    """A view, or a copy for a parameter that lies across ranks."""
+    """One parameter's elements: a view, or a copy if it spans several ranks' pieces."""
     parts, end = [], start + math.prod(shape)
     for piece in pieces:
         if start < piece.numel() and end > 0:

@@ -47,7 +47,7 @@ def load_run(opt: Optimizer, match: Callable[[], Run]) -> None:
             raise
         raise CheckpointError(f"The checkpoint is not in its peer's layout: {error!r}") from error
 
-    rates = [group["lr"] for group in opt.param_groups]
+    lrs = [group["lr"] for group in opt.param_groups]
     opt.load_state_dict(state_dict)
     with torch.no_grad():
         for param, saved in run.state.items():
@@ -55,10 +55,10 @@ def load_run(opt: Optimizer, match: Callable[[], Run]) -> None:
                 set_weight(local_tensors.weight_of(param), saved.master)
         for tensor, value in run.copies:
             tensor.copy_(value)
-        for group, rate in zip(opt.param_groups, rates, strict=True):
+        for group, lr in zip(opt.param_groups, lrs, strict=True):
             # A CUDA graph or a scheduler may hold the tensor.
-            if isinstance(rate, Tensor):
-                group["lr"] = rate.fill_(number("lr", group["lr"]))
+            if isinstance(lr, Tensor):
+                group["lr"] = lr.fill_(number("lr", group["lr"]))
     _warn_of_differences(opt, run)
 
 
@@ -108,7 +108,7 @@ def _entry(name: str, weight: Tensor, saved: Saved) -> dict[str, Any]:
 
 
 def _continued(saved: DynamicScale, live: _native.DynamicLossScale) -> _native.DynamicLossScale:
-    """Settings that the source lacks are the live scale's if its policy is the same."""
+    """The saved scale. Missing settings come from the live scale if the policies match."""
     base = save_scale(live)
     if base["policy"] != saved.policy:
         base = DynamicLossScale(saved.policy).state_dict()
@@ -121,7 +121,7 @@ def _continued(saved: DynamicScale, live: _native.DynamicLossScale) -> _native.D
 
 
 def _warn_of_differences(opt: Optimizer, run: Run) -> None:
-    """Of what only the optimizer's constructor can set."""
+    """Warns of settings that differ from the run's, and that a load does not change."""
     if isinstance(run.scale, DynamicScale) and opt._engine.native.run_state().loss_scale is None:
         _log.warning(
             "The run had a dynamic loss scale, at %g, and this optimizer has none. To continue "

@@ -7,7 +7,7 @@ from halfstep.errors import CheckpointError
 
 
 def check_master(name: str, weight: Tensor, master: Tensor) -> None:
-    """The functions below rely on it, and so need none of the core's saturation."""
+    """Validates a saved master, so that the functions below need not saturate."""
     if master.shape != weight.shape or master.dtype != torch.float32:
         raise CheckpointError(
             f"The saved master of '{name}' is {master.dtype} of shape {list(master.shape)}, "
@@ -22,7 +22,7 @@ def check_master(name: str, weight: Tensor, master: Tensor) -> None:
 
 
 def state_of_master(weight: Tensor, master: Tensor) -> dict[str, Tensor]:
-    """What the optimizer keeps beside `weight`, as a view of `master`."""
+    """The state that the optimizer keeps beside `weight`, as a view of `master`."""
     if weight.dtype == torch.float16:
         return {"master": master.detach()}
     if weight.dtype == torch.bfloat16:

@@ -11,7 +11,7 @@ _SAMPLED = 16
 
 
 def check_order(matched: Sequence[tuple[str, Tensor, Tensor]]) -> None:
-    """Each item is a name, the model's weight, and the saved master that it would be set from.
+    """Raises if a weight matches another's master. Items are (name, weight, saved master).
 
     The model has the run's weights, so each is its own master, rounded.
     """

@@ -1,4 +1,4 @@
-"""A peer's run, matched to a live optimizer but not yet loaded."""
+"""Another library's saved run, matched to a live optimizer but not yet loaded."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +20,7 @@ class Saved:
     """One parameter's state. Where they can, its tensors view the source."""
 
     master: Tensor | None
-    """None where the peer kept it only in the model."""
+    """None if the saved optimizer kept no master for the parameter."""
     moments: Moments | None
     """None if the parameter was never stepped."""
 
@@ -29,12 +29,12 @@ class Saved:
 class DynamicScale:
     policy: str
     settings: dict[str, Any]
-    """Those that the source tells, as keywords of DynamicLossScale."""
+    """The settings that the checkpoint has, as keywords of DynamicLossScale."""
     scale: float
     clean_steps: int
     hysteresis_left: int = 1
     overflows: int | None = None
-    """Since the last growth, from a peer that counts these in place of `hysteresis_left`."""
+    """Overflows since the last growth, which InternEvo saves in place of `hysteresis_left`."""
 
 
 @dataclass
@@ -43,9 +43,9 @@ class Run:
     max_grad_norm: float | None = None
     """0 is no clipping, and None is unknown."""
     steps: Any = None
-    """Skipped ones included. None is unknown."""
+    """The step count, skipped steps included. None is unknown."""
     state: dict[Tensor, Saved] = field(default_factory=dict)
     settings: dict[int, Group] = field(default_factory=dict)
-    """By the index of the live group."""
+    """The saved settings, by the index of the live group."""
     copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     """Buffers and frozen weights, each with its saved value."""

@@ -1,1 +1,1 @@
-"""What an optimizer does with other ranks."""
+"""The optimizer's communication with other ranks."""

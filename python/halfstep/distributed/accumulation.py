@@ -17,7 +17,7 @@ HOW_TO_AVERAGE = (
 def ranks_for(
     choice: Choice, chosen: Parallel | None, ddp: DistributedDataParallel | None
 ) -> Parallel | None:
-    """DDP never sees the sums, and would miss what came under `no_sync`. So the step averages."""
+    """The ranks over which the step averages the float32 sums, which DDP never sees."""
     if ddp is not None and (chosen is None or chosen.data is None):
         if ddp.parameters_to_ignore & dict(ddp.module.named_parameters()).keys():
             raise ArgumentError(

@@ -1,4 +1,4 @@
-"""Gives all ranks of a data group the buffers of its first, and weights that nothing trains."""
+"""Broadcasts buffers and untrained weights from the first rank of each data group."""
 
 import hashlib
 import json
@@ -26,7 +26,7 @@ from halfstep.errors import ArgumentError
 Home: TypeAlias = "dist.ProcessGroup | None"
 Shared: TypeAlias = "dict[dist.ProcessGroup, dict[str, _Item]]"
 
-# The most that is copied into one message. A larger tensor goes alone and in place.
+# The most bytes packed into one message. A larger tensor is sent alone and in place.
 _MESSAGE_BYTES = 32 << 20
 
 
@@ -35,7 +35,7 @@ class _Item(NamedTuple):
 
     parts: list[Tensor]
     persistent: bool
-    """Whether all ranks of the data group must have it."""
+    """Whether all ranks of the data group must have this tensor."""
 
 
 class _Member(NamedTuple):
@@ -48,13 +48,13 @@ class _Member(NamedTuple):
 
 
 class Broadcast:
-    """For an optimizer that averages the gradients itself, what DDP does besides."""
+    """Broadcasts as DDP would, for an optimizer that averages the gradients itself."""
 
     def __init__(self, with_buffers: bool, under_zero: bool) -> None:
         self._with_buffers = with_buffers
         self._under_zero = under_zero
         self._is_first = True
-        self._had_buffers = False  # On any rank at set-up, until the next step has looked.
+        self._had_buffers = False  # Whether any rank had some at set-up. A step resets it.
         self._objection: str | None = None
         self.averages = under_zero
 
@@ -93,7 +93,7 @@ class Broadcast:
         self._is_first = False
 
     def after_step(self, wrappers: Callable[[], list[DistributedDataParallel]]) -> None:
-        """Collective in each data group that has buffers."""
+        """Collective in each data group that has buffers. Broadcasts those buffers."""
         if self._is_first or not (self._with_buffers and self._data_groups):
             return
         roots = [root for ref in self._roots if (root := ref()) is not None]
@@ -119,7 +119,7 @@ class Broadcast:
         self._send(shared)
 
     def take_objection(self) -> str | None:
-        """Why the next step is to be refused.
+        """Returns and clears the reason, if any, to refuse the next step.
 
         The ranks cannot compare before an update, since one may be waiting for a mean gradient.
         """
@@ -171,7 +171,7 @@ class Broadcast:
     def _members_for_steps(
         self, roots: Sequence[nn.Module], wrappers: Sequence[DistributedDataParallel]
     ) -> list[_Member]:
-        """Those with buffers. By the first step, any DDP wrapper and any other optimizer exist."""
+        """The modules whose buffers each step broadcasts: not DDP's or another optimizer's."""
         if self._left_to_others is None:
             self._left_to_others = owners.held_by_optimizers(self._foreign(roots))
         holders = set(self._holders) - set(map(id, owners.modules_in(wrappers)))
@@ -218,7 +218,7 @@ class Broadcast:
         return shared
 
     def _part_of(self, name: str, tensor: Tensor) -> str:
-        """A text that is equal only on ranks with the same part. Empty for a whole tensor."""
+        """A key that is equal only on ranks with the same shard. Empty for a whole tensor."""
         if local_tensors.is_dtensor(tensor):
             return str(torch_sharding.dtensor_part(name, tensor))
         if (placement := placed(tensor)) != (None, None):
@@ -267,7 +267,7 @@ class Broadcast:
 def _walk(
     module: nn.Module, prefix: str, home: Home, homes: Mapping[int, Home], foreign: Container[int]
 ) -> Iterator[tuple[nn.Module, str, Home]]:
-    """A module whose trained parameters all have one data group, as experts do, belongs there."""
+    """Yields each module with its data group: that of its trained parameters, if they agree."""
     ids = list(map(id, owners.parameters_in([module])))
     inside = {homes[key] for key in ids if key in homes}
     is_foreign = not inside and any(key in foreign for key in ids)
@@ -281,7 +281,7 @@ def _walk(
 
 
 def _plain_tensors(tensor: Tensor) -> Iterator[Tensor]:
-    """Dense tensors on its memory. Writing them does not invalidate a graph that saved it."""
+    """Dense views of the memory of `tensor`. Writing them invalidates no graph that saved it."""
     if nn.parameter.is_lazy(tensor):
         return
     tensor = local_tensors.weight_of(tensor)
@@ -307,7 +307,7 @@ def _plain_tensors(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def _messages(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    """The widest types come first, so that each tensor is aligned in its message."""
+    """Splits `tensors` into messages, widest dtype first so that each tensor is aligned."""
     ordered = sorted(filter(Tensor.numel, tensors), key=lambda t: (t.device.type, -t.itemsize))
     for _, alike in groupby(ordered, lambda tensor: tensor.device.type):
         message: list[Tensor] = []

@@ -18,7 +18,7 @@ class Channel:
     timeout: timedelta
     user: "weakref.ref[object] | None" = None
     broken: bool = False
-    """A call was cut short, so the ranks' next messages may not pair."""
+    """Whether a call was interrupted, so that the ranks' next messages may not pair up."""
 
     def is_free(self) -> bool:
         return not self.broken and (self.user is None or self.user() is None)
@@ -29,14 +29,14 @@ class Channel:
             self.timeout = timeout
 
 
-# They last as long as their parent: closing one could cut off a slower rank's last message.
+# Channels last as long as their parent: closing one could cut off a slower rank's message.
 _channels: "weakref.WeakKeyDictionary[dist.ProcessGroup, list[Channel]]" = (
     weakref.WeakKeyDictionary()
 )
 
 
 def take(parent: "dist.ProcessGroup", ranks: _native.Communicator) -> Channel:
-    """Collective over `parent`, which `ranks` connects. One that no rank uses, or a new one."""
+    """Collective over `parent`, which `ranks` connects. Returns an unused or a new channel."""
     known = _channels.setdefault(parent, [])
     told = _native.gather(ranks, bytes(channel.is_free() for channel in known))
     for place, channel in enumerate(known):

@@ -17,7 +17,7 @@ from halfstep._torch import process_groups
 from halfstep.distributed import channels
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
 
-# Each is in its `waiting()` while halfstep communicates.
+# Objects whose `waiting()` context is entered while halfstep communicates.
 listeners: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -30,7 +30,7 @@ def several_ranks() -> bool:
 
 
 def connect(group: "dist.ProcessGroup | None", own: bool = False) -> _native.Communicator:
-    """None is the world, or this process alone if torch.distributed is not running.
+    """A communicator over `group`. None is the world, or this process without torch.distributed.
 
     With `own` it is collective, and the result's calls pair with no others.
     """
@@ -48,7 +48,7 @@ def connect(group: "dist.ProcessGroup | None", own: bool = False) -> _native.Com
 
 
 def broadcast(tensor: Tensor, group: "dist.ProcessGroup") -> None:
-    """From the group's rank 0, in place. It goes as bytes, since engines lack some dtypes."""
+    """Broadcasts in place from the group's rank 0, as bytes since back ends lack some dtypes."""
     backends = dist.get_backend_config(group)
     device = "cuda" if tensor.is_cpu and "cpu:" not in backends else tensor.device
     values = tensor.to(device).contiguous()
@@ -73,7 +73,7 @@ def as_group(group: object) -> "dist.ProcessGroup":
 
 
 class _Engine:
-    """The tensors are bytes in the core's memory. With NCCL, a call on a GPU's is only queued."""
+    """Runs the core's collectives on byte tensors. With NCCL, a call on a GPU is only queued."""
 
     def __init__(self, parent: "dist.ProcessGroup", channel: channels.Channel | None) -> None:
         self._parent, self._channel = parent, channel
@@ -118,7 +118,7 @@ class _Engine:
         with self.calling():
             if sent[0].is_cuda:
                 return _Started(self, [dist.all_to_all(received, sent, group, async_op=True)])
-            # On gloo these write in place, and its all-to-all of lists copies.
+            # On gloo, send and recv work in place, whereas all-to-all of lists copies.
             works = [group.recv([t], peer, 0) for peer, t in enumerate(received) if t.numel()]
             works += [group.send([t], peer, 0) for peer, t in enumerate(sent) if t.numel()]
             # gloo's sends keep the timeout that the group was made with, unless given one.
@@ -156,7 +156,7 @@ class _Engine:
 
 
 class _Started:
-    """Calls that are under way. With no timeout they are a GPU's, for which only a stream waits."""
+    """Async collectives in flight. With no timeout they are on a GPU, where a stream waits."""
 
     def __init__(
         self,
@@ -171,7 +171,7 @@ class _Started:
         self._error: RuntimeError | None = None
 
     def _wait_for_each(self) -> None:
-        # Also after an error, since the memory is freed next.
+        # Waits for all, even after an error, since their memory is freed next.
         for work in self._works:
             try:
                 work.wait() if self._timeout is None else work.wait(self._timeout)
@@ -179,7 +179,7 @@ class _Started:
                 self._error = self._error or error
 
     def wait_for(self, seconds: float) -> bool:
-        """gloo cannot be asked about a send, and a wait that runs out closes its connections."""
+        """Whether the calls end in time. A thread waits, as a timeout would close gloo's links."""
         if self._timeout is None:
             end = time.monotonic() + seconds
             while self._host_reads and not all(work.is_completed() for work in self._works):
@@ -206,7 +206,7 @@ class _Started:
 
 
 def all_gather_single(*args: Any, **keywords: Any) -> Any:
-    """These two have other names in older releases of torch."""
+    """Calls torch's single-tensor all-gather, which has another name in older releases."""
     call = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     return call(*args, **keywords)
 

@@ -11,7 +11,7 @@ _HELD = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SI
 
 
 class Uninterrupted:
-    """A block after which the handlers of the signals that came during it run."""
+    """A context that defers signal handlers until it exits."""
 
     def __init__(self) -> None:
         self._handlers: dict[int, Any] = {}

@@ -25,12 +25,12 @@ COLLECTIVE_STEP = (
 
 
 def lets_ranks_leave(config: Any) -> bool:
-    """Of what `Join` sets as each member's `_join_config`."""
+    """Whether a `Join` with this config lets a rank stop stepping before the others."""
     return bool(config.enable and not config.throw_on_early_termination)
 
 
 def open_joins(ddp: DistributedDataParallel) -> "weakref.WeakSet[Join]":
-    """Its `_join_config` stays when a Join ends, so only that object's life tells."""
+    """The live `Join`s that include `ddp`, whose join config stays set after they end."""
 
     def has_ddp(join: Join) -> bool:
         return any(member is ddp for member in vars(join).get("_joinables", ()))
@@ -60,7 +60,7 @@ class CatchUp(JoinHook):
 
 
 def _from_rank(source: int, saved: Any, group: "dist.ProcessGroup") -> Any:
-    """Collective. The tensors go one by one, since a pickle would be two more copies of them."""
+    """Collective. Broadcasts a state dict tensor by tensor, as a pickle would copy it twice."""
     is_source = dist.get_rank() == source
     device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
 

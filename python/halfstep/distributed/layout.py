@@ -64,7 +64,7 @@ def distribute(
 def _check_subgroups(
     world: _native.Communicator, parallel: Parallel, roles: Sequence[tuple[str, object]]
 ) -> bool:
-    """Collective. A call on a subgroup hangs unless all its members make it.
+    """Collective. Validates that all members of each subgroup name it, or its calls would hang.
 
     Returns whether any rank names one.
     """
@@ -77,9 +77,11 @@ def _check_subgroups(
 
     with raise_on_all_ranks(world):
         lists = [(role, [] if given is None else members(given)) for role, given in roles]
-    marks = [hash(tuple(ranks)) for _, ranks in lists]
+    hashes = [hash(tuple(ranks)) for _, ranks in lists]
     told = dict(
-        zip(members(parallel.group), _native.gather(world, json.dumps(marks).encode()), strict=True)
+        zip(
+            members(parallel.group), _native.gather(world, json.dumps(hashes).encode()), strict=True
+        )
     )
     with raise_on_all_ranks(world):
         for position, (role, ranks) in enumerate(lists):
@@ -87,7 +89,7 @@ def _check_subgroups(
                 theirs = json.loads(told.get(rank, "[]"))
                 # A different number of groups has an error of its own.
                 if rank not in told or (
-                    len(theirs) == len(marks) and theirs[position] != marks[position]
+                    len(theirs) == len(hashes) and theirs[position] != hashes[position]
                 ):
                     raise ArgumentError(
                         f"Global rank {rank} belongs to this rank's {role}, but does not name the "
@@ -102,7 +104,7 @@ def placements(
     members: Sequence[Member],
     modules: Sequence[nn.Module],
 ) -> list[_native.Placement]:
-    """Collective."""
+    """Collective. The placement of each member in the unsplit model."""
     tensor: _native.Communicator = _native.Alone()
 
     def own_slices() -> dict[str, param_attributes.Slice]:
@@ -111,12 +113,12 @@ def placements(
                 param, None if data is None else communicator.as_group(data)
             )
             for name, param, data in members
-            if param_attributes.has_marks(param)
+            if param_attributes.has_attributes(param)
         }
 
     if _check_subgroups(world, parallel, [("tensor group", parallel.tensor)]):
         with raise_on_all_ranks(world):
-            own_slices()  # So that it cannot fail on one rank while the others wait for it.
+            own_slices()  # Raises here, on all ranks, and not while others wait in the gather.
             if parallel.tensor is not None:
                 tensor = communicator.connect(parallel.tensor)
 
@@ -136,7 +138,7 @@ def placements(
                         param_attributes.Slice(*rank[name]) if name in rank else None
                         for rank in slices
                     ]
-                    part = _with_marks(
+                    part = _with_attributes(
                         name, param, part, parallel, world, theirs, tensor.rank, data
                     )
             found.append(
@@ -152,7 +154,7 @@ def _sharded_part(name: str, param: Tensor, flattened: dict[int, Part]) -> Part 
 
 
 def _stacked_like(name: str, given: Part, param: Tensor, flattened: dict[int, Part]) -> Part:
-    """PyTorch knows how it cut the parameter, so of what `place` said only a stacking can hold."""
+    """The part of a parameter that PyTorch shards, with the `stack` that `place` gave it."""
     part = _sharded_part(name, param, flattened) or Part()
     shape = given.shape or []
     if given.flat is None and shape[1:] == part.shape:
@@ -162,7 +164,7 @@ def _stacked_like(name: str, given: Part, param: Tensor, flattened: dict[int, Pa
     )
 
 
-def _with_marks(
+def _with_attributes(
     name: str,
     param: Tensor,
     sharded: Part | None,
@@ -180,7 +182,7 @@ def _with_marks(
             "parallel=halfstep.Parallel(tensor=group)."
         )
     if sharded is None:
-        return param_attributes.marked_part(name, param, slices, rank, data_group is not None)
+        return param_attributes.described_part(name, param, slices, rank, data_group is not None)
     if param_attributes.is_expert(param):
         raise ArgumentError(
             f"Parameter '{name}' is an expert that PyTorch shards, and its mark does not say which "

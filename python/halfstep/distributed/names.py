@@ -18,7 +18,7 @@ def without_wrappers(name: str) -> str:
 
 
 def _plain_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """With prefixes as in the model without its wrappers, so that all ranks use the same."""
+    """Yields each submodule with its prefix in the unwrapped model, the same on all ranks."""
     yield prefix, module
     is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
     for name, child in module._modules.items():
@@ -42,7 +42,7 @@ def model_tensors(modules: Sequence[nn.Module]) -> dict[int, Named]:
 
 
 def _tensors_of(modules: Sequence[nn.Module], kind: str) -> dict[int, Named]:
-    """Where names repeat among the modules, each starts with its module's number."""
+    """The weights or buffers by id. If names repeat, each starts with its module's index."""
 
     def listed(numbered: bool) -> dict[int, Named]:
         found: dict[int, Named] = {}
@@ -65,7 +65,7 @@ def _tensors_of(modules: Sequence[nn.Module], kind: str) -> dict[int, Named]:
 
 
 class Names:
-    """Takes a name from `place`, else the modules, else the group, else the position."""
+    """Names parameters from `place`, else the modules, else `param_names`, else the position."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules = [weakref.ref(module) for module in modules]

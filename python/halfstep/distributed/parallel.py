@@ -30,7 +30,7 @@ class Parallel:
 
     Args:
         group: all ranks that take the step together. None is the world.
-        tensor: the tensor-parallel group that the peers' parameter marks refer to.
+        tensor: the tensor-parallel group that Megatron-style parameter attributes refer to.
         data: the ranks over which halfstep averages gradients, in place of DDP. A parameter group
             may name its own as "data_group".
     """
@@ -47,7 +47,7 @@ Choice: TypeAlias = Parallel | Literal[False] | None
 
 
 def choose(choice: Choice, params: Iterable[object], groups: Iterable[Any] = ()) -> Parallel | None:
-    """None if there is to be no communication."""
+    """Resolves the `parallel` argument. None means no communication."""
     if choice is False:
         return None
     if isinstance(choice, Parallel):
@@ -63,7 +63,7 @@ def is_sharded(param: Tensor) -> bool:
     return (
         local_tensors.is_dtensor(param)
         or torch_sharding.is_fsdp1(param)
-        or param_attributes.has_marks(param)
+        or param_attributes.has_attributes(param)
         or placed(param) != (None, None)
     )
 
@@ -74,12 +74,12 @@ def find_ddp(modules: Iterable[nn.Module]) -> DistributedDataParallel | None:
 
 
 def span_the_world(wrappers: Sequence[DistributedDataParallel]) -> bool:
-    """DDP over fewer ranks may wrap one stage of a pipeline."""
+    """Whether `wrappers` span all ranks. DDP over fewer may wrap one stage of a pipeline."""
     return {ddp.process_group.size() for ddp in wrappers} == {dist.get_world_size()}
 
 
 def refuse_if_in_doubt(params: Iterable[Tensor], modules: Sequence[nn.Module]) -> None:
-    """For a local norm, which is right under DDP and wrong in a pipeline."""
+    """Raises unless a local norm is known to be right, as under DDP but not in a pipeline."""
     if communicator.several_ranks() and not span_the_world(ddp_around(params, modules)):
         raise ArgumentError(IN_DOUBT)
 
@@ -102,7 +102,7 @@ def raise_on_all_ranks(group: _native.Communicator) -> Iterator[None]:
 
 
 def check_same(world: _native.Communicator, options: list[str]) -> None:
-    """Collective. Each option is a text such as "zero 2"."""
+    """Collective. Raises if the ranks differ in `options`, which are texts such as "zero 2"."""
     if found := _native.first_difference(world, options):
         raise ArgumentError(
             "All ranks need the same options, but rank 0 has {} and rank {} has {}.".format(*found)

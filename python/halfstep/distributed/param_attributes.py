@@ -1,4 +1,4 @@
-"""Reads which part a parameter is from the marks of Megatron, DeepSpeed and InternEvo."""
+"""Reads a parameter's placement from the attributes that Megatron, DeepSpeed or InternEvo set."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,39 +17,39 @@ _OTHER = ("allreduce", "partition_dim", "partition_stride", "pipeline_shared_mod
 
 
 class Slice(NamedTuple):
-    """What one rank of a tensor-parallel group has of a parameter."""
+    """The part of a parameter that one rank of a tensor-parallel group holds."""
 
     shape: list[int]
     instance: int
 
 
 def is_split(param: Tensor) -> bool:
-    return any(getattr(param, mark, False) for mark in _SPLIT)
+    return any(getattr(param, name, False) for name in _SPLIT)
 
 
 def is_expert(param: Tensor) -> bool:
     return not getattr(param, "allreduce", True)
 
 
-def has_marks(param: Tensor) -> bool:
+def has_attributes(param: Tensor) -> bool:
     return (
         is_split(param)
         or is_expert(param)
         or hasattr(param, SHARD)
-        or any(getattr(param, mark, False) for mark in _COPY)
+        or any(getattr(param, name, False) for name in _COPY)
         or getattr(param, "pipeline_shared_module_pg", None) is not None
     )
 
 
 def is_copy(param: Tensor) -> bool:
     tied = getattr(param, "pipeline_shared_module_pg", None)
-    return any(getattr(param, mark, False) for mark in _COPY) or (
+    return any(getattr(param, name, False) for name in _COPY) or (
         tied is not None and dist.get_rank(tied) != 0
     )
 
 
 def own_slice(param: Tensor, data_group: "dist.ProcessGroup | None") -> Slice:
-    """Ranks that hold the same experts know them by the lowest of their global ranks."""
+    """This rank's slice. An expert is identified by the lowest global rank that holds it."""
     keep_across_swaps(_SPLIT + _COPY + _OTHER)  # A checkpoint reads them again.
     instance = 0
     if is_expert(param) and dist.is_initialized():
@@ -60,10 +60,10 @@ def own_slice(param: Tensor, data_group: "dist.ProcessGroup | None") -> Slice:
     return Slice(list(getattr(param, "fsdp_shard_orig_param", param).shape), instance)
 
 
-def marked_part(
+def described_part(
     name: str, param: Any, slices: list[Slice | None], rank: int, has_data_group: bool
 ) -> Part:
-    """`slices` has an entry for each rank of the tensor-parallel group, and this is `rank`."""
+    """The part that the attributes describe. `slices` is indexed by tensor-parallel `rank`."""
     present = [piece for piece in slices if piece is not None]
     shape = (slices[rank] or present[0]).shape
     part = Part.whole(shape)

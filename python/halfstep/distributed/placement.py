@@ -19,7 +19,7 @@ _ATTRIBUTE = "_halfstep_placement"
 
 @dataclass(frozen=True)
 class Part:
-    """As Placement in include/halfstep/placement.h. Without a shape it is the whole tensor."""
+    """Mirrors Placement in include/halfstep/placement.h. Without a shape it is the whole tensor."""
 
     shape: list[int] | None = None
     indices: list[Spans] = field(default_factory=list)
@@ -33,13 +33,13 @@ class Part:
         return Part(list(shape), [[(0, size)] for size in shape])
 
     def split(self, dim: int, size: int, spans: Spans) -> "Part":
-        """The same, but dimension `dim` has `size` indices, of which it holds `spans`."""
+        """This part, with dimension `dim` of global size `size`, of which it holds `spans`."""
         shape, indices = list(self.shape or ()), list(self.indices)
         shape[dim], indices[dim] = size, spans
         return replace(self, shape=shape, indices=indices)
 
     def stacked(self, index: int, count: int) -> "Part":
-        """At `index` along an added leading axis."""
+        """This part, at `index` along a new leading axis of size `count`."""
         indices = [[(index, index + 1)], *self.indices]
         return replace(self, shape=[count, *(self.shape or ())], indices=indices)
 
@@ -93,15 +93,15 @@ def place(
 
 
 def placed(param: object) -> tuple[str | None, Part | None]:
-    """What `place` was told."""
+    """The name and the part that `place` recorded on `param`."""
     if not (given := getattr(param, _ATTRIBUTE, None)):
         return None, None
-    keep_across_swaps([_ATTRIBUTE])  # It may have come from a file.
+    keep_across_swaps([_ATTRIBUTE])  # The parameter may have been unpickled.
     return given["name"], given["part"] and Part(**given["part"])
 
 
 def _plain(part: Part | None) -> dict[str, object] | None:
-    """A saved parameter carries its attributes, and must still load with weights_only."""
+    """`part` as a dict, so that a pickled parameter still loads with weights_only."""
     return None if part is None else dict(vars(part))
 
 

@@ -27,7 +27,7 @@ def compare_replicas(
     other_state: Callable[[Tensor], list[tuple[str, Tensor]]] | None = None,
     data_groups: Mapping[int, Any] | None = None,
 ) -> list[Mismatch]:
-    """Collective. `data_groups` has those of parameters whose groups name none, by their ids."""
+    """Collective. Lists mismatches. `data_groups` has fallback data groups by parameter id."""
     world = communicator.connect(parallel.group)
     with raise_on_all_ranks(world):
         members = [
@@ -44,7 +44,7 @@ def compare_replicas(
         kept = [
             (key, _digest(tensor) if key.endswith(("_codes", "_scales")) else tensor)
             for key, tensor in (engine.state(index) if engine else {}).items()
-            if key != "gradient"  # It does not last from step to step.
+            if key != "gradient"  # The gradient buffer does not last from step to step.
         ]
         kept += other_state(member.param) if other_state else []
         shard = _shard_of(engine, index, member.name, world.rank) if engine else None
@@ -57,7 +57,7 @@ def compare_replicas(
 
 
 def _comparable(member: Member) -> Tensor:
-    """The weight. For a quantised one, a digest of its inner tensors in the weight's shape."""
+    """The weight to compare. For a quantised one, a digest expanded to the weight's shape."""
     weight = local_tensors.weight_of(member.param)
     if not is_opaque(member.param):
         return weight
@@ -71,7 +71,7 @@ def _comparable(member: Member) -> Tensor:
 
 
 def _digest(tensor: Tensor) -> Tensor:
-    """Of codes and scales, which no placement describes: the fingerprint, as a float64."""
+    """A float64 fingerprint of a tensor that no placement describes, such as 8-bit codes."""
     raw = tensor.contiguous().view(-1).view(torch.uint8)
     # The kernels read no single bytes.
     words = (torch.cat([raw, raw.new_zeros(1)]) if len(raw) % 2 else raw).view(torch.int16)
@@ -81,7 +81,7 @@ def _digest(tensor: Tensor) -> Tensor:
 
 
 def _shard_of(engine: _native.Engine, index: int, name: str, rank: int) -> _native.Placement | None:
-    """Under ZeRO the state is a tensor of its own, which only the holders of one shard share."""
+    """The placement of a ZeRO shard's state, which only the holders of that shard share."""
     if (shard := engine.shard(index)) is None:
         return None
     first = min((r for r, *held in engine.owners(index) if held == [*shard[:2]]), default=rank)

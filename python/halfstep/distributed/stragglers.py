@@ -22,7 +22,7 @@ _UNTIMED = nullcontext()
 
 @dataclass(frozen=True)
 class Spread:
-    """One figure over the ranks that have it."""
+    """The minimum, median and maximum of one figure over the ranks that have it."""
 
     min: float
     min_rank: int
@@ -36,31 +36,31 @@ class Spread:
 class Section:
     waits: bool
     seconds: Spread
-    """In a step, with all that is nested in it."""
+    """The section's seconds per step, nested sections included."""
     throughput: Spread | None
-    """Work in a second."""
+    """The section's `work` per second."""
 
 
 @dataclass(frozen=True)
 class SlowRank:
     rank: int
     section: str
-    """Where it loses most, or "(outside sections)"."""
+    """The section where the rank loses most, or "(outside sections)"."""
     ratio: float
-    """Its time there over the others', waiting left out."""
+    """The rank's time in that section over the other ranks', without waiting."""
     reports: int
-    """How many in a row have found it slow."""
+    """How many reports in a row have found the rank slow."""
 
 
 @dataclass(frozen=True)
 class StragglerReport:
-    """Each rank's times are medians over the last `steps` steps. It prints as a table."""
+    """Each rank's median times over the last `steps` steps. Prints as a table."""
 
     step: int
     steps: int
     sections: dict[str, Section]
     compute: list[float]
-    """Seconds in a step, for each rank of the group."""
+    """The compute seconds per step of each rank of the group."""
     waiting: list[float]
     slow: list[SlowRank]
     text: str
@@ -72,7 +72,7 @@ class StragglerReport:
 class Stragglers:
     """Times named sections of a step on each rank, and flags a rank that stays slow.
 
-    All ranks of the group build it raise_on_all_ranks, with the same settings.
+    All ranks of the group build it together, with the same settings.
 
     Args:
         optimizer: any torch optimizer. Its parameters give the device, and show where backward
@@ -147,12 +147,12 @@ class Stragglers:
         return self._publish(self._native.step(self._waits.stream()))
 
     def report(self) -> StragglerReport | None:
-        """Collective, and waits for a GPU. None while off, or if a rank has timed nothing."""
+        """Collective. Reports now, waiting for a GPU. None while off or if a rank timed nothing."""
         return self._publish(self._native.report(self._waits.stream()))
 
     @property
     def enabled(self) -> bool:
-        """Setting it acts on this rank at once, and on the others at the next report."""
+        """Whether timing is on. A change acts here at once, and elsewhere at the next report."""
         return self._native.enabled
 
     @enabled.setter
@@ -164,7 +164,7 @@ class Stragglers:
         self._waits.listen(self._native.enabled and not self._alone)
 
     def _publish(self, found: _native.StragglerReport | None) -> StragglerReport | None:
-        """Every report passes through here, on every rank."""
+        """Logs a native report and converts it. Every report passes here, on every rank."""
         self._follow_switch()
         if found is None:
             return None

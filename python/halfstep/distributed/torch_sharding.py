@@ -15,7 +15,7 @@ from halfstep.distributed import communicator
 from halfstep.distributed.placement import Part, Spans
 from halfstep.errors import ArgumentError
 
-# Inside a flat parameter: its names, its part, and where in the shard that is.
+# An original parameter in a flat one: its names, its part, and its range in the shard.
 Original = tuple[list[str], Part, tuple[int, int]]
 
 
@@ -39,7 +39,7 @@ def dtensor_part(name: str, param: Any) -> Part:
 
 
 def _apply(spans: Spans, cuts: Sequence[tuple[int, int, int]]) -> Spans:
-    """Each cut is an index among a count of chunks, and a split factor."""
+    """The indices left of `spans` after `cuts`, each (chunk index, chunk count, split factor)."""
     if not cuts:
         return spans
     (index, count, factor), rest = cuts[0], cuts[1:]
@@ -51,7 +51,7 @@ def _apply(spans: Spans, cuts: Sequence[tuple[int, int, int]]) -> Spans:
 
 
 def _chunk(spans: Spans, index: int, count: int) -> Spans:
-    """As torch.chunk, of the indices in `spans` laid end to end."""
+    """Chunk `index` of `count`, as torch.chunk would cut the indices in `spans`."""
     size = -(-sum(end - begin for begin, end in spans) // count)
     low, high, taken = index * size, (index + 1) * size, []
     for begin, end in spans:
@@ -66,7 +66,7 @@ def is_fsdp1(param: Tensor) -> bool:
 
 
 def fsdp1_parts(params: Sequence[Tensor], modules: Iterable[nn.Module]) -> dict[int, Part]:
-    """By the id of each flat or original parameter."""
+    """The part of each FSDP1 flat or original parameter, by its id."""
     wanted = {id(param) for param in params if is_fsdp1(param)}
     return {
         key: part for key, part in _parts_in(_handles(wanted, modules)).items() if key in wanted
@@ -76,7 +76,7 @@ def fsdp1_parts(params: Sequence[Tensor], modules: Iterable[nn.Module]) -> dict[
 def fsdp1_originals(
     params: Sequence[Tensor], modules: Iterable[nn.Module]
 ) -> dict[int, list[Original]]:
-    """By the id of each flat parameter."""
+    """The original parameters inside each FSDP1 flat parameter, by the flat one's id."""
     wanted = {id(param) for param in params if getattr(param, "_is_flat_param", False)}
     found: dict[int, list[Original]] = {}
     for flat in (handle.flat_param for handle in _handles(wanted, modules)):
@@ -125,7 +125,7 @@ def reshard(params: Sequence[Tensor], modules: Sequence[nn.Module]) -> None:
 
 
 def follow_fsdp(groups: Sequence[Any], modules: Sequence[nn.Module]) -> None:
-    """Where unchecked groups have FSDP's gathered copies, puts the parameters in their place."""
+    """Replaces FSDP2's gathered copies in unvalidated groups by the sharded parameters."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     unit_type = getattr(fsdp, "FSDPModule", None)
     if unit_type is None or not communicator.is_running():

@@ -1,4 +1,4 @@
-"""Tells a Stragglers of the waits that its user cannot mark: DDP's, and halfstep's own."""
+"""Times the waits that a user of Stragglers cannot wrap in a section: DDP's and halfstep's."""
 
 import weakref
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _HOOKS = 8
 
 
 class Waits:
-    """Hooks refer to it weakly, so they end with the Stragglers."""
+    """Times waits for other ranks. Its hooks hold it weakly, so they end with the Stragglers."""
 
     def __init__(self, native: _native.Stragglers, params: list[Tensor], cuda: int | None) -> None:
         self._native = native

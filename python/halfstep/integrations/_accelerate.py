@@ -17,11 +17,11 @@ from halfstep.optim.optimizer import Optimizer
 
 
 class PreparedOptimizer(AcceleratedOptimizer):
-    """What `prepare` returns for a halfstep optimizer, whose `report` and the like show through."""
+    """The wrapper that `prepare` returns for a halfstep optimizer. It forwards `report` etc."""
 
     optimizer: Optimizer
     clipping: _common.Clipping
-    # What `state_dict` gives while a checkpoint is being written.
+    # The dict that `state_dict` returns while a checkpoint is being written.
     whole_state: dict[str, Any] | None = None
 
     def step(self, closure: Any = None) -> None:
@@ -62,7 +62,7 @@ class Accelerator(accelerate.Accelerator):
     _under_ddp: frozenset[int] = frozenset()
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
-        """A model whose optimizer has `zero` gets no DDP wrapper."""
+        """As in Accelerate, but a model whose optimizer has `zero` gets no DDP wrapper."""
         arriving = tuple(arg for arg in args if isinstance(arg, torch.optim.Optimizer))
         self._check(arriving)
         self._arriving = arriving
@@ -86,7 +86,7 @@ class Accelerator(accelerate.Accelerator):
         return prepared
 
     def _lacks_ddp(self, model: nn.Module) -> bool:
-        """Whether it counts as prepared, and yet nothing would average its gradients."""
+        """Whether `model` counts as prepared, and yet nothing would average its gradients."""
         is_for_ddp = self.distributed_type.value.startswith("MULTI_")
         is_prepared = getattr(model, "_is_accelerate_prepared", False)
         return bool(is_for_ddp and is_prepared and find_ddp([model]) is None)
@@ -105,7 +105,7 @@ class Accelerator(accelerate.Accelerator):
         return prepared
 
     def _check(self, arriving: Iterable[Any]) -> bool:
-        """Returns whether the loss scale is halfstep's."""
+        """Validates the optimizers. Returns whether halfstep's loss scale replaces the scaler."""
         optimizers = list(dict.fromkeys(map(_common.innermost, [*self._optimizers, *arriving])))
         for opt in _common.halfstep_ones(optimizers):
             kind = self.distributed_type.value
@@ -182,7 +182,7 @@ class Accelerator(accelerate.Accelerator):
         return ours[0]
 
     def _scale_on(self, opt: Optimizer) -> float:
-        """What a GradScaler has left on the gradients."""
+        """The scale that a GradScaler has left on the gradients."""
         if not _common.is_on(self.scaler):
             return 1.0
         unscaled = self.scaler._per_optimizer_states[id(opt)]["stage"].name == "UNSCALED"

@@ -1,4 +1,4 @@
-"""What all adapters do with an optimizer, whichever trainer drives it."""
+"""Helpers that all trainer adapters share."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +13,7 @@ from halfstep.optim.optimizer import Optimizer
 
 
 def innermost(optimizer: Any) -> Any:
-    """Without Accelerate's or Lightning's wrapper. Lightning's poses as the class it wraps."""
+    """The optimizer inside Accelerate's or Lightning's wrapper, which may pose as its class."""
     while True:
         inside = vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer"))
         if not isinstance(inside, torch.optim.Optimizer):
@@ -30,7 +30,7 @@ def zero_stage(opt: Optimizer) -> int:
 
 
 def trained_by(optimizer: Any) -> set[int]:
-    """The ids of its parameters that are not frozen."""
+    """The ids of the optimizer's parameters that are not frozen."""
     return {id(p) for p in _params.listed(optimizer.param_groups) if p.requires_grad}
 
 
@@ -77,7 +77,7 @@ def is_on(scaler: Any) -> bool:
 
 @contextmanager
 def accumulating(optimizers: Iterable[Any]) -> Iterator[None]:
-    """In place of DDP's `no_sync`. Stage 2 goes on sending, or it would keep whole gradients."""
+    """Replaces DDP's `no_sync`. ZeRO stage 2 goes on sending, or it would keep whole gradients."""
     with ExitStack() as stack:
         for opt in halfstep_ones(optimizers):
             if zero_stage(opt) == 1:
@@ -105,6 +105,6 @@ class Clipping:
         self._lent = True
 
     def end(self) -> None:
-        """After the step. As in torch, a request does not hold for the next."""
+        """Withdraws the request after the step: as in torch, it does not hold for the next."""
         if self._lent:
             self._opt.max_grad_norm, self._lent = None, False

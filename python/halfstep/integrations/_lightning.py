@@ -36,7 +36,7 @@ class LightningCallback(Callback):
         self._name = log
         self._undo = ExitStack()
         self._clipping: dict[Optimizer, _common.Clipping] = {}
-        self._reports: dict[Optimizer, Report] = {}  # Of the steps in this batch.
+        self._reports: dict[Optimizer, Report] = {}  # The reports of this batch's steps.
         self._had_backward = False
 
     # Set-up.
@@ -80,11 +80,11 @@ class LightningCallback(Callback):
         if isinstance(strategy, ParallelStrategy):
             accumulating = partial(_common.accumulating, strategy.optimizers)
             self._set(strategy, "block_backward_sync", accumulating)
-        # This one stays, since checkpoints are also saved after the fit.
+        # This override is not undone, since checkpoints are also saved after the fit.
         strategy.optimizer_state = partial(_whole_state, strategy)
 
     def _intercept(self, owner: Any, name: str, method: Method) -> None:
-        """`method` gets the one that it replaces as its first argument."""
+        """Replaces `owner.name` by `method`, which gets the original as its first argument."""
         self._set(owner, name, partial(method, getattr(owner, name)))
 
     def _set(self, owner: Any, name: str, value: Any) -> None:
@@ -114,7 +114,7 @@ class LightningCallback(Callback):
         # A module's own `backward` may call opt.backward. If it should and does not, the step says.
         by_module = is_overridden("backward", model, LightningModule)
         if not by_module and not _has_scaler(model):
-            for opt in self._clipping:  # Among several, none has a scale.
+            for opt in self._clipping:  # With several optimizers, none has a scale.
                 loss = opt.scale_loss(loss)
         backward(loss, model, *args, **kwargs)
 
@@ -172,7 +172,7 @@ def _has_scaler(module: Any) -> bool:
 
 
 def _whole_state(strategy: Any, optimizer: Any) -> Any:
-    """All ranks ask for it, and rank 0 writes it."""
+    """The unsharded state dict. All ranks call this, and rank 0 writes the result."""
     for opt in filter(_common.zero_stage, _common.halfstep_ones([optimizer])):
         return opt.consolidated_state_dict(rank=0)
     return type(strategy).optimizer_state(strategy, optimizer)

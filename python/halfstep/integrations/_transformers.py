@@ -101,7 +101,7 @@ class Trainer(transformers.Trainer):
         return wrap(optimizer, **self._completed({}, model))
 
     def _completed(self, settings: dict[str, Any], model: nn.Module) -> dict[str, Any]:
-        """`settings`, with the keywords and what follows from the training arguments."""
+        """`settings`, plus the `halfstep` keywords and what the training arguments imply."""
         keywords = {"model": model, **settings, **self._keywords}
         if _common.is_on(self.accelerator.scaler):
             keywords.setdefault("loss_scale", "dynamic")

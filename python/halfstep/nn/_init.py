@@ -34,8 +34,8 @@ def normal_(
 
     Args:
         name: in the unsplit model. One from `halfstep.place` comes first.
-        tensor_group: the ranks that the peers' tensor-parallel marks refer to. For a parameter with
-            such a mark, and for no other, the call is collective over it.
+        tensor_group: the group that Megatron-style tensor-parallel attributes refer to. For a
+            parameter with those, and for no other, the call is collective over it.
     """
     (weight,) = listed([local_tensors.weight_of(param)])
     if not weight.is_floating_point():

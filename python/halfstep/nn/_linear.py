@@ -53,7 +53,7 @@ class DeferredLinear(nn.Linear):
 
     @classmethod
     def sharing(cls, layer: nn.Linear | nn.Embedding, **keywords: Any) -> "DeferredLinear":
-        """One on the parameters of `layer`. For an embedding, that is the tied output layer."""
+        """A layer on the parameters of `layer`: for an embedding, the tied output layer."""
         if not isinstance(layer, nn.Linear | nn.Embedding):
             raise ArgumentTypeError(f"Expected a Linear or Embedding, not {type(layer).__name__}.")
         outputs, inputs = layer.weight.shape
@@ -84,7 +84,7 @@ class DeferredLinear(nn.Linear):
         return output.movedim(0, dim) if dim else output
 
     def _refuse_wrappers(self) -> None:
-        """They reduce `grad`, and would never see this gradient."""
+        """Raises under DDP or FSDP, which reduce `grad` and would never see a deferred gradient."""
         weight = self.weight
         if not (weight.requires_grad and torch.is_grad_enabled()):
             return
@@ -144,7 +144,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _will_accumulate(node: Any) -> bool | None:
-    """Not in a backward for other inputs. None if `autograd.grad` wants the gradient returned."""
+    """Whether backward accumulates into `node`. None if `autograd.grad` returns the gradient."""
     try:
         return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:

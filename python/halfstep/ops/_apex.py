@@ -19,7 +19,7 @@ Lists = Sequence[Sequence[Tensor]]
 
 
 class _Applier:
-    """Calls `op(chunk_size, noop_flag, tensor_lists, *args)`. halfstep's ignore `chunk_size`."""
+    """Calls `op(chunk_size, noop_flag, tensor_lists, *args)`. halfstep ignores `chunk_size`."""
 
     available = True
     chunk_size = 2048 * 32

@@ -35,7 +35,7 @@ class Averaging:
         self._pending = (works, targets, means)
 
     def wait(self) -> None:
-        """Changes all of the tensors or none. A second call does nothing."""
+        """Waits, then writes the means to all tensors or none. A second call does nothing."""
         works, targets, means = self._pending
         self._compare()
         for work in works:
@@ -69,7 +69,7 @@ def average(
         if world.size == 1:
             return Averaging(None, [], [], [])
         flats, targets, means = _buffers(items)
-        copy_(means, targets, 1 / world.size)  # Before the sum, which could overflow.
+        copy_(means, targets, 1 / world.size)  # Divides before the sum, which could overflow.
     ranks = communicator.as_group(group)
     compare = _start_comparing(ranks, items, to)
     if check:
@@ -82,7 +82,7 @@ def average(
 
 
 def _floating(tensors: Tensors) -> list[Tensor]:
-    """Each once."""
+    """The tensors without repeats, validated to be of a floating type."""
     items = listed(tensors)
     for index, tensor in enumerate(items):
         if tensor.dtype.to_real() not in local_tensors.FLOATS:
@@ -91,7 +91,7 @@ def _floating(tensors: Tensors) -> list[Tensor]:
 
 
 def _buffers(items: list[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-    """One for each device and type of sum, the tensors in that order, and their views."""
+    """A flat buffer per device and sum dtype, the tensors in that order, and their views."""
     batches: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensor in items:
         wide = torch.promote_types(tensor.dtype, torch.float32)
@@ -107,7 +107,7 @@ def _buffers(items: list[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tens
 def _start_comparing(
     ranks: "dist.ProcessGroup", items: list[Tensor], to: int | None
 ) -> Callable[[], None]:
-    """Returns what waits for the ranks' answers, and raises if they differ."""
+    """Starts to compare the ranks' arguments. The result waits, and raises if they differ."""
     outline = repr([to, *((t.shape, t.dtype, t.device.type) for t in items)])
     device = "cpu" if "cpu:" in dist.get_backend_config(ranks) else "cuda"
     digest = int.from_bytes(hashlib.sha256(outline.encode()).digest()[:7], "little")

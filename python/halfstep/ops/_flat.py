@@ -10,7 +10,7 @@ from halfstep.ops.launching import Tensors, listed
 
 
 def group_by_dtype(tensors: Tensors) -> dict[torch.dtype, list[Tensor]]:
-    """In the order in which they come."""
+    """The tensors by dtype, each list in the order given."""
     groups: dict[torch.dtype, list[Tensor]] = {}
     for tensor in listed(tensors):
         groups.setdefault(tensor.dtype, []).append(tensor)
@@ -18,7 +18,7 @@ def group_by_dtype(tensors: Tensors) -> dict[torch.dtype, list[Tensor]]:
 
 
 def flatten(tensors: Tensors, dtype: torch.dtype | None = None, *, repoint: bool = False) -> Tensor:
-    """A new buffer with their elements end to end, each read row-major.
+    """A new buffer with the tensors' elements end to end, each read row-major.
 
     Tensors of several types need a `dtype`. With `repoint`, they become views of the buffer.
     """

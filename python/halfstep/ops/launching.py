@@ -1,4 +1,4 @@
-"""What a call of the core's kernels on plain tensors needs before and after it."""
+"""Argument checks and bookkeeping around calls of the core's kernels."""
 
 import threading
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,7 @@ _thread = threading.local()
 
 
 def listed(tensors: Tensors, to_read: bool = False) -> list[Tensor]:
-    """As plain tensors. A placeholder in `p.grad` gives its true values."""
+    """`tensors` as a list of plain tensors. A placeholder in `p.grad` gives its true values."""
     if not isinstance(tensors, Tensor | Iterable):
         raise ArgumentTypeError(f"Expected tensors, not {torch.typename(tensors)}.")
     items = [tensors] if isinstance(tensors, Tensor) else list(tensors)
@@ -38,7 +38,7 @@ def listed(tensors: Tensors, to_read: bool = False) -> list[Tensor]:
 
 
 def ops_on(tensor: Tensor) -> _native.Ops:
-    """This thread's, for the tensor's device and the current stream."""
+    """This thread's device ops, for the tensor's device and the current stream."""
     device = tensor.get_device() if tensor.is_cuda else -1
     kept: dict[int, _native.Ops] = vars(_thread).setdefault("ops", {})
     if device not in kept:

@@ -11,7 +11,7 @@ from halfstep.errors import ArgumentError
 
 
 class ScratchPool:
-    """One buffer for each name, dtype and device, as large as the most that was asked of it."""
+    """One buffer for each name, dtype and device, grown to the largest size requested."""
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[str, torch.dtype, torch.device], Tensor] = {}
@@ -33,7 +33,7 @@ class ScratchPool:
         key = (name, dtype, torch.empty(0, device=device).device)
         if key not in self._buffers or len(self._buffers[key]) < count:
             self._buffers.pop(key, None)
-            with torch.inference_mode(False):  # Or it could not be written in training.
+            with torch.inference_mode(False):  # Else training could not write to the buffer.
                 self._buffers[key] = torch.empty(count, dtype=dtype, device=device)
         # Detached, so that the graph of what is written to it never clings to the buffer.
         return self._buffers[key][:count].view(sizes).detach()

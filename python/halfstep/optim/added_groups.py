@@ -15,7 +15,7 @@ class AddedGroups:
     """
 
     def __init__(self, params: Sequence[Tensor]) -> None:
-        """`params` are the engine's."""
+        """`params` are the parameters that the engine already has."""
         self._ids = set(map(id, params))
         self._device = params[0].device if params and all(map(_is_bare, params)) else None
 
@@ -32,7 +32,7 @@ class AddedGroups:
 
 
 def _is_bare(param: object) -> bool:
-    """Placements, other libraries' marks and halfstep's own hooks all leave an attribute."""
+    """Whether `param` is plain: no placement, hook or other library has set an attribute."""
     if not isinstance(param, Tensor) or type(param) not in (Tensor, nn.Parameter):
         return False
     return not vars(param) and deferred_work.dtype_of(param) is None

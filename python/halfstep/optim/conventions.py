@@ -1,4 +1,4 @@
-"""What torch's constructors refuse or warn of, in their words, so that a script runs on both."""
+"""The errors and warnings of torch's constructors, in their words, so a script runs on both."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ from halfstep.distributed import communicator
 from halfstep.errors import ArgumentError, ArgumentTypeError
 from halfstep.optim.groups import split_groups
 
-# From here, by way of an optimizer's constructor.
+# The `stacklevel` of the user's call, by way of an optimizer's constructor.
 _CALLER = 3
 
 

@@ -1,4 +1,4 @@
-"""What torch.distributed.checkpoint needs of an optimizer."""
+"""Support for torch.distributed.checkpoint (DCP)."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
@@ -29,7 +29,7 @@ PARTIAL_STATE = (
 def is_priming() -> bool:
     """Whether this step is the pretended one by which DCP has an optimizer make its state.
 
-    Only the caller tells: a real run may also start with a rate of 0 and zero gradients.
+    Only the caller tells: a real run may also start with lr=0 and zero gradients.
     """
     return _caller("state_dict", "_init_optim_state") is not None
 
@@ -44,7 +44,7 @@ def is_setting_state() -> bool:
 
 
 def is_setting_flattened_state() -> bool:
-    """DCP then passes on only the state that the optimizer has too."""
+    """Whether DCP is setting a flattened dict, of which it passes on only keys that exist."""
     given = _setting().get("state_dict")
     return bool(given) and "state" not in (given or ())
 
@@ -74,7 +74,7 @@ def check_load(
 
 
 def _check_broadcast() -> None:
-    """Collective under `broadcast_from_rank0`, where DCP has just called on all ranks."""
+    """Collective under `broadcast_from_rank0`. Raises if only some ranks set the model."""
     info = _setting().get("info")
     if not getattr(info, "broadcast_from_rank0", False):
         return
@@ -123,7 +123,7 @@ def _callers() -> Iterator[FrameType]:
 
 
 def reserve_run_key(groups: list[Group]) -> None:
-    """From a flattened state dict, DCP takes back only the keys that the live groups have."""
+    """Adds the run's key: from a flattened dict, DCP loads only keys that the groups have."""
     groups[0].setdefault(RUN_KEY, None)
 
 

@@ -39,7 +39,7 @@ _log = logging.getLogger("halfstep")
 
 
 class GivenGradients(NamedTuple):
-    """What the engine is to bind, where that is not each parameter's `grad` as it is."""
+    """The gradients for the engine to bind, where they are not simply each `grad`."""
 
     values: list[Any]
     """For each parameter its gradient, None, or Ellipsis to look at the parameter. Or empty."""
@@ -66,7 +66,7 @@ class _Host:
 
 
 def read_settings(group: Group, rule: str, index: int | None = None) -> _native.Hyperparameters:
-    """The group's settings, checked. `rule` is the optimizer's, and `index` is for errors."""
+    """The group's settings, validated. `rule` is the optimizer's, and `index` is for errors."""
     return rule_of(group, rule).read(group, _Host.number, index)
 
 
@@ -85,12 +85,12 @@ class Engine:
     def __init__(
         self, groups: list[Group], names: Names, rule: str, sums_in_fp32: bool, **options: Any
     ) -> None:
-        """`options` are the extension's."""
+        """`options` are passed on to the native engine."""
         self.names, self.rule = names, rule
         self.placed = False
-        """Whether the ranks have looked at the present parameters."""
+        """Whether the ranks have compared and placed the current parameters."""
         self.generation = 0
-        """Counts the times that the engine got its parameters."""
+        """How many times the engine has been given its parameters."""
         self.frozen_subclasses = FrozenSubclasses()
         self.shard_saves: ShardSaves | None = None
         self._sums_in_fp32, self._options = sums_in_fp32, options
@@ -104,7 +104,7 @@ class Engine:
 
     @cached_property
     def native(self) -> _native.Engine:
-        """A plain attribute, but for its first use after `put_off`."""
+        """The native engine. A plain attribute, except at its first use after `put_off`."""
         self.native, self._added = self._native, None
         if (catch_up := self._catch_up()) is not None:
             catch_up()
@@ -130,7 +130,7 @@ class Engine:
         vars(self).pop("native", None)
         return True
 
-    # What the extension last said, so that a step need not ask.
+    # Cached answers of the extension, so that a step need not ask.
 
     @property
     def params(self) -> list[Tensor]:
@@ -143,7 +143,7 @@ class Engine:
         return sizes == self._sizes and all(map(is_, listed, params))
 
     def scale_epoch(self) -> int | None:
-        """It changes whenever the loss scale in force may have. None while there is no scale."""
+        """A number that changes whenever the loss scale may have. None while there is no scale."""
         native = self.native
         if not self._epoch:
             self._epoch = (native.scale_epoch(),)
@@ -163,7 +163,7 @@ class Engine:
         return format_of(group) if RULES[self.rule].is_fused else Format()
 
     def params_with_codes(self) -> list[Tensor]:
-        """Those whose moments have 8 bits."""
+        """The parameters whose moments have 8 bits."""
         return [p for index, p in enumerate(self.params) if self.format_at(index).moments == "8bit"]
 
     # Following the groups and the state.
@@ -203,7 +203,7 @@ class Engine:
             self._show(index, live, filled, state)
 
     def regroup(self, groups: list[Group], state: Mapping[Tensor, Any]) -> list[int]:
-        """Checks both and hands the engine `groups`. Returns the parameters with foreign state."""
+        """Validates and hands over `groups`. Returns the indices whose state must be copied in."""
         native = self.native
         specs = self._specs_of(groups)
         if self._released and not native.knows_layout():
@@ -239,7 +239,7 @@ class Engine:
         zero: _native.Zero | None = None,
         trains: bool = True,
     ) -> None:
-        """Collective."""
+        """Collective. Tells the native engine the parameters' layout over the ranks."""
         distribute(self.native, parallel, groups, self.names.modules(), zero, trains)
         self.placed = self._distributed = True
         self.note_scale()
@@ -249,7 +249,7 @@ class Engine:
     def bind(
         self, groups: list[Group], state: State, gradients: Callable[[], GivenGradients]
     ) -> list[Tensor]:
-        """Outside a step. Returns the gradients, which the caller keeps alive meanwhile."""
+        """Binds the gradients outside a step, and returns them for the caller to keep alive."""
         self.sync(groups, state)
         while (bound := self.native.bind(gradients())) is None:
             self.rebuild(groups, state)
@@ -260,7 +260,7 @@ class Engine:
             self.rebuild(groups, state)
 
     def expose(self, fresh: Mapping[int, dict[str, Tensor]], state: State) -> None:
-        """Shows state that the engine has just made, by its parameters' indices."""
+        """Puts state that the engine has just made, keyed by parameter index, into `state`."""
         for index, views in fresh.items():
             self._show(index, views, {**(state.get(self._params[index]) or {}), **views}, state)
 
@@ -325,7 +325,7 @@ class Engine:
         ]
 
     def _gradient_dtype(self, param: Tensor) -> int:
-        """The dtype that its gradients are expected to have, as its place in `FLOATS`."""
+        """The expected dtype of the parameter's gradients, as an index into `FLOATS`."""
         holders = (getattr(param, local_tensors.SHARD, None), param)
         mains = [main for one in holders if (main := deferred_work.callers_sum(one)) is not None]
         summed = (

@@ -15,7 +15,7 @@ from halfstep.errors import StepError
 
 @dataclass(frozen=True)
 class OuterScale:
-    """What the scaler has left on the optimizer. After its `unscale_` there is no scale."""
+    """The tensors that the scaler sets on the optimizer. After `unscale_` there is no scale."""
 
     grad_scale: Tensor | None
     found_inf: Tensor
@@ -39,7 +39,7 @@ class OuterScale:
 
 @contextmanager
 def answering(optimizer: Any) -> Iterator[OuterScale | None]:
-    """Around a step. The scaler saw only this rank's `grad`s, and must follow the real decision."""
+    """Wraps a step, then tells the scaler, which saw only local `grad`s, if it overflowed."""
     if (outer := OuterScale.of(optimizer)) is None:
         yield None
         return

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from halfstep._params import Group, Params, as_list
 from halfstep.errors import ArgumentError, ArgumentTypeError
 
-# What says which parameters a group has and where, rather than how they are updated.
+# The group keys that say which parameters a group has and where, not how they are updated.
 OWN_KEYS = ("params", "param_names", "data_group")
 
 
@@ -44,7 +44,7 @@ def bare_groups(params: Params) -> tuple[list[Group], list[nn.Module]]:
 
 
 def complete_groups(given: Iterable[Group], defaults: Mapping[str, Any]) -> list[Group]:
-    """Each as by `complete_group`, in time that is linear in their number."""
+    """`complete_group` for each group, in time that is linear in their number."""
     groups: list[Group] = []
     holders: dict[int, tuple[str, Group]] = {}
     has_names = None
@@ -53,7 +53,7 @@ def complete_groups(given: Iterable[Group], defaults: Mapping[str, Any]) -> list
         for name, param in zip(group.get("param_names", ()), group["params"], strict=False):
             holders[id(param)] = name, group
         if not group["params"]:
-            continue  # It suits either kind.
+            continue  # An empty group goes with named and unnamed groups alike.
         if has_names not in (None, "param_names" in group):
             raise ArgumentError(
                 "As in torch, all optimizer param groups should be with/without names. cannot add "
@@ -102,7 +102,7 @@ def complete_group(
 
 
 def check_params(named: Iterable[tuple[str, Any]]) -> None:
-    """Refuses what is no leaf tensor, or is listed twice. C++ checks the tensors' contents."""
+    """Refuses non-leaf and repeated parameters. C++ validates the tensors' contents."""
     seen: dict[int, str] = {}
     for name, param in named:
         if not isinstance(param, Tensor):

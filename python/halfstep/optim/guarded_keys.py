@@ -13,7 +13,7 @@ from halfstep.optim import dcp
 
 
 class GuardedKey(str):
-    """Refuses torch.distributed.checkpoint, and tells when it is copied or pickled."""
+    """A str key that refuses torch.distributed.checkpoint, and reports copying and pickling."""
 
     _refusal: str
     _receipt: Receipt | None
@@ -26,13 +26,13 @@ class GuardedKey(str):
         return key
 
     def __str__(self) -> str:
-        """DCP calls it to make the path of a value."""
+        """Raises under DCP, which calls this to make the path of a value."""
         if dcp.is_calling():
             raise ArgumentError(self._refusal)
         return super().__str__()
 
     def __hash__(self) -> int:
-        """Any dict that is rebuilt with this key calls it."""
+        """Reports a copy: any dict that is rebuilt with this key calls this."""
         if self._receipt is not None:
             self._receipt.note_copied()
         return super().__hash__()

@@ -23,7 +23,7 @@ class ModelWatch:
         self._left_out = set(self._unheld())
 
     def check(self, weights: int, always: bool) -> None:
-        """Call before a step that may write so many weights."""
+        """Raises if the model has replaced parameters. The coming step may write `weights`."""
         objection, self._objection = self._objection, None
         if objection is not None:
             raise StepError(objection)
@@ -35,7 +35,7 @@ class ModelWatch:
             self._checked = now
 
     def refuse_next_step(self, objection: str) -> None:
-        """`check` raises it, from where an error reaches all ranks, whatever they wait for."""
+        """Makes the next `check` raise `objection`, since an error there reaches all ranks."""
         self._objection = objection
 
     def refuse_replaced(self) -> None:

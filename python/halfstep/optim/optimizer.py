@@ -40,7 +40,7 @@ Loss = TypeVar("Loss")
 
 
 class Optimizer(torch.optim.Optimizer):
-    """What all of halfstep's optimizers are. They share these arguments.
+    """The base class of halfstep's optimizers, which share these arguments.
 
     Args:
         params: a module, a list of modules, or parameters, named parameters or groups. A group
@@ -69,7 +69,7 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     _RULE: str
-    # With it a GradScaler always calls `step`, and leaves the unscaling to it.
+    # With this flag a GradScaler always calls `step`, and leaves the unscaling to it.
     _step_supports_amp_scaling = True
 
     def __init__(
@@ -109,7 +109,7 @@ class Optimizer(torch.optim.Optimizer):
             if self._parallel is None and len(groups) == 1 and not self.param_groups[0]["params"]:
                 raise ArgumentError("The optimizer got an empty parameter list.")
             self._start_engine(Names(modules), zero)
-        # This comes first, since set-up makes other calls with ZeRO than without.
+        # Compared first, since set-up makes other collectives with ZeRO than without.
         stage, every = sharding.stage if sharding else 0, self._options.check_replicas_every
         check_same(self._world(), [f"zero {stage}", f"check_replicas_every {every}"])
         if sharding is not None:
@@ -201,7 +201,7 @@ class Optimizer(torch.optim.Optimizer):
             self._place()
 
     def _follow_shards(self) -> None:
-        """The same where only ZeRO needs it, so that the call is otherwise local."""
+        """`_follow_groups` under ZeRO only, so that the call is otherwise local."""
         if self._zero is not None:
             self._follow_groups()
 
@@ -329,17 +329,17 @@ class Optimizer(torch.optim.Optimizer):
         if self._zero is not None:
             self._zero.wait()
 
-    # What torch's Join asks of its members.
+    # The members that torch's Join requires.
 
     def join_hook(self, **kwargs: Any) -> Any:
-        """For `Join([ddp, optimizer])`, at whose end all ranks have the same state."""
+        """The hook for `Join([ddp, optimizer])`, at whose end all ranks have the same state."""
         return self._ranks.join_hook(self)
 
     @property
     def join_process_group(self) -> Any:
         return self._ranks.join_group() if torch.distributed.is_initialized() else None
 
-    join_device = torch.device("cpu")  # Join uses only that of its first member, the DDP module.
+    join_device = torch.device("cpu")  # Join uses only its first member's device, DDP's.
     _join_config = property(lambda _: None, lambda opt, config: opt._ranks.enter_join(opt, config))
 
     # Settings.
@@ -380,10 +380,10 @@ class Optimizer(torch.optim.Optimizer):
                 group["lr"].detach().fill_(value)
             else:
                 group["lr"] = value
-        # For replays of a CUDA graph, which do not come by `step`.
+        # Replays of a CUDA graph do not call `step`, so the engine must be told now.
         self._sync().read_settings(self.param_groups)
 
-    # What it has found.
+    # Reports and logs.
 
     @property
     def report(self) -> Report | None:
@@ -417,7 +417,7 @@ class Optimizer(torch.optim.Optimizer):
         run_log.log_values(self._engine, {**(values or {}), **named})
 
     def flush_log(self) -> None:
-        """On a GPU the log is two steps behind. This waits and writes them, as exiting does."""
+        """Waits and writes the steps that the log lags on a GPU (two), as exiting does."""
         run_log.flush_log(self._engine)
 
     def _log_stragglers(self, found: _native.StragglerReport) -> None:
@@ -434,7 +434,7 @@ class Optimizer(torch.optim.Optimizer):
             parallel, self.param_groups, self._engine.names, native, other_state
         )
 
-    # What it holds.
+    # Masters, moments and memory.
 
     def master(self, param: Tensor) -> Tensor:
         """A copy of the master weight: float32, or float64 for a float64 parameter.

@@ -38,7 +38,7 @@ class Keywords(TypedDict, total=False):
 
 @dataclass
 class Options:
-    """The checked keywords that an optimizer keeps."""
+    """The validated keywords that an optimizer keeps."""
 
     max_grad_norm: float | None
     norm_type: float
@@ -50,7 +50,7 @@ class Options:
     seed: int
     offload: bool
     parallel: Choice
-    """As it was given, and not as it was chosen from the parameters."""
+    """The argument as it was given, and not as it was resolved from the parameters."""
     guard: SpikeGuard | None
     log_path: bytes
     log_tensors_every: int
@@ -79,7 +79,7 @@ class Options:
         )
 
     def for_copy(self) -> "Options":
-        """A copy of an optimizer writes no log, and has no ranks to compare with."""
+        """The options for a copied optimizer, which writes no log and compares no replicas."""
         return replace(self, log_path=b"", check_replicas_every=None)
 
     def for_engine(self) -> dict[str, Any]:
@@ -109,7 +109,7 @@ def _choose_scale(choice: float | str | DynamicLossScale | None) -> float | Dyna
 
 
 def _choose_path(path: str | os.PathLike[str] | None, parallel: Parallel | None) -> bytes:
-    """Empty where another rank writes. Optimizers that step apart, as under DDP, look alike."""
+    """This rank's log path, or empty. Optimizers that step locally, as under DDP, look alike."""
     if path is None:
         return b""
     if not isinstance(path, str | os.PathLike):

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Ranks:
-    """It is handed its optimizer at each call, so as not to keep that alive."""
+    """An optimizer's dealings with DDP and Join. Calls pass the optimizer, to avoid a cycle."""
 
     def __init__(self, engine: Engine, zero: "int | Zero | None" = None) -> None:
         settings = zero if isinstance(zero, Zero) else Zero(zero or 0)
@@ -41,7 +41,7 @@ class Ranks:
         self._safe_joins: dict[int, tuple[Any, Collection[Join]]] = {}
 
     def place(self, parallel: Parallel, groups: list[_params.Group]) -> None:
-        """Collective. Call once the engine knows the layout."""
+        """Collective. Sets up the buffer broadcast. Call once the engine knows the layout."""
         self._broadcast.place(parallel, groups, self._engine.names.modules())
 
     @property
@@ -80,7 +80,7 @@ class Ranks:
         self._broadcast.after_step(self.ddp)
 
     def _depends_on_ddp(self, opt: "Optimizer") -> bool:
-        """Whether it is worth a search of the process."""
+        """Whether the step depends on DDP, and so is worth a search of the process for it."""
         return (
             _decides(opt)
             or _is_collective(opt)
@@ -92,18 +92,18 @@ class Ranks:
     def _look_closer(
         self, opt: "Optimizer", wrappers: list[DistributedDataParallel], is_first: bool
     ) -> list[DistributedDataParallel]:
-        """For a step that leaves out some ranks only because nothing says otherwise."""
+        """Finds the other ranks of a step that is local only by default, or raises if in doubt."""
         if not (_decides(opt) or self._engine.scale_epoch() is not None):
             return wrappers
         groups = opt.param_groups
         if opt._parallel is None and choose(None, _params.listed(groups), groups) is not None:
-            # They were marked or sharded since the constructor, and the step sets that up.
+            # The parameters were sharded or given attributes since the constructor.
             self._engine.rebuild(groups, opt._held)
             self._engine.placed = False
             return []
         if is_first or not span_the_world(wrappers := self.ddp(search_again=True)):
             self._wrappers = None
-            opt._model_watch.refuse_replaced()  # As by sharding, which then is the cause to name.
+            opt._model_watch.refuse_replaced()  # Sharding may be the real cause.
             raise StepError(IN_DOUBT)
         return wrappers
 
@@ -113,13 +113,13 @@ class Ranks:
         return any(form != Format() for form in map(self._engine.format_of, opt.param_groups))
 
     def _is_comparison_due(self, opt: "Optimizer") -> bool:
-        """With exact state the step stays local, so that one rank alone may take it."""
+        """Whether to compare the ranks' settings. With exact state the step stays local."""
         return (not self._compared or self._seeds_differ) and self._rounds_stochastically(opt)
 
     def _compare(
         self, opt: "Optimizer", wrappers: list[DistributedDataParallel], error: type[Exception]
     ) -> None:
-        """Collective over the wrappers' ranks."""
+        """Collective over the wrappers' ranks. Raises if formats, loss scales or seeds differ."""
         engine = self._engine
         seed = engine.native.run_state().seed
         seed = (opt._options.seed if seed is None else seed) % 2**64
@@ -155,7 +155,7 @@ class Ranks:
     # Uneven data.
 
     def _check_join(self, opt: "Optimizer", ddp: DistributedDataParallel) -> bool:
-        """Returns whether ranks may have left already."""
+        """Raises if the step is unsafe under Join. Returns whether ranks may have left already."""
         if not join.lets_ranks_leave(ddp._join_config):
             return False
         config, joins = self._safe_joins.get(id(ddp), (None, ()))
@@ -180,7 +180,7 @@ class Ranks:
         return join.CatchUp(opt, self.join_group())
 
     def enter_join(self, opt: "Optimizer", config: Any) -> None:
-        """Collective. `config` is what `Join` gives each member, after those listed before it."""
+        """Collective. Validates a `Join`, which gives `config` to each member in list order."""
         if not config.enable:
             return
         leaves = join.lets_ranks_leave(config)

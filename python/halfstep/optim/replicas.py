@@ -35,7 +35,7 @@ def check_replicas(
 
 
 def _data_groups_of_experts(groups: list[_params.Group]) -> dict[int, Any]:
-    """By their ids. A module does not say which ranks hold the same ones, but an optimizer may."""
+    """The experts' data groups by parameter id, from live optimizers: modules do not say."""
     lacking = (group for group in groups if group.get("data_group") is None)
     experts = {id(param) for param in _params.listed(lacking) if param_attributes.is_expert(param)}
 

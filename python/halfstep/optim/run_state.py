@@ -1,4 +1,4 @@
-"""What a state dict has of the whole run: the counters, loss scale, recent norms and seed."""
+"""The run's part of a state dict: the counters, loss scale, recent norms and seed."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def save_run(run: _native.RunState) -> dict[str, Any]:
         "hopeless_skips": run.hopeless_skips,
         "loss_scale": None if run.loss_scale is None else save_scale(run.loss_scale),
         "loss_scale_override": run.loss_scale_override,
-        # Also without a guard, since DCP loads only where both sides have the same keys.
+        # Present even with no spike guard, since DCP needs the same keys on both sides.
         "recent_norms": [*run.recent_norms, *seed],
         "spikes_in_a_row": run.spikes_in_a_row,
     }

@@ -17,7 +17,7 @@ from halfstep.optim.groups import OWN_KEYS
 from halfstep.optim.guarded_keys import guard, plain
 from halfstep.optim.run_state import RUN_KEY, load_run, save_run
 
-# Under ZeRO, what says whose shard a state dict is, and its key.
+# Under ZeRO, the tag that says whose shard a state dict is, and the tag's key.
 Mark = dict[str, Any] | None
 _MARK = "zero"
 
@@ -29,7 +29,7 @@ def pack(
     further: dict[str, Any],
     mark: Mark,
 ) -> dict[str, Any]:
-    """`entries` has each parameter's state, in order, and `further` other keys of the dict."""
+    """Builds a state dict from each parameter's `entries`, in order, and `further` keys."""
     native = engine.native
     packed = [
         {**group, "params": [native.index_of(param) for param in group["params"]]}
@@ -65,7 +65,7 @@ class Unpacked(NamedTuple):
 def unpack(
     saved: dict[str, Any], engine: Engine, live: list[Group], defaults: Group, mark: Mark
 ) -> Unpacked:
-    """What an optimizer with the groups `live` would become. It changes nothing."""
+    """The groups, state and run that loading `saved` into `live` would give. Changes nothing."""
     saved_groups, saved_state = fields("The state dict", saved, "param_groups", "state")
     state = _match(engine, live, saved_groups, saved_state)
     groups: list[Group] = []

@@ -21,7 +21,7 @@ MASTERS = ("master", "master_remainder")
 MOMENTS = tuple(dict.fromkeys(moment for rule in RULES.values() for moment in rule.moments))
 _MOMENT_KEYS = frozenset(MOMENTS)
 
-# Under ZeRO, a begin and an end, and the strides in whose order they count.
+# A ZeRO shard: its begin and end, and the strides that give the order of the elements.
 Shard: TypeAlias = tuple[int, int, list[int]] | None
 
 
@@ -62,7 +62,7 @@ def _has(entry: Mapping[str, Any], moment: str) -> bool:
 def check_entry(name: str, param: Tensor, entry: Any, shard: Shard, rule: _native.Rule) -> None:
     """Refuses state that `fill_entry` could not copy, or that is not this parameter's."""
     what = f"The state of '{name}'"
-    # Those of other rules too, which are then refused as such.
+    # Other rules' moments are checked too, and refused as such below.
     for moment in [m for m in MOMENTS if isinstance(entry, Mapping) and f"{m}_codes" in entry]:
         _check_codes(what, entry, moment)
         entry = {**entry, moment: torch.zeros(()).expand(entry[f"{moment}_codes"].shape)}
@@ -140,7 +140,7 @@ def _as_real(tensor: Tensor) -> Tensor:
 
 
 def _coded(entry: Mapping[str, Any], rule: _native.Rule) -> list[tuple[int, str]]:
-    """The numbers and names of the moments that it has as codes."""
+    """The numbers and names of the moments that `entry` has as 8-bit codes."""
     return [(k, name) for k, name in enumerate(rule.moments) if f"{name}_codes" in entry]
 
 
@@ -150,7 +150,7 @@ def _less_codes(entry: Mapping[str, Any], rule: _native.Rule) -> dict[str, Any]:
 
 
 def decoded(entry: Mapping[str, Any], rule: _native.Rule) -> dict[str, Any]:
-    """With float32 in place of codes."""
+    """`entry` with float32 moments in place of 8-bit codes."""
     plain = _less_codes(entry, rule)
     for number, name in _coded(entry, rule):
         codes, scales = entry[f"{name}_codes"], entry[f"{name}_scales"]

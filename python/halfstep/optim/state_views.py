@@ -16,12 +16,12 @@ class StateViews:
 
     def __init__(self, on_unused: Callable[[], None]) -> None:
         self._on_unused = weakref.WeakMethod(on_unused)
-        # Both by the id of the parameter.
+        # Both dicts are keyed by the id of the parameter.
         self._storages: dict[int, list[weakref.ref[object]]] = {}
         self._steps: dict[int, weakref.ref[Tensor]] = {}
 
     def watch(self, param: Tensor, views: Mapping[str, Tensor]) -> None:
-        """These take the place of the parameter's earlier views."""
+        """Watches `views` in place of the parameter's earlier views."""
         key, this = id(param), weakref.ref(self)
 
         def died(storage: "weakref.ref[object]") -> None:

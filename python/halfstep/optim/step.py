@@ -25,7 +25,7 @@ class Step:
     model_watch: ModelWatch
     zero: Shards | None
     world: _native.Communicator | None
-    """The ranks that take it together. None if it is local."""
+    """The ranks that take the step together. None if the step is local."""
     state: State
     _weights: list[Tensor] = field(default_factory=list)
     _has_ended: bool = False
@@ -65,14 +65,14 @@ class Step:
     # The extension calls these in order.
 
     def bound(self, weights: list[Tensor]) -> None:
-        """It has found the gradients, and the weights that it may write."""
+        """Called once the engine has found the gradients, and the weights that it may write."""
         self._weights = weights
         self.model_watch.check(len(weights), always=self.world is not None)
         if self.engine.shard_saves is not None:
             self.engine.shard_saves.check(self.engine.native)
 
     def prepared(self, fresh: Mapping[int, dict[str, Tensor]]) -> None:
-        """Its checks have passed. All bookkeeping comes now, so that Ctrl-C finds a whole step."""
+        """Called once the checks pass. All bookkeeping is here, so Ctrl-C finds a whole step."""
         self.engine.expose(fresh, self.state)
         torch.autograd.graph.increment_version(self._weights)
         if self.zero is not None:
@@ -88,7 +88,7 @@ class Step:
         scale_epoch: int | None,
         log: Sequence[tuple[bool, str]],
     ) -> None:
-        """It has taken, skipped or refused the step. `fresh` has gradients only on other ranks."""
+        """Called at the step's end. `fresh` is new state for gradients only other ranks had."""
         self._has_ended = True
         self.engine.note_scale(scale_epoch)
         self.engine.expose(fresh, self.state)

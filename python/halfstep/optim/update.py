@@ -22,7 +22,7 @@ Entry: TypeAlias = dict[str, Any]
 
 class Update:
     def engine_state(self, state: State) -> State:
-        """Where the engine's state shows, given the optimizer's `state`."""
+        """The mapping that views the engine's state, given the optimizer's `state`."""
         return state
 
     def other_state(self, param: Tensor) -> list[tuple[str, Tensor]]:
@@ -35,14 +35,14 @@ class Update:
         """Raises if the update cannot work on these ranks' parts."""
 
     def follow_layout(self, engine: Engine) -> None:
-        """After the ranks have dealt the state."""
+        """Called after the ranks have partitioned the state."""
 
     # The step.
 
     def run(
         self, engine: Engine, world: _native.Communicator | None, pending: Sequence[int] | None
     ) -> None:
-        """Updates the masters that the engine has left to it. None is a refused step."""
+        """Updates the `pending` masters that the engine has left. None is a refused step."""
 
     # State dicts.
 
@@ -105,7 +105,7 @@ def with_fitted_masters(engine: Engine, groups: list[Group], state: State) -> di
 
 
 def _whole_entries(native: _native.Engine, entries: list[Entry]) -> Iterator[Entry]:
-    """One at a time, so that a rank that keeps none holds only one."""
+    """Yields unsharded entries one at a time, so a rank that keeps none holds only one."""
     for index, entry in enumerate(entries):
         if native.shard(index) is None:
             yield entry

@@ -36,7 +36,7 @@ def patch(optimizer: object) -> bool:
 
 
 def unpatch(optimizer: object) -> bool:
-    """Undoes `patch`, between steps. Returns whether it removed one."""
+    """Undoes `patch`, between steps. Returns whether it removed a patch."""
     installed = Patch.of(optimizer)
     if not installed:
         return False

@@ -30,7 +30,7 @@ _USED = (
     "_skip_invalid_grad_norm",
     "_update_scale",
 )
-# The peer builds its masks at its own first step, whenever that comes.
+# DeepSpeed builds its masks at its own first step, whenever that comes.
 _NOT_NEEDED = (
     "flatten_grad_norm_mask_list",
     "has_executed_step",
@@ -64,7 +64,7 @@ class Fp16Patch(Patch):
         need_kernels(weight for group in optimizer.fp16_groups for weight in group)
 
     def step(self, closure: object = None) -> bool:
-        """Returns whether it skipped. The peer ignores a closure too."""
+        """Steps, and returns whether it skipped. DeepSpeed ignores a closure too."""
         opt = self.opt
         with self._timed("overflow_check"):
             weights = [w for group in opt.fp16_groups for w in group if w.grad is not None]
@@ -76,7 +76,7 @@ class Fp16Patch(Patch):
             norm = self._global_norm(dict(zip(weights, norms.tolist(), strict=True)))
         if self.module.is_invalid_grad_norm(norm):
             return bool(opt._skip_invalid_grad_norm())
-        # In the peer's order: on a step that grows the scale, it divides by the new one.
+        # In DeepSpeed's order: on a step that grows the scale, it divides by the new one.
         if opt.loss_scale_config.use_grad_scaling:
             opt._update_scale(False)
         opt._global_grad_norm = norm / opt.loss_scale_config.cur_scale
@@ -91,13 +91,13 @@ class Fp16Patch(Patch):
         return False
 
     def _global_norm(self, norms: dict[Tensor, float]) -> float:
-        """Still scaled. Each set of gradients goes to the peer as one number, its local norm."""
-        opt, peer = self.opt, self.module
-        tensor_rank = peer.bwc_tensor_model_parallel_rank(opt.mpu)
+        """The scaled global norm. DeepSpeed gets each set of gradients as its local norm."""
+        opt, module = self.opt, self.module
+        tensor_rank = module.bwc_tensor_model_parallel_rank(opt.mpu)
         dense: list[float] = []
         experts: dict[str, list[float]] = {}
         for weights, group in zip(opt.fp16_groups, opt.optimizer.param_groups, strict=True):
-            if opt.has_moe_layers and peer.is_moe_param_group(group):
+            if opt.has_moe_layers and module.is_moe_param_group(group):
                 experts.setdefault(group["name"], []).extend(norms.get(w, 0.0) for w in weights)
             else:
                 counted = (
@@ -109,10 +109,10 @@ class Fp16Patch(Patch):
             device = opt.fp32_groups_flat[0].device
             return torch.tensor([math.hypot(*parts)], dtype=torch.float64, device=device)
 
-        norm = peer.get_flattened_grad_norm([SimpleNamespace(grad=as_one(dense))], mpu=opt.mpu)
+        norm = module.get_flattened_grad_norm([SimpleNamespace(grad=as_one(dense))], mpu=opt.mpu)
         if opt.has_moe_layers:
             tensors = {name: [as_one(parts)] for name, parts in experts.items()}
-            norm = peer.get_norm_with_moe_layers(norm, mpu=opt.mpu, expert_tensors=tensors)
+            norm = module.get_norm_with_moe_layers(norm, mpu=opt.mpu, expert_tensors=tensors)
         return float(norm)
 
     def _give_gradients(self, factor: float) -> None:

@@ -25,7 +25,7 @@ _CALLS = {
 
 @dataclass
 class _Step:
-    """What one step has learnt. Outside a step, the hooks leave everything to the peer."""
+    """The norms that one step has measured. Outside a step, the hooks defer to DeepSpeed."""
 
     norms: dict[int, Tensor] = field(default_factory=dict)  # By the id of a list of gradients.
     global_norm: Tensor | None = None
@@ -51,39 +51,39 @@ class ZeroPatch(Patch):
         if optimizer.cpu_offload:
             raise Unfit("with offload_optimizer, it checks and measures gradients during backward")
         need_kernels(weight for group in optimizer.bit16_groups for weight in group)
-        self._peer: Any = type(optimizer)
+        self._base: Any = type(optimizer)
         self._step: _Step | None = None
 
     def step(self, closure: object = None) -> Any:
         self._step = _Step()
         try:
-            return self._peer.step(self.opt, closure)
+            return self._base.step(self.opt, closure)
         finally:
             self._step = None
 
     def has_overflow_partitioned_grads_serial(self) -> Any:
         if not self._step:
-            return self._peer.has_overflow_partitioned_grads_serial(self.opt)
+            return self._base.has_overflow_partitioned_grads_serial(self.opt)
         lists = [self.opt.averaged_gradients[i] for i in range(len(self.opt.bit16_groups))]
         norms = torch.cat([_norms_of(gradients, self._step) for gradients in lists])
         return ~norms.isfinite().all().reshape(1)
 
     def get_grad_norm_direct(self, gradients: list[Tensor], *args: Any, **kwargs: Any) -> Any:
         if self._step:
-            # The peer pairs them with parameters, once it has dropped the padding.
+            # DeepSpeed pairs the norms with parameters, once it has dropped the padding.
             pairs = zip(gradients, _norms_of(gradients, self._step), strict=True)
             gradients = [norm for g, norm in pairs if not getattr(g, "_zero_padding", False)]
-        return self._peer.get_grad_norm_direct(self.opt, gradients, *args, **kwargs)
+        return self._base.get_grad_norm_direct(self.opt, gradients, *args, **kwargs)
 
     def scaled_global_norm(self, *args: Any, **kwargs: Any) -> Any:
-        norm = self._peer.scaled_global_norm(self.opt, *args, **kwargs)
+        norm = self._base.scaled_global_norm(self.opt, *args, **kwargs)
         if self._step:
             self._step.global_norm = norm
         return norm
 
     def _get_preflattened_grad_partition(self, index: int) -> Any:
-        """Where the peer has no flat gradient yet, this makes one: wide, unscaled and clipped."""
-        flat = self._peer._get_preflattened_grad_partition(self.opt, index)
+        """DeepSpeed's flat gradient, or else a new one that is wide, unscaled and clipped."""
+        flat = self._base._get_preflattened_grad_partition(self.opt, index)
         if flat is not None or not self._step:
             return flat
         pieces = self.opt.averaged_gradients[index]
@@ -95,7 +95,7 @@ class ZeroPatch(Patch):
 
     def unscale_and_clip_grads(self, grad_groups_flat: list[Tensor], total_norm: Any) -> None:
         if not self._step:
-            self._peer.unscale_and_clip_grads(self.opt, grad_groups_flat, total_norm)
+            self._base.unscale_and_clip_grads(self.opt, grad_groups_flat, total_norm)
             return
         for flat in grad_groups_flat:
             if flat is not self._step.unscaled and (factor := self._factor(flat, total_norm)) != 1:
@@ -103,9 +103,9 @@ class ZeroPatch(Patch):
         self._step.unscaled = None
 
     def _factor(self, flat: Tensor, norm: Tensor | None) -> float:
-        """What the peer would multiply by."""
+        """The factor by which DeepSpeed would unscale and clip."""
         one = flat.new_ones(1, dtype=torch.float32)
-        self._peer.unscale_and_clip_grads(self.opt, [one], norm)
+        self._base.unscale_and_clip_grads(self.opt, [one], norm)
         return one.item()
 
 

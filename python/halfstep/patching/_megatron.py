@@ -1,6 +1,6 @@
 """Megatron's float16 optimizer, alone or chained.
 
-Only `step` is replaced. Between `prepare_grads` and clipping the peer's gradients are unscaled, and
+Only `step` is replaced. Between `prepare_grads` and clipping Megatron's gradients are unscaled, and
 callers of those methods rely on it, whereas here one pass does both.
 """
 
@@ -79,7 +79,7 @@ class MegatronPatch(Patch):
 
     @torch.no_grad()
     def step(self) -> tuple[bool, float | None, float | None]:
-        """Whether it stepped, the norm, and the count of zeros."""
+        """Steps. Returns whether it did, the norm, and the count of zeros."""
         opt = self.opt
         parts = [_Gradients(member, self) for member in self._members()]
         if any(part.overflow for part in parts):
@@ -112,7 +112,7 @@ class MegatronPatch(Patch):
 
 
 class _Gradients:
-    """One optimizer's in one step. Until `finish`, a master's gradient is only a place for it."""
+    """One optimizer's gradients in one step. Until `finish`, a master's `grad` is unfilled."""
 
     def __init__(self, opt: Any, patch: Patch) -> None:
         self.opt = opt
@@ -121,7 +121,7 @@ class _Gradients:
         self.overflow = False
         with _timed(opt, "optimizer-copy-to-main-grad"):
             for weight, master in _weights_and_masters(opt):
-                # With no new gradient, the peer goes on with what the master still has.
+                # With no new gradient, Megatron goes on with what the master still has.
                 sources = (getattr(weight, "main_grad", None), weight.grad, master.grad)
                 source = next((tensor for tensor in sources if tensor is not None), None)
                 if source is not None:
@@ -142,7 +142,7 @@ class _Gradients:
         return ops.total_norm([source for _, source in self._pairs], per_tensor=True).tolist()
 
     def local_norm(self) -> Tensor:
-        """Unscaled, of the gradients that the peer counts on this rank."""
+        """The unscaled norm of the gradients that Megatron counts on this rank."""
         counted = set(self.opt.get_main_grads_for_grad_norm())
         pairs = zip(self._pairs, self._norms, strict=True)
         total = math.hypot(*(norm for (target, _), norm in pairs if target in counted))

@@ -1,6 +1,6 @@
-"""What all patches share: the checks, and putting methods on one instance and taking them off.
+"""The base of all patches: the checks, and putting methods on an instance and taking them off.
 
-A patch reads each gradient once for its norm, which also tells whether it is finite. The peer's
+A patch reads each gradient once for its norm, which also tells whether it is finite. The library's
 own code then runs on those norms in place of the gradients, so its collectives stay as they are.
 """
 
@@ -28,9 +28,9 @@ def class_name(value: object) -> str:
 
 
 class Patch:
-    """A subclass's constructor raises `Unfit`, or accepts. It changes nothing."""
+    """Methods to put on one optimizer. The constructor changes nothing, and may raise `Unfit`."""
 
-    # Its methods that go in front of the peer's methods of the same names.
+    # The patch's methods that shadow the optimizer's methods of the same names.
     HOOKS: ClassVar[tuple[str, ...]] = ("step",)
 
     def __init__(self, optimizer: Any) -> None:
@@ -56,11 +56,11 @@ class Patch:
 
     @property
     def module(self) -> Any:
-        """The one that defines the peer's class."""
+        """The module that defines the patched optimizer's class."""
         return sys.modules.get(type(self.opt).__module__)
 
     def memory_like(self, master: Tensor, key: object) -> Tensor:
-        """For a master's gradient.
+        """Uninitialised memory for a master's gradient.
 
         Host memory is kept, since touching new pages costs more than all the arithmetic. A GPU's
         allocator has a cache of its own, which activations can use between steps.
@@ -79,7 +79,7 @@ def need(owner: object, names: Iterable[str], called: str = "it") -> None:
 
 
 def need_originals(optimizer: object, methods: Iterable[str]) -> None:
-    """Somebody else's replacement would be bypassed."""
+    """Refuses `methods` that something else has replaced, which the patch would bypass."""
     need(optimizer, methods)
     for name in methods:
         if name in vars(optimizer):
@@ -98,7 +98,7 @@ def need_kernels(tensors: Iterable[Tensor]) -> None:
 
 
 def names_in(optimizer: object, method: str) -> set[str]:
-    """The attributes and globals that the peer's method mentions."""
+    """The attributes and globals that the optimizer's method mentions."""
 
     def walk(code: CodeType) -> Iterator[str]:
         yield from code.co_names
@@ -115,7 +115,7 @@ def names_in(optimizer: object, method: str) -> set[str]:
 def need_nothing_new(
     optimizer: object, methods: Iterable[str], known: Iterable[str], settings: object = None
 ) -> None:
-    """For methods that a patch bypasses. An unknown member is a feature that it would drop."""
+    """Refuses if the bypassed `methods` use an unknown member: a feature the patch would drop."""
     members = {*dir(optimizer), *dir(settings)}.difference(known)
     for method in methods:
         if new := sorted(names_in(optimizer, method) & members):

@@ -25,7 +25,7 @@ def full(tensor: Any) -> Tensor:
 
 
 def data_group(tensor: Any, axis: str | int | None = None) -> "dist.ProcessGroup | None":
-    """The group of its mesh's data-parallel axis. None if there is none, as for a plain tensor.
+    """The group of the mesh's data-parallel axis. None if there is none, as for a plain tensor.
 
     Without `axis`, that is the one with a name like "dp" or "fsdp", or an unnamed mesh's only one.
     """

@@ -1,4 +1,4 @@
-"""Marks for functions and classes that are not settled yet, and for arguments that changed."""
+"""Decorators for experimental functions and classes, and for renamed arguments."""
 
 import functools
 import inspect
@@ -18,7 +18,7 @@ _switch = SimpleNamespace(on=False)
 
 
 def enable_experimental(on: bool = True) -> AbstractContextManager[object]:
-    """Acts at once, on the whole process. In a `with`, it lasts to the end of the block."""
+    """Turns experimental features on or off, process-wide. In a `with`, only for the block."""
     undo = ExitStack()
     undo.callback(setattr, _switch, "on", _switch.on)
     _switch.on = bool(on)
@@ -29,7 +29,7 @@ def experimental(since: str, *, package: str | None = None) -> Callable[[Marked]
     """Marks a function or class, which then raises UnavailableError until enabled.
 
     Once `package` (by default the one that defines it) is three minor versions past `since`, its
-    first use gives a FutureWarning: it is time to settle it or to remove it.
+    first use gives a FutureWarning: it is time to make it stable or to remove it.
     """
     first = parse(since)
 

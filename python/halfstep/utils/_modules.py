@@ -12,7 +12,7 @@ _NO_DEFAULT = object()
 
 
 def _layers(model: nn.Module) -> Iterator[nn.Module]:
-    """From the outside in. Wrappers pass `getattr` on, so it reads their own children."""
+    """Yields the wrappers from the outside in, then the model. Wrappers forward `getattr`."""
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"Expected a module, not {type(model).__name__}.")
     inner: nn.Module | None = model
@@ -36,7 +36,7 @@ def unwrap(model: Any) -> nn.Module | list[nn.Module]:
 
 
 def find_attribute(model: nn.Module, name: str, default: Any = _NO_DEFAULT) -> Any:
-    """That of the outermost wrapper that has it, or else of the model."""
+    """The attribute `name` of the outermost wrapper that has it, or else of the model."""
     layers = list(_layers(model))
     for layer in layers:
         if hasattr(layer, name):

@@ -18,7 +18,7 @@ def parse(text: str) -> Version:
 
 
 def installed(package: str) -> Version | None:
-    """That of the imported module comes first, since it may shadow the installed one."""
+    """The version of `package`, or None. An imported module wins over installed metadata."""
     if isinstance(text := getattr(sys.modules.get(package), "__version__", None), str):
         return parse(str(text))
     try:

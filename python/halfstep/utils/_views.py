@@ -55,7 +55,7 @@ def make_viewless(
 
 
 def assert_viewless(tensors: T, what: str = "The tensor") -> T:
-    """Raises if it, or anything in a list, tuple or dict, is a view. Returns its argument."""
+    """Raises if `tensors`, or anything in a list, tuple or dict, is a view. Returns `tensors`."""
     if isinstance(tensors, Tensor) and tensors._base is not None:
         raise ArgumentError(
             f"{what} of shape {list(tensors.shape)} is a view, and keeps its base of shape "

@@ -1,1 +1,1 @@
-"""What ZeRO needs of PyTorch: its settings, hooks on the model, and ties."""
+"""The PyTorch side of ZeRO: its settings, hooks on the model, and tied weights."""

@@ -52,7 +52,7 @@ class ForwardHooks:
         _alive.add(self)
 
     def expect(self, weights: Iterable[Tensor]) -> None:
-        """Call before a step that may start to gather them."""
+        """Notes that `weights` are about to be gathered. Call it before the step."""
         self.wait()
         params = self._params
         self._exposed = [p for p in params if not arriving.can_guard(p)]
@@ -60,7 +60,7 @@ class ForwardHooks:
         self._awaited = {id(p): index for index, p in enumerate(params)}
 
     def wait_for_uncovered(self) -> None:
-        """After the step. Waits for the weights that nothing else can, and guards the others."""
+        """After the step, waits for the weights that no hook covers, and guards the others."""
         self.wait([*self._uncovered, *self._exposed])
         myself = weakref.ref(self)
 
@@ -103,7 +103,7 @@ _alive: "weakref.WeakSet[ForwardHooks]" = weakref.WeakSet()
 
 @atexit.register
 def _wait_before_exit() -> None:
-    """Other ranks may need this one's shards yet, say to save the model."""
+    """Finishes all gathers: other ranks may still need this rank's shards, say to save."""
     for hooks in list(_alive):
         with suppress(CommunicationError):
             hooks.wait()
@@ -112,7 +112,7 @@ def _wait_before_exit() -> None:
 def _blocks(
     module: nn.Module, splits: bool, layer: nn.Module | None = None
 ) -> Iterator[tuple[nn.Module, list[Tensor], nn.Module | None]]:
-    """Each module that waits, what for, and the outermost layer that it lies in.
+    """Yields each module that waits, the parameters that it waits for, and its outermost layer.
 
     The items of a list of layers wait as wholes.
     """
@@ -128,7 +128,7 @@ def _blocks(
 
 
 class _Waiter:
-    """It does not keep the optimizer alive, and a copy of the model gets one that does nothing."""
+    """A forward pre-hook that waits for weights. It holds `hooks` weakly; a copy does nothing."""
 
     def __init__(
         self, hooks: ForwardHooks | None, own: list[Tensor], in_reach: list[Tensor] | None
@@ -150,7 +150,7 @@ class _Waiter:
 
 
 class _WaitingTable(dict[str, Any]):
-    """A module's `_parameters`."""
+    """A module's parameter dict, whose reads wait for the weights to arrive."""
 
     def __init__(self, params: dict[str, Any]) -> None:
         super().__init__(params)

@@ -18,7 +18,7 @@ class Overlap:
 
     def __init__(self, needs_one_order: bool, frees: bool) -> None:
         self.frees = frees
-        """At stage 2, a gradient that has been sent is gone."""
+        """Whether a gradient is freed once sent, as at stage 2."""
         self._needs_one_order = needs_one_order
         self._quiet: bool | None = None
         self._collectives = 0

@@ -48,7 +48,7 @@ class Zero:
 
 
 def choose_zero(choice: "int | Zero | None", modules: Sequence[nn.Module]) -> Zero | None:
-    """The checked settings. None if ZeRO is off."""
+    """The validated ZeRO settings. None if ZeRO is off."""
     zero = choice if isinstance(choice, Zero) else Zero(0 if choice is None else choice)
     zero.native()
     if zero.stage == 0:

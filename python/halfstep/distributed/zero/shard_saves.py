@@ -43,10 +43,10 @@ class _Taken:
     parts: set[Part] = field(default_factory=set)
     pickled: bool = False
     pickled_at_once: bool = False
-    """By the thread that took it, before the next step."""
+    """Whether the thread that took the dict pickled it before the next step."""
     copied: bool = False
     stale: bool = False
-    """Whether it was dropped, or only views state that a step has overwritten."""
+    """Whether the dict was dropped, or only views state that a step has overwritten."""
     steps_since: int = 0
     next_check: int = 0
     receipt: "Callable[[], Receipt | None]" = field(default=lambda: None)
@@ -57,7 +57,7 @@ class _Taken:
 
 
 class Receipt:
-    """Lives as long as a shard's state dict or a copy of it does."""
+    """Tracks a shard's state dict, and lives as long as that dict or a copy of it does."""
 
     def __init__(self, saves: "ShardSaves", taken: _Taken) -> None:
         self._saves, self._taken = saves, taken
@@ -78,7 +78,7 @@ class Receipt:
 
 
 class _Notes:
-    """What the ranks have told each other about one optimizer."""
+    """The notes that the ranks leave in the store about one optimizer."""
 
     def __init__(self, group: "dist.ProcessGroup") -> None:
         self.store, self.rank = store_of(group), group.rank()
@@ -92,7 +92,7 @@ class _Notes:
         self._prefix = f"halfstep/shards/{number}"
 
     def is_forked(self) -> bool:
-        """A forked process must leave its parent's connection to the store alone."""
+        """Whether this is a forked child, which must not use its parent's store connection."""
         return os.getpid() != self._process
 
     def write(self, topic: int | str, event: str) -> None:
@@ -114,22 +114,22 @@ class ShardSaves:
     def __init__(self, group: "dist.ProcessGroup") -> None:
         self.notes = _Notes(group)
         self._open: list[_Taken] = []
-        # At exit, or once the optimizer and all its state dicts are gone.
+        # Runs at exit, or once the optimizer and all its state dicts are gone.
         weakref.finalize(self, _check_at_end, self.notes, self._open)
 
     def note_taken(self, engine: _native.Engine, step: int, has_state: bool) -> Receipt:
-        """For the state dict that this rank has made after `step` steps."""
+        """Starts to track the state dict that this rank has made after `step` steps."""
         taken = _Taken(step, _holders(engine))
         receipt = Receipt(self, taken)
         taken.receipt = weakref.ref(receipt)
         self._open.append(taken)
         self.notes.write(step, "taken")
         if not has_state:
-            self.notes.write(step, "pickled")  # It has nothing to lose.
+            self.notes.write(step, "pickled")  # This rank has no state to lose.
         return receipt
 
     def check(self, engine: _native.Engine) -> None:
-        """Call as each step begins. Raises, once, if a stored shard lacks its fellows."""
+        """Call as each step begins. Raises, once, if only some ranks saved their shards."""
         for taken in list(self._open):
             alive = taken.receipt() is not None  # First, since another thread may be writing.
             taken.steps_since += 1
@@ -169,8 +169,8 @@ class ShardSaves:
         return set(events["pickled"]), set(events["taken"] - lost)
 
 
-def _check_at_end(notes: _Notes, unsettled: list[_Taken]) -> None:
-    """Blames only a rank that has ended too, since a slow one may still save."""
+def _check_at_end(notes: _Notes, still_open: list[_Taken]) -> None:
+    """Logs unsaved shards at exit. Blames only ranks that have ended, as a slow one may save."""
     if notes.is_forked():
         return
     deadline = time.monotonic() + _PATIENCE.total_seconds()
@@ -178,7 +178,7 @@ def _check_at_end(notes: _Notes, unsettled: list[_Taken]) -> None:
     notes.store.set_timeout(_PATIENCE)
     with suppress(RuntimeError):
         notes.write(_END, "ended")
-        for taken in unsettled if notes.outlives_rank else ():
+        for taken in still_open if notes.outlives_rank else ():
             if taken.pickled and (lacking := _ended_unsaved(notes, taken, deadline)) is not None:
                 logging.getLogger("halfstep").error("%s", _message(notes.rank, taken.step, lacking))
                 _native.fail_at_exit()

@@ -1,4 +1,4 @@
-"""What ZeRO adds to an optimizer: its set-up, its hooks and the mark on its state dict."""
+"""ZeRO's part of an optimizer: its set-up, its hooks and the shard tag of its state dict."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,14 +19,14 @@ class Shards:
     def __init__(self, zero: Zero, engine: _native.Engine) -> None:
         self.stage = zero.stage
         self.tied: set[int] = set()
-        """The parameters whose gradients must wait for the step."""
+        """The indices of tied parameters, whose gradients must wait for the step."""
         self.forward: ForwardHooks | None = None
         self._zero = zero
         self._engine = engine
         self._rank, self._size = 0, 1
 
     def plan(self, parallel: Parallel, modules: Sequence[nn.Module]) -> _native.Zero:
-        """Collective. The settings with which the engine is to deal the state."""
+        """Collective. The settings with which the engine is to partition the state."""
         self.wait()
         world = communicator.connect(parallel.group)
         self._rank, self._size = world.rank, world.size
@@ -36,7 +36,7 @@ class Shards:
         return self._zero.native(order)
 
     def hook(self, modules: Sequence[nn.Module]) -> None:
-        """Call once it has."""
+        """Installs the forward hooks. Call it once the engine has partitioned the state."""
         sharded = (self._engine.shard(index) is not None for index in range(self._engine.size()))
         if self._zero.overlap_gather and any(sharded):
             self.forward = ForwardHooks(self._engine, modules)
@@ -45,12 +45,12 @@ class Shards:
         return Overlap(needs_one_order(self._engine, parallel), frees=self.stage == 2)
 
     def expect(self, weights: list[Tensor]) -> None:
-        """Call before whatever may start to gather them."""
+        """Notes that `weights` are about to be gathered."""
         if self.forward is not None:
             self.forward.expect(weights)
 
     def wait_for_uncovered(self) -> None:
-        """After a step, for the weights that no forward hook would wait for."""
+        """After a step, waits for the weights that no forward hook would wait for."""
         if self.forward is not None:
             self.forward.wait_for_uncovered()
 
@@ -59,7 +59,7 @@ class Shards:
             self.forward.wait()
 
     def mark(self) -> dict[str, Any] | None:
-        """What says whose shard a state dict is. None if it is whole."""
+        """The tag that says whose shard a state dict is. None if the state is not sharded."""
         signature = self._engine.shard_signature()
         if signature is None:
             return None
@@ -73,7 +73,7 @@ def needs_one_order(engine: _native.Engine, parallel: Parallel) -> bool:
 
 
 def _forward_order(engine: _native.Engine, modules: Sequence[nn.Module]) -> list[int]:
-    """As the modules list the parameters, which groups often do not."""
+    """Parameter indices in the modules' order, which the groups often do not follow."""
     listed: list[Tensor] = [param for module in modules for param in module.parameters()]
     known = dict.fromkeys(i for p in listed if (i := engine.index_of(p)) is not None)
     return [*(i for i in range(len(engine.params())) if i not in known), *known]

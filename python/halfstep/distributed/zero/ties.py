@@ -23,14 +23,14 @@ def find_ties(world: _native.Communicator, parallel: Parallel, engine: _native.E
     with raise_on_all_ranks(world):
         tensor = 0 if parallel.tensor is None else communicator.as_group(parallel.tensor).rank()
         keys = [_key(engine.name(index), param, tensor) for index, param in enumerate(params)]
-        # One rank speaks for each data group, so that the lists come to one model.
+        # One rank reports for each data group, so that the lists add up to one model.
         speaks = parallel.data is not None and communicator.as_group(parallel.data).rank() == 0
         own = _describe(params, keys) if speaks else []
     told = [json.loads(text) for text in _native.gather(world, json.dumps(own).encode())]
     items = [item for items in told for item in items]
     holders = Counter(key for key, _, _ in items)
     named = {key for key, has_name, _ in items if has_name and holders[key] > 1}
-    # The peers mark the copy alone, and only its shape tells the original.
+    # Megatron and DeepSpeed flag only the copy, so the original is found by its shape.
     shapes = {shape for _, _, shape in items if shape is not None}
     return {i for i, p in enumerate(params) if keys[i] in named or str(p.shape) in shapes}
 

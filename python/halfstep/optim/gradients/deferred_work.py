@@ -21,12 +21,12 @@ from halfstep.optim.gradients.placeholder import Placeholder
 from halfstep.optim.gradients.slot import slot_of
 
 # Every DeferredLinear, since a parameter has no way back to its layer. They are in the order in
-# which they were made, so that all ranks drain their queues in the same.
+# which they were made, so that all ranks drain their queues in the same order.
 _layers: "weakref.WeakKeyDictionary[Any, None]" = weakref.WeakKeyDictionary()
 _layers_made = 0
-# On a `main_grad` that a queue made for a weight that no optimizer of halfstep's has.
+# Set on a `main_grad` that a queue made for a weight that no halfstep optimizer has.
 _IS_OURS = "_halfstep_deferred"
-_WIDENS_ON_GPU = torch.__version__ >= "2.8"  # It compares as a version, not as text.
+_WIDENS_ON_GPU = torch.__version__ >= "2.8"  # A TorchVersion compares as a version.
 
 
 class Product:
@@ -36,10 +36,10 @@ class Product:
         self.layer, self.weight = layer, weight
         self.input, self._gradient = input.detach(), gradient.detach()
         self.total: Callable[[], Tensor | None] = lambda: _main_grad(layer, weight)
-        """The sum that it belongs in. None if that has been cleared."""
+        """Returns the sum that this product is added to, or None if that has been cleared."""
 
     def keep(self) -> None:
-        """A pipeline receives into its buffers again, and autograd may add to a gradient."""
+        """Copies both factors: a pipeline reuses its buffers, and autograd may add in place."""
         self.input, self._gradient = self.input.clone(), self._gradient.clone()
 
     def add_to(self, total: Tensor, whole_input: Tensor) -> None:
@@ -69,7 +69,7 @@ class GradientQueue:
         return len(self._products)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.limit,)  # Like `grad`, its entries stay behind.
+        return type(self), (self.limit,)  # Like `grad`, the entries are not pickled.
 
     def drain(self, count: int | None = None) -> int:
         """Adds the oldest `count` entries, or all, to their weights' `main_grad`. Says how many.
@@ -153,7 +153,7 @@ def _main_grad(layer: Any, weight: Any) -> Tensor:
 
 @torch.no_grad()
 def _take_in_grad(weight: Any) -> None:
-    """A tied weight has a `grad` from its other uses, which a step would not read."""
+    """Moves a tied weight's `grad` from its other uses into `main_grad`, which a step reads."""
     if weight.grad is not None and local_tensors.callers_sum(weight) is not None:
         weight.main_grad += weight.grad
         weight.grad = None
@@ -171,7 +171,7 @@ def layers_made() -> int:
 
 
 def dtype_of(weight: Tensor) -> torch.dtype | None:
-    """That of its sum, if it is a deferred weight."""
+    """The dtype of the weight's gradient sum, or None if it is not a deferred weight."""
     return next((_dtype_for(layer, weight) for layer in _layers_of([weight])), None)
 
 
@@ -180,7 +180,7 @@ def callers_sum(holder: Any) -> Tensor | None:
 
 
 def finalize_gradients(params: Iterable[Tensor]) -> None:
-    """Works off all that is queued for them."""
+    """Computes all deferred gradients that are queued for `params`."""
     for layer in _layers_of(params):
         layer.queue.drain()
         if _has_no_owner(layer.weight):
@@ -195,7 +195,7 @@ def discard(params: Iterable[Tensor]) -> None:
 
 
 def move_sum_to_grad(weight: Any) -> None:
-    """For an optimizer that comes after the first backward pass."""
+    """Moves a queue's `main_grad` into `grad`, for an optimizer built after a backward pass."""
     if _has_our_sum(weight):
         finalize_gradients([weight])
         total = vars(weight).pop("main_grad")

@@ -26,7 +26,7 @@ class Scale:
 
 
 def ratio(new: Scale | None, old: Scale | None) -> float:
-    """What takes a value from one scale to another. None is no scale."""
+    """The factor that takes a value from scale `old` to scale `new`. None is no scale."""
     if new is old:
         return 1.0
     return (1.0 if new is None else new.tensor.item()) / (1.0 if old is None else old.tensor.item())
@@ -37,7 +37,7 @@ class _Mark(NamedTuple):
     version: int
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OrderedDict, ()  # A saved tensor leaves it behind.
+        return OrderedDict, ()  # Pickling a tensor drops the tag.
 
 
 def mark(tensor: Tensor, scale: Scale | None) -> None:
@@ -86,7 +86,7 @@ class Home(Protocol):
 
 
 class Gradient:
-    """It stands for `value * factor / scale`, averaged over the ranks if its home says so.
+    """A gradient worth `value * factor / scale`, averaged over the ranks if its home says so.
 
     Only placeholders keep it alive, so its memory goes when `p.grad` is set to None.
     """
@@ -102,19 +102,19 @@ class Gradient:
         self.layout = torch.empty_like(like, dtype=dtype, device="meta")
         self.device = like.device
         self.value = value
-        """This rank's part, less what ZeRO has sent."""
+        """This rank's part of the gradient, less what ZeRO has sent."""
         self.scale = scale
         self.factor = 1.0
         self.clipped_by = 1.0
         self.norms: dict[float, float] = {}
-        """Those of the mean, by their order, with no factor or scale."""
+        """The norms of the ranks' mean, by their order, with no factor or scale."""
         self.measured = False
-        """Its norm was just read, so a factor of at most 1 is a clip."""
+        """Whether the norm was just read, so that a factor of at most 1 is a clip."""
         self.present = value is not None
-        """Otherwise only other ranks have it, or may."""
+        """Whether this rank has a gradient. Otherwise only other ranks may."""
         self.is_zero = False
         self.is_mean = False
-        """`value` is the ranks' mean, which the user is editing."""
+        """Whether `value` is the ranks' mean, which the user is editing."""
         self.unscaled_loss = False
         self.foreign_scale = False
         self.differentiable = False
@@ -123,7 +123,7 @@ class Gradient:
         """For a copy of a gradient: its values in the dtype that it reports."""
         self._looked_for_overflow = False
         self.gone: str | None = None
-        """Why it cannot be read."""
+        """Why the gradient cannot be read, or None if it can."""
         self._copy: tuple[int, Tensor] | None = None
         self.move_to(home)
 
@@ -138,7 +138,7 @@ class Gradient:
         self.value, self.present, self.gone = None, False, _USED_UP
 
     def note_change(self) -> None:
-        """After a term was added to `value`."""
+        """Resets the cached facts, after a term was added to `value`."""
         self.norms, self.clipped_by = {}, 1.0
         self.is_zero = self.is_mean = self.measured = self.stepped = False
         self._looked_for_overflow = False
@@ -152,7 +152,7 @@ class Gradient:
     # Reading.
 
     def _spread_over(self) -> Home | None:
-        """Its home, if that must ask the other ranks for the elements."""
+        """The gradient's home, if the elements must come from the other ranks, else None."""
         if self.gone is not None:
             raise StepError(self.gone)
         if (home := self.home) is None:
@@ -161,7 +161,7 @@ class Gradient:
         return home if home.averaged and not self.is_mean else None
 
     def _note_overflow(self, values: Tensor | None) -> Tensor | None:
-        """A clamp of the values would hide from the step that the scale was too high."""
+        """Records an overflow before the user can clamp it away, and returns `values`."""
         home = self.home
         if not (values is None or home is None or self.scale is None or self._looked_for_overflow):
             self._looked_for_overflow = True
@@ -181,7 +181,7 @@ class Gradient:
         return self._laid_out(self._note_overflow(self.value if home is None else home.mean(False)))
 
     def norm_from_ranks(self, order: float) -> float | None:
-        """With no factor or scale. None if `value` alone gives it."""
+        """The norm of the ranks' mean, with no factor or scale. None if `value` alone gives it."""
         if (home := self._spread_over()) is None:
             return 0.0 if self.value is None else None
         if order not in self.norms:
@@ -199,7 +199,7 @@ class Gradient:
         self.measured = False
 
     def replace(self, value: Tensor | None) -> None:
-        """With true values, in place of this rank's part."""
+        """Replaces this rank's part by `value`, which has no factor or scale."""
         home = self.home
         if home is not None:
             home.edit_sent(None)
@@ -231,7 +231,7 @@ class Gradient:
         return wide
 
     def copy_to_send(self, scale: Scale | None, dtype: torch.dtype) -> Tensor:
-        """As after `convert`, but `value` stays, since an operator may be about to write to it."""
+        """`value` converted as by `convert`, but in a copy: an operator may yet write to it."""
         assert self.value is not None
         if scale is self.scale and dtype == self.value.dtype:
             return self.value
@@ -240,7 +240,7 @@ class Gradient:
         return self._copy[1]
 
     def note_sent(self, scale: Scale | None) -> None:
-        """ZeRO stage 2 has taken `value`, or else its copy, which has `scale`."""
+        """Notes that ZeRO stage 2 has taken `value`, or else its copy, which has `scale`."""
         self.scale = self.scale if self._copy is None else scale
         self.value, self._copy, self.is_mean = None, None, False
 
@@ -265,13 +265,13 @@ class Gradient:
 
 
 def _scale(tensor: Tensor, factor: float) -> None:
-    """In float32, where torch would first round the factor to the tensor's 16 bits."""
+    """Scales in place in float32, where torch would first round the factor to 16 bits."""
     launching.ops_on(tensor).scale([tensor], factor)
     launching.note_change([tensor])
 
 
 def norms_of(gradients: Sequence[Gradient], order: float) -> list[float]:
-    """The true norms. Those that this rank can tell alone take one pass together."""
+    """The true norm of each gradient. The local ones are measured together in one pass."""
     for gradient in gradients:  # An exchange may take in gradients that were local until then.
         gradient.norm_from_ranks(order)
     raw = [gradient.norm_from_ranks(order) for gradient in gradients]

@@ -42,7 +42,7 @@ _EDITED_WHILE_SCALED = (
 
 
 class Gradients:
-    """Where `p.grad` is the gradient as it is, this sets no hook and does nothing."""
+    """Manages an optimizer's gradients. If plain `p.grad` will do, it sets no hook."""
 
     # Counts the events in any optimizer after which parameters may need another look.
     _generation = 0
@@ -53,7 +53,7 @@ class Gradients:
         self.scaling = Scaling(engine)
         self.syncing = True
         self.may_have_ddp = communicator.is_running()
-        """Until a step has found none, since DDP may come after the optimizer."""
+        """True until a step has found no DDP, which may wrap the model after this is built."""
         self._engine, self._watched = engine, watched
         self._slots: list[Slot] = []
         self._seen: object = None
@@ -69,7 +69,7 @@ class Gradients:
     # Set-up.
 
     def place(self, is_collective: bool, overlap: Overlap | None, tied: Container[int]) -> None:
-        """After the ranks have compared the parameters. `overlap` is ZeRO's."""
+        """Adopts the layout once the ranks have compared the parameters. `overlap` is ZeRO's."""
         self._is_collective, self._overlap, self._tied = is_collective, overlap, tied
         self._seen = None
         self.refresh()
@@ -116,12 +116,12 @@ class Gradients:
         return (slot for slot in self._slots if not slot.is_callers())
 
     def _has_placeholders(self) -> bool:
-        """All gradients get one if any must, so that a clip leaves them all the same factor."""
+        """Whether gradients get placeholders: all do if any must, so a clip scales all alike."""
         is_kept = (slot.averaged or slot.sum_dtype() for slot in self._own())
         return self._watched or self.is_scaled() or any(is_kept)
 
     def assigned_scale(self, at_step: bool) -> Scale | None:
-        """That of a plain tensor in `grad`. One that takes a placeholder's place is unscaled."""
+        """The scale of a plain tensor in `grad`. One that replaces a placeholder has none."""
         by_hand = at_step or self._had_capture or self.scaling.is_by_hand()
         return self.scaling.current() if by_hand and not self._had_pass else None
 
@@ -174,7 +174,7 @@ class Gradients:
             scale = self.scaling.current() if self._pass_is_scaled() else None
             self._had_capture = self._had_capture or scale is not None
             mark(gradient, scale)
-            # The caller adds it to `grad` next, and may then clip.
+            # The caller adds the result to `grad` next, and may then clip.
             if slot.gradient() is None and (slot.sum_dtype() or scale_on(slot.param.grad)):
                 self._adopt(slot, self.assigned_scale(False))
             return
@@ -201,7 +201,7 @@ class Gradients:
             self._overlap.begin()
         for slot in self._own():
             if slot.param.grad is not None and slot.param.grad.layout != torch.strided:
-                continue  # The step refuses it.
+                continue  # The step refuses a sparse gradient.
             gradient = slot.follow(assigned)
             # A loss that skipped the scale spoils only the gradients that it reaches.
             slot.open(gradient, scale if is_scaled or gradient is None else gradient.scale)
@@ -320,7 +320,7 @@ class Gradients:
             self._free_sent()
         return set(absent)
 
-    # Questions that need the other ranks.
+    # Operations that need the other ranks.
 
     def edit_sent(self, slot: Slot, factor: float | None) -> None:
         self._close_round()
@@ -349,7 +349,7 @@ class Gradients:
                 self._free_sent()
 
     def expose(self, slot: Slot) -> Gradient | None:
-        """For a reader that all ranks run. Puts a placeholder in `grad` if a plain tensor would
+        """Prepares for a read on all ranks. Puts a placeholder in `grad` if a plain tensor would
         mislead, as would the lack of one that another rank has."""
         if slot.is_callers():
             if slot.averaged and self._overlap is not None:
@@ -366,7 +366,7 @@ class Gradients:
             gradient = slot.new_gradient(None, self.scaling.current())
         if gradient is None:
             return None
-        gradient.norms = {}  # Or some ranks might ask for them, and others not.
+        gradient.norms = {}  # Cached norms could make some ranks communicate, and others not.
         slot.finalize(gradient)
         return gradient
 
@@ -385,7 +385,7 @@ class Gradients:
 
     @torch.no_grad()
     def _values(self, at_step: bool, by_scaler: bool) -> list[Any]:
-        """For the engine: each gradient's memory with the present scale, and with no factor."""
+        """Each gradient's memory for the engine, with the current scale and no factor."""
         self._end_pass()
         self._close_round()
         scale, assigned = self.scaling.current(), self.assigned_scale(at_step)
@@ -401,13 +401,13 @@ class Gradients:
         return values
 
     def hand_over(self, by_scaler: bool = False) -> GivenGradients:
-        """What the engine is to bind for a step."""
+        """The gradients that the engine is to bind for a step."""
         self.refresh()
         if not self._slots:
             return GivenGradients([])
         for slot in () if by_scaler or not self.is_scaled() else self._slots:
             shown = slot.param.grad
-            # One that is not finite makes the step skip, in any units.
+            # A non-finite gradient makes the step skip, whatever its scale.
             if was_edited_while_scaled(shown) and local_tensors.weight_of(shown).isfinite().all():
                 raise StepError(_EDITED_WHILE_SCALED.format(self._engine.native.name(slot.index)))
         deferred_work.finalize_gradients(slot.param for slot in self._slots)
@@ -444,7 +444,7 @@ class Gradients:
         native.forget_announced()
 
     def take_back(self, used: bool, sent: Sequence[int], factors: Sequence[float]) -> None:
-        """After the engine has had the gradients. `used` is for a step, taken or skipped."""
+        """Updates the gradients after the engine read them. `used` means a step, even skipped."""
         if not self._slots:
             return
         self._free_sent(sent)
@@ -466,7 +466,7 @@ class Gradients:
         return self._overlap is not None and self._overlap.frees and gradient.value is None
 
     def clear(self, params: Sequence[Tensor], set_to_none: bool) -> None:
-        """Call before torch's `zero_grad`, which does the rest through the placeholders."""
+        """Clears halfstep's side. torch's `zero_grad` then does the rest through placeholders."""
         self.refresh()
         self._end_pass()
         self._close_round()
@@ -483,7 +483,7 @@ class _Pass:
     def __init__(self, scale: Scale | None, is_scaled: bool) -> None:
         self.scale, self.is_scaled = scale, is_scaled
         self.ready: list[Slot] = []
-        """Those that ZeRO is still to be told of."""
+        """The slots with finished gradients that ZeRO is still to be told of."""
 
 
 def _check_summable(params: Iterable[Tensor]) -> None:

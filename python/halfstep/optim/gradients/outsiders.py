@@ -35,7 +35,7 @@ class Outsiders:
         weakref.finalize(self, hook_handles.remove_all, self._handles).atexit = False
 
     def look_behind(self, loss: Tensor, is_ours: Callable[[Tensor], bool]) -> None:
-        """A walk of the whole graph takes too long for every loss, so it comes ever less often."""
+        """Hooks the outside parameters behind `loss`. The slow walk runs ever less often."""
         self._losses += 1
         if self._losses > 8 and self._losses.bit_count() > 1:
             return

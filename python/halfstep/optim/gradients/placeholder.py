@@ -33,9 +33,9 @@ View = Callable[[Tensor], Tensor]
 class Placeholder(Tensor):
     gradient: Gradient
     views: tuple[View, ...]
-    """From the gradient to this tensor."""
+    """The view operations that lead from the gradient to this tensor."""
     is_whole: bool
-    """It has each element once."""
+    """Whether this tensor has each element of the gradient exactly once."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -59,7 +59,7 @@ class Placeholder(Tensor):
 
     @staticmethod
     def copy_of(values: Tensor, dtype: torch.dtype) -> "Placeholder":
-        """It belongs to no parameter, and takes over `values`, which are true."""
+        """A placeholder that belongs to no parameter, and takes over the true `values`."""
         gradient = Gradient(values, dtype, values)
         gradient.memory = torch.empty_like(values, dtype=dtype).copy_(values)
         return Placeholder.of(gradient)
@@ -68,19 +68,19 @@ class Placeholder(Tensor):
         return reduce(lambda viewed, view: view(viewed), self.views, tensor)
 
     def true_values(self) -> Tensor:
-        """In float32 or wider, for reading only."""
+        """The unscaled values in float32 or wider, for reading only."""
         values = self._viewed(self.gradient.elements()).to(widened(self.dtype))
         return values if (factor := self.gradient.to_true()) == 1 else values * factor
 
     def writable(self) -> Tensor:
-        """Call `written` afterwards."""
+        """The unscaled values, to edit in place. Call `written` afterwards."""
         return self._viewed(self.gradient.writable())
 
     def written(self) -> None:
         if (memory := self.gradient.memory) is not None:
             memory.data.copy_(self.gradient.elements())
 
-    # These would read the storage.
+    # Overrides of the Tensor methods that would read the storage.
 
     @property
     def data(self) -> Tensor:
@@ -172,7 +172,7 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _view(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A view is worked out when it is used, since the gradient's memory may change."""
+    """Runs a view operator lazily, since the gradient's memory may change before its use."""
     base, rest = args[0], args[1:]
     if op in (aten.detach.default, aten.alias.default):
         return Placeholder.of(base.gradient, base, base.views, base.is_whole)
@@ -207,7 +207,7 @@ def _on_memory(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _in_backward(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """DDP and FSDP may reach a gradient before any hook has put the scaled tensor back."""
+    """Runs an operator of DDP or FSDP that comes before a hook has restored the scaled tensor."""
     found = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Placeholder)]
     if len(found) != 1 or found[0].views or found[0].gradient.differentiable:
         return NotImplemented
@@ -280,7 +280,7 @@ def _layout_of(placeholder: Placeholder) -> Tensor:
 
 
 def _whole(tensor: Any) -> Gradient | None:
-    """The gradient that it has all elements of, unless it is a copy."""
+    """The gradient of which `tensor` has all elements. None for a part or a copy."""
     is_whole = isinstance(tensor, Placeholder) and tensor.is_whole
     return tensor.gradient if is_whole and tensor.gradient.memory is None else None
 
@@ -293,7 +293,7 @@ def _number(value: Any) -> float | None:
 
 
 def _norms(tensors: list[Tensor], order: Any, dtype: torch.dtype | None) -> list[Tensor]:
-    """Of any mix of placeholders and plain tensors."""
+    """The norm of each tensor, in any mix of placeholders and plain tensors."""
     order = 2.0 if order is None else float(order)
     ours = {
         index: gradient
@@ -387,7 +387,7 @@ def _copy(op: Any, tensor: Tensor, source: Tensor, non_blocking: bool = False) -
 
 
 def _add(op: Any, tensor: Tensor, other: Any, alpha: Any = 1) -> Any:
-    """Pipelines add the results of `autograd.grad` by hand."""
+    """`add_` of a result of `autograd.grad`, which pipelines accumulate by hand."""
     home = tensor.gradient.home if isinstance(tensor, Placeholder) and not tensor.views else None
     if home is None or isinstance(other, Placeholder) or not isinstance(other, Tensor):
         return NotImplemented
@@ -403,7 +403,7 @@ def _add(op: Any, tensor: Tensor, other: Any, alpha: Any = 1) -> Any:
 
 
 def _to_copy(op: Any, tensor: Placeholder, **kwargs: Any) -> Any:
-    """`Module.to` converts gradients too, also those that the step has left unreadable."""
+    """`Module.to` on a gradient that the step has left unreadable: the copy is unreadable too."""
     gradient, device = tensor.gradient, kwargs.get("device") or tensor.device
     needs_ranks = gradient.stepped and gradient.home is not None and gradient.home.averaged
     if gradient.gone is None and not (needs_ranks and device != tensor.device):
@@ -415,7 +415,7 @@ def _to_copy(op: Any, tensor: Placeholder, **kwargs: Any) -> Any:
 
 
 def _unscale(op: Any, tensors: list[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
-    """A GradScaler's."""
+    """The operator behind `GradScaler.unscale_`."""
     ours = [gradient for tensor in tensors if (gradient := _whole(tensor)) and not gradient.gone]
     others = [tensor for tensor in tensors if _whole(tensor) is None]
     if any(isinstance(tensor, Placeholder) for tensor in others):
@@ -430,7 +430,7 @@ def _unscale(op: Any, tensors: list[Tensor], found_inf: Tensor, inverse: Tensor)
 
 
 def _all_reduce(op: Any, tensors: list[Tensor], *args: Any, **kwargs: Any) -> Any:
-    """A sum over other ranks, as of tied weights, may come before the average as well as after."""
+    """All-reduces the local part: a sum, as of tied weights, commutes with the average."""
     gradient = _whole(tensors[0]) if len(tensors) == 1 else None
     home = None if gradient is None else gradient.home
     if gradient is None or home is None or (dtype := home.dtype_to_send()) is None:

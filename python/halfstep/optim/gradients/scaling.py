@@ -18,7 +18,7 @@ _NODES_SEARCHED = 48
 
 class Scaling:
     def __init__(self, engine: Engine) -> None:
-        self._engine = weakref.proxy(engine)  # Graphs and other parameters' hooks refer to this.
+        self._engine = weakref.proxy(engine)  # Weak, since graphs and hooks refer to self.
         self._scale: Scale | None = None
         self._scaled_a_loss: Scale | None = None
         self._by_hand: Scale | None = None

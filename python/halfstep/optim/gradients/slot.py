@@ -1,4 +1,4 @@
-"""One parameter's place among an optimizer's gradients: its hooks, and what its `grad` holds."""
+"""One parameter's gradient hooks, and the contents of its `grad`."""
 
 import sys
 import weakref
@@ -18,7 +18,7 @@ _CLAIM = "_halfstep_claim"
 
 
 class Owner(Protocol):
-    """All of an optimizer's gradients."""
+    """The object that manages all of an optimizer's gradients."""
 
     sums_in_fp32: bool
     under_ddp: bool
@@ -37,7 +37,7 @@ class Owner(Protocol):
 
 
 class _Claim:
-    """Says in a parameter's attributes whose hooks it has.
+    """An attribute of a parameter that says which slot has hooked it.
 
     `swap_tensors` takes the attributes along with the old memory, and cuts the hooks off. The end
     of this object is the only sign of that.
@@ -51,11 +51,11 @@ class _Claim:
             slot.follow_swap()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OrderedDict, ()  # A saved parameter leaves it behind.
+        return OrderedDict, ()  # Pickling a parameter drops the claim.
 
 
 def sum_dtype(param: Tensor, in_fp32: bool, deferred: torch.dtype | None) -> torch.dtype | None:
-    """That of the sum of its micro-batches' gradients. None where autograd keeps the sum."""
+    """The dtype in which micro-batches' gradients are summed. None where autograd sums them."""
     if not (in_fp32 or deferred):
         return None
     dtype = local_tensors.grad_dtype(param)
@@ -70,7 +70,7 @@ def slot_of(param: Tensor) -> "Slot | None":
 
 
 def release(param: Tensor, to_plain: bool = True) -> None:
-    """Takes an earlier optimizer's hooks and sum off. `to_plain` leaves no placeholder either."""
+    """Removes an earlier optimizer's hooks and sum, and with `to_plain` its placeholder too."""
     if (slot := slot_of(param)) is not None:
         slot.drain()
         slot.detach()
@@ -87,23 +87,23 @@ def release(param: Tensor, to_plain: bool = True) -> None:
 
 
 class Slot:
-    """Between backward passes `grad` is a placeholder. During one it is autograd's own tensor."""
+    """Hooks one parameter. Its `grad` is a placeholder, but autograd's own tensor in backward."""
 
     def __init__(self, param: Tensor, owner: Owner) -> None:
         self.param = param
         self.index = 0
         self.averaged = False
         self.queues: dict[Any, None] = {}
-        """Those that hold deferred work for it."""
+        """The queues that hold deferred work for the parameter."""
         self.deferred_dtype: torch.dtype | None = None
         self.held: Gradient | None = None
-        """Its gradient, during a pass."""
+        """The parameter's gradient, kept alive during a backward pass."""
         self.sent = False
-        """ZeRO stage 2 has a part of the gradient, and this rank no longer has."""
+        """Whether ZeRO stage 2 has sent a part of the gradient, which this rank no longer has."""
         self.freed = False
-        """That happened since autograd last wrote to `grad`, in this pass."""
+        """Whether the gradient was sent since autograd last wrote to `grad` in this pass."""
         self.overflowed = False
-        """Its scaled values were read while they were not finite."""
+        """Whether the scaled values were read while they were not finite."""
         self.graphs: list[tuple[Tensor, Scale | None]] = []
         """With `create_graph`, the differentiable terms of the gradient."""
         self._owner = weakref.ref(owner)
@@ -142,7 +142,7 @@ class Slot:
             autograd.revive_hooks(self.param)
             vars(self.param)[_CLAIM] = _Claim(self)
 
-    # What kind of gradient it has.
+    # The kind of gradient that the parameter has.
 
     def is_callers(self) -> bool:
         """Whether the step reads memory that another library fills, as it is."""
@@ -158,16 +158,16 @@ class Slot:
         return self.sum_dtype() or local_tensors.grad_dtype(self.param)
 
     def dtype_to_send(self) -> torch.dtype | None:
-        """For a collective of the user's. None unless `value` is all of this rank's part."""
+        """The dtype for a user's collective. None unless `value` is all of this rank's part."""
         if (gradient := self.gradient()) is None or gradient.value is None or self.sent:
             return None
         return widened(self.value_dtype()) if self.owner.is_scaled() else self.value_dtype()
 
     def is_partial(self) -> bool:
-        """Whether its DTensor is still to be summed over a mesh."""
+        """Whether the gradient is a DTensor that is still to be summed over a mesh."""
         return self._placements is not None and self._placements != self.param.placements  # type: ignore[attr-defined]
 
-    # What `grad` holds.
+    # The contents of `grad`.
 
     def gradient(self) -> Gradient | None:
         return None if self._gradient is None else self._gradient()
@@ -270,7 +270,7 @@ class Slot:
         if gradient.gone is not None:
             return None
         value = gradient.value
-        # Each question to the other ranks comes by here for every parameter.
+        # A fast path, since each exchange with the other ranks calls this for every parameter.
         if value is not None and not self.queues and gradient.scale is scale:
             is_shown = getattr(self.param.grad, "gradient", None) is gradient
             if is_shown and (not self.averaged or value.dtype == self.value_dtype()):
@@ -303,7 +303,7 @@ class Slot:
             self.param.grad = None
             return
         gradient.convert(scale, self.value_dtype(), fold=True)
-        gradient.note_change()  # Other ranks may add to it, even if this one does not.
+        gradient.note_change()  # Other ranks may add to the gradient, even if this one does not.
         adds = gradient.value is not None and self.sum_dtype() is None
         self.param.grad = self._wrapped(gradient.value) if adds else None  # type: ignore[arg-type]
 
@@ -331,7 +331,7 @@ class Slot:
             local = local.true_values().to(local.dtype)
         local = local.detach() if local.requires_grad else local
         gradient.present = True
-        if local.shape != gradient.layout.shape:  # A DTensor's, in other placements.
+        if local.shape != gradient.layout.shape:  # A DTensor gradient with other placements.
             gradient.layout = torch.empty_like(local, device="meta")
         if (dtype := self.sum_dtype()) is None:
             gradient.value = local
@@ -352,10 +352,10 @@ class Slot:
             self.show_sum()
         return gradient.value
 
-    # As a gradient's home.
+    # The `Home` protocol.
 
     def open_pass(self) -> Tensor:
-        """What DDP or FSDP would have found in `grad`."""
+        """Opens the pass, and returns the tensor that DDP or FSDP expects in `grad`."""
         self.owner.open_pass()
         if self.param.grad is None:
             zeros = torch.zeros_like(

@@ -61,7 +61,7 @@ def _within(value: Any) -> Iterator[Any]:
 
 
 def guard(wrapper: object, optimizers: Sequence[Inner], under_zero: bool) -> None:
-    """For as long as `wrapper` lasts."""
+    """Refuses direct use of the wrapped `optimizers` for as long as `wrapper` lives."""
     handles: list[Any] = [inner.register_step_pre_hook(_refuse_own_step) for inner in optimizers]
     for inner in optimizers:
         if under_zero:
@@ -103,7 +103,7 @@ class _UnroundedLoad:
             return load(*args, **keywords)
 
     def __reduce_ex__(self, protocol: object) -> Any:
-        """For an optimizer that pickles all its attributes."""
+        """Pickles as the plain method, for an optimizer that pickles all its attributes."""
         inner: Any = self._inner()
         return partial, (type(inner).load_state_dict, inner)
 

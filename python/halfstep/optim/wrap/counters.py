@@ -9,13 +9,13 @@ from halfstep.optim.wrap.standins import Inner
 
 
 class Counters:
-    """Make it before a step of a twin, and call `advance` after that step."""
+    """A twin optimizer's step counters. Build this before a step, and call `advance` after."""
 
     def __init__(self, twin: Inner) -> None:
         self._before = list(_numbers(twin))
 
     def advance(self, steps: int) -> bool:
-        """Returns whether there is any counter."""
+        """Adds `steps` to each number that the step raised by 1. Returns whether there is any."""
         found = [(d, key) for d, key, old in self._before if _number(d.get(key)) == old + 1]
         for holder, key in found:
             holder[key] = holder[key] + steps

@@ -18,7 +18,7 @@ from halfstep.optim.update import Entry
 from halfstep.optim.wrap import standins
 from halfstep.optim.wrap.standins import Inner
 
-# In a state dict: for each optimizer, what its own has beside groups and parameters' state.
+# The state dict key for what each optimizer saves beside groups and per-parameter state.
 RESTS = "wrapped"
 _PRETENDED = "pretended"
 
@@ -33,7 +33,7 @@ def read(inner: Inner) -> tuple[list[Entry], dict[str, Any]]:
 
 
 def rests_in(saved: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
-    """As `read` gave them for `count` optimizers. A plain torch dict is all the first one's."""
+    """The rest of each optimizer's dict, as `read` gave it. A torch dict is the first one's."""
     if RESTS in saved:
         if len(rests := list(saved[RESTS])) != count:
             raise ArgumentError(f"The state dict is of {len(rests)} optimizers, not of {count}.")
@@ -45,12 +45,12 @@ def rests_in(saved: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
 
 
 def mark_as_pretended(run: dict[str, Any]) -> None:
-    """DCP needs equal keys on both sides of a load, so the mark goes beside the count of steps."""
+    """Tags placeholder state inside "steps", since DCP needs equal keys on both sides."""
     run["steps"] = [run["steps"], _PRETENDED]
 
 
 def without_pretended_state(saved: dict[str, Any]) -> dict[str, Any]:
-    """A state dict with that mark, as it would be had DCP not asked for state. Others stay."""
+    """`saved` without the state that was made only for DCP, if it is tagged as having such."""
     groups = saved.get("param_groups")
     first = groups[0] if isinstance(groups, list) and groups else None
     run = first.get(RUN_KEY) if isinstance(first, Mapping) else None
@@ -79,7 +79,7 @@ def write_rest(inner: Inner, rest: Mapping[str, Any]) -> None:
 def write(
     inner: Inner, groups: list[Group], state: Mapping[Tensor, Any], rest: Mapping[str, Any]
 ) -> None:
-    """With stand-ins, since torch casts the state to the type of what the groups hold."""
+    """Loads into `inner` with stand-ins, since torch casts state to the parameters' dtype."""
     params = list(_params.listed(groups))
     numbers = iter(range(len(params)))
     entries = {i: state[param] for i, param in enumerate(params) if param in state}
@@ -116,7 +116,7 @@ def _copied(value: Any, device: str | None = None) -> Any:
 
 @contextmanager
 def all_or_nothing(optimizers: Sequence[Inner]) -> Iterator[None]:
-    """Around loads, which replace an optimizer's groups and entries and write into neither."""
+    """Restores the optimizers' groups and state if a load in the block fails."""
     before = [(inner, inner.param_groups, dict(inner.state)) for inner in optimizers]
     try:
         yield
@@ -131,7 +131,7 @@ def all_or_nothing(optimizers: Sequence[Inner]) -> Iterator[None]:
 def consolidate(
     world: _native.Communicator, engine: _native.Engine, entries: list[Entry], rank: int | None
 ) -> list[Entry]:
-    """Collective. Gives `rank`, or all if None, the entries that ZeRO dealt to others."""
+    """Collective. Gives `rank`, or all if None, the entries that ZeRO gave to other ranks."""
     owners = {i: min(found)[0] for i in range(len(entries)) if (found := engine.owners(i))}
     file = io.BytesIO()
     with raise_on_all_ranks(world):

@@ -10,7 +10,7 @@ from halfstep.optim.wrap.standins import Inner
 
 
 def assign_groups(optimizers: Sequence[Inner], groups: Sequence[Group]) -> None:
-    """A group goes to the optimizer that has its parameters, and a new one to the last."""
+    """Gives each group to the optimizer that has its parameters, and a new one to the last."""
     owner_of: dict[int, int] = {}
     for number, inner in enumerate(optimizers):
         held = (*inner.param_groups, *_params.listed(inner.param_groups))
@@ -41,7 +41,7 @@ def _passed_on(edit: Any) -> Any:
 
 
 class JointGroups(list[Group]):
-    """An edit of this list reaches the optimizers."""
+    """The groups of several optimizers, as a list whose edits reach those optimizers."""
 
     optimizers: Sequence[Inner] = ()
 

@@ -14,7 +14,7 @@ from halfstep.optim.wrap.twin import make_twin, step_twin
 
 
 class PretendedState:
-    """Only a step makes another optimizer's state. A twin takes it, and `drop` undoes it."""
+    """State made by a step of a twin, since only a step makes any. `drop` removes it."""
 
     def __init__(self, inner: Inner, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         """Each pair is a parameter and a copy of its master, with a gradient."""
@@ -52,7 +52,7 @@ class PretendedState:
 
 
 def would_get_state(inner: Inner) -> list[Tensor]:
-    """Its trainable parameters that have no state, and would have some after a step."""
+    """The trainable parameters of `inner` that have no state, and would after a step."""
     pairs = []
     for param in _params.listed(inner.param_groups):
         if param.requires_grad and param.numel() and not inner.state.get(param):

@@ -28,7 +28,7 @@ from halfstep.optim.wrap.twin import make_twin, step_twin
 
 # Rules that estimate a learning rate first move it after a few steps.
 _STEPS = 6
-# Others change after a warm-up, or at round numbers of steps.
+# Other rules change after a warm-up, or at round numbers of steps.
 _LATE_STEPS = range(99_998, 100_002)
 _SIDE = 4
 
@@ -43,7 +43,7 @@ class _Finding(Enum):
 
 
 def check_layout(inner: Inner, parallel: Parallel | None, shards_state: bool) -> None:
-    """`shards_state` is whether ZeRO deals the parameters to several ranks. It is local."""
+    """Raises if the layout breaks the rule. Local. `shards_state` means ZeRO on several ranks."""
     kind = type(inner).__name__
     pieces = _samples(inner, lambda param: _is_piece(param, parallel))
     # A rule that communicates is taken to know how the tensors were cut.
@@ -88,7 +88,7 @@ def _is_piece(param: Tensor, parallel: Parallel | None) -> bool:
 
 
 def _samples(inner: Inner, wanted: Callable[[Tensor], bool]) -> list[Tensor]:
-    """Of each group, the smallest wanted parameter of each rank, since rules branch on those."""
+    """The smallest wanted parameter per group and number of dimensions, on which rules branch."""
     found: dict[tuple[int, int], Tensor] = {}
     for number, group in enumerate(inner.param_groups):
         for param in sorted(
@@ -102,7 +102,7 @@ def _try(inner: Inner, params: list[Tensor], within: bool) -> _Finding:
     """Whether an update depends on other tensors, or if `within`, on any other element."""
     small: list[_Sample] = [(p, (_SIDE,) * min(p.dim(), 5)) for p in params]
     small += [(p, (_SIDE, _SIDE)) for p in params if within and _is_flattened(p)]
-    # For a rule with state or tables that fit only the real shapes.
+    # The real shapes, for a rule with state or tables that fit no others.
     real: list[_Sample] = [(p, local_tensors.weight_of(p).shape) for p in params]
     for samples in (small, real):
         try:
@@ -115,11 +115,11 @@ def _try(inner: Inner, params: list[Tensor], within: bool) -> _Finding:
             continue
         same = all(map(torch.equal, first, second))
         return _Finding.INDEPENDENT if same else _Finding.DEPENDENT
-    return _Finding.INDEPENDENT  # It cannot step these tensors at all, as the step will say.
+    return _Finding.INDEPENDENT  # The rule cannot step these tensors, as the step will say.
 
 
 def _run(inner: Inner, samples: list[_Sample], within: bool, vary: bool) -> list[Tensor]:
-    """Each sample is there twice: to be watched, and to be varied. Returns what is watched."""
+    """Steps two copies of each sample, one watched and one varied. Returns the watched."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(shape: Sequence[int], device: torch.device, watched: bool) -> Tensor:
@@ -136,7 +136,7 @@ def _run(inner: Inner, samples: list[_Sample], within: bool, vary: bool) -> list
         for param, shape in samples:
             # Small weights show the smallest change of a step.
             tensor = (draw(shape, param.device, watched) * 1e-3).requires_grad_()
-            standins.copy_marks(param, tensor)
+            standins.copy_attributes(param, tensor)
             pairs.append((param, tensor))
             gradients.append(draw(shape, param.device, watched))
     twin = make_twin(inner, pairs)
@@ -163,7 +163,7 @@ def _run(inner: Inner, samples: list[_Sample], within: bool, vary: bool) -> list
     except CollectiveCalledError:
         raise
     except Exception:
-        pass  # Its schedule may end sooner. What the first steps showed still holds.
+        pass  # The rule's schedule may end sooner. What the first steps showed still holds.
     return [result[:1] for result in results] if within else results
 
 

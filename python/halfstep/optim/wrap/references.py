@@ -25,7 +25,7 @@ class Replacer:
             attributes[name] = self._replaced(value, objects=True)
 
     def _replaced(self, value: Any, objects: bool) -> Any:
-        """`objects` is whether to look into them. One level keeps out of a trainer's data."""
+        """`value` with replacements. `objects` looks one level into objects, sparing the rest."""
         if isinstance(value, Tensor):
             found = self._replacement(id(value))
             return value if found is None else found

@@ -16,8 +16,8 @@ from halfstep.optim.wrap.references import Replacer
 Inner = torch.optim.Optimizer
 
 _STANDING_IN = "_halfstep_standing_in"
-# These would lead from a stand-in back to its parameter's own memory.
-_NOT_MARKS = ("main_grad", local_tensors.SHARD, local_tensors.SHARD_RANGE)
+# Attributes that would lead from a stand-in back to its parameter's own memory.
+_SKIPPED = ("main_grad", local_tensors.SHARD, local_tensors.SHARD_RANGE)
 
 
 def has_stand_ins(inner: Inner) -> bool:
@@ -26,7 +26,7 @@ def has_stand_ins(inner: Inner) -> bool:
 
 @contextmanager
 def standing_in(inner: Inner, stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
-    """`stand_ins` go by their parameters' ids. The other parameters are out of sight meanwhile."""
+    """Swaps in `stand_ins`, keyed by parameter id, and hides the other parameters meanwhile."""
     groups, state = list(inner.param_groups), inner.state
     lists = [_lists_of(group) for group in groups]
     everyone = {id(param): param for param in _params.listed(groups)}
@@ -58,7 +58,7 @@ def standing_in(inner: Inner, stand_ins: Mapping[int, Tensor]) -> Iterator[None]
 def _references_replaced(
     inner: Inner, params: Mapping[int, Tensor], stand_ins: Mapping[int, Tensor]
 ) -> Iterator[None]:
-    """For an optimizer that also keeps parameters in attributes. Both mappings go by their ids."""
+    """Replaces the parameters that `inner` keeps in attributes. Both mappings are keyed by id."""
     shown: dict[int, Tensor] = {}
 
     def stand_in_for(key: int) -> Tensor | None:
@@ -82,28 +82,28 @@ def _references_replaced(
 
 
 def _lists_of(group: Group) -> dict[str, list[Any]]:
-    """Those with an item for each parameter."""
+    """The group's lists that have an item for each parameter."""
     keys = ("params", "param_names")
     return {k: group[k] for k in keys if k in group and len(group[k]) == len(group["params"])}
 
 
 def shared_state(inner: Inner) -> dict[Any, Any]:
-    """What it keeps in `state` that is no parameter's, such as one step count for all."""
+    """The entries of `inner.state` that belong to no parameter, such as a shared step count."""
     return {key: value for key, value in inner.state.items() if not torch.is_tensor(key)}
 
 
 def stand_in(param: Tensor, master: Tensor, earlier: Tensor | None = None) -> Tensor:
-    """The `earlier` one while it still shows `master`, since optimizers keep tables by tensor."""
+    """A leaf on `master`: `earlier` if it still views that, as optimizers key tables by tensor."""
     made = earlier
     if made is None or not local_tensors.weight_of(made).is_set_to(master):
         made = local_tensors.like(param, master).detach().requires_grad_()
-    copy_marks(param, made)
+    copy_attributes(param, made)
     return made
 
 
-def copy_marks(param: Tensor, made: Tensor) -> None:
-    """Some optimizers read attributes that the model has set on its parameters."""
-    vars(made).update((k, v) for k, v in vars(param).items() if k[0] != "_" and k not in _NOT_MARKS)
+def copy_attributes(param: Tensor, made: Tensor) -> None:
+    """Copies the public attributes of `param`, which some optimizers read, to `made`."""
+    vars(made).update({k: v for k, v in vars(param).items() if k[0] != "_" and k not in _SKIPPED})
 
 
 def placeholders(inner: Inner) -> dict[int, Tensor]:
@@ -118,7 +118,7 @@ def _placeholder(param: Tensor) -> Tensor:
 
 
 def copy_kept_gradient(entry: Any, gradient: Tensor) -> None:
-    """State may hold on to a gradient, since autograd makes new ones. This one is used again."""
+    """Clones state that aliases `gradient`, whose memory is reused, unlike autograd's."""
     if not isinstance(entry, dict) or gradient.numel() == 0:
         return
     span = range(gradient.data_ptr(), gradient.data_ptr() + gradient.nbytes)
@@ -138,7 +138,7 @@ def narrow_keys(entry: Any, param: Tensor) -> list[Any]:
 
 
 def widen(entry: Any, param: Tensor, but: Container[Any] = ()) -> None:
-    """State that was made with no stand-ins, as by `zeros_like(param)`, has the weight's type."""
+    """Casts to float32 the state that has the weight's 16-bit dtype, as from `zeros_like`."""
     for key in narrow_keys(entry, param):
         if key not in but:
             entry[key] = entry[key].float()

@@ -16,7 +16,7 @@ from halfstep.optim.wrap.standins import Inner
 
 
 def make_twin(inner: Inner, pairs: Sequence[tuple[Tensor, Tensor]]) -> Inner:
-    """Each pair is a parameter and a tensor to step in its place. No parameter has state yet."""
+    """A stateless copy of `inner`. Each pair is a parameter and a tensor to step in its place."""
     twin = object.__new__(type(inner))
     shown: dict[int, list[Tensor]] = defaultdict(list)
     for param, tensor in pairs:
@@ -53,7 +53,7 @@ def make_twin(inner: Inner, pairs: Sequence[tuple[Tensor, Tensor]]) -> Inner:
 
 
 def step_twin(twin: Inner, seed: int = 0) -> None:
-    """It draws none of the run's random numbers, and compiles nothing."""
+    """Steps the twin without drawing the run's random numbers or compiling anything."""
     gpus = sorted({p.device.index for p in _params.listed(twin.param_groups) if p.is_cuda})
     with torch.random.fork_rng(gpus), torch.compiler.set_stance("force_eager"):
         torch.default_generator.manual_seed(seed)

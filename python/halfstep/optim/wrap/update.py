@@ -34,7 +34,7 @@ class WrappedUpdate(Update):
         # The keys of the state that the optimizers themselves keep in 16 bits.
         self._narrow: set[Any] = set()
         self._pretended: list[PretendedState] = []
-        # ZeRO's shard of each parameter, by its index. It has all of the elements, or none.
+        # ZeRO's shard of each parameter, by index. A shard has all of the elements, or none.
         self._shards: dict[int, tuple[int, int, list[int]]] = {}
         self.is_sharded = self._may_be_partial = False
 
@@ -49,7 +49,7 @@ class WrappedUpdate(Update):
         return self.optimizers[0].state if alone else standins.JointState(self.optimizers)
 
     def is_here(self, index: int) -> bool:
-        """Under ZeRO, one rank of each set has a parameter's state."""
+        """Whether this rank has the parameter's state. Under ZeRO one rank per shard group does."""
         shard = self._shards.get(index)
         return shard is None or shard[1] > shard[0]
 
@@ -74,7 +74,7 @@ class WrappedUpdate(Update):
                 probe.check_layout(inner, parallel, is_sharded)
 
     def follow_layout(self, engine: Engine) -> None:
-        """Also adopts the state that some optimizers make as soon as they get a group."""
+        """Records the shards, and adopts state that optimizers make as soon as they get a group."""
         shards = (engine.native.shard(index) for index in range(len(engine.params)))
         self._shards = {index: shard for index, shard in enumerate(shards) if shard is not None}
         self._stand_ins.clear()
@@ -91,7 +91,7 @@ class WrappedUpdate(Update):
         self, engine: Engine, world: _native.Communicator | None, pending: Sequence[int] | None
     ) -> None:
         for inner in self.optimizers:
-            # Or a scheduler on it would warn when the first step is skipped.
+            # Otherwise a scheduler on `inner` would warn when the first step is skipped.
             inner._opt_called = True  # type: ignore[attr-defined]
         if pending is None:
             return
@@ -128,11 +128,11 @@ class WrappedUpdate(Update):
             standins.copy_kept_gradient(state.get(param), gradient)
             self._narrow.update(standins.narrow_keys(state.get(param), param))
             updated = local_tensors.weight_of(shown[id(param)]).detach()
-            if updated.data_ptr() != master.data_ptr():  # It assigned to `data`.
+            if updated.data_ptr() != master.data_ptr():  # The optimizer assigned to `data`.
                 master.copy_(updated)
 
     def _arrays(self, index: int, param: Tensor) -> tuple[Tensor, Tensor]:
-        """Its master and its gradient, shaped like the weight."""
+        """The parameter's master and gradient, shaped like the weight."""
         held, weight = self._masters[param], local_tensors.weight_of(param).detach()
         master = self._shaped(index, weight, held["master"]) if "master" in held else weight
         return master, self._shaped(index, weight, held["gradient"])
@@ -147,7 +147,7 @@ class WrappedUpdate(Update):
     # State dicts and checkpoints.
 
     def note_narrow_state(self) -> None:
-        """After a load, 16-bit state is the optimizers' own and not the user's."""
+        """Records after a load that 16-bit state is the optimizers' own, and not to be widened."""
         for param, entry in self.state().items():
             if isinstance(param, Tensor):
                 self._narrow.update(standins.narrow_keys(entry, param))
@@ -157,7 +157,7 @@ class WrappedUpdate(Update):
             self._pretended.pop().drop()
 
     def without_state(self, groups: list[Group], state: State) -> list[Tensor]:
-        """Only those of optimizers that have some state, since `prime` serves the others."""
+        """The stateless parameters of optimizers that have some state. `prime` serves the rest."""
         started = (inner for inner in self.optimizers if any(_entries_of(inner)))
         return [] if self.is_sharded else [p for inner in started for p in would_get_state(inner)]
 
@@ -184,7 +184,7 @@ class WrappedUpdate(Update):
             self._pretended.append(PretendedState(inner, pairs))
 
     def entries(self, engine: Engine, state: State) -> tuple[list[Entry], dict[str, Any]]:
-        """Each has its master. What the optimizers keep for no parameter gets a further key."""
+        """Each parameter's entry with its master, and a further key for all other state."""
         if not dcp.is_calling():
             self.drop_pretended_state()
         params = engine.params

@@ -46,13 +46,13 @@ class Wrapped(Optimizer):
         return self._update
 
     def _complete(self, groups: list[Group]) -> None:
-        """The inner optimizers have done so. Only a format would have brought defaults."""
+        """Only validates, as the inner optimizers completed the groups. A format adds defaults."""
         if self.defaults:
             raise ArgumentError(
                 "A wrapped optimizer keeps its own state, in no low-precision format."
             )
 
-    # Neither of these two takes the empty values that torch's constructor assigns.
+    # `param_groups` and `state` ignore the empty values that torch's constructor assigns.
 
     @property
     def param_groups(self) -> list[Group]:
@@ -77,7 +77,7 @@ class Wrapped(Optimizer):
             JointState.assign(self.optimizers, state)
 
     def add_param_group(self, param_group: Group) -> None:
-        """Adds it to the last of the optimizers."""
+        """Adds the group to the last of the wrapped optimizers."""
         if not hasattr(self, "_engine"):
             return
         inner = self.optimizers[-1]
@@ -93,7 +93,7 @@ class Wrapped(Optimizer):
                 raise
 
     def moments(self, param: Tensor) -> dict[str, Tensor]:
-        """Raises, since the inner optimizers keep them in `state`."""
+        """Raises, since the inner optimizers keep their moments in `state`."""
         raise ArgumentError("A wrapped optimizer keeps its own moments. Read its state[p].")
 
     def memory(self) -> dict[str, int]:
