@@ -112,11 +112,8 @@ def clip_grad_norm_(
     norms = dict(zip(kept, norms_of([*kept.values()], order), strict=True))
     known = [norms.get(index) for index in range(len(params) if kept else 0)]
     if chosen is not None:
-        lacking = [
-            p
-            for p in params
-            if averages and p.requires_grad and local_tensors.gradient_of(p) is None
-        ]
+        trained = (p for p in params if averages and p.requires_grad)
+        lacking = [p for p in trained if local_tensors.gradient_of(p) is None]
         needs = b"" if engine.placed and engine.native.knows_layout() else b"s"
         # If one rank must set up anew, or lacks a gradient, all take part.
         needs = b"".join(_native.gather(world, needs + (b"g" if lacking else b"")))

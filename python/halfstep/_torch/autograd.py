@@ -19,6 +19,11 @@ def task_id() -> int:
     return torch._C._current_graph_task_id()
 
 
+def queue_callback(callback: Callable[[], None]) -> None:
+    """Runs `callback` at the end of the running backward pass."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def in_backward() -> bool:
     return task_id() != -1
 
@@ -31,11 +36,15 @@ def is_accumulating() -> bool:
 
 def is_for_autograd_grad() -> bool:
     """In a parameter's hook: whether the gradient goes to the caller, and not into `grad`."""
+    return will_accumulate(torch._C._current_autograd_node()) is None
+
+
+def will_accumulate(node: Any) -> bool | None:
+    """Whether backward accumulates into `node`. None if `autograd.grad` returns the gradient."""
     try:
-        torch._C._will_engine_execute_node(torch._C._current_autograd_node())
+        return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:
-        return True
-    return False
+        return None
 
 
 class PassEnd:
@@ -50,8 +59,7 @@ class PassEnd:
 
     def _queue(self, *_: object) -> None:
         # DDP queues its callback after this one, but before any that this one queues.
-        engine = torch.autograd.Variable._execution_engine
-        engine.queue_callback(lambda: engine.queue_callback(self._finish))
+        queue_callback(lambda: queue_callback(self._finish))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _finish(self) -> None:

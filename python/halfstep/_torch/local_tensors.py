@@ -29,6 +29,11 @@ def is_indirect(param: Tensor) -> bool:
     return is_dtensor(param) or hasattr(param, SHARD)
 
 
+def local_of(tensor: Any) -> Tensor:
+    local: Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    return local
+
+
 def weight_of(param: Any) -> Tensor:
     weight: Tensor = param._local_tensor if is_dtensor(param) else getattr(param, SHARD, param)
     return weight
@@ -120,9 +125,11 @@ def spread_like(param: Any, whole: Tensor, dims: Sequence[int | None]) -> Tensor
     return spread
 
 
-def layout_of(tensor: Any) -> tuple[object, ...]:
-    """A value that is equal for two DTensors exactly if they are sharded alike."""
-    return tensor.shape, tensor.placements, tensor.device_mesh.mesh.tolist()
+def is_sharded_like(dtensor: Any, param: Any) -> bool:
+    """Whether `param` is a DTensor with the shape, placements and mesh of `dtensor`."""
+    pair = (dtensor, param) if is_dtensor(param) else ()
+    layouts = [(t.shape, t.placements, t.device_mesh.mesh.tolist()) for t in pair]
+    return bool(layouts) and layouts[0] == layouts[1]
 
 
 def _attached(tensor: Tensor) -> Tensor | None:

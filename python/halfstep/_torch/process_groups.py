@@ -1,4 +1,4 @@
-"""Process groups that torch.distributed does not register, and the counters of those it does."""
+"""The private parts of process groups: stores, timeouts, counters and unregistered copies."""
 
 from datetime import timedelta
 from typing import Any
@@ -8,6 +8,11 @@ import torch.distributed as dist
 
 # torch's types leave out much of what this module uses.
 _c10d: Any = dist.distributed_c10d
+
+
+def store_of(group: "dist.ProcessGroup") -> Any:
+    """The key-value store of `group`, which reaches other ranks without their taking part."""
+    return _c10d._get_process_group_store(group)
 
 
 def timeout_of(group: Any) -> timedelta:
@@ -40,7 +45,7 @@ def duplicate(parent: "dist.ProcessGroup", name: str) -> "dist.ProcessGroup":
             ranks, timeout, backend, use_local_synchronization=True
         )
         return other
-    store = _c10d.PrefixStore(name, _c10d._get_process_group_store(parent))
+    store = _c10d.PrefixStore(name, store_of(parent))
     group: Any = dist.ProcessGroup(store, rank, size)  # type: ignore[call-arg,unused-ignore]
     backends = {
         kind: _backend(kind, _c10d.PrefixStore(kind, store), rank, size, timeout)

@@ -12,6 +12,13 @@ __all__ = ["tree_leaves", "tree_map_only"]
 
 T = TypeVar("T", bound=Tensor)
 
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+# The private operators that clipping, `zero_grad`, `Module.to` and GradScaler run on gradients.
+foreach_norm, foreach_zero_ = torch.ops.aten._foreach_norm, torch.ops.aten._foreach_zero_
+foreach_mul_, foreach_div_ = torch.ops.aten._foreach_mul_, torch.ops.aten._foreach_div_
+to_copy = torch.ops.aten._to_copy
+amp_unscale_ = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_
+
 
 def make_wrapper(kind: type[T], like: Tensor, dtype: torch.dtype, device: torch.device) -> T:
     wrapper: T = Tensor._make_wrapper_subclass(

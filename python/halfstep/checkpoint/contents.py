@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from halfstep import _native, _params
-from halfstep._torch import local_tensors, streams
+from halfstep._torch import fsdp, local_tensors, streams
 from halfstep._torch.inner_tensors import inner_tensors, is_wrapper
 from halfstep._values import checked_name
 from halfstep.distributed import communicator, param_attributes, torch_sharding
@@ -80,7 +80,7 @@ def contents_of(
     with raise_on_all_ranks(world):
         modules = model or ([] if optimizer is None else optimizer._engine.names.modules())
         params = [] if optimizer is None else list(_params.listed(optimizer.param_groups))
-        torch_sharding.reshard(params, modules)
+        fsdp.reshard(params, modules)
         engine = None if optimizer is None else _ready(optimizer)
         in_model = model_tensors(modules)
         trained = [] if optimizer is None else _trained(optimizer, in_model)
@@ -100,13 +100,13 @@ def contents_of(
             local = local_tensors.weight_of(named.tensor)
             contents.follow(named.tensor)
             contents.follow(local)
-            if is_wrapper(_own_part(named.tensor)):
+            if is_wrapper(local_tensors.local_of(named.tensor)):
                 _add_inner_tensors(contents, named, found[index])
                 contents.pieces += [[]] if index < len(trained) else []
                 continue
             pieces: list[Piece] = [(named, found[index], None)]
             if id(named.tensor) in originals:
-                prefix = named.name.removesuffix("_flat_param")
+                prefix = named.name.removesuffix(fsdp.FLAT_PARAM)
                 pieces = []
                 for names, part, span in originals[id(named.tensor)]:
                     name, *aliases = (prefix + without_wrappers(name) for name in names)
@@ -123,14 +123,9 @@ def contents_of(
     return contents
 
 
-def _own_part(tensor: Any) -> Tensor:
-    part: Tensor = tensor._local_tensor if local_tensors.is_dtensor(tensor) else tensor
-    return part
-
-
 def _add_inner_tensors(contents: Contents, named: Named, placement: _native.Placement) -> None:
     """Adds the plain tensors of a frozen subclass, such as a quantised weight, bit for bit."""
-    tensor, local = named.tensor, _own_part(named.tensor)
+    tensor, local = named.tensor, local_tensors.local_of(named.tensor)
     what = f"'{named.name}' is of the tensor subclass {type(local).__name__}"
     way_out = "Save the optimizer without this tensor and without `model`, and the model by torch."
     if (inner := inner_tensors(local)) is None:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import _native
+from halfstep._torch import module_tables
 from halfstep.checkpoint import extra_values
 from halfstep.checkpoint.extra_values import Stored
 from halfstep.distributed.names import _plain_modules
@@ -27,7 +28,7 @@ _ROOT = "extra_state"
 def _modules_with(method: str, model: Sequence[nn.Module]) -> dict[str, nn.Module]:
     """The modules that override `method`, by the key of their state in torch's state dict."""
     found = [
-        (index, f"{prefix}_extra_state", module)
+        (index, prefix + module_tables.EXTRA_STATE, module)
         for index, root in enumerate(model)
         for prefix, module in _plain_modules(root)
         if getattr(type(module), method) is not getattr(nn.Module, method)

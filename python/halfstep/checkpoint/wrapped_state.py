@@ -53,9 +53,7 @@ def _is_cut_like(param: Any, value: Any) -> bool:
     if not torch.is_tensor(value) or value.dim() == 0:
         return False
     if local_tensors.is_dtensor(value):
-        return local_tensors.is_dtensor(param) and local_tensors.layout_of(
-            value
-        ) == local_tensors.layout_of(param)
+        return local_tensors.is_sharded_like(value, param)
     return value.shape == local_tensors.weight_of(param).shape
 
 
@@ -75,9 +73,8 @@ def _decode(tensors: dict[str, Tensor], device: torch.device) -> Any:
     text = extra_values.as_text(tensors[_JSON])
     whole = {key[1:]: value for key, value in tensors.items() if key.startswith("/")}
     on_device = extra_values.decode(text, whole, {})[0]
-    return extra_values.decode(text, whole | {key: whole[key].to(device) for key in on_device}, {})[
-        1
-    ]
+    whole |= {key: whole[key].to(device) for key in on_device}
+    return extra_values.decode(text, whole, {})[1]
 
 
 def add_for_save(opt: Wrapped, contents: Contents) -> None:
@@ -100,11 +97,8 @@ def add_for_save(opt: Wrapped, contents: Contents) -> None:
         plain = [
             k for k, v in entry.items() if local_tensors.is_dtensor(param) and type(v) is Tensor
         ]
-        dims = {
-            key: local_tensors.shard_dims(entry[key])
-            for key in rest
-            if local_tensors.is_dtensor(entry[key])
-        }
+        spread = (key for key in rest if local_tensors.is_dtensor(entry[key]))
+        dims = {key: local_tensors.shard_dims(entry[key]) for key in spread}
         tensors |= _encode(pieces[0][0].name, [rest, plain, dims])
         for piece in pieces:
             for key, tensor in tensors.items():

@@ -18,18 +18,8 @@ from halfstep.optim.run_state import RUN_KEY
 _STATE = {"step", "exp_avg", "exp_avg_sq"}
 # Settings that only LAMB has. Its state looks like Adam's.
 _LAMB = ("max_coeff", "grad_averaging")
-_NOT_CARRIED = (
-    *OWN_KEYS,
-    RUN_KEY,
-    "name",
-    "step",
-    "bias_correction",
-    "capturable",
-    "decoupled_weight_decay",
-    "differentiable",
-    "foreach",
-    "fused",
-)
+_TORCH_FLAGS = ("capturable", "decoupled_weight_decay", "differentiable", "foreach", "fused")
+_NOT_CARRIED = (*OWN_KEYS, RUN_KEY, "name", "step", "bias_correction", *_TORCH_FLAGS)
 
 
 @dataclass(frozen=True)

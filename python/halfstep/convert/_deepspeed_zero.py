@@ -10,6 +10,7 @@ from torch import Tensor
 from halfstep import _params
 from halfstep._params import Group, Models
 from halfstep._torch import local_tensors
+from halfstep._torch.module_tables import EXTRA_STATE
 from halfstep._values import fields, number, optional, printable
 from halfstep.convert._adam import AdamGroup, check_dense, moments_of, read_adam
 from halfstep.convert._deepspeed import decouples_decay, dynamic_scale
@@ -134,7 +135,7 @@ def _trained(opt: Optimizer, in_model: dict[int, Named]) -> Iterator[tuple[int, 
 def _rest_of_model(
     module: Mapping[str, Any], tensors: Iterable[Named], run: Run
 ) -> list[tuple[Tensor, Tensor]]:
-    saved = {without_wrappers(k): v for k, v in module.items() if not k.endswith("_extra_state")}
+    saved = {without_wrappers(k): v for k, v in module.items() if not k.endswith(EXTRA_STATE)}
     copies, absent = [], []
     for named in tensors:
         found = [saved.pop(name) for name in (named.name, *named.aliases) if name in saved]

@@ -130,8 +130,5 @@ def _warn_of_differences(opt: Optimizer, run: Run) -> None:
         )
     limit = opt.max_grad_norm
     if run.max_grad_norm is not None and run.max_grad_norm != (limit or 0):
-        _log.warning(
-            "The run had max_grad_norm=%s, and this optimizer has %s.",
-            run.max_grad_norm or None,
-            limit,
-        )
+        theirs = run.max_grad_norm or None
+        _log.warning("The run had max_grad_norm=%s, and this optimizer has %s.", theirs, limit)

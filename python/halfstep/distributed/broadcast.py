@@ -15,7 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from halfstep import _native, _params
 from halfstep._params import Group
-from halfstep._torch import local_tensors, owners
+from halfstep._torch import ddp_internals, fsdp, local_tensors, owners, tensor_internals
+from halfstep._torch.module_tables import buffers_of, non_persistent_names, parameters_of
 from halfstep.distributed import communicator, param_attributes, torch_sharding
 from halfstep.distributed.names import without_wrappers
 from halfstep.distributed.parallel import Parallel, is_sharded, raise_on_all_ranks
@@ -76,7 +77,7 @@ class Broadcast:
         self._left_to_others: set[int] | None = None
         self._sending: set[dist.ProcessGroup] = set()
         self._differing: dict[dist.ProcessGroup, set[str]] = {}
-        has_buffers = any(module._buffers for root in roots for module in root.modules())
+        has_buffers = any(buffers_of(module) for root in roots for module in root.modules())
         own = bytes(
             [self._with_buffers, bool(self._data_groups), bool(self._data_groups and has_buffers)]
         )
@@ -97,7 +98,7 @@ class Broadcast:
         if self._is_first or not (self._with_buffers and self._data_groups):
             return
         roots = [root for ref in self._roots if (root := ref()) is not None]
-        holders = [id(module) for module in owners.modules_in(roots) if module._buffers]
+        holders = [id(module) for module in owners.modules_in(roots) if buffers_of(module)]
         if holders != self._holders or any(member.module() is None for member in self._members):
             self._holders = holders
             self._members = self._members_for_steps(roots, [] if self._under_zero else wrappers())
@@ -143,7 +144,7 @@ class Broadcast:
         self._data_groups = [home for home in dict.fromkeys(named) if home and home.size() > 1]
 
     def _has_rest(self, module: nn.Module) -> bool:
-        return any(inner._buffers for inner in module.modules()) or any(
+        return any(buffers_of(inner) for inner in module.modules()) or any(
             not param.requires_grad and id(param) not in self._homes
             for param in module.parameters()
         )
@@ -181,7 +182,7 @@ class Broadcast:
     def _members_of(self, roots: Sequence[nn.Module], foreign: Container[int]) -> list[_Member]:
         members = []
         for root in roots:
-            ignored = set(getattr(root, "_ddp_params_and_buffers_to_ignore", ()))
+            ignored = ddp_internals.ignored_names(root)
             for module, prefix, home in _walk(root, "", self._default, self._homes, foreign):
                 if home is not None and home in self._data_groups:
                     members.append(_Member(weakref.ref(module), prefix, home, ignored))
@@ -195,9 +196,9 @@ class Broadcast:
         for ref, prefix, home, ignored in members:
             if (module := ref()) is None:
                 continue
-            own = list(module._buffers.items()) if self._with_buffers else []
+            own = list(buffers_of(module).items()) if self._with_buffers else []
             if weights:
-                own += [pair for pair in module._parameters.items() if id(pair[1]) in weights]
+                own += [pair for pair in parameters_of(module).items() if id(pair[1]) in weights]
             for key, tensor in own:
                 if tensor is None or id(tensor) in seen or prefix + key in ignored:
                     continue
@@ -213,7 +214,7 @@ class Broadcast:
                     number = f" number {uses[home, name]}" if uses[home, name] > 1 else ""
                     # Ranks that hold other parts of a sharded tensor each keep their own.
                     part = self._part_of(name, tensor)
-                    persistent = not part and key not in module._non_persistent_buffers_set
+                    persistent = not part and key not in non_persistent_names(module)
                     shared[home][f"'{name}'{number} ({forms}){part}"] = _Item(parts, persistent)
         return shared
 
@@ -223,7 +224,7 @@ class Broadcast:
             return str(torch_sharding.dtensor_part(name, tensor))
         if (placement := placed(tensor)) != (None, None):
             return str(placement)
-        is_flat_shard = torch_sharding.is_fsdp1(tensor) or local_tensors.is_indirect(tensor)
+        is_flat_shard = fsdp.is_fsdp1(tensor) or local_tensors.is_indirect(tensor)
         if is_flat_shard or param_attributes.is_split(tensor):
             return str(dist.get_rank(None if is_flat_shard else self._tensor_group))
         return ""
@@ -288,7 +289,7 @@ def _plain_tensors(tensor: Tensor) -> Iterator[Tensor]:
     if hasattr(tensor, "__tensor_flatten__"):
         parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
     elif tensor.layout == torch.sparse_coo:
-        parts = [tensor._indices(), tensor._values()]
+        parts = [tensor_internals.coo_indices(tensor), tensor_internals.coo_values(tensor)]
     elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):

@@ -11,7 +11,7 @@ from torch.distributed.algorithms.join import Join, JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
 from halfstep import _native
-from halfstep._torch import owners
+from halfstep._torch import ddp_internals, owners
 from halfstep.distributed import communicator
 from halfstep.distributed.parallel import raise_on_all_ranks
 
@@ -31,11 +31,7 @@ def lets_ranks_leave(config: Any) -> bool:
 
 def open_joins(ddp: DistributedDataParallel) -> "weakref.WeakSet[Join]":
     """The live `Join`s that include `ddp`, whose join config stays set after they end."""
-
-    def has_ddp(join: Join) -> bool:
-        return any(member is ddp for member in vars(join).get("_joinables", ()))
-
-    return weakref.WeakSet(owners.living(Join, has_ddp))
+    return weakref.WeakSet(owners.living(Join, lambda join: ddp_internals.is_in_join(ddp, join)))
 
 
 class CatchUp(JoinHook):

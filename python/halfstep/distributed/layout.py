@@ -78,11 +78,8 @@ def _check_subgroups(
     with raise_on_all_ranks(world):
         lists = [(role, [] if given is None else members(given)) for role, given in roles]
     hashes = [hash(tuple(ranks)) for _, ranks in lists]
-    told = dict(
-        zip(
-            members(parallel.group), _native.gather(world, json.dumps(hashes).encode()), strict=True
-        )
-    )
+    gathered = _native.gather(world, json.dumps(hashes).encode())
+    told = dict(zip(members(parallel.group), gathered, strict=True))
     with raise_on_all_ranks(world):
         for position, (role, ranks) in enumerate(lists):
             for rank in ranks:

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from halfstep._params import Group
+from halfstep._torch import module_tables
+from halfstep._torch.module_tables import WRAPPED, buffers_of, children_of, parameters_of
 from halfstep.distributed.placement import placed
-
-# What torch.compile, FSDP1 and activation checkpointing call the module inside.
-WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 def without_wrappers(name: str) -> str:
@@ -21,7 +20,7 @@ def _plain_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, n
     """Yields each submodule with its prefix in the unwrapped model, the same on all ranks."""
     yield prefix, module
     is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
-    for name, child in module._modules.items():
+    for name, child in children_of(module).items():
         if child is not None:
             word = "" if is_ddp or name in WRAPPED else f"{name}."
             yield from _plain_modules(child, prefix + word)
@@ -48,9 +47,9 @@ def _tensors_of(modules: Sequence[nn.Module], kind: str) -> dict[int, Named]:
         found: dict[int, Named] = {}
         for index, root in enumerate(modules):
             for prefix, module in _plain_modules(root, f"{index}." if numbered else ""):
-                own = module._parameters if kind == "weight" else module._buffers
+                own = parameters_of(module) if kind == "weight" else buffers_of(module)
                 for key, tensor in own.items():
-                    if tensor is None or key in module._non_persistent_buffers_set:
+                    if tensor is None or key in module_tables.non_persistent_names(module):
                         continue
                     name = placed(tensor)[0] or prefix + key
                     first = found.setdefault(id(tensor), Named(name, tensor, kind, []))

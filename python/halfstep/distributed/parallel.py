@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from halfstep import _native
-from halfstep._torch import local_tensors
+from halfstep._torch import fsdp, local_tensors
 from halfstep._torch.owners import ddp_around
-from halfstep.distributed import communicator, param_attributes, torch_sharding
+from halfstep.distributed import communicator, param_attributes
 from halfstep.distributed.placement import placed
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
 
@@ -62,7 +62,7 @@ def choose(choice: Choice, params: Iterable[object], groups: Iterable[Any] = ())
 def is_sharded(param: Tensor) -> bool:
     return (
         local_tensors.is_dtensor(param)
-        or torch_sharding.is_fsdp1(param)
+        or fsdp.is_fsdp1(param)
         or param_attributes.has_attributes(param)
         or placed(param) != (None, None)
     )

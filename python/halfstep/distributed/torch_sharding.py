@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from halfstep import _params
-from halfstep._torch import local_tensors
+from halfstep._torch import fsdp, local_tensors, module_tables
 from halfstep._torch.owners import instances, parameters_in
 from halfstep.distributed import communicator
 from halfstep.distributed.placement import Part, Spans
@@ -61,73 +61,31 @@ def _chunk(spans: Spans, index: int, count: int) -> Spans:
     return taken
 
 
-def is_fsdp1(param: Tensor) -> bool:
-    return bool(getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False))
-
-
 def fsdp1_parts(params: Sequence[Tensor], modules: Iterable[nn.Module]) -> dict[int, Part]:
     """The part of each FSDP1 flat or original parameter, by its id."""
-    wanted = {id(param) for param in params if is_fsdp1(param)}
-    return {
-        key: part for key, part in _parts_in(_handles(wanted, modules)).items() if key in wanted
-    }
+    wanted = {id(param) for param in params if fsdp.is_fsdp1(param)}
+    parts = _parts_in(fsdp.handles_of(wanted, modules))
+    return {key: part for key, part in parts.items() if key in wanted}
 
 
 def fsdp1_originals(
     params: Sequence[Tensor], modules: Iterable[nn.Module]
 ) -> dict[int, list[Original]]:
     """The original parameters inside each FSDP1 flat parameter, by the flat one's id."""
-    wanted = {id(param) for param in params if getattr(param, "_is_flat_param", False)}
+    wanted = {id(param) for param in params if fsdp.is_flat(param)}
     found: dict[int, list[Original]] = {}
-    for flat in (handle.flat_param for handle in _handles(wanted, modules)):
+    for flat in (handle.flat_param for handle in fsdp.handles_of(wanted, modules)):
         found[id(flat)] = []
-        ties = [
-            (
-                _joined(tie.prim_module_name, tie.prim_param_name),
-                _joined(tie.module_name, tie.param_name),
-            )
-            for tie in flat._shared_param_infos
-        ]
-        for name, shape, info in zip(
-            flat._fqns, flat._shapes, flat._shard_param_infos, strict=True
-        ):
+        for names, shape, info in fsdp.named_originals(flat):
             part = _original_part(shape, info)
             start, count = (info.offset_in_shard, info.numel_in_shard) if info.in_shard else (0, 0)
-            names = [name, *(alias for first, alias in ties if first == name)]
             found[id(flat)].append((names, part, (start, start + count)))
     return found
 
 
-def _joined(module: str, leaf: str) -> str:
-    return f"{module}.{leaf}" if module else leaf
-
-
-def reshard(params: Sequence[Tensor], modules: Sequence[nn.Module]) -> None:
-    """Drops the gathered weights that FSDP keeps after a forward with no backward.
-
-    They may stand in for the parameters, and the next forward would use them despite a load.
-    """
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp is None:
-        return
-    units: list[Any] = [inner for module in modules for inner in module.modules()]
-    if not modules and any(is_fsdp1(p) or local_tensors.is_dtensor(p) for p in params):
-        # A parameter has no way back to its module.
-        units = instances(nn.Module)
-    for unit in units:
-        if isinstance(unit, getattr(fsdp, "FSDPModule", ())):
-            unit.reshard()  # type: ignore[union-attr]
-        elif isinstance(unit, fsdp.FullyShardedDataParallel):
-            handle = vars(unit).get("_handle")
-            has_run = handle is not None and hasattr(handle.flat_param, "_full_param_padded")
-            if has_run and handle._training_state.name == "IDLE" and not handle.needs_unshard():
-                fsdp._runtime_utils._reshard(unit, handle, True)
-
-
 def follow_fsdp(groups: Sequence[Any], modules: Sequence[nn.Module]) -> None:
     """Replaces FSDP2's gathered copies in unvalidated groups by the sharded parameters."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    unit_type = getattr(fsdp, "FSDPModule", None)
+    unit_type = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
     if unit_type is None or not communicator.is_running():
         return
     if not modules and unit_type.__subclasses__():  # fully_shard makes a subclass.
@@ -136,9 +94,9 @@ def follow_fsdp(groups: Sequence[Any], modules: Sequence[nn.Module]) -> None:
         }
         units = instances(unit_type) if plain else []
         modules = [unit for unit in units if not plain.isdisjoint(map(id, parameters_in([unit])))]
-    tables = [inner._parameters for module in modules for inner in module.modules()]
+    tables = [module_tables.parameters_of(m) for module in modules for m in module.modules()]
     shown = [(table, key, param) for table in tables for key, param in table.items()]
-    reshard([], modules)
+    fsdp.reshard([], modules)
     real = {id(old): new for table, key, old in shown if (new := table.get(key, old)) is not old}
 
     def followed(item: Any) -> Any:
@@ -151,18 +109,6 @@ def follow_fsdp(groups: Sequence[Any], modules: Sequence[nn.Module]) -> None:
             group["params"] = followed(group["params"])
 
 
-def _handles(wanted: set[int], modules: Iterable[nn.Module]) -> list[Any]:
-    if not wanted:
-        return []
-    handle_type = sys.modules["torch.distributed.fsdp._flat_param"].FlatParamHandle
-    attached = (getattr(inner, "_handle", None) for module in modules for inner in module.modules())
-    handles = [handle for handle in attached if isinstance(handle, handle_type)]
-    if wanted <= _parts_in(handles).keys():
-        return handles
-    # A parameter has no way back to its handle, and the modules were not given.
-    return instances(handle_type)
-
-
 def _original_part(shape: Sequence[int], info: Any) -> Part:
     start, count = (info.intra_param_start_idx, info.numel_in_shard) if info.in_shard else (0, 0)
     return replace(Part.whole(shape), flat=(start, start + count))
@@ -172,12 +118,10 @@ def _parts_in(handles: Iterable[Any]) -> dict[int, Part]:
     parts = {}
     for handle in handles:
         flat = handle.flat_param
-        size = math.prod(flat._sharded_size)
+        size = math.prod(fsdp.sharded_size(flat))
         index, count = (handle.rank, handle.world_size) if handle.uses_sharded_strategy else (0, 1)
         # The padding is part of the tensor here. Its gradient is zero.
         parts[id(flat)] = Part([size * count], [[(index * size, (index + 1) * size)]])
-        for param, shape, info in zip(
-            flat._params or (), flat._shapes, flat._shard_param_infos, strict=False
-        ):
+        for param, shape, info in fsdp.original_params(flat):
             parts[id(param)] = _original_part(shape, info)
     return parts

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from halfstep import _native
-from halfstep._torch import hook_handles, streams
+from halfstep._torch import autograd, hook_handles, streams
 from halfstep.distributed import communicator
 
 # One hook that fires in a pass is enough. There are more since parameters may go unused.
@@ -56,15 +56,13 @@ class Waits:
             self._native.end(token, self.stream())
 
     def _watch_backward(self) -> None:
-        if (task := torch._C._current_graph_task_id()) != self._watched_task:
+        if (task := autograd.task_id()) != self._watched_task:
             self._watched_task = task
-            torch.autograd.Variable._execution_engine.queue_callback(self._computed)
+            autograd.queue_callback(self._computed)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _computed(self) -> None:
         # DDP waits in a callback that it queues at the last gradient. That comes after this one,
         # and before any that this one queues.
         token = self._native.begin_wait(self.stream())
-        torch.autograd.Variable._execution_engine.queue_callback(
-            lambda: self._native.end(token, self.stream())
-        )
+        autograd.queue_callback(lambda: self._native.end(token, self.stream()))

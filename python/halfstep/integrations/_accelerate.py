@@ -9,6 +9,7 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 
+from halfstep._torch import scalers
 from halfstep._values import norm_order
 from halfstep.distributed.parallel import find_ddp
 from halfstep.errors import ArgumentError
@@ -185,8 +186,7 @@ class Accelerator(accelerate.Accelerator):
         """The scale that a GradScaler has left on the gradients."""
         if not _common.is_on(self.scaler):
             return 1.0
-        unscaled = self.scaler._per_optimizer_states[id(opt)]["stage"].name == "UNSCALED"
-        return 1.0 if unscaled else float(self.scaler.get_scale())
+        return 1.0 if scalers.has_unscaled(self.scaler, opt) else float(self.scaler.get_scale())
 
     # Checkpoints.
 

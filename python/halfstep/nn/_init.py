@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfstep import _native
-from halfstep._torch import local_tensors
+from halfstep._torch import fsdp, local_tensors
 from halfstep._values import checked_seed, integer, number
-from halfstep.distributed import communicator, param_attributes, torch_sharding
+from halfstep.distributed import communicator, param_attributes
 from halfstep.distributed.layout import Member, placements
 from halfstep.distributed.names import without_wrappers
 from halfstep.distributed.parallel import Parallel
@@ -81,7 +81,7 @@ def _placement(
             "get the same values. Pass name=, or use halfstep.place()."
         )
     name = name or without_wrappers(str(given))
-    if torch_sharding.is_fsdp1(param):
+    if fsdp.is_fsdp1(param):
         raise ArgumentError(f"Initialise '{name}' before FSDP1 wraps it, or in its param_init_fn.")
     if part is None and not (local_tensors.is_indirect(param) or param_attributes.is_split(param)):
         return Part().native(name)

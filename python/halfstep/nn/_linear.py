@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from halfstep._torch import local_tensors
+from halfstep._torch import autograd, ddp_internals, fsdp, local_tensors
 from halfstep._values import integer
 from halfstep.distributed import communicator
 from halfstep.errors import ArgumentError, ArgumentTypeError, StepError
@@ -88,15 +88,12 @@ class DeferredLinear(nn.Linear):
         weight = self.weight
         if not (weight.requires_grad and torch.is_grad_enabled()):
             return
-        sharded = getattr(self, "_is_fsdp_managed_module", False) or local_tensors.is_dtensor(
-            weight
-        )
-        if sharded or not weight.is_leaf:
+        if fsdp.is_managed(self) or local_tensors.is_dtensor(weight) or not weight.is_leaf:
             raise StepError(
                 "A DeferredLinear's weight must be a plain parameter: not FSDP's, a DTensor, or "
                 "computed from others. To shard the state, use zero."
             )
-        in_ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+        in_ddp = ddp_internals.is_in_forward()
         if in_ddp and not ((slot := slot_of(weight)) and slot.owner.under_ddp):
             raise StepError(
                 "DDP does not average deferred gradients. Give the optimizer the DDP module and "
@@ -132,7 +129,7 @@ class _Linear(torch.autograd.Function):
         if ctx.needs_input_grad[2]:
             of_bias = gradient.reshape(-1, gradient.size(-1)).sum(0)
         if ctx.needs_input_grad[1]:
-            accumulates = _will_accumulate(ctx.next_functions[1][0])
+            accumulates = autograd.will_accumulate(ctx.next_functions[1][0])
             if accumulates is None:
                 of_weight = torch.zeros_like(weight)
                 Product(layer, ctx.param, input, gradient).add_to(
@@ -141,11 +138,3 @@ class _Linear(torch.autograd.Function):
             elif accumulates:
                 layer.queue.put(Product(layer, ctx.param, input, gradient))
         return of_input, of_weight, of_bias, None
-
-
-def _will_accumulate(node: Any) -> bool | None:
-    """Whether backward accumulates into `node`. None if `autograd.grad` returns the gradient."""
-    try:
-        return bool(torch._C._will_engine_execute_node(node))
-    except RuntimeError:
-        return None

@@ -42,7 +42,7 @@ class GivenGradients(NamedTuple):
     """The gradients for the engine to bind, where they are not simply each `grad`."""
 
     values: list[Any]
-    """For each parameter its gradient, None, or Ellipsis to look at the parameter. Or empty."""
+    """Each parameter's gradient, None, or Ellipsis to read `grad`. Empty reads every `grad`."""
     factors: Sequence[float] = ()
     clipped_by: float = 1.0
 

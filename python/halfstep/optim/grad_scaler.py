@@ -1,15 +1,13 @@
 """Takes a step on behalf of a torch.amp.GradScaler, which leaves two attributes for it."""
 
-import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from halfstep._torch import local_tensors
+from halfstep._torch import local_tensors, scalers
 from halfstep.errors import StepError
 
 
@@ -49,17 +47,5 @@ def answering(optimizer: Any) -> Iterator[OuterScale | None]:
         # The scaler would multiply the next scale by one that is left behind.
         del optimizer.found_inf, optimizer.grad_scale
         raise
-    if (scaler := _calling_scaler()) is not None:
-        overflowed = optimizer.report.reason == "non_finite"
-        found = torch.full((), float(overflowed), device=scaler._scale.device)
-        scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = {found.device: found}
-
-
-def _calling_scaler() -> Any:
-    """The protocol has no way back to it."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if isinstance(caller := frame.f_locals.get("self"), torch.amp.GradScaler):
-            return caller
-        frame = frame.f_back
-    return None
+    if (scaler := scalers.calling_scaler()) is not None:
+        scalers.set_found_inf(scaler, optimizer, optimizer.report.reason == "non_finite")

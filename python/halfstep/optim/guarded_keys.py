@@ -7,9 +7,9 @@ import codecs
 from collections.abc import Mapping
 from typing import Any
 
+from halfstep._torch import dcp_calls
 from halfstep.distributed.zero.shard_saves import Part, Receipt
 from halfstep.errors import ArgumentError
-from halfstep.optim import dcp
 
 
 class GuardedKey(str):
@@ -27,7 +27,7 @@ class GuardedKey(str):
 
     def __str__(self) -> str:
         """Raises under DCP, which calls this to make the path of a value."""
-        if dcp.is_calling():
+        if dcp_calls.is_calling():
             raise ArgumentError(self._refusal)
         return super().__str__()
 

@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from halfstep._torch import owners, registrations
-from halfstep.distributed import torch_sharding
+from halfstep._torch import fsdp, owners, registrations
 from halfstep.distributed.names import model_tensors
 from halfstep.errors import StepError
 from halfstep.optim.engine import Engine
@@ -42,7 +41,7 @@ class ModelWatch:
         if not self._lost():
             return
         # FSDP shows gathered copies after a forward, and would go on using them after the step.
-        torch_sharding.reshard([], self._engine.names.modules())
+        fsdp.reshard([], self._engine.names.modules())
         lost = self._lost()
         unheld = self._unheld() if lost else {}
         fresh = {n: id(p) for n, p in unheld.items() if p.requires_grad and n not in self._left_out}

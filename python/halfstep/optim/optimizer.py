@@ -1,6 +1,6 @@
 """The torch.optim.Optimizer around the C++ step, whatever the update rule."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import astuple
 from typing import Any, TypeVar, overload
@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 
 from halfstep import _native, _params
 from halfstep._params import Group, Params
-from halfstep._torch import local_tensors
+from halfstep._torch import dcp_calls, local_tensors, optimizer_internals
 from halfstep._values import fields, integer, number, optional
 from halfstep.distributed import accumulation, communicator, torch_sharding
 from halfstep.distributed.interrupts import Uninterrupted
@@ -76,11 +76,8 @@ class Optimizer(torch.optim.Optimizer):
         self, params: Params, defaults: dict[str, Any], **keywords: Unpack[Keywords]
     ) -> None:
         groups, modules = split_groups(params)
-        model, zero, choice = (
-            keywords.get("model"),
-            keywords.get("zero", 0),
-            keywords.get("parallel"),
-        )
+        model, zero = keywords.get("model"), keywords.get("zero", 0)
+        choice = keywords.get("parallel")
         torch_sharding.follow_fsdp(
             groups, modules or ([model] if isinstance(model, nn.Module) else [])
         )
@@ -285,7 +282,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step(self, grad_multiplier: float) -> None:
-        if not self.state and dcp.is_priming():
+        if not self.state and dcp_calls.is_priming():
             self._update.prime(self._engine, self.param_groups, self._held)
             return
         with nullcontext() if self._parallel is None else Uninterrupted():
@@ -387,7 +384,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def report(self) -> Report | None:
-        """What the last step found and did. None before the first. Waits for a GPU."""
+        """The report of the last step. None before the first. Waits for a GPU."""
         try:
             values = self._engine.native.report()
         finally:
@@ -512,7 +509,7 @@ class Optimizer(torch.optim.Optimizer):
         It never communicates. Under ZeRO it is this rank's shard, which loads on this rank alone.
         """
         self._sync()
-        if dcp.is_calling():
+        if dcp_calls.is_calling():
             if refusal := dcp.refusal(bool(self._mark()), self._engine.params_with_codes()):
                 raise ArgumentError(refusal)
             # DCP loads only the keys that it finds here, and makes none if a gradient is left over.
@@ -542,22 +539,20 @@ class Optimizer(torch.optim.Optimizer):
                     raise ArgumentError(f"There is no rank {rank} among {world.size}.")
                 self._sync()
                 entries, further = self._update.entries(self._engine, self._held)
-            whole = (
-                self._update.consolidate(self._engine, world, entries, rank)
-                if self._zero
-                else entries
-            )
+            whole: Iterable[dict[str, Any]] = entries
+            if self._zero:
+                whole = self._update.consolidate(self._engine, world, entries, rank)
             kept = (entry if rank in (None, world.rank) else {} for entry in whole)
             return pack(self._engine, self.param_groups, kept, further, None)
 
         return self._with_hooks(whole_dict)
 
     def _with_hooks(self, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+        for pre_hook in optimizer_internals.state_dict_pre_hooks(self).values():
             pre_hook(self)
         self.wait()
         saved = make()
-        for post_hook in self._optimizer_state_dict_post_hooks.values():
+        for post_hook in optimizer_internals.state_dict_post_hooks(self).values():
             saved = post_hook(self, saved) or saved
         return saved
 
@@ -565,7 +560,7 @@ class Optimizer(torch.optim.Optimizer):
         """Loads all or nothing, from halfstep or from torch. Nothing is cast to 16 bits."""
         fields("The state dict", state_dict)
         saved = dict(state_dict)
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+        for pre_hook in optimizer_internals.load_pre_hooks(self).values():
             saved = pre_hook(self, saved) or saved
         engine, update = self._engine, self._update
         dcp.check_load(saved, self.param_groups, self._held, update.without_state)
@@ -581,7 +576,7 @@ class Optimizer(torch.optim.Optimizer):
             engine.native.set_run_state(run)
             engine.note_scale()
         self._sync()
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+        for post_hook in optimizer_internals.load_post_hooks(self).values():
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -591,11 +586,8 @@ class Optimizer(torch.optim.Optimizer):
                 "Use state_dict() or consolidated_state_dict()."
             )
         run, engine = save_run(self._sync().run_state()), self._engine
-        parts = self._options.for_copy(), self._parallel, self._update
-        return {
-            **super().__getstate__(),
-            "_parts": (*parts, engine.names, engine.frozen_subclasses, run),
-        }
+        parts = self._options.for_copy(), self._parallel, self._update, engine.names
+        return {**super().__getstate__(), "_parts": (*parts, engine.frozen_subclasses, run)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)

@@ -89,10 +89,7 @@ class Options:
         )
         scale = self.scale._native if isinstance(self.scale, DynamicLossScale) else self.scale
         guard = self.guard and self.guard.native()
-        return {key: getattr(self, key) for key in same} | {
-            "loss_scale": scale,
-            "skip_spikes": guard,
-        }
+        return {k: getattr(self, k) for k in same} | {"loss_scale": scale, "skip_spikes": guard}
 
 
 def _choose_scale(choice: float | str | DynamicLossScale | None) -> float | DynamicLossScale | None:

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from halfstep import _native, _params
 from halfstep._torch import owners
+from halfstep._torch.ddp_internals import join_config_of
 from halfstep.distributed import accumulation, communicator, join
 from halfstep.distributed.broadcast import Broadcast
 from halfstep.distributed.parallel import IN_DOUBT, Parallel, choose, span_the_world
@@ -156,10 +157,10 @@ class Ranks:
 
     def _check_join(self, opt: "Optimizer", ddp: DistributedDataParallel) -> bool:
         """Raises if the step is unsafe under Join. Returns whether ranks may have left already."""
-        if not join.lets_ranks_leave(ddp._join_config):
+        if not join.lets_ranks_leave(join_config_of(ddp)):
             return False
         config, joins = self._safe_joins.get(id(ddp), (None, ()))
-        if config is not ddp._join_config and (joins := join.open_joins(ddp)):
+        if config is not join_config_of(ddp) and (joins := join.open_joins(ddp)):
             if _is_collective(opt):
                 raise StepError(join.COLLECTIVE_STEP)
             if _is_dynamic(opt, True) or self._rounds_stochastically(opt):
@@ -168,7 +169,7 @@ class Ranks:
                     "loss scale or rounding noise. Use torch.distributed.algorithms.Join([ddp, "
                     "optimizer]), which brings it up to date."
                 )
-        self._safe_joins[id(ddp)] = ddp._join_config, joins
+        self._safe_joins[id(ddp)] = join_config_of(ddp), joins
         return bool(joins)
 
     def join_group(self) -> "dist.ProcessGroup":
@@ -197,7 +198,7 @@ class Ranks:
         if leaves:
             if self._is_comparison_due(opt):
                 self._compare(opt, wrappers, ArgumentError)
-            self._safe_joins = {id(ddp): (ddp._join_config, ()) for ddp in wrappers}
+            self._safe_joins = {id(ddp): (join_config_of(ddp), ()) for ddp in wrappers}
 
 
 def _sees_all_ranks(opt: "Optimizer", wrappers: list[DistributedDataParallel]) -> bool:

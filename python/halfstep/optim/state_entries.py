@@ -105,7 +105,7 @@ def with_fitted_master(name: str, param: Tensor, entry: Any, rule: _native.Rule)
         is_wide = value.dtype.to_real().itemsize >= 4
         if suits and (value.dtype == wanted or is_wide):
             entry = entry | {key: value.to(wanted)}
-        elif value.dtype != weight:  # That is what torch's own load_state_dict leaves of a master.
+        elif value.dtype != weight:  # torch's load_state_dict casts a master to `weight`.
             raise ArgumentError(
                 f"The state of '{name}' has a '{key}' of {value.dtype}, which this optimizer "
                 f"cannot keep for a weight of {weight}. halfstep.save and halfstep.load convert "

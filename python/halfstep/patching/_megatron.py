@@ -48,16 +48,8 @@ _BYPASSED = (
     "_copy_model_grads_to_main_grads",
     "_unscale_main_grads_and_check_for_nan",
 )
-_KNOWN = (
-    *_SETTINGS,
-    *_USED,
-    *_USED_OF_CHAIN,
-    *_USED_OF_MEMBER,
-    *_GROUPS,
-    *_BYPASSED,
-    _DECOUPLED,
-    "found_inf",
-)
+_KNOWN = {*_SETTINGS, *_USED, *_USED_OF_CHAIN, *_USED_OF_MEMBER, *_GROUPS, *_BYPASSED}
+_KNOWN |= {_DECOUPLED, "found_inf"}
 
 
 class MegatronPatch(Patch):

@@ -5,7 +5,7 @@ from typing import Any, overload
 
 from torch import nn
 
-from halfstep.distributed.names import WRAPPED
+from halfstep._torch.module_tables import WRAPPED, children_of, parameters_of
 from halfstep.errors import ArgumentError, ArgumentTypeError
 
 _NO_DEFAULT = object()
@@ -18,9 +18,9 @@ def _layers(model: nn.Module) -> Iterator[nn.Module]:
     inner: nn.Module | None = model
     while inner is not None:
         yield inner
-        children = inner._modules
+        children = children_of(inner)
         # A model that has other parts beside its `module` is no wrapper.
-        names = WRAPPED if len(children) > 1 or inner._parameters else (*WRAPPED, "module")
+        names = WRAPPED if len(children) > 1 or parameters_of(inner) else (*WRAPPED, "module")
         inner = next((children[name] for name in names if name in children), None)
 
 

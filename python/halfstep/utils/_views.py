@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from halfstep._torch import local_tensors
+from halfstep._torch import local_tensors, tensor_internals
 from halfstep.errors import ArgumentError
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ def make_viewless(
         )
     if requires_grad not in (None, tensor.requires_grad):
         raise ArgumentError("To change requires_grad, pass keep_graph=False.")
-    if tensor._base is None and not _is_part(tensor):
+    if tensor_internals.base_of(tensor) is None and not _is_part(tensor):
         return tensor
     with torch.enable_grad():
         viewless: Tensor = _Viewless.apply(tensor)
@@ -56,10 +56,10 @@ def make_viewless(
 
 def assert_viewless(tensors: T, what: str = "The tensor") -> T:
     """Raises if `tensors`, or anything in a list, tuple or dict, is a view. Returns `tensors`."""
-    if isinstance(tensors, Tensor) and tensors._base is not None:
+    if isinstance(tensors, Tensor) and (base := tensor_internals.base_of(tensors)) is not None:
         raise ArgumentError(
             f"{what} of shape {list(tensors.shape)} is a view, and keeps its base of shape "
-            f"{list(tensors._base.shape)} alive. Use halfstep.utils.make_viewless."
+            f"{list(base.shape)} alive. Use halfstep.utils.make_viewless."
         )
     if isinstance(tensors, list | tuple | dict):
         for key, item in tensors.items() if isinstance(tensors, dict) else enumerate(tensors):

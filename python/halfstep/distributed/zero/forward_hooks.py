@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import _native
-from halfstep._torch import arriving, hook_handles
+from halfstep._torch import arriving, hook_handles, module_tables
 from halfstep.distributed.interrupts import Uninterrupted
 from halfstep.errors import CommunicationError
 
@@ -43,10 +43,10 @@ class ForwardHooks:
                 hook = _Waiter(self, params, None if layer is None else list(layer.parameters()))
                 self._handles.append(module.register_forward_pre_hook(hook, prepend=True))
         for module in (inner for root in modules for inner in root.modules()):
-            if type(module._parameters) in (dict, OrderedDict) and module._parameters:
-                module._parameters = _WaitingTable(module._parameters)
-            if isinstance(module._parameters, _WaitingTable):
-                module._parameters.hooks.add(self)
+            if type(table := module_tables.parameters_of(module)) in (dict, OrderedDict) and table:
+                module_tables.set_parameters(module, _WaitingTable(table))
+            if isinstance(table := module_tables.parameters_of(module), _WaitingTable):
+                table.hooks.add(self)
         self._uncovered = [p for p in self._params if id(p) not in covered]
         weakref.finalize(self, hook_handles.remove_all, self._handles).atexit = False
         _alive.add(self)

@@ -19,7 +19,7 @@ from typing import Literal, TypeAlias
 import torch.distributed as dist
 
 from halfstep import _native
-from halfstep._torch.store import store_of
+from halfstep._torch.process_groups import store_of
 from halfstep.errors import StepError
 
 # A shard is stored once both halves of its dict are. Either alone may be pickled for a log.
@@ -155,7 +155,7 @@ class ShardSaves:
         if not taken.pickled_at_once and taken.lacking(pickled | holding) is None:
             return
         if taken.steps_since <= 1 + (0 if engine.cuda_index() is None else _GPU_LEAD):
-            engine.wait_for_others()  # Only then have they passed their chance to save.
+            engine.wait_for_others()  # The others are then past their chance to save.
             pickled, holding = self._read(taken)
         if (lacking := taken.lacking(pickled | holding)) is not None:
             self._open[:] = [other for other in self._open if other.step != taken.step]

@@ -43,11 +43,6 @@ def _key(name: str, param: Tensor, tensor_rank: int) -> str:
 
 
 def _describe(params: Sequence[Tensor], keys: list[str]) -> list[tuple[str, bool, str | None]]:
-    return [
-        (
-            key,
-            placed(param)[0] is not None,
-            str(param.shape) if param_attributes.is_copy(param) else None,
-        )
-        for key, param in zip(keys, params, strict=True)
-    ]
+    named = (placed(param)[0] is not None for param in params)
+    shapes = (str(param.shape) if param_attributes.is_copy(param) else None for param in params)
+    return list(zip(keys, named, shapes, strict=True))

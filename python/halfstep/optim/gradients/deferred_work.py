@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from halfstep._torch import local_tensors
+from halfstep._torch.module_tables import parameters_of
 from halfstep._values import integer, optional
 from halfstep.distributed import communicator
 from halfstep.errors import ArgumentError, StepError
@@ -163,7 +164,7 @@ def _layers_of(params: Iterable[Tensor]) -> list[Any]:
     if not _layers:
         return []
     wanted = set(map(id, params))
-    return [layer for layer in list(_layers) if id(layer._parameters.get("weight")) in wanted]
+    return [layer for layer in list(_layers) if id(parameters_of(layer).get("weight")) in wanted]
 
 
 def layers_made() -> int:

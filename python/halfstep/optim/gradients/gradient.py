@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from halfstep._torch.tensor_internals import version_of
 from halfstep.errors import StepError
 from halfstep.ops import launching
 
@@ -42,14 +43,12 @@ class _Mark(NamedTuple):
 
 def mark(tensor: Tensor, scale: Scale | None) -> None:
     """Notes which scale a plain tensor carries, for as long as nothing writes to it."""
-    setattr(tensor, _MARK, _Mark(scale, tensor._version))
+    setattr(tensor, _MARK, _Mark(scale, version_of(tensor)))
 
 
 def is_marked(tensor: object) -> bool:
     found = getattr(tensor, _MARK, None)
-    return (
-        isinstance(found, _Mark) and isinstance(tensor, Tensor) and found.version == tensor._version
-    )
+    return isinstance(found, _Mark) and found.version == version_of(tensor)
 
 
 def scale_on(tensor: object, default: Scale | None = None) -> Scale | None:
@@ -58,9 +57,8 @@ def scale_on(tensor: object, default: Scale | None = None) -> Scale | None:
 
 
 def was_edited_while_scaled(tensor: object) -> bool:
-    return getattr(getattr(tensor, _MARK, None), "scale", None) is not None and not is_marked(
-        tensor
-    )
+    scale = getattr(getattr(tensor, _MARK, None), "scale", None)
+    return scale is not None and not is_marked(tensor)
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
@@ -120,7 +118,7 @@ class Gradient:
         self.differentiable = False
         self.stepped = False
         self.memory: Tensor | None = None
-        """For a copy of a gradient: its values in the dtype that it reports."""
+        """The values in the reported dtype, if this is a copy of a gradient."""
         self._looked_for_overflow = False
         self.gone: str | None = None
         """Why the gradient cannot be read, or None if it can."""
@@ -235,8 +233,8 @@ class Gradient:
         assert self.value is not None
         if scale is self.scale and dtype == self.value.dtype:
             return self.value
-        if self._copy is None or self._copy[0] != self.value._version:
-            self._copy = self.value._version, (self.value * ratio(scale, self.scale)).to(dtype)
+        if self._copy is None or self._copy[0] != version_of(self.value):
+            self._copy = version_of(self.value), (self.value * ratio(scale, self.scale)).to(dtype)
         return self._copy[1]
 
     def note_sent(self, scale: Scale | None) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep._torch import autograd, local_tensors
-from halfstep.distributed import communicator, torch_sharding
+from halfstep._torch import autograd, fsdp, local_tensors
+from halfstep.distributed import communicator
 from halfstep.distributed.interrupts import Uninterrupted
 from halfstep.distributed.zero.overlap import Overlap
 from halfstep.errors import ArgumentError, CommunicationError, StepError
@@ -145,7 +145,7 @@ class Gradients:
             slot.follow_swap()
         if self.is_scaled():
             self._outsiders.look_behind(scaled, self._is_ours)
-        if self._under_fsdp2 or torch_sharding.is_fsdp1(self._slots[0].param):
+        if self._under_fsdp2 or fsdp.is_fsdp1(self._slots[0].param):
             # FSDP adds to `grad` before any hook of the parameter runs.
             scaled.register_hook(lambda _: self.open_pass())
         return scaled
@@ -157,8 +157,7 @@ class Gradients:
             return slot.owner is self
         # FSDP computes with copies of the parameters.
         is_sharded = bool(self._slots) and (
-            local_tensors.is_dtensor(first := self._slots[0].param)
-            or torch_sharding.is_fsdp1(first)
+            local_tensors.is_dtensor(first := self._slots[0].param) or fsdp.is_fsdp1(first)
         )
         return is_sharded and isinstance(leaf, torch.nn.Parameter)
 
@@ -301,7 +300,7 @@ class Gradients:
         for slot in self._slots:
             gradient, slot.held, shown = slot.held, None, slot.param.grad
             if gradient is None or (shown is not None and shown.layout != torch.strided):
-                if is_scaled and shown is not None and torch_sharding.is_fsdp1(slot.param):
+                if is_scaled and shown is not None and fsdp.is_fsdp1(slot.param):
                     mark(shown, self.scaling.current())
             elif not (gradient.present or slot in on_other_ranks):
                 slot.drop()
@@ -487,7 +486,7 @@ class _Pass:
 
 
 def _check_summable(params: Iterable[Tensor]) -> None:
-    if any(map(torch_sharding.is_fsdp1, params)):
+    if any(map(fsdp.is_fsdp1, params)):
         raise ArgumentError(
             "accumulate_in_fp32 cannot reach FSDP1's gradients. Keep float32 weights, with a "
             "16-bit param_dtype in its MixedPrecision."

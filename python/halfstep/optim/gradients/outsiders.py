@@ -59,7 +59,7 @@ class Outsiders:
             if not in_scaled_pass():
                 return
             if (slot := slot_of(param)) is not None and slot.held is not None:
-                slot.held.foreign_scale = True  # Its own optimizer will put a placeholder here.
+                slot.held.foreign_scale = True  # The slot's owner will show a placeholder.
             if (gradient := param.grad) is not None:
                 setattr(gradient, _TAINTED, True)
                 tainted[:] = [weakref.ref(gradient)]

@@ -37,7 +37,7 @@ class Placeholder(Tensor):
     is_whole: bool
     """Whether this tensor has each element of the gradient exactly once."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = subclasses.NO_TORCH_FUNCTION  # type: ignore[assignment]
 
     @staticmethod
     def of(
@@ -353,7 +353,7 @@ def _multiply_by(gradient: Gradient, number: float, divides: bool) -> None:
 
 
 def _foreach_multiply(op: Any, tensors: list[Tensor], others: Any) -> None:
-    divides = op.overloadpacket is aten._foreach_div_
+    divides = op.overloadpacket is subclasses.foreach_div_
     one = None if isinstance(others, list | tuple) else _number(others)
     for index, tensor in enumerate(tensors):
         other = others[index] if isinstance(others, list | tuple) else others
@@ -446,17 +446,17 @@ def _all_reduce(op: Any, tensors: list[Tensor], *args: Any, **kwargs: Any) -> An
 _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     aten.linalg_vector_norm: _norm,
     aten.norm: _norm,
-    aten._foreach_norm: _foreach_norm,
+    subclasses.foreach_norm: _foreach_norm,
     aten.mul_: _multiply,
     aten.div_: _multiply,
-    aten._foreach_mul_: _foreach_multiply,
-    aten._foreach_div_: _foreach_multiply,
+    subclasses.foreach_mul_: _foreach_multiply,
+    subclasses.foreach_div_: _foreach_multiply,
     aten.zero_: _zero,
-    aten._foreach_zero_: _foreach_zero,
+    subclasses.foreach_zero_: _foreach_zero,
     aten.copy_: _copy,
     aten.add_: _add,
-    aten._to_copy: _to_copy,
-    aten._amp_foreach_non_finite_check_and_unscale_: _unscale,
+    subclasses.to_copy: _to_copy,
+    subclasses.amp_unscale_: _unscale,
 }
 if torch.distributed.is_available():
     _SHORTCUTS[torch.ops.c10d.allreduce_] = _all_reduce

@@ -65,7 +65,7 @@ class Scaling:
         if scale is None or self._by_hand is scale:
             return True
         if not (losses := autograd.losses()):
-            # It goes on from another pass's gradients, as a pipeline's earlier stages do.
+            # This pass starts from another's gradients, as in a pipeline's earlier stages.
             return among_stages or self._scaled_a_loss is scale
         if self._scaled_a_loss is not scale:
             return False

@@ -9,8 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from halfstep._torch import autograd, hook_handles, local_tensors
-from halfstep.distributed import torch_sharding
+from halfstep._torch import autograd, fsdp, hook_handles, local_tensors
 from halfstep.optim.gradients.gradient import CLEARED, Gradient, Scale, ratio, scale_on, widened
 from halfstep.optim.gradients.placeholder import Placeholder
 
@@ -109,7 +108,7 @@ class Slot:
         self._owner = weakref.ref(owner)
         self._gradient: weakref.ref[Gradient] | None = None
         self._placements: Any = None
-        self._is_fsdp1 = torch_sharding.is_fsdp1(param)
+        self._is_fsdp1 = fsdp.is_fsdp1(param)
         myself = weakref.ref(self)
         before = _calling(myself, lambda slot, g: slot.owner.before_gradient(slot, g))
         after = _calling(myself, lambda slot, _: slot.owner.after_gradient(slot))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from halfstep import _params
-from halfstep._torch import local_tensors
+from halfstep._torch import local_tensors, tensor_internals
 from halfstep.optim.wrap import standins
 from halfstep.optim.wrap.standins import Inner
 from halfstep.optim.wrap.twin import make_twin, step_twin
@@ -69,8 +69,5 @@ def would_get_state(inner: Inner) -> list[Tensor]:
 
 
 def _versions(value: Any) -> tuple[int, ...]:
-    return (
-        (value._version, local_tensors.weight_of(value)._version)
-        if isinstance(value, Tensor)
-        else ()
-    )
+    tensors = (value, local_tensors.weight_of(value)) if isinstance(value, Tensor) else ()
+    return tuple(map(tensor_internals.version_of, tensors))

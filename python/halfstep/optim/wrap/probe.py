@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halfstep._torch import local_tensors
+from halfstep._torch import fsdp, local_tensors
 from halfstep._torch.no_collectives import CollectiveCalledError, NoCollectives
-from halfstep.distributed import communicator, param_attributes, torch_sharding
+from halfstep.distributed import communicator, param_attributes
 from halfstep.distributed.parallel import Parallel
 from halfstep.distributed.placement import placed
 from halfstep.errors import ArgumentError
@@ -69,7 +69,7 @@ def check_layout(inner: Inner, parallel: Parallel | None, shards_state: bool) ->
 
 
 def _is_flattened(param: Tensor) -> bool:
-    flat = torch_sharding.is_fsdp1(param) and param.dim() == 1 and communicator.several_ranks()
+    flat = fsdp.is_fsdp1(param) and param.dim() == 1 and communicator.several_ranks()
     return flat or hasattr(param, local_tensors.SHARD)
 
 
@@ -144,7 +144,7 @@ def _run(inner: Inner, samples: list[_Sample], within: bool, vary: bool) -> list
         if entry := inner.state.get(param):
             twin.state[tensor] = {k: _fitted(v, param, tensor) for k, v in entry.items()}
     for group in twin.param_groups:
-        if group.get("lr") is not None and group["lr"] == 0:  # As a warm-up starts.
+        if group.get("lr") is not None and group["lr"] == 0:  # A warm-up starts at 0.
             group["lr"] = group["lr"] + (group.get("initial_lr") or 1e-2)
 
     def take(steps: Sequence[int]) -> list[Tensor]:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halfstep._torch.module_tables import parameters_of
+
 
 class Replacer:
     """Replaces tensors, and their ids, in containers, modules and plain objects.
@@ -57,7 +59,7 @@ class Replacer:
                 (value.extend if isinstance(value, list) else value.update)(items)
         elif isinstance(value, nn.Module):
             for module in value.modules():
-                self._replaced(module._parameters, False)
+                self._replaced(parameters_of(module), False)
         elif objects and not isinstance(value, type | ModuleType | torch.optim.Optimizer):
             self._replaced(getattr(value, "__dict__", None), False)
 

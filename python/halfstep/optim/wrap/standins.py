@@ -11,6 +11,7 @@ from torch import Tensor
 from halfstep import _params
 from halfstep._params import Group
 from halfstep._torch import local_tensors
+from halfstep._torch.optimizer_internals import PRIVATE_PREFIX
 from halfstep.optim.wrap.references import Replacer
 
 Inner = torch.optim.Optimizer
@@ -69,14 +70,14 @@ def _references_replaced(
     def replace(replacement: Callable[[int], Tensor | None]) -> None:
         groups = inner.param_groups
         skip = (inner.state, groups, *groups, *(group["params"] for group in groups))
-        hooks = (value for name, value in vars(inner).items() if name.startswith("_optimizer_"))
+        hooks = (value for name, value in vars(inner).items() if name.startswith(PRIVATE_PREFIX))
         Replacer(replacement, (*skip, *hooks)).replace_in(inner)
 
     try:
         replace(stand_in_for)
         yield
     finally:
-        # Also in the tables that the optimizer has made meanwhile.
+        # Puts the parameters back, also in tables that the optimizer has made meanwhile.
         shown.update((key, stand_ins[key]) for key in params if key in stand_ins)
         replace({id(made): params[key] for key, made in shown.items()}.get)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from halfstep import _params
+from halfstep._torch.optimizer_internals import PRIVATE_PREFIX
 from halfstep.optim.groups import OWN_KEYS
 from halfstep.optim.wrap import standins
 from halfstep.optim.wrap.references import Replacer
@@ -42,7 +43,7 @@ def make_twin(inner: Inner, pairs: Sequence[tuple[Tensor, Tensor]]) -> Inner:
         twin.param_groups.append(made)
         memo[id(group)] = made
     for name, value in vars(inner).items():
-        if name.startswith("_optimizer_") and name.endswith("_hooks"):
+        if name.startswith(PRIVATE_PREFIX) and name.endswith("_hooks"):
             vars(twin)[name] = OrderedDict()
         # A scheduler's `step` and halfstep's `load_state_dict` are bound to the original.
         elif name not in ("state", "param_groups", "step", "load_state_dict"):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halfstep import _native, _params
 from halfstep._params import Group
-from halfstep._torch import local_tensors
+from halfstep._torch import dcp_calls, local_tensors, optimizer_internals
 from halfstep._values import fields
 from halfstep.distributed import communicator
 from halfstep.distributed.parallel import Parallel, raise_on_all_ranks
@@ -92,7 +92,7 @@ class WrappedUpdate(Update):
     ) -> None:
         for inner in self.optimizers:
             # Otherwise a scheduler on `inner` would warn when the first step is skipped.
-            inner._opt_called = True  # type: ignore[attr-defined]
+            optimizer_internals.note_step_called(inner)
         if pending is None:
             return
         own_error = None
@@ -163,7 +163,7 @@ class WrappedUpdate(Update):
 
     def prime(self, engine: Engine, groups: list[Group], state: State) -> None:
         """Gives each optimizer with no state some for DCP to load into. The run does not change."""
-        if dcp.is_reading_files() and self.without_state(groups, state):
+        if dcp_calls.is_reading_files() and self.without_state(groups, state):
             raise ArgumentError(dcp.PARTIAL_STATE)
         fresh = make_state(engine, groups, state)
         params = engine.params
@@ -185,7 +185,7 @@ class WrappedUpdate(Update):
 
     def entries(self, engine: Engine, state: State) -> tuple[list[Entry], dict[str, Any]]:
         """Each parameter's entry with its master, and a further key for all other state."""
-        if not dcp.is_calling():
+        if not dcp_calls.is_calling():
             self.drop_pretended_state()
         params = engine.params
         read = [inner_dicts.read(inner) for inner in self.optimizers]
@@ -216,7 +216,7 @@ class WrappedUpdate(Update):
 
     def start_load(self, saved: dict[str, Any]) -> dict[str, Any]:
         without = inner_dicts.without_pretended_state(saved)
-        self._may_be_partial = without is saved and dcp.is_setting_state()
+        self._may_be_partial = without is saved and dcp_calls.is_setting_state()
         return without
 
     def load(

@@ -30,7 +30,7 @@ def wrap(optimizer: Inner | Sequence[Inner], **keywords: Unpack[Keywords]) -> "W
 
 
 class Wrapped(Optimizer):
-    """What `wrap` returns. Its `param_groups` and `state` are those of its `optimizers`."""
+    """The result of `wrap`. Its `param_groups` and `state` are those of its `optimizers`."""
 
     _RULE = "external"
     _update: WrappedUpdate

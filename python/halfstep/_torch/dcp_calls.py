@@ -1,0 +1,62 @@
+"""Reads from the call stack what torch.distributed.checkpoint (DCP) is doing."""
+
+import inspect
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+DCP = "torch.distributed.checkpoint"
+
+
+def is_priming() -> bool:
+    """Whether this step is the dummy one by which DCP has an optimizer make its state.
+
+    Only the caller tells: a real run may also start with lr=0 and zero gradients.
+    """
+    return _caller("state_dict", "_init_optim_state") is not None
+
+
+def is_calling() -> bool:
+    """Whether any part of DCP is among the callers."""
+    return next(_callers(), None) is not None
+
+
+def is_setting_state() -> bool:
+    return bool(_setting())
+
+
+def is_setting_flattened_state() -> bool:
+    """Whether DCP is setting a flattened dict, of which it passes on only keys that exist."""
+    given = _setting().get("state_dict")
+    return bool(given) and "state" not in (given or ())
+
+
+def is_reading_files() -> bool:
+    return _caller("state_dict_loader", "load") is not None
+
+
+def broadcast_sets_model() -> bool | None:
+    """Whether this rank also sets the model. None unless DCP is broadcasting from rank 0."""
+    info = _setting().get("info")
+    broadcasts = getattr(info, "broadcast_from_rank0", False)
+    return bool(getattr(info, "handle_model", False)) if broadcasts else None
+
+
+def _setting() -> dict[str, Any]:
+    """The variables of the function by which DCP sets optimizers' state, if it is a caller."""
+    frame = _caller("state_dict", "_load_optim_state_dict")
+    return {} if frame is None else dict(frame.f_locals)
+
+
+def _caller(module: str, function: str) -> FrameType | None:
+    named = (frame for frame in _callers() if frame.f_code.co_name == function)
+    return next((f for f in named if f.f_globals["__name__"] == f"{DCP}.{module}"), None)
+
+
+def _callers() -> Iterator[FrameType]:
+    """The frames of DCP's functions on this thread's stack."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).startswith(DCP):
+            yield frame
+        frame = frame.f_back
