@@ -1,4 +1,4 @@
-"""What halfstep needs to know of a backward pass, and that torch's public API does not tell."""
+"""Facts about the running backward pass that torch's public API does not give."""
 
 import sys
 import threading
@@ -19,6 +19,11 @@ def task_id() -> int:
     return torch._C._current_graph_task_id()
 
 
+def queue_callback(callback: Callable[[], None]) -> None:
+    """Runs `callback` at the end of the running backward pass."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def in_backward() -> bool:
     return task_id() != -1
 
@@ -31,11 +36,15 @@ def is_accumulating() -> bool:
 
 def is_for_autograd_grad() -> bool:
     """In a parameter's hook: whether the gradient goes to the caller, and not into `grad`."""
+    return will_accumulate(torch._C._current_autograd_node()) is None
+
+
+def will_accumulate(node: Any) -> bool | None:
+    """Whether backward accumulates into `node`. None if `autograd.grad` returns the gradient."""
     try:
-        torch._C._will_engine_execute_node(torch._C._current_autograd_node())
+        return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:
-        return True
-    return False
+        return None
 
 
 class PassEnd:
@@ -50,8 +59,7 @@ class PassEnd:
 
     def _queue(self, *_: object) -> None:
         # DDP queues its callback after this one, but before any that this one queues.
-        engine = torch.autograd.Variable._execution_engine
-        engine.queue_callback(lambda: engine.queue_callback(self._finish))
+        queue_callback(lambda: queue_callback(self._finish))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _finish(self) -> None:
@@ -89,7 +97,7 @@ def _starts(gradient: Any) -> bool:
 
 
 def _outermost_call(frame: FrameType | None) -> tuple[Any, ...] | None:
-    """The roots and their gradients that `backward` or `grad` was given."""
+    """The roots and gradients passed to the outermost `backward` or `grad` on the stack."""
     found = None
     while frame is not None:
         if names := _ARGUMENTS.get(id(frame.f_code)):
@@ -103,7 +111,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def nodes(roots: Iterable[Tensor], stop: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
-    """The graph behind `roots`, nearest first. Nodes for which `stop` holds are its last."""
+    """The graph nodes behind `roots`, nearest first, not going past those where `stop` holds."""
     queue = [root.grad_fn for root in roots if root.grad_fn is not None]
     seen = set(queue)
     for node in queue:
@@ -125,7 +133,7 @@ def computes_in_float16(node: Any) -> bool:
 
 
 def revive_hooks(param: Any) -> None:
-    """After `swap_tensors`, a tensor lists its hooks but autograd no longer calls them."""
+    """Re-registers the hooks of `param`, which autograd stops calling after `swap_tensors`."""
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if (hooks := getattr(param, name)) is not None:
             setattr(param, name, hooks)

@@ -1,4 +1,4 @@
-"""Process groups that torch.distributed does not register, and the counters of those it does."""
+"""The private parts of process groups: stores, timeouts, counters and unregistered copies."""
 
 from datetime import timedelta
 from typing import Any
@@ -10,8 +10,13 @@ import torch.distributed as dist
 _c10d: Any = dist.distributed_c10d
 
 
+def store_of(group: "dist.ProcessGroup") -> Any:
+    """The key-value store of `group`, which reaches other ranks without their taking part."""
+    return _c10d._get_process_group_store(group)
+
+
 def timeout_of(group: Any) -> timedelta:
-    """As it is now, which may differ from when the group was made."""
+    """The current timeout of `group`, which may have changed since the group was made."""
     for device in group._device_types:
         backend = group._get_backend(device)
         if options := getattr(getattr(backend, "wrapped_pg", backend), "options", None):
@@ -28,7 +33,7 @@ def set_timeout(group: Any, timeout: timedelta) -> None:
 
 
 def duplicate(parent: "dist.ProcessGroup", name: str) -> "dist.ProcessGroup":
-    """Collective over `parent` alone. A new group of its ranks, back ends and timeout.
+    """Collective over `parent` alone. A new group with its ranks, back ends and timeout.
 
     `dist.new_group` needs every rank of the world, or else that all have made as many groups.
     """
@@ -40,7 +45,7 @@ def duplicate(parent: "dist.ProcessGroup", name: str) -> "dist.ProcessGroup":
             ranks, timeout, backend, use_local_synchronization=True
         )
         return other
-    store = _c10d.PrefixStore(name, _c10d._get_process_group_store(parent))
+    store = _c10d.PrefixStore(name, store_of(parent))
     group: Any = dist.ProcessGroup(store, rank, size)  # type: ignore[call-arg,unused-ignore]
     backends = {
         kind: _backend(kind, _c10d.PrefixStore(kind, store), rank, size, timeout)

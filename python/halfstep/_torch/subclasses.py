@@ -1,4 +1,4 @@
-"""What a tensor subclass with no storage needs of torch."""
+"""The private torch calls that a tensor subclass with no storage needs."""
 
 from typing import Any, TypeVar
 
@@ -11,6 +11,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 __all__ = ["tree_leaves", "tree_map_only"]
 
 T = TypeVar("T", bound=Tensor)
+
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+# The private operators that clipping, `zero_grad`, `Module.to` and GradScaler run on gradients.
+foreach_norm, foreach_zero_ = torch.ops.aten._foreach_norm, torch.ops.aten._foreach_zero_
+foreach_mul_, foreach_div_ = torch.ops.aten._foreach_mul_, torch.ops.aten._foreach_div_
+to_copy = torch.ops.aten._to_copy
+amp_unscale_ = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_
 
 
 def make_wrapper(kind: type[T], like: Tensor, dtype: torch.dtype, device: torch.device) -> T:
@@ -34,14 +41,14 @@ def without_dispatch(op: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def support_foreach(kind: type[Tensor]) -> None:
-    """torch's clipping then hands it all gradients in one call."""
+    """Makes torch's clipping and optimizers pass tensors of `kind` to foreach operators."""
     _of_clipping.append(kind)
     _of_optimizers.append(kind)
 
 
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that an operator writes to."""
-    if op.namespace == "c10d":  # These declare nothing.
+    if op.namespace == "c10d":  # Collectives' schemas do not declare writes.
         return [] if op is torch.ops.c10d.send.default else tree_leaves(args[0])
     given = (
         args[index] if index < len(args) else kwargs.get(argument.name)

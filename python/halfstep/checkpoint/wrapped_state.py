@@ -53,14 +53,12 @@ def _is_cut_like(param: Any, value: Any) -> bool:
     if not torch.is_tensor(value) or value.dim() == 0:
         return False
     if local_tensors.is_dtensor(value):
-        return local_tensors.is_dtensor(param) and local_tensors.layout_of(
-            value
-        ) == local_tensors.layout_of(param)
+        return local_tensors.is_sharded_like(value, param)
     return value.shape == local_tensors.weight_of(param).shape
 
 
 def _encode(name: str, value: Any) -> dict[str, Tensor]:
-    """Its JSON and its tensors, by their keys."""
+    """`value` as a JSON tensor and the tensors that it refers to, by key."""
     encoder = extra_values.Encoder()
     try:
         encoded = encoder.encode(value, "state")
@@ -75,13 +73,12 @@ def _decode(tensors: dict[str, Tensor], device: torch.device) -> Any:
     text = extra_values.as_text(tensors[_JSON])
     whole = {key[1:]: value for key, value in tensors.items() if key.startswith("/")}
     on_device = extra_values.decode(text, whole, {})[0]
-    return extra_values.decode(text, whole | {key: whole[key].to(device) for key in on_device}, {})[
-        1
-    ]
+    whole |= {key: whole[key].to(device) for key in on_device}
+    return extra_values.decode(text, whole, {})[1]
 
 
 def add_for_save(opt: Wrapped, contents: Contents) -> None:
-    """Collective where a DTensor of the state is laid out unlike its parameter."""
+    """Adds the wrapped state. Collective if a state DTensor is sharded unlike its parameter."""
     opt._update.drop_pretended_state()
     for inner, param, pieces in _held(opt, contents):
         if not (entry := inner.state.get(param)):
@@ -100,11 +97,8 @@ def add_for_save(opt: Wrapped, contents: Contents) -> None:
         plain = [
             k for k, v in entry.items() if local_tensors.is_dtensor(param) and type(v) is Tensor
         ]
-        dims = {
-            key: local_tensors.shard_dims(entry[key])
-            for key in rest
-            if local_tensors.is_dtensor(entry[key])
-        }
+        spread = (key for key in rest if local_tensors.is_dtensor(entry[key]))
+        dims = {key: local_tensors.shard_dims(entry[key]) for key in spread}
         tensors |= _encode(pieces[0][0].name, [rest, plain, dims])
         for piece in pieces:
             for key, tensor in tensors.items():
@@ -124,7 +118,7 @@ class _Arrival:
 
 
 class Arrivals:
-    """Room for the state that a checkpoint has, which becomes the optimizers' after the load."""
+    """Buffers that a load fills with wrapped state, which is then handed to the optimizers."""
 
     def __init__(self, opt: Wrapped, contents: Contents, folder: bytes) -> None:
         opt._update.drop_pretended_state()

@@ -10,6 +10,7 @@ from torch import Tensor
 from halfstep import _params
 from halfstep._params import Group, Models
 from halfstep._torch import local_tensors
+from halfstep._torch.module_tables import EXTRA_STATE
 from halfstep._values import fields, number, optional, printable
 from halfstep.convert._adam import AdamGroup, check_dense, moments_of, read_adam
 from halfstep.convert._deepspeed import decouples_decay, dynamic_scale
@@ -80,7 +81,7 @@ def _match(
 def _parameters(
     file: Mapping[str, Any], ranks: list[Mapping[str, Any]]
 ) -> Iterator[tuple[str, tuple[Saved, Group]]]:
-    """Each name, with its state and the settings of its group."""
+    """Yields each parameter's name, with its state and the settings of its group."""
     what, key = "A rank's saved optimizer", "single_partition_of_fp32_groups"
     masters = [fields(what, rank, key)[0] for rank in ranks]
     adams = [_adam_of(rank, decouples_decay(file)) for rank in ranks]
@@ -122,7 +123,7 @@ def _scale(rank: Mapping[str, Any]) -> DynamicScale | float | None:
 
 
 def _trained(opt: Optimizer, in_model: dict[int, Named]) -> Iterator[tuple[int, Named]]:
-    """Each parameter, after the index of its group."""
+    """Yields each of the optimizer's parameters as (group index, named parameter)."""
     for index, pairs in enumerate(opt._engine.names.of(opt.param_groups)):
         for name, param in pairs:
             plain = without_wrappers(name)
@@ -134,7 +135,7 @@ def _trained(opt: Optimizer, in_model: dict[int, Named]) -> Iterator[tuple[int, 
 def _rest_of_model(
     module: Mapping[str, Any], tensors: Iterable[Named], run: Run
 ) -> list[tuple[Tensor, Tensor]]:
-    saved = {without_wrappers(k): v for k, v in module.items() if not k.endswith("_extra_state")}
+    saved = {without_wrappers(k): v for k, v in module.items() if not k.endswith(EXTRA_STATE)}
     copies, absent = [], []
     for named in tensors:
         found = [saved.pop(name) for name in (named.name, *named.aliases) if name in saved]

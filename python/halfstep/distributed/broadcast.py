@@ -1,4 +1,4 @@
-"""Gives all ranks of a data group the buffers of its first, and weights that nothing trains."""
+"""Broadcasts buffers and untrained weights from the first rank of each data group."""
 
 import hashlib
 import json
@@ -15,7 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from halfstep import _native, _params
 from halfstep._params import Group
-from halfstep._torch import local_tensors, owners
+from halfstep._torch import ddp_internals, fsdp, local_tensors, owners, tensor_internals
+from halfstep._torch.module_tables import buffers_of, non_persistent_names, parameters_of
 from halfstep.distributed import communicator, param_attributes, torch_sharding
 from halfstep.distributed.names import without_wrappers
 from halfstep.distributed.parallel import Parallel, is_sharded, raise_on_all_ranks
@@ -26,7 +27,7 @@ from halfstep.errors import ArgumentError
 Home: TypeAlias = "dist.ProcessGroup | None"
 Shared: TypeAlias = "dict[dist.ProcessGroup, dict[str, _Item]]"
 
-# The most that is copied into one message. A larger tensor goes alone and in place.
+# The most bytes packed into one message. A larger tensor is sent alone and in place.
 _MESSAGE_BYTES = 32 << 20
 
 
@@ -35,7 +36,7 @@ class _Item(NamedTuple):
 
     parts: list[Tensor]
     persistent: bool
-    """Whether all ranks of the data group must have it."""
+    """Whether all ranks of the data group must have this tensor."""
 
 
 class _Member(NamedTuple):
@@ -48,13 +49,13 @@ class _Member(NamedTuple):
 
 
 class Broadcast:
-    """For an optimizer that averages the gradients itself, what DDP does besides."""
+    """Broadcasts as DDP would, for an optimizer that averages the gradients itself."""
 
     def __init__(self, with_buffers: bool, under_zero: bool) -> None:
         self._with_buffers = with_buffers
         self._under_zero = under_zero
         self._is_first = True
-        self._had_buffers = False  # On any rank at set-up, until the next step has looked.
+        self._had_buffers = False  # Whether any rank had some at set-up. A step resets it.
         self._objection: str | None = None
         self.averages = under_zero
 
@@ -76,7 +77,7 @@ class Broadcast:
         self._left_to_others: set[int] | None = None
         self._sending: set[dist.ProcessGroup] = set()
         self._differing: dict[dist.ProcessGroup, set[str]] = {}
-        has_buffers = any(module._buffers for root in roots for module in root.modules())
+        has_buffers = any(buffers_of(module) for root in roots for module in root.modules())
         own = bytes(
             [self._with_buffers, bool(self._data_groups), bool(self._data_groups and has_buffers)]
         )
@@ -93,11 +94,11 @@ class Broadcast:
         self._is_first = False
 
     def after_step(self, wrappers: Callable[[], list[DistributedDataParallel]]) -> None:
-        """Collective in each data group that has buffers."""
+        """Collective in each data group that has buffers. Broadcasts those buffers."""
         if self._is_first or not (self._with_buffers and self._data_groups):
             return
         roots = [root for ref in self._roots if (root := ref()) is not None]
-        holders = [id(module) for module in owners.modules_in(roots) if module._buffers]
+        holders = [id(module) for module in owners.modules_in(roots) if buffers_of(module)]
         if holders != self._holders or any(member.module() is None for member in self._members):
             self._holders = holders
             self._members = self._members_for_steps(roots, [] if self._under_zero else wrappers())
@@ -119,7 +120,7 @@ class Broadcast:
         self._send(shared)
 
     def take_objection(self) -> str | None:
-        """Why the next step is to be refused.
+        """Returns and clears the reason, if any, to refuse the next step.
 
         The ranks cannot compare before an update, since one may be waiting for a mean gradient.
         """
@@ -143,7 +144,7 @@ class Broadcast:
         self._data_groups = [home for home in dict.fromkeys(named) if home and home.size() > 1]
 
     def _has_rest(self, module: nn.Module) -> bool:
-        return any(inner._buffers for inner in module.modules()) or any(
+        return any(buffers_of(inner) for inner in module.modules()) or any(
             not param.requires_grad and id(param) not in self._homes
             for param in module.parameters()
         )
@@ -171,7 +172,7 @@ class Broadcast:
     def _members_for_steps(
         self, roots: Sequence[nn.Module], wrappers: Sequence[DistributedDataParallel]
     ) -> list[_Member]:
-        """Those with buffers. By the first step, any DDP wrapper and any other optimizer exist."""
+        """The modules whose buffers each step broadcasts: not DDP's or another optimizer's."""
         if self._left_to_others is None:
             self._left_to_others = owners.held_by_optimizers(self._foreign(roots))
         holders = set(self._holders) - set(map(id, owners.modules_in(wrappers)))
@@ -181,7 +182,7 @@ class Broadcast:
     def _members_of(self, roots: Sequence[nn.Module], foreign: Container[int]) -> list[_Member]:
         members = []
         for root in roots:
-            ignored = set(getattr(root, "_ddp_params_and_buffers_to_ignore", ()))
+            ignored = ddp_internals.ignored_names(root)
             for module, prefix, home in _walk(root, "", self._default, self._homes, foreign):
                 if home is not None and home in self._data_groups:
                     members.append(_Member(weakref.ref(module), prefix, home, ignored))
@@ -195,9 +196,9 @@ class Broadcast:
         for ref, prefix, home, ignored in members:
             if (module := ref()) is None:
                 continue
-            own = list(module._buffers.items()) if self._with_buffers else []
+            own = list(buffers_of(module).items()) if self._with_buffers else []
             if weights:
-                own += [pair for pair in module._parameters.items() if id(pair[1]) in weights]
+                own += [pair for pair in parameters_of(module).items() if id(pair[1]) in weights]
             for key, tensor in own:
                 if tensor is None or id(tensor) in seen or prefix + key in ignored:
                     continue
@@ -213,17 +214,17 @@ class Broadcast:
                     number = f" number {uses[home, name]}" if uses[home, name] > 1 else ""
                     # Ranks that hold other parts of a sharded tensor each keep their own.
                     part = self._part_of(name, tensor)
-                    persistent = not part and key not in module._non_persistent_buffers_set
+                    persistent = not part and key not in non_persistent_names(module)
                     shared[home][f"'{name}'{number} ({forms}){part}"] = _Item(parts, persistent)
         return shared
 
     def _part_of(self, name: str, tensor: Tensor) -> str:
-        """A text that is equal only on ranks with the same part. Empty for a whole tensor."""
+        """A key that is equal only on ranks with the same shard. Empty for a whole tensor."""
         if local_tensors.is_dtensor(tensor):
             return str(torch_sharding.dtensor_part(name, tensor))
         if (placement := placed(tensor)) != (None, None):
             return str(placement)
-        is_flat_shard = torch_sharding.is_fsdp1(tensor) or local_tensors.is_indirect(tensor)
+        is_flat_shard = fsdp.is_fsdp1(tensor) or local_tensors.is_indirect(tensor)
         if is_flat_shard or param_attributes.is_split(tensor):
             return str(dist.get_rank(None if is_flat_shard else self._tensor_group))
         return ""
@@ -267,7 +268,7 @@ class Broadcast:
 def _walk(
     module: nn.Module, prefix: str, home: Home, homes: Mapping[int, Home], foreign: Container[int]
 ) -> Iterator[tuple[nn.Module, str, Home]]:
-    """A module whose trained parameters all have one data group, as experts do, belongs there."""
+    """Yields each module with its data group: that of its trained parameters, if they agree."""
     ids = list(map(id, owners.parameters_in([module])))
     inside = {homes[key] for key in ids if key in homes}
     is_foreign = not inside and any(key in foreign for key in ids)
@@ -281,14 +282,14 @@ def _walk(
 
 
 def _plain_tensors(tensor: Tensor) -> Iterator[Tensor]:
-    """Dense tensors on its memory. Writing them does not invalidate a graph that saved it."""
+    """Dense views of the memory of `tensor`. Writing them invalidates no graph that saved it."""
     if nn.parameter.is_lazy(tensor):
         return
     tensor = local_tensors.weight_of(tensor)
     if hasattr(tensor, "__tensor_flatten__"):
         parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
     elif tensor.layout == torch.sparse_coo:
-        parts = [tensor._indices(), tensor._values()]
+        parts = [tensor_internals.coo_indices(tensor), tensor_internals.coo_values(tensor)]
     elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
@@ -307,7 +308,7 @@ def _plain_tensors(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def _messages(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    """The widest types come first, so that each tensor is aligned in its message."""
+    """Splits `tensors` into messages, widest dtype first so that each tensor is aligned."""
     ordered = sorted(filter(Tensor.numel, tensors), key=lambda t: (t.device.type, -t.itemsize))
     for _, alike in groupby(ordered, lambda tensor: tensor.device.type):
         message: list[Tensor] = []

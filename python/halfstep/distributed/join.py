@@ -11,7 +11,7 @@ from torch.distributed.algorithms.join import Join, JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
 from halfstep import _native
-from halfstep._torch import owners
+from halfstep._torch import ddp_internals, owners
 from halfstep.distributed import communicator
 from halfstep.distributed.parallel import raise_on_all_ranks
 
@@ -25,17 +25,13 @@ COLLECTIVE_STEP = (
 
 
 def lets_ranks_leave(config: Any) -> bool:
-    """Of what `Join` sets as each member's `_join_config`."""
+    """Whether a `Join` with this config lets a rank stop stepping before the others."""
     return bool(config.enable and not config.throw_on_early_termination)
 
 
 def open_joins(ddp: DistributedDataParallel) -> "weakref.WeakSet[Join]":
-    """Its `_join_config` stays when a Join ends, so only that object's life tells."""
-
-    def has_ddp(join: Join) -> bool:
-        return any(member is ddp for member in vars(join).get("_joinables", ()))
-
-    return weakref.WeakSet(owners.living(Join, has_ddp))
+    """The live `Join`s that include `ddp`, whose join config stays set after they end."""
+    return weakref.WeakSet(owners.living(Join, lambda join: ddp_internals.is_in_join(ddp, join)))
 
 
 class CatchUp(JoinHook):
@@ -60,7 +56,7 @@ class CatchUp(JoinHook):
 
 
 def _from_rank(source: int, saved: Any, group: "dist.ProcessGroup") -> Any:
-    """Collective. The tensors go one by one, since a pickle would be two more copies of them."""
+    """Collective. Broadcasts a state dict tensor by tensor, as a pickle would copy it twice."""
     is_source = dist.get_rank() == source
     device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
 

@@ -1,21 +1,19 @@
 """Takes a step on behalf of a torch.amp.GradScaler, which leaves two attributes for it."""
 
-import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from halfstep._torch import local_tensors
+from halfstep._torch import local_tensors, scalers
 from halfstep.errors import StepError
 
 
 @dataclass(frozen=True)
 class OuterScale:
-    """What the scaler has left on the optimizer. After its `unscale_` there is no scale."""
+    """The tensors that the scaler sets on the optimizer. After `unscale_` there is no scale."""
 
     grad_scale: Tensor | None
     found_inf: Tensor
@@ -39,7 +37,7 @@ class OuterScale:
 
 @contextmanager
 def answering(optimizer: Any) -> Iterator[OuterScale | None]:
-    """Around a step. The scaler saw only this rank's `grad`s, and must follow the real decision."""
+    """Wraps a step, then tells the scaler, which saw only local `grad`s, if it overflowed."""
     if (outer := OuterScale.of(optimizer)) is None:
         yield None
         return
@@ -49,17 +47,5 @@ def answering(optimizer: Any) -> Iterator[OuterScale | None]:
         # The scaler would multiply the next scale by one that is left behind.
         del optimizer.found_inf, optimizer.grad_scale
         raise
-    if (scaler := _calling_scaler()) is not None:
-        overflowed = optimizer.report.reason == "non_finite"
-        found = torch.full((), float(overflowed), device=scaler._scale.device)
-        scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = {found.device: found}
-
-
-def _calling_scaler() -> Any:
-    """The protocol has no way back to it."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if isinstance(caller := frame.f_locals.get("self"), torch.amp.GradScaler):
-            return caller
-        frame = frame.f_back
-    return None
+    if (scaler := scalers.calling_scaler()) is not None:
+        scalers.set_found_inf(scaler, optimizer, optimizer.report.reason == "non_finite")

@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from halfstep._torch import owners, registrations
-from halfstep.distributed import torch_sharding
+from halfstep._torch import fsdp, owners, registrations
 from halfstep.distributed.names import model_tensors
 from halfstep.errors import StepError
 from halfstep.optim.engine import Engine
@@ -23,7 +22,7 @@ class ModelWatch:
         self._left_out = set(self._unheld())
 
     def check(self, weights: int, always: bool) -> None:
-        """Call before a step that may write so many weights."""
+        """Raises if the model has replaced parameters. The coming step may write `weights`."""
         objection, self._objection = self._objection, None
         if objection is not None:
             raise StepError(objection)
@@ -35,14 +34,14 @@ class ModelWatch:
             self._checked = now
 
     def refuse_next_step(self, objection: str) -> None:
-        """`check` raises it, from where an error reaches all ranks, whatever they wait for."""
+        """Makes the next `check` raise `objection`, since an error there reaches all ranks."""
         self._objection = objection
 
     def refuse_replaced(self) -> None:
         if not self._lost():
             return
         # FSDP shows gathered copies after a forward, and would go on using them after the step.
-        torch_sharding.reshard([], self._engine.names.modules())
+        fsdp.reshard([], self._engine.names.modules())
         lost = self._lost()
         unheld = self._unheld() if lost else {}
         fresh = {n: id(p) for n, p in unheld.items() if p.requires_grad and n not in self._left_out}

@@ -1,6 +1,6 @@
 """The torch.optim.Optimizer around the C++ step, whatever the update rule."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import astuple
 from typing import Any, TypeVar, overload
@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 
 from halfstep import _native, _params
 from halfstep._params import Group, Params
-from halfstep._torch import local_tensors
+from halfstep._torch import dcp_calls, local_tensors, optimizer_internals
 from halfstep._values import fields, integer, number, optional
 from halfstep.distributed import accumulation, communicator, torch_sharding
 from halfstep.distributed.interrupts import Uninterrupted
@@ -40,7 +40,7 @@ Loss = TypeVar("Loss")
 
 
 class Optimizer(torch.optim.Optimizer):
-    """What all of halfstep's optimizers are. They share these arguments.
+    """The base class of halfstep's optimizers, which share these arguments.
 
     Args:
         params: a module, a list of modules, or parameters, named parameters or groups. A group
@@ -69,18 +69,15 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     _RULE: str
-    # With it a GradScaler always calls `step`, and leaves the unscaling to it.
+    # With this flag a GradScaler always calls `step`, and leaves the unscaling to it.
     _step_supports_amp_scaling = True
 
     def __init__(
         self, params: Params, defaults: dict[str, Any], **keywords: Unpack[Keywords]
     ) -> None:
         groups, modules = split_groups(params)
-        model, zero, choice = (
-            keywords.get("model"),
-            keywords.get("zero", 0),
-            keywords.get("parallel"),
-        )
+        model, zero = keywords.get("model"), keywords.get("zero", 0)
+        choice = keywords.get("parallel")
         torch_sharding.follow_fsdp(
             groups, modules or ([model] if isinstance(model, nn.Module) else [])
         )
@@ -109,7 +106,7 @@ class Optimizer(torch.optim.Optimizer):
             if self._parallel is None and len(groups) == 1 and not self.param_groups[0]["params"]:
                 raise ArgumentError("The optimizer got an empty parameter list.")
             self._start_engine(Names(modules), zero)
-        # This comes first, since set-up makes other calls with ZeRO than without.
+        # Compared first, since set-up makes other collectives with ZeRO than without.
         stage, every = sharding.stage if sharding else 0, self._options.check_replicas_every
         check_same(self._world(), [f"zero {stage}", f"check_replicas_every {every}"])
         if sharding is not None:
@@ -201,7 +198,7 @@ class Optimizer(torch.optim.Optimizer):
             self._place()
 
     def _follow_shards(self) -> None:
-        """The same where only ZeRO needs it, so that the call is otherwise local."""
+        """`_follow_groups` under ZeRO only, so that the call is otherwise local."""
         if self._zero is not None:
             self._follow_groups()
 
@@ -285,7 +282,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step(self, grad_multiplier: float) -> None:
-        if not self.state and dcp.is_priming():
+        if not self.state and dcp_calls.is_priming():
             self._update.prime(self._engine, self.param_groups, self._held)
             return
         with nullcontext() if self._parallel is None else Uninterrupted():
@@ -329,17 +326,17 @@ class Optimizer(torch.optim.Optimizer):
         if self._zero is not None:
             self._zero.wait()
 
-    # What torch's Join asks of its members.
+    # The members that torch's Join requires.
 
     def join_hook(self, **kwargs: Any) -> Any:
-        """For `Join([ddp, optimizer])`, at whose end all ranks have the same state."""
+        """The hook for `Join([ddp, optimizer])`, at whose end all ranks have the same state."""
         return self._ranks.join_hook(self)
 
     @property
     def join_process_group(self) -> Any:
         return self._ranks.join_group() if torch.distributed.is_initialized() else None
 
-    join_device = torch.device("cpu")  # Join uses only that of its first member, the DDP module.
+    join_device = torch.device("cpu")  # Join uses only its first member's device, DDP's.
     _join_config = property(lambda _: None, lambda opt, config: opt._ranks.enter_join(opt, config))
 
     # Settings.
@@ -380,14 +377,14 @@ class Optimizer(torch.optim.Optimizer):
                 group["lr"].detach().fill_(value)
             else:
                 group["lr"] = value
-        # For replays of a CUDA graph, which do not come by `step`.
+        # Replays of a CUDA graph do not call `step`, so the engine must be told now.
         self._sync().read_settings(self.param_groups)
 
-    # What it has found.
+    # Reports and logs.
 
     @property
     def report(self) -> Report | None:
-        """What the last step found and did. None before the first. Waits for a GPU."""
+        """The report of the last step. None before the first. Waits for a GPU."""
         try:
             values = self._engine.native.report()
         finally:
@@ -417,7 +414,7 @@ class Optimizer(torch.optim.Optimizer):
         run_log.log_values(self._engine, {**(values or {}), **named})
 
     def flush_log(self) -> None:
-        """On a GPU the log is two steps behind. This waits and writes them, as exiting does."""
+        """Waits and writes the steps that the log lags on a GPU (two), as exiting does."""
         run_log.flush_log(self._engine)
 
     def _log_stragglers(self, found: _native.StragglerReport) -> None:
@@ -434,7 +431,7 @@ class Optimizer(torch.optim.Optimizer):
             parallel, self.param_groups, self._engine.names, native, other_state
         )
 
-    # What it holds.
+    # Masters, moments and memory.
 
     def master(self, param: Tensor) -> Tensor:
         """A copy of the master weight: float32, or float64 for a float64 parameter.
@@ -512,7 +509,7 @@ class Optimizer(torch.optim.Optimizer):
         It never communicates. Under ZeRO it is this rank's shard, which loads on this rank alone.
         """
         self._sync()
-        if dcp.is_calling():
+        if dcp_calls.is_calling():
             if refusal := dcp.refusal(bool(self._mark()), self._engine.params_with_codes()):
                 raise ArgumentError(refusal)
             # DCP loads only the keys that it finds here, and makes none if a gradient is left over.
@@ -542,22 +539,20 @@ class Optimizer(torch.optim.Optimizer):
                     raise ArgumentError(f"There is no rank {rank} among {world.size}.")
                 self._sync()
                 entries, further = self._update.entries(self._engine, self._held)
-            whole = (
-                self._update.consolidate(self._engine, world, entries, rank)
-                if self._zero
-                else entries
-            )
+            whole: Iterable[dict[str, Any]] = entries
+            if self._zero:
+                whole = self._update.consolidate(self._engine, world, entries, rank)
             kept = (entry if rank in (None, world.rank) else {} for entry in whole)
             return pack(self._engine, self.param_groups, kept, further, None)
 
         return self._with_hooks(whole_dict)
 
     def _with_hooks(self, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+        for pre_hook in optimizer_internals.state_dict_pre_hooks(self).values():
             pre_hook(self)
         self.wait()
         saved = make()
-        for post_hook in self._optimizer_state_dict_post_hooks.values():
+        for post_hook in optimizer_internals.state_dict_post_hooks(self).values():
             saved = post_hook(self, saved) or saved
         return saved
 
@@ -565,7 +560,7 @@ class Optimizer(torch.optim.Optimizer):
         """Loads all or nothing, from halfstep or from torch. Nothing is cast to 16 bits."""
         fields("The state dict", state_dict)
         saved = dict(state_dict)
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+        for pre_hook in optimizer_internals.load_pre_hooks(self).values():
             saved = pre_hook(self, saved) or saved
         engine, update = self._engine, self._update
         dcp.check_load(saved, self.param_groups, self._held, update.without_state)
@@ -581,7 +576,7 @@ class Optimizer(torch.optim.Optimizer):
             engine.native.set_run_state(run)
             engine.note_scale()
         self._sync()
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+        for post_hook in optimizer_internals.load_post_hooks(self).values():
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -591,11 +586,8 @@ class Optimizer(torch.optim.Optimizer):
                 "Use state_dict() or consolidated_state_dict()."
             )
         run, engine = save_run(self._sync().run_state()), self._engine
-        parts = self._options.for_copy(), self._parallel, self._update
-        return {
-            **super().__getstate__(),
-            "_parts": (*parts, engine.names, engine.frozen_subclasses, run),
-        }
+        parts = self._options.for_copy(), self._parallel, self._update, engine.names
+        return {**super().__getstate__(), "_parts": (*parts, engine.frozen_subclasses, run)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)

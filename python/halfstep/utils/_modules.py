@@ -5,22 +5,22 @@ from typing import Any, overload
 
 from torch import nn
 
-from halfstep.distributed.names import WRAPPED
+from halfstep._torch.module_tables import WRAPPED, children_of, parameters_of
 from halfstep.errors import ArgumentError, ArgumentTypeError
 
 _NO_DEFAULT = object()
 
 
 def _layers(model: nn.Module) -> Iterator[nn.Module]:
-    """From the outside in. Wrappers pass `getattr` on, so it reads their own children."""
+    """Yields the wrappers from the outside in, then the model. Wrappers forward `getattr`."""
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"Expected a module, not {type(model).__name__}.")
     inner: nn.Module | None = model
     while inner is not None:
         yield inner
-        children = inner._modules
+        children = children_of(inner)
         # A model that has other parts beside its `module` is no wrapper.
-        names = WRAPPED if len(children) > 1 or inner._parameters else (*WRAPPED, "module")
+        names = WRAPPED if len(children) > 1 or parameters_of(inner) else (*WRAPPED, "module")
         inner = next((children[name] for name in names if name in children), None)
 
 
@@ -36,7 +36,7 @@ def unwrap(model: Any) -> nn.Module | list[nn.Module]:
 
 
 def find_attribute(model: nn.Module, name: str, default: Any = _NO_DEFAULT) -> Any:
-    """That of the outermost wrapper that has it, or else of the model."""
+    """The attribute `name` of the outermost wrapper that has it, or else of the model."""
     layers = list(_layers(model))
     for layer in layers:
         if hasattr(layer, name):

@@ -35,7 +35,7 @@ class Outsiders:
         weakref.finalize(self, hook_handles.remove_all, self._handles).atexit = False
 
     def look_behind(self, loss: Tensor, is_ours: Callable[[Tensor], bool]) -> None:
-        """A walk of the whole graph takes too long for every loss, so it comes ever less often."""
+        """Hooks the outside parameters behind `loss`. The slow walk runs ever less often."""
         self._losses += 1
         if self._losses > 8 and self._losses.bit_count() > 1:
             return
@@ -59,7 +59,7 @@ class Outsiders:
             if not in_scaled_pass():
                 return
             if (slot := slot_of(param)) is not None and slot.held is not None:
-                slot.held.foreign_scale = True  # Its own optimizer will put a placeholder here.
+                slot.held.foreign_scale = True  # The slot's owner will show a placeholder.
             if (gradient := param.grad) is not None:
                 setattr(gradient, _TAINTED, True)
                 tainted[:] = [weakref.ref(gradient)]

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from halfstep import _params
-from halfstep._torch import local_tensors
+from halfstep._torch import local_tensors, tensor_internals
 from halfstep.optim.wrap import standins
 from halfstep.optim.wrap.standins import Inner
 from halfstep.optim.wrap.twin import make_twin, step_twin
 
 
 class PretendedState:
-    """Only a step makes another optimizer's state. A twin takes it, and `drop` undoes it."""
+    """State made by a step of a twin, since only a step makes any. `drop` removes it."""
 
     def __init__(self, inner: Inner, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         """Each pair is a parameter and a copy of its master, with a gradient."""
@@ -52,7 +52,7 @@ class PretendedState:
 
 
 def would_get_state(inner: Inner) -> list[Tensor]:
-    """Its trainable parameters that have no state, and would have some after a step."""
+    """The trainable parameters of `inner` that have no state, and would after a step."""
     pairs = []
     for param in _params.listed(inner.param_groups):
         if param.requires_grad and param.numel() and not inner.state.get(param):
@@ -69,8 +69,5 @@ def would_get_state(inner: Inner) -> list[Tensor]:
 
 
 def _versions(value: Any) -> tuple[int, ...]:
-    return (
-        (value._version, local_tensors.weight_of(value)._version)
-        if isinstance(value, Tensor)
-        else ()
-    )
+    tensors = (value, local_tensors.weight_of(value)) if isinstance(value, Tensor) else ()
+    return tuple(map(tensor_internals.version_of, tensors))

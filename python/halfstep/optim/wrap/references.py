@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halfstep._torch.module_tables import parameters_of
+
 
 class Replacer:
     """Replaces tensors, and their ids, in containers, modules and plain objects.
@@ -25,7 +27,7 @@ class Replacer:
             attributes[name] = self._replaced(value, objects=True)
 
     def _replaced(self, value: Any, objects: bool) -> Any:
-        """`objects` is whether to look into them. One level keeps out of a trainer's data."""
+        """`value` with replacements. `objects` looks one level into objects, sparing the rest."""
         if isinstance(value, Tensor):
             found = self._replacement(id(value))
             return value if found is None else found
@@ -57,7 +59,7 @@ class Replacer:
                 (value.extend if isinstance(value, list) else value.update)(items)
         elif isinstance(value, nn.Module):
             for module in value.modules():
-                self._replaced(module._parameters, False)
+                self._replaced(parameters_of(module), False)
         elif objects and not isinstance(value, type | ModuleType | torch.optim.Optimizer):
             self._replaced(getattr(value, "__dict__", None), False)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from halfstep import _params
+from halfstep._torch.optimizer_internals import PRIVATE_PREFIX
 from halfstep.optim.groups import OWN_KEYS
 from halfstep.optim.wrap import standins
 from halfstep.optim.wrap.references import Replacer
@@ -16,7 +17,7 @@ from halfstep.optim.wrap.standins import Inner
 
 
 def make_twin(inner: Inner, pairs: Sequence[tuple[Tensor, Tensor]]) -> Inner:
-    """Each pair is a parameter and a tensor to step in its place. No parameter has state yet."""
+    """A stateless copy of `inner`. Each pair is a parameter and a tensor to step in its place."""
     twin = object.__new__(type(inner))
     shown: dict[int, list[Tensor]] = defaultdict(list)
     for param, tensor in pairs:
@@ -42,7 +43,7 @@ def make_twin(inner: Inner, pairs: Sequence[tuple[Tensor, Tensor]]) -> Inner:
         twin.param_groups.append(made)
         memo[id(group)] = made
     for name, value in vars(inner).items():
-        if name.startswith("_optimizer_") and name.endswith("_hooks"):
+        if name.startswith(PRIVATE_PREFIX) and name.endswith("_hooks"):
             vars(twin)[name] = OrderedDict()
         # A scheduler's `step` and halfstep's `load_state_dict` are bound to the original.
         elif name not in ("state", "param_groups", "step", "load_state_dict"):
@@ -53,7 +54,7 @@ def make_twin(inner: Inner, pairs: Sequence[tuple[Tensor, Tensor]]) -> Inner:
 
 
 def step_twin(twin: Inner, seed: int = 0) -> None:
-    """It draws none of the run's random numbers, and compiles nothing."""
+    """Steps the twin without drawing the run's random numbers or compiling anything."""
     gpus = sorted({p.device.index for p in _params.listed(twin.param_groups) if p.is_cuda})
     with torch.random.fork_rng(gpus), torch.compiler.set_stance("force_eager"):
         torch.default_generator.manual_seed(seed)
