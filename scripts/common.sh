@@ -8,6 +8,7 @@ export JOBS="${JOBS:-$(nproc)}"
 export CMAKE_BUILD_PARALLEL_LEVEL="$JOBS"
 export CTEST_PARALLEL_LEVEL="$JOBS"
 export PIP_DISABLE_PIP_VERSION_CHECK=1
+export CXX="${CXX:-c++}" # pip's build would say g++, which ccache takes for another compiler.
 export HALFSTEP_WERROR="${CI:-}"
 export OUTER_PATH="${OUTER_PATH:-$PATH}"
 export PATH="$VENV/bin:$OUTER_PATH"
@@ -50,7 +51,7 @@ need_program() {
 }
 
 need_googletest() {
-  echo '#include <gtest/gtest.h>' | "${CXX:-c++}" -std=c++20 -E -x c++ - >/dev/null 2>&1 ||
+  echo '#include <gtest/gtest.h>' | "$CXX" -std=c++20 -E -x c++ - >/dev/null 2>&1 ||
     apt_install libgtest-dev || skip "GoogleTest is missing (Debian package libgtest-dev)"
 }
 

@@ -19,7 +19,7 @@ compiled_project_files() {
 }
 
 # clang-tidy comes without omp.h, so it borrows the compiler's.
-compiler_headers="$("${CXX:-c++}" -print-file-name=include)"
+compiler_headers="$("$CXX" -print-file-name=include)"
 # The analyzer spends its whole budget of paths on every long function. The default is 225,000.
 budget=(--extra-arg={-Xclang,-analyzer-config,-Xclang,max-nodes=30000})
 compiled_project_files | xargs -d '\n' -n 1 -P "$JOBS" \
