@@ -103,7 +103,7 @@ def test_a_rule_that_changes_in_mid_run_needs_its_old_state_dropped():
     train(opt, [0])
     before = snapshot(opt)
     opt.param_groups[0]["rule"] = "lion"
-    with pytest.raises(halfstep.Error, match="lion"):
+    with pytest.raises(halfstep.Error, match="another update rule"):
         train(opt, [1])
     assert not differences(snapshot(opt), before)
     opt.state.clear()

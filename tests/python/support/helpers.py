@@ -114,7 +114,7 @@ def settle(opt):
 
 
 def bits(tensor):
-    integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
+    integer = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
     return tensor.detach().view(integer).to("cpu", copy=True)
 
 
