@@ -25,7 +25,7 @@ from halfstep.errors import (
 from halfstep.loss_scale import DynamicLossScale
 from halfstep.optim.optimizer import Optimizer
 from halfstep.optim.replicas import check_replicas
-from halfstep.optim.rules import SGD, Adam, AdamW, Lion
+from halfstep.optim.rules import SGD, Adam, AdamW, AdEMAMix, Lion
 from halfstep.optim.spike_guard import SpikeGuard
 from halfstep.optim.wrap.wrapped import Wrapped, wrap
 from halfstep.patching import patch, unpatch
@@ -35,6 +35,7 @@ __version__ = _native.version()
 
 __all__ = [
     "SGD",
+    "AdEMAMix",
     "Adam",
     "AdamW",
     "ArgumentError",

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "math/rules/adam.h"
+#include "math/rules/ademamix.h"
 #include "math/rules/lion.h"
 #include "math/rules/sgd.h"
 
@@ -36,6 +37,7 @@ using Formulas = FormulaList<Adam<false, false>,  //
                              Sgd<false>,          //
                              Sgd<true>,           //
                              Lion,                //
+                             AdEMAMix,            //
                              External>;
 
 }  // namespace halfstep::math

@@ -155,3 +155,36 @@ class Lion(Optimizer):
         **keywords: Unpack[Keywords],
     ) -> None:
         super().__init__(checked_params(params), _defaults(locals()), **keywords)
+
+
+class AdEMAMix(Optimizer):
+    """AdEMAMix (Pagliardini et al., 2024), with the arguments that pytorch-optimizer gives it.
+
+    At step t, with the gradient g::
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g^2
+        s = beta3 * s + (1 - beta3) * g
+        w = w * (1 - lr * weight_decay)
+        w = w - lr * (m / (1 - beta1^t) + alpha * s) / (sqrt(v / (1 - beta2^t)) + eps)
+
+    Over the first `t_alpha_beta3` steps, alpha grows linearly from 0, and the half-life of s grows
+    linearly from that of beta1 to that of beta3.
+    """
+
+    _RULE = "ademamix"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.9, 0.999, 0.9999),
+        weight_decay: float = 0,
+        *,
+        alpha: float = 5.0,
+        t_alpha_beta3: float | None = None,
+        eps: float = 1e-8,
+        maximize: bool = False,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        super().__init__(checked_params(params), _defaults(locals()), **keywords)

@@ -10,10 +10,11 @@ namespace {
 
 using enum DType;
 
-/// One parameter, as torch's manual and Lion's paper update it.
+/// One parameter, as torch's manual and the rules' papers update it.
 struct Textbook {
   void update(const std::string& rule, const Values& gradient, const Hyperparameters& h) {
-    const std::size_t kept = rule == "adamw" ? 2 + h.amsgrad : rule == "lion" || h.momentum != 0;
+    std::size_t kept = rule == "adamw" ? 2 + h.amsgrad : rule == "lion" || h.momentum != 0;
+    if (rule == "ademamix") kept = 3;
     const bool first = moments.empty();
     moments.resize(std::max(kept, moments.size()), Values(w.size()));
     ++t;
@@ -29,6 +30,15 @@ struct Textbook {
         double v = moments[1][i] = std::lerp(g * g, moments[1][i], h.beta2);
         if (h.amsgrad) v = moments[2][i] = std::max(moments[2][i], v);
         g = m / (1 - std::pow(h.beta1, t)) / (std::sqrt(v / (1 - std::pow(h.beta2, t))) + h.eps);
+      } else if (rule == "ademamix") {
+        // `named` has beta3 and the warm-up, and alpha is 5 by default.
+        const double part = std::min(1.0, t / h.named[1].value);
+        const double life = std::lerp(1 / std::log(h.beta1), 1 / std::log(h.named[0].value), part);
+        const double m = moments[0][i] = std::lerp(g, moments[0][i], h.beta1);
+        const double v = moments[1][i] = std::lerp(g * g, moments[1][i], h.beta2);
+        const double slow = moments[2][i] = std::lerp(g, moments[2][i], std::exp(1 / life));
+        g = (m / (1 - std::pow(h.beta1, t)) + 5 * part * slow) /
+            (std::sqrt(v / (1 - std::pow(h.beta2, t))) + h.eps);
       } else if (rule == "lion") {
         const double blend = std::lerp(g, moments[0][i], h.beta1);
         moments[0][i] = std::lerp(g, moments[0][i], h.beta2);
@@ -130,6 +140,7 @@ TEST_P(Api, EveryFormulaMatchesTheTextbookAndHasTheSameBitsEverywhere) {
        {{.lr = 0.1, .weight_decay = 0.3, .maximize = true},
         {.lr = 0.1, .weight_decay = 0, .momentum = 0.9, .dampening = 0.4},
         {.lr = 0.1, .weight_decay = 0.3, .momentum = 0.5, .nesterov = true}}},
+      {"ademamix", {{.lr = 0.1, .beta2 = 0.5, .named = {{"beta3", 0.99}, {"t_alpha_beta3", 2.5}}}}},
       {"lion", {{.lr = 0.1, .beta1 = 0.8, .beta2 = 0.6, .weight_decay = 0.3, .maximize = true}}}};
   static std::map<std::string, Values> expected;
   for (const auto& [rule, groups] : rules) {

@@ -68,7 +68,7 @@ def test_a_moment_may_be_turned_on_in_mid_run():
 
 @on_ranks(2)
 def test_sharded_state_resumes_by_checkpoint_or_either_state_dict(tmp_path):
-    for rule in ("adam_amsgrad", "sgd", "sgd_dampened", "lion", "three rules"):
+    for rule in ("adam_amsgrad", "sgd", "sgd_dampened", "lion", "ademamix", "three rules"):
         model, opt = run = make_run(rule, 2)
         train(*run, range(2))
         halfstep.save(tmp_path, opt, model)

@@ -43,6 +43,7 @@ RULES = {
     "Adam": {"weight_decay": 0.1},
     "SGD": {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1},
     "Lion": {"weight_decay": 0.1},
+    "AdEMAMix": {"betas": (0.9, 0.999, 0.99), "weight_decay": 0.1, "t_alpha_beta3": 8},
 }
 
 

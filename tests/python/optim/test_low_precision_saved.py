@@ -60,7 +60,9 @@ def test_the_weights_strides_do_not_matter_to_a_load(tmp_path, name):
     assert stored(runs[0].opt) == stored(runs[1].opt) == stored(saved.opt)
 
 
-@pytest.mark.parametrize(("rule", "settings"), [("SGD", {"momentum": 0.9}), ("Lion", {})])
+@pytest.mark.parametrize(
+    ("rule", "settings"), [("SGD", {"momentum": 0.9}), ("Lion", {}), ("AdEMAMix", {})]
+)
 def test_the_other_rules_resume_too(tmp_path, rule, settings):
     make = getattr(halfstep, rule)
     opts = [make(make_params(BF16, "cpu"), lr=0.01, **settings, **LEANEST) for _ in range(2)]
@@ -70,7 +72,7 @@ def test_the_other_rules_resume_too(tmp_path, rule, settings):
     for opt in opts:
         train(opt, [2])
     assert stored(opts[0]) == stored(opts[1])
-    with pytest.raises(halfstep.ArgumentError, match="another update rule's"):
+    with pytest.raises(halfstep.ArgumentError, match="another update rule's|must be 3 numbers"):
         opts[0].load_state_dict(train_adamw().state_dict())
 
 

@@ -125,6 +125,10 @@ def test_a_sparse_gradient_is_refused_with_the_way_out(device, rule):
         ("sgd", {"differentiable": True}, "differentiable"),
         ("lion", {"betas": (0.9, 1.0)}, "Invalid beta parameter at index 1: 1.0"),
         ("lion", {"betas": 0.9}, "two numbers"),
+        ("ademamix", {"betas": (0.9, 0.99)}, "3 numbers"),
+        ("ademamix", {"betas": (0.9, 0.99, 1.0)}, "Invalid beta parameter at index 2: 1.0"),
+        ("ademamix", {"alpha": -1}, "Invalid alpha value: -1"),
+        ("ademamix", {"t_alpha_beta3": NAN}, "Invalid t_alpha_beta3 value"),
         ("adam", {"lr": torch.tensor(1j)}, "lr must be a real number"),
     ],
 )

@@ -43,6 +43,7 @@ PLAIN = {
     "adam": {"amsgrad": False, "weight_decay": 0, "maximize": False, "betas": (0.1, 0.2)},
     "sgd": {"momentum": 0, "dampening": 0, "nesterov": False, "maximize": False},
     "lion": {"betas": (0.1, 0.2), "maximize": False},
+    "ademamix": {"betas": (0.1, 0.2, 0.3), "alpha": 0, "t_alpha_beta3": None},
 }
 
 

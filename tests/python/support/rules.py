@@ -1,5 +1,7 @@
 """What the tests of the update rules share: each formula's settings, and their equations."""
 
+import math
+
 import pytest
 import torch
 
@@ -19,11 +21,14 @@ RULES = {
     "sgd_nesterov": ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
     "lion": ("Lion", {"weight_decay": 0.1}),
     "lion_maximize": ("Lion", {"betas": (0.5, 0.75), "maximize": True}),
+    "ademamix": ("AdEMAMix", _ADAM | {"betas": (0.5, 0.6, 0.95), "alpha": 2, "t_alpha_beta3": 3.5}),
 }
-MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
+MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "exp_avg_slow")
 
 every_rule = pytest.mark.parametrize("rule", RULES)
-torchs_rules = pytest.mark.parametrize("rule", [rule for rule in RULES if "lion" not in rule])
+torchs_rules = pytest.mark.parametrize(
+    "rule", [r for r in RULES if hasattr(torch.optim, RULES[r][0])]
+)
 
 
 def ours(rule, params, **options):
@@ -82,7 +87,20 @@ def _lion(w, g, state, group):
     return w - group["lr"] * ((beta1 * m + (1 - beta1) * g).sign() + group["weight_decay"] * w)
 
 
-UPDATES = {"adam": _adam, "adamw": _adam, "sgd": _sgd, "lion": _lion}
+def _ademamix(w, g, state, group):
+    (beta1, beta2, beta3), alpha = group["betas"], group["alpha"]
+    t = state["step"] = state.get("step", 0) + 1
+    if group["t_alpha_beta3"] and (part := t / group["t_alpha_beta3"]) < 1:
+        alpha *= part
+        beta3 = min(beta3, math.exp(1 / ((1 - part) / math.log(beta1) + part / math.log(beta3))))
+    m = state["exp_avg"] = beta1 * state.get("exp_avg", 0) + (1 - beta1) * g
+    v = state["exp_avg_sq"] = beta2 * state.get("exp_avg_sq", 0) + (1 - beta2) * g**2
+    s = state["exp_avg_slow"] = beta3 * state.get("exp_avg_slow", 0) + (1 - beta3) * g
+    update = (m / (1 - beta1**t) + alpha * s) / ((v / (1 - beta2**t)).sqrt() + group["eps"])
+    return w - group["lr"] * (update + group["weight_decay"] * w)
+
+
+UPDATES = {"adam": _adam, "adamw": _adam, "sgd": _sgd, "lion": _lion, "ademamix": _ademamix}
 
 
 class Equations:

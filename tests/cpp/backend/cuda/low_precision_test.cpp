@@ -56,6 +56,7 @@ TEST_P(LowPrecisionKernels, EveryFormulaAgrees) {
   EXPECT_TRUE(agree(specs, "sgd", {.lr = 0.5}));
   EXPECT_TRUE(agree(specs, "sgd", {.lr = 0.5, .momentum = 0.9, .nesterov = true}));
   EXPECT_TRUE(agree(specs, "lion"));
+  EXPECT_TRUE(agree(specs, "ademamix", {.named = {{"t_alpha_beta3", 4}}}));
 }
 
 TEST_P(LowPrecisionKernels, UnalignedAndStridedOperandsAgree) {
