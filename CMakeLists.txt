@@ -97,8 +97,6 @@ halfstep_batch(halfstep format
   src/checkpoint/files.cpp
   src/checkpoint/inspect.cpp
   src/checkpoint/manifest.cpp
-  src/checkpoint/manifest_read.cpp
-  src/checkpoint/manifest_write.cpp
   src/checkpoint/host_stager.cpp
   src/checkpoint/safetensors.cpp
   src/monitor/log_lines.cpp)  # This batch already includes the slow nlohmann-json header.

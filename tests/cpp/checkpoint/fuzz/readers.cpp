@@ -3,8 +3,6 @@
 #include "checkpoint/elements.cpp"
 #include "checkpoint/files.cpp"
 #include "checkpoint/manifest.cpp"
-#include "checkpoint/manifest_read.cpp"
-#include "checkpoint/manifest_write.cpp"
 #include "checkpoint/safetensors.cpp"
 #include "core/tensor.cpp"
 #include "core/text.cpp"
