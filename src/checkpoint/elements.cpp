@@ -74,10 +74,6 @@ Rest rounding_of(const math::RuleInfo& rule) {
   return {nullptr, rule.update.whole_master ? DType::float32 : DType::int16};
 }
 
-void join_masters(const void* weights, DType dtype, const Rest& rest, i64 count, float* masters) {
-  cpu::chosen_kernels().join({weights, count, dtype}, rest.data, rest.whole(), masters);
-}
-
 void convert(const void* source, DType from, i64 count, void* target, DType to, const Rest& rest) {
   if (from == to && rest.data == nullptr) {
     std::memcpy(target, source, count * size_of(to));

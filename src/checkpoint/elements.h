@@ -38,7 +38,6 @@ struct Rest {
 /// An empty Rest that makes `convert` break bfloat16's ties as this rule's steps do.
 Rest rounding_of(const math::RuleInfo& rule);
 
-void join_masters(const void* weights, DType dtype, const Rest& rest, i64 count, float* masters);
 /// Rounds as a step does. For a 16-bit `to`, the bits that are lost go to `rest`.
 void convert(const void* source, DType from, i64 count, void* target, DType to, const Rest& rest);
 

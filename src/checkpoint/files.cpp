@@ -60,10 +60,6 @@ std::string Descriptor::read(u64 offset, std::size_t bytes) const {
   return text;
 }
 
-void Descriptor::sync() const {
-  checked("write", path_, [&] { return ::fsync(number_); });
-}
-
 // Opening a pipe would otherwise wait for its other end.
 Descriptor open_to_read(const Path& path) { return {path, O_RDONLY | O_NONBLOCK}; }
 
@@ -99,7 +95,7 @@ void NewFile::write(u64 offset, const void* data, std::size_t bytes) const {
 }
 
 void NewFile::publish() {
-  draft_.sync();
+  checked("write", draft_.path(), [&] { return ::fsync(draft_.number()); });
   checked("create", path_, [&] { return ::rename(draft_.path().c_str(), path_.c_str()); });
   published_ = true;
 }

@@ -21,7 +21,6 @@ class Descriptor {
   /// The size of a regular file. Throws for any other kind of file.
   [[nodiscard]] u64 size() const;
   [[nodiscard]] std::string read(u64 offset, std::size_t bytes) const;
-  void sync() const;
   [[nodiscard]] int number() const { return number_; }
   [[nodiscard]] const Path& path() const { return path_; }
 

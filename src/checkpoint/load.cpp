@@ -62,13 +62,7 @@ class Loader {
     check_agreement();
     find_targets();
     raise_on_all_ranks(*group_, [&] { find_histories(); });
-    std::vector<Reading> readings;
-    readings.reserve(targets_.size());
-    for (const Target& target : targets_) {
-      readings.push_back({static_cast<std::size_t>(target.record - manifest().records.data()),
-                          target.part, slots_read(target)});
-    }
-    prove(*group_, *archive_, readings, *stagers_);
+    prove(*group_, *archive_, targets_, options.moments, *stagers_);
     raise_on_all_ranks(*group_, [&] {
       read_extra();
       if (options.accept) options.accept(loaded_);
@@ -176,10 +170,6 @@ class Loader {
     require<CheckpointError>(!options_.strict, flaw,
                              " To keep this optimizer's, turn `strict` off.");
     loaded_.unmatched += cat(loaded_.unmatched.empty() ? "" : " ", flaw);
-  }
-
-  [[nodiscard]] std::size_t slots_read(const Target& target) const {
-    return options_.moments && target.local_part->parameter ? target.record->slots.size() : 1;
   }
 
   void read_extra() {

@@ -41,18 +41,18 @@ std::string doubts_about(const Manifest& manifest, const std::vector<std::string
 
 }  // namespace
 
-void prove(Communicator& group, Archive& archive, const std::vector<Reading>& readings,
+void prove(Communicator& group, Archive& archive, std::span<const Target> targets, bool moments,
            StagerPool& stagers) {
   const Manifest& manifest = archive.manifest();
   Writer own;
   raise_on_all_ranks(group, [&] {
-    for (const auto& [index, part, slots] : readings) {
-      const Record& record = manifest.records[index];
+    for (const auto& [local_part, record, part, uncut] : targets) {
+      const std::size_t slots = moments && local_part->parameter ? record->slots.size() : 1;
       for (std::size_t s = 0; s < slots && part.elements() > 0; ++s) {
-        own.number(static_cast<i64>(index));
+        own.number(record - manifest.records.data());
         own.number(static_cast<i64>(s));
         own.text(encode(part));
-        own.number(static_cast<i64>(archive.fingerprint(record, record.slots[s], part, stagers)));
+        own.number(static_cast<i64>(archive.fingerprint(*record, record->slots[s], part, stagers)));
       }
     }
   });
@@ -63,11 +63,10 @@ void prove(Communicator& group, Archive& archive, const std::vector<Reading>& re
       group,
       [&] {
         for (Reader in(doubts); !in.done();) {
-          const auto index = static_cast<std::size_t>(in.number());
-          const Record& record = manifest.records[index];
+          const Record& record = manifest.records[in.number()];
           const Slot& slot = record.slots[in.number()];
           const bool damaged = in.number() != 0;
-          if (std::ranges::count(readings, index, &Reading::record) == 0) continue;
+          if (std::ranges::count(targets, &record, &Target::record) == 0) continue;
           if (damaged) archive.blame(record, slot, stagers);
           for (const StoredPiece& piece : record.pieces)
             archive.verify(record, slot, piece, stagers);

@@ -5,17 +5,13 @@
 #pragma once
 
 #include "checkpoint/archive.h"
+#include "checkpoint/matching.h"
 
 namespace halfstep::checkpoint {
 
-struct Reading {
-  std::size_t record;
-  Part part;
-  std::size_t slots;  ///< How many of the record's first slots are read.
-};
-
-/// Collective. Throws CheckpointError on all ranks, naming a damaged file.
-void prove(Communicator& group, Archive& archive, const std::vector<Reading>& readings,
+/// Collective. Throws CheckpointError on all ranks, naming a damaged file. `moments` says
+/// whether the parameters' moments are loaded too.
+void prove(Communicator& group, Archive& archive, std::span<const Target> targets, bool moments,
            StagerPool& stagers);
 
 }  // namespace halfstep::checkpoint

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "backend/cpu/dispatch.h"
 #include "backend/cpu/host_memory.h"
 #include "core/cursor.h"
 #include "core/text.h"
@@ -35,7 +36,6 @@ RankFile::RankFile(const std::vector<Assignment>& assignments,
       if (state && s == 0) source.extra = state->extra;
       if (state && s > 0 && s <= state->moments.size()) source.window = state->moments[s - 1];
       header_.arrays[source.key] = {slot.type, stored_shape(part)};
-      header_.metadata[source.key] = to_hex(0);
       sources_.push_back(std::move(source));
       if (!slot.coded()) continue;
       const i64 groups = divide_up((state ? state->phase : 0) + part.elements(), math::kGroup);
@@ -43,12 +43,12 @@ RankFile::RankFile(const std::vector<Assignment>& assignments,
           key_of(name, slot.scales_name(), static_cast<i64>(index)), whole_part({groups}), {}, {}};
       if (state && s <= state->scales.size()) scales.window = state->scales[s - 1];
       header_.arrays[scales.key] = {element_type(DType::bfloat16), {groups}};
-      header_.metadata[scales.key] = to_hex(0);
       sources_.push_back(std::move(scales));
     }
   }
   data_bytes_ = header_.lay_out();
   for (std::size_t s = 0; s < sources_.size(); ++s) {
+    header_.metadata[sources_[s].key] = to_hex(0);
     const Array& array = header_.arrays[sources_[s].key];
     for (i64 first = 0; first < array.elements(); first += kBatch) {
       batches_.push_back({s, &array, first, std::min(kBatch, array.elements() - first),
@@ -64,11 +64,10 @@ const void* RankFile::produce(const Batch& batch, HostStager& stager, void* room
   if (!window) return std::memset(room, 0, batch.count * batch.array->type.size());
   const void* values = stager.read(*window, batch.first, batch.count, 0);
   if (size_of(window->view.dtype) == batch.array->type.size()) return values;
-  Rest rest;
-  if (extra) {
-    rest = {const_cast<void*>(stager.read(*extra, batch.first, batch.count, 1)), extra->view.dtype};
-  }
-  join_masters(values, window->view.dtype, rest, batch.count, static_cast<float*>(room));
+  const void* rest = extra ? stager.read(*extra, batch.first, batch.count, 1) : nullptr;
+  const bool whole_master = extra && extra->view.dtype == DType::float32;
+  cpu::chosen_kernels().join({values, batch.count, window->view.dtype}, rest, whole_master,
+                             static_cast<float*>(room));
   return room;
 }
 

@@ -51,8 +51,6 @@ bool is_within_limits(const std::vector<i64>& shape) {
   return shape.size() <= kMostDims;
 }
 
-i64 Array::elements() const { return TensorView{.shape = shape}.elements(); }
-
 u64 Header::lay_out() {
   u64 end = 0;
   for (const std::size_t size : {8, 4, 2, 1}) {

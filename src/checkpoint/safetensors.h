@@ -20,7 +20,7 @@ struct Array {
   std::vector<i64> shape;
   u64 offset = 0;  ///< Counted from the header's end.
 
-  [[nodiscard]] i64 elements() const;
+  [[nodiscard]] i64 elements() const { return TensorView{.shape = shape}.elements(); }
   [[nodiscard]] u64 bytes() const { return elements() * type.size(); }
 };
 

@@ -20,11 +20,11 @@ struct Offer {
   std::size_t local_part;
   TensorKind kind;
   ElementType type;
-  std::vector<std::string> aliases;
-  Part part;
-  i64 step;  // Negative without state.
-  std::optional<std::size_t> group;
-  u64 sample;
+  std::vector<std::string> aliases{};
+  Part part{};
+  i64 step = 0;  // Negative without state.
+  std::optional<std::size_t> group{};
+  u64 sample = 0;
   std::size_t moments = 0;
   DType moment_dtype = DType::float32;
   bool has_master = false;
@@ -143,16 +143,17 @@ class Planner {
     Manifest settings = parse_manifest(text, kManifestName);
     if (rank == 0) manifest_.moments = settings.moments;
     require(settings.moments == manifest_.moments, "Ranks 0 and ", rank, " differ in `moments`.");
-    const auto printed = [](const Manifest& part) { return print_manifest(part); };
     if (!manifest_.run) manifest_.run = settings.run;
     if (settings.run) settings.run->seed = manifest_.run.value().seed = common_seed(*settings.run);
-    require(!settings.run || printed({.run = settings.run}) == printed({.run = manifest_.run}),
+    require(!settings.run ||
+                print_manifest({.run = settings.run}) == print_manifest({.run = manifest_.run}),
             "The optimizer of rank ", rank,
             " differs from an earlier rank's in its count of steps ",
             "or its loss scale. To save optimizers that do not step together, give each a group.");
     std::vector<std::size_t> places;
     for (const SavedGroup& group : settings.groups) {
-      const auto [place, fresh] = groups_.emplace(printed({.groups = {group}}), groups_.size());
+      const auto [place, fresh] =
+          groups_.emplace(print_manifest({.groups = {group}}), groups_.size());
       if (fresh) manifest_.groups.push_back(group);
       places.push_back(place->second);
     }
@@ -165,15 +166,8 @@ class Planner {
       const std::string name(in.text());
       const i64 instance = in.number();
       const auto own = in.number() != 0 ? std::optional(rank) : std::nullopt;
-      Offer offer{rank,
-                  static_cast<std::size_t>(in.number()),
-                  static_cast<TensorKind>(in.number()),
-                  element_type(in.text()).value(),
-                  {},
-                  {},
-                  0,
-                  {},
-                  0};
+      Offer offer{rank, static_cast<std::size_t>(in.number()), static_cast<TensorKind>(in.number()),
+                  element_type(in.text()).value()};
       for (i64 count = in.number(); count > 0; --count) offer.aliases.emplace_back(in.text());
       offer.part = decode_part(in.text());
       offer.step = in.number();
