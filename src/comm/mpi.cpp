@@ -33,12 +33,20 @@ bool mpi_is_running() {
   return initialized != 0 && finalized == 0;
 }
 
+/// The messages of one call. The first ones are receives of the `expected` sizes.
+struct Requests {
+  MPI_Request* add() { return &handles.emplace_back(MPI_REQUEST_NULL); }
+
+  std::vector<MPI_Request> handles;
+  std::vector<int> expected;
+};
+
 /// Everything that MPI may still read or write after a call was abandoned. For the same reason, the
 /// blocking calls never pass MPI the caller's memory.
 struct Lent {
   MPI_Comm comm = MPI_COMM_NULL;
   std::vector<std::byte> bytes;
-  std::vector<MPI_Request> requests;
+  Requests requests;
   std::vector<std::shared_ptr<void>> abandoned;
 };
 
@@ -71,7 +79,7 @@ class Mpi final : public Communicator, public std::enable_shared_from_this<Mpi> 
 
   void join(MPI_Comm parent) {
     fuse_.run([&] {
-      check(MPI_Comm_idup(parent, &lent_->comm, new_request()), "MPI_Comm_idup");
+      check(MPI_Comm_idup(parent, &lent_->comm, lent_->requests.add()), "MPI_Comm_idup");
       finish(lent_->requests, "MPI_Comm_idup");
       check(MPI_Comm_set_errhandler(lent_->comm, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
     });
@@ -101,17 +109,9 @@ class Mpi final : public Communicator, public std::enable_shared_from_this<Mpi> 
       std::byte* out = in + incoming;
       std::copy_n(static_cast<const std::byte*>(pieces.send), outgoing, out);
 
-      std::vector<int> expected;
-      for_each_message(comm::back_to_back(in, pieces.receive_bytes), [&](std::byte* data, int bytes,
-                                                                         int peer) {
-        check(MPI_Irecv(data, bytes, MPI_BYTE, peer, 0, lent_->comm, new_request()), "MPI_Irecv");
-        expected.push_back(bytes);
-      });
-      for_each_message(comm::back_to_back(out, pieces.send_bytes), [&](std::byte* data, int bytes,
-                                                                       int peer) {
-        check(MPI_Isend(data, bytes, MPI_BYTE, peer, 0, lent_->comm, new_request()), "MPI_Isend");
-      });
-      finish(lent_->requests, "all_to_all over MPI", expected);
+      post_messages(comm::back_to_back(out, pieces.send_bytes),
+                    comm::back_to_back(in, pieces.receive_bytes), 0, lent_->requests);
+      finish(lent_->requests, "all_to_all over MPI");
       std::copy_n(in, incoming, static_cast<std::byte*>(pieces.receive));
     });
   }
@@ -120,14 +120,8 @@ class Mpi final : public Communicator, public std::enable_shared_from_this<Mpi> 
                                           const std::shared_ptr<void>& memory) override {
     require_host(exchange.device);
     comm::check_exchange(exchange, rank_, size_);
-    return start("An exchange over MPI", memory, [&](Call& call) {
-      for_each_message(exchange.from, [&](std::byte* data, int bytes, int peer) {
-        check(MPI_Irecv(data, bytes, MPI_BYTE, peer, 1, lent_->comm, call.add()), "MPI_Irecv");
-        call.expected.push_back(bytes);
-      });
-      for_each_message(exchange.to, [&](std::byte* data, int bytes, int peer) {
-        check(MPI_Isend(data, bytes, MPI_BYTE, peer, 1, lent_->comm, call.add()), "MPI_Isend");
-      });
+    return start("An exchange over MPI", memory, [&](Requests& requests) {
+      post_messages(exchange.to, exchange.from, 1, requests);
     });
   }
 
@@ -137,11 +131,11 @@ class Mpi final : public Communicator, public std::enable_shared_from_this<Mpi> 
     if (slots.bytes_per_rank > kRoundBytes / size_) {
       return Communicator::start_all_gather(slots, memory);
     }
-    return start("all_gather over MPI", memory, [&](Call& call) {
-      check(
-          MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, slots.data,
-                         static_cast<int>(slots.bytes_per_rank), MPI_BYTE, lent_->comm, call.add()),
-          "MPI_Iallgather");
+    return start("all_gather over MPI", memory, [&](Requests& requests) {
+      check(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, slots.data,
+                           static_cast<int>(slots.bytes_per_rank), MPI_BYTE, lent_->comm,
+                           requests.add()),
+            "MPI_Iallgather");
     });
   }
 
@@ -152,12 +146,12 @@ class Mpi final : public Communicator, public std::enable_shared_from_this<Mpi> 
     require_host(sums.device);
     require(sums.dtype <= DType::float64 && sums.count <= kRoundBytes / size_, "MPI cannot sum ",
             sums.count, " elements of ", sums.dtype, " for each rank.");
-    return start("reduce_scatter over MPI", memory, [&](Call& call) {
+    return start("reduce_scatter over MPI", memory, [&](Requests& requests) {
       const bool narrow = size_of(sums.dtype) == 2;
       MPI_Datatype wide = sums.dtype == DType::float32 ? MPI_FLOAT : MPI_DOUBLE;
       check(MPI_Ireduce_scatter_block(
                 sums.send, sums.receive, static_cast<int>(sums.count), narrow ? MPI_UINT16_T : wide,
-                narrow ? sum_of_16_bits(sums.dtype) : MPI_SUM, lent_->comm, call.add()),
+                narrow ? sum_of_16_bits(sums.dtype) : MPI_SUM, lent_->comm, requests.add()),
             "MPI_Ireduce_scatter_block");
     });
   }
@@ -167,12 +161,12 @@ class Mpi final : public Communicator, public std::enable_shared_from_this<Mpi> 
     void poll() override {
       int done = 0;
       // Any MPI call makes progress on all messages. Errors are left for `wait`.
-      if (requests.empty() || mpi->fuse_.blown()) return;
-      MPI_Request_get_status(requests.back(), &done, MPI_STATUS_IGNORE);
+      if (requests.handles.empty() || mpi->fuse_.blown()) return;
+      MPI_Request_get_status(requests.handles.back(), &done, MPI_STATUS_IGNORE);
     }
     bool wait_for(std::chrono::milliseconds limit) override {
       const auto end = std::chrono::steady_clock::now() + limit;
-      for (MPI_Request request : requests) {
+      for (MPI_Request request : requests.handles) {
         int done = 0;
         // Errors are left for `wait`.
         while (!mpi->fuse_.blown() &&
@@ -185,7 +179,7 @@ class Mpi final : public Communicator, public std::enable_shared_from_this<Mpi> 
       return true;
     }
     void wait(void* /*stream*/) override {
-      run([&] { mpi->finish(requests, what, expected); });
+      run([&] { mpi->finish(requests, what); });
     }
     template <class Body>
     void run(Body body) {
@@ -197,13 +191,11 @@ class Mpi final : public Communicator, public std::enable_shared_from_this<Mpi> 
         throw;
       }
     }
-    MPI_Request* add() { return &requests.emplace_back(MPI_REQUEST_NULL); }
 
     std::shared_ptr<Mpi> mpi;
     const char* what = "";
     std::shared_ptr<void> memory;
-    std::vector<MPI_Request> requests;
-    std::vector<int> expected;
+    Requests requests;
   };
 
   template <class Post>
@@ -212,7 +204,7 @@ class Mpi final : public Communicator, public std::enable_shared_from_this<Mpi> 
     call->mpi = shared_from_this();
     call->what = what;
     call->memory = memory;
-    call->run([&] { post(*call); });
+    call->run([&] { post(call->requests); });
     return call;
   }
 
@@ -242,12 +234,23 @@ class Mpi final : public Communicator, public std::enable_shared_from_this<Mpi> 
     }
   }
 
+  void post_messages(std::span<const Bytes> to, std::span<const Bytes> from, int tag,
+                     Requests& requests) {
+    for_each_message(from, [&](std::byte* data, int bytes, int peer) {
+      check(MPI_Irecv(data, bytes, MPI_BYTE, peer, tag, lent_->comm, requests.add()), "MPI_Irecv");
+      requests.expected.push_back(bytes);
+    });
+    for_each_message(to, [&](std::byte* data, int bytes, int peer) {
+      check(MPI_Isend(data, bytes, MPI_BYTE, peer, tag, lent_->comm, requests.add()), "MPI_Isend");
+    });
+  }
+
   /// Gathers the first `bytes` of slots that lie `stride` apart.
   void gather(std::byte* slots, std::size_t stride, std::size_t bytes) {
     std::byte* packed = room(bytes * size_);
     std::memcpy(packed + rank_ * bytes, slots + rank_ * stride, bytes);
     check(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, packed, static_cast<int>(bytes), MPI_BYTE,
-                         lent_->comm, new_request()),
+                         lent_->comm, lent_->requests.add()),
           "MPI_Iallgather");
     finish(lent_->requests, "all_gather over MPI");
     for (int r = 0; r < size_; ++r) std::memcpy(slots + r * stride, packed + r * bytes, bytes);
@@ -258,17 +261,15 @@ class Mpi final : public Communicator, public std::enable_shared_from_this<Mpi> 
     return lent_->bytes.data();
   }
 
-  MPI_Request* new_request() { return &lent_->requests.emplace_back(MPI_REQUEST_NULL); }
-
-  /// Waits for all requests. The first ones are receives of the `expected` sizes.
-  void finish(std::vector<MPI_Request>& requests, const char* what,
-              std::span<const int> expected = {}) {
+  /// Waits for all requests, and checks the sizes of the messages received.
+  void finish(Requests& requests, const char* what) {
+    const std::vector<int>& expected = requests.expected;
     std::size_t next = 0;
     comm::poll(timeout_, what, rank_, [&] {
-      for (; next < requests.size(); ++next) {
+      for (; next < requests.handles.size(); ++next) {
         int done = 0;
         MPI_Status status;
-        check(MPI_Test(&requests[next], &done, &status), what);
+        check(MPI_Test(&requests.handles[next], &done, &status), what);
         if (done == 0) return false;
         if (next >= expected.size()) continue;
         int bytes = 0;
@@ -279,7 +280,8 @@ class Mpi final : public Communicator, public std::enable_shared_from_this<Mpi> 
       }
       return true;
     });
-    requests.clear();
+    requests.handles.clear();
+    requests.expected.clear();
   }
 
   comm::Seconds timeout_;
