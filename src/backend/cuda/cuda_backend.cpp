@@ -6,7 +6,6 @@
 #include "backend/cuda/gpu_backend.h"
 #include "backend/cuda/gpu_ops.h"
 #include "backend/cuda/offload.h"
-#include "backend/cuda/self_test.h"
 #include "core/text.h"
 
 namespace halfstep::cuda {

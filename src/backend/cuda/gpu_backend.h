@@ -102,4 +102,7 @@ class GpuBackend : public Backend {
   std::vector<std::shared_ptr<void>> graph_memory_;  // A graph may be replayed at any time.
 };
 
+/// Takes a few small steps on this GPU and on the CPU, and throws Error unless every bit agrees.
+void self_test(Device device);
+
 }  // namespace halfstep::cuda

@@ -1,5 +1,4 @@
-#include "backend/cuda/self_test.h"
-
+// Checks the kernels on this GPU against the CPU back end.
 #include <algorithm>
 #include <array>
 #include <cmath>
