@@ -1,7 +1,7 @@
 # A log may have millions of lines, so the reader is optimised.
 add_library(halfstep_log_reader OBJECT)
 halfstep_batch(halfstep_log_reader reader
-  report/layers.cpp report/log_value.cpp report/reader.cpp report/run.cpp report/words.cpp)
+  report/layers.cpp report/reader.cpp report/run.cpp report/words.cpp)
 halfstep_internal(halfstep_log_reader)
 halfstep_use_json(halfstep_log_reader)
 target_compile_options(halfstep_log_reader PRIVATE -O2)

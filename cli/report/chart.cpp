@@ -83,13 +83,8 @@ std::string strips(const Plot& plot, const Series& series) {
 
 }  // namespace
 
-const char* sign_of(Kind kind) {
-  constexpr std::array kSigns{"■", "≠", "►", "▲", "●", "▼", "◆"};  // Indexed by Kind.
-  return kSigns[static_cast<std::size_t>(kind)];
-}
-
 std::string marks(const Run& run, Kind kind, const Axis& steps, const Frame& frame, bool lines) {
-  const auto [key, name] = names_of(kind);
+  const auto [key, name, sign] = names_of(kind);
   const auto& spans = run[kind].marks.spans();
   std::string drawn;
   for (const auto& span : spans) {
@@ -100,7 +95,7 @@ std::string marks(const Run& run, Kind kind, const Axis& steps, const Frame& fra
       drawn += cat("<path d='M", px(x), " ", px(frame.top), "V", px(frame.bottom), "'/>");
     drawn +=
         label(x, frame.top - 4, "mid",
-              cat(sign_of(kind), "<title>", name, ": ", steps_between(span.first, span.last),
+              cat(sign, "<title>", name, ": ", steps_between(span.first, span.last),
                   span.bin.count > 1 ? cat(", ", plural(span.bin.count, "time")) : "", "</title>"));
   }
   return cat("<g class='marks ", key, "'>", drawn, "</g>");

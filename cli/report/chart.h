@@ -1,4 +1,4 @@
-// An SVG chart of one value over the steps.
+// SVG charts: one value over the steps, and a statistic of the tensors by layer and step.
 #pragma once
 
 #include "axis.h"
@@ -18,6 +18,8 @@ struct ChartOptions {
 std::string chart(const Run& run, const Series& series, const ChartOptions& options);
 /// A marker above the frame for each event of the kind, and with `lines` a line through it.
 std::string marks(const Run& run, Kind kind, const Axis& steps, const Frame& frame, bool lines);
-const char* sign_of(Kind kind);
+
+/// `statistic` is an index into kStatistics. The result is empty if the log has no value of it.
+std::string heat_map(const Run& run, std::size_t statistic, double width);
 
 }  // namespace halfstep::cli::report

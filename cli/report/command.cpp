@@ -5,8 +5,6 @@
 #include "checkpoint/files.h"
 #include "core/paths.h"
 #include "core/text.h"
-#include "page.h"
-#include "reader.h"
 #include "summary.h"
 
 namespace halfstep::cli {

@@ -1,5 +1,4 @@
-#include "heat_map.h"
-
+// A statistic of the tensors by layer and step, as SVG.
 #include "chart.h"
 #include "core/text.h"
 #include "words.h"

@@ -1,10 +1,8 @@
-#include "page.h"
-
+// A run as one HTML page.
 #include <numeric>
 
 #include "chart.h"
 #include "core/text.h"
-#include "heat_map.h"
 #include "style.h"
 #include "summary.h"
 #include "words.h"
@@ -36,7 +34,8 @@ std::string tile(const char* title, const std::string& figure, const std::string
 }
 
 std::string signed_label(Kind kind) {
-  return cat(element("i", names_of(kind).key, sign_of(kind)), " ", names_of(kind).label);
+  const KindNames names = names_of(kind);
+  return cat(element("i", names.key, names.sign), " ", names.label);
 }
 
 std::string name_of(std::string_view name) { return escaped(clipped(name, 60)); }

@@ -1,11 +1,11 @@
-#include "reader.h"
-
+// Reading a log: its lines, their damage, and which of them a resume superseded.
 #include <cstring>
 
 #include "checkpoint/files.h"
 #include "core/text.h"
 #include "log_value.h"
 #include "monitor/log_file.h"
+#include "run.h"
 #include "words.h"
 
 namespace halfstep::cli::report {
@@ -14,6 +14,37 @@ namespace {
 constexpr std::int64_t kFormatVersion = 1;
 constexpr std::size_t kBlockBytes = 1 << 20;
 constexpr std::size_t kLongestLine = 16 << 20;
+
+/// The line is valid JSON as far as it goes, but ends early.
+class TruncatedLine : public LineError {
+ public:
+  TruncatedLine() : LineError("it is cut short") {}
+};
+
+/// Throws LineError. Bytes that are not UTF-8 are read as U+FFFD.
+LogJson parse_line(std::string_view line) {
+  // The parser stops at a zero byte, and has no limit on depth.
+  require<LineError>(line.find('\0') == std::string_view::npos, "it has a zero byte");
+  constexpr int kMaxDepth = 16;
+  int depth = 0;
+  bool quoted = false;
+  for (std::size_t i = 0; i < line.size(); ++i) {
+    const char c = line[i];
+    if (c == '\\') ++i;
+    if (c == '"') quoted = !quoted;
+    if (!quoted) depth += int{c == '[' || c == '{'} - int{c == ']' || c == '}'};
+    require<LineError>(depth <= kMaxDepth, "it nests more than ", kMaxDepth, " deep");
+  }
+  const std::string text = as_utf8(line);
+  try {
+    return LogJson::parse(text);
+  } catch (const LogJson::parse_error& error) {
+    if (error.byte > text.size() && depth > 0) throw TruncatedLine();
+    throw LineError(cat("it is not valid JSON at column ", error.byte));
+  } catch (const LogJson::out_of_range&) {
+    throw LineError("it is not valid JSON: a number is too large");
+  }
+}
 
 std::uint64_t written_bytes(const checkpoint::Descriptor& log) {
   const std::uint64_t written = monitor::before_zero_tail(

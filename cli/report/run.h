@@ -2,6 +2,8 @@
 #pragma once
 
 #include <deque>
+#include <filesystem>
+#include <optional>
 #include <set>
 
 #include "layers.h"
@@ -129,5 +131,11 @@ class Run {
   std::array<Events, kKinds.size()> events_;
   double clock_ = NAN;
 };
+
+/// A callback that takes the bytes read and the total.
+using Progress = std::function<void(std::uint64_t, std::uint64_t)>;
+
+/// Reads the log up to its current end. An error names the line.
+Run read_log(const std::filesystem::path& log, const Progress& progress);
 
 }  // namespace halfstep::cli::report

@@ -187,13 +187,13 @@ std::string text_of(const Run& run) {
 }  // namespace
 
 KindNames names_of(Kind kind) {
-  constexpr std::array<KindNames, kKinds.size()> kNames{{{"error", "error"},
-                                                         {"mismatch", "replicas differ"},
-                                                         {"slow", "slow rank"},
-                                                         {"spike", "spike"},
-                                                         {"non_finite", "non-finite"},
-                                                         {"warning", "warning"},
-                                                         {"resume", "resume"}}};
+  constexpr std::array<KindNames, kKinds.size()> kNames{{{"error", "error", "■"},
+                                                         {"mismatch", "replicas differ", "≠"},
+                                                         {"slow", "slow rank", "►"},
+                                                         {"spike", "spike", "▲"},
+                                                         {"non_finite", "non-finite", "●"},
+                                                         {"warning", "warning", "▼"},
+                                                         {"resume", "resume", "◆"}}};
   return kNames[static_cast<std::size_t>(kind)];
 }
 

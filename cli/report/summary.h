@@ -1,4 +1,4 @@
-// A run in a few lines, and as JSON.
+// A run in a few lines, as JSON, and as a page.
 #pragma once
 
 #include "../commands.h"
@@ -9,6 +9,7 @@ namespace halfstep::cli::report {
 struct KindNames {
   const char* key;  ///< The name of the kind in JSON and in CSS.
   const char* label;
+  const char* sign;  ///< The marker in a chart.
 };
 
 KindNames names_of(Kind kind);
@@ -29,5 +30,7 @@ std::string outline_of(const Run& run);
 /// The sum of the phases' means.
 double seconds_per_step(const Run& run);
 Result summary_of(const Run& run);
+/// One HTML page, with no script and nothing to fetch.
+std::string page_of(const Run& run, std::string_view title);
 
 }  // namespace halfstep::cli::report
