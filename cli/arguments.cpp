@@ -28,8 +28,6 @@ double size_of_unit(std::string_view unit) {
   return unit == "k" ? 1e3 : unit == "m" ? 1e6 : unit == "b" ? 1e9 : unit == "t" ? 1e12 : 0;
 }
 
-}  // namespace
-
 std::string lower_case(std::string text) {
   for (char& c : text) {
     if (c >= 'A' && c <= 'Z') c = static_cast<char>(c - 'A' + 'a');
@@ -37,24 +35,44 @@ std::string lower_case(std::string text) {
   return text;
 }
 
-DType dtype_named(const std::string& name) {
+}  // namespace
+
+std::optional<DType> dtype_option(const Arguments& arguments) {
+  const auto given = arguments.options.find("dtype");
+  if (given == arguments.options.end()) return std::nullopt;
   constexpr std::array kShort{"fp16", "bf16", "fp32", "fp64"};  // In the order of DType.
-  const std::string word = lower_case(name);
+  const std::string word = lower_case(given->second);
   for (std::size_t i = 0; i < kShort.size(); ++i) {
     const auto dtype = static_cast<DType>(i);
     if (word == kShort[i] || word == to_string(dtype)) return dtype;
   }
-  throw UsageError(cat("--dtype must be fp16, bf16, fp32 or fp64, not '", name, "'."));
+  throw UsageError(cat("--dtype must be fp16, bf16, fp32 or fp64, not '", given->second, "'."));
 }
 
-std::int64_t count_in(const std::string& option, const std::string& text, std::int64_t most) {
+std::string word_or(const Arguments& arguments, const std::string& name,
+                    const std::string& fallback, const std::vector<std::string>& choices) {
+  const auto given = arguments.options.find(name);
+  if (given == arguments.options.end()) return fallback;
+  std::string listed;
+  for (const std::string& choice : choices) {
+    if (choice == lower_case(given->second)) return choice;
+    listed += cat(listed.empty() ? "" : choice == choices.back() ? " or " : ", ", choice);
+  }
+  throw UsageError(cat("--", name, " must be ", listed, ", not '", given->second, "'."));
+}
+
+std::int64_t count_or(const Arguments& arguments, const std::string& name, std::int64_t fallback,
+                      std::int64_t most) {
+  const auto given = arguments.options.find(name);
+  if (given == arguments.options.end()) return fallback;
+  const std::string& text = given->second;
   double value = 0;
   const std::string plain = lower_case(without_separators(text));
   const char* last = plain.data() + plain.size();
   const auto [end, error] = std::from_chars(plain.data(), last, value);
   value *= size_of_unit({end, last});
   require<UsageError>(error == std::errc{} && value >= 1 && value <= static_cast<double>(most),
-                      "--", option, " must be a number from 1 to ", most, ", not '", text, "'.");
+                      "--", name, " must be a number from 1 to ", most, ", not '", text, "'.");
   return std::llround(value);  // 4.1 * 1e6 is a little under 4100000.
 }
 

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -22,12 +23,14 @@ class UsageError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-std::string lower_case(std::string text);
+// These read one option, and throw UsageError for a wrong value.
 
-/// These two throw UsageError.
-DType dtype_named(const std::string& name);
-/// Parses a count from 1 to `most`. Commas or underscores may separate its digits, and it may end
-/// in k, M, B or T, in either case.
-std::int64_t count_in(const std::string& option, const std::string& text, std::int64_t most);
+std::optional<DType> dtype_option(const Arguments& arguments);
+std::string word_or(const Arguments& arguments, const std::string& name,
+                    const std::string& fallback, const std::vector<std::string>& choices);
+/// A count from 1 to `most`. Commas or underscores may separate its digits, and it may end in k, M,
+/// B or T, in either case.
+std::int64_t count_or(const Arguments& arguments, const std::string& name, std::int64_t fallback,
+                      std::int64_t most);
 
 }  // namespace halfstep::cli

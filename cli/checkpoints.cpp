@@ -108,9 +108,7 @@ Result verify(const Arguments& arguments) {
 }
 
 Result export_weights(const Arguments& arguments) {
-  const auto named = arguments.options.find("dtype");
-  const auto dtype =
-      named == arguments.options.end() ? std::nullopt : std::optional(dtype_named(named->second));
+  const auto dtype = dtype_option(arguments);
   std::filesystem::path file =
       arguments.operands.size() > 1 ? local_path(arguments.operands[1]) : "";
   std::error_code error;

@@ -8,7 +8,6 @@
 
 #include "commands.h"
 #include "core/text.h"
-#include "sizes.h"
 #include "terminal.h"
 
 namespace halfstep::cli {
