@@ -1,4 +1,4 @@
-"""Time halfstep's whole step beside PyTorch's, DeepSpeed's and the memory limit."""
+"""Time halfstep's whole step beside PyTorch's, DeepSpeed's and memory bandwidth."""
 
 import argparse
 import gc
@@ -16,8 +16,8 @@ from .compare import compare, peak_bytes
 from .health import time_health
 from .idle_rows import time_idle_rows
 from .init import time_init
-from .lean import compare_formats
 from .loop_clip import time_loop_clip
+from .low_precision import compare_formats
 from .replicas import time_replica_check
 from .scale import time_sizes
 from .workloads import WORKLOADS

@@ -33,22 +33,22 @@ def peak_bytes(workload: Workload, device: str, brief: bool) -> int:
     return workload.size * (ours + with_masters + bare + offloaded) + 2 * COPY_BYTES
 
 
-def memory_limit(ours: Halfstep) -> Stream:
+def bandwidth_stream(ours: Halfstep) -> Stream:
     ours.step()  # The state may not exist before the first step.
     return Stream(*ours.traffic())
 
 
 def make_rows(ours: Halfstep, device: str, brief: bool, deepspeed: bool) -> dict[str, Row]:
-    peer = TorchWithMasters(copy_parameters(ours.parameters))
+    pytorch = TorchWithMasters(copy_parameters(ours.parameters))
     rows = {
         "halfstep": Row(ours.step, ours.state_bytes),
-        USUAL: Row(peer.usual_step, peer.state_bytes),
+        USUAL: Row(pytorch.usual_step, pytorch.state_bytes),
     }
-    if peer.scale == 1 and not brief:
+    if pytorch.scale == 1 and not brief:
         # With no loss scale that pass only looks for overflow, and some trainers leave it out.
-        unchecked_step = partial(peer.usual_step, unscale=False)
-        rows["PyTorch, usual less the unscale"] = Row(unchecked_step, peer.state_bytes)
-    rows["PyTorch, tuned"] = Row(peer.best_step, peer.state_bytes)
+        unchecked_step = partial(pytorch.usual_step, unscale=False)
+        rows["PyTorch, usual less the unscale"] = Row(unchecked_step, pytorch.state_bytes)
+    rows["PyTorch, tuned"] = Row(pytorch.best_step, pytorch.state_bytes)
     if brief:
         return rows
     bare = BareFusedAdamW(ours.parameters)
@@ -60,7 +60,7 @@ def make_rows(ours: Halfstep, device: str, brief: bool, deepspeed: bool) -> dict
     if device == "cpu":
         flat = FlatTorch(ours.parameters)
         rows["PyTorch, tuned, on flat buffers"] = Row(flat.full_step, flat.state_bytes)
-        rows["in-place stream (memory limit)"] = Row(memory_limit(ours).step)
+        rows["in-place stream (memory bandwidth)"] = Row(bandwidth_stream(ours).step)
     else:
         offloaded = Halfstep(copy_parameters(ours.parameters), offload=True)
         rows["halfstep, state on the host"] = Row(offloaded.step, offloaded.state_bytes)

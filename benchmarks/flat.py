@@ -1,4 +1,4 @@
-"""The peers at their best: weights, masters and state each in one flat buffer, as under ZeRO."""
+"""Other libraries at their best: weights, masters and state each in a flat buffer, as in ZeRO."""
 
 import importlib
 import logging

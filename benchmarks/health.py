@@ -10,7 +10,7 @@ from .contenders import Halfstep
 from .timing import time_interleaved
 from .workloads import Workload, random_parameters
 
-# Whole periods of both the guard's surveys and the log's lines on tensors, near enough.
+# Whole periods of both the guard's tensor stats and the log's lines on tensors, near enough.
 STEPS = 200
 
 

@@ -24,7 +24,7 @@ from .ranks import largest, run_on_ranks, say
 from .timing import time_interleaved
 from .workloads import WORKLOADS, Workload
 
-BYTES_PER_PARAMETER = 80  # Both twins on all ranks, and the peer's copies.
+BYTES_PER_PARAMETER = 80  # Both twins on all ranks, and the patched library's copies.
 
 
 @dataclass(frozen=True)

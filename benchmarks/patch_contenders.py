@@ -1,4 +1,4 @@
-"""The peers' optimizers that `halfstep.patch` takes, each around torch's fused AdamW on the CPU."""
+"""Other libraries' optimizers that `halfstep.patch` takes, around torch's fused CPU AdamW."""
 
 import importlib
 import warnings
@@ -15,7 +15,7 @@ from .zero_model import Model, RandomGradients
 
 
 class Contender:
-    optimizer: Any  # The peer's. It keeps torch's as `optimizer`.
+    optimizer: Any  # DeepSpeed's or Megatron's. It keeps torch's as `optimizer`.
 
     def backward(self) -> None:
         """Leaves gradients where the step expects them. This is not timed."""
@@ -36,9 +36,9 @@ def _weights(workload: Workload, dtype: torch.dtype) -> tuple[list[Tensor], list
 class Fp16Optimizer(Contender):
     def __init__(self, workload: Workload) -> None:
         import_deepspeed()
-        peer = importlib.import_module("deepspeed.runtime.fp16.fused_optimizer")
+        library = importlib.import_module("deepspeed.runtime.fp16.fused_optimizer")
         self.weights, self.gradients = _weights(workload, torch.float16)
-        self.optimizer = peer.FP16_Optimizer(
+        self.optimizer = library.FP16_Optimizer(
             torch.optim.AdamW(self.weights, fused=True, **ADAMW),
             static_loss_scale=loss_scale_for(torch.float16),
             clip_grad=MAX_GRAD_NORM,
@@ -87,17 +87,17 @@ class Megatron(Contender):
         vars(torch.jit).setdefault("script", lambda function: function)  # Named on import.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?i).*(Apex|Transformer Engine)")  # They need a GPU.
-            peer = importlib.import_module("megatron.core.optimizer")
+            library = importlib.import_module("megatron.core.optimizer")
         fp16 = dtype == torch.float16
         self.weights, self.gradients = _weights(workload, dtype)
         self.main_grads = self.gradients if fp16 else [g.float() for g in self.gradients]
         for weight, main_grad in zip(self.weights, self.main_grads, strict=True):
             vars(weight)["main_grad"] = main_grad
         with CpuAsCuda():
-            self.optimizer = peer.Float16OptimizerWithFloat16Params(
+            self.optimizer = library.Float16OptimizerWithFloat16Params(
                 torch.optim.AdamW(self.weights, fused=True, **ADAMW),
-                peer.OptimizerConfig(fp16=fp16, bf16=not fp16, clip_grad=MAX_GRAD_NORM),
-                peer.ConstantGradScaler(loss_scale_for(dtype)) if fp16 else None,
+                library.OptimizerConfig(fp16=fp16, bf16=not fp16, clip_grad=MAX_GRAD_NORM),
+                library.ConstantGradScaler(loss_scale_for(dtype)) if fp16 else None,
                 None,
             )
         self.optimizer.grad_stats_parallel_group = self.optimizer.tp_group = dist.group.WORLD

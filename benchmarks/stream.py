@@ -1,4 +1,4 @@
-"""The memory limit of a CPU: the bytes that halfstep's step moves, with next to no arithmetic."""
+"""A CPU's memory bandwidth: the bytes that halfstep's step moves, with next to no arithmetic."""
 
 import contextlib
 import mmap

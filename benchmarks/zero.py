@@ -4,7 +4,7 @@ peers     all of an iteration but the model's own compute, and whether the weigh
 options   the same for reduce_scatter and overlap_gather
 overlap   how much of the traffic is hidden, on a simulated slow link
 memory    peak bytes a parameter, on 2 and 4 ranks
-tune      each peer with one setting changed; it is slow, and runs only when named
+tune      each of the other libraries with one setting changed; it is slow, and runs only when named
 """
 
 import argparse
@@ -23,7 +23,7 @@ from . import machine, zero_memory
 from .ranks import run_on_ranks
 from .workloads import WORKLOADS
 from .zero_overlap import time_overlap
-from .zero_speed import time_options, time_peers, tune_peers
+from .zero_speed import time_baselines, time_options, tune_baselines
 
 RANKS = 2
 # What each part takes at its peak, on all ranks together.
@@ -50,7 +50,9 @@ def parse_arguments() -> argparse.Namespace:
     if not (args.bucket_bytes > 0 and args.gigabits > 0 and args.block_ms >= 0):
         parser.error("--bucket-bytes and --gigabits must be positive, and --block-ms not negative")
     if {"peers", "tune"} & set(args.parts) and not importlib.util.find_spec("deepspeed"):
-        parser.error("DeepSpeed is missing. Use make bench-zero, or leave out the peers (--parts)")
+        parser.error(
+            "DeepSpeed is missing. Use make bench-zero, or leave peers and tune out of --parts"
+        )
     return args
 
 
@@ -66,13 +68,16 @@ def run_part(part: str, args: argparse.Namespace) -> None:
         return
     common = (workload, args.rounds, args.bucket_bytes)
     jobs: dict[str, tuple[str, Callable[[], None]]] = {
-        "peers": ("An iteration, less the model's compute", partial(time_peers, *common)),
+        "peers": ("An iteration, less the model's compute", partial(time_baselines, *common)),
         "options": ("halfstep's options, less the model's compute", partial(time_options, *common)),
         "overlap": (
             f"Stage 2 at {args.gigabits:g} Gbit/s, with {args.block_ms:g} ms a block in forward",
             partial(time_overlap, *common, args.gigabits, args.block_ms / 1e3),
         ),
-        "tune": ("The peers with one setting changed", partial(tune_peers, workload, args.rounds)),
+        "tune": (
+            "Other libraries with one setting changed",
+            partial(tune_baselines, workload, args.rounds),
+        ),
     }
     title, job = jobs[part]
     print(f"\n{title}: {RANKS} ranks (gloo), {args.rounds} rounds", flush=True)

@@ -1,4 +1,4 @@
-"""One training iteration under halfstep's ZeRO, and under each peer's."""
+"""One training iteration under halfstep's ZeRO, and under DeepSpeed's and PyTorch's."""
 
 import importlib
 import logging
@@ -137,7 +137,7 @@ class TorchZero(Contender):
 
 
 @dataclass(frozen=True)
-class Peer:
+class Baseline:
     name: str
     kind: type[Contender]
     choices: dict[str, list[Any]]  # The first value of each setting is the fastest that was found.
@@ -150,7 +150,7 @@ class Peer:
         return self.kind(model, **(self.best | changes))
 
 
-def _deepspeed(stage: int) -> Peer:
+def _deepspeed(stage: int) -> Baseline:
     choices: dict[str, list[Any]] = {
         "stage": [stage],
         "adam": ["torch fused", "FusedAdam", "DeepSpeedCPUAdam"],
@@ -160,13 +160,13 @@ def _deepspeed(stage: int) -> Peer:
         "overlap_comm": [False, True],
         "offload_optimizer": [{"device": "cpu"}, None],
     }
-    return Peer(f"DeepSpeed ZeRO-{stage}", DeepSpeedZero, choices)
+    return Baseline(f"DeepSpeed ZeRO-{stage}", DeepSpeedZero, choices)
 
 
-PEERS = [
+BASELINES = [
     _deepspeed(1),
     _deepspeed(2),
-    Peer(
+    Baseline(
         "DDP + ZeroRedundancyOptimizer",
         TorchZero,
         {

@@ -1,4 +1,4 @@
-"""All of an iteration but the model's own compute, beside the peers'."""
+"""All of an iteration but the model's own compute, beside other libraries."""
 
 import gc
 import statistics
@@ -13,11 +13,11 @@ from halfstep import Zero
 from .ranks import largest, say
 from .timing import time_interleaved
 from .workloads import Workload
-from .zero_contenders import PEERS, Contender, HalfstepZero, import_deepspeed
+from .zero_contenders import BASELINES, Contender, HalfstepZero, import_deepspeed
 from .zero_model import Model, RandomGradients
 
 ALONE = "the model alone"
-# Peers round the mean gradient to bf16, which gives about 0.1 %. Not clipping gives 45 %.
+# Baselines round the mean gradient to bf16, which gives about 0.1 %. Not clipping gives 45 %.
 TOLERANCE = 0.02
 
 
@@ -77,19 +77,23 @@ class Race:
         return medians
 
 
-def time_peers(workload: Workload, rounds: int, bucket_bytes: int) -> None:
+def time_baselines(workload: Workload, rounds: int, bucket_bytes: int) -> None:
     race = Race(workload, rounds)
     version = import_deepspeed().__version__
     ours = {f"halfstep zero={stage}": Zero(stage, bucket_bytes=bucket_bytes) for stage in (1, 2)}
     medians = race.show(
         {name: HalfstepZero(race.new_model(), zero) for name, zero in ours.items()}
-        | {peer.name: peer.build(race.new_model()) for peer in PEERS}
+        | {baseline.name: baseline.build(race.new_model()) for baseline in BASELINES}
     )
-    best = min(medians[peer.name] for peer in PEERS)
-    say("  The best peer takes " + ", ".join(f"{best / medians[n]:.2f}x {n}" for n in ours) + ".")
-    say(f"  All reach the same weights, to rounding. DeepSpeed is {version}. The peers' settings:")
-    for peer in PEERS:
-        say(f"    {peer.name}: " + ", ".join(f"{k}={v}" for k, v in peer.best.items()))
+    best = min(medians[baseline.name] for baseline in BASELINES)
+    say(
+        "  The best baseline takes "
+        + ", ".join(f"{best / medians[n]:.2f}x {n}" for n in ours)
+        + "."
+    )
+    say(f"  All reach the same weights, to rounding. DeepSpeed is {version}. Baseline settings:")
+    for baseline in BASELINES:
+        say(f"    {baseline.name}: " + ", ".join(f"{k}={v}" for k, v in baseline.best.items()))
 
 
 def time_options(workload: Workload, rounds: int, bucket_bytes: int) -> None:
@@ -102,17 +106,17 @@ def time_options(workload: Workload, rounds: int, bucket_bytes: int) -> None:
     race.show({name: HalfstepZero(race.new_model(), zero) for name, zero in options.items()})
 
 
-def tune_peers(workload: Workload, rounds: int) -> None:
-    """Times each peer beside itself with one setting changed."""
+def tune_baselines(workload: Workload, rounds: int) -> None:
+    """Times each baseline beside itself with one setting changed."""
     race = Race(workload, rounds)
-    for peer in PEERS:
-        say(f"  {peer.name}")
-        for key, value in ((k, v) for k, values in peer.choices.items() for v in values[1:]):
+    for baseline in BASELINES:
+        say(f"  {baseline.name}")
+        for key, value in ((k, v) for k, values in baseline.choices.items() for v in values[1:]):
             gc.collect()  # Optimizers hold reference cycles, and with them gigabytes.
             (before, _), (after, apart) = race.run(
                 {
-                    "best": peer.build(race.new_model()),
-                    "changed": peer.build(race.new_model(), **{key: value}),
+                    "best": baseline.build(race.new_model()),
+                    "changed": baseline.build(race.new_model(), **{key: value}),
                 }
             ).values()
             median = statistics.median(after)

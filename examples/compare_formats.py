@@ -26,7 +26,7 @@ FORMATS: dict[str, dict[str, Any]] = {
     "bf16 moments, no master": {"moments": "bf16", "master_weights": False},
     "8-bit moments, no master": {"moments": "8bit", "master_weights": False},
 }
-# A low rate that decays, since small updates are what 16 bits lose.
+# A low learning rate that decays, since small updates are what 16 bits lose.
 ADAMW: dict[str, Any] = {"lr": 3e-4, "betas": (0.9, 0.999), "weight_decay": 0.1}
 BATCH_ROWS, HELD_OUT_ROWS, POINTS = 4, 96, 6
 TOLERANCE = 0.005
@@ -71,7 +71,7 @@ def train(name: str, seed: int, steps: int) -> list[float]:
 
 
 def judge(curves: Curves) -> bool:
-    """Prints the last losses. Returns whether every lean format is as good as the exact one."""
+    """Prints the last losses. Returns whether all low-precision formats match the exact one."""
     last = {name: [losses[-1] for losses in seeds] for name, seeds in curves.items()}
     exact = statistics.mean(last[EXACT])
     allowed = max(max(last[EXACT]) - min(last[EXACT]), TOLERANCE * exact)

@@ -132,19 +132,21 @@ def test_asking_for_an_absent_gpu_is_explained(program, monkeypatch):
 def test_the_benchmarks_recipes_take_the_same_step_as_halfstep(load, recipe, dtype):
     workloads, contenders = load("benchmarks.workloads"), load("benchmarks.contenders")
     parameters = workloads.random_parameters(workloads.WORKLOADS["tiny"].shapes, dtype, "cpu")
-    peer = contenders.TorchWithMasters(workloads.copy_parameters(parameters))
+    pytorch = contenders.TorchWithMasters(workloads.copy_parameters(parameters))
     ours = contenders.Halfstep(parameters)
     for _ in range(3):
         ours.step()
-        getattr(peer, recipe)()
+        getattr(pytorch, recipe)()
 
     assert ours.optimizer.report.clip_coef < 1
-    for parameter, master, weight in zip(parameters, peer.masters, peer.parameters, strict=True):
+    for parameter, master, weight in zip(
+        parameters, pytorch.masters, pytorch.parameters, strict=True
+    ):
         torch.testing.assert_close(ours.optimizer.master(parameter), master, rtol=0, atol=1e-7)
         assert torch.equal(weight, master.to(dtype))
         # Adam's update hides a wrong multiplier, and its first moment does not.
         moment = ours.optimizer.state[parameter]["exp_avg"]
-        expected = peer.optimizer.state[master]["exp_avg"]
+        expected = pytorch.optimizer.state[master]["exp_avg"]
         torch.testing.assert_close(moment, expected, rtol=1e-4, atol=0)
 
 
@@ -153,7 +155,8 @@ def test_the_benchmarks_recipes_take_the_same_step_as_halfstep(load, recipe, dty
 def test_the_benchmark_runs(options, rows):
     result = run_python("-m", "benchmarks", "--workload", "tiny", "--rounds", "2", *options)
     assert result.returncode == 0, result.stderr
-    ours = re.sub(r".*bare AdamW8bit.*", "", result.stdout)  # Rows of peers that may be installed.
+    # Without the rows of libraries that may be installed.
+    ours = re.sub(r".*bare AdamW8bit.*", "", result.stdout)
     assert len(re.findall(r" to [\d.]+ +[\d.]+x", ours)) == rows
     if not options:
         assert result.stdout.count("100% of moments end at zero") == 2
@@ -175,12 +178,13 @@ def test_the_benchmark_of_sizes_runs(load, capsys):
 
 @pytest.mark.slow
 def test_the_benchmark_of_the_formats_runs(load, monkeypatch, capsys):
-    lean = load("benchmarks.lean")
-    monkeypatch.setattr(lean, "PEERS", {"no_such_peer": {}})  # The real ones compile for minutes.
-    lean.compare_formats(load("benchmarks.workloads").WORKLOADS["tiny"], "cpu", rounds=2)
+    low_precision = load("benchmarks.low_precision")
+    # The real ones compile for minutes.
+    monkeypatch.setattr(low_precision, "OTHER_LIBRARIES", {"no_such_library": {}})
+    low_precision.compare_formats(load("benchmarks.workloads").WORKLOADS["tiny"], "cpu", rounds=2)
     printed = capsys.readouterr().out
-    assert len(re.findall(r" to [\d.]+ +[\d.]+x", printed)) == len(lean.FORMATS)
-    assert "no_such_peer is left out" in printed
+    assert len(re.findall(r" to [\d.]+ +[\d.]+x", printed)) == len(low_precision.FORMATS)
+    assert "no_such_library is left out" in printed
 
 
 @pytest.mark.slow

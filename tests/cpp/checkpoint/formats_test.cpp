@@ -1,4 +1,4 @@
-// The lean formats in a checkpoint.
+// The low-precision formats in a checkpoint.
 #include "common.h"
 #include "support/zero_model.h"
 

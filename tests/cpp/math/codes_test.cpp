@@ -1,4 +1,4 @@
-// Rounding by chance, and the 8-bit codes.
+// Stochastic rounding, and the 8-bit codes.
 #include "math/codes.h"
 
 #include <cmath>
@@ -10,17 +10,17 @@ namespace {
 
 using math::Code;
 
-u32 by_chance(float x, u32 noise) { return math::round_code(x, noise) >> 16; }
+u32 round_stochastically(float x, u32 noise) { return math::round_code(x, noise) >> 16; }
 
 /// Of a group whose largest element was rounded with that noise.
 template <bool kSquare>
 u32 floor_beside(float largest, u32 noise = ~0U) {
-  return Code<kSquare>::floor_for(Code<kSquare>::magnitude(by_chance(largest, noise)));
+  return Code<kSquare>::floor_for(Code<kSquare>::magnitude(round_stochastically(largest, noise)));
 }
 
 template <bool kSquare>
 float through_code(float x, u32 floor, u32 noise) {
-  const auto code = static_cast<u8>(Code<kSquare>::encode(by_chance(x, noise), floor));
+  const auto code = static_cast<u8>(Code<kSquare>::encode(round_stochastically(x, noise), floor));
   return math::value_of_code<kSquare>(code, static_cast<u16>(floor));
 }
 
@@ -36,7 +36,7 @@ double mean_over_noise(const Round& round) {
   return high + (low - high) * static_cast<double>(lows) * 0x1P-32;
 }
 
-TEST(Chance, RoundingToBfloat16IsExactOnAverage) {
+TEST(StochasticRounding, RoundingToBfloat16IsExactOnAverage) {
   const auto cut = [](u32 bits) { return bit_cast<float>(bits & 0xFFFF0000U); };
   for (const double value : rounded(DType::float32, Random(1).spread(300, -130, 126))) {
     const auto x = static_cast<float>(value);
@@ -48,7 +48,7 @@ TEST(Chance, RoundingToBfloat16IsExactOnAverage) {
                    {0x1.feP127, -kInf, kNan, -0.0}));
 }
 
-TEST(Chance, NoiseIsUniformOverStepsAndOverElements) {
+TEST(StochasticRounding, NoiseIsUniformOverStepsAndOverElements) {
   constexpr int kDraws = 1 << 14;
   for (const bool by_step : {false, true}) {
     std::array<Values, 2> counts{Values(16), Values(16)};

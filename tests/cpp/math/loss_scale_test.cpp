@@ -1,4 +1,5 @@
-// Short sequences worked out from each policy's rules. The Python tests replay the peers' traces.
+// Short sequences worked out from each policy's rules. The Python tests replay other libraries'
+// traces.
 #include <string_view>
 
 #include "support/target.h"

@@ -1,4 +1,4 @@
-// The lean formats, beside the exact one.
+// The low-precision formats, beside the exact one.
 #include "support/target.h"
 
 namespace halfstep::test {

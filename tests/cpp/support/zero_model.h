@@ -19,7 +19,7 @@ class ZeroModel {
       .lr = 0.01, .amsgrad = true, .momentum = 0.9, .dampening = 0.5};
   static constexpr std::array kRules{"adamw", "sgd", "lion", "external"};
 
-  /// Where a lean format refuses a dtype, another takes its place.
+  /// Where a low-precision format refuses a dtype, another takes its place.
   ZeroModel(const Target& target, int weight_seed, const std::string& rule = "adamw",
             const Hyperparameters& settings = kSettings, const Format& format = {});
 

@@ -30,7 +30,7 @@ TEST_P(Threads, ZeroGivesEveryRuleTheBitsOfOneProcessAsItsMomentsGrow) {
   }
 }
 
-TEST_P(Threads, ZeroGivesTheLeanFormatsTheBitsOfOneProcess) {
+TEST_P(Threads, ZeroGivesTheLowPrecisionFormatsTheBitsOfOneProcess) {
   const bool on_cpu = target().device.type == DeviceType::cpu;
   for (const Format& format : kLowPrecisionFormats) {
     if (!on_cpu && format != kLowPrecisionFormats.back()) continue;
@@ -53,7 +53,7 @@ TEST_P(Threads, ZeroGivesTheLeanFormatsTheBitsOfOneProcess) {
   }
 }
 
-TEST_P(Threads, AnExternalRuleHasWholeTensorsDealtEvenlyAndAllRanksSkipAlike) {
+TEST_P(Threads, AnExternalRuleHasWholeTensorsPartitionedEvenlyAndAllRanksSkipAlike) {
   run(3, [&](const Rank& rank) {
     // In this order, giving each to the least loaded rank would end at 7, 9 and 11 thousand.
     std::vector<Param> params;

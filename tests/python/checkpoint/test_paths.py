@@ -32,10 +32,10 @@ def test_a_tilde_is_the_home_folder(home):
     program("verify", "~/first")
     program("export", "~/first", "~")
     program("report", "~/logs/run.jsonl", "~/page.html")
-    torch.save({"found": 1}, home / "peer.pt")
+    torch.save({"found": 1}, home / "megatron.pt")
     with pytest.raises(halfstep.CheckpointError, match="found"):
-        convert.megatron("~/peer.pt", run.opt)
-    made = {"first", "second", "logs", "model.safetensors", "page.html", "peer.pt"}
+        convert.megatron("~/megatron.pt", run.opt)
+    made = {"first", "second", "logs", "model.safetensors", "page.html", "megatron.pt"}
     assert {path.name for path in home.iterdir()} == made
     assert not [*Path().iterdir()]
 

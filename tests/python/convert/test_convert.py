@@ -1,4 +1,4 @@
-"""Runs move in from checkpoints that the real peers wrote. tests/slow/peers made them."""
+"""Runs move in from checkpoints that the real libraries wrote. tests/slow/peers made them."""
 
 import argparse
 import copy
@@ -68,7 +68,7 @@ def zero(tmp_path):
 
 
 def rewrite(path, edit):
-    """The peer's classes are not here to be pickled again, so what holds them is dropped."""
+    """The source library's classes are not here to be pickled, so what holds them is dropped."""
     contents = copy.deepcopy(read(path))
     for key in ("loss_scaler", "zero_stage", "param_slice_mappings"):
         contents.get("optimizer_state_dict", {}).pop(key, None)
@@ -81,7 +81,7 @@ def rewrite(path, edit):
 
 @pytest.mark.parametrize("after", AFTER)
 @pytest.mark.parametrize("run", RUNS)
-def test_run_continues_as_in_the_peer(run, after):
+def test_run_continues_as_in_the_source_library(run, after):
     check_continuation(run, after, DATA)
 
 
@@ -111,11 +111,11 @@ def test_zero_matches_by_name_in_any_order_and_grouping():
     opt = halfstep.AdamW([{"params": [pair]} for pair in model.named_parameters()][::-1])
     convert.deepspeed_zero(DATA / "zero2_bf16" / "global_step4", opt)
     torch.testing.assert_close(state_of(model, opt), state_of(*expected), rtol=0, atol=0)
-    rates = {group["param_names"][0]: group["lr"] for group in opt.param_groups}
-    assert (rates["first.weight"], rates["first.bias"]) == (1e-2, 3e-3)
+    lrs = {group["param_names"][0]: group["lr"] for group in opt.param_groups}
+    assert (lrs["first.weight"], lrs["first.bias"]) == (1e-2, 3e-3)
 
 
-def test_steps_that_the_peer_skipped_count_for_the_report_alone():
+def test_steps_that_the_source_library_skipped_count_for_the_report_alone():
     model, opt = build("zero2_fp16_aligned")
     load("zero2_fp16_aligned", DATA, model, opt)
     opt.backward(model(5, "."))
@@ -123,13 +123,13 @@ def test_steps_that_the_peer_skipped_count_for_the_report_alone():
     assert (opt.report.step, opt.state[model.gain]["step"]) == (5, 4)
 
 
-def test_tensor_rate_is_set_in_place_and_a_schedulers_notes_come_along():
-    source, rate = saved("deepspeed_bf16"), torch.tensor(1.0, dtype=torch.float64)
+def test_tensor_lr_is_set_in_place_and_a_schedulers_notes_come_along():
+    source, learning_rate = saved("deepspeed_bf16"), torch.tensor(1.0, dtype=torch.float64)
     source["optimizer_state_dict"]["param_groups"][0]["initial_lr"] = 0.5
     _, opt = build("deepspeed_bf16")
-    opt.param_groups[0]["lr"] = rate
+    opt.param_groups[0]["lr"] = learning_rate
     convert.deepspeed_fp16(source, opt)
-    assert opt.param_groups[0]["lr"] is rate and rate == 1e-2
+    assert opt.param_groups[0]["lr"] is learning_rate and learning_rate == 1e-2
     assert opt.param_groups[0]["initial_lr"] == 0.5
 
 
@@ -253,7 +253,7 @@ def test_pickled_callable_is_refused_and_not_run(tmp_path):
     assert marker.exists()
 
 
-def test_reading_imports_no_peer_and_allows_nothing_for_later(monkeypatch):
+def test_reading_imports_no_source_library_and_allows_nothing_for_later(monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", None)  # Importing it now raises.
     load("zero2_fp16_aligned", DATA, *build("zero2_fp16_aligned"))
     with pytest.raises(pickle.UnpicklingError):
@@ -416,9 +416,9 @@ def test_arguments_of_the_wrong_type_are_refused():
 
 @pytest.mark.parametrize(
     ("run", "name"),
-    [("zero2_bf16", "leanest"), ("megatron_bf16", "bf16_no_master"), ("deepspeed_fp16", "8bit")],
+    [("zero2_bf16", "smallest"), ("megatron_bf16", "bf16_no_master"), ("deepspeed_fp16", "8bit")],
 )
-def test_a_run_moves_into_a_lean_format(run, name):
+def test_a_run_moves_into_a_low_precision_format(run, name):
     exact, ours = build(run), build(run, **low_precision.FORMATS[name])
     for each in (exact, ours):
         load(run, DATA, *each)

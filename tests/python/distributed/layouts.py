@@ -325,25 +325,25 @@ def placed():
 
 
 @layout(4, "tensor_model_parallel", "model_parallel", "is_tensor_parallel")
-def marked(mark):
+def marked(attribute):
     model, index = Net(), rank() % 2
     rows = cut(model, "first.up.weight", lambda w: strided(w, 0, index))
     columns = cut(model, "first.down.weight", lambda w: w.chunk(2, 1)[index])
     for p, dim, stride in ((rows, 0, 2), (columns, 1, 1)):
-        setattr(p, mark, True)
-        if mark == "tensor_model_parallel":
+        setattr(p, attribute, True)
+        if attribute == "tensor_model_parallel":
             p.partition_dim, p.partition_stride = dim, stride
-    # Megatron marks the parameters that it does not split, too.
-    setattr(model.embed.weight, mark, False)
+    # Megatron sets the attribute on parameters that it does not split, too.
+    setattr(model.embed.weight, attribute, False)
     model.embed.weight.partition_dim, model.embed.weight.partition_stride = -1, 1
     return Share(model, parallel=Parallel(tensor=my_group([0, 1], [2, 3])))
 
 
 @layout(2, "shared", "ds_pipe_replicated", "pipeline_shared_module_pg")
-def marked_tie(mark):
+def marked_tie(attribute):
     stage = Net(tied=True).keep(*[("embed", "first"), ("second", "head")][rank()])
     weight = stage.embed.weight if rank() == 0 else stage.head.out.weight
-    setattr(weight, mark, dist.group.WORLD if mark.endswith("_pg") else rank() == 1)
+    setattr(weight, attribute, dist.group.WORLD if attribute.endswith("_pg") else rank() == 1)
     return Share(stage, parallel=Parallel(), tied=True)
 
 

@@ -58,17 +58,17 @@ ON_TWO_RANKS = OPTIONS | {
 
 def refusals(case, ranks):
     """A pattern for the message of each reason that the manual gives to refuse the case."""
-    wrapped, lean_moments = case["rule"].startswith("wrapped"), case["moments"] != "fp32"
-    lean = lean_moments or not case["master_weights"]
+    wrapped, low_precision_moments = case["rule"].startswith("wrapped"), case["moments"] != "fp32"
+    low_precision = low_precision_moments or not case["master_weights"]
     parallel, zero = case["parallel"], case["zero"]
     sees_ddp = parallel == "ddp" and case["model"] is not None
     in_doubt = ranks > 1 and parallel in (None, "ddp") and not sees_ddp and not zero
     reasons = {
-        "wrapped.*low-precision": wrapped and lean,
+        "wrapped.*low-precision": wrapped and low_precision,
         "offload": wrapped and case["offload"],
-        "amsgrad": "amsgrad" in case["rule"] and lean,
+        "amsgrad": "amsgrad" in case["rule"] and low_precision,
         "float16": FP16 in case["dtypes"] and not case["master_weights"],
-        "float64": FP64 in case["dtypes"] and lean_moments,
+        "float64": FP64 in case["dtypes"] and low_precision_moments,
         "zero needs the other ranks": zero and parallel is False,
         "check_replicas_every needs": case["check_replicas_every"] and parallel is False,
         "overlap_gather needs": getattr(zero, "overlap_gather", False) and case["model"] is None,

@@ -136,7 +136,7 @@ def save_for_ever(folder, store, index, size, pipe):
 
 
 def test_after_kill_9_the_old_or_the_new_checkpoint_loads_whole(tmp_path):
-    folder, chance = tmp_path / "saved", random.Random(0)
+    folder, rng = tmp_path / "saved", random.Random(0)
     for attempt, size in enumerate([1, 1, 2] * 4):
         pipes = [CONTEXT.Pipe(duplex=False) for _ in range(size)]
         jobs = [(folder, str(tmp_path / str(attempt)), i, size, pipes[i][1]) for i in range(size)]
@@ -148,8 +148,8 @@ def test_after_kill_9_the_old_or_the_new_checkpoint_loads_whole(tmp_path):
             for _ in range(2):
                 assert reports.poll(TEST_SECONDS)
                 done, seconds = reports.recv()
-            time.sleep(2 * seconds * chance.random())
-            victim = chance.choice(savers)
+            time.sleep(2 * seconds * rng.random())
+            victim = rng.choice(savers)
             victim.kill()
             for saver in savers:
                 saver.join(TEST_SECONDS)

@@ -21,12 +21,12 @@ CHAINS = {
         ["tensor", "pipeline_chunks", "local_shards-grad", "pipeline_empty_stage", "ddp"],
     ],
     "tied": [["pipeline_tied"]],
-    "tied by marks": [["marked_tie-shared", "marked_tie-ds_pipe_replicated"]],
+    "tied by attributes": [["marked_tie-shared", "marked_tie-ds_pipe_replicated"]],
 }
 
 
 def values_of(opt, p):
-    """The state of a peer's local shard is kept under its parameter."""
+    """The state of a local shard with parameter attributes is kept under its parameter."""
     states = {getattr(q, "fully_shard_param_local_shard", q): s for q, s in opt.state.items()}
     state = {"weight": local(p), **states.get(p, {})}
     return [state.get(slot, torch.zeros(local(p).shape)).flatten().clone() for slot in SLOTS]
@@ -58,7 +58,7 @@ def pass_on(names, source, folder, tied):
                 assert torch.equal(found, wanted[unsplit.positions(p)]), (source, name, slot)
         assert opt.get_lr() == 0.01
         halfstep.save(folder / name, opt, share.model)
-        # A mark does not say what its weight is a copy of, so that one keeps its own name.
+        # An attribute does not say what its weight is a copy of, so that one keeps its own name.
         copy = 3 * whole[1].embed.weight.nbytes * name.startswith("marked_tie")
         assert sum(stored_bytes(folder / name)) == sum(stored_bytes(folder / "whole")) + copy, name
         source = name

@@ -123,7 +123,7 @@ def test_ranks_under_ddp_that_would_round_or_scale_differently_are_refused():
 
 
 @on_ranks(2)
-def test_ddp_inside_each_stage_of_a_pipeline_does_not_settle_the_layout():
+def test_ddp_inside_each_stage_of_a_pipeline_does_not_determine_the_layout():
     ddp = DDP(net(BF16), process_group=my_group([0], [1]))
     for keywords in ({"accumulate_in_fp32": True}, {}):
         opt = halfstep.SGD(ddp, max_grad_norm=1.0, **keywords)

@@ -11,10 +11,10 @@ from helpers import close_to
 from ranks import on_ranks, rank
 
 
-def weight(value=1.0, gradient=1.0, **marks):
+def weight(value=1.0, gradient=1.0, **attributes):
     p = nn.Parameter(torch.full((4,), value))
     p.grad = None if gradient is None else torch.full((4,), gradient)
-    vars(p).update(marks)
+    vars(p).update(attributes)
     return p
 
 

@@ -97,7 +97,7 @@ def test_one_flipped_bit_of_a_weight_is_named(tmp_path):
 
 
 @on_ranks(2)
-def test_the_story_names_the_rank():
+def test_the_skip_history_names_the_rank():
     params = make_params(BF16, "cpu")
     opt = adamw(named(params), zero=1, max_skipped_steps=2)
     with pytest.raises(halfstep.NonFiniteError, match="Only rank 1 of 2"):

@@ -85,7 +85,7 @@ def test_grad_norms_are_unscaled_and_of_whole_parameters(name):
     for key, norm in norms.items():
         assert norm == close_to(unsplit.norm_of(share.names.get(key, [key])), ROUNDING), key
     silent = 0
-    if rank() == 1:  # A marked copy is reported by the rank that counts it, under its name there.
+    if rank() == 1:  # The rank that counts a tied copy reports it, under its name there.
         silent = len(share.held) if share.frozen else name.startswith("marked_tie")
     assert len(norms) == len(share.held) - silent
     opt.step()  # Asking did not spoil the gradients.

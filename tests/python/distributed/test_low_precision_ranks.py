@@ -1,4 +1,4 @@
-"""The lean formats on several ranks: the same bits, equal replicas, and loads in any layout."""
+"""Low-precision formats on several ranks: same bits, equal replicas, and loads in any layout."""
 
 import copy
 import functools
@@ -14,7 +14,7 @@ import halfstep
 from checkpoints import Run, program, raw
 from helpers import BF16, make_model, model_loss, noise, train
 from layouts import make_share, runnable
-from low_precision import FORMATS, LEANEST, assert_near, has_master, moments_in, stored
+from low_precision import FORMATS, SMALLEST, assert_near, has_master, moments_in, stored
 from ranks import from_all, needs_fsdp2, on_ranks, rank, world_size
 from sharded import BLOCK, STAGES, Weights
 from test_checkpoint_dcp import FORMS, both_dicts, restore
@@ -69,7 +69,7 @@ def test_bits_do_not_depend_on_zero_or_a_resume_at_another_size(tmp_path):
 @on_ranks(2)
 def test_formats_convert_under_zero_as_they_do_alone(tmp_path):
     make = functools.partial(make_run, memory_format=torch.contiguous_format)
-    for source, target, stage in (("exact", "leanest", 2), ("8bit", "bf16", 1)):
+    for source, target, stage in (("exact", "smallest", 2), ("8bit", "bf16", 1)):
         alone, run = (make(source, zero).train([0]) for zero in (0, stage))
         run.save(tmp_path)
         loaded = [make(target, stage) for _ in range(3)]
@@ -124,10 +124,10 @@ def test_replicas_stay_equal_and_ddp_has_the_bits_of_a_bare_model():
 
 @on_ranks(2)
 def test_ranks_that_would_round_differently_are_found():
-    for keys, word in (({"seed": rank()}, "seed"), (LEANEST if rank() else {}, "8bit")):
+    for keys, word in (({"seed": rank()}, "seed"), (SMALLEST if rank() else {}, "8bit")):
         with pytest.raises(halfstep.ArgumentError, match=word):
             halfstep.AdamW(make_model(BF16, "cpu"), parallel=halfstep.Parallel(), **keys)
-    opt = halfstep.AdamW(make_model(BF16, "cpu"), parallel=False, seed=rank(), **LEANEST)
+    opt = halfstep.AdamW(make_model(BF16, "cpu"), parallel=False, seed=rank(), **SMALLEST)
     train(opt, range(2))
     assert halfstep.check_replicas(opt) != []
 
@@ -156,7 +156,7 @@ def test_a_tie_stays_equal_by_name_and_is_refused_by_mark():
 def test_plan_says_what_memory_finds_under_zero():
     count = 8 * BLOCK
     for stage in STAGES:
-        for name in ("exact", "bf16", "leanest"):
+        for name in ("exact", "bf16", "smallest"):
             run = Run(Weights(shapes=[(count // 2,)] * 2), zero=stage, **FORMATS[name])
             run.opt.backward(run.model(run.model.gradients(0)))
             run.opt.step()
@@ -178,7 +178,7 @@ def trained_whole(moments):
     ("size", "names"), [(3, ["fsdp2", "fsdp1-flat"]), (2, ["tensor", "fsdp1-original"])]
 )
 @on_ranks(lambda size, **_: size)
-def test_lean_moments_load_into_a_layout_resume_there_and_come_back(tmp_path, size, names):
+def test_low_precision_moments_load_into_a_layout_resume_there_and_come_back(tmp_path, size, names):
     for moments in ("bf16", "8bit"):
         first, model = trained_whole(moments)
         halfstep.save(tmp_path / "whole", first, model)

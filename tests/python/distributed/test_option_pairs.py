@@ -52,7 +52,7 @@ class Weights(nn.Module):
 class Run:
     """Each step is held to the float64 equations, from the state that the last was seen to leave.
 
-    So the noise of a lean format does not add up, and the bounds stay those of a single step.
+    So the noise of a low-precision format does not add up, and the bounds stay those of one step.
     """
 
     def __init__(self, case, ranks, folder):

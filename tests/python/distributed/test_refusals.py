@@ -108,9 +108,9 @@ def test_a_placement_that_does_not_fit_its_tensor_is_refused(where):
 
 @on_ranks(2)
 def test_a_tensor_parallel_mark_needs_its_group():
-    for mark in ("tensor_model_parallel", "model_parallel", "is_tensor_parallel"):
+    for attribute in ("tensor_model_parallel", "model_parallel", "is_tensor_parallel"):
         p = weight()
-        setattr(p, mark, True)
+        setattr(p, attribute, True)
         with pytest.raises(ArgumentError, match="tensor="):
             clipping_adamw([("w", p)])
 

@@ -13,8 +13,8 @@ from ranks import on_ranks, rank
 from wrapping import RULES, ByHand, Matrices, Muon, Orthogonal, train
 
 
-class AdaptsItsRate(optim.Optimizer):
-    """Like Prodigy, it finds its rate from sums over all parameters, and is slow to start."""
+class AdaptsItsLearningRate(optim.Optimizer):
+    """Like Prodigy, it finds its learning rate from sums over all parameters, and starts slowly."""
 
     def __init__(self, params):
         super().__init__(params, {"lr": 0.0, "d": 1e-6})
@@ -66,7 +66,7 @@ def test_zero_refuses_sums_over_all_parameters_and_collectives():
     model = Matrices(seed=rank())
     before = [p.detach().clone() for p in model.w]
     for rule, text in (
-        (AdaptsItsRate, "statistics over all"),
+        (AdaptsItsLearningRate, "statistics over all"),
         (NormalizesLate, "statistics over all"),
         (SharesItsWork, "communicates"),
     ):
@@ -98,7 +98,7 @@ def test_pieces_of_tensors_take_only_elementwise_rules():
     for params, rule in (
         (halves(), Muon),
         (halves(), optim.Adafactor),
-        (halves(), AdaptsItsRate),
+        (halves(), AdaptsItsLearningRate),
         (flattened(True), optim.Adafactor),
         (flattened(False), optim.Adafactor),
     ):
@@ -118,7 +118,7 @@ def test_under_zero_an_inner_optimizer_cannot_lose_state_on_its_own():
     with pytest.raises(ArgumentError, match="only some parameters"):
         opt.optimizers[1].state_dict()
 
-    # A group in the middle would have the later ones dealt anew.
+    # A group in the middle would have the later ones partitioned anew.
     first = opt.optimizers[0]
     first.add_param_group({"params": [nn.Parameter(torch.ones(200, 200))]})
     with pytest.raises(halfstep.Error):

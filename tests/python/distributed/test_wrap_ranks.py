@@ -56,7 +56,7 @@ def test_zero_equals_masters_kept_by_hand():
 
 
 @on_ranks(4)
-def test_whole_tensors_are_dealt_evenly_within_sets_and_may_arrive_late():
+def test_whole_tensors_are_partitioned_evenly_within_sets_and_may_arrive_late():
     Wire(late=True)
     shapes = [(8, 8)] * 4 + [(16, 16)] * 3 + [(64, 16)] * 3
     for zero, share in ((Zero(1, overlap_gather=True), 1024), (Zero(2, 2, True), 2048)):
@@ -227,7 +227,7 @@ def test_fsdp2_steps_whole_matrices_and_resumes_in_another_layout(tmp_path):
 
 
 @in_layouts("local_shards-grad", "own_experts")
-def test_shards_and_experts_that_the_peers_mark_are_stepped_and_resume(name, tmp_path):
+def test_shards_and_experts_with_parameter_attributes_are_stepped_and_resume(name, tmp_path):
     def build():
         share = make_share(name)
         share.model.to(BF16)

@@ -148,7 +148,7 @@ class Unsplit:
                 self._assert_part("gradient", local(grad), p, lambda q: q.grad)
 
     def assert_weights_and_moments(self, opt):
-        # The state of a peer's local shard is kept under its parameter.
+        # The state of a local shard with parameter attributes is kept under its parameter.
         states = {getattr(p, "fully_shard_param_local_shard", p): s for p, s in opt.state.items()}
         for p, indices in self._indices.items():
             self._assert_part("weight", local(p), p, lambda q: q)

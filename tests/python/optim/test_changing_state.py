@@ -64,7 +64,7 @@ def test_after_a_reset_the_step_is_a_first_step(kind):
         reset(opt, model.w)
         hand = ByHand([opt.master(p) for p in model.w], adam)
         train(model, opt, [2], hand)
-        # A step is 1e-2, and the lean formats round the moments that it is made of.
+        # A step is 1e-2, and the low-precision formats round the moments that it is made of.
         slack = 1e-3 if kind in ("bf16", "8bit") else 1e-6
         for p, master in zip(model.w, hand.masters, strict=True):
             torch.testing.assert_close(opt.master(p), master.detach(), rtol=0, atol=slack)

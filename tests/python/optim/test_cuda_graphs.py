@@ -6,7 +6,7 @@ import torch
 import halfstep
 from helpers import BF16, FP16, INF, adamw, differences, make_params, noise, snapshot
 
-RATES = [0.5, 0.125, 0.0, 0.25]
+LEARNING_RATES = [0.5, 0.125, 0.0, 0.25]
 
 
 class Run:
@@ -38,18 +38,18 @@ class Run:
 
 
 @pytest.mark.parametrize("tensor_lr", [False, True])
-def test_replays_follow_a_changing_rate_with_the_bits_of_plain_steps(gpu, tensor_lr):
+def test_replays_follow_a_changing_lr_with_the_bits_of_plain_steps(gpu, tensor_lr):
     lr = torch.tensor(0.5, device=gpu) if tensor_lr else 0.5
     graphed, plain = Run(gpu, lr=lr).warm_up(), Run(gpu, lr=0.5).warm_up()
     graph = graphed.capture()
     assert not differences(snapshot(graphed.opt), snapshot(plain.opt))
-    for rate in RATES:
-        (lr.fill_ if tensor_lr else graphed.opt.set_lr)(rate)
+    for learning_rate in LEARNING_RATES:
+        (lr.fill_ if tensor_lr else graphed.opt.set_lr)(learning_rate)
         graph.replay()
-        plain.opt.set_lr(rate)
+        plain.opt.set_lr(learning_rate)
         plain.step()
     assert not differences(snapshot(graphed.opt), snapshot(plain.opt))
-    assert graphed.opt.report.step == 1 + len(RATES)
+    assert graphed.opt.report.step == 1 + len(LEARNING_RATES)
     assert graphed.opt.report.grad_norm == plain.opt.report.grad_norm
 
 

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 class Drifting(optim.Optimizer):
-    """Its step changes weights, groups and attributes, whatever the rate and the gradient."""
+    """Its step changes weights, groups and attributes, whatever the learning rate and gradient."""
 
     def __init__(self, params):
         super().__init__(params, {"count": 0})

@@ -112,7 +112,7 @@ def test_an_error_shows_the_value_it_refuses(device):
 
 
 @pytest.mark.parametrize("lr", [-1.0, NAN])
-def test_set_lr_refuses_a_bad_rate(device, lr):
+def test_set_lr_refuses_a_bad_lr(device, lr):
     opt = adamw(make_params(BF16, device), lr=0.5)
     with pytest.raises(halfstep.ArgumentError, match="lr"):
         opt.set_lr(lr)

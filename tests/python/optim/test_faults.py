@@ -48,12 +48,12 @@ def test_a_layer_that_gives_nan_is_named(tmp_path):
     with pytest.raises(halfstep.NonFiniteError) as caught:
         for _ in range(100):
             run.step()
-    story = str(caught.value)
-    assert "finite since step 11" in story
-    assert "last tensor with one, 'blocks.1.mlp.2.weight'" in story
-    assert "The loss scale went from" in story
-    assert "are all finite" in story
-    assert read_log(tmp_path / "log")[-1]["text"] == story
+    history = str(caught.value)
+    assert "finite since step 11" in history
+    assert "last tensor with one, 'blocks.1.mlp.2.weight'" in history
+    assert "The loss scale went from" in history
+    assert "are all finite" in history
+    assert read_log(tmp_path / "log")[-1]["text"] == history
 
 
 def test_weights_that_are_bad_already_are_named():

@@ -30,7 +30,7 @@ def test_there_are_seven_traces_for_each_policy():
 
 
 @every_trace
-def test_scale_follows_the_peers_trace_bit_for_bit(trace):
+def test_scale_follows_the_recorded_trace_bit_for_bit(trace):
     scale = DynamicLossScale(trace["policy"], **trace["settings"])
     assert replay(scale, trace["overflow"]) == trace["scale_after"]
     if "raises_at" in trace:
@@ -82,7 +82,7 @@ def test_a_copy_carries_the_counters_and_goes_its_own_way(duplicate):
         ("internlm", 2.0**16, 1000, 2),
     ],
 )
-def test_defaults_are_the_peers(policy, start, first_growth, first_cut):
+def test_defaults_are_each_librarys(policy, start, first_growth, first_cut):
     scale = DynamicLossScale(policy)
     assert (scale.policy, scale.scale) == (policy, start)
     assert replay(scale, "0" * first_growth) == [start] * (first_growth - 1) + [2 * start]

@@ -1,4 +1,4 @@
-"""The lean formats in one process: steps, memory, edits and refusals."""
+"""The low-precision formats in one process: steps, memory, edits and refusals."""
 
 import copy
 import json
@@ -28,10 +28,10 @@ from helpers import (
 from low_precision import (
     FORMATS,
     GAP,
-    LEANEST,
+    SMALLEST,
     assert_converted,
     assert_near,
-    every_lean_format,
+    every_low_precision_format,
     has_master,
     moments_in,
     stored,
@@ -52,7 +52,7 @@ def build(rule, params, **options):
     return getattr(halfstep, rule)(params, **settings)
 
 
-@every_lean_format
+@every_low_precision_format
 @pytest.mark.parametrize("rule", RULES)
 def test_a_step_is_the_exact_one_and_then_one_rounding(device, offload, rule, name):
     dtypes = (BF16, FP32, FP16) if has_master(name) else (BF16, FP32)
@@ -74,7 +74,7 @@ def test_a_step_is_the_exact_one_and_then_one_rounding(device, offload, rule, na
 
 def test_plain_sgd_needs_no_state_but_its_count(device):
     p = nn.Parameter(torch.ones(4096, dtype=BF16, device=device))
-    opt = halfstep.SGD([p], lr=1e-4, **LEANEST)
+    opt = halfstep.SGD([p], lr=1e-4, **SMALLEST)
     p.grad = torch.ones_like(p)
     for _ in range(200):
         opt.step()
@@ -84,7 +84,7 @@ def test_plain_sgd_needs_no_state_but_its_count(device):
     assert (opt.moments(p), opt.memory()["masters"], opt.memory()["moments"]) == ({}, 0, 0)
 
 
-@every_lean_format
+@every_low_precision_format
 def test_bits_do_not_depend_on_threads_or_the_instruction_set(name, monkeypatch, set_threads):
     def run(isa, threads):
         monkeypatch.setenv("HALFSTEP_ISA", isa)
@@ -99,7 +99,7 @@ def test_bits_do_not_depend_on_threads_or_the_instruction_set(name, monkeypatch,
         torch.testing.assert_close(run(isa, 2), expected, rtol=0, atol=0)
 
 
-@every_lean_format
+@every_low_precision_format
 def test_a_skipped_step_changes_nothing_and_uses_up_no_noise(device, name):
     skipping, plain = (adamw(make_params(BF16, device), **FORMATS[name]) for _ in range(2))
     train(skipping, range(3), overflow_at=[1])
@@ -108,7 +108,7 @@ def test_a_skipped_step_changes_nothing_and_uses_up_no_noise(device, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "most"), [("exact", 14), ("bf16", 10), ("8bit", 8.3), ("leanest", 6.3)]
+    ("name", "most"), [("exact", 14), ("bf16", 10), ("8bit", 8.3), ("smallest", 6.3)]
 )
 def test_bytes_a_parameter(device, name, most):
     params = make_params(BF16, device, [(256, 384), (384,), (1001,)])
@@ -124,7 +124,7 @@ def test_bytes_a_parameter(device, name, most):
 @pytest.mark.parametrize(("rule", "word"), [("AdamW", "adamw"), ("SGD", "sgd"), ("Lion", "lion")])
 def test_plan_says_what_memory_finds(rule, word):
     cases = [("bf16", BF16, name) for name in FORMATS]
-    cases += [("fp16", FP16, "8bit"), ("fp32", FP32, "leanest"), ("fp64", FP64, "exact")]
+    cases += [("fp16", FP16, "8bit"), ("fp32", FP32, "smallest"), ("fp64", FP64, "exact")]
     for spelt, dtype, name in cases:
         opt = build(rule, make_params(dtype, "cpu", [(64, 64)]), **FORMATS[name])
         train(opt, [0])
@@ -153,10 +153,10 @@ def test_plan_refuses_what_the_optimizer_would(line, message):
 def test_each_group_has_its_own_format(device):
     params = named(make_params(BF16, device))
     exact = {"moments": "fp32", "master_weights": True}
-    opt = adamw([{"params": params[:1], **exact}, {"params": params[1:2]}], **LEANEST)
+    opt = adamw([{"params": params[:1], **exact}, {"params": params[1:2]}], **SMALLEST)
     opt.add_param_group({"params": params[2:], "moments": "bf16"})
     train(opt, range(3))
-    for i, name in enumerate(["exact", "leanest", "bf16_no_master"]):
+    for i, name in enumerate(["exact", "smallest", "bf16_no_master"]):
         uniform = adamw(named(make_params(BF16, device)), **FORMATS[name])
         train(uniform, range(3))
         ours, theirs = ({k: v for k, v in stored(o).items() if k[0] == i} for o in (opt, uniform))
@@ -178,7 +178,7 @@ def test_a_group_changes_its_format_in_mid_run(device, source):
         assert stored(opt) == stored(twin)
 
 
-@every_lean_format
+@every_low_precision_format
 def test_a_momentum_that_is_off_is_kept_through_a_change_of_format(device, name):
     p = make_param((70,), BF16, device)
     opt = build("SGD", [p])
@@ -190,7 +190,7 @@ def test_a_momentum_that_is_off_is_kept_through_a_change_of_format(device, name)
     assert_near(opt.moments(p)["momentum_buffer"], before, moments_in(name))
 
 
-@every_lean_format
+@every_low_precision_format
 def test_an_edit_of_a_weight_is_kept(device, name):
     p = make_param((300,), BF16, device)
     opt = adamw([p], **FORMATS[name])
@@ -206,14 +206,14 @@ def test_an_edit_of_a_weight_is_kept(device, name):
 
 def test_zeroed_codes_and_scales_are_zero_moments(device):
     p = make_param((70,), BF16, device)
-    opt = adamw([p], **LEANEST)
+    opt = adamw([p], **SMALLEST)
     train(opt, [0])
     for tensor in opt.state[p].values():
         tensor.zero_()
     assert [m.any().item() for m in opt.moments(p).values()] == [False, False]
 
 
-@every_lean_format
+@every_low_precision_format
 def test_a_copy_or_a_pickle_goes_on_alike(device, name):
     opt = adamw(make_params(BF16, device), seed=5, **FORMATS[name])
     train(opt, range(2))
@@ -277,7 +277,7 @@ def test_a_format_that_cannot_work_is_refused_and_changes_nothing(
 
 
 def test_amsgrad_cannot_be_turned_on_later(device):
-    opt = adamw(make_params(BF16, device), **LEANEST)
+    opt = adamw(make_params(BF16, device), **SMALLEST)
     train(opt, [0])
     before = stored(opt)
     opt.param_groups[0]["amsgrad"] = True
@@ -294,7 +294,7 @@ def test_a_model_that_becomes_float16_needs_its_master():
         opt.step()
 
 
-def test_wrap_has_no_lean_format():
+def test_wrap_has_no_low_precision_format():
     p = make_param((3,), BF16, "cpu")
     for keys in (FORMATS["bf16"], FORMATS["no_master"]):
         with pytest.raises(halfstep.ArgumentError, match="wrapped"):
@@ -305,7 +305,7 @@ def test_wrap_has_no_lean_format():
 
 def test_a_seed_is_any_that_torch_takes():
     def run(seed):
-        opt = adamw(make_params(BF16, "cpu"), seed=seed, **LEANEST)
+        opt = adamw(make_params(BF16, "cpu"), seed=seed, **SMALLEST)
         train(opt, [0])
         return stored(opt)
 

@@ -22,9 +22,9 @@ from checkpoints import (
 from helpers import BF16, adamw, make_params, params_of, through_a_file, train
 from low_precision import (
     FORMATS,
-    LEANEST,
+    SMALLEST,
     assert_converted,
-    every_lean_format,
+    every_low_precision_format,
     has_master,
     moments_in,
     stored,
@@ -49,7 +49,7 @@ def test_each_format_loads_into_every_other_and_resumes_in_its_own(device, tmp_p
             assert (run.train([2]).state() == unbroken) == (source == target)
 
 
-@pytest.mark.parametrize("name", ["bf16", "leanest"])
+@pytest.mark.parametrize("name", ["bf16", "smallest"])
 def test_the_weights_strides_do_not_matter_to_a_load(tmp_path, name):
     saved = Run(**FORMATS[name]).train(range(2))
     saved.save(tmp_path)
@@ -65,24 +65,24 @@ def test_the_weights_strides_do_not_matter_to_a_load(tmp_path, name):
 )
 def test_the_other_rules_resume_too(tmp_path, rule, settings):
     make = getattr(halfstep, rule)
-    opts = [make(make_params(BF16, "cpu"), lr=0.01, **settings, **LEANEST) for _ in range(2)]
+    opts = [make(make_params(BF16, "cpu"), lr=0.01, **settings, **SMALLEST) for _ in range(2)]
     train(opts[0], range(2))
     halfstep.save(tmp_path, opts[0], wait=False).wait()
     halfstep.load(tmp_path, opts[1])
     for opt in opts:
         train(opt, [2])
     assert stored(opts[0]) == stored(opts[1])
-    with pytest.raises(halfstep.ArgumentError, match="another update rule's|must be 3 numbers"):
+    with pytest.raises(halfstep.ArgumentError, match=r"another update rule's|must be 3 numbers"):
         opts[0].load_state_dict(train_adamw().state_dict())
 
 
 def train_adamw():
-    opt = adamw(make_params(BF16, "cpu"), **LEANEST)
+    opt = adamw(make_params(BF16, "cpu"), **SMALLEST)
     train(opt, range(2))
     return opt
 
 
-@every_lean_format
+@every_low_precision_format
 def test_the_program_reads_what_is_stored_as_it_is(tmp_path, name):
     run, folder = Run(**FORMATS[name]).train(range(2)), tmp_path / "saved"
     run.save(folder)
@@ -115,12 +115,12 @@ def test_codes_mean_what_the_page_on_the_format_says(tmp_path):
 
 @pytest.mark.parametrize("array", [":exp_avg:", ":exp_avg_sq_scales:"])
 def test_damaged_codes_or_scales_are_found_before_anything_changes(tmp_path, array):
-    Run(**LEANEST).train(range(2)).save(tmp_path)
+    Run(**SMALLEST).train(range(2)).save(tmp_path)
     (file,) = files_of(tmp_path)
     start, header = header_of(file)
     flip(file, start + next(v for k, v in header.items() if array in k)["data_offsets"][0])
     program("verify", tmp_path, code=1)
-    for name in ("exact", "leanest"):
+    for name in ("exact", "smallest"):
         run = Run(**FORMATS[name]).train([5])
         before = run.state()
         with pytest.raises(halfstep.CheckpointError, match="damaged"):
@@ -151,8 +151,8 @@ def test_a_spoilt_state_dict_is_refused_and_changes_nothing(spoil):
     assert stored(opt) == before
 
 
-def test_a_run_with_amsgrad_loads_into_no_lean_format(tmp_path):
-    saved, run = Run(amsgrad=True).train([0]), Run(**LEANEST).train([1])
+def test_a_run_with_amsgrad_loads_into_no_low_precision_format(tmp_path):
+    saved, run = Run(amsgrad=True).train([0]), Run(**SMALLEST).train([1])
     saved.save(tmp_path)
     before = run.state()
     for load in (
@@ -164,8 +164,8 @@ def test_a_run_with_amsgrad_loads_into_no_lean_format(tmp_path):
         assert run.state() == before
 
 
-@pytest.mark.parametrize("name", ["bf16", "8bit", "leanest"])
-def test_the_first_format_of_checkpoints_loads_into_lean_ones(name):
+@pytest.mark.parametrize("name", ["bf16", "8bit", "smallest"])
+def test_the_first_format_of_checkpoints_loads_into_low_precision_ones(name):
     opts = []
     for keys in ({}, FORMATS[name]):
         model = version_1_model() if has_master(name) else version_1_model().bfloat16()

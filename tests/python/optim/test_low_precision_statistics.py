@@ -1,4 +1,4 @@
-"""Rounding by chance has no bias and never stalls, where rounding to nearest does both."""
+"""Stochastic rounding has no bias and never stalls, where rounding to nearest does both."""
 
 import math
 
@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from helpers import BF16, FP32, FP64, adamw, noise, wide
-from low_precision import GAP, LEANEST
+from low_precision import GAP, SMALLEST
 
 STEPS, COUNT = 5000, 2048
 BETA1, BETA2 = 0.9, 0.999
@@ -84,7 +84,7 @@ def test_steps_far_under_a_weights_last_place_add_up_with_no_master(device, mome
     p.grad, plain.grad = torch.ones_like(p), torch.ones_like(plain)
     for _ in range(2000):
         opt.step()
-    # Each step is a draw that moves the weight by a gap, with a chance of 1e-5 / gap.
+    # Each step is a draw that moves the weight by a gap, with a probability of 1e-5 / gap.
     deviation = math.sqrt(2000 * 1e-5 * 2.0**-8)
     assert abs(wide(p).mean() - 0.98) < SIGMAS * deviation / math.sqrt(COUNT)
     assert wide(p).std() < 1.2 * deviation
@@ -125,7 +125,7 @@ def test_an_element_a_thousandth_of_its_neighbour_moves_as_in_float32(device):
 
 def test_moments_of_idle_rows_decay_to_zero(device):
     p = nn.Parameter(torch.ones(2, 64, dtype=BF16, device=device))
-    opt = adamw([p], betas=(0.5, 0.5), **LEANEST)
+    opt = adamw([p], betas=(0.5, 0.5), **SMALLEST)
     for step in range(200):
         p.grad = noise(p.shape, step).to(p)
         p.grad[1] *= step == 0

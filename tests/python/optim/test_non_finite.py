@@ -16,6 +16,7 @@ from helpers import (
     NAN,
     adamw,
     differences,
+    drain_reports,
     make_params,
     mixed_params,
     named,
@@ -23,7 +24,6 @@ from helpers import (
     params_of,
     same_bits,
     set_grads,
-    settle,
     snapshot,
     step,
     train,
@@ -41,7 +41,7 @@ def bad_steps(opt, count):
         set_grads(params_of(opt), 0, scale=0.0)
         params_of(opt)[1].grad.fill_(NAN)
         step(opt)
-    settle(opt)
+    drain_reports(opt)
 
 
 @pytest.mark.parametrize(

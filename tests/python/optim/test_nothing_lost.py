@@ -56,9 +56,9 @@ ROUTES = [by_checkpoint, by_state_dict, by_dcp]
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize(("saved", "given"), [(5, 0), (0, 5), (-1, 3)])
 def test_a_resumed_run_rounds_by_the_saved_seed(device, tmp_path, route, saved, given):
-    lean = {"moments": "bf16", "master_weights": False, "skip_spikes": True}
-    run = Run(linear(device), seed=saved, **lean).train(range(2))
-    resumed = Run(linear(device, 1), seed=given, **lean).train([7])
+    options = {"moments": "bf16", "master_weights": False, "skip_spikes": True}
+    run = Run(linear(device), seed=saved, **options).train(range(2))
+    resumed = Run(linear(device, 1), seed=given, **options).train([7])
     route(run, resumed, tmp_path)
     copied = copy.deepcopy(resumed)
     for each in (run, resumed, copied):

@@ -13,12 +13,12 @@ from helpers import (
     FP64,
     NAN,
     adamw,
+    drain_reports,
     make_model,
     make_param,
     make_params,
     named,
     set_grads,
-    settle,
     step,
     train,
 )
@@ -30,7 +30,7 @@ def log(caplog):
     caplog.set_level(logging.INFO, logger="halfstep")
 
     def read(opt):
-        settle(opt)
+        drain_reports(opt)
         return [(r.levelname, r.getMessage()) for r in caplog.records if r.name == "halfstep"]
 
     return read

@@ -63,12 +63,14 @@ def test_a_skipped_step_changes_nothing_even_if_it_is_the_first(device, rule):
 
 
 @every_rule
-def test_a_tensor_rate_gives_the_bits_of_the_same_number(device, rule):
+def test_a_tensor_lr_gives_the_bits_of_the_same_number(device, rule):
     lr = torch.tensor([1.0], device=device)
-    by_tensor, by_number = (ours(rule, make_params(BF16, device), lr=rate) for rate in (lr, 1.0))
-    for seed, rate in enumerate([0.5, 0.125]):
-        lr.fill_(rate)
-        by_number.set_lr(rate)
+    by_tensor, by_number = (
+        ours(rule, make_params(BF16, device), lr=learning_rate) for learning_rate in (lr, 1.0)
+    )
+    for seed, learning_rate in enumerate([0.5, 0.125]):
+        lr.fill_(learning_rate)
+        by_number.set_lr(learning_rate)
         train(by_tensor, [seed])
         train(by_number, [seed])
     assert not differences(snapshot(by_tensor), snapshot(by_number))
@@ -175,17 +177,17 @@ def set_complex_grads(params, seed):
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
 def test_complex_parameters_step_as_in_torch(device, rule, dtype):
     params, twins = complex_params(dtype, device), complex_params(dtype, device)
-    opt, peer = ours(rule, params, max_grad_norm=50.0), torchs(rule, twins)
+    opt, torch_opt = ours(rule, params, max_grad_norm=50.0), torchs(rule, twins)
     for seed in range(3):
         set_complex_grads(params, seed)
         set_complex_grads(twins, seed)
         norm = torch.nn.utils.clip_grad_norm_(twins, 50.0)
-        peer.step()
+        torch_opt.step()
         assert step(opt).grad_norm == close_to(norm.item(), 1e-5)
     for p, twin in zip(params, twins, strict=True):
         torch.testing.assert_close(p, twin)
         assert torch.equal(opt.master(p), p)
-        for key, expected in peer.state[twin].items():
+        for key, expected in torch_opt.state[twin].items():
             wanted = expected.double() if key == "step" else expected
             torch.testing.assert_close(opt.state[p][key], wanted, check_device=False)
 

@@ -107,11 +107,13 @@ def step_all(opts, seeds):
             opt.step()
 
 
-def assert_close(opt, peer):
-    for p, twin in zip(params_of(opt), params_of(peer), strict=True):
+def assert_close(opt, torch_opt):
+    for p, twin in zip(params_of(opt), params_of(torch_opt), strict=True):
         torch.testing.assert_close(p, twin)
-        for key in peer.state[twin].keys() & set(MOMENTS):
-            torch.testing.assert_close(opt.state[p][key], peer.state[twin][key], check_device=False)
+        for key in torch_opt.state[twin].keys() & set(MOMENTS):
+            torch.testing.assert_close(
+                opt.state[p][key], torch_opt.state[twin][key], check_device=False
+            )
 
 
 @torchs_rules
@@ -131,16 +133,16 @@ def test_a_run_moves_from_torch_and_back(device, rule, dtype):
 @pytest.mark.parametrize("entry", [None, {}, {"momentum_buffer": None}], ids=str)
 @pytest.mark.parametrize("momentum", [0, 0.9])
 def test_torchs_sgd_with_no_buffer_yet_starts_one_undamped(device, entry, momentum):
-    peer = torchs("sgd_dampened", make_params(FP32, device), momentum=momentum)
+    torch_opt = torchs("sgd_dampened", make_params(FP32, device), momentum=momentum)
     opt = ours("sgd_dampened", make_params(FP32, device))
     train(opt, [9])
-    for p in params_of(peer) if entry is not None else ():
-        peer.state[p] = dict(entry)
-    by_state_dict(peer, opt, None)
-    for either in (opt, peer):
+    for p in params_of(torch_opt) if entry is not None else ():
+        torch_opt.state[p] = dict(entry)
+    by_state_dict(torch_opt, opt, None)
+    for either in (opt, torch_opt):
         either.param_groups[0]["momentum"] = 0.9
-    step_all([opt, peer], range(2))
-    assert_close(opt, peer)
+    step_all([opt, torch_opt], range(2))
+    assert_close(opt, torch_opt)
 
 
 across_rules = pytest.mark.parametrize(

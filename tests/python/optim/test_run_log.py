@@ -58,7 +58,7 @@ def test_each_step_has_its_report_and_the_users_values(device, path):
     ]
 
 
-@pytest.mark.parametrize("options", [{}, {"moments": "8bit"}], ids=["exact", "lean"])
+@pytest.mark.parametrize("options", [{}, {"moments": "8bit"}], ids=["exact", "low-precision"])
 def test_the_figures_of_tensors_are_those_of_float64(device, dtype, path, options):
     if options and dtype == torch.float64:
         options = {}

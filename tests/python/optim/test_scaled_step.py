@@ -14,6 +14,7 @@ from helpers import (
     adamw,
     close_to,
     differences,
+    drain_reports,
     every_trace,
     exact_norm,
     make_model,
@@ -22,7 +23,6 @@ from helpers import (
     mixed_params,
     model_loss,
     set_grads,
-    settle,
     snapshot,
     step,
     train,
@@ -31,7 +31,7 @@ from helpers import (
 
 
 @every_trace
-def test_optimizer_follows_the_peers_trace_bit_for_bit(device, trace):
+def test_optimizer_follows_the_recorded_trace_bit_for_bit(device, trace):
     p = make_param((3,), FP16, device)
     scale = DynamicLossScale(trace["policy"], **trace["settings"])
     opt = adamw([p], loss_scale=scale, max_skipped_steps=None)
@@ -48,7 +48,7 @@ def test_optimizer_follows_the_peers_trace_bit_for_bit(device, trace):
         p.grad.fill_(INF)
         with pytest.raises(halfstep.NonFiniteError, match=r"param_groups\[0\]\[0\]"):
             step(opt)
-            settle(opt)
+            drain_reports(opt)
 
 
 @pytest.mark.parametrize("max_grad_norm", [None, 1.0])

@@ -15,13 +15,13 @@ from helpers import (
     adamw,
     assert_within,
     differences,
+    drain_reports,
     make_params,
     mixed_params,
     named,
     params_of,
     same_bits,
     set_grads,
-    settle,
     snapshot,
     through_a_file,
     train,
@@ -113,7 +113,7 @@ def test_the_count_of_skips_in_a_row_is_saved(device):
     target.load_state_dict(through_a_file(source.state_dict()))
     with pytest.raises(halfstep.NonFiniteError):
         train(target, [2], overflow_at={2})
-        settle(target)
+        drain_reports(target)
 
 
 def test_a_scale_given_to_the_optimizer_follows_a_loaded_state(device):
@@ -158,7 +158,7 @@ def test_a_loaded_dict_is_neither_changed_nor_shared(device):
     assert saved["param_groups"] == pristine["param_groups"]
 
 
-def test_a_loaded_tensor_rate_is_not_shared(device):
+def test_a_loaded_tensor_lr_is_not_shared(device):
     source, target = (adamw(make_params(BF16, device), lr=torch.tensor(0.5)) for _ in range(2))
     target.load_state_dict(source.state_dict())
     target.set_lr(0.25)

@@ -97,12 +97,12 @@ def test_a_setting_changed_in_mid_run_applies_from_the_next_step(device, key, va
 def test_schedulers_drive_the_step(device, schedule, tensor_lr):
     lr = torch.tensor(0.05) if tensor_lr else 0.05
     opt, reference = with_reference(make_params(BF16, device), lr=lr)
-    scheduler, rates = schedule(opt), set()
+    scheduler, lrs = schedule(opt), set()
     for seed in range(12):
-        rates.add(float(opt.get_lr()))
+        lrs.add(float(opt.get_lr()))
         reference.train([seed])
         scheduler.step()
-    assert len(rates) > 5
+    assert len(lrs) > 5
     reference.check()
 
 
@@ -123,7 +123,7 @@ def test_get_lr_reads_the_first_group_and_set_lr_writes_all(device):
     assert [group["lr"] for group in opt.param_groups] == [0.125, 0.125]
 
 
-def test_set_lr_updates_a_tensor_rate_in_place(device):
+def test_set_lr_updates_a_tensor_lr_in_place(device):
     opt = adamw(make_params(BF16, device), lr=torch.tensor(0.5))
     lr = opt.param_groups[0]["lr"]
     opt.set_lr(0.25)

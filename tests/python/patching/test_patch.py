@@ -1,4 +1,4 @@
-"""What `patch` declines, with no peer installed. tests/slow/peers has the real ones."""
+"""What `patch` declines, with no other library installed. tests/slow/peers has the real ones."""
 
 import subprocess
 import sys
@@ -71,6 +71,6 @@ def test_step_that_is_already_replaced_stays(name):
     check_declined(optimizer, "something else has replaced its step")
 
 
-def test_no_peer_is_imported():
+def test_no_other_library_is_imported():
     code = "import sys, halfstep; assert not {'deepspeed', 'megatron'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -102,7 +102,7 @@ def train(opt, seeds, overflow_at=()):
         step(opt)
 
 
-def settle(opt):
+def drain_reports(opt):
     """Lets errors and log lines arrive: a GPU delivers them two steps late."""
     lag = 2 if params_of(opt)[0].is_cuda else 0
     for _ in range(lag):
@@ -188,10 +188,10 @@ class Slot:
         self.step += 1
         self.exp_avg = beta1 * m + (1 - beta1) * g
         self.exp_avg_sq = beta2 * v + (1 - beta2) * g * g
-        rate = lr / (1 - beta1**self.step)
+        step_size = lr / (1 - beta1**self.step)
         root, root_correction = self.exp_avg_sq.sqrt(), math.sqrt(1 - beta2**self.step)
         denominator = root / root_correction + eps
-        change = rate * self.exp_avg / denominator
+        change = step_size * self.exp_avg / denominator
         self.weight = w * (1 - lr * weight_decay) - change
 
         # Running error analysis: a term costs one unit for each rounding that it goes through,
@@ -203,7 +203,7 @@ class Slot:
         self.exp_avg_sq_error = beta2 * self.exp_avg_sq_error + flushed
         self.exp_avg_sq_error += 4 * u * v + (2 * g_error + 5 * u) * (1 - beta2) * g * g
         root_error = torch.minimum(self.exp_avg_sq_error / root, self.exp_avg_sq_error.sqrt())
-        change_error = rate * self.exp_avg_error / denominator
+        change_error = step_size * self.exp_avg_error / denominator
         change_error += change.abs() * (root_error / root_correction / denominator + 9 * u)
         self.weight_error = self.weight_error + change_error + 3 * u * w.abs()
 

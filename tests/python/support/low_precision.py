@@ -1,4 +1,4 @@
-"""What the tests of the lean formats share."""
+"""What the tests of the low-precision formats share."""
 
 import pytest
 
@@ -11,14 +11,14 @@ FORMATS = {
     "8bit": {"moments": "8bit"},
     "no_master": {"master_weights": False},
     "bf16_no_master": {"moments": "bf16", "master_weights": False},
-    "leanest": {"moments": "8bit", "master_weights": False},
+    "smallest": {"moments": "8bit", "master_weights": False},
 }
-LEAN = [name for name in FORMATS if name != "exact"]
-LEANEST = FORMATS["leanest"]
+LOW_PRECISION = [name for name in FORMATS if name != "exact"]
+SMALLEST = FORMATS["smallest"]
 # The widest gap between neighbouring values, relative to the lower one.
 GAP = {"fp32": 0.0, "bf16": 2.0**-7, "8bit": 2.0**-3}
 
-every_lean_format = pytest.mark.parametrize("name", LEAN)
+every_low_precision_format = pytest.mark.parametrize("name", LOW_PRECISION)
 
 
 def moments_in(name):

@@ -1,4 +1,5 @@
-// The lean formats give the same bits on every kernel table, thread count and floating-point mode.
+// The low-precision formats give the same bits on every kernel table, thread count and
+// floating-point mode.
 #include "math/formulas.h"
 #include "support/float_modes.h"
 #include "support/rig.h"
@@ -73,7 +74,7 @@ std::vector<LowPrecisionParameter> stepped(std::vector<LowPrecisionParameter> al
   return all;
 }
 
-TEST(Lean, EveryFormatAndFormulaHasTheSameBitsOnEveryInstructionSet) {
+TEST(LowPrecision, EveryFormatAndFormulaHasTheSameBitsOnEveryInstructionSet) {
   const auto start = low_precision_parameters();
   std::vector<int> formulas;
   math::Formulas::for_each([&]<class Rule>(Rule, int formula) {
@@ -91,7 +92,7 @@ TEST(Lean, EveryFormatAndFormulaHasTheSameBitsOnEveryInstructionSet) {
   }
 }
 
-TEST(Lean, ThreadsAndFloatModesChangeNoBit) {
+TEST(LowPrecision, ThreadsAndFloatModesChangeNoBit) {
   constexpr std::size_t kCount = 2 * kChunk + 37;
   Random random(9);
   const HostParameter p(DType::bfloat16, random.uniform(kCount), DType::bfloat16,

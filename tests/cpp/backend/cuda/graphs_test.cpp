@@ -36,7 +36,8 @@ TEST_P(Gpu, ReplaysFollowTheGradientsAndTheLearningRate) {
   EXPECT_TRUE(as_on_cpu(gpu, [&](const Target& target) {
     Trial trial(target, small_model(), 5);
     warm_up(trial, stream);
-    trial.optimizer->set_lr(0.3);  // While the first step, with its own rate, is still queued.
+    trial.optimizer->set_lr(
+        0.3);  // While the first step, with its own learning rate, is still queued.
     const Replay replay(trial, stream);
     replay();
     for (int round = 1; round < 5; ++round) {
@@ -65,7 +66,7 @@ TEST_P(Gpu, ReplaysReadTheLearningRateFromItsSource) {
   }));
 }
 
-TEST_P(Gpu, AReplayWithABadRateChangesNothingAndIsReported) {
+TEST_P(Gpu, AReplayWithABadLearningRateChangesNothingAndIsReported) {
   const Buffer lr(gpu, float32, {});
   Trial trial(gpu, small_model(), 1);
   trial.optimizer->set_lr_source(0, lr.view());
@@ -113,7 +114,7 @@ TEST_P(Gpu, TwoGraphsAndOrdinaryStepsMayTakeTurns) {
   }));
 }
 
-TEST_P(Gpu, ASecondCaptureLeavesTheRateOfQueuedReplaysAlone) {
+TEST_P(Gpu, ASecondCaptureLeavesTheLearningRateOfQueuedReplaysAlone) {
   EXPECT_TRUE(as_on_cpu(gpu, [&](const Target& target) {
     Trial trial(target, small_model(), 2);
     warm_up(trial, stream);

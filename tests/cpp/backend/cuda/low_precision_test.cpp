@@ -1,4 +1,4 @@
-// The lean kernels give the CPU's bits.
+// The low-precision kernels give the CPU's bits.
 #include "backend/backend.h"
 #include "trial.h"
 
@@ -65,11 +65,11 @@ TEST_P(LowPrecisionKernels, UnalignedAndStridedOperandsAgree) {
 }
 
 TEST_P(LowPrecisionKernels, TensorsThatEndAroundEveryBorderAgree) {
-  const Format leanest = kLowPrecisionFormats.back();
+  const Format smallest = kLowPrecisionFormats.back();
   std::vector<Spec> specs{
-      {DType::bfloat16, DType::bfloat16, math::kBlock + 40, 0, {0, 2}, {}, leanest}};
+      {DType::bfloat16, DType::bfloat16, math::kBlock + 40, 0, {0, 2}, {}, smallest}};
   for (const std::int64_t count : Sizes{0, 1, 7, 8, 9, 31, 32, 33, 2047, 2049, kChunk + 33}) {
-    specs.push_back({DType::bfloat16, DType::bfloat16, count, 0, {}, {}, leanest});
+    specs.push_back({DType::bfloat16, DType::bfloat16, count, 0, {}, {}, smallest});
   }
   EXPECT_TRUE(agree(specs));
 }

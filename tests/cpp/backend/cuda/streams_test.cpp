@@ -30,7 +30,7 @@ TEST_P(Either, AStepComesBetweenTheCallersEarlierAndLaterWork) {
   }));
 }
 
-TEST_P(Either, GradientsAndRatesMayChangeWhileEarlierStepsAreQueued) {
+TEST_P(Either, GradientsAndLearningRatesMayChangeWhileEarlierStepsAreQueued) {
   EXPECT_TRUE(as_on_cpu(gpu, [&](const Target& target) {
     Trial trial(target, small_model(), 8);
     for (int round = 0; round < 8; ++round) {

@@ -26,7 +26,7 @@ KINDS = ("fused", "wrapped")
 
 
 def sgd(kind, model, **options):
-    """At a rate of 1 with momentum, its first buffer is the gradient that it used."""
+    """At a learning rate of 1 with momentum, its first buffer is the gradient that it used."""
     if kind == "fused":
         return halfstep.SGD(model, lr=1.0, momentum=0.5, **options)
     return halfstep.wrap(

@@ -232,14 +232,14 @@ class KeepsParameters(optim.Optimizer):
         self.module = nn.ParameterList(params)
         self.pairs = [(f"p{i}", p) for i, p in enumerate(params)]
         self.no_decay = {params[0]}
-        self.tables = SimpleNamespace(rates={id(p): 0.1 * (i + 1) for i, p in enumerate(params)})
+        self.tables = SimpleNamespace(lrs={id(p): 0.1 * (i + 1) for i, p in enumerate(params)})
 
     @torch.no_grad()
     def step(self, closure=None):
         for (_, p), same in zip(self.pairs, self.module.parameters(), strict=True):
             if p.grad is not None:
                 same.mul_(1 if p in self.no_decay else 0.9)
-                p -= self.tables.rates[id(p)] * p.grad
+                p -= self.tables.lrs[id(p)] * p.grad
 
 
 def test_parameters_that_an_optimizer_keeps_in_attributes_are_stand_ins_too():

@@ -1,4 +1,4 @@
-"""The lean formats beside the exact step, and beside the low-bit AdamWs that are installed."""
+"""The low-precision formats beside the exact step, and any low-bit AdamWs that are installed."""
 
 import importlib
 from typing import Any
@@ -19,12 +19,12 @@ FORMATS: dict[str, dict[str, Any]] = {
     "8-bit moments, no master": {"moments": "8bit", "master_weights": False},
 }
 # They only update: they take no norm, and neither clip nor check for overflow.
-PEERS = {"torchao": {"bf16_stochastic_round": True}, "bitsandbytes": {}}
+OTHER_LIBRARIES = {"torchao": {"bf16_stochastic_round": True}, "bitsandbytes": {}}
 
 
-def peer_row(package: str, parameters: list[Tensor]) -> Row:
+def library_row(package: str, parameters: list[Tensor]) -> Row:
     kind = importlib.import_module(f"{package}.optim").AdamW8bit
-    optimizer = kind(copy_parameters(parameters), **ADAMW, **PEERS[package])
+    optimizer = kind(copy_parameters(parameters), **ADAMW, **OTHER_LIBRARIES[package])
     optimizer.step()  # torchao compiles a kernel for each shape.
     return Row(optimizer.step)
 
@@ -34,9 +34,9 @@ def compare_formats(workload: Workload, device: str, rounds: int) -> None:
     parameters = random_parameters(workload.shapes, torch.bfloat16, device)
     ours = {name: Halfstep(copy_parameters(parameters), **keys) for name, keys in FORMATS.items()}
     rows = {name: Row(each.step, each.state_bytes) for name, each in ours.items()}
-    for package in PEERS:
+    for package in OTHER_LIBRARIES:
         try:
-            rows[f"{package}'s bare AdamW8bit"] = peer_row(package, parameters)
+            rows[f"{package}'s bare AdamW8bit"] = library_row(package, parameters)
         except Exception as error:  # Absent, or without a kernel or a compiler for this device.
             print(f"  {package} is left out: {str(error).splitlines()[0]:.100}")
     seconds = time_interleaved({name: row.step for name, row in rows.items()}, rounds, device)
