@@ -76,7 +76,7 @@ need_linters() {
   install_requirements requirements-lint.txt || skip "requirements-lint.txt could not be installed"
 }
 
-# The peers depend on PyTorch, and a shared one will do.
+# These libraries depend on PyTorch, and a shared one will do.
 need_peers() {
   DS_ACCELERATOR=cpu install_requirements requirements-peers.txt --shared ||
     skip "requirements-peers.txt could not be installed"

@@ -66,7 +66,7 @@ std::string SkipHistory::likely_cause(const Report& report, const Ending& ending
   if (faults.empty()) return "the caller's loss scaler keeps finding an overflow. Ask it where.";
   if (finite_norm_ > kDiverging * usual_norm_) {
     return cat("divergence: the norm had grown from about ", roughly(usual_norm_), " to ",
-               roughly(finite_norm_), ". Resume from before that with a lower rate, max_grad_norm ",
+               roughly(finite_norm_), ". Resume from before that with a lower lr, max_grad_norm ",
                "or skip_spikes.");
   }
   std::string cause;

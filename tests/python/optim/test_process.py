@@ -16,6 +16,7 @@ import pytest
 import torch
 
 import halfstep
+import peak_memory
 from helpers import (
     BF16,
     adamw,
@@ -187,7 +188,7 @@ def peak_growth(tmp_path_factory):
     """Bytes per bf16 parameter, measured in a fresh process: this one's peak is long past."""
     if "VmHWM" not in Path("/proc/self/status").read_text():
         pytest.skip("this kernel does not report peak memory")
-    script, file = Path(__file__).with_name("peak_memory.py"), tmp_path_factory.mktemp("peak") / "f"
+    script, file = peak_memory.__file__, tmp_path_factory.mktemp("peak") / "f"
     done = subprocess.run(
         [sys.executable, script, file], capture_output=True, text=True, check=False
     )
