@@ -47,17 +47,14 @@ halfstep_batch(halfstep layout
   src/layout/partition.cpp)
 halfstep_batch(halfstep monitor
   src/monitor/gradient_monitor.cpp
-  src/monitor/growth.cpp
   src/monitor/log_file.cpp
-  src/monitor/logged_values.cpp
   src/monitor/messages.cpp
   src/monitor/replicas.cpp
   src/monitor/reporting.cpp
   src/monitor/run_log.cpp
   src/monitor/skip_history.cpp
   src/monitor/stats_gather.cpp
-  src/monitor/step_monitor.cpp
-  src/monitor/underflow.cpp)
+  src/monitor/step_monitor.cpp)
 halfstep_batch(halfstep stragglers
   src/monitor/stragglers/stragglers.cpp
   src/monitor/stragglers/judge.cpp

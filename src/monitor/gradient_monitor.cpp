@@ -3,16 +3,58 @@
 #include <algorithm>
 #include <cmath>
 
-#include "monitor/underflow.h"
+#include "core/characters.h"
+#include "monitor/messages.h"
 
 namespace halfstep {
+namespace {
+
+// A zero may be genuine, as in an embedding's unused rows. Faint elements show that magnitudes
+// reach float16's lower limit, and so that many zeros are underflow.
+constexpr double kFaintShare = 0.25;
+// Some gradients are nothing but rounding, such as that of attention's key bias.
+constexpr double kShareOfModel = 0.01;
+
+/// Whether the gradient may have passed through float16. Under autocast only a loss scale tells.
+bool may_underflow(const Entry& entry, bool scaled) {
+  return entry.weight.dtype == DType::float16 || (scaled && entry.weight.dtype == DType::float32);
+}
+
+/// A warning if float16 gradients are too small for the loss scale, or else an empty string.
+std::string find_underflow(std::span<const Entry> entries,
+                           std::span<const math::TensorStats> tensor_stats, double loss_scale) {
+  double elements = 0;
+  double zeros = 0;
+  double affected = 0;
+  std::vector<std::string> named;
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    if (!may_underflow(entries[i], loss_scale != 1)) continue;
+    const math::TensorStats& s = tensor_stats[i];
+    elements += s.elements;
+    zeros += s.zeros;
+    if (s.faint == 0 || s.faint < kFaintShare * (s.elements - s.zeros)) continue;
+    affected += s.elements;
+    const auto percent = std::lround(100 * (s.zeros + s.faint) / s.elements);
+    named.push_back(cat("'", printable(entries[i].name), "' (", percent, " %)"));
+  }
+  const std::string start = cat("at a loss scale of ", loss_scale, ", float16 gradients underflow");
+  const char* advice = " Use a dynamic or higher loss scale, or bfloat16.";
+  if (elements > 0 && zeros == elements)
+    return cat(start, ", or the loss is flat: all are zero.", advice);
+  if (affected == 0 || affected < kShareOfModel * elements) return {};
+  return cat(start,
+             ". These have many elements that are zero or nearly so: ", monitor::list_of(named),
+             ".", advice);
+}
+
+}  // namespace
 
 bool GradientMonitor::wants_stats(const Parameters& parameters, const Options& options,
                                   bool scaled) {
   // Tensor stats read the gradients once more, which costs about an eighth of a step.
   const i64 period = options.skip_spikes ? 32 : 128;
   if (++calls_ % period != 0 && has_stats_) return false;
-  const auto at_risk = [scaled](const Entry& e) { return monitor::may_underflow(e, scaled); };
+  const auto at_risk = [scaled](const Entry& e) { return may_underflow(e, scaled); };
   if (options.skip_spikes || std::ranges::any_of(parameters.entries(), at_risk)) return true;
   has_stats_ = true;
   return false;
@@ -46,8 +88,7 @@ GradientMonitor::Findings GradientMonitor::read(const StepRecord& record,
       if (tensor_stats[i].elements > 0) usual_[i] = norm_at(i);
     }
     if (decision.loss_scale >= warned_at_) return found;
-    const auto text =
-        monitor::find_underflow(parameters.entries(), tensor_stats, decision.loss_scale);
+    const auto text = find_underflow(parameters.entries(), tensor_stats, decision.loss_scale);
     if (text.empty()) return found;
     warned_at_ = decision.loss_scale;
     found.warning = cat("Step ", decision.control.steps, ": ", text);

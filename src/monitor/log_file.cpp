@@ -15,7 +15,7 @@
 namespace halfstep::monitor {
 namespace {
 
-constexpr long kPiece = 65536;
+constexpr std::uint64_t kPiece = 65536;
 
 std::string system_reason() { return std::generic_category().message(errno); }
 
@@ -48,17 +48,22 @@ bool is_whole_line(std::string_view line) {
   return false;
 }
 
-}  // namespace
-
-std::uint64_t before_zero_tail(std::uint64_t size,
-                               const std::function<std::string(std::uint64_t, std::size_t)>& read) {
+/// The offset after the last byte that `find` finds in a piece of the file, or 0 if it finds none.
+template <class Find>
+std::uint64_t end_of_last(std::uint64_t size, const ReadBytes& read, const Find& find) {
   while (size > 0) {
-    const std::uint64_t begin = size - smaller<std::uint64_t>(size, kPiece);
-    const std::size_t last = read(begin, size - begin).find_last_not_of('\0');
+    const std::uint64_t begin = size - smaller(size, kPiece);
+    const std::size_t last = find(read(begin, size - begin));
     if (last != std::string::npos) return begin + last + 1;
     size = begin;
   }
   return 0;
+}
+
+}  // namespace
+
+std::uint64_t before_zero_tail(std::uint64_t size, const ReadBytes& read) {
+  return end_of_last(size, read, [](const auto& piece) { return piece.find_last_not_of('\0'); });
 }
 
 LogFile::LogFile(std::string path) : path_(std::move(path)) {
@@ -77,38 +82,28 @@ LogFile::LogFile(std::string path) : path_(std::move(path)) {
 
 LogFile::~LogFile() { close(file_); }
 
-std::string LogFile::read(long offset, long bytes) const {
-  std::string text(bytes, '\0');
-  if (pread(file_, text.data(), text.size(), offset) != bytes) {
-    throw ArgumentError(cat("Cannot read the log '", path_, "': ", system_reason(), "."));
-  }
-  return text;
-}
-
 void LogFile::resume() const {
   struct stat status{};
   if (fstat(file_, &status) != 0 || !S_ISREG(status.st_mode) || status.st_size == 0) return;
-  const auto size = static_cast<long>(
-      before_zero_tail(status.st_size, [this](std::uint64_t offset, std::size_t bytes) {
-        return read(static_cast<long>(offset), static_cast<long>(bytes));
-      }));
+  const auto read = [this](std::uint64_t offset, std::size_t bytes) {
+    std::string text(bytes, '\0');
+    if (pread(file_, text.data(), bytes, static_cast<off_t>(offset)) != std::ssize(text)) {
+      throw ArgumentError(cat("Cannot read the log '", path_, "': ", system_reason(), "."));
+    }
+    return text;
+  };
+  const std::uint64_t size = before_zero_tail(status.st_size, read);
   require(size > 0 && starts_log(read(0, smaller(size, kPiece))), "log_path '", path_,
           "' exists and is not ", "a halfstep log. Choose another path, or remove the file.");
-  if (size < status.st_size && ftruncate(file_, size) != 0) {
+  if (std::cmp_less(size, status.st_size) && ftruncate(file_, static_cast<off_t>(size)) != 0) {
     throw ArgumentError(
         cat("Cannot mend the end of the log '", path_, "': ", system_reason(), "."));
   }
-  long end = size;  // The end of the last whole line.
-  while (end > 0) {
-    const long begin = larger(end - kPiece, 0L);
-    const std::size_t feed = read(begin, end - begin).rfind('\n');
-    end = feed == std::string::npos ? begin : begin + static_cast<long>(feed) + 1;
-    if (feed != std::string::npos) break;
-  }
+  const auto end = end_of_last(size, read, [](const auto& piece) { return piece.rfind('\n'); });
   if (end == size) return;
-  const std::string failure = is_whole_line(read(end, size - end)) ? append("\n")
-                              : ftruncate(file_, end) != 0         ? system_reason()
-                                                                   : "";
+  const std::string failure = is_whole_line(read(end, size - end))             ? append("\n")
+                              : ftruncate(file_, static_cast<off_t>(end)) != 0 ? system_reason()
+                                                                               : "";
   require(failure.empty(), "Cannot mend the last line of the log '", path_, "': ", failure, ".");
 }
 

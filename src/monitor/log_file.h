@@ -8,10 +8,11 @@
 
 namespace halfstep::monitor {
 
+using ReadBytes = std::function<std::string(std::uint64_t offset, std::size_t bytes)>;
+
 /// A file's size, less the zero bytes at its end. A crash leaves those where the size had reached
-/// the disk and the lines had not. `read` takes an offset and a count of bytes.
-std::uint64_t before_zero_tail(std::uint64_t size,
-                               const std::function<std::string(std::uint64_t, std::size_t)>& read);
+/// the disk and the lines had not.
+std::uint64_t before_zero_tail(std::uint64_t size, const ReadBytes& read);
 
 class LogFile {
  public:
@@ -26,7 +27,6 @@ class LogFile {
   [[nodiscard]] std::string append(std::string_view lines) const;
 
  private:
-  [[nodiscard]] std::string read(long offset, long bytes) const;
   void resume() const;
 
   std::string path_;

@@ -14,7 +14,7 @@ std::string to_string(SkipReason reason) {
 namespace monitor {
 
 std::string ranks_text(std::span<const int> ranks) {
-  return cat(ranks.size() == 1 ? "rank " : "ranks ", list_of(ranks, [](int rank) { return rank; }));
+  return cat(ranks.size() == 1 ? "rank " : "ranks ", list_of(ranks));
 }
 
 std::string faults_text(std::span<const NonFinite> tensors, bool with_rank) {

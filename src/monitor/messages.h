@@ -3,6 +3,7 @@
 
 #include <halfstep/report.h>
 
+#include <functional>
 #include <span>
 #include <string>
 
@@ -14,8 +15,8 @@ namespace halfstep::monitor {
 inline constexpr std::size_t kMostNamed = 5;
 
 /// Formats a list as "a, b, c, d, e and 7 more".
-template <class Items, class Describe>
-std::string list_of(const Items& items, const Describe& describe) {
+template <class Items, class Describe = std::identity>
+std::string list_of(const Items& items, const Describe& describe = {}) {
   std::string text;
   std::size_t count = 0;
   for (const auto& item : items) {

@@ -22,6 +22,12 @@ std::vector<math::Faults> by_sender(std::vector<math::Faults> found,
 /// Collective. Adds the other ranks' non-finite tensors, as many per rank as fit `note_limit`.
 void add_other_ranks(std::vector<NonFinite>& tensors, Communicator& group);
 
+/// Joins the parts of each name, and keeps the few whose norms rose by the most. The rise is
+/// absolute, since a tensor with a tiny gradient can grow a thousandfold without moving the total.
+std::vector<Growth> most_grown(const std::vector<Growth>& parts);
+/// `most_grown` over all ranks' parts. Collective; every rank gets the same list.
+std::vector<Growth> most_grown(const std::vector<Growth>& parts, Communicator& group);
+
 /// Logs a skip or a change of scale. Throws if the decision was to refuse.
 void announce(const Report& report, const math::Decision& decision, const Options& options,
               bool with_rank);

@@ -1,6 +1,8 @@
 #include "monitor/run_log.h"
 
 #include <algorithm>
+#include <cstring>
+#include <set>
 #include <utility>
 
 #include "comm/collectives.h"
@@ -11,12 +13,34 @@
 namespace halfstep {
 namespace {
 
-auto make_gather(const ParallelContext& parallel, const Parameters& parameters, int writer) {
-  std::vector<monitor::Listed> own;
-  for (std::size_t i = 0; i < parameters.entries().size(); ++i) {
-    own.push_back({parallel.name_of(parameters, i), parameters.at(i).counted});
+void check_values(const std::vector<LogValue>& values, Device device) {
+  std::set<std::string_view> names{"type", "step"};
+  for (const auto& [name, value] : values) {
+    require(names.insert(name).second, "The log already has the name '", name,
+            "'. Choose another.");
+    const auto* tensor = std::get_if<TensorView>(&value);
+    if (tensor == nullptr) continue;
+    const bool near = tensor->device == device || tensor->device.type == DeviceType::cpu;
+    require(flaw_of(*tensor).empty() && tensor->elements() == 1 && near, "The logged value '", name,
+            "' must be one floating element on ", device, ", not ", describe(*tensor), ".");
   }
-  return std::make_shared<monitor::StatsGather>(parallel.group(), writer, own);
+}
+
+std::function<double()> read_later(const LogValue& given, DeviceContext& device) {
+  const auto* tensor = std::get_if<TensorView>(&given.value);
+  if (tensor == nullptr) return [number = std::get<double>(given.value)] { return number; };
+  const std::size_t size = size_of(tensor->dtype);
+  const Later bytes = tensor->device.type == DeviceType::cpu
+                          ? at_hand(tensor->data, size)
+                          : device.ops().download_later(tensor->data, size);
+  return [bytes, dtype = tensor->dtype] {
+    double number = 0;
+    math::with_element(dtype, [&]<class T>(T element) {
+      std::memcpy(&element, bytes().data(), sizeof element);
+      number = math::Lanes<double>::load(&element);
+    });
+    return number;
+  };
 }
 
 }  // namespace
@@ -39,7 +63,8 @@ void RunLog::join(const ParallelContext& parallel) {
   ranks_ = parallel.group().size();
   calls_ = std::ranges::max(gather_values(parallel.group(), calls_));
   if (!writes()) file_.reset();
-  gather_ = parallel.alone() ? nullptr : make_gather(parallel, parameters_, writer);
+  gather_ =
+      parallel.alone() ? nullptr : std::make_shared<StatsGather>(parallel, parameters_, writer);
   raise_on_all_ranks(parallel.group(), [&] { open(); });
 }
 
@@ -49,10 +74,8 @@ void RunLog::open() {
 
 RunLog::Lines RunLog::collect_tensors(const ParallelContext& parallel, const void* tensor_stats,
                                       DeviceContext& device) {
-  const auto gather = gather_ ? gather_ : make_gather(parallel, parameters_, 0);
-  const Later collected =
-      gather->collect(parallel.group(), tensor_stats, device.backend().state_device(),
-                      [&]() -> DeviceOps& { return device.ops(); });
+  const auto gather = gather_ ? gather_ : std::make_shared<StatsGather>(parallel, parameters_, 0);
+  const Later collected = gather->collect(parallel.group(), tensor_stats, device);
   if (!collected) return {};
   // The caller of an external rule updates after the step is over.
   return [gather, collected, external = !parameters_.all_fused()](const math::Decision& decision) {
@@ -61,6 +84,21 @@ RunLog::Lines RunLog::collect_tensors(const ParallelContext& parallel, const voi
     return monitor::tensors_line(decision.control.steps,
                                  {gather->names(), gather->sum(collected()), decision.unscale,
                                   updated, updated && !external});
+  };
+}
+
+RunLog::Lines RunLog::collect_values(const std::vector<LogValue>& values,
+                                     DeviceContext& device) const {
+  check_values(values, parameters_.device());
+  if (!writes() || values.empty()) return {};
+  std::vector<std::pair<std::string, std::function<double()>>> coming;
+  coming.reserve(values.size());
+  for (const LogValue& value : values) coming.emplace_back(value.name, read_later(value, device));
+  return [coming](const math::Decision& decision) {
+    std::vector<std::pair<std::string, double>> numbers;
+    numbers.reserve(coming.size());
+    for (const auto& [name, read] : coming) numbers.emplace_back(name, read());
+    return monitor::values_line(decision.control.steps, numbers);
   };
 }
 

@@ -32,6 +32,9 @@ class RunLog {
   /// Collective, after the update of a step with `tensors_due`. `tensor_stats` may be null.
   Lines collect_tensors(const ParallelContext& parallel, const void* tensor_stats,
                         DeviceContext& device);
+  /// The line of the caller's values, if one is due. GPU values are read in stream order, and
+  /// awaited when the line is made. Throws ArgumentError for a value that cannot be logged.
+  Lines collect_values(const std::vector<LogValue>& values, DeviceContext& device) const;
 
   /// The number of the last step written, or of the state last loaded.
   [[nodiscard]] i64 step() const { return step_; }
@@ -48,7 +51,7 @@ class RunLog {
   i64 every_;
   int ranks_ = 1;
   std::optional<monitor::LogFile> file_;
-  std::shared_ptr<monitor::StatsGather> gather_;  // Null with a single rank.
+  std::shared_ptr<StatsGather> gather_;  // Null with a single rank.
   i64 calls_ = 0;
   i64 step_ = 0;
   std::string early_;  // Lines held until the first step, as a load may yet change the start.

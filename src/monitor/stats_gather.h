@@ -1,31 +1,22 @@
 // Gathers all ranks' tensor stats on the rank that writes the log, without waiting for a GPU.
 #pragma once
 
-#include <halfstep/communicator.h>
-
-#include <functional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "backend/device_ops.h"
+#include "step/parallel_context.h"
 
-namespace halfstep::monitor {
-
-struct Listed {
-  std::string name;
-  bool counted;
-};
+namespace halfstep {
 
 class StatsGather {
  public:
   /// Collective. Only the writer learns the others' names.
-  StatsGather(Communicator& group, int writer, std::span<const Listed> own);
+  StatsGather(const ParallelContext& parallel, const Parameters& parameters, int writer);
 
-  /// Collective. `tensor_stats` is on `device`, or null in a step that this rank has failed. `ops`
-  /// is called only for a GPU. The result is empty except on the writer.
-  Later collect(Communicator& group, const void* tensor_stats, Device device,
-                const std::function<DeviceOps&()>& ops);
+  /// Collective. `tensor_stats` is where the state is, or null in a step that this rank has failed.
+  /// The result is empty except on the writer.
+  Later collect(Communicator& group, const void* tensor_stats, DeviceContext& device);
 
   [[nodiscard]] std::span<const std::string> names() const { return names_; }
   /// Sums the collected tensor stats by name.
@@ -42,4 +33,4 @@ class StatsGather {
   std::shared_ptr<void> buffer_;   // The incoming stats, then placeholders for a failed step.
 };
 
-}  // namespace halfstep::monitor
+}  // namespace halfstep

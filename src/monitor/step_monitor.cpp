@@ -5,11 +5,10 @@
 #include <utility>
 
 #include "monitor/gradient_monitor.h"
-#include "monitor/growth.h"
 #include "monitor/log_lines.h"
-#include "monitor/logged_values.h"
 #include "monitor/messages.h"
 #include "monitor/reporting.h"
+#include "monitor/run_log.h"
 #include "monitor/skip_history.h"
 #include "step/monitor.h"
 
@@ -98,8 +97,7 @@ class StepMonitor final : public Monitor {
   void open_log() override { log_.open(); }
 
   void log(const std::vector<LogValue>& values) override {
-    check_values(values, parameters_.device());
-    if (log_.writes() && !values.empty()) add_lines(values_line_later(values, device_));
+    if (auto line = log_.collect_values(values, device_)) add_lines(std::move(line));
   }
 
   void log_replicas(const std::vector<Mismatch>& mismatches) override {
@@ -149,7 +147,7 @@ class StepMonitor final : public Monitor {
       step.in_shards = std::exchange(report.non_finite, name_faults(faults, parameters_, rank));
     }
     step.findings = gradients_.read(record, parameters_, parallel_);
-    report.grown = monitor::most_grown(step.findings.parts);
+    report.grown = most_grown(step.findings.parts);
     step.report = std::move(report);
     step.decision = record.decision;
     step.fetched = true;
@@ -183,7 +181,7 @@ class StepMonitor final : public Monitor {
   static void name_other_ranks(PendingStep& step, Communicator& group) {
     Report& report = step.report;
     if (report.reason == SkipReason::spike) {
-      report.grown = monitor::most_grown(step.findings.parts, group);
+      report.grown = most_grown(step.findings.parts, group);
       return;
     }
     add_other_ranks(report.non_finite, group);
