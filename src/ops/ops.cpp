@@ -72,8 +72,9 @@ struct Ops::Parts {
     }
   }
 
-  /// The totals of each tensor if `each`, else of all tensors together.
-  std::vector<math::Totals> measure(TensorList tensors, double norm_type, bool each) {
+  /// Checks the tensors, and gives each a group of its own if `each`, else one for all.
+  [[nodiscard]] DeviceContext::Sample sample_of(TensorList tensors, double norm_type,
+                                                bool each) const {
     validate(Options{.norm_type = norm_type});
     check(tensors, "Tensor ");
     DeviceContext::Sample sample;
@@ -81,7 +82,11 @@ struct Ops::Parts {
       sample.add(operand_of(tensor, memory_order(tensor), "A tensor", sample.layouts),
                  {0, tensor.elements()}, each ? sample.segments.size() : 0);
     }
-    return device.measure(sample, norm_type, threads_for(threads));
+    return sample;
+  }
+
+  std::vector<math::Totals> measure(TensorList tensors, double norm_type) {
+    return device.measure(sample_of(tensors, norm_type, false), norm_type, threads_for(threads));
   }
 };
 
@@ -106,25 +111,20 @@ double Ops::total_norm(TensorList tensors, double norm_type) {
 
 std::vector<double> Ops::norms(TensorList tensors, double norm_type) {
   const DefaultFloatMode mode;
-  std::vector<double> found;
-  for (const math::Totals& totals : parts_->measure(tensors, norm_type, true)) {
-    math::Merged merged{};
-    math::merge(merged, totals, norm_type);
-    found.push_back(math::norm_of(merged, norm_type));
-  }
-  return found;
+  const auto sample = parts_->sample_of(tensors, norm_type, true);
+  return parts_->device.norms(sample, norm_type, threads_for(parts_->threads));
 }
 
 void Ops::add_to(RunningNorm& norm, TensorList tensors) {
   const DefaultFloatMode mode;
   auto& [norm_type, merged] = *norm.sum_;
-  for (const math::Totals& totals : parts_->measure(tensors, norm_type, false)) {
+  for (const math::Totals& totals : parts_->measure(tensors, norm_type)) {
     math::merge(merged, totals, norm_type);
   }
 }
 
 bool Ops::has_non_finite(TensorList tensors) {
-  const auto totals = parts_->measure(tensors, math::kInfinity, false);
+  const auto totals = parts_->measure(tensors, math::kInfinity);
   return !totals.empty() && totals[0].largest_seen >= math::magnitude_bits(math::kInfinity);
 }
 

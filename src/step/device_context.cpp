@@ -1,5 +1,6 @@
 #include "step/device_context.h"
 
+#include "core/float_mode.h"
 #include "step/plan.h"
 
 namespace halfstep {
@@ -39,6 +40,17 @@ std::vector<math::Totals> DeviceContext::measure_each(const Parameters& paramete
     sample.add(gradient_of(entry, sample.layouts), entry.range(), sample.groups);
   }
   return measure(sample, norm_type, threads);
+}
+
+std::vector<double> DeviceContext::norms(const Sample& sample, double norm_type, int threads) {
+  const DefaultFloatMode mode;
+  std::vector<double> found;
+  for (const math::Totals& totals : measure(sample, norm_type, threads)) {
+    math::Merged merged{};
+    math::merge(merged, totals, norm_type);
+    found.push_back(math::norm_of(merged, norm_type));
+  }
+  return found;
 }
 
 std::vector<math::Totals> DeviceContext::measure(const Sample& sample, double norm_type,

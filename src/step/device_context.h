@@ -35,6 +35,7 @@ class DeviceContext {
 
   /// Runs the step's measure pass, outside a step. Returns each group's totals.
   std::vector<math::Totals> measure(const Sample& sample, double norm_type, int threads);
+  std::vector<double> norms(const Sample& sample, double norm_type, int threads);
   /// This rank's totals of each parameter's gradient, whichever rank owns the parameter.
   std::vector<math::Totals> measure_each(const Parameters& parameters, double norm_type,
                                          int threads);

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "comm/wire.h"
-#include "core/float_mode.h"
 #include "step/norms.h"
 #include "step/plan.h"
 
@@ -72,8 +71,8 @@ std::optional<double> factor_of_mean(std::vector<Contribution> ranks, const std:
         !rank.lost && rank.history == ranks[0].history, "The gradient of '", name,
         "' was cleared or scaled on some ranks only, or after different backward passes. ZeRO "
         "stage 2 had already mixed it with the other ranks', so all are lost. Call zero_grad() on "
-        "all "
-        "ranks and go on. To drop a batch on one rank, run its backward under opt.no_sync(), or "
+        "all ranks and go on. To drop a batch on one rank, run its backward under opt.no_sync(), "
+        "or "
         "use zero=1.");
   }
   const bool asked = std::ranges::any_of(ranks, &Contribution::asked);
@@ -130,7 +129,7 @@ std::vector<Headers> GradientExchange::exchange(const Requests& requests) {
   for (std::size_t p = 0; p < own.size(); ++p) {
     if (const auto& request = requests[p]) {
       own[p] = {*request, failure_ ? 1U : 0U, edits_.passes,
-                failure_ ? 0 : hash_of_edits(*data_groups_[p])};
+                failure_ ? 0 : hash_of_edits(data_groups_[p])};
     }
   }
   return sync_.meet(scope_, own);
@@ -141,8 +140,7 @@ std::vector<Request> GradientExchange::due(std::size_t data_group, const Headers
   const auto ranks = headers.statuses();
   if (const std::string objection = objection_to(ranks); !objection.empty()) {
     // Ranks outside the data-parallel group wait for this rank in the step, so do not throw yet.
-    if (own.kind == Kind::step &&
-        data_groups_[data_group]->ranks->size() < parallel_.group().size())
+    if (own.kind == Kind::step && data_groups_[data_group].ranks->size() < parallel_.group().size())
       return {};
     if (failure_) failure_->raise();
     throw StepError(objection);
@@ -157,35 +155,21 @@ std::vector<Request> GradientExchange::due(std::size_t data_group, const Headers
   return requests;
 }
 
-std::vector<double> GradientExchange::measure(std::span<const std::size_t> indices,
-                                              double norm_type) {
-  const DefaultFloatMode mode;
+std::vector<double> GradientExchange::measure(Indices indices, double norm_type) {
   DeviceContext::Sample sample;
   for (const std::size_t index : indices) {
     const Entry& entry = scope_.parameters.at(index);
     sample.add(gradient_of(entry, sample.layouts), entry.range(), sample.groups);
   }
-  std::vector<double> norms;
-  for (const math::Totals& totals : scope_.device.measure(sample, norm_type, scope_.threads)) {
-    math::Merged merged{};
-    math::merge(merged, totals, norm_type);
-    norms.push_back(math::norm_of(merged, norm_type));
-  }
-  return norms;
-}
-
-Tensor GradientExchange::copy_of_mean(std::size_t parameter) {
-  const Entry& entry = scope_.parameters.at(parameter);
-  Tensor own = wide_copy_of_gradient(entry, 1, scope_.device, scope_.threads);
-  return entry.shard ? sync_.sharding().whole_of(entry, parameter, own, 1) : own;
+  return scope_.device.norms(sample, norm_type, scope_.threads);
 }
 
 void GradientExchange::answer(std::size_t data_group, const Headers& headers,
                               const std::vector<Request>& requests, const Request& own) {
   if (requests.empty()) return;
   edits_.asked = true;
-  const auto& members = data_groups_[data_group]->parameters;
-  auto places = all_places(*data_groups_[data_group]);
+  const auto& members = data_groups_[data_group].parameters;
+  auto places = all_places(data_groups_[data_group]);
   if (std::ranges::count(requests, Kind::norms, &Request::kind) == 0) {
     std::erase_if(places, [&](auto place) {
       return std::ranges::count(requests, place, &Request::place) == 0;
@@ -201,7 +185,9 @@ void GradientExchange::answer(std::size_t data_group, const Headers& headers,
         if (scope_.parameters.at(members[i]).stepped()) norms_[members[i]] = norms[i];
       }
     } else if (scope_.parameters.at(members.at(request.place)).stepped()) {
-      Tensor mean = copy_of_mean(members[request.place]);
+      const Entry& entry = scope_.parameters.at(members[request.place]);
+      Tensor mean = wide_copy_of_gradient(entry, 1, scope_.device, scope_.threads);
+      if (entry.shard) mean = sync_.sharding().whole_of(entry, members[request.place], mean, 1);
       if (request == own) mean_ = std::move(mean);
     }
   }
@@ -245,7 +231,7 @@ std::vector<std::optional<double>> GradientExchange::norms(double norm_type) {
 std::optional<Tensor> GradientExchange::mean(std::size_t parameter, bool to_edit) {
   Requests requests(data_groups_.size(), Request{});
   for (std::size_t p = 0; p < data_groups_.size(); ++p) {
-    const auto& members = data_groups_[p]->parameters;
+    const auto& members = data_groups_[p].parameters;
     if (const auto found = std::ranges::find(members, parameter); found != members.end()) {
       requests[p] = {to_edit ? Kind::edit : Kind::read, static_cast<u32>(found - members.begin())};
     }
@@ -255,8 +241,8 @@ std::optional<Tensor> GradientExchange::mean(std::size_t parameter, bool to_edit
 }
 
 std::vector<std::size_t> GradientExchange::reconcile(std::size_t data_group) {
-  const auto& members = data_groups_[data_group]->parameters;
-  Communicator& ranks = *data_groups_[data_group]->ranks;
+  const auto& members = data_groups_[data_group].parameters;
+  Communicator& ranks = *data_groups_[data_group].ranks;
   std::vector<Contribution> all(members.size() * ranks.size());
   for (std::size_t i = 0; i < members.size(); ++i) {
     Contribution& own = all[members.size() * ranks.rank() + i];
@@ -300,7 +286,7 @@ void GradientExchange::finish(std::size_t data_group, const Headers& headers) {
     const bool alike =
         std::ranges::count(ranks, ranks[0].edits, &Status::edits) == std::ssize(ranks);
     const auto resent = alike ? std::vector<std::size_t>() : reconcile(data_group);
-    sync_.average(scope_, data_group, headers, all_places(*data_groups_[data_group]), resent);
+    sync_.average(scope_, data_group, headers, all_places(data_groups_[data_group]), resent);
     sync_.close(data_group, &headers, scope_.threads);
   } catch (const StepError& error) {
     sync_.close(data_group, nullptr, scope_.threads);
@@ -316,7 +302,7 @@ std::vector<double> GradientExchange::for_step() {
     const auto headers = exchange(requests);
     for (std::size_t p = 0; p < data_groups_.size(); ++p) {
       if (!requests[p]) continue;
-      if (headers[p].all(is_step)) {
+      if (std::ranges::all_of(headers[p].statuses(), is_step)) {
         requests[p].reset();
         finish(p, headers[p]);
       } else {

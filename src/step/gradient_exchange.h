@@ -50,8 +50,7 @@ class GradientExchange {
   /// Collective. Returns the parameters whose gradients every rank has multiplied by its factor.
   std::vector<std::size_t> reconcile(std::size_t data_group);
   [[nodiscard]] u64 hash_of_edits(const DataGroup& data_group) const;
-  std::vector<double> measure(std::span<const std::size_t> indices, double norm_type);
-  Tensor copy_of_mean(std::size_t parameter);
+  std::vector<double> measure(Indices indices, double norm_type);
 
   const ParallelContext& parallel_;
   GradientSync& sync_;
@@ -59,7 +58,7 @@ class GradientExchange {
   GradientEdits& edits_;
   std::optional<Failure>& failure_;
   bool is_for_step_ = false;
-  std::vector<const DataGroup*> data_groups_;
+  std::span<const DataGroup> data_groups_;
   std::vector<double> factors_;
   std::vector<std::optional<double>> norms_;
   std::optional<Tensor> mean_;

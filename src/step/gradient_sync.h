@@ -2,6 +2,7 @@
 // The base classes are the single-rank case; AllReduceSync and ZeroSync are the others.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -10,8 +11,6 @@
 #include "zero/shard_plan.h"
 
 namespace halfstep {
-
-using Indices = std::span<const std::size_t>;
 
 /// Which ranks keep which elements' state. A non-const call that names a parameter is collective
 /// over that parameter's data-parallel group.
@@ -52,18 +51,12 @@ struct SyncScope {
   int threads;
 };
 
-/// The part of this rank's gradient that exists only in the mean, as at ZeRO stage 2.
-struct SentGradient {
-  u64 history = 0;  ///< A hash of the gradient's edits, and of when they came.
-  bool exists = false;
-  bool lost = false;  ///< The mean was abandoned, and this gradient has not been dropped since.
-};
-
 class GradientSync {
  public:
+  explicit GradientSync(std::vector<DataGroup> groups = {}) : data_groups_(std::move(groups)) {}
   virtual ~GradientSync() = default;
 
-  [[nodiscard]] virtual std::vector<const DataGroup*> data_groups() const { return {}; }
+  [[nodiscard]] std::span<const DataGroup> data_groups() const { return data_groups_; }
   [[nodiscard]] virtual Sharding& sharding() { return unsharded_; }
   virtual void set_stream(void* /*stream*/) {}
   virtual void add_memory(MemoryUse& /*use*/) const {}
@@ -105,7 +98,13 @@ class GradientSync {
   virtual void end_step(int /*threads*/) {}
 
  private:
+  std::vector<DataGroup> data_groups_;
   Sharding unsharded_;
 };
+
+std::unique_ptr<GradientSync> make_all_reduce_sync(std::vector<DataGroup> data_groups);
+/// `plan` must have a shard group.
+std::unique_ptr<GradientSync> make_zero_sync(zero::ShardPlan plan, Entries entries,
+                                             const Allocator& allocator, void* stream);
 
 }  // namespace halfstep

@@ -101,15 +101,14 @@ double norm_of_all(const ParallelContext& parallel, const Parameters& parameters
   return math::norm_of(all, norm_type);
 }
 
-void check_writable(std::span<const Entry> entries) {
+void check_writable(Entries entries) {
   for (const Entry& entry : entries) {
     require<StepError>(!entry.gradient || !may_overlap_itself(*entry.gradient), "The gradient of '",
                        entry.name, "' is expanded, so it cannot be scaled in place. Clone it.");
   }
 }
 
-void scale_gradients(std::span<const Entry> entries, DeviceContext& device, double factor,
-                     int threads) {
+void scale_gradients(Entries entries, DeviceContext& device, double factor, int threads) {
   ChunkList list{.chunks = {}, .layouts = {}, .threads = threads};
   std::set<void*> scaled;  // Two parameters may have been given one gradient.
   for (const Entry& entry : entries) {

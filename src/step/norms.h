@@ -20,9 +20,8 @@ double norm_of_all(const ParallelContext& parallel, const Parameters& parameters
                    std::span<const std::optional<double>> known, int threads);
 
 /// Throws StepError for a gradient whose elements share memory.
-void check_writable(std::span<const Entry> entries);
+void check_writable(Entries entries);
 /// Multiplies the gradients by `factor` in place. Not collective.
-void scale_gradients(std::span<const Entry> entries, DeviceContext& device, double factor,
-                     int threads);
+void scale_gradients(Entries entries, DeviceContext& device, double factor, int threads);
 
 }  // namespace halfstep

@@ -413,8 +413,8 @@ double Optimizer::clip_gradients(double max_norm, double norm_type, int threads,
 // Queries about the mean gradients.
 
 bool Optimizer::is_averaged(std::size_t parameter) const {
-  return std::ranges::any_of(impl_->parallel.last_sync().data_groups(), [&](const DataGroup* one) {
-    return std::ranges::binary_search(one->parameters, parameter);
+  return std::ranges::any_of(impl_->parallel.last_sync().data_groups(), [&](const DataGroup& one) {
+    return std::ranges::binary_search(one.parameters, parameter);
   });
 }
 

@@ -5,10 +5,8 @@
 #include "comm/device_link.h"
 #include "comm/wire.h"
 #include "layout/part.h"
-#include "step/all_reduce_sync.h"
 #include "step/formats.h"
 #include "step/options.h"
-#include "step/zero_sync.h"
 #include "zero/broadcast.h"
 
 namespace halfstep {
@@ -184,7 +182,7 @@ ParallelContext::ParallelContext(const Parallel& given, std::vector<Placement> p
       sync_ = make_zero_sync(std::move(plan), entries, options.allocator, device.stream());
     });
   } else if (!data_groups.empty()) {
-    sync_ = std::make_unique<AllReduceSync>(std::move(data_groups));
+    sync_ = make_all_reduce_sync(std::move(data_groups));
   }
   raise_on_all_ranks(*group_, [&] {
     for (std::size_t i = 0; i < entries.size(); ++i) {
@@ -201,8 +199,8 @@ void ParallelContext::broadcast_weights(const Parallel& parallel, const Parallel
   const auto data_groups = sync_->data_groups();
   if (!parallel.broadcast_weights || data_groups.empty()) return;
   const auto is_new = [&](std::size_t i) { return !broadcast_.contains(entries[i].name); };
-  for (const DataGroup* data_group : data_groups) {
-    zero::broadcast_weights(*data_group, entries, is_new, parallel.zero.bucket_bytes, device.ops(),
+  for (const DataGroup& data_group : data_groups) {
+    zero::broadcast_weights(data_group, entries, is_new, parallel.zero.bucket_bytes, device.ops(),
                             threads_for(0));
   }
   for (const Entry& entry : entries) broadcast_.insert(entry.name);

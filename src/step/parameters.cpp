@@ -261,8 +261,8 @@ const Entry& Parameters::at(std::size_t index) const {
 Entry& Parameters::entry(std::size_t index) { return const_cast<Entry&>(at(index)); }
 
 bool Parameters::any_float16() const {
-  return std::any_of(entries_.begin(), entries_.end(),
-                     [](const Entry& e) { return e.weight.dtype == DType::float16; });
+  return std::ranges::any_of(entries_,
+                             [](const Entry& e) { return e.weight.dtype == DType::float16; });
 }
 
 }  // namespace halfstep

@@ -60,24 +60,20 @@ void check_steppable(const Parameters& parameters) {
   }
 }
 
-void Plan::rebuild(const Parameters& parameters) {
-  std::vector<Segment> segments;
-  std::vector<StridedLayout> layouts;
-  std::vector<Operand> gradients;
-  for (const Entry& entry : parameters.entries()) {
-    segments.push_back(entry.state ? segment_of(entry, layouts) : Segment{.group = entry.group});
-    gradients.push_back(gradient_of(entry, layouts));
-  }
-  // Gradients that come and go leave the back end's tables as they are.
-  if (segments != segments_ || layouts != layouts_) ++revision_;
-  segments_ = std::move(segments);
-  layouts_ = std::move(layouts);
-  gradients_ = std::move(gradients);
-}
-
 void Plan::refresh(Parameters& parameters) {
   if (parameters.needs_plan()) {
-    rebuild(parameters);
+    std::vector<Segment> segments;
+    std::vector<StridedLayout> layouts;
+    std::vector<Operand> gradients;
+    for (const Entry& entry : parameters.entries()) {
+      segments.push_back(entry.state ? segment_of(entry, layouts) : Segment{.group = entry.group});
+      gradients.push_back(gradient_of(entry, layouts));
+    }
+    // Gradients that come and go leave the back end's tables as they are.
+    if (segments != segments_ || layouts != layouts_) ++revision_;
+    segments_ = std::move(segments);
+    layouts_ = std::move(layouts);
+    gradients_ = std::move(gradients);
     parameters.mark_planned();
   }
   for (std::size_t i = 0; i < gradients_.size(); ++i) {

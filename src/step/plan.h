@@ -24,8 +24,6 @@ class Plan {
   [[nodiscard]] std::size_t bytes() const;
 
  private:
-  void rebuild(const Parameters& parameters);
-
   std::vector<Segment> segments_;
   std::vector<StridedLayout> layouts_;
   std::vector<Operand> gradients_;

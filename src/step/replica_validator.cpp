@@ -73,7 +73,7 @@ void ReplicaValidator::validate(const ParallelContext& parallel, const SyncScope
   validate_experts(summaries);
   const auto data_groups = parallel.sync().data_groups();
   for (std::size_t c = 0; c < data_groups.size(); ++c) {
-    const auto& members = data_groups[c]->parameters;
+    const auto& members = data_groups[c].parameters;
     std::vector<double> joined(members.size());
     std::ranges::transform(members, joined.begin(), [&](std::size_t i) { return norms[i]; });
     parallel.sync().sharding().join_norms(c, joined, 2);

@@ -58,8 +58,8 @@ bool lacks_state(const Entry& entry) {
   return !entry.state || entry.state->moments.size() < entry.formula->moments;
 }
 
-void allocate_state(Parameters& parameters, std::span<const std::size_t> indices, Backend& backend,
-                    Paging paging, int threads, std::span<const std::size_t> moments) {
+void allocate_state(Parameters& parameters, Indices indices, Backend& backend, Paging paging,
+                    int threads, Indices moments) {
   if (indices.empty()) return;
   std::vector<Wants> wants;
   for (std::size_t i = 0; i < indices.size(); ++i) {

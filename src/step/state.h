@@ -1,8 +1,6 @@
 // Parameters' state in the back end's memory: laying it out, and reading it whole.
 #pragma once
 
-#include <span>
-
 #include "step/parallel_context.h"
 
 namespace halfstep {
@@ -12,8 +10,8 @@ bool lacks_state(const Entry& entry);
 
 /// Gives these parameters the state that they lack, zeroed, all in one allocation. A step count
 /// starts with the first moment. `moments`, if given, overrides each formula's number of moments.
-void allocate_state(Parameters& parameters, std::span<const std::size_t> indices, Backend& backend,
-                    Paging paging, int threads, std::span<const std::size_t> moments = {});
+void allocate_state(Parameters& parameters, Indices indices, Backend& backend, Paging paging,
+                    int threads, Indices moments = {});
 
 /// A tensor with the weight's shape in the state's order, at `offset` bytes into `memory`.
 Tensor tensor_like(const Entry& entry, DType dtype, Device device,

@@ -1,5 +1,4 @@
-#include "step/zero_sync.h"
-
+// The GradientSync for ZeRO: reduces gradients to their owners, and all-gathers the weights.
 #include <algorithm>
 #include <set>
 #include <utility>
@@ -8,6 +7,7 @@
 #include "core/cursor.h"
 #include "core/float_mode.h"
 #include "core/text.h"
+#include "step/gradient_sync.h"
 #include "step/options.h"
 #include "step/state.h"
 #include "zero/bucket_scheduler.h"
@@ -60,12 +60,10 @@ class ZeroSharding final : public Sharding {
     gatherer_.start(entries, sharded, threads);
   }
 
-  void wait(std::optional<std::size_t> parameter) override {
-    parameter ? gatherer_.wait(*parameter) : gatherer_.wait_for_all();
-  }
+  void wait(std::optional<std::size_t> parameter) override { gatherer_.wait(parameter); }
 
   void finish() override {
-    gatherer_.wait_for_all();
+    gatherer_.wait(std::nullopt);
     ops_.finish();
   }
 
@@ -143,7 +141,8 @@ class ZeroSharding final : public Sharding {
 class ZeroSync final : public GradientSync {
  public:
   ZeroSync(ShardPlan plan, Entries entries, std::unique_ptr<DeviceOps> ops)
-      : plan_(std::move(plan)),
+      : GradientSync(std::vector<DataGroup>(plan.shard_groups.begin(), plan.shard_groups.end())),
+        plan_(std::move(plan)),
         ops_(std::move(ops)),
         scheduler_(plan_, entries, *ops_),
         sharding_(plan_, *ops_) {}
@@ -160,12 +159,6 @@ class ZeroSync final : public GradientSync {
     }
   }
 
-  [[nodiscard]] std::vector<const DataGroup*> data_groups() const override {
-    std::vector<const DataGroup*> all(plan_.shard_groups.size());
-    std::ranges::transform(plan_.shard_groups, all.begin(),
-                           [](const DataGroup& one) { return &one; });
-    return all;
-  }
   [[nodiscard]] Sharding& sharding() override { return sharding_; }
   void set_stream(void* stream) override { ops_->set_stream(stream); }
 
@@ -204,7 +197,7 @@ class ZeroSync final : public GradientSync {
   }
 
   [[nodiscard]] SentGradient sent(std::size_t parameter) const override {
-    return {scheduler_.history(parameter), scheduler_.holds(parameter), scheduler_.lost(parameter)};
+    return scheduler_.sent(parameter);
   }
   [[nodiscard]] bool holds_gradients() const override { return scheduler_.holds_gradients(); }
   void check(Entries entries) const override { scheduler_.check(entries); }

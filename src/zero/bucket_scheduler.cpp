@@ -30,7 +30,7 @@ BucketScheduler::BucketScheduler(const ShardPlan& shard_plan, Entries entries, D
   std::vector<std::size_t> order;
   std::copy_if(shard_plan.options.order.rbegin(), shard_plan.options.order.rend(),
                std::back_inserter(order), [&](std::size_t i) { return !entries[i].frozen; });
-  schedule(order);
+  buckets_ = make_buckets(order);
 }
 
 void BucketScheduler::check(Entries entries) const {
@@ -45,10 +45,10 @@ void BucketScheduler::check(Entries entries) const {
   }
 }
 
-void BucketScheduler::schedule(std::span<const std::size_t> order) {
+std::vector<Bucket> BucketScheduler::make_buckets(Indices order) {
   reducer_.make_room(order);
   const auto dtype_of = [this](std::size_t i) { return shard_plan_.members[i].gradient_dtype; };
-  buckets_ = cut_into_buckets(shard_plan_, order, dtype_of, shard_plan_.options.bucket_bytes);
+  return cut_into_buckets(shard_plan_, order, dtype_of, shard_plan_.options.bucket_bytes);
 }
 
 void BucketScheduler::changed(std::size_t parameter) {
@@ -84,9 +84,7 @@ void BucketScheduler::advance(Entries entries, bool to_end, int threads) {
   }
 }
 
-std::vector<std::size_t> BucketScheduler::end_round(Entries entries,
-                                                    std::span<const std::size_t> missing,
-                                                    int threads) {
+std::vector<std::size_t> BucketScheduler::end_round(Entries entries, Indices missing, int threads) {
   if (!in_round_) return {};
   advance(entries, true, threads);
   in_round_ = false;
@@ -192,10 +190,8 @@ std::vector<Headers> BucketScheduler::meet(Entries entries,
 }
 
 std::vector<std::size_t> BucketScheduler::complete(Entries entries, int shard_group,
-                                                   const Headers& headers,
-                                                   std::span<const std::size_t> places,
-                                                   std::span<const std::size_t> resent,
-                                                   int threads) {
+                                                   const Headers& headers, Indices places,
+                                                   Indices resent, int threads) {
   std::vector<std::size_t> present;
   std::vector<std::size_t> late;
   for (const std::size_t place : places) {
@@ -206,12 +202,7 @@ std::vector<std::size_t> BucketScheduler::complete(Entries entries, int shard_gr
       late.push_back(parameter);
     }
   }
-  reducer_.make_room(late);
-  const auto dtype_of = [this](std::size_t i) { return shard_plan_.members[i].gradient_dtype; };
-  for (const Bucket& bucket :
-       cut_into_buckets(shard_plan_, late, dtype_of, shard_plan_.options.bucket_bytes)) {
-    send(entries, bucket, false, threads);
-  }
+  for (const Bucket& bucket : make_buckets(late)) send(entries, bucket, false, threads);
   reducer_.finish(threads);
   std::vector<std::size_t> apart;
   for (const std::size_t parameter : present) {
@@ -261,7 +252,7 @@ void BucketScheduler::learn(const ShardGroup& shard_group, const Headers& header
   for (std::size_t i = announced.size(); i-- > 0;) {
     if (announced[i] == '1' && !on_all(i)) order.push_back(shard_group.parameters[i]);
   }
-  schedule(order);
+  buckets_ = make_buckets(order);
   scheduled_ = announced;
 }
 
@@ -306,8 +297,9 @@ void BucketScheduler::reset(int threads) {
   patience_.end_step();
 }
 
-bool BucketScheduler::holds(std::size_t parameter) const {
-  return shard_plan_.options.stage == 2 && tracks_[parameter].contributed;
+SentGradient BucketScheduler::sent(std::size_t parameter) const {
+  const Track& track = tracks_[parameter];
+  return {track.history, shard_plan_.options.stage == 2 && track.contributed, track.lost};
 }
 
 bool BucketScheduler::holds_gradients() const {

@@ -28,8 +28,7 @@ class BucketScheduler {
   /// Notes that the gradient was set or cleared outside a round.
   void changed(std::size_t parameter);
   /// Returns those of the `missing` gradients that all other ranks are known to lack too.
-  std::vector<std::size_t> end_round(Entries entries, std::span<const std::size_t> missing,
-                                     int threads);
+  std::vector<std::size_t> end_round(Entries entries, Indices missing, int threads);
 
   /// Throws StepError for a gradient that cannot be sent.
   void check(Entries entries) const;
@@ -39,8 +38,7 @@ class BucketScheduler {
   /// Collective over the shard group. Completes the means at `places` in its list, and returns the
   /// parameters that have one. `resent` gradients have changed on all ranks since the headers.
   std::vector<std::size_t> complete(Entries entries, int shard_group, const Headers& headers,
-                                    std::span<const std::size_t> places,
-                                    std::span<const std::size_t> resent, int threads);
+                                    Indices places, Indices resent, int threads);
   /// Collective over the shard group, at a step. Adapts the schedule to the gradients' order.
   void end_meeting(int shard_group, const Headers& headers);
   /// Completes all messages in flight.
@@ -55,14 +53,9 @@ class BucketScheduler {
   std::vector<std::size_t> take_sent() { return std::exchange(sent_, {}); }
   /// Multiplies what was sent of a gradient, or drops it if there is no factor.
   void edit_sent(Entries entries, std::size_t parameter, std::optional<double> factor, int threads);
-  /// A hash of the `edit_sent` calls on this gradient, and of when they came.
-  [[nodiscard]] u64 history(std::size_t parameter) const { return tracks_[parameter].history; }
   /// Drops the means after the ranks' histories diverged, and marks their gradients as lost.
   void abandon(int shard_group, int threads);
-  /// Whether this rank's gradient was abandoned, and has not been dropped since.
-  [[nodiscard]] bool lost(std::size_t parameter) const { return tracks_[parameter].lost; }
-  /// Whether the mean holds a gradient of this rank's that exists nowhere else.
-  [[nodiscard]] bool holds(std::size_t parameter) const;
+  [[nodiscard]] SentGradient sent(std::size_t parameter) const;
   [[nodiscard]] bool holds_gradients() const;
 
   [[nodiscard]] Reducer& reducer() { return reducer_; }
@@ -80,7 +73,8 @@ class BucketScheduler {
     u64 history = 0;
   };
 
-  void schedule(std::span<const std::size_t> order);
+  /// Also allocates the means of these parameters.
+  std::vector<Bucket> make_buckets(Indices order);
   void learn(const ShardGroup& shard_group, const Headers& headers);
   void advance(Entries entries, bool to_end, int threads);
   void send(Entries entries, const Bucket& bucket, bool in_round, int threads);

@@ -6,8 +6,7 @@
 
 namespace halfstep::zero {
 
-std::vector<Bucket> cut_into_buckets(const ShardPlan& shard_plan,
-                                     std::span<const std::size_t> order,
+std::vector<Bucket> cut_into_buckets(const ShardPlan& shard_plan, Indices order,
                                      const std::function<DType(std::size_t)>& dtype_of,
                                      i64 alone_bytes) {
   struct Filling {

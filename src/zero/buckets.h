@@ -15,8 +15,7 @@ struct Bucket {
 };
 
 /// Buckets sorted by where in `order` each ends. A parameter of `alone_bytes` or more goes alone.
-std::vector<Bucket> cut_into_buckets(const ShardPlan& shard_plan,
-                                     std::span<const std::size_t> order,
+std::vector<Bucket> cut_into_buckets(const ShardPlan& shard_plan, Indices order,
                                      const std::function<DType(std::size_t)>& dtype_of,
                                      i64 alone_bytes);
 

@@ -32,25 +32,22 @@ void exchange_shards(AsyncCollective& collective, const ShardGroup& shard_group,
   collective.exchange(std::move(to), std::move(from));
 }
 
-Gatherer::Gatherer(const ShardPlan& shard_plan, DeviceOps& ops)
-    : shard_plan_(shard_plan), ops_(ops), whole_after_(shard_plan.members.size()) {}
-
 void Gatherer::abandon() {
   finished_ += deliveries_.size();
   deliveries_.clear();
 }
 
-void Gatherer::start(Entries entries, std::span<const std::size_t> parameters, int threads) {
+void Gatherer::start(Entries entries, Indices parameters, int threads) {
   try {
     send_all(entries, parameters, threads);
   } catch (...) {
     abandon();
     throw;
   }
-  if (!shard_plan_.options.overlap_gather) wait_for_all();
+  if (!shard_plan_.options.overlap_gather) wait(std::nullopt);
 }
 
-void Gatherer::send_all(Entries entries, std::span<const std::size_t> parameters, int threads) {
+void Gatherer::send_all(Entries entries, Indices parameters, int threads) {
   const Zero& options = shard_plan_.options;
   std::vector<bool> chosen(entries.size());
   for (const std::size_t parameter : parameters) {
@@ -181,14 +178,10 @@ void Gatherer::finish_oldest() {
   ops_.unpack(delivery.arrivals, delivery.packed.get());
 }
 
-void Gatherer::wait(std::size_t parameter) {
-  while (finished_ < whole_after_.at(parameter)) finish_oldest();
+void Gatherer::wait(std::optional<std::size_t> parameter) {
+  const u64 needed = parameter ? whole_after_.at(*parameter) : finished_ + deliveries_.size();
+  while (finished_ < needed) finish_oldest();
   ops_.join();  // The earlier wait may have been on another stream.
-}
-
-void Gatherer::wait_for_all() {
-  while (!deliveries_.empty()) finish_oldest();
-  ops_.join();
 }
 
 std::size_t Gatherer::buffer_bytes() const {

@@ -15,13 +15,13 @@ namespace halfstep::zero {
 
 class Gatherer {
  public:
-  Gatherer(const ShardPlan& shard_plan, DeviceOps& ops);
+  Gatherer(const ShardPlan& shard_plan, DeviceOps& ops)
+      : shard_plan_(shard_plan), ops_(ops), whole_after_(shard_plan.members.size()) {}
 
   /// Collective over the parameters' shard groups. Also waits, unless `overlap_gather` is set.
-  void start(Entries entries, std::span<const std::size_t> parameters, int threads);
-  /// Waits until this weight is complete.
-  void wait(std::size_t parameter);
-  void wait_for_all();
+  void start(Entries entries, Indices parameters, int threads);
+  /// Waits until this weight is complete, or all are.
+  void wait(std::optional<std::size_t> parameter);
   [[nodiscard]] std::size_t buffer_bytes() const;
 
  private:
@@ -32,7 +32,7 @@ class Gatherer {
     bool takes_memory = false;
   };
 
-  void send_all(Entries entries, std::span<const std::size_t> parameters, int threads);
+  void send_all(Entries entries, Indices parameters, int threads);
   /// After an error the caller may free the weights, so nothing may be left that writes to them.
   void abandon();
   void send_in_place(const ShardGroup& shard_group, const Entry& entry, const Member& member,

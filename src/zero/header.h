@@ -36,6 +36,13 @@ struct Status {
   u64 edits = 0;   ///< A hash of the factors and drops that the rank's gradients have had.
 };
 
+/// The part of this rank's gradient that exists only in the mean, as at ZeRO stage 2.
+struct SentGradient {
+  u64 history = 0;  ///< A hash of the gradient's edits, and of when they came.
+  bool exists = false;
+  bool lost = false;  ///< The mean was abandoned, and this gradient has not been dropped since.
+};
+
 /// Each rank's Status, and then a byte for each parameter of the data-parallel group.
 class Headers {
  public:
@@ -46,23 +53,12 @@ class Headers {
   Headers() = default;
   explicit Headers(std::vector<std::string> slots) : slots_(std::move(slots)) {}
 
-  [[nodiscard]] Status status(std::size_t rank) const {
-    Status found;
-    std::memcpy(&found, slots_[rank].data(), sizeof(Status));
-    return found;
-  }
   [[nodiscard]] std::vector<Status> statuses() const {
     std::vector<Status> all(ranks());
-    for (std::size_t rank = 0; rank < all.size(); ++rank) all[rank] = status(rank);
-    return all;
-  }
-  /// Whether every rank's Status passes `test`.
-  template <class Test>
-  [[nodiscard]] bool all(Test test) const {
-    for (std::size_t rank = 0; rank < ranks(); ++rank) {
-      if (!test(status(rank))) return false;
+    for (std::size_t rank = 0; rank < all.size(); ++rank) {
+      std::memcpy(&all[rank], slots_[rank].data(), sizeof(Status));
     }
-    return true;
+    return all;
   }
   [[nodiscard]] std::size_t ranks() const { return slots_.size(); }
   [[nodiscard]] char flags(std::size_t rank, std::size_t place) const {

@@ -1,9 +1,5 @@
 #include "zero/header_exchange.h"
 
-#include <algorithm>
-#include <cstring>
-
-#include "backend/cpu/host_memory.h"
 #include "core/cursor.h"
 
 namespace halfstep::zero {
@@ -15,24 +11,14 @@ HeaderExchange::HeaderExchange(Communicator& ranks, const std::string& usual, De
       slot_bytes_(usual.size()),
       // Use the GPU where possible, since a GPU transport must synchronize to send host memory.
       device_(ranks.reaches(device) ? device : Device{}),
+      memory_(device_.type == DeviceType::cpu ? *host_ : ops),
       usual_(allocate()),
       posted_(allocate()) {
   write(usual_.get(), usual);
 }
 
-std::shared_ptr<void> HeaderExchange::allocate() {
-  const std::size_t bytes = slot_bytes_ * ranks_.size();
-  if (device_.type == DeviceType::cpu) return cpu::allocate_host(bytes, Paging::on_write, 0);
-  return ops_.allocate(bytes);
-}
-
 void HeaderExchange::write(void* slots, const std::string& header) {
-  char* slot = at_offset<char>(slots, slot_bytes_ * ranks_.rank());
-  if (device_.type == DeviceType::cpu) {
-    header.copy(slot, slot_bytes_);
-  } else {
-    ops_.upload(slot, header.data(), slot_bytes_);
-  }
+  memory_.upload(at_offset<char>(slots, slot_bytes_ * ranks_.rank()), header.data(), slot_bytes_);
 }
 
 void HeaderExchange::start(const std::shared_ptr<void>& slots) {
@@ -65,11 +51,7 @@ void HeaderExchange::finish() {
 Headers HeaderExchange::collect() {
   finish();
   std::string all(slot_bytes_ * ranks_.size(), 0);
-  if (device_.type == DeviceType::cpu) {
-    std::memcpy(all.data(), posted_.get(), all.size());
-  } else {
-    ops_.download(all.data(), posted_.get(), all.size());
-  }
+  memory_.download(all.data(), posted_.get(), all.size());
   std::vector<std::string> slots;
   for (std::size_t start = 0; start < all.size(); start += slot_bytes_) {
     slots.push_back(all.substr(start, slot_bytes_));

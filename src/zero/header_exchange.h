@@ -25,7 +25,7 @@ class HeaderExchange {
   void finish();
 
  private:
-  std::shared_ptr<void> allocate();
+  std::shared_ptr<void> allocate() { return memory_.allocate(slot_bytes_ * ranks_.size()); }
   void write(void* slots, const std::string& header);
   void start(const std::shared_ptr<void>& slots);
 
@@ -33,6 +33,8 @@ class HeaderExchange {
   DeviceOps& ops_;
   std::size_t slot_bytes_;
   Device device_;
+  std::unique_ptr<DeviceOps> host_ = make_device_ops({}, {});
+  DeviceOps& memory_;  // The ops of `device_`, where the slots are.
   std::shared_ptr<void> usual_;
   std::shared_ptr<void> posted_;
   std::deque<AsyncCollective> in_flight_;

@@ -1,7 +1,6 @@
 #include "zero/reducer.h"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
 #include "core/cursor.h"
@@ -19,11 +18,12 @@ Reducer::Reducer(const ShardPlan& shard_plan, Device device, DeviceOps& ops)
       device_(device),
       ops_(ops),
       means_(shard_plan.members.size()),
-      faults_(ops.allocate(means_.size() * sizeof(math::Faults))) {
+      faults_(std::static_pointer_cast<math::Faults>(
+          ops.allocate(means_.size() * sizeof(math::Faults)))) {
   reset(1);
 }
 
-void Reducer::make_room(std::span<const std::size_t> parameters) {
+void Reducer::make_room(Indices parameters) {
   Cursor cursor;
   std::vector<std::pair<std::size_t, std::size_t>> offsets;
   for (const std::size_t parameter : parameters) {
@@ -53,20 +53,19 @@ void Reducer::send(const Bucket& bucket, std::span<const Operand> gradients,
     const std::size_t parameter = bucket.parameters[i];
     (by_parameter[parameter] = gradients[i]).dtype = bucket.dtype;
     if (shard_plan_.options.stage == 1 && means_[parameter].filled) {
-      ops_.clear(faults_on_device() + parameter, sizeof(math::Faults));
+      ops_.clear(faults_.get() + parameter, sizeof(math::Faults));
     }
   }
   ChunkList list{.chunks = {}, .layouts = std::move(layouts), .threads = threads};
   for (const Message& message :
        cut_into_messages(shard_plan_, bucket, shard_plan_.options.bucket_bytes)) {
-    send(bucket, message, next_staging(patience, threads), list,
-         [&](std::size_t parameter) { return by_parameter[parameter]; });
+    send(bucket, message, next_staging(patience, threads), list, by_parameter);
   }
   for (const std::size_t parameter : bucket.parameters) means_[parameter].filled = true;
 }
 
 void Reducer::send(const Bucket& bucket, const Message& message, StagingBuffer& staging,
-                   ChunkList& gradients, const std::function<Operand(std::size_t)>& gradient_of) {
+                   ChunkList& gradients, const std::map<std::size_t, Operand>& by_parameter) {
   const ShardGroup& shard_group = shard_plan_.shard_groups[bucket.shard_group];
   const bool by_engine = shard_plan_.options.reduce_scatter;
   const int own = shard_group.position();
@@ -81,13 +80,13 @@ void Reducer::send(const Bucket& bucket, const Message& message, StagingBuffer& 
   for (const auto& [parameter, position, first, count, place] : message.stretches) {
     // This rank's own slot need not travel.
     const i64 start = (position == own && !by_engine ? arrivals : 0) + position * message.stride;
-    add_chunks(gradients.chunks,
-               {gradient_of(parameter), first, count, start + place, static_cast<i32>(parameter)});
+    add_chunks(gradients.chunks, {by_parameter.at(parameter), first, count, start + place,
+                                  static_cast<i32>(parameter)});
     if (position != own) continue;
     const bool adds = shard_plan_.options.stage == 2 && means_[parameter].filled;
     add_chunks(staging.means, {mean(parameter), first, count, place, adds ? 1 : 0});
   }
-  ops_.pack(gradients, memory.get(), faults_on_device());
+  ops_.pack(gradients, memory.get(), faults_.get());
 
   staging.parts = {slot(arrivals, 0), bucket.dtype, by_engine ? 1 : shard_group.set_size,
                    message.stride, shard_group.set_size};
@@ -151,7 +150,7 @@ void Reducer::apply(const Rescales& rescales, int threads) {
 
 void Reducer::drop(std::size_t parameter) {
   means_[parameter].filled = false;
-  ops_.clear(faults_on_device() + parameter, sizeof(math::Faults));
+  ops_.clear(faults_.get() + parameter, sizeof(math::Faults));
 }
 
 void Reducer::poll() const {
@@ -165,7 +164,7 @@ void Reducer::finish(int threads) {
   apply(std::exchange(rescales_, {}), threads);
 }
 
-void Reducer::average_sets(int shard_group, std::span<const std::size_t> parameters, int threads) {
+void Reducer::average_sets(int shard_group, Indices parameters, int threads) {
   const ShardGroup& ranks = shard_plan_.shard_groups[shard_group];
   for (const DType dtype : {DType::float32, DType::float64}) {
     Bucket bucket{shard_group, dtype, {}};

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <optional>
 
 #include "backend/buffer.h"
@@ -18,7 +19,7 @@ class Reducer {
   Reducer(const ShardPlan& shard_plan, Device device, DeviceOps& ops);
 
   /// Allocates the means that these parameters still lack, in one allocation.
-  void make_room(std::span<const std::size_t> parameters);
+  void make_room(Indices parameters);
   /// Collective over the bucket's shard group. Copies the gradients, one per parameter of the
   /// bucket, before it returns; an absent one counts as zeros. Stage 2 adds their mean to the one
   /// so far, and stage 1 replaces it. When `patience` runs out, messages pile up.
@@ -35,7 +36,7 @@ class Reducer {
   /// Completes all messages in flight.
   void finish(int threads);
   /// Collective over the shard group. Averages each set's means over all sets.
-  void average_sets(int shard_group, std::span<const std::size_t> parameters, int threads);
+  void average_sets(int shard_group, Indices parameters, int threads);
   /// Starts the means afresh.
   void reset(int threads);
 
@@ -62,23 +63,20 @@ class Reducer {
   };
 
   void send(const Bucket& bucket, const Message& message, StagingBuffer& staging,
-            ChunkList& gradients, const std::function<Operand(std::size_t)>& gradient_of);
+            ChunkList& gradients, const std::map<std::size_t, Operand>& by_parameter);
   StagingBuffer& next_staging(Patience* patience, int threads);
   void unload_oldest(int threads);
   void apply(const Rescales& rescales, int threads);
   void average_sets(const ShardGroup& shard_group, DType dtype, const Message& message,
                     int threads);
-  [[nodiscard]] math::Faults* faults_on_device() const {
-    return static_cast<math::Faults*>(faults_.get());
-  }
 
   const ShardPlan& shard_plan_;
   Device device_;
   DeviceOps& ops_;
   std::vector<Mean> means_;
   std::size_t mean_bytes_ = 0;
-  std::shared_ptr<void> faults_;
-  std::deque<StagingBuffer> stagings_;  // The messages in flight, oldest first.
+  std::shared_ptr<math::Faults> faults_;  // One for each parameter, on the device.
+  std::deque<StagingBuffer> stagings_;    // The messages in flight, oldest first.
   std::deque<Buffer> spare_;
   Rescales rescales_;  // Rescales requested since the last message.
 };

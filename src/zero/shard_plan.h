@@ -14,6 +14,7 @@
 namespace halfstep {
 
 using Entries = std::span<const Entry>;
+using Indices = std::span<const std::size_t>;
 
 /// The parameters that are averaged over one data-parallel group.
 struct DataGroup {
