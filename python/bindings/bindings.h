@@ -2,21 +2,40 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include <string>
 
 namespace halfstep::python {
 
-/// Python passes a CUDA stream as its address.
-inline void* as_stream(const nanobind::int_& stream) { return PyLong_AsVoidPtr(stream.ptr()); }
-inline std::string as_text(const nanobind::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+namespace nb = nanobind;
+using namespace nb::literals;
 
-void bind_loss_scale(nanobind::module_& module);
-void bind_parallel(nanobind::module_& module);
-void bind_stragglers(nanobind::module_& module);
-void bind_rules(nanobind::module_& module);
-void bind_engine(nanobind::module_& module);
-void bind_ops(nanobind::module_& module);
-void bind_checkpoint(nanobind::module_& module);
+/// Python passes a CUDA stream as its address.
+inline void* as_stream(const nb::int_& stream) { return PyLong_AsVoidPtr(stream.ptr()); }
+inline std::string as_text(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+/// A list with a tuple of these fields for each item.
+template <class Item, class... Fields>
+nb::list as_tuples(const std::vector<Item>& items, Fields... fields) {
+  nb::list tuples;
+  for (const Item& item : items) tuples.append(nb::make_tuple(item.*fields...));
+  return tuples;
+}
+
+void bind_loss_scale(nb::module_& module);
+void bind_communicator(nb::module_& module);
+void bind_parallel(nb::module_& module);
+void bind_stragglers(nb::module_& module);
+void bind_rules(nb::module_& module);
+void bind_engine(nb::module_& module);
+void bind_ops(nb::module_& module);
+void bind_checkpoint(nb::module_& module);
 
 }  // namespace halfstep::python

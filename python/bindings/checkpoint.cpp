@@ -1,23 +1,15 @@
 #include <halfstep/checkpoint.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 
 #include <cstdio>
 #include <cstdlib>
 
 #include "backend/cpu/threads.h"
 #include "bindings.h"
-#include "core/text.h"
 #include "engine.h"
 #include "settings.h"
 
 namespace halfstep::python {
 namespace {
-
-using namespace nb::literals;
 
 /// A saved group as a tuple of its settings and its notes.
 nb::object as_pair(const std::optional<SavedGroup>& group) {
@@ -43,12 +35,10 @@ nb::dict as_dict(const Loaded& loaded) {
 
 /// The names, shapes and types of what a wrapped optimizer has saved.
 nb::list saved_state(const nb::bytes& path) {
-  nb::list found;
-  for (const TensorSummary& tensor : inspect_checkpoint(as_text(path)).tensors) {
-    if (tensor.kind != TensorKind::state) continue;
-    found.append(nb::make_tuple(tensor.name, tensor.rank, tensor.shape, tensor.dtype));
-  }
-  return found;
+  auto tensors = inspect_checkpoint(as_text(path)).tensors;
+  std::erase_if(tensors, [](const auto& tensor) { return tensor.kind != TensorKind::state; });
+  return as_tuples(tensors, &TensorSummary::name, &TensorSummary::rank, &TensorSummary::shape,
+                   &TensorSummary::dtype);
 }
 
 /// Python's own exit handlers cannot change the exit status. This one runs after all of them.
@@ -78,16 +68,12 @@ class TorchContents {
   void add_tensor(const Placement& placement, nb::handle tensor, const std::string& kind,
                   std::string stored_as, std::vector<std::string> aliases, bool per_rank) {
     kept_.push_back(nb::borrow(tensor));
-    try {
-      contents_.tensors.push_back({placement, reader_.view(tensor),
-                                   kind == "weight"   ? TensorKind::weight
-                                   : kind == "buffer" ? TensorKind::buffer
-                                   : kind == "state"  ? TensorKind::state
-                                                      : TensorKind::extra,
-                                   std::move(stored_as), std::move(aliases), per_rank});
-    } catch (const ArgumentError& cause) {
-      throw ArgumentError(cat("'", placement.name, "' ", cause.what(), "."));
-    }
+    contents_.tensors.push_back({placement, reader_.view_of(tensor, "'", placement.name, "'"),
+                                 kind == "weight"   ? TensorKind::weight
+                                 : kind == "buffer" ? TensorKind::buffer
+                                 : kind == "state"  ? TensorKind::state
+                                                    : TensorKind::extra,
+                                 std::move(stored_as), std::move(aliases), per_rank});
   }
 
   void set_stream(const nb::int_& stream) { contents_.stream = as_stream(stream); }

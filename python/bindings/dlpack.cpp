@@ -1,7 +1,6 @@
 #include "dlpack.h"
 
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/string.h>
 
 #include <array>
 #include <bit>

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <halfstep/tensor.h>
-#include <nanobind/nanobind.h>
+
+#include "bindings.h"
+#include "core/text.h"
 
 namespace halfstep::python {
-
-namespace nb = nanobind;
 
 /// Any object, which the stub calls a tensor.
 class TorchTensor : public nb::object {
@@ -36,6 +36,15 @@ class TensorReader {
   /// The view lasts until the next call. Throws ArgumentError, with only the cause, unless `tensor`
   /// is plain strided memory of a known dtype. Complex numbers are a last dimension of two.
   const TensorView& view(nb::handle tensor);
+  /// Like `view`, but the error is a sentence that starts with the `subject`.
+  template <class... Subject>
+  const TensorView& view_of(nb::handle tensor, const Subject&... subject) {
+    try {
+      return view(tensor);
+    } catch (const ArgumentError& cause) {
+      throw ArgumentError(cat(subject..., " ", cause.what(), "."));
+    }
+  }
   /// Much cheaper than a view. Empty for a tensor that cannot be read.
   TensorSignature signature(nb::handle tensor);
   /// Whether the last tensor viewed was complex.

@@ -1,10 +1,5 @@
 #include "engine.h"
 
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
 #include <algorithm>
 
 #include "bindings.h"
@@ -59,14 +54,11 @@ std::vector<Group> Engine::read_groups(const std::vector<GroupSpec>& specs) {
   for (const auto& [group_name, rule, hyperparameters, format, params, keys] : specs) {
     Group& group = groups.emplace_back(Group{group_name, hyperparameters, {}, format, rule});
     for (const auto& [name, param, gradient_dtype] : params) {
-      try {
-        group.parameters.push_back({.name = name,
-                                    .weight = reader_.view(host_.weight_of(param)),
-                                    .frozen = !param.attr("requires_grad").is(Py_True),
-                                    .gradient_dtype = static_cast<DType>(gradient_dtype)});
-      } catch (const ArgumentError& cause) {
-        throw ArgumentError(cat("Parameter '", name, "' ", cause.what(), "."));
-      }
+      const nb::object weight = host_.weight_of(param);
+      group.parameters.push_back({.name = name,
+                                  .weight = reader_.view_of(weight, "Parameter '", name, "'"),
+                                  .frozen = !param.attr("requires_grad").is(Py_True),
+                                  .gradient_dtype = static_cast<DType>(gradient_dtype)});
     }
   }
   return groups;
@@ -170,7 +162,7 @@ bool Engine::step(const nb::list& param_groups, const nb::dict& state,
   std::exception_ptr error;
   bool refused = false;
   try {
-    without_gil([&](Optimizer& core) { core.step(options); });
+    without_gil(&Optimizer::step, options);
   } catch (const NonFiniteError&) {
     error = std::current_exception();
   } catch (...) {
@@ -186,7 +178,7 @@ bool Engine::step(const nb::list& param_groups, const nb::dict& state,
     error = std::current_exception();
   }
   // Finish even after an error in the caller's update, so that no weight falls behind its master.
-  if (!refused) without_gil([&](Optimizer& core) { core.finish_step(options.threads); });
+  if (!refused) without_gil(&Optimizer::finish_step, options.threads);
   if (error) std::rethrow_exception(error);
   return true;
 }
@@ -205,7 +197,7 @@ void Engine::gradient_ready(std::size_t index, const nb::object& gradient, int t
   try {
     on_stream().clear_gradient(index);
     const TensorView view = tensors_.announce(index, gradient);
-    without_gil([&](Optimizer& core) { core.gradient_ready(index, view, threads); });
+    without_gil(&Optimizer::gradient_ready, index, view, threads);
   } catch (const ArgumentError&) {
     forget_announced(index);  // The step tells all ranks.
   } catch (const StepError&) {

@@ -1,6 +1,7 @@
 // The C++ optimizer, fed from a torch optimizer's groups and state.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <thread>
 #include <tuple>
@@ -54,9 +55,10 @@ class Engine {
   /// Releases one gradient that backward has announced, or all of them.
   void forget_announced(std::optional<std::size_t> index);
 
-  /// Calls `work` with the optimizer. Other threads may run meanwhile, but not use it.
-  template <class Work>
-  auto without_gil(const Work& work) {
+  /// Calls a function or method with the optimizer. Other threads may run meanwhile, but not use
+  /// it.
+  template <class Work, class... Args>
+  auto without_gil(const Work& work, const Args&... args) {
     Optimizer& core = on_stream();
     const struct Busy {
       ~Busy() { engine.user_ = before; }
@@ -64,7 +66,7 @@ class Engine {
       std::thread::id before;
     } busy{*this, std::exchange(user_, std::this_thread::get_id())};
     const nb::gil_scoped_release release;
-    return work(core);
+    return std::invoke(work, core, args...);
   }
 
   // For Python's cycle collector: a parameter's hook may refer to the optimizer.

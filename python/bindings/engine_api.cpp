@@ -1,10 +1,4 @@
 // The Python bindings of Engine.
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
 
 #include <array>
 
@@ -16,7 +10,6 @@
 namespace halfstep::python {
 namespace {
 
-using namespace nb::literals;
 using std::optional;
 using std::size_t;
 
@@ -53,23 +46,14 @@ nb::dict as_dict(const Report& report) {
   dict["loss_scale"] = report.loss_scale;
   dict["next_loss_scale"] = report.next_loss_scale;
   dict["threads"] = report.threads;
-  nb::list groups;
-  for (const auto& g : report.groups)
-    groups.append(nb::make_tuple(g.name, g.grad_norm, g.clip_coef));
-  dict["groups"] = groups;
-  nb::list non_finite;
-  for (const auto& t : report.non_finite) {
-    non_finite.append(nb::make_tuple(t.name, t.rank, t.nans, t.infs, t.too_large));
-  }
-  dict["non_finite"] = non_finite;
+  dict["groups"] = as_tuples(report.groups, &GroupReport::name, &GroupReport::grad_norm,
+                             &GroupReport::clip_coef);
+  dict["non_finite"] = as_tuples(report.non_finite, &NonFinite::name, &NonFinite::rank,
+                                 &NonFinite::nans, &NonFinite::infs, &NonFinite::too_large);
   dict["spike_limit"] = nb::cast(report.spike_limit);
-  nb::list grown;
-  for (const auto& t : report.grown) grown.append(nb::make_tuple(t.name, t.norm, t.usual));
-  dict["grown"] = grown;
-  nb::list mismatches;
-  for (const auto& m : report.mismatches)
-    mismatches.append(nb::make_tuple(m.name, m.label, m.ranks));
-  dict["mismatches"] = mismatches;
+  dict["grown"] = as_tuples(report.grown, &Growth::name, &Growth::norm, &Growth::usual);
+  dict["mismatches"] =
+      as_tuples(report.mismatches, &Mismatch::name, &Mismatch::label, &Mismatch::ranks);
   nb::dict timings;
   timings["prepare"] = report.timings.prepare;
   timings["measure"] = report.timings.measure;
@@ -107,10 +91,9 @@ void bind_values(nb::module_& module) {
           [](RunState* self, std::int64_t steps, std::int64_t hopeless_skips,
              const optional<DynamicLossScale>& scale, optional<double> pinned,
              std::vector<double> norms, std::int64_t spikes, optional<std::uint64_t> seed) {
-            const RunState state{steps, hopeless_skips, scale, pinned, std::move(norms), spikes,
-                                 seed};
+            RunState state{steps, hopeless_skips, scale, pinned, std::move(norms), spikes, seed};
             validate(state);
-            new (self) RunState(state);
+            new (self) RunState(std::move(state));
           },
           "steps"_a, "hopeless_skips"_a, "loss_scale"_a.none(), "loss_scale_override"_a.none(),
           "recent_norms"_a = std::vector<double>(), "spikes_in_a_row"_a = 0, "seed"_a = nb::none())
@@ -270,18 +253,15 @@ void bind_means(nb::class_<Engine>& engine) {
       .def("is_averaged", forward(&Optimizer::is_averaged))
       .def("mean_norms",
            [](Engine& self, double norm_type, int pool) {
-             return self.without_gil(
-                 [&](Optimizer& core) { return core.mean_norms(norm_type, step_threads(pool)); });
+             return self.without_gil(&Optimizer::mean_norms, norm_type, step_threads(pool));
            })
       .def("mean_gradient",
            [](Engine& self, size_t i, bool to_edit, int pool) {
-             const auto mean = self.without_gil([&](Optimizer& core) {
-               return core.mean_gradient(i, to_edit, step_threads(pool));
-             });
+             const auto mean =
+                 self.without_gil(&Optimizer::mean_gradient, i, to_edit, step_threads(pool));
              return mean ? optional(to_torch(*mean)) : std::nullopt;
            })
-      .def("wait_for_others",
-           [](Engine& self) { self.without_gil([](Optimizer& core) { core.wait_for_others(); }); });
+      .def("wait_for_others", [](Engine& self) { self.without_gil(&Optimizer::wait_for_others); });
 }
 
 void bind_zero(nb::class_<Engine>& engine) {
@@ -290,8 +270,7 @@ void bind_zero(nb::class_<Engine>& engine) {
                                 int pool) { self.gradient_ready(i, gradient, step_threads(pool)); })
       .def("end_backward",
            [](Engine& self, int pool, const std::vector<size_t>& missing) {
-             return self.without_gil(
-                 [&](Optimizer& core) { return core.end_backward(step_threads(pool), missing); });
+             return self.without_gil(&Optimizer::end_backward, step_threads(pool), missing);
            })
       .def("take_sent", &Engine::take_sent)
       .def("forget_announced", &Engine::forget_announced, "index"_a = nb::none())
@@ -300,10 +279,7 @@ void bind_zero(nb::class_<Engine>& engine) {
       .def("discard_gradients", forward(&Optimizer::discard_gradients))
       .def("holds_gradients", forward(&Optimizer::holds_gradients))
       .def(
-          "wait",
-          [](Engine& self, optional<size_t> i) {
-            self.without_gil([&](Optimizer& core) { core.wait(i); });
-          },
+          "wait", [](Engine& self, optional<size_t> i) { self.without_gil(&Optimizer::wait, i); },
           "index"_a.none())
       .def("shard",
            [](Engine& self, size_t i) {
@@ -332,11 +308,10 @@ void bind_log(nb::class_<Engine>& engine) {
              TensorReader reader;
              std::vector<LogValue> values;
              for (const auto& [name, value] : given) {
-               values.push_back({name, 0.0});
                if (nb::isinstance<nb::float_>(value)) {
-                 values.back().value = nb::cast<double>(value);
+                 values.push_back({name, nb::cast<double>(value)});
                } else {
-                 values.back().value = reader.view(value);
+                 values.push_back({name, reader.view(value)});
                }
              }
              self.on_stream().log(values);

@@ -1,14 +1,10 @@
 #include <halfstep/loss_scale.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
 
 #include "bindings.h"
 
 namespace halfstep::python {
 namespace {
 
-namespace nb = nanobind;
-using namespace nb::literals;
 using std::int64_t;
 using std::optional;
 

@@ -1,16 +1,11 @@
 #include <halfstep/ops.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/vector.h>
 
 #include "backend/cpu/threads.h"
 #include "bindings.h"
-#include "core/text.h"
 #include "dlpack.h"
 
 namespace halfstep::python {
 namespace {
-
-using namespace nb::literals;
 
 struct TorchOps {
   explicit TorchOps(std::optional<int> cuda)
@@ -19,11 +14,8 @@ struct TorchOps {
   std::vector<TensorView> views(const nb::list& tensors) {
     std::vector<TensorView> found;
     found.reserve(tensors.size());
-    try {
-      for (const nb::handle tensor : tensors) found.push_back(reader.view(tensor));
-    } catch (const ArgumentError& cause) {
-      throw ArgumentError(cat("Tensor ", found.size(), " ", cause.what(), "."));
-    }
+    for (const auto tensor : tensors)
+      found.push_back(reader.view_of(tensor, "Tensor ", found.size()));
     return found;
   }
 

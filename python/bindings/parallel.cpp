@@ -1,25 +1,15 @@
 #include <halfstep/replicas.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 
 #include "bindings.h"
-#include "comm/alone.h"
 #include "comm/collectives.h"
 #include "comm/wire.h"
-#include "core/text.h"
 #include "dlpack.h"
-#include "torch_communicator.h"
 
 namespace halfstep::python {
 namespace {
 
-using namespace nb::literals;
 using Span = std::pair<std::int64_t, std::int64_t>;
 
 void construct_placement(Placement* self, std::string name,
@@ -63,26 +53,20 @@ std::optional<std::tuple<std::string, int, std::string>> difference_in(
 
 using HeldSpec = std::pair<Placement, std::vector<std::pair<std::string, nb::object>>>;
 
-auto check(Communicator& group, const std::vector<HeldSpec>& specs, const nb::int_& stream) {
+nb::list check(Communicator& group, const std::vector<HeldSpec>& specs, const nb::int_& stream) {
   TensorReader reader;
   std::vector<Held> held;
   raise_on_all_ranks(group, [&] {
     for (const auto& [placement, tensors] : specs) {
       held.push_back({placement, {}});
-      try {
-        for (const auto& [label, tensor] : tensors) {
-          held.back().tensors.push_back({label, reader.view(tensor)});
-        }
-      } catch (const ArgumentError& cause) {
-        throw ArgumentError(cat("Parameter '", placement.name, "' ", cause.what(), "."));
+      for (const auto& [label, tensor] : tensors) {
+        held.back().tensors.push_back(
+            {label, reader.view_of(tensor, "Parameter '", placement.name, "'")});
       }
     }
   });
-  std::vector<std::tuple<std::string, std::string, std::vector<int>>> found;
-  for (const auto& [name, label, ranks] : check_replicas(group, held, as_stream(stream))) {
-    found.emplace_back(name, label, ranks);
-  }
-  return found;
+  const auto found = check_replicas(group, held, as_stream(stream));
+  return as_tuples(found, &Mismatch::name, &Mismatch::label, &Mismatch::ranks);
 }
 
 std::vector<nb::bytes> as_bytes(const std::vector<std::string>& texts) {
@@ -95,12 +79,6 @@ std::vector<nb::bytes> as_bytes(const std::vector<std::string>& texts) {
 }  // namespace
 
 void bind_parallel(nb::module_& module) {
-  nb::class_<Communicator>(module, "Communicator")
-      .def_prop_ro("rank", &Communicator::rank)
-      .def_prop_ro("size", &Communicator::size);
-  nb::class_<Alone, Communicator>(module, "Alone").def(nb::init<>());
-  nb::class_<TorchCommunicator, Communicator>(module, "TorchCommunicator")
-      .def(nb::init<nb::object, int, int, bool, bool>());
   nb::class_<Zero>(module, "Zero")
       .def("__init__", &construct_zero, "stage"_a, "group_size"_a.none(), "overlap_gather"_a,
            "reduce_scatter"_a, "bucket_bytes"_a, "order"_a);

@@ -1,17 +1,10 @@
 #include "settings.h"
 
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
-
 #include "bindings.h"
 #include "core/text.h"
 
 namespace halfstep::python {
 namespace {
-
-using namespace nb::literals;
 
 const std::vector<math::SettingKey>& keys_of(const math::RuleInfo& rule) {
   static const auto kAll = [] {

@@ -1,17 +1,9 @@
 #include <halfstep/stragglers.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
 
 #include "bindings.h"
 
 namespace halfstep::python {
 namespace {
-
-namespace nb = nanobind;
-using namespace nb::literals;
 
 void construct_stragglers(Stragglers* self, std::shared_ptr<Communicator> group, std::int64_t every,
                           double ratio, double margin, std::int64_t patience,
@@ -34,11 +26,8 @@ nb::list section_values(const StragglerReport& report) {
 }
 
 nb::list slow_values(const StragglerReport& report) {
-  nb::list list;
-  for (const SlowRank& slow : report.slow) {
-    list.append(nb::make_tuple(slow.rank, slow.section, slow.ratio, slow.reports));
-  }
-  return list;
+  return as_tuples(report.slow, &SlowRank::rank, &SlowRank::section, &SlowRank::ratio,
+                   &SlowRank::reports);
 }
 
 std::vector<std::string> warnings_of(const StragglerReport& report) {
