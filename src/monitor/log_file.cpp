@@ -99,6 +99,7 @@ void LogFile::resume() const {
     throw ArgumentError(
         cat("Cannot mend the end of the log '", path_, "': ", system_reason(), "."));
   }
+  // The end of the last whole line.
   const auto end = end_of_last(size, read, [](const auto& piece) { return piece.rfind('\n'); });
   if (end == size) return;
   const std::string failure = is_whole_line(read(end, size - end))             ? append("\n")

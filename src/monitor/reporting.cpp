@@ -14,6 +14,19 @@
 namespace halfstep {
 namespace {
 
+/// Lists the parameters that have non-finite gradients, by name.
+std::vector<NonFinite> name_faults(std::span<const math::Faults> faults,
+                                   const Parameters& parameters, int rank) {
+  std::vector<NonFinite> named;
+  for (std::size_t i = 0; i < faults.size(); ++i) {
+    const auto [nans, infs, too_large] = faults[i];
+    if (nans + infs + too_large == 0) continue;
+    named.push_back({parameters.at(i).name, rank, static_cast<i64>(nans), static_cast<i64>(infs),
+                     static_cast<i64>(too_large)});
+  }
+  return named;
+}
+
 std::string bytes_of(const Growth& part) {
   Writer writer;
   writer.text(part.name);
@@ -57,25 +70,13 @@ Report make_report(const StepRecord& record, const Parameters& parameters, int r
   return report;
 }
 
-std::vector<NonFinite> name_faults(std::span<const math::Faults> faults,
-                                   const Parameters& parameters, int rank) {
-  std::vector<NonFinite> named;
-  for (std::size_t i = 0; i < faults.size(); ++i) {
-    const auto [nans, infs, too_large] = faults[i];
-    if (nans + infs + too_large == 0) continue;
-    named.push_back({parameters.at(i).name, rank, static_cast<i64>(nans), static_cast<i64>(infs),
-                     static_cast<i64>(too_large)});
-  }
-  return named;
-}
-
-std::vector<math::Faults> by_sender(std::vector<math::Faults> found,
-                                    std::span<const math::Faults> sent,
-                                    const Parameters& parameters) {
+std::vector<NonFinite> by_sender(std::vector<math::Faults> found,
+                                 std::span<const math::Faults> sent, const Parameters& parameters,
+                                 int rank) {
   for (std::size_t i = 0; i < found.size(); ++i) {
     if (parameters.at(i).shard) found[i] = {sent[i].nans, sent[i].infs, found[i].too_large};
   }
-  return found;
+  return name_faults(found, parameters, rank);
 }
 
 void add_other_ranks(std::vector<NonFinite>& tensors, Communicator& group) {

@@ -11,19 +11,17 @@ namespace halfstep {
 
 Report make_report(const StepRecord& record, const Parameters& parameters, int rank);
 
-/// Lists the parameters that have non-finite gradients, by name.
-std::vector<NonFinite> name_faults(std::span<const math::Faults> faults,
-                                   const Parameters& parameters, int rank);
 /// Attributes each NaN or inf in a shard of a mean to the rank that sent it.
-std::vector<math::Faults> by_sender(std::vector<math::Faults> found,
-                                    std::span<const math::Faults> sent,
-                                    const Parameters& parameters);
+std::vector<NonFinite> by_sender(std::vector<math::Faults> found,
+                                 std::span<const math::Faults> sent, const Parameters& parameters,
+                                 int rank);
 
 /// Collective. Adds the other ranks' non-finite tensors, as many per rank as fit `note_limit`.
 void add_other_ranks(std::vector<NonFinite>& tensors, Communicator& group);
 
-/// Joins the parts of each name, and keeps the few whose norms rose by the most. The rise is
-/// absolute, since a tensor with a tiny gradient can grow a thousandfold without moving the total.
+/// The tensors that a spike came from. Joins the parts of each name, and keeps the few whose norms
+/// rose by the most. The rise is absolute, since a tensor with a tiny gradient can grow a
+/// thousandfold without moving the total.
 std::vector<Growth> most_grown(const std::vector<Growth>& parts);
 /// `most_grown` over all ranks' parts. Collective; every rank gets the same list.
 std::vector<Growth> most_grown(const std::vector<Growth>& parts, Communicator& group);

@@ -143,8 +143,8 @@ class StepMonitor final : public Monitor {
     report.timings.update += step.notes.update_seconds;
     report.threads = step.notes.threads;
     if (report.reason == SkipReason::non_finite && !step.notes.sent_faults.empty()) {
-      const auto faults = by_sender(record.faults, step.notes.sent_faults, parameters_);
-      step.in_shards = std::exchange(report.non_finite, name_faults(faults, parameters_, rank));
+      step.in_shards = std::move(report.non_finite);
+      report.non_finite = by_sender(record.faults, step.notes.sent_faults, parameters_, rank);
     }
     step.findings = gradients_.read(record, parameters_, parallel_);
     report.grown = most_grown(step.findings.parts);
