@@ -62,7 +62,6 @@ halfstep_batch(halfstep stragglers
   src/monitor/stragglers/timeline.cpp)
 halfstep_batch(halfstep zero
   src/zero/async_collective.cpp
-  src/zero/broadcast.cpp
   src/zero/bucket_scheduler.cpp
   src/zero/buckets.cpp
   src/zero/gatherer.cpp

@@ -110,7 +110,6 @@ double Ops::total_norm(TensorList tensors, double norm_type) {
 }
 
 std::vector<double> Ops::norms(TensorList tensors, double norm_type) {
-  const DefaultFloatMode mode;
   const auto sample = parts_->sample_of(tensors, norm_type, true);
   return parts_->device.norms(sample, norm_type, threads_for(parts_->threads));
 }

@@ -186,7 +186,7 @@ void GradientExchange::answer(std::size_t data_group, const Headers& headers,
       }
     } else if (scope_.parameters.at(members.at(request.place)).stepped()) {
       const Entry& entry = scope_.parameters.at(members[request.place]);
-      Tensor mean = wide_copy_of_gradient(entry, 1, scope_.device, scope_.threads);
+      Tensor mean = wide_copy_of_gradient(entry, 1, scope_);
       if (entry.shard) mean = sync_.sharding().whole_of(entry, members[request.place], mean, 1);
       if (request == own) mean_ = std::move(mean);
     }

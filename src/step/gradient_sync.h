@@ -43,14 +43,6 @@ class Sharding {
   virtual void join_norms(std::size_t /*data_group*/, std::span<double> /*norms*/, double /*p*/) {}
 };
 
-/// The objects that a gradient exchange works on.
-struct SyncScope {
-  Parameters& parameters;
-  DeviceContext& device;
-  StandIns& stand_ins;
-  int threads;
-};
-
 class GradientSync {
  public:
   explicit GradientSync(std::vector<DataGroup> groups = {}) : data_groups_(std::move(groups)) {}

@@ -1,7 +1,6 @@
 // Turns each finished step into a report, log lines, warnings and errors. See src/monitor.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <optional>
 

@@ -6,7 +6,6 @@
 #include <set>
 
 #include "core/float_mode.h"
-#include "step/plan.h"
 
 namespace halfstep {
 namespace {
@@ -16,9 +15,9 @@ struct Measured {
   u64 present;
 };
 
-std::vector<Measured> shares_of(const Parameters& parameters, DeviceContext& device,
-                                double norm_type, double factor,
-                                std::span<const std::optional<double>> known, int threads) {
+std::vector<Measured> shares_of(const SyncScope& scope, double norm_type, double factor,
+                                std::span<const std::optional<double>> known) {
+  const auto& [parameters, device, stand_ins, threads] = scope;
   std::vector<Measured> shares;
   for (math::Totals totals : device.measure_each(parameters, norm_type, threads)) {
     const std::size_t i = shares.size();
@@ -37,8 +36,8 @@ constexpr double kAbsent = -1;
 }  // namespace
 
 std::vector<std::optional<double>> norm_of_each(const ParallelContext& parallel,
-                                                const Parameters& parameters, DeviceContext& device,
-                                                double norm_type, double factor, int threads) {
+                                                const SyncScope& scope, double norm_type,
+                                                double factor) {
   const DefaultFloatMode mode;
   const auto norm_of = [norm_type](const std::vector<Measured>& shares, const auto& which) {
     math::Merged merged{};
@@ -50,7 +49,7 @@ std::vector<std::optional<double>> norm_of_each(const ParallelContext& parallel,
     return present != 0 ? math::norm_of(merged, norm_type) : kAbsent;
   };
 
-  const auto own = shares_of(parameters, device, norm_type, factor, {}, threads);
+  const auto own = shares_of(scope, norm_type, factor, {});
   std::vector<double> norms;
   if (const Layout* layout = parallel.layout()) {
     const auto arrived = layout->to_directory(parallel.group(), own);
@@ -75,12 +74,11 @@ std::vector<std::optional<double>> norm_of_each(const ParallelContext& parallel,
   return found;
 }
 
-double norm_of_all(const ParallelContext& parallel, const Parameters& parameters,
-                   DeviceContext& device, double norm_type, double max_norm,
-                   std::span<const std::optional<double>> known, int threads) {
+double norm_of_all(const ParallelContext& parallel, const SyncScope& scope, double norm_type,
+                   double max_norm, std::span<const std::optional<double>> known) {
   const DefaultFloatMode mode;
   math::Merged own{};
-  for (const Measured& share : shares_of(parameters, device, norm_type, 1, known, threads)) {
+  for (const Measured& share : shares_of(scope, norm_type, 1, known)) {
     math::merge(own, share.totals, norm_type);
   }
   struct Message {

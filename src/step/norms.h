@@ -10,14 +10,13 @@ namespace halfstep {
 
 /// Each parameter's gradient norm; empty where no rank has one. Instances of a name count together.
 std::vector<std::optional<double>> norm_of_each(const ParallelContext& parallel,
-                                                const Parameters& parameters, DeviceContext& device,
-                                                double norm_type, double factor, int threads);
+                                                const SyncScope& scope, double norm_type,
+                                                double factor);
 
 /// The global gradient norm. Throws ArgumentError unless all ranks give the same `norm_type` and
 /// `max_norm`. `known` has the norms of gradients that the parameters' entries lack.
-double norm_of_all(const ParallelContext& parallel, const Parameters& parameters,
-                   DeviceContext& device, double norm_type, double max_norm,
-                   std::span<const std::optional<double>> known, int threads);
+double norm_of_all(const ParallelContext& parallel, const SyncScope& scope, double norm_type,
+                   double max_norm, std::span<const std::optional<double>> known);
 
 /// Throws StepError for a gradient whose elements share memory.
 void check_writable(Entries entries);

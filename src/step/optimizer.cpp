@@ -126,10 +126,8 @@ struct Optimizer::Impl {
                             ? std::vector<double>()
                             : GradientExchange(parallel, scope, edits, failure).for_step();
     CommonFactor common;
-    attempt(failure, [&] {
-      common = unify_factors(parallel.alone() ? edits.factors : agreed, parameters, scope.stand_ins,
-                             device, scope.threads);
-    });
+    const std::vector<double>& factors = parallel.alone() ? edits.factors : agreed;
+    attempt(failure, [&] { common = unify_factors(factors, scope); });
     return common;
   }
 
@@ -193,7 +191,7 @@ struct Optimizer::Impl {
   }
 
   /// Collective. Calls `check` locally, and then `use` while the gradients are averaged. `use` gets
-  /// the threads, and the factor that the gradients still lack.
+  /// the scope, and the factor that the gradients still lack.
   template <class Check, class Use>
   auto with_means(int threads, const Check& check, const Use& use) {
     StandIns stand_ins(parameters);
@@ -204,7 +202,7 @@ struct Optimizer::Impl {
     const CommonFactor factor = average(scope, failure);
     agree(parallel.group(), failure);  // On all ranks: some have no data-parallel group.
     replicas.validate(parallel, scope, factor.value, false);
-    return use(scope.threads, factor.not_a_number ? std::nan("") : factor.value);
+    return use(scope, factor.not_a_number ? std::nan("") : factor.value);
   }
 
   /// Runs a query about the mean gradients over the data-parallel groups.
@@ -375,12 +373,10 @@ void Optimizer::abort_step(const Error& error) { impl_->step({}, Failure(error))
 
 std::vector<std::optional<double>> Optimizer::grad_norms(int threads) {
   Impl& s = *impl_;
-  auto norms = s.with_means(
-      threads, [&] { check_steppable(s.parameters); },
-      [&](int workers, double factor) {
-        return norm_of_each(s.parallel, s.parameters, s.device, s.options.norm_type, factor,
-                            workers);
-      });
+  const auto check = [&] { check_steppable(s.parameters); };
+  auto norms = s.with_means(threads, check, [&](const SyncScope& scope, double factor) {
+    return norm_of_each(s.parallel, scope, s.options.norm_type, factor);
+  });
   const double scale = loss_scale();
   for (auto& norm : norms) {
     if (norm) *norm /= scale;
@@ -399,8 +395,8 @@ double Optimizer::clip_gradients(double max_norm, double norm_type, int threads,
     require(s.edits.factors.empty(), "Gradients with factors cannot be clipped in place.");
     check_writable(s.parameters.entries());
   };
-  const double norm = s.with_means(threads, check, [&](int workers, double /*factor*/) {
-    return norm_of_all(s.parallel, s.parameters, s.device, norm_type, max_norm, known, workers);
+  const double norm = s.with_means(threads, check, [&](const SyncScope& scope, double /*factor*/) {
+    return norm_of_all(s.parallel, scope, norm_type, max_norm, known);
   });
   // As in torch, a NaN norm makes all gradients NaN. An infinite max_norm leaves them unchanged.
   const double factor = max_norm / (norm + 1e-6);

@@ -1,13 +1,14 @@
 #include "step/parallel_context.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "comm/device_link.h"
 #include "comm/wire.h"
 #include "layout/part.h"
 #include "step/formats.h"
 #include "step/options.h"
-#include "zero/broadcast.h"
+#include "zero/async_collective.h"
 
 namespace halfstep {
 namespace {
@@ -100,6 +101,61 @@ void check_data_groups(const std::vector<DataGroup>& data_groups, const Paramete
     }
   }
   require(problem.empty(), problem);
+}
+
+// A tree broadcast: each turn doubles the number of ranks that have the values.
+void broadcast_bucket(Communicator& ranks, ChunkList& list, std::size_t size, Device device,
+                      DeviceOps& ops) {
+  const int rank = ranks.rank();
+  const auto memory = ops.allocate(size);
+  const Bytes bytes{memory.get(), size};
+  if (rank == 0) ops.pack(list, memory.get(), nullptr);
+  for (int have = 1; have < ranks.size(); have *= 2) {
+    std::vector<Bytes> to(ranks.size());
+    std::vector<Bytes> from(ranks.size());
+    if (rank < have && rank + have < ranks.size()) to[rank + have] = bytes;
+    if (rank >= have && rank < 2 * have) from[rank - have] = bytes;
+    zero::AsyncCollective collective(ranks, device, ops, memory);
+    collective.exchange(std::move(to), std::move(from));
+    collective.finish();
+  }
+  if (rank != 0) ops.unpack(list, memory.get());
+  ops.finish();
+  list.chunks.clear();
+}
+
+/// Collective. Sends rank 0's weights, as DDP does when it is built, except those it has `sent`.
+void broadcast_group(const DataGroup& data_group, Entries entries,
+                     const std::set<std::string>& sent, i64 bucket_bytes, DeviceOps& ops) {
+  Communicator& ranks = *data_group.ranks;
+  std::string own;
+  for (const std::size_t parameter : data_group.parameters)
+    own += sent.contains(entries[parameter].name) ? '0' : '1';
+  const std::vector<std::string> out(ranks.size(), ranks.rank() == 0 ? own : "");
+  const std::string chosen = exchange_texts(ranks, out)[0];
+
+  for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32, DType::float64}) {
+    const i64 capacity = bucket_bytes / static_cast<i64>(size_of(dtype));
+    ChunkList list{.chunks = {}, .layouts = {}, .threads = threads_for(0)};
+    i64 filled = 0;
+    const auto send = [&] {
+      broadcast_bucket(ranks, list, std::exchange(filled, 0) * size_of(dtype),
+                       entries[0].weight.device, ops);
+    };
+    for (std::size_t i = 0; i < chosen.size(); ++i) {
+      const Entry& entry = entries[data_group.parameters.at(i)];
+      if (chosen[i] == '0' || entry.weight.dtype != dtype) continue;
+      const Operand weight = operand_of(entry.weight, entry.order, entry.name, list.layouts);
+      for (i64 first = 0; first < entry.weight.elements();) {
+        const i64 count = std::min(entry.weight.elements() - first, capacity - filled);
+        add_chunks(list.chunks, {weight, first, count, filled});
+        first += count;
+        filled += count;
+        if (filled == capacity) send();
+      }
+    }
+    if (filled > 0) send();
+  }
 }
 
 /// Forces messages through host memory: host and GPU transfers may take routes that never meet.
@@ -198,10 +254,8 @@ void ParallelContext::broadcast_weights(const Parallel& parallel, const Parallel
   broadcast_ = earlier.broadcast_;
   const auto data_groups = sync_->data_groups();
   if (!parallel.broadcast_weights || data_groups.empty()) return;
-  const auto is_new = [&](std::size_t i) { return !broadcast_.contains(entries[i].name); };
   for (const DataGroup& data_group : data_groups) {
-    zero::broadcast_weights(data_group, entries, is_new, parallel.zero.bucket_bytes, device.ops(),
-                            threads_for(0));
+    broadcast_group(data_group, entries, broadcast_, parallel.zero.bucket_bytes, device.ops());
   }
   for (const Entry& entry : entries) broadcast_.insert(entry.name);
 }

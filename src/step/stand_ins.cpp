@@ -42,9 +42,9 @@ void StandIns::put(std::size_t parameter, Tensor gradient) {
   parameters_.swap_gradient(parameter, replaced.callers);
 }
 
-Tensor wide_copy_of_gradient(const Entry& entry, double factor, DeviceContext& device,
-                             int threads) {
-  ChunkList list{.chunks = {}, .layouts = {}, .threads = threads};
+Tensor wide_copy_of_gradient(const Entry& entry, double factor, const SyncScope& scope) {
+  DeviceContext& device = scope.device;
+  ChunkList list{.chunks = {}, .layouts = {}, .threads = scope.threads};
   const Operand gradient = gradient_of(entry, list.layouts);
   const DType dtype = real_dtype(gradient.dtype);
   const Range range = entry.range();
@@ -57,12 +57,11 @@ Tensor wide_copy_of_gradient(const Entry& entry, double factor, DeviceContext& d
   return {{memory.get(), dtype, {range.size()}, {}, device.device()}, memory};
 }
 
-CommonFactor unify_factors(std::span<const double> factors, Parameters& parameters,
-                           StandIns& stand_ins, DeviceContext& device, int threads) {
+CommonFactor unify_factors(std::span<const double> factors, const SyncScope& scope) {
   std::vector<std::size_t> present;
   std::map<double, i64> elements;
   for (std::size_t i = 0; i < factors.size(); ++i) {
-    const Entry& entry = parameters.at(i);
+    const Entry& entry = scope.parameters.at(i);
     if (!entry.stepped()) continue;
     if (std::isnan(factors[i])) return {.not_a_number = true};
     present.push_back(i);
@@ -74,7 +73,8 @@ CommonFactor unify_factors(std::span<const double> factors, Parameters& paramete
   const double common = most == elements.end() ? 1 : most->first;
   for (const std::size_t i : present) {
     if (factors[i] == common) continue;
-    stand_ins.put(i, wide_copy_of_gradient(parameters.at(i), factors[i] / common, device, threads));
+    scope.stand_ins.put(i,
+                        wide_copy_of_gradient(scope.parameters.at(i), factors[i] / common, scope));
   }
   return {.value = common};
 }

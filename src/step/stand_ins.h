@@ -34,6 +34,14 @@ class StandIns {
   std::vector<std::shared_ptr<void>> means_;
 };
 
+/// The objects that a gradient exchange works on.
+struct SyncScope {
+  Parameters& parameters;
+  DeviceContext& device;
+  StandIns& stand_ins;
+  int threads;
+};
+
 /// The factor by which a step multiplies all gradients.
 struct CommonFactor {
   double value = 1;
@@ -41,10 +49,9 @@ struct CommonFactor {
 };
 
 /// The gradient times `factor`, in float32 or wider. Under ZeRO, the flat shard of the mean.
-Tensor wide_copy_of_gradient(const Entry& entry, double factor, DeviceContext& device, int threads);
+Tensor wide_copy_of_gradient(const Entry& entry, double factor, const SyncScope& scope);
 
 /// Picks the factor that covers the most elements. Other gradients get a float32 stand-in.
-CommonFactor unify_factors(std::span<const double> factors, Parameters& parameters,
-                           StandIns& stand_ins, DeviceContext& device, int threads);
+CommonFactor unify_factors(std::span<const double> factors, const SyncScope& scope);
 
 }  // namespace halfstep
