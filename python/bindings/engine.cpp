@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cpu/threads.h"
 #include "bindings.h"
 #include "core/stopwatch.h"
 #include "core/text.h"
@@ -83,7 +84,12 @@ void Engine::regroup(const std::vector<GroupSpec>& groups,
   remember(groups);
 }
 
-void Engine::distribute(const Parallel& parallel, std::vector<Placement> placements) {
+void Engine::distribute(const Ranks& group, const std::optional<Ranks>& data,
+                        const std::vector<std::optional<Ranks>>& group_data,
+                        std::vector<Placement> placements, const std::optional<Zero>& zero,
+                        bool broadcast_weights) {
+  Parallel parallel{group, data.value_or(nullptr), {}, zero.value_or(Zero{}), broadcast_weights};
+  for (const auto& ranks : group_data) parallel.group_data.push_back(ranks.value_or(nullptr));
   on_stream().distribute(parallel, std::move(placements));
   const auto is_given = [](const auto& ranks) { return ranks != nullptr; };
   averages_ = parallel.data || parallel.zero.stage > 0 ||
@@ -140,7 +146,9 @@ std::optional<TensorBinder::Bound> Engine::bind(const GivenGradients& gradients)
 }
 
 bool Engine::step(const nb::list& param_groups, const nb::dict& state,
-                  const GivenGradients& gradients, StepOptions options, nb::handle listener) {
+                  const GivenGradients& gradients, double grad_multiplier, int pool,
+                  std::optional<double> outer_scale, bool overflowed, nb::handle listener) {
+  StepOptions options{grad_multiplier, cpu::step_threads(pool), outer_scale, overflowed};
   Stopwatch timer;
   const auto bound = matches(param_groups, state) ? bind(gradients) : std::nullopt;
   if (!bound) return false;
@@ -193,7 +201,8 @@ std::vector<std::pair<bool, std::string>> Engine::take_log() {
   return is_busy() ? decltype(log_)() : std::exchange(log_, {});
 }
 
-void Engine::gradient_ready(std::size_t index, const nb::object& gradient, int threads) {
+void Engine::gradient_ready(std::size_t index, const TorchTensor& gradient, int pool) {
+  const int threads = cpu::step_threads(pool);
   try {
     on_stream().clear_gradient(index);
     const TensorView view = tensors_.announce(index, gradient);

@@ -17,9 +17,11 @@ using ParamSpec = std::tuple<std::string, TorchTensor, int>;
 /// and the format came from.
 using GroupSpec =
     std::tuple<std::string, std::string, Hyperparameters, Format, std::vector<ParamSpec>, nb::dict>;
+using Ranks = std::shared_ptr<Communicator>;
 /// The gradients for TensorBinder::bind, then the arguments of Optimizer::set_gradient_factors.
 using GivenGradients = std::tuple<nb::list, std::vector<double>, double>;
 
+/// A `pool` is the size of torch's thread pool.
 class Engine {
  public:
   Engine(nb::handle host, const std::vector<GroupSpec>& groups, Options options);
@@ -33,7 +35,10 @@ class Engine {
 
   void regroup(const std::vector<GroupSpec>& groups,
                const std::vector<std::optional<std::size_t>>& previous);
-  void distribute(const Parallel& parallel, std::vector<Placement> placements);
+  void distribute(const Ranks& group, const std::optional<Ranks>& data,
+                  const std::vector<std::optional<Ranks>>& group_data,
+                  std::vector<Placement> placements, const std::optional<Zero>& zero,
+                  bool broadcast_weights);
   /// Whether an optimizer's `param_groups` and `state` are still what this engine steps.
   bool matches(const nb::list& param_groups, const nb::dict& state);
   void read_settings(const nb::list& param_groups);
@@ -42,14 +47,15 @@ class Engine {
   /// Checks, binds, prepares and steps. Returns false, with nothing done, if the engine is out of
   /// date. optim/step.py has the `listener`.
   bool step(const nb::list& param_groups, const nb::dict& state, const GivenGradients& gradients,
-            StepOptions options, nb::handle listener);
+            double grad_multiplier, int pool, std::optional<double> outer_scale, bool overflowed,
+            nb::handle listener);
   std::optional<Report> report();
   /// Lines to log, and whether each is a warning. Lines are queued so that a log handler never runs
   /// in the middle of a step.
   std::vector<std::pair<bool, std::string>> take_log();
 
   /// Ignores a gradient that cannot be read: the step will refuse it on all ranks.
-  void gradient_ready(std::size_t index, const nb::object& gradient, int threads);
+  void gradient_ready(std::size_t index, const TorchTensor& gradient, int pool);
   /// The gradients that stage 2 has sent, and that the engine no longer keeps alive.
   std::vector<std::size_t> take_sent();
   /// Releases one gradient that backward has announced, or all of them.

@@ -127,7 +127,6 @@ auto forward(Result (Optimizer::*method)(Args...) const) {
 using cpu::step_threads;  // Takes the size of torch's thread pool.
 
 void bind_groups(nb::class_<Engine>& engine) {
-  using Ranks = std::shared_ptr<Communicator>;
   engine
       .def("__init__", &construct, "host"_a, "groups"_a, "loss_scale"_a.none(),
            "max_grad_norm"_a = nb::none(), "norm_type"_a = 2.0, "clip_per_group"_a = false,
@@ -140,19 +139,8 @@ void bind_groups(nb::class_<Engine>& engine) {
              self.on_stream();
              self.read_settings(groups);
            })
-      .def(
-          "distribute",
-          [](Engine& self, const Ranks& group, const optional<Ranks>& data,
-             const std::vector<optional<Ranks>>& group_data, std::vector<Placement> placements,
-             const optional<Zero>& zero, bool broadcast_weights) {
-            Parallel parallel{
-                group, data.value_or(nullptr), {}, zero.value_or(Zero{}), broadcast_weights};
-            for (const auto& ranks : group_data)
-              parallel.group_data.push_back(ranks.value_or(nullptr));
-            self.distribute(parallel, std::move(placements));
-          },
-          "group"_a, "data"_a.none(), "group_data"_a, "placements"_a, "zero"_a.none(),
-          "broadcast_weights"_a)
+      .def("distribute", &Engine::distribute, "group"_a, "data"_a.none(), "group_data"_a,
+           "placements"_a, "zero"_a.none(), "broadcast_weights"_a)
       .def("knows_layout", forward(&Optimizer::knows_layout))
       .def("params", [](Engine& self) { return self.tensors().params(); })
       .def("size", forward(&Optimizer::size))
@@ -168,16 +156,8 @@ void bind_groups(nb::class_<Engine>& engine) {
 
 void bind_step(nb::class_<Engine>& engine) {
   engine
-      .def(
-          "step",
-          [](Engine& self, const nb::list& groups, const nb::dict& state,
-             const GivenGradients& gradients, double multiplier, int pool,
-             optional<double> outer_scale, bool overflowed, nb::handle listener) {
-            return self.step(groups, state, gradients,
-                             {multiplier, step_threads(pool), outer_scale, overflowed}, listener);
-          },
-          "groups"_a, "state"_a, "gradients"_a, "grad_multiplier"_a, "threads"_a,
-          "outer_scale"_a.none(), "overflowed"_a, "listener"_a)
+      .def("step", &Engine::step, "groups"_a, "state"_a, "gradients"_a, "grad_multiplier"_a,
+           "threads"_a, "outer_scale"_a.none(), "overflowed"_a, "listener"_a)
       .def("abort_step",
            [](Engine& self, const std::string& message, bool bad_argument) {
              if (bad_argument) return self.on_stream().abort_step(ArgumentError(message));
@@ -265,9 +245,7 @@ void bind_means(nb::class_<Engine>& engine) {
 }
 
 void bind_zero(nb::class_<Engine>& engine) {
-  engine
-      .def("gradient_ready", [](Engine& self, size_t i, const TorchTensor& gradient,
-                                int pool) { self.gradient_ready(i, gradient, step_threads(pool)); })
+  engine.def("gradient_ready", &Engine::gradient_ready)
       .def("end_backward",
            [](Engine& self, int pool, const std::vector<size_t>& missing) {
              return self.without_gil(&Optimizer::end_backward, step_threads(pool), missing);

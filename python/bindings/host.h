@@ -2,11 +2,9 @@
 // the package, and knows none of torch's private names.
 #pragma once
 
-#include <nanobind/nanobind.h>
+#include "bindings.h"
 
 namespace halfstep::python {
-
-namespace nb = nanobind;
 
 inline nb::object intern(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
 
