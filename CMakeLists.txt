@@ -47,17 +47,14 @@ halfstep_batch(halfstep layout
   src/layout/partition.cpp)
 halfstep_batch(halfstep monitor
   src/monitor/gradient_monitor.cpp
-  src/monitor/growth.cpp
   src/monitor/log_file.cpp
-  src/monitor/logged_values.cpp
   src/monitor/messages.cpp
   src/monitor/replicas.cpp
   src/monitor/reporting.cpp
   src/monitor/run_log.cpp
   src/monitor/skip_history.cpp
   src/monitor/stats_gather.cpp
-  src/monitor/step_monitor.cpp
-  src/monitor/underflow.cpp)
+  src/monitor/step_monitor.cpp)
 halfstep_batch(halfstep stragglers
   src/monitor/stragglers/stragglers.cpp
   src/monitor/stragglers/judge.cpp
@@ -65,7 +62,6 @@ halfstep_batch(halfstep stragglers
   src/monitor/stragglers/timeline.cpp)
 halfstep_batch(halfstep zero
   src/zero/async_collective.cpp
-  src/zero/broadcast.cpp
   src/zero/bucket_scheduler.cpp
   src/zero/buckets.cpp
   src/zero/gatherer.cpp

@@ -1,12 +1,8 @@
 #include "engine.h"
 
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
 #include <algorithm>
 
+#include "backend/cpu/threads.h"
 #include "bindings.h"
 #include "core/stopwatch.h"
 #include "core/text.h"
@@ -59,14 +55,11 @@ std::vector<Group> Engine::read_groups(const std::vector<GroupSpec>& specs) {
   for (const auto& [group_name, rule, hyperparameters, format, params, keys] : specs) {
     Group& group = groups.emplace_back(Group{group_name, hyperparameters, {}, format, rule});
     for (const auto& [name, param, gradient_dtype] : params) {
-      try {
-        group.parameters.push_back({.name = name,
-                                    .weight = reader_.view(host_.weight_of(param)),
-                                    .frozen = !param.attr("requires_grad").is(Py_True),
-                                    .gradient_dtype = static_cast<DType>(gradient_dtype)});
-      } catch (const ArgumentError& cause) {
-        throw ArgumentError(cat("Parameter '", name, "' ", cause.what(), "."));
-      }
+      const nb::object weight = host_.weight_of(param);
+      group.parameters.push_back({.name = name,
+                                  .weight = reader_.view_of(weight, "Parameter '", name, "'"),
+                                  .frozen = !param.attr("requires_grad").is(Py_True),
+                                  .gradient_dtype = static_cast<DType>(gradient_dtype)});
     }
   }
   return groups;
@@ -91,7 +84,12 @@ void Engine::regroup(const std::vector<GroupSpec>& groups,
   remember(groups);
 }
 
-void Engine::distribute(const Parallel& parallel, std::vector<Placement> placements) {
+void Engine::distribute(const Ranks& group, const std::optional<Ranks>& data,
+                        const std::vector<std::optional<Ranks>>& group_data,
+                        std::vector<Placement> placements, const std::optional<Zero>& zero,
+                        bool broadcast_weights) {
+  Parallel parallel{group, data.value_or(nullptr), {}, zero.value_or(Zero{}), broadcast_weights};
+  for (const auto& ranks : group_data) parallel.group_data.push_back(ranks.value_or(nullptr));
   on_stream().distribute(parallel, std::move(placements));
   const auto is_given = [](const auto& ranks) { return ranks != nullptr; };
   averages_ = parallel.data || parallel.zero.stage > 0 ||
@@ -148,7 +146,9 @@ std::optional<TensorBinder::Bound> Engine::bind(const GivenGradients& gradients)
 }
 
 bool Engine::step(const nb::list& param_groups, const nb::dict& state,
-                  const GivenGradients& gradients, StepOptions options, nb::handle listener) {
+                  const GivenGradients& gradients, double grad_multiplier, int pool,
+                  std::optional<double> outer_scale, bool overflowed, nb::handle listener) {
+  StepOptions options{grad_multiplier, cpu::step_threads(pool), outer_scale, overflowed};
   Stopwatch timer;
   const auto bound = matches(param_groups, state) ? bind(gradients) : std::nullopt;
   if (!bound) return false;
@@ -170,7 +170,7 @@ bool Engine::step(const nb::list& param_groups, const nb::dict& state,
   std::exception_ptr error;
   bool refused = false;
   try {
-    without_gil([&](Optimizer& core) { core.step(options); });
+    without_gil(&Optimizer::step, options);
   } catch (const NonFiniteError&) {
     error = std::current_exception();
   } catch (...) {
@@ -186,7 +186,7 @@ bool Engine::step(const nb::list& param_groups, const nb::dict& state,
     error = std::current_exception();
   }
   // Finish even after an error in the caller's update, so that no weight falls behind its master.
-  if (!refused) without_gil([&](Optimizer& core) { core.finish_step(options.threads); });
+  if (!refused) without_gil(&Optimizer::finish_step, options.threads);
   if (error) std::rethrow_exception(error);
   return true;
 }
@@ -201,11 +201,12 @@ std::vector<std::pair<bool, std::string>> Engine::take_log() {
   return is_busy() ? decltype(log_)() : std::exchange(log_, {});
 }
 
-void Engine::gradient_ready(std::size_t index, const nb::object& gradient, int threads) {
+void Engine::gradient_ready(std::size_t index, const TorchTensor& gradient, int pool) {
+  const int threads = cpu::step_threads(pool);
   try {
     on_stream().clear_gradient(index);
     const TensorView view = tensors_.announce(index, gradient);
-    without_gil([&](Optimizer& core) { core.gradient_ready(index, view, threads); });
+    without_gil(&Optimizer::gradient_ready, index, view, threads);
   } catch (const ArgumentError&) {
     forget_announced(index);  // The step tells all ranks.
   } catch (const StepError&) {
