@@ -1,4 +1,4 @@
-"""How a group's state is stored, and by which rule it is updated. Both are keys of the group."""
+"""A parameter group's state format and update rule, which are both set by keys of the group."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,12 +11,12 @@ from halfstep.distributed import param_attributes
 from halfstep.errors import ArgumentError, ArgumentTypeError
 
 RULES = {name: _native.rule_named(name) for name in _native.rule_names()}
-# They decide what state a parameter has, so a load leaves them as they are.
+# These group keys decide what state a parameter has, so a load leaves them as they are.
 STATE_KEYS = ("rule", "moments", "master_weights")
 
 
 class Format(NamedTuple):
-    """Its fields are also keys of a group, which has them only if they were given."""
+    """How a group stores its state. Each field is a group key, present only if it was given."""
 
     moments: str = "fp32"
     master_weights: bool = True
@@ -44,7 +44,7 @@ def rule_of(group: Mapping[str, Any], default: str) -> _native.Rule:
 
 
 def with_own_defaults(group: Any, default: str) -> Any:
-    """A group of another rule takes only `lr`, `weight_decay` and `maximize` from the rest."""
+    """`group` with its rule's defaults, except for `lr`, `weight_decay` and `maximize`."""
     if not (isinstance(group, dict) and "rule" in group):
         return group
     rule = rule_of(group, default)
@@ -60,7 +60,7 @@ def format_of(group: Mapping[str, Any]) -> Format:
 
 
 def check_change(name: str, param: Tensor, old: Format, new: Format) -> None:
-    """Of a parameter that the ranks have compared, for what they would have to look at again."""
+    """Refuses a change of format for which the ranks would have to compare `param` again."""
     if new != Format() and param_attributes.is_copy(param):
         raise ArgumentError(
             f"'{name}' is marked as a copy of a weight that may have another name, and so would be "
