@@ -57,7 +57,6 @@ class Broadcast:
         self._is_first = True
         self._had_buffers = False  # Whether any rank had some at set-up. A step resets it.
         self._objection: str | None = None
-        self.averages = under_zero
 
     def place(
         self, parallel: Parallel, groups: Sequence[Group], modules: Sequence[nn.Module]
@@ -140,7 +139,6 @@ class Broadcast:
                 self._homes[id(param)] = own or (
                     None if param_attributes.is_expert(param) else self._default
                 )
-        self.averages = any(home is not None for home in named)
         self._data_groups = [home for home in dict.fromkeys(named) if home and home.size() > 1]
 
     def _has_rest(self, module: nn.Module) -> bool:

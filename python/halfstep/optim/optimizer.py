@@ -290,7 +290,8 @@ class Optimizer(torch.optim.Optimizer):
                 self._ranks.before_step(self)
                 self._finalize_gradients()
                 world = None if self._parallel is None else self._world()
-                parts = self._engine, self._gradients, self._update, self._model_watch, self._zero
+                hooks = None if self._zero is None else self._zero.forward
+                parts = self._engine, self._gradients, self._update, self._model_watch, hooks
                 Step(*parts, world, self._held).take(
                     self.param_groups, grad_multiplier, outer_scale
                 )

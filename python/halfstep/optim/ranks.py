@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 class Ranks:
     """An optimizer's dealings with DDP and Join. Calls pass the optimizer, to avoid a cycle."""
 
-    def __init__(self, engine: Engine, zero: "int | Zero | None" = None) -> None:
+    def __init__(self, engine: Engine, zero: int | Zero | None) -> None:
         settings = zero if isinstance(zero, Zero) else Zero(zero or 0)
         self._engine = engine
         self._under_zero = bool(settings.stage)
@@ -44,11 +44,6 @@ class Ranks:
     def place(self, parallel: Parallel, groups: list[_params.Group]) -> None:
         """Collective. Sets up the buffer broadcast. Call once the engine knows the layout."""
         self._broadcast.place(parallel, groups, self._engine.names.modules())
-
-    @property
-    def averages(self) -> bool:
-        """Whether the step averages gradients, and so may write weights that have none here."""
-        return self._broadcast.averages
 
     def ddp(self, search_again: bool = False) -> list[DistributedDataParallel]:
         """The wrappers that average the optimizer's gradients."""

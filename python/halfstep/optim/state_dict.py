@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -56,15 +56,9 @@ def pack(
     return saved
 
 
-class Unpacked(NamedTuple):
-    groups: list[Group]
-    state: dict[Tensor, Any]
-    run: _native.RunState | None
-
-
 def unpack(
     saved: dict[str, Any], engine: Engine, live: list[Group], defaults: Group, mark: Mark
-) -> Unpacked:
+) -> tuple[list[Group], dict[Tensor, Any], _native.RunState | None]:
     """The groups, state and run that loading `saved` into `live` would give. Changes nothing."""
     saved_groups, saved_state = fields("The state dict", saved, "param_groups", "state")
     state = _match(engine, live, saved_groups, saved_state)
@@ -89,7 +83,7 @@ def unpack(
     run = load_run(runs[0]) if runs else None
     if runs:
         _check_mark(runs[0], mark)
-    return Unpacked(groups, state, run)
+    return groups, state, run
 
 
 def _check_rule(index: int, own: str, saved: Any) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from halfstep import _native
 from halfstep._params import Group
 from halfstep._values import number
-from halfstep.distributed.zero.shards import Shards
+from halfstep.distributed.zero.forward_hooks import ForwardHooks
 from halfstep.optim.engine import Engine, State
 from halfstep.optim.grad_scaler import OuterScale
 from halfstep.optim.gradients.gradients import Gradients
@@ -23,7 +23,8 @@ class Step:
     gradients: Gradients
     update: Update
     model_watch: ModelWatch
-    zero: Shards | None
+    forward_hooks: ForwardHooks | None
+    """The hooks that wait for ZeRO's weights. None without `overlap_gather`."""
     world: _native.Communicator | None
     """The ranks that take the step together. None if the step is local."""
     state: State
@@ -59,8 +60,8 @@ class Step:
                 self.engine.note_scale()
                 self.gradients.take_back_unused()
         finally:
-            if self.zero is not None and self._has_ended:
-                self.zero.wait_for_uncovered()
+            if self.forward_hooks is not None and self._has_ended:
+                self.forward_hooks.wait_for_uncovered()
 
     # The extension calls these in order.
 
@@ -75,8 +76,8 @@ class Step:
         """Called once the checks pass. All bookkeeping is here, so Ctrl-C finds a whole step."""
         self.engine.expose(fresh, self.state)
         torch.autograd.graph.increment_version(self._weights)
-        if self.zero is not None:
-            self.zero.expect(self._weights)
+        if self.forward_hooks is not None:
+            self.forward_hooks.expect(self._weights)
 
     def ended(
         self,
@@ -96,7 +97,7 @@ class Step:
         try:
             self.update.run(self.engine, self.world, None if refused else pending)
         finally:
-            if pending and self.zero is not None:
+            if pending and self.forward_hooks is not None:
                 # A wrapped optimizer's hook may have waited for the weights.
-                self.zero.expect(self._weights)
+                self.forward_hooks.expect(self._weights)
             self.engine.write_log(log)

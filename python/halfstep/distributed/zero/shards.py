@@ -44,16 +44,6 @@ class Shards:
     def overlap(self, parallel: Parallel) -> Overlap:
         return Overlap(needs_one_order(self._engine, parallel), frees=self.stage == 2)
 
-    def expect(self, weights: list[Tensor]) -> None:
-        """Notes that `weights` are about to be gathered."""
-        if self.forward is not None:
-            self.forward.expect(weights)
-
-    def wait_for_uncovered(self) -> None:
-        """After a step, waits for the weights that no forward hook would wait for."""
-        if self.forward is not None:
-            self.forward.wait_for_uncovered()
-
     def wait(self) -> None:
         if self.forward is not None:
             self.forward.wait()
