@@ -3,7 +3,7 @@
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,9 @@ from torch import Tensor
 from halfstep._torch.tensor_internals import version_of
 from halfstep.errors import StepError
 from halfstep.ops import launching
+
+if TYPE_CHECKING:
+    from halfstep.optim.gradients.slot import Slot
 
 _USED_UP = (
     "The step has used up this gradient. Read it before opt.step(), or read opt.report.grad_norm."
@@ -65,26 +68,8 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-class Home(Protocol):
-    """The optimizer's side of a gradient."""
-
-    averaged: bool
-    overflowed: bool
-    param: Tensor
-
-    def open_pass(self) -> Tensor: ...
-    def add(self, term: Tensor, scale: Scale | None) -> None: ...
-    def dtype_to_send(self) -> torch.dtype | None: ...
-    def is_filled_by_hand(self) -> bool: ...
-    def drain(self) -> None: ...
-    def mean(self, to_edit: bool) -> Tensor | None: ...
-    def measure_means(self, order: float) -> None: ...
-    def edit_sent(self, factor: float | None) -> None: ...
-    def show_sum(self) -> None: ...
-
-
 class Gradient:
-    """A gradient worth `value * factor / scale`, averaged over the ranks if its home says so.
+    """A gradient worth `value * factor / scale`, averaged over the ranks if its `home` slot is.
 
     Only placeholders keep it alive, so its memory goes when `p.grad` is set to None.
     """
@@ -95,7 +80,7 @@ class Gradient:
         dtype: torch.dtype,
         value: Tensor | None = None,
         scale: Scale | None = None,
-        home: Home | None = None,
+        home: "Slot | None" = None,
     ) -> None:
         self.layout = torch.empty_like(like, dtype=dtype, device="meta")
         self.device = like.device
@@ -126,10 +111,10 @@ class Gradient:
         self.move_to(home)
 
     @property
-    def home(self) -> Home | None:
+    def home(self) -> "Slot | None":
         return None if self._home is None else self._home()
 
-    def move_to(self, home: Home | None) -> None:
+    def move_to(self, home: "Slot | None") -> None:
         self._home = None if home is None else weakref.ref(home)
 
     def use_up(self) -> None:
@@ -149,7 +134,7 @@ class Gradient:
 
     # Reading.
 
-    def _spread_over(self) -> Home | None:
+    def _spread_over(self) -> "Slot | None":
         """The gradient's home, if the elements must come from the other ranks, else None."""
         if self.gone is not None:
             raise StepError(self.gone)
@@ -183,7 +168,7 @@ class Gradient:
         if (home := self._spread_over()) is None:
             return 0.0 if self.value is None else None
         if order not in self.norms:
-            home.measure_means(order)
+            home.owner.measure_means(order)
         return self.norms.get(order, 0.0)
 
     # Writing.

@@ -130,9 +130,6 @@ class Gradients:
     def is_scaled(self) -> bool:
         return self._engine.scale_epoch() is not None
 
-    def current_scale(self) -> Scale | None:
-        return self.scaling.current()
-
     def scale_loss(self, loss: Tensor) -> Tensor:
         if self.scaling.needs_scale(loss):
             self._engine.native.expect_float16()

@@ -4,7 +4,7 @@ import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,26 +13,10 @@ from halfstep._torch import autograd, fsdp, hook_handles, local_tensors
 from halfstep.optim.gradients.gradient import CLEARED, Gradient, Scale, ratio, scale_on, widened
 from halfstep.optim.gradients.placeholder import Placeholder
 
+if TYPE_CHECKING:
+    from halfstep.optim.gradients.gradients import Gradients
+
 _CLAIM = "_halfstep_claim"
-
-
-class Owner(Protocol):
-    """The object that manages all of an optimizer's gradients."""
-
-    sums_in_fp32: bool
-    under_ddp: bool
-
-    def before_gradient(self, slot: "Slot", gradient: Tensor | None) -> None: ...
-    def after_gradient(self, slot: "Slot") -> None: ...
-    def open_pass(self) -> None: ...
-    def expose(self, slot: "Slot") -> Gradient | None: ...
-    def is_scaled(self) -> bool: ...
-    def current_scale(self) -> Scale | None: ...
-    def assigned_scale(self, at_step: bool) -> Scale | None: ...
-    def touch(self, slot: "Slot") -> Gradient: ...
-    def mean(self, slot: "Slot", to_edit: bool) -> Tensor | None: ...
-    def measure_means(self, order: float) -> None: ...
-    def edit_sent(self, slot: "Slot", factor: float | None) -> None: ...
 
 
 class _Claim:
@@ -88,7 +72,7 @@ def release(param: Tensor, to_plain: bool = True) -> None:
 class Slot:
     """Hooks one parameter. Its `grad` is a placeholder, but autograd's own tensor in backward."""
 
-    def __init__(self, param: Tensor, owner: Owner) -> None:
+    def __init__(self, param: Tensor, owner: "Gradients") -> None:
         self.param = param
         self.index = 0
         self.averaged = False
@@ -119,7 +103,7 @@ class Slot:
         vars(param)[_CLAIM] = _Claim(self)
 
     @property
-    def owner(self) -> Owner:
+    def owner(self) -> "Gradients":
         owner = self._owner()
         assert owner is not None, "Only the owner keeps a slot alive."
         return owner
@@ -351,7 +335,7 @@ class Slot:
             self.show_sum()
         return gradient.value
 
-    # The `Home` protocol.
+    # The calls that a gradient and its placeholders make.
 
     def open_pass(self) -> Tensor:
         """Opens the pass, and returns the tensor that DDP or FSDP expects in `grad`."""
@@ -368,7 +352,7 @@ class Slot:
         assert gradient is not None, "Only the present gradient has a home."
         if gradient.gone is not None:
             gradient.replace(None)
-        present = None if gradient.unscaled_loss else self.owner.current_scale()
+        present = None if gradient.unscaled_loss else self.owner.scaling.current()
         gradient.convert(present, self.value_dtype(), fold=True)
         if (factor := ratio(present, scale)) != 1:
             term = term.to(widened(term.dtype)) * factor
@@ -390,9 +374,6 @@ class Slot:
     def mean(self, to_edit: bool) -> Tensor | None:
         mean = self.owner.mean(self, to_edit)
         return torch.view_as_complex(mean) if mean is not None and self.param.is_complex() else mean
-
-    def measure_means(self, order: float) -> None:
-        self.owner.measure_means(order)
 
     def edit_sent(self, factor: float | None) -> None:
         if self.averaged:
