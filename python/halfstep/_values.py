@@ -5,7 +5,7 @@ Ranges are checked in C++.
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
@@ -13,6 +13,7 @@ from halfstep import _native
 from halfstep.errors import ArgumentError, ArgumentTypeError
 
 T = TypeVar("T")
+PathLike: TypeAlias = "str | bytes | os.PathLike[str]"
 
 
 def number(name: str, value: Any) -> float:
@@ -69,8 +70,10 @@ def printable(text: str) -> str:
     return _native.printable(text.encode(errors="backslashreplace"))
 
 
-def local_path(path: str | bytes | os.PathLike[str]) -> bytes:
+def local_path(path: PathLike) -> bytes:
     """`path` as bytes, with a leading ~ expanded. A URL is refused."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise ArgumentTypeError(f"The first argument is the path, not a {torch.typename(path)}.")
     try:
         encoded = os.fsencode(path)
     except UnicodeEncodeError:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from halfstep import _native, _params
 from halfstep._params import Group, Models
-from halfstep._values import local_path, printable
+from halfstep._values import PathLike, local_path, printable
 from halfstep.checkpoint import extra_values, group_notes, module_states, wrapped_state
 from halfstep.checkpoint.contents import STORED_AS, Contents, contents_of
 from halfstep.distributed import communicator
@@ -23,7 +23,6 @@ from halfstep.optim.formats import STATE_KEYS, rule_of
 from halfstep.optim.optimizer import Optimizer
 from halfstep.optim.wrap.wrapped import Wrapped
 
-Path: TypeAlias = "str | bytes | os.PathLike[str]"
 Ranks: TypeAlias = "dist.ProcessGroup | Parallel | None"
 
 # In a group's notes, the class of the optimizer that was wrapped.
@@ -62,7 +61,7 @@ def _finish_before_exit() -> None:
 
 @overload
 def save(
-    path: Path,
+    path: PathLike,
     opt: Optimizer | None,
     model: Models | None = None,
     extra: Any = None,
@@ -73,7 +72,7 @@ def save(
 ) -> None: ...
 @overload
 def save(
-    path: Path,
+    path: PathLike,
     opt: Optimizer | None,
     model: Models | None = None,
     extra: Any = None,
@@ -83,7 +82,7 @@ def save(
     moments: bool = True,
 ) -> BackgroundSave: ...
 def save(
-    path: Path,
+    path: PathLike,
     opt: Optimizer | None,
     model: Models | None = None,
     extra: Any = None,
@@ -124,7 +123,7 @@ def save(
 
 
 def load(
-    path: Path,
+    path: PathLike,
     opt: Optimizer | None,
     model: Models | None = None,
     group: Ranks = None,
@@ -195,7 +194,7 @@ def load(
 
 
 def _prepare(
-    path: Path, opt: Optimizer | None, model: Models | None, group: Ranks
+    path: PathLike, opt: Optimizer | None, model: Models | None, group: Ranks
 ) -> tuple[bytes, Contents, list[nn.Module] | None, "dist.ProcessGroup | None"]:
     own = opt._parallel if isinstance(opt, Optimizer) else None
     parallel = group if isinstance(group, Parallel) else replace(own or Parallel(), group=group)
@@ -204,10 +203,6 @@ def _prepare(
     for earlier in [save for save in _unfinished if save._ranks is ranks]:
         earlier.wait()
     with raise_on_all_ranks(communicator.connect(ranks)):
-        if not isinstance(path, str | bytes | os.PathLike):
-            raise ArgumentTypeError(
-                f"The first argument is the path, not a {torch.typename(path)}."
-            )
         folder = local_path(path)
         if opt is not None and not isinstance(opt, Optimizer):
             raise ArgumentTypeError(

@@ -11,10 +11,10 @@ from halfstep import _params
 from halfstep._params import Group, Models
 from halfstep._torch import local_tensors
 from halfstep._torch.module_tables import EXTRA_STATE
-from halfstep._values import fields, number, optional, printable
+from halfstep._values import PathLike, fields, number, optional, printable
 from halfstep.convert._adam import AdamGroup, check_dense, moments_of, read_adam
 from halfstep.convert._deepspeed import decouples_decay, dynamic_scale
-from halfstep.convert._files import PathLike, as_path
+from halfstep.convert._files import as_path
 from halfstep.convert._flat import FlatGroup
 from halfstep.convert._load import load_run
 from halfstep.convert._run import DynamicScale, Run, Saved

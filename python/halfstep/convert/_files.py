@@ -7,10 +7,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from halfstep._values import local_path
-from halfstep.errors import ArgumentTypeError, CheckpointError
+from halfstep._values import PathLike, local_path
+from halfstep.errors import CheckpointError
 
-PathLike: TypeAlias = "str | bytes | os.PathLike[str]"
 Source: TypeAlias = "PathLike | Mapping[str, Any]"
 
 _LIBRARIES = ("deepspeed.", "megatron.", "internlm.", "transformer_engine.")
@@ -45,8 +44,6 @@ class _Inert:
 
 
 def as_path(path: PathLike) -> Path:
-    if not isinstance(path, str | bytes | os.PathLike):
-        raise ArgumentTypeError(f"The first argument is the path, not a {torch.typename(path)}.")
     return Path(os.fsdecode(local_path(path)))
 
 

@@ -1,7 +1,6 @@
 """Uneven data under torch's `Join`, where a rank that has run out takes no more steps."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from halfstep import _native
 from halfstep._torch import ddp_internals, owners
+from halfstep._torch.subclasses import tree_map_only
 from halfstep.distributed import communicator
 from halfstep.distributed.parallel import raise_on_all_ranks
 
@@ -69,17 +69,7 @@ def _from_rank(source: int, saved: Any, group: "dist.ProcessGroup") -> Any:
             dist.broadcast(values.view(-1).view(torch.uint8), source, group=group)
         return tensor if is_source else values.cpu()
 
-    outline = [_map_tensors(lambda tensor: torch.empty_like(tensor, device="meta"), saved)]
+    outline = [tree_map_only(Tensor, lambda tensor: torch.empty_like(tensor, device="meta"), saved)]
     with communicator.reaching(group):
         dist.broadcast_object_list(outline, source, group=group)
-        return _map_tensors(send, saved if is_source else outline[0])
-
-
-def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, dict):
-        return {key: _map_tensors(function, item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_map_tensors(function, item) for item in value)
-    return value
+        return tree_map_only(Tensor, send, saved if is_source else outline[0])

@@ -176,7 +176,7 @@ def _view(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     base, rest = args[0], args[1:]
     if op in (aten.detach.default, aten.alias.default):
         return Placeholder.of(base.gradient, base, base.views, base.is_whole)
-    layouts = op(base._viewed(base.gradient.layout), *rest, **kwargs)
+    layouts = op(_layout_of(base), *rest, **kwargs)
 
     def placeholder(layout: Tensor, view: View) -> Placeholder:
         keeps_all = layout.numel() == base.numel() and op in _RESHAPES

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from halfstep import _native, _params
 from halfstep._params import Group
+from halfstep._torch.subclasses import tree_map_only
 from halfstep.distributed.parallel import raise_on_all_ranks
 from halfstep.errors import ArgumentError
 from halfstep.optim.groups import OWN_KEYS
@@ -105,13 +106,7 @@ def write(
 
 
 def _copied(value: Any, device: str | None = None) -> Any:
-    if isinstance(value, Tensor):
-        return value.detach().to(device, copy=True)
-    if type(value) is dict:
-        return {key: _copied(item, device) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_copied(item, device) for item in value)
-    return value
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().to(device, copy=True), value)
 
 
 @contextmanager
