@@ -85,18 +85,18 @@ def contents_of(
         in_model = model_tensors(modules)
         trained = [] if optimizer is None else _trained(optimizer, in_model)
         held = {id(named.tensor) for named, _ in trained}
-        rest = [named for key, named in in_model.items() if model and key not in held]
-        for named in (*(named for named, _ in trained), *rest):
+        rest = [(named, None) for key, named in in_model.items() if model and key not in held]
+        listed = [*trained, *rest]
+        for named, _ in listed:
             for name in (named.name, *named.aliases):
                 checked_name("The tensor", name)
-    members = [Member(named.name, named.tensor, data) for named, data in trained]
-    members += [Member(named.name, named.tensor) for named in rest]
+    members = [Member(named.name, named.tensor, data) for named, data in listed]
     found = placements(world, parallel, members, modules)
 
     contents = Contents(_native.Contents(engine, model is not None, world, torch.get_num_threads()))
     with raise_on_all_ranks(world):
         originals = torch_sharding.fsdp1_originals([member.param for member in members], modules)
-        for index, named in enumerate([*(named for named, _ in trained), *rest]):
+        for index, (named, _) in enumerate(listed):
             local = local_tensors.weight_of(named.tensor)
             contents.follow(named.tensor)
             contents.follow(local)

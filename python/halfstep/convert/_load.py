@@ -70,18 +70,14 @@ def _state_dict(opt: Optimizer, run: Run) -> dict[str, Any]:
         opt._check_group(group)
         group.pop("param_names", None)
         groups.append(group | {"params": [engine.index_of(param) for param in live["params"]]})
-    state = {
-        index: _entry(engine.name(index), local_tensors.weight_of(param), run.state[param])
-        for index, param in enumerate(engine.params())
-        if param in run.state
-    }
-    check_order(
-        [
-            (engine.name(index), local_tensors.weight_of(param), master)
-            for index, param in enumerate(engine.params())
-            if param in run.state and (master := run.state[param].master) is not None
-        ]
-    )
+    state, masters = {}, []
+    for index, param in enumerate(engine.params()):
+        if (saved := run.state.get(param)) is not None:
+            name, weight = engine.name(index), local_tensors.weight_of(param)
+            state[index] = _entry(name, weight, saved)
+            if saved.master is not None:
+                masters.append((name, weight, saved.master))
+    check_order(masters)
     before = engine.run_state()
     scale, pinned = before.loss_scale, before.loss_scale_override
     if isinstance(run.scale, DynamicScale):

@@ -12,6 +12,7 @@ from halfstep import _native
 from halfstep._torch import local_tensors
 from halfstep.distributed import communicator, param_attributes, torch_sharding
 from halfstep.distributed.parallel import Parallel, raise_on_all_ranks
+from halfstep.distributed.param_attributes import Slice
 from halfstep.distributed.placement import Part, placed
 from halfstep.errors import ArgumentError
 
@@ -104,11 +105,9 @@ def placements(
     """Collective. The placement of each member in the unsplit model."""
     tensor: _native.Communicator = _native.Alone()
 
-    def own_slices() -> dict[str, param_attributes.Slice]:
+    def own_slices() -> dict[str, Slice]:
         return {
-            name: param_attributes.own_slice(
-                param, None if data is None else communicator.as_group(data)
-            )
+            name: param_attributes.own_slice(param, data)
             for name, param, data in members
             if param_attributes.has_attributes(param)
         }
@@ -125,34 +124,23 @@ def placements(
         slices = [json.loads(text) for text in _native.gather(tensor, json.dumps(own).encode())]
         flattened = torch_sharding.fsdp1_parts([member.param for member in members], modules)
         for name, param, data in members:
-            part = placed(param)[1]
-            if part is not None and (local_tensors.is_dtensor(param) or id(param) in flattened):
-                part = _stacked_like(name, part, param, flattened)
-            elif part is None:
-                part = _sharded_part(name, param, flattened)
-                if name in own:
-                    theirs = [
-                        param_attributes.Slice(*rank[name]) if name in rank else None
-                        for rank in slices
-                    ]
-                    part = _with_attributes(
-                        name, param, part, parallel, world, theirs, tensor.rank, data
-                    )
-            found.append(
-                replace(part or Part(), duplicate=param_attributes.is_copy(param)).native(name)
-            )
+            part = flattened.get(id(param))
+            if local_tensors.is_dtensor(param):
+                part = torch_sharding.dtensor_part(name, param)
+            if (given := placed(param)[1]) is not None:
+                part = given if part is None else _stacked_like(name, given, part)
+            elif name in own:
+                theirs = [Slice(*rank[name]) if name in rank else None for rank in slices]
+                part = _with_attributes(
+                    name, param, part, parallel, world, theirs, tensor.rank, data
+                )
+            part = replace(part or Part(), duplicate=param_attributes.is_copy(param))
+            found.append(part.native(name))
     return found
 
 
-def _sharded_part(name: str, param: Tensor, flattened: dict[int, Part]) -> Part | None:
-    if local_tensors.is_dtensor(param):
-        return torch_sharding.dtensor_part(name, param)
-    return flattened.get(id(param))
-
-
-def _stacked_like(name: str, given: Part, param: Tensor, flattened: dict[int, Part]) -> Part:
+def _stacked_like(name: str, given: Part, part: Part) -> Part:
     """The part of a parameter that PyTorch shards, with the `stack` that `place` gave it."""
-    part = _sharded_part(name, param, flattened) or Part()
     shape = given.shape or []
     if given.flat is None and shape[1:] == part.shape:
         return part.stacked(given.indices[0][0][0], shape[0])
@@ -167,7 +155,7 @@ def _with_attributes(
     sharded: Part | None,
     parallel: Parallel,
     world: _native.Communicator,
-    slices: list[param_attributes.Slice | None],
+    slices: list[Slice | None],
     rank: int,
     data_group: object,
 ) -> Part | None:

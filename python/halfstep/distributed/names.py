@@ -72,7 +72,8 @@ class Names:
         self._known: list[tuple[Tensor, str]] = []
 
     def of(self, groups: Sequence[Group]) -> list[list[tuple[str, Tensor]]]:
-        known = {id(param): name for param, name in self._known} | self._in_modules()
+        known = {id(param): name for param, name in self._known}
+        known |= {key: found.name for key, found in _tensors_of(self.modules(), "weight").items()}
         named = []
         for g, group in enumerate(groups):
             given = group.get("param_names", ())
@@ -89,9 +90,6 @@ class Names:
     def from_modules(self) -> list[tuple[Tensor, str]]:
         """The parameters of the last call of `of` that a module has, or once had."""
         return self._known
-
-    def _in_modules(self) -> dict[int, str]:
-        return {key: named.name for key, named in _tensors_of(self.modules(), "weight").items()}
 
     def __getstate__(self) -> dict[str, object]:
         return {"_modules": [], "_known": self._known}

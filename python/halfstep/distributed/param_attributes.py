@@ -8,6 +8,7 @@ from torch import Tensor
 
 from halfstep._torch.local_tensors import SHARD, SHARD_RANGE
 from halfstep._torch.swapping import keep_across_swaps
+from halfstep.distributed import communicator
 from halfstep.distributed.placement import Part, strided
 from halfstep.errors import ArgumentError
 
@@ -50,13 +51,11 @@ def is_copy(param: Tensor) -> bool:
 
 def own_slice(param: Tensor, data_group: "dist.ProcessGroup | None") -> Slice:
     """This rank's slice. An expert is identified by the lowest global rank that holds it."""
+    group = None if data_group is None else communicator.as_group(data_group)
     keep_across_swaps(_SPLIT + _COPY + _OTHER)  # A checkpoint reads them again.
     instance = 0
     if is_expert(param) and dist.is_initialized():
-        ranks = (
-            [dist.get_rank()] if data_group is None else dist.get_process_group_ranks(data_group)
-        )
-        instance = min(ranks)
+        instance = dist.get_rank() if group is None else min(dist.get_process_group_ranks(group))
     return Slice(list(getattr(param, "fsdp_shard_orig_param", param).shape), instance)
 
 

@@ -88,7 +88,9 @@ def place(
         part = (part or Part.whole(param.shape)).stacked(*_integers("stack", stack, 2))
     old_name, old_part = placed(param)
     keep_across_swaps([_ATTRIBUTE])
-    setattr(param, _ATTRIBUTE, {"name": name or old_name, "part": _plain(part or old_part)})
+    part = part or old_part
+    # The part is kept as a dict, so that a pickled parameter still loads with weights_only.
+    setattr(param, _ATTRIBUTE, {"name": name or old_name, "part": part and dict(vars(part))})
     return param
 
 
@@ -98,11 +100,6 @@ def placed(param: object) -> tuple[str | None, Part | None]:
         return None, None
     keep_across_swaps([_ATTRIBUTE])  # The parameter may have been unpickled.
     return given["name"], given["part"] and Part(**given["part"])
-
-
-def _plain(part: Part | None) -> dict[str, object] | None:
-    """`part` as a dict, so that a pickled parameter still loads with weights_only."""
-    return None if part is None else dict(vars(part))
 
 
 def _box(

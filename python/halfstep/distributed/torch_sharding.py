@@ -64,7 +64,15 @@ def _chunk(spans: Spans, index: int, count: int) -> Spans:
 def fsdp1_parts(params: Sequence[Tensor], modules: Iterable[nn.Module]) -> dict[int, Part]:
     """The part of each FSDP1 flat or original parameter, by its id."""
     wanted = {id(param) for param in params if fsdp.is_fsdp1(param)}
-    parts = _parts_in(fsdp.handles_of(wanted, modules))
+    parts = {}
+    for handle in fsdp.handles_of(wanted, modules):
+        flat = handle.flat_param
+        size = math.prod(fsdp.sharded_size(flat))
+        index, count = (handle.rank, handle.world_size) if handle.uses_sharded_strategy else (0, 1)
+        # The padding is part of the tensor here. Its gradient is zero.
+        parts[id(flat)] = Part([size * count], [[(index * size, (index + 1) * size)]])
+        for param, shape, info in fsdp.original_params(flat):
+            parts[id(param)] = _original_part(shape, info)
     return {key: part for key, part in parts.items() if key in wanted}
 
 
@@ -112,16 +120,3 @@ def follow_fsdp(groups: Sequence[Any], modules: Sequence[nn.Module]) -> None:
 def _original_part(shape: Sequence[int], info: Any) -> Part:
     start, count = (info.intra_param_start_idx, info.numel_in_shard) if info.in_shard else (0, 0)
     return replace(Part.whole(shape), flat=(start, start + count))
-
-
-def _parts_in(handles: Iterable[Any]) -> dict[int, Part]:
-    parts = {}
-    for handle in handles:
-        flat = handle.flat_param
-        size = math.prod(fsdp.sharded_size(flat))
-        index, count = (handle.rank, handle.world_size) if handle.uses_sharded_strategy else (0, 1)
-        # The padding is part of the tensor here. Its gradient is zero.
-        parts[id(flat)] = Part([size * count], [[(index * size, (index + 1) * size)]])
-        for param, shape, info in fsdp.original_params(flat):
-            parts[id(param)] = _original_part(shape, info)
-    return parts

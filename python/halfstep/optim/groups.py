@@ -13,18 +13,12 @@ from halfstep.errors import ArgumentError, ArgumentTypeError
 OWN_KEYS = ("params", "param_names", "data_group")
 
 
-def flatten(params: Params) -> tuple[list[Any], list[nn.Module]]:
-    """The items of an optimizer's first argument, and the modules if it is made of them."""
+def split_groups(params: Params) -> tuple[list[Group], list[nn.Module]]:
+    """An optimizer's first argument as groups that can be read again, and its modules if any."""
     items: list[Any] = [params] if isinstance(params, nn.Module) else as_list("params", params)
     modules = items if all(isinstance(item, nn.Module) for item in items) else []
     if modules:
         items = [param for module in modules for param in module.parameters()]
-    return items, modules
-
-
-def split_groups(params: Params) -> tuple[list[Group], list[nn.Module]]:
-    """As `flatten`, in groups, whose parameters are lists that can be read more than once."""
-    items, modules = flatten(params)
     groups = items if items and isinstance(items[0], dict) else [{"params": items}]
     for group in groups:
         if isinstance(group, dict) and isinstance(group.get("params"), Iterator):
@@ -35,12 +29,8 @@ def split_groups(params: Params) -> tuple[list[Group], list[nn.Module]]:
 def bare_groups(params: Params) -> tuple[list[Group], list[nn.Module]]:
     """As `split_groups`, with nothing but the parameters, their names and the data groups."""
     given, modules = split_groups(params)
-    groups: list[Group] = []
-    for group in given:
-        whole = complete_group(group, {})
-        kept: Group = {key: whole[key] for key in OWN_KEYS if key in whole}
-        groups.append(kept)
-    return groups, modules
+    groups = (complete_group(group, {}) for group in given)
+    return [{key: group[key] for key in OWN_KEYS if key in group} for group in groups], modules
 
 
 def complete_groups(given: Iterable[Group], defaults: Mapping[str, Any]) -> list[Group]:

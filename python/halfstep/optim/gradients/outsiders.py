@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -77,14 +77,11 @@ def _is_zero(gradient: Tensor) -> bool:
     return not (local.coalesce().values() if local.is_sparse else local).any()
 
 
-def _any_tainted(params: Iterable[Tensor]) -> bool:
-    return any(hasattr(param.grad, _TAINTED) and not _is_zero(param.grad) for param in params)  # type: ignore[arg-type]
-
-
 @functools.cache
 def _watch_steps() -> None:
     def refuse(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if _any_tainted(p for group in optimizer.param_groups for p in group["params"]):
+        gradients = (p.grad for group in optimizer.param_groups for p in group["params"])
+        if any(hasattr(gradient, _TAINTED) and not _is_zero(gradient) for gradient in gradients):
             raise StepError(FOREIGN_SCALE)
 
     register_optimizer_step_pre_hook(refuse)

@@ -67,9 +67,8 @@ class WrappedUpdate(Update):
 
     def check_layout(self, parallel: Parallel | None, is_sharded: bool) -> None:
         self.is_sharded = is_sharded
-        with raise_on_all_ranks(
-            communicator.connect(parallel.group) if parallel else _native.Alone()
-        ):
+        world = communicator.connect(parallel.group) if parallel else _native.Alone()
+        with raise_on_all_ranks(world):
             for inner in self.optimizers:
                 probe.check_layout(inner, parallel, is_sharded)
 
