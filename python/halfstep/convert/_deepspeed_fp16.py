@@ -5,9 +5,8 @@ from typing import Any
 
 from halfstep._values import fields, number, optional
 from halfstep.convert._adam import pair_groups, read_adam, trainable
-from halfstep.convert._deepspeed import config_section, decouples_decay, dynamic_scale
+from halfstep.convert._deepspeed import FlatGroup, config_section, decouples_decay, dynamic_scale
 from halfstep.convert._files import Source, optimizer_in, read
-from halfstep.convert._flat import FlatGroup
 from halfstep.convert._load import load_run
 from halfstep.convert._run import DynamicScale, Run
 from halfstep.errors import CheckpointError

@@ -1,7 +1,7 @@
 """Checks a matched run on every rank, then loads it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,6 @@ from halfstep import _native
 from halfstep._torch import local_tensors
 from halfstep._values import integer, number
 from halfstep.convert._adam import check_dense
-from halfstep.convert._masters import check_master, set_weight, state_of_master
-from halfstep.convert._order import check_order
 from halfstep.convert._run import DynamicScale, Moments, Run, Saved
 from halfstep.distributed.parallel import raise_on_all_ranks
 from halfstep.errors import ArgumentError, ArgumentTypeError, CheckpointError, Error
@@ -23,6 +21,7 @@ from halfstep.optim.optimizer import Optimizer
 from halfstep.optim.run_state import RUN_KEY, save_run
 
 _log = logging.getLogger("halfstep")
+_SAMPLED = 16  # How many leading elements identify a weight in `_check_order`.
 
 
 def load_run(opt: Optimizer, match: Callable[[], Run]) -> None:
@@ -52,7 +51,7 @@ def load_run(opt: Optimizer, match: Callable[[], Run]) -> None:
     with torch.no_grad():
         for param, saved in run.state.items():
             if saved.master is not None:
-                set_weight(local_tensors.weight_of(param), saved.master)
+                _set_weight(local_tensors.weight_of(param), saved.master)
         for tensor, value in run.copies:
             tensor.copy_(value)
         for group, lr in zip(opt.param_groups, lrs, strict=True):
@@ -77,7 +76,7 @@ def _state_dict(opt: Optimizer, run: Run) -> dict[str, Any]:
             state[index] = _entry(name, weight, saved)
             if saved.master is not None:
                 masters.append((name, weight, saved.master))
-    check_order(masters)
+    _check_order(masters)
     before = engine.run_state()
     scale, pinned = before.loss_scale, before.loss_scale_override
     if isinstance(run.scale, DynamicScale):
@@ -97,8 +96,8 @@ def _entry(name: str, weight: Tensor, saved: Saved) -> dict[str, Any]:
     entry = dict(vars(moments))
     if saved.master is not None:
         check_dense(f"The saved master of '{name}'", saved.master)
-        check_master(name, weight, saved.master)
-        entry |= state_of_master(weight, saved.master)
+        _check_master(name, weight, saved.master)
+        entry |= _state_of_master(weight, saved.master)
     state_entries.check_entry(name, weight, entry, None, RULES["adamw"])
     return entry
 
@@ -128,3 +127,70 @@ def _warn_of_differences(opt: Optimizer, run: Run) -> None:
     if run.max_grad_norm is not None and run.max_grad_norm != (limit or 0):
         theirs = run.max_grad_norm or None
         _log.warning("The run had max_grad_norm=%s, and this optimizer has %s.", theirs, limit)
+
+
+# Splitting a float32 master into a weight and its state, as src/math/master.h defines them.
+
+
+def _check_master(name: str, weight: Tensor, master: Tensor) -> None:
+    """Validates a saved master, so that the functions below need not saturate."""
+    if master.shape != weight.shape or master.dtype != torch.float32:
+        raise CheckpointError(
+            f"The saved master of '{name}' is {master.dtype} of shape {list(master.shape)}, "
+            f"and must be torch.float32 of shape {list(weight.shape)}."
+        )
+    for extreme in torch.aminmax(master.detach()) if master.numel() else ():
+        if not extreme.to(weight.dtype).isfinite():
+            raise CheckpointError(
+                f"The saved master of '{name}' holds {extreme.item()}, which is not finite in "
+                f"{weight.dtype}. If the run had diverged, use an earlier checkpoint."
+            )
+
+
+def _state_of_master(weight: Tensor, master: Tensor) -> dict[str, Tensor]:
+    """The state that the optimizer keeps beside `weight`, as a view of `master`."""
+    if weight.dtype == torch.float16:
+        return {"master": master.detach()}
+    if weight.dtype == torch.bfloat16:
+        # The remainder is the low half of the bits, which comes first in memory.
+        halves = master.detach().contiguous().unsqueeze(-1).view(torch.int16)
+        return {"master_remainder": halves[..., 0]}
+    return {}
+
+
+def _set_weight(weight: Tensor, master: Tensor) -> None:
+    if weight.dtype == torch.bfloat16:
+        # Half away from zero, where a cast would round ties to even.
+        rounded = (master.detach().view(torch.int32) + 0x8000).bitwise_and_(-0x10000)
+        master = rounded.view(torch.float32)
+    weight.copy_(master)
+
+
+def _check_order(matched: Sequence[tuple[str, Tensor, Tensor]]) -> None:
+    """Raises if a weight matches another's master. Items are (name, weight, saved master).
+
+    The model has the run's weights, so each is its own master, rounded. That shows a wrong order
+    where the shapes cannot.
+    """
+    by_sample = {_sample(master, weight): (name, master) for name, weight, master in matched}
+    for name, weight, master in matched:
+        other, theirs = by_sample.get(_sample(weight, weight), (name, master))
+        if other == name or _is_rounded(weight, master) or not _is_rounded(weight, theirs):
+            continue
+        # Equal constants, such as new biases, prove nothing.
+        if bool((weight != weight[(0,) * weight.dim()]).any()):
+            raise CheckpointError(
+                f"The model's '{name}' has the values that the checkpoint has in the place of "
+                f"'{other}'. It has no names, so the optimizer needs the run's parameters in the "
+                "run's order."
+            )
+
+
+def _sample(values: Tensor, weight: Tensor) -> tuple[object, ...]:
+    first = values.detach().reshape(-1)[:_SAMPLED].to(weight.dtype)
+    return (weight.shape, weight.dtype, *first.tolist())
+
+
+def _is_rounded(weight: Tensor, master: Tensor) -> bool:
+    rounded = master.to(weight.device, weight.dtype).reshape(weight.shape)
+    return torch.allclose(weight.detach(), rounded, rtol=torch.finfo(weight.dtype).eps, atol=0)
