@@ -1,10 +1,11 @@
-"""The private parts of process groups: stores, timeouts, counters and unregistered copies."""
+"""The private parts of process groups: stores, timeouts, counters, copies and dispatch."""
 
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # torch's types leave out much of what this module uses.
 _c10d: Any = dist.distributed_c10d
@@ -71,3 +72,16 @@ def collectives_so_far() -> int:
     groups = _c10d._world.pg_map
     counted = (group for group in groups if dist.get_backend(group) != "mpi")
     return sum(group._get_sequence_number_for_group() for group in counted)
+
+
+class CollectiveCalledError(Exception):
+    pass
+
+
+class NoCollectives(TorchDispatchMode):
+    """Inside, a collective or a send raises CollectiveCalledError before it starts."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in op.namespace:
+            raise CollectiveCalledError(str(op))
+        return op(*args, **(kwargs or {}))

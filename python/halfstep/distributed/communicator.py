@@ -1,10 +1,12 @@
 """torch.distributed as a communicator for the C++ core."""
 
+import secrets
 import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -14,7 +16,6 @@ from torch import Tensor
 
 from halfstep import _native
 from halfstep._torch import process_groups
-from halfstep.distributed import channels
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
 
 # Objects whose `waiting()` context is entered while halfstep communicates.
@@ -41,7 +42,7 @@ def connect(group: "dist.ProcessGroup | None", own: bool = False) -> _native.Com
     channel = None
     if own and group.size() > 1:
         with reaching(group):
-            channel = channels.take(group, connect(group))
+            channel = _take_channel(group, connect(group))
     return _native.TorchCommunicator(
         _Engine(group, channel), group.rank(), group.size(), "cpu:" in backends, "nccl" in backends
     )
@@ -75,7 +76,7 @@ def as_group(group: object) -> "dist.ProcessGroup":
 class _Engine:
     """Runs the core's collectives on byte tensors. With NCCL, a call on a GPU is only queued."""
 
-    def __init__(self, parent: "dist.ProcessGroup", channel: channels.Channel | None) -> None:
+    def __init__(self, parent: "dist.ProcessGroup", channel: "_Channel | None") -> None:
         self._parent, self._channel = parent, channel
         self._group = parent if channel is None else channel.group
         self._reaches_host = "cpu:" in dist.get_backend_config(parent)
@@ -228,3 +229,42 @@ def reaching(group: "dist.ProcessGroup") -> Iterator[None]:
             f"Rank {group.rank()} could not reach the others. One may have died, or not made the "
             f"same call: {error}"
         ) from error
+
+
+@dataclass
+class _Channel:
+    """A process group that carries one optimizer's gradients, and never the user's collectives."""
+
+    name: str
+    group: "dist.ProcessGroup"
+    timeout: timedelta
+    user: "weakref.ref[object] | None" = None
+    broken: bool = False
+    """Whether a call was interrupted, so that the ranks' next messages may not pair up."""
+
+    def is_free(self) -> bool:
+        return not self.broken and (self.user is None or self.user() is None)
+
+    def follow_timeout(self, parent: "dist.ProcessGroup") -> None:
+        if (timeout := process_groups.timeout_of(parent)) != self.timeout:
+            process_groups.set_timeout(self.group, timeout)
+            self.timeout = timeout
+
+
+# Channels last as long as their parent: closing one could cut off a slower rank's message.
+_channels: "weakref.WeakKeyDictionary[dist.ProcessGroup, list[_Channel]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def _take_channel(parent: "dist.ProcessGroup", ranks: _native.Communicator) -> _Channel:
+    """Collective over `parent`, which `ranks` connects. Returns an unused or a new channel."""
+    known = _channels.setdefault(parent, [])
+    told = _native.gather(ranks, bytes(channel.is_free() for channel in known))
+    for place, channel in enumerate(known):
+        if all(free[place] for free in told):
+            return channel
+    name = _native.gather(ranks, secrets.token_hex(8).encode())[0].decode()
+    group = process_groups.duplicate(parent, f"halfstep/{name}")
+    known.append(_Channel(name, group, process_groups.timeout_of(parent)))
+    return known[-1]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 import torch.distributed as dist
@@ -21,6 +21,10 @@ IN_DOUBT = (
     "cannot tell whose gradients count in the norm and the check for overflow. If this rank has "
     "all of them, because it has the whole model, pass parallel=False. For a model that is split "
     "over ranks, such as a pipeline, pass parallel=halfstep.Parallel()."
+)
+HOW_TO_AVERAGE = (
+    "With accumulate_in_fp32 on several ranks, halfstep must average the sums. Pass the DDP module "
+    "as model=, or use zero or Parallel(data=group) in place of DDP."
 )
 
 
@@ -107,3 +111,19 @@ def check_same(world: _native.Communicator, options: list[str]) -> None:
         raise ArgumentError(
             "All ranks need the same options, but rank 0 has {} and rank {} has {}.".format(*found)
         )
+
+
+def ranks_for_sums(
+    choice: Choice, chosen: Parallel | None, ddp: DistributedDataParallel | None
+) -> Parallel | None:
+    """The ranks over which the step averages the float32 sums, which DDP never sees."""
+    if ddp is not None and (chosen is None or chosen.data is None):
+        if ddp.parameters_to_ignore & dict(ddp.module.named_parameters()).keys():
+            raise ArgumentError(
+                "With accumulate_in_fp32, halfstep would also average the parameters that DDP "
+                "ignores. Pass Parallel(data=group), and give those a group with a data_group."
+            )
+        return replace(chosen or Parallel(ddp.process_group), data=ddp.process_group)
+    if chosen is None and choice is None and communicator.several_ranks():
+        raise ArgumentError(f"{HOW_TO_AVERAGE} If each rank trains alone, pass parallel=False.")
+    return chosen

@@ -1,6 +1,7 @@
 """Finding the ranks that hold the others up."""
 
 import logging
+import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -8,16 +9,19 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from halfstep import _native, _params
+from halfstep._torch import autograd, hook_handles, streams
 from halfstep._values import checked_name, integer, number, optional
 from halfstep.distributed import communicator
 from halfstep.distributed.parallel import raise_on_all_ranks
-from halfstep.distributed.waits import Waits
 from halfstep.errors import ArgumentError, ArgumentTypeError
 
 _log = logging.getLogger("halfstep")
 _UNTIMED = nullcontext()
+# One hook that fires in a pass is enough. There are more since parameters may go unused.
+_HOOKS = 8
 
 
 @dataclass(frozen=True)
@@ -116,7 +120,7 @@ class Stragglers:
         self._optimizer = optimizer
         self._warns, self._alone = world.rank == 0, world.size == 1
         self._native = _native.Stragglers(world, *settings)
-        self._waits = Waits(self._native, params, cuda)
+        self._waits = _Waits(self._native, params, cuda)
         self._follow_switch()
 
     def section(
@@ -196,3 +200,58 @@ def _cuda_index(choice: torch.device | str | None, params: list[Tensor]) -> int 
     if device.type != "cuda" or not torch.cuda.is_available():
         raise ArgumentError(f"device must be the CPU or a CUDA GPU that is here, not {choice!r}.")
     return torch.cuda.current_device() if device.index is None else device.index
+
+
+class _Waits:
+    """Times DDP's and halfstep's waits for other ranks, which a user cannot wrap in a section.
+
+    Its hooks hold it weakly, so they end with the Stragglers.
+    """
+
+    def __init__(self, native: _native.Stragglers, params: list[Tensor], cuda: int | None) -> None:
+        self._native = native
+        self._cuda = cuda
+        trained = [param for param in params if param.requires_grad]
+        self._params = trained[:: len(trained) // _HOOKS + 1]
+        self._handles: list[RemovableHandle] = []
+        self._watched_task = -1
+        weakref.finalize(self, hook_handles.remove_all, self._handles)
+
+    def stream(self) -> int:
+        return 0 if self._cuda is None else streams.current_stream(self._cuda)
+
+    def listen(self, on: bool) -> None:
+        if not on:
+            communicator.listeners.discard(self)
+            hook_handles.remove_all(self._handles)
+        elif self not in communicator.listeners:
+            communicator.listeners.add(self)
+            myself = weakref.ref(self)
+
+            def hook(_: Tensor) -> None:
+                if (waits := myself()) is not None:
+                    waits._watch_backward()
+
+            for param in self._params:
+                method = param.register_post_accumulate_grad_hook
+                self._handles.append(hook_handles.register(param, method, hook))
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        token = self._native.begin_wait(self.stream())
+        try:
+            yield
+        finally:
+            self._native.end(token, self.stream())
+
+    def _watch_backward(self) -> None:
+        if (task := autograd.task_id()) != self._watched_task:
+            self._watched_task = task
+            autograd.queue_callback(self._computed)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _computed(self) -> None:
+        # DDP waits in a callback that it queues at the last gradient. That comes after this one,
+        # and before any that this one queues.
+        token = self._native.begin_wait(self.stream())
+        autograd.queue_callback(lambda: self._native.end(token, self.stream()))

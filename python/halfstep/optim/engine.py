@@ -12,7 +12,7 @@ from functools import cached_property
 from operator import is_
 from typing import Any, NamedTuple, TypeAlias
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from halfstep import _native, _params
 from halfstep._params import Group
@@ -25,7 +25,6 @@ from halfstep.distributed.parallel import Parallel
 from halfstep.distributed.zero.shard_saves import ShardSaves
 from halfstep.errors import ArgumentError, ArgumentTypeError, Error
 from halfstep.optim import dcp, state_entries
-from halfstep.optim.added_groups import AddedGroups
 from halfstep.optim.formats import RULES, STATE_KEYS, Format, check_change, format_of, rule_of
 from halfstep.optim.gradients import deferred_work
 from halfstep.optim.gradients.slot import sum_dtype
@@ -94,7 +93,7 @@ class Engine:
         self.frozen_subclasses = FrozenSubclasses()
         self.shard_saves: ShardSaves | None = None
         self._sums_in_fp32, self._options = sums_in_fp32, options
-        self._added: AddedGroups | None = None
+        self._added: _AddedGroups | None = None
         self._distributed = self._released = False
         self._epoch: tuple[int | None, ...] = ()  # Empty while unknown.
         self._views = StateViews(self._release_state)
@@ -114,7 +113,7 @@ class Engine:
         """Whether a new group can wait. If so, the engine's next use calls `catch_up`."""
         if self._sums_in_fp32 or self._options["offload"] or self._options["skip_spikes"]:
             return False
-        added = self._added or AddedGroups(self.params)
+        added = self._added or _AddedGroups(self.params)
         if not added.admit(group):
             return False
         # An engine for this group alone makes all the checks.
@@ -333,3 +332,34 @@ class Engine:
         )
         dtype = (mains[0].dtype if mains else summed or local_tensors.grad_dtype(param)).to_real()
         return local_tensors.FLOATS.index(dtype) if dtype in local_tensors.FLOATS else 0
+
+
+class _AddedGroups:
+    """Tells which new groups the engine need not hear of before its next use.
+
+    That holds for a group that cannot clash with the others, and needs no hook or other rank.
+    Many calls of `add_param_group` then cost one regrouping, and not one each.
+    """
+
+    def __init__(self, params: Sequence[Tensor]) -> None:
+        """`params` are the parameters that the engine already has."""
+        self._ids = set(map(id, params))
+        self._device = params[0].device if params and all(map(_is_bare, params)) else None
+
+    def admit(self, group: Group) -> bool:
+        params = group["params"]
+        if self._device is None or group.get("data_group") is not None:
+            return False
+        if not all(_is_bare(p) and p.device == self._device for p in params):
+            return False
+        if not self._ids.isdisjoint(map(id, params)):
+            return False
+        self._ids.update(map(id, params))
+        return True
+
+
+def _is_bare(param: object) -> bool:
+    """Whether `param` is plain: no placement, hook or other library has set an attribute."""
+    if not isinstance(param, Tensor) or type(param) not in (Tensor, nn.Parameter):
+        return False
+    return not vars(param) and deferred_work.dtype_of(param) is None

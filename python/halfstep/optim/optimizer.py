@@ -13,16 +13,23 @@ from halfstep import _native, _params
 from halfstep._params import Group, Params
 from halfstep._torch import dcp_calls, local_tensors, optimizer_internals
 from halfstep._values import fields, integer, number, optional
-from halfstep.distributed import accumulation, communicator, torch_sharding
+from halfstep.distributed import communicator, torch_sharding
 from halfstep.distributed.interrupts import Uninterrupted
 from halfstep.distributed.names import Names
-from halfstep.distributed.parallel import Parallel, check_same, choose, find_ddp, raise_on_all_ranks
+from halfstep.distributed.parallel import (
+    Parallel,
+    check_same,
+    choose,
+    find_ddp,
+    raise_on_all_ranks,
+    ranks_for_sums,
+)
 from halfstep.distributed.replicas import compare_replicas
 from halfstep.distributed.zero.settings import Zero, choose_zero
 from halfstep.distributed.zero.shards import Shards
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
 from halfstep.loss_scale import DynamicLossScale
-from halfstep.optim import dcp, grad_scaler, run_log, state_entries
+from halfstep.optim import dcp, run_log, state_entries
 from halfstep.optim.engine import Engine, State, read_settings
 from halfstep.optim.formats import Format, with_own_defaults
 from halfstep.optim.gradients.gradients import Gradients
@@ -32,7 +39,7 @@ from halfstep.optim.options import Keywords, Options
 from halfstep.optim.ranks import Ranks
 from halfstep.optim.run_state import load_run, save_run
 from halfstep.optim.state_dict import pack, unpack
-from halfstep.optim.step import Step
+from halfstep.optim.step import Step, answering_scaler
 from halfstep.optim.update import Update
 from halfstep.report import Mismatch, Report, make_report
 
@@ -88,7 +95,7 @@ class Optimizer(torch.optim.Optimizer):
         self._use_ranks(choose(choice, _params.listed(groups), groups))
         if keywords.get("accumulate_in_fp32"):
             ddp = find_ddp(_params.as_modules(model) or modules)
-            self._use_ranks(accumulation.ranks_for(choice, self._parallel, ddp))
+            self._use_ranks(ranks_for_sums(choice, self._parallel, ddp))
         with raise_on_all_ranks(self._world()):
             self._check_group(defaults)
             stored_as = Format(
@@ -286,7 +293,7 @@ class Optimizer(torch.optim.Optimizer):
             self._update.prime(self._engine, self.param_groups, self._held)
             return
         with nullcontext() if self._parallel is None else Uninterrupted():
-            with grad_scaler.answering(self) as outer_scale:
+            with answering_scaler(self) as outer_scale:
                 self._ranks.before_step(self)
                 self._finalize_gradients()
                 world = None if self._parallel is None else self._world()

@@ -13,9 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from halfstep import _native, _params
 from halfstep._torch import owners
 from halfstep._torch.ddp_internals import join_config_of
-from halfstep.distributed import accumulation, communicator, join
+from halfstep.distributed import communicator, join
 from halfstep.distributed.broadcast import Broadcast
-from halfstep.distributed.parallel import IN_DOUBT, Parallel, choose, span_the_world
+from halfstep.distributed.parallel import HOW_TO_AVERAGE, IN_DOUBT, Parallel, choose, span_the_world
 from halfstep.distributed.zero.settings import Zero
 from halfstep.errors import ArgumentError, StepError
 from halfstep.loss_scale import DynamicLossScale
@@ -66,7 +66,7 @@ class Ranks:
             wrappers = self._look_closer(opt, wrappers, is_first)
         opt._gradients.may_have_ddp = bool(wrappers)
         if wrappers and opt._parallel is None and opt._gradients.sums_in_fp32:
-            raise StepError(accumulation.HOW_TO_AVERAGE)
+            raise StepError(HOW_TO_AVERAGE)
         joining = [self._check_join(opt, ddp) for ddp in wrappers]
         is_local = bool(wrappers) and opt._parallel is None
         if is_local and not any(joining) and self._is_comparison_due(opt):

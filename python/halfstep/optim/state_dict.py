@@ -1,5 +1,10 @@
-"""The layout of a state dict: torch's, with the loss scale and counters in the first group."""
+"""The layout of a state dict: torch's, with the loss scale and counters in the first group.
 
+A rank's own dict notices how it is stored. The guard is in keys, since those outlast code that
+rebuilds the dicts and copies the tensors.
+"""
+
+import codecs
 import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,13 +13,14 @@ from torch import Tensor
 
 from halfstep import _native
 from halfstep._params import Group
+from halfstep._torch import dcp_calls
 from halfstep._values import fields
+from halfstep.distributed.zero.shard_saves import Part, Receipt
 from halfstep.errors import ArgumentError
 from halfstep.optim import dcp
 from halfstep.optim.engine import Engine
 from halfstep.optim.formats import RULES, STATE_KEYS, rule_of, with_own_defaults
 from halfstep.optim.groups import OWN_KEYS
-from halfstep.optim.guarded_keys import guard, plain
 from halfstep.optim.run_state import RUN_KEY, load_run, save_run
 
 # Under ZeRO, the tag that says whose shard a state dict is, and the tag's key.
@@ -48,9 +54,9 @@ def pack(
     # The caller may hand the dict to DCP later, and may flatten either half first.
     saves = engine.shard_saves if mark else None
     receipt = None if saves is None else saves.note_taken(native, run["steps"], bool(state))
-    state = {index: guard(entry, refusal, receipt, "state") for index, entry in state.items()}
-    packed[0][RUN_KEY] = guard(run, refusal, receipt, "groups")
-    saved = guard({"state": state, "param_groups": packed, **further}, refusal, receipt, "state")
+    state = {index: _guard(entry, refusal, receipt, "state") for index, entry in state.items()}
+    packed[0][RUN_KEY] = _guard(run, refusal, receipt, "groups")
+    saved = _guard({"state": state, "param_groups": packed, **further}, refusal, receipt, "state")
     if receipt is not None:
         receipt.note_handed_out()
     return saved
@@ -125,7 +131,7 @@ def _match(
             if key in saved_state:
                 entry = saved_state[key]
                 is_dict = isinstance(entry, Mapping)
-                state[param] = {plain(k): v for k, v in entry.items()} if is_dict else entry
+                state[param] = {_plain(k): v for k, v in entry.items()} if is_dict else entry
     return state
 
 
@@ -143,3 +149,56 @@ def _check_mark(run: Mapping[str, Any], own: Mark) -> None:
         f"The state dict is the ZeRO shard of rank {rank} of {size}, but {here}. Save and load "
         "each rank's own, or use consolidated_state_dict(), which loads anywhere."
     )
+
+
+class GuardedKey(str):
+    """A str key that refuses torch.distributed.checkpoint, and reports copying and pickling."""
+
+    _refusal: str
+    _receipt: Receipt | None
+    _part: Part
+
+    @staticmethod
+    def of(text: str, refusal: str, receipt: Receipt | None, part: Part) -> "GuardedKey":
+        key = GuardedKey(_plain(text))
+        key._refusal, key._receipt, key._part = refusal, receipt, part
+        return key
+
+    def __str__(self) -> str:
+        """Raises under DCP, which calls this to make the path of a value."""
+        if dcp_calls.is_calling():
+            raise ArgumentError(self._refusal)
+        return super().__str__()
+
+    def __hash__(self) -> int:
+        """Reports a copy: any dict that is rebuilt with this key calls this."""
+        if self._receipt is not None:
+            self._receipt.note_copied()
+        return super().__hash__()
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        text = str(self)
+        if self._receipt is not None:
+            self._receipt.note_pickled(self._part)
+        # Of the functions that `weights_only=True` accepts, this one can return a plain str.
+        return codecs.encode, (codecs.encode(text, "rot13"), "rot13")
+
+    def __copy__(self) -> "GuardedKey":
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GuardedKey":
+        return self
+
+
+def _guard(
+    values: Mapping[Any, Any], refusal: str, receipt: Receipt | None, part: Part
+) -> dict[Any, Any]:
+    """A dict of the same values, whose first key is guarded."""
+    items = list(values.items())
+    if isinstance(items[0][0], str):
+        items[0] = GuardedKey.of(items[0][0], refusal, receipt, part), items[0][1]
+    return dict(items)
+
+
+def _plain(key: Any) -> Any:
+    return str.__str__(key) if isinstance(key, GuardedKey) else key

@@ -19,7 +19,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from halfstep.distributed import channels, communicator
+from halfstep.distributed import communicator
 
 TESTS = Path(__file__).parents[2]
 COLLECTIVE_SECONDS = 60
@@ -81,7 +81,7 @@ def my_group(*groups):
 
 def collectives():
     """How many collectives gloo has run for this rank, in all groups."""
-    own = [channel.group for known in channels._channels.values() for channel in known]
+    own = [channel.group for known in communicator._channels.values() for channel in known]
     groups = [*dist.distributed_c10d._world.pg_map, *own]
     return sum(group._get_sequence_number_for_group() for group in groups)
 

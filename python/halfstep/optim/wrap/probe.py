@@ -7,7 +7,7 @@ What must not depend on those values has to come out with the same bits.
 import copy
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from typing import Any
 
@@ -16,13 +16,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfstep._torch import fsdp, local_tensors
-from halfstep._torch.no_collectives import CollectiveCalledError, NoCollectives
+from halfstep._torch.process_groups import CollectiveCalledError, NoCollectives
 from halfstep.distributed import communicator, param_attributes
 from halfstep.distributed.parallel import Parallel
 from halfstep.distributed.placement import placed
 from halfstep.errors import ArgumentError
 from halfstep.optim.wrap import standins
-from halfstep.optim.wrap.counters import Counters
 from halfstep.optim.wrap.standins import Inner
 from halfstep.optim.wrap.twin import make_twin, step_twin
 
@@ -155,7 +154,7 @@ def _run(inner: Inner, samples: list[_Sample], within: bool, vary: bool) -> list
         return [tensor.detach().flatten().nan_to_num() for _, tensor in pairs[: len(samples)]]
 
     take(range(_STEPS - 1))
-    counters = Counters(twin)
+    counters = _Counters(twin)
     results = take([_STEPS - 1])
     try:
         if counters.advance(_LATE_STEPS.start - _STEPS):
@@ -177,3 +176,31 @@ def _fitted(value: Any, param: Tensor, tensor: Tensor) -> Any:
     dtype = tensor.dtype if local.is_floating_point() else local.dtype
     first = local[(0,) * local.dim()].item() if local.numel() else 0
     return torch.full(tensor.shape, first, dtype=dtype, device=local.device)
+
+
+class _Counters:
+    """A twin optimizer's step counters. Build this before a step, and call `advance` after."""
+
+    def __init__(self, twin: Inner) -> None:
+        self._before = list(_numbers(twin))
+
+    def advance(self, steps: int) -> bool:
+        """Adds `steps` to each number that the step raised by 1. Returns whether there is any."""
+        found = [(d, key) for d, key, old in self._before if _number(d.get(key)) == old + 1]
+        for holder, key in found:
+            holder[key] = holder[key] + steps
+        return bool(found)
+
+
+def _numbers(twin: Inner) -> Iterator[tuple[dict[Any, Any], Any, float]]:
+    holders: list[Any] = [vars(twin), *twin.param_groups, twin.state, *twin.state.values()]
+    for holder in holders:
+        for key, value in holder.items() if isinstance(holder, dict) else ():
+            if (number := _number(value)) is not None:
+                yield holder, key, number
+
+
+def _number(value: Any) -> float | None:
+    if type(value) is Tensor and value.numel() == 1:
+        value = value.item()
+    return value if type(value) in (int, float) else None

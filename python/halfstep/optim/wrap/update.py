@@ -22,8 +22,8 @@ from halfstep.optim.state_entries import MASTERS
 from halfstep.optim.update import Entry, Update, make_state, with_fitted_masters
 from halfstep.optim.wrap import inner_dicts, probe, standins
 from halfstep.optim.wrap.joint_groups import JointGroups
-from halfstep.optim.wrap.pretended import PretendedState, would_get_state
 from halfstep.optim.wrap.standins import Inner
+from halfstep.optim.wrap.twin import PretendedState, would_get_state
 
 
 class WrappedUpdate(Update):
