@@ -56,7 +56,6 @@ class Broadcast:
         self._under_zero = under_zero
         self._is_first = True
         self._had_buffers = False  # Whether any rank had some at set-up. A step resets it.
-        self._objection: str | None = None
 
     def place(
         self, parallel: Parallel, groups: Sequence[Group], modules: Sequence[nn.Module]
@@ -92,10 +91,14 @@ class Broadcast:
             self._send(shared)
         self._is_first = False
 
-    def after_step(self, wrappers: Callable[[], list[DistributedDataParallel]]) -> None:
-        """Collective in each data group that has buffers. Broadcasts those buffers."""
+    def after_step(self, wrappers: Callable[[], list[DistributedDataParallel]]) -> str | None:
+        """Collective in each data group that has buffers. Broadcasts those buffers.
+
+        Returns the reason, if any, to refuse the next step. The ranks cannot compare before an
+        update, since one may be waiting for a mean gradient.
+        """
         if self._is_first or not (self._with_buffers and self._data_groups):
-            return
+            return None
         roots = [root for ref in self._roots if (root := ref()) is not None]
         holders = [id(module) for module in owners.modules_in(roots) if buffers_of(module)]
         if holders != self._holders or any(member.module() is None for member in self._members):
@@ -114,16 +117,9 @@ class Broadcast:
         )
         shared = {home: items for home, items in shared.items() if home in self._sending}
         # A graph replays the shapes that it captured, and cannot wait for the ranks' answers.
-        if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
-            self._objection = self._compare(shared)
+        is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        objection = None if is_captured else self._compare(shared)
         self._send(shared)
-
-    def take_objection(self) -> str | None:
-        """Returns and clears the reason, if any, to refuse the next step.
-
-        The ranks cannot compare before an update, since one may be waiting for a mean gradient.
-        """
-        objection, self._objection = self._objection, None
         return objection
 
     def _read_homes(self, parallel: Parallel, groups: Sequence[Group]) -> None:

@@ -302,7 +302,7 @@ class Optimizer(torch.optim.Optimizer):
                 Step(*parts, world, self._held).take(
                     self.param_groups, grad_multiplier, outer_scale
                 )
-            self._ranks.after_step()
+            self._ranks.after_step(self)
         self._steps_since_check += 1
         if self._steps_since_check == self._options.check_replicas_every:
             self._steps_since_check = 0

@@ -54,8 +54,6 @@ class Ranks:
 
     def before_step(self, opt: "Optimizer") -> None:
         """Refuses a step that would hang, or after which the ranks would differ."""
-        if objection := self._broadcast.take_objection():
-            opt._model_watch.refuse_next_step(objection)
         if self._under_zero or not communicator.several_ranks():
             return
         is_first = self._wrappers is None
@@ -72,8 +70,9 @@ class Ranks:
         if is_local and not any(joining) and self._is_comparison_due(opt):
             self._compare(opt, wrappers, StepError)
 
-    def after_step(self) -> None:
-        self._broadcast.after_step(self.ddp)
+    def after_step(self, opt: "Optimizer") -> None:
+        if objection := self._broadcast.after_step(self.ddp):
+            opt._model_watch.refuse_next_step(objection)
 
     def _depends_on_ddp(self, opt: "Optimizer") -> bool:
         """Whether the step depends on DDP, and so is worth a search of the process for it."""

@@ -4,7 +4,7 @@ This class is the fused update, which the engine makes by itself. `wrap` has the
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -64,7 +64,13 @@ class Update:
         self, engine: Engine, world: _native.Communicator, entries: list[Entry], rank: int | None
     ) -> Iterable[Entry]:
         """Collective. The entries as they would be without ZeRO, on `rank` or on all."""
-        return _whole_entries(engine.native, entries)
+        # One at a time, so that a rank that keeps none holds only one.
+        for index, entry in enumerate(entries):
+            if engine.native.shard(index) is None:
+                yield entry
+            else:
+                parts = engine.native.whole_state(index)
+                yield parts and entry | {k: v.to("cpu", copy=k == "step") for k, v in parts.items()}
 
     def finish_dict(self, saved: dict[str, Any]) -> None:
         """May add to a rank's own state dict."""
@@ -102,13 +108,3 @@ def with_fitted_masters(engine: Engine, groups: list[Group], state: State) -> di
         for name, param in group
         if param in state
     }
-
-
-def _whole_entries(native: _native.Engine, entries: list[Entry]) -> Iterator[Entry]:
-    """Yields unsharded entries one at a time, so a rank that keeps none holds only one."""
-    for index, entry in enumerate(entries):
-        if native.shard(index) is None:
-            yield entry
-        else:
-            parts = native.whole_state(index)
-            yield parts and entry | {k: v.to("cpu", copy=k == "step") for k, v in parts.items()}
