@@ -13,9 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from halfstep import _native, _params
 from halfstep._torch import owners
 from halfstep._torch.ddp_internals import join_config_of
-from halfstep.distributed import accumulation, communicator, join
+from halfstep.distributed import communicator, join
 from halfstep.distributed.broadcast import Broadcast
-from halfstep.distributed.parallel import IN_DOUBT, Parallel, choose, span_the_world
+from halfstep.distributed.parallel import HOW_TO_AVERAGE, IN_DOUBT, Parallel, choose, span_the_world
 from halfstep.distributed.zero.settings import Zero
 from halfstep.errors import ArgumentError, StepError
 from halfstep.loss_scale import DynamicLossScale
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 class Ranks:
     """An optimizer's dealings with DDP and Join. Calls pass the optimizer, to avoid a cycle."""
 
-    def __init__(self, engine: Engine, zero: "int | Zero | None" = None) -> None:
+    def __init__(self, engine: Engine, zero: int | Zero | None) -> None:
         settings = zero if isinstance(zero, Zero) else Zero(zero or 0)
         self._engine = engine
         self._under_zero = bool(settings.stage)
@@ -45,11 +45,6 @@ class Ranks:
         """Collective. Sets up the buffer broadcast. Call once the engine knows the layout."""
         self._broadcast.place(parallel, groups, self._engine.names.modules())
 
-    @property
-    def averages(self) -> bool:
-        """Whether the step averages gradients, and so may write weights that have none here."""
-        return self._broadcast.averages
-
     def ddp(self, search_again: bool = False) -> list[DistributedDataParallel]:
         """The wrappers that average the optimizer's gradients."""
         if search_again or self._wrappers is None or any(ref() is None for ref in self._wrappers):
@@ -59,8 +54,6 @@ class Ranks:
 
     def before_step(self, opt: "Optimizer") -> None:
         """Refuses a step that would hang, or after which the ranks would differ."""
-        if objection := self._broadcast.take_objection():
-            opt._model_watch.refuse_next_step(objection)
         if self._under_zero or not communicator.several_ranks():
             return
         is_first = self._wrappers is None
@@ -71,14 +64,15 @@ class Ranks:
             wrappers = self._look_closer(opt, wrappers, is_first)
         opt._gradients.may_have_ddp = bool(wrappers)
         if wrappers and opt._parallel is None and opt._gradients.sums_in_fp32:
-            raise StepError(accumulation.HOW_TO_AVERAGE)
+            raise StepError(HOW_TO_AVERAGE)
         joining = [self._check_join(opt, ddp) for ddp in wrappers]
         is_local = bool(wrappers) and opt._parallel is None
         if is_local and not any(joining) and self._is_comparison_due(opt):
             self._compare(opt, wrappers, StepError)
 
-    def after_step(self) -> None:
-        self._broadcast.after_step(self.ddp)
+    def after_step(self, opt: "Optimizer") -> None:
+        if objection := self._broadcast.after_step(self.ddp):
+            opt._model_watch.refuse_next_step(objection)
 
     def _depends_on_ddp(self, opt: "Optimizer") -> bool:
         """Whether the step depends on DDP, and so is worth a search of the process for it."""
