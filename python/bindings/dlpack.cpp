@@ -6,8 +6,6 @@
 #include <bit>
 #include <tuple>
 
-#include "core/text.h"
-
 namespace halfstep::python {
 namespace {
 

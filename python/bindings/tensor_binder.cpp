@@ -1,7 +1,5 @@
 #include "tensor_binder.h"
 
-#include <utility>
-
 #include "core/text.h"
 
 namespace halfstep::python {

@@ -1,7 +1,6 @@
 #include "core/strides.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <numeric>
 
 #include "core/text.h"

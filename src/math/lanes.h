@@ -4,8 +4,6 @@
 
 #include <halfstep/tensor.h>
 
-#include <cmath>
-
 #include "core/portable.h"
 #include "math/half.h"
 

@@ -1,7 +1,6 @@
 #include "zero/bucket_scheduler.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "comm/wire.h"
 

@@ -1,6 +1,5 @@
 #include "zero/shard_plan.h"
 
-#include <algorithm>
 #include <numeric>
 
 #include "comm/collectives.h"

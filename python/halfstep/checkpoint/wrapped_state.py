@@ -170,7 +170,7 @@ class Arrivals:
         if self._per_rank and ranks != self._size:
             raise CheckpointError(
                 f"Each of the {ranks} ranks that saved had its own '{self._per_rank[0]}', which "
-                f"cannot be dealt to {self._size}. To load without it, turn `moments` off."
+                f"cannot be split among {self._size}. To load without it, turn `moments` off."
             )
 
     def install(self, unmatched: str) -> None:
