@@ -309,7 +309,7 @@ def test_rank_file_of_another_save_is_refused(zero):
         (lambda f: f["module"].update(seen=torch.zeros(1)), r"'seen' has shape \[1\]"),
         (lambda f: f["module"].update(more=torch.zeros(1)), "model lacks.*'more'"),
         (lambda f: f.update(param_shapes=None), "convert.deepspeed_fp16"),
-        (lambda f: f.update(param_shapes=[3]), "not in its peer's layout"),
+        (lambda f: f.update(param_shapes=[3]), "not in the layout of its library"),
     ],
 )
 def test_model_file_that_does_not_fit_is_refused(edit, message, zero):
