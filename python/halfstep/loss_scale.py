@@ -1,5 +1,6 @@
 """The dynamic loss scale."""
 
+import inspect
 import warnings
 import weakref
 from collections.abc import Mapping
@@ -9,18 +10,6 @@ from halfstep import _native
 from halfstep._values import check_version, fields, integer, number, optional
 
 _FORMAT_VERSION = 1
-_SETTINGS = (
-    "policy",
-    "init_scale",
-    "growth_factor",
-    "backoff_factor",
-    "growth_interval",
-    "hysteresis",
-    "consecutive_hysteresis",
-    "min_scale",
-    "max_scale",
-    "raise_error_at_min_scale",
-)
 
 
 class DynamicLossScale:
@@ -111,7 +100,8 @@ def save_scale(scale: _native.DynamicLossScale) -> dict[str, Any]:
 def load_scale(saved: Mapping[str, Any]) -> _native.DynamicLossScale:
     what = "The saved loss scale"
     check_version(what, saved, _FORMAT_VERSION)
-    settings = dict(zip(_SETTINGS, fields(what, saved, *_SETTINGS), strict=True))
+    names = inspect.signature(DynamicLossScale).parameters
+    settings = dict(zip(names, fields(what, saved, *names), strict=True))
     scale, clean_steps, left = fields(what, saved, "scale", "clean_steps", "hysteresis_left")
     return DynamicLossScale(**settings)._native.with_state(
         number("scale", scale),
