@@ -44,7 +44,9 @@ def load_run(opt: Optimizer, match: Callable[[], Run]) -> None:
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         if isinstance(error, Error):
             raise
-        raise CheckpointError(f"The checkpoint is not in the layout of its library: {error!r}") from error
+        raise CheckpointError(
+            f"The checkpoint is not in the layout of its library: {error!r}"
+        ) from error
 
     lrs = [group["lr"] for group in opt.param_groups]
     opt.load_state_dict(state_dict)
