@@ -18,19 +18,14 @@ nb::object as_pair(const std::optional<SavedGroup>& group) {
                         group->notes);
 }
 
-nb::dict as_dict(const Loaded& loaded) {
+void call_with(const nb::callable& accept, const Loaded& loaded) {
   nb::list groups;
   for (const auto& group : loaded.groups) groups.append(as_pair(group));
   nb::list extra;
   for (const auto& [name, tensor, stored_as, per_rank] : loaded.extra) {
     extra.append(nb::make_tuple(name, to_torch(tensor), stored_as, per_rank));
   }
-  nb::dict dict;
-  dict["ranks"] = loaded.ranks;
-  dict["groups"] = groups;
-  dict["extra"] = extra;
-  dict["unmatched"] = loaded.unmatched;
-  return dict;
+  accept(loaded.ranks, groups, extra, loaded.unmatched);
 }
 
 /// The names, shapes and types of what a wrapped optimizer has saved.
@@ -94,7 +89,7 @@ class TorchContents {
     const auto ask = [&](const Loaded& loaded) {
       const nb::gil_scoped_acquire gil;
       try {
-        accept(as_dict(loaded));
+        call_with(accept, loaded);
       } catch (const nb::python_error& error) {
         if (!error.matches(PyExc_Exception)) throw;
         throw CheckpointError(nb::cast<std::string>(nb::str(error.value())));
@@ -132,8 +127,7 @@ void bind_checkpoint(nb::module_& module) {
   nb::class_<TorchContents>(module, "Contents")
       .def(nb::init<Engine*, bool, std::shared_ptr<Communicator>, int>(), "engine"_a.none(),
            "has_model"_a, "group"_a, "threads"_a)
-      .def("add_location", &TorchContents::add_location, "parameter"_a, "placement"_a,
-           "elements"_a.none(), "aliases"_a)
+      .def("add_location", &TorchContents::add_location)
       .def("add_tensor", &TorchContents::add_tensor)
       .def("set_stream", &TorchContents::set_stream)
       .def("save", &TorchContents::save)

@@ -151,8 +151,8 @@ def load(
         if isinstance(opt, Wrapped) and moments:
             arrivals = wrapped_state.Arrivals(opt, contents, folder)
 
-    def accept(loaded: dict[str, Any]) -> None:
-        stored = [(name, _typed(t, code), own) for name, t, code, own in loaded["extra"]]
+    def accept(saved_ranks: int, groups: list[Any], extra: list[Any], unmatched: str) -> None:
+        stored = [(name, _typed(t, code), own) for name, t, code, own in extra]
         users = [item for item in stored if not module_states.is_module_state(item[0])]
         accepted["extra"], accepted["lacks_own"] = extra_values.unpack(users)
         if (unfit := states.read(stored)) and strict:
@@ -160,11 +160,10 @@ def load(
                 f"The checkpoint '{printable(os.fsdecode(folder))}' does not fit. {unfit} To "
                 "load what matches, turn `strict` off."
             )
-        accepted["groups"] = [] if opt is None else _settings_of(opt, loaded["groups"])
+        accepted["groups"] = [] if opt is None else _settings_of(opt, groups)
         if arrivals is not None:
-            arrivals.check(loaded["ranks"])
-        unmatched = f"{loaded['unmatched']} {unfit}".strip()
-        accepted.update(unmatched=unmatched, ranks=loaded["ranks"])
+            arrivals.check(saved_ranks)
+        accepted.update(unmatched=f"{unmatched} {unfit}".strip(), ranks=saved_ranks)
 
     def follow() -> None:
         _follow(opt, contents, accepted["groups"])
