@@ -12,11 +12,12 @@ namespace {
 
 using std::optional;
 using std::size_t;
+using GivenScale = std::variant<double, std::shared_ptr<DynamicLossScale>>;
 
 void construct(Engine* self, nb::handle host, const std::vector<GroupSpec>& groups,
-               nb::handle loss_scale, optional<double> max_grad_norm, double norm_type,
-               bool clip_per_group, optional<std::int64_t> max_skipped_steps, bool offload,
-               std::int64_t seed, const optional<SpikeGuard>& skip_spikes,
+               const optional<GivenScale>& loss_scale, optional<double> max_grad_norm,
+               double norm_type, bool clip_per_group, optional<std::int64_t> max_skipped_steps,
+               bool offload, std::int64_t seed, const optional<SpikeGuard>& skip_spikes,
                const nb::bytes& log_path, std::int64_t log_tensors_every) {
   Options options{.max_grad_norm = max_grad_norm,
                   .norm_type = norm_type,
@@ -28,11 +29,7 @@ void construct(Engine* self, nb::handle host, const std::vector<GroupSpec>& grou
                   .skip_spikes = skip_spikes,
                   .log_path = as_text(log_path),
                   .log_tensors_every = log_tensors_every};
-  if (nb::isinstance<DynamicLossScale>(loss_scale)) {
-    options.loss_scale = nb::cast<std::shared_ptr<DynamicLossScale>>(loss_scale);
-  } else if (!loss_scale.is_none()) {
-    options.loss_scale = nb::cast<double>(loss_scale);
-  }
+  if (loss_scale) std::visit([&](const auto& scale) { options.loss_scale = scale; }, *loss_scale);
   new (self) Engine(host, groups, std::move(options));
 }
 
@@ -95,7 +92,7 @@ void bind_values(nb::module_& module) {
             validate(state);
             new (self) RunState(std::move(state));
           },
-          "steps"_a, "hopeless_skips"_a, "loss_scale"_a.none(), "loss_scale_override"_a.none(),
+          "steps"_a, "hopeless_skips"_a, "loss_scale"_a, "loss_scale_override"_a,
           "recent_norms"_a = std::vector<double>(), "spikes_in_a_row"_a = 0, "seed"_a = nb::none())
       .def_ro("seed", &RunState::seed)
       .def_ro("recent_norms", &RunState::recent_norms)
@@ -128,7 +125,7 @@ using cpu::step_threads;  // Takes the size of torch's thread pool.
 
 void bind_groups(nb::class_<Engine>& engine) {
   engine
-      .def("__init__", &construct, "host"_a, "groups"_a, "loss_scale"_a.none(),
+      .def("__init__", &construct, "host"_a, "groups"_a, "loss_scale"_a,
            "max_grad_norm"_a = nb::none(), "norm_type"_a = 2.0, "clip_per_group"_a = false,
            "max_skipped_steps"_a = nb::none(), "offload"_a = false, "seed"_a = 0,
            "skip_spikes"_a = nb::none(), "log_path"_a = nb::bytes(""), "log_tensors_every"_a = 0)
@@ -139,8 +136,7 @@ void bind_groups(nb::class_<Engine>& engine) {
              self.on_stream();
              self.read_settings(groups);
            })
-      .def("distribute", &Engine::distribute, "group"_a, "data"_a.none(), "group_data"_a,
-           "placements"_a, "zero"_a.none(), "broadcast_weights"_a)
+      .def("distribute", &Engine::distribute)
       .def("knows_layout", forward(&Optimizer::knows_layout))
       .def("params", [](Engine& self) { return self.tensors().params(); })
       .def("size", forward(&Optimizer::size))
@@ -155,9 +151,7 @@ void bind_groups(nb::class_<Engine>& engine) {
 }
 
 void bind_step(nb::class_<Engine>& engine) {
-  engine
-      .def("step", &Engine::step, "groups"_a, "state"_a, "gradients"_a, "grad_multiplier"_a,
-           "threads"_a, "outer_scale"_a.none(), "overflowed"_a, "listener"_a)
+  engine.def("step", &Engine::step)
       .def("abort_step",
            [](Engine& self, const std::string& message, bool bad_argument) {
              if (bad_argument) return self.on_stream().abort_step(ArgumentError(message));
@@ -178,7 +172,7 @@ void bind_step(nb::class_<Engine>& engine) {
               const std::vector<optional<double>>& known) {
              return self.on_stream().clip_gradients(max_norm, norm_type, step_threads(pool), known);
            })
-      .def("set_max_grad_norm", forward(&Optimizer::set_max_grad_norm), "norm"_a.none())
+      .def("set_max_grad_norm", forward(&Optimizer::set_max_grad_norm))
       .def("report", [](Engine& self) {
         const auto report = self.report();
         return report ? optional(as_dict(*report)) : std::nullopt;
@@ -196,7 +190,7 @@ void bind_scale(nb::class_<Engine>& engine) {
       .def("live_scale",
            [](Engine& self) { return to_torch(self.on_stream().loss_scale_on_device()); })
       .def("loss_scale", forward(&Optimizer::loss_scale))
-      .def("override_loss_scale", forward(&Optimizer::override_loss_scale), "scale"_a.none());
+      .def("override_loss_scale", forward(&Optimizer::override_loss_scale));
 }
 
 void bind_state(nb::class_<Engine>& engine) {
@@ -252,13 +246,10 @@ void bind_zero(nb::class_<Engine>& engine) {
            })
       .def("take_sent", &Engine::take_sent)
       .def("forget_announced", &Engine::forget_announced, "index"_a = nb::none())
-      .def("edit_sent_gradient", forward(&Optimizer::edit_sent_gradient), "index"_a,
-           "factor"_a.none())
+      .def("edit_sent_gradient", forward(&Optimizer::edit_sent_gradient))
       .def("discard_gradients", forward(&Optimizer::discard_gradients))
       .def("holds_gradients", forward(&Optimizer::holds_gradients))
-      .def(
-          "wait", [](Engine& self, optional<size_t> i) { self.without_gil(&Optimizer::wait, i); },
-          "index"_a.none())
+      .def("wait", [](Engine& self, optional<size_t> i) { self.without_gil(&Optimizer::wait, i); })
       .def("shard",
            [](Engine& self, size_t i) {
              const auto range = self.optimizer().shard(i);

@@ -41,10 +41,7 @@ nb::dict settings_and_state(const DynamicLossScale& self) {
 
 void bind_loss_scale(nb::module_& module) {
   nb::class_<DynamicLossScale>(module, "DynamicLossScale")
-      .def("__init__", &construct, "policy"_a, "init_scale"_a.none(), "growth_factor"_a.none(),
-           "backoff_factor"_a.none(), "growth_interval"_a.none(), "hysteresis"_a.none(),
-           "consecutive_hysteresis"_a, "min_scale"_a.none(), "max_scale"_a.none(),
-           "raise_error_at_min_scale"_a.none())
+      .def("__init__", &construct)
       .def("with_state",
            [](const DynamicLossScale& self, double scale, int64_t clean_steps, int64_t left) {
              return DynamicLossScale(self.settings(), {scale, clean_steps, left});

@@ -40,7 +40,7 @@ void bind_ops(nb::module_& module) {
       .def(nb::init<double>())
       .def("value", &RunningNorm::value);
   nb::class_<TorchOps>(module, "Ops")
-      .def(nb::init<std::optional<int>>(), "cuda_index"_a.none())
+      .def(nb::init<std::optional<int>>())
       .def("use",
            [](TorchOps& self, const nb::int_& stream, int pool) {
              self.ops.set_stream(as_stream(stream));

@@ -79,24 +79,19 @@ std::vector<nb::bytes> as_bytes(const std::vector<std::string>& texts) {
 }  // namespace
 
 void bind_parallel(nb::module_& module) {
-  nb::class_<Zero>(module, "Zero")
-      .def("__init__", &construct_zero, "stage"_a, "group_size"_a.none(), "overlap_gather"_a,
-           "reduce_scatter"_a, "bucket_bytes"_a, "order"_a);
+  nb::class_<Zero>(module, "Zero").def("__init__", &construct_zero);
   nb::class_<Placement>(module, "Placement")
-      .def("__init__", &construct_placement, "name"_a, "shape"_a.none(), "indices"_a,
-           "flat"_a.none(), "instance"_a, "instance_guessed"_a, "duplicate"_a)
+      .def("__init__", &construct_placement, "name"_a, "shape"_a, "indices"_a, "flat"_a,
+           "instance"_a, "instance_guessed"_a, "duplicate"_a)
       .def("renamed", [](const Placement& self, std::string name, bool whole) {
         Placement copy = whole ? Placement{.instance = self.instance} : self;
         copy.name = std::move(name);
         return copy;
       });
 
-  module.def(
-      "agree",
-      [](Communicator& group, const std::optional<std::string>& message) {
-        agree(group, message ? std::optional(Failure(ArgumentError(*message))) : std::nullopt);
-      },
-      "group"_a, "message"_a.none());
+  module.def("agree", [](Communicator& group, const std::optional<std::string>& message) {
+    agree(group, message ? std::optional(Failure(ArgumentError(*message))) : std::nullopt);
+  });
   module.def("gather", [](Communicator& group, const nb::bytes& own) {
     return as_bytes(gather_texts(group, as_text(own)));
   });

@@ -38,6 +38,14 @@ std::vector<std::string> warnings_of(const StragglerReport& report) {
   return texts;
 }
 
+/// Wraps a method that takes `Args` and then a stream.
+template <class... Args>
+auto with_stream(auto method) {
+  return [method](Stragglers& self, Args... args, const nb::int_& stream) {
+    return (self.*method)(args..., as_stream(stream));
+  };
+}
+
 }  // namespace
 
 void bind_stragglers(nb::module_& module) {
@@ -52,25 +60,16 @@ void bind_stragglers(nb::module_& module) {
       .def("text", [](const StragglerReport& self) { return to_string(self); });
 
   nb::class_<Stragglers>(module, "Stragglers")
-      .def("__init__", &construct_stragglers, "group"_a, "every"_a, "ratio"_a, "margin"_a,
-           "patience"_a, "cuda_index"_a.none())
+      .def("__init__", &construct_stragglers)
       .def(
           "begin",
           [](Stragglers& self, std::string_view name, std::optional<double> work, bool waits,
-             const nb::int_& stream) { return self.begin(name, {work, waits}, as_stream(stream)); },
-          "name"_a, "work"_a.none(), "waits"_a, "stream"_a)
-      .def("begin_wait", [](Stragglers& self,
-                            const nb::int_& stream) { return self.begin_wait(as_stream(stream)); })
-      .def("end", [](Stragglers& self, Stragglers::Token token,
-                     const nb::int_& stream) { self.end(token, as_stream(stream)); })
-      .def("step",
-           [](Stragglers& self, const nb::int_& stream) { return self.step(as_stream(stream)); })
-      .def("report",
-           [](Stragglers& self, const nb::int_& stream) { return self.report(as_stream(stream)); })
-      .def("set_enabled",
-           [](Stragglers& self, bool enabled, const nb::int_& stream) {
-             self.set_enabled(enabled, as_stream(stream));
-           })
+             const nb::int_& stream) { return self.begin(name, {work, waits}, as_stream(stream)); })
+      .def("begin_wait", with_stream(&Stragglers::begin_wait))
+      .def("end", with_stream<Stragglers::Token>(&Stragglers::end))
+      .def("step", with_stream(&Stragglers::step))
+      .def("report", with_stream(&Stragglers::report))
+      .def("set_enabled", with_stream<bool>(&Stragglers::set_enabled))
       .def_prop_ro("enabled", &Stragglers::enabled);
 }
 
