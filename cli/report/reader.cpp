@@ -1,4 +1,5 @@
 // Reading a log: its lines, their damage, and which of them a resume superseded.
+#include <cstring>
 
 #include "checkpoint/files.h"
 #include "core/text.h"

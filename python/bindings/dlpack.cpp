@@ -6,6 +6,8 @@
 #include <bit>
 #include <tuple>
 
+#include "core/text.h"
+
 namespace halfstep::python {
 namespace {
 

@@ -1,5 +1,7 @@
 #include "tensor_binder.h"
 
+#include <utility>
+
 #include "core/text.h"
 
 namespace halfstep::python {

@@ -1,6 +1,7 @@
 #include "core/strides.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <numeric>
 
 #include "core/text.h"

@@ -1,6 +1,7 @@
 #include "zero/bucket_scheduler.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "comm/wire.h"
 

@@ -1,5 +1,6 @@
 #include "zero/shard_plan.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "comm/collectives.h"
