@@ -31,7 +31,6 @@ halfstep_batch(halfstep core
   src/backend/cpu/cpu_backend.cpp
   src/backend/cpu/dispatch.cpp
   src/backend/cpu/host_memory.cpp
-  src/backend/cpu/passes.cpp
   src/backend/cpu/staging.cpp
   src/backend/cpu/threads.cpp
   src/backend/cpu/cpu_ops.cpp)

@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
+#include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/dispatch.h"
 #include "backend/cpu/host_memory.h"
-#include "backend/cpu/passes.h"
 #include "backend/cpu/threads.h"
 #include "backend/cuda/gpu_backend.h"
 #include "core/cursor.h"

@@ -5,7 +5,6 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/dispatch.h"
-#include "backend/cpu/passes.h"
 #include "math/rule_table.h"
 
 namespace halfstep::test {
