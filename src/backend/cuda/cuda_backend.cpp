@@ -4,8 +4,8 @@
 #include <set>
 
 #include "backend/cuda/gpu_backend.h"
-#include "backend/cuda/gpu_ops.h"
 #include "backend/cuda/offload.h"
+#include "backend/cuda/queue.h"
 #include "core/text.h"
 
 namespace halfstep::cuda {
@@ -54,6 +54,7 @@ bool available() {
 std::unique_ptr<Backend> make_backend(Device device, const Options& options) {
   check_device(device);
   if (options.offload) return make_offload_backend(device, options.allocator);
+  const DeviceScope scope(device.index);
   return std::make_unique<GpuBackend>(device, options.allocator);
 }
 

@@ -12,14 +12,10 @@ StridedLayout strided_of(const Segment& segment, std::span<const StridedLayout> 
 
 }  // namespace
 
-GpuBackend::GpuBackend(Device device, const Allocator& allocator)
-    : GpuBackend(device, allocator, DeviceScope(device.index)) {}
-
 // The caller's stream is not known yet, so its allocator cannot serve for the resident block.
-GpuBackend::GpuBackend(Device device, const Allocator& allocator, const DeviceScope& /*scope*/)
+GpuBackend::GpuBackend(Device device, const Allocator& allocator)
     : queue_(device, allocator), resident_(allocate_device(sizeof(Resident))) {
-  const Resident fresh;
-  queue_.upload(resident(), &fresh, sizeof fresh);
+  write(resident(), Resident{});
 }
 
 GpuBackend::~GpuBackend() {
@@ -40,33 +36,9 @@ std::shared_ptr<void> GpuBackend::allocate(std::size_t bytes, Paging /*paging*/,
 }
 
 std::size_t GpuBackend::buffer_bytes() const {
-  std::size_t bytes = sizeof(Resident) + copies_bytes_ + (tables_ ? tables_->bytes() : 0);
+  std::size_t bytes = sizeof(Resident) + copies_bytes_ + (tables_ ? tables_->bytes : 0);
   for (const InFlightStep& in_flight : in_flight_steps_) bytes += in_flight.capacity;
   return bytes;
-}
-
-math::Control GpuBackend::control() {
-  const auto scope = queue_.enter();
-  math::Control control;
-  queue_.download(&control, &resident()->control, sizeof control);
-  return control;
-}
-
-void GpuBackend::set_control(const math::Control& control) {
-  const auto scope = queue_.enter();
-  queue_.upload(&resident()->control, &control, sizeof control);
-}
-
-math::NormHistory GpuBackend::history() {
-  const auto scope = queue_.enter();
-  math::NormHistory history;
-  queue_.download(&history, &resident()->history, sizeof history);
-  return history;
-}
-
-void GpuBackend::set_history(const math::NormHistory& history) {
-  const auto scope = queue_.enter();
-  queue_.upload(&resident()->history, &history, sizeof history);
 }
 
 Tensor GpuBackend::loss_scale() {
@@ -86,7 +58,7 @@ void GpuBackend::note(Event InFlightStep::* event) {
 // The step that last used this in-flight slot is over: its record was read `kLag` steps after it.
 void GpuBackend::queue_input(const Work& work) {
   InFlightStep& in_flight = next_in_flight();
-  const Packing& packing = tables_->packing();
+  const Packing& packing = tables_->packing;
   const std::size_t bytes = packing.input_bytes + packing.result_bytes;
   // Pinning may wait for the device, so the first step does it for all in-flight slots.
   for (InFlightStep& each : in_flight_steps_) {
@@ -98,18 +70,18 @@ void GpuBackend::queue_input(const Work& work) {
   in_flight.stats = work.stats;
   packing.write_input(work, in_flight.pinned.get());
   note(&InFlightStep::started);
-  HALFSTEP_CUDA(cudaMemcpyAsync(tables_->input(), in_flight.pinned.get(), packing.input_bytes,
+  HALFSTEP_CUDA(cudaMemcpyAsync(tables_->input, in_flight.pinned.get(), packing.input_bytes,
                                 cudaMemcpyHostToDevice, queue_.stream()));
 }
 
 // A graph gets gradient addresses of its own, and shares the hyperparameters, which may change.
 void GpuBackend::capture_input(const Work& work) {
-  const Packing& packing = tables_->packing();
+  const Packing& packing = tables_->packing;
   std::vector<char> input(packing.input_bytes);
   packing.write_input(work, input.data());
   const auto own = queue_.allocate(input.size());
   queue_.upload(own.get(), input.data(), input.size());
-  queue_.upload(tables_->input(), input.data(), packing.lr_sources_at);
+  queue_.upload(tables_->input, input.data(), packing.lr_sources_at);
   packing.point_at_input(args_, own.get());
   graph_memory_.push_back(own);
   graph_memory_.push_back(tables_);
@@ -141,7 +113,7 @@ Slots GpuBackend::measure(const Work& work) {
     release_work();
     tables_ = std::make_shared<Tables>(work, queue_);
   }
-  args_ = tables_->args();
+  args_ = tables_->args;
   args_.settings = work.settings;
   args_.header = work.header;
   args_.all_plain = true;
@@ -203,7 +175,7 @@ void GpuBackend::update(const Work& work) {
   if (capturing_step_) return;
   InFlightStep& in_flight = next_in_flight();
   const Packing& packing = in_flight.packing;
-  HALFSTEP_CUDA(cudaMemcpyAsync(in_flight.result(), tables_->result(),
+  HALFSTEP_CUDA(cudaMemcpyAsync(in_flight.result(), tables_->args.decision,
                                 may_stats ? packing.result_bytes : packing.tensor_stats_at,
                                 cudaMemcpyDeviceToHost, queue_.stream()));
   note(&InFlightStep::finished);
@@ -233,20 +205,18 @@ StepArgs GpuBackend::last_result() const {
 const StepRecord* GpuBackend::replayed_record() {
   if (graph_memory_.empty()) return nullptr;
   const auto scope = queue_.enter();
-  Resident now;
-  queue_.download(&now, resident(), sizeof now);
+  const Resident now = read(resident());
   record_ = {};
   if (now.stale_replays != 0) {
-    const u64 none = 0;
-    queue_.upload(&resident()->stale_replays, &none, sizeof none);
+    write(&resident()->stale_replays, u64{0});
     record_.decision.verdict = math::Verdict::refused;
     record_.decision.refusal = math::Refusal::stale_graph;
     return &record_;
   }
   if (!tables_captured_) return nullptr;
-  std::vector<char> result(tables_->packing().result_bytes);
-  queue_.download(result.data(), tables_->result(), result.size());
-  tables_->packing().read_result(result.data(), math::StatsDepth::none, record_);
+  std::vector<char> result(tables_->packing.result_bytes);
+  queue_.download(result.data(), tables_->args.decision, result.size());
+  tables_->packing.read_result(result.data(), math::StatsDepth::none, record_);
   const bool any_ran = record_.decision.loss_scale != 0;
   return any_ran ? &record_ : nullptr;
 }
@@ -256,16 +226,15 @@ void GpuBackend::set_group_settings(std::size_t group, const math::Settings& val
   const auto scope = queue_.enter();
   // Recorded in a graph, the write would undo every later change. The capture uploads it instead.
   if (queue_.capturing()) return;
-  launch_write(static_cast<math::Settings*>(tables_->input()) + group, values, queue_.stream());
+  launch_write(static_cast<math::Settings*>(tables_->input) + group, values, queue_.stream());
   queue_.mark();
 }
 
 void GpuBackend::release_work() {
   const auto scope = queue_.enter();
   if (tables_captured_) {
-    const u64 next = epoch_ + 1;
-    queue_.upload(&resident()->epoch, &next, sizeof next);
-    epoch_ = next;
+    write(&resident()->epoch, epoch_ + 1);
+    ++epoch_;
     tables_captured_ = false;
   }
   queue_.wait_idle();
@@ -294,8 +263,6 @@ void GpuBackend::reset_master(const Segment& segment, std::span<const StridedLay
   }
   queue_.mark();
 }
-
-void GpuBackend::set_stream(void* stream) { queue_.set_stream(static_cast<cudaStream_t>(stream)); }
 
 bool GpuBackend::capturing() {
   const auto scope = queue_.enter();

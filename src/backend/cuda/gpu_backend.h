@@ -13,6 +13,7 @@ namespace halfstep::cuda {
 
 class GpuBackend : public Backend {
  public:
+  /// Call within a DeviceScope.
   GpuBackend(Device device, const Allocator& allocator);
   ~GpuBackend() override;
   GpuBackend(const GpuBackend&) = delete;
@@ -22,10 +23,12 @@ class GpuBackend : public Backend {
   [[nodiscard]] Device state_device() const override { return queue_.device(); }
   [[nodiscard]] std::size_t buffer_bytes() const override;
 
-  math::Control control() override;
-  void set_control(const math::Control& control) override;
-  math::NormHistory history() override;
-  void set_history(const math::NormHistory& history) override;
+  math::Control control() override { return read(&resident()->control); }
+  void set_control(const math::Control& control) override { write(&resident()->control, control); }
+  math::NormHistory history() override { return read(&resident()->history); }
+  void set_history(const math::NormHistory& history) override {
+    write(&resident()->history, history);
+  }
   Tensor loss_scale() override;
 
   Slots measure(const Work& work) override;
@@ -39,16 +42,13 @@ class GpuBackend : public Backend {
                                     std::span<const StridedLayout> layouts) override;
   void reset_master(const Segment& segment, std::span<const StridedLayout> layouts) override;
 
-  void set_stream(void* stream) override;
+  void set_stream(void* stream) override { queue_.set_stream(stream); }
   bool capturing() override;
   const StepRecord* replayed_record() override;
   void set_group_settings(std::size_t group, const math::Settings& values) override;
   void release_work() override;
 
  protected:
-  /// `scope` keeps the device current while the members are made.
-  GpuBackend(Device device, const Allocator& allocator, const DeviceScope& scope);
-
   Queue& queue() { return queue_; }
   /// The arguments of the step in progress.
   [[nodiscard]] const StepArgs& args() const { return args_; }
@@ -73,6 +73,19 @@ class GpuBackend : public Backend {
       return static_cast<char*>(pinned.get()) + packing.input_bytes;
     }
   };
+
+  template <class T>
+  T read(const T* on_device) {
+    const auto scope = queue_.enter();
+    T value;
+    queue_.download(&value, on_device, sizeof value);
+    return value;
+  }
+  template <class T>
+  void write(T* on_device, const T& value) {
+    const auto scope = queue_.enter();
+    queue_.upload(on_device, &value, sizeof value);
+  }
 
   [[nodiscard]] Resident* resident() const { return static_cast<Resident*>(resident_.get()); }
   [[nodiscard]] std::size_t in_flight_index(int age) const;

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "backend/cuda/device.cuh"
-#include "backend/cuda/gpu_ops.h"
 #include "backend/cuda/queue.h"
 #include "core/cursor.h"
 #include "math/elementwise.h"
@@ -123,9 +122,7 @@ class GpuOps final : public DeviceOps {
   GpuOps(const GpuOps&) = delete;
   GpuOps& operator=(const GpuOps&) = delete;
 
-  void set_stream(void* stream) override {
-    queue_.set_stream(static_cast<cudaStream_t>(stream_ = stream));
-  }
+  void set_stream(void* stream) override { queue_.set_stream(stream_ = stream); }
   [[nodiscard]] void* stream() const override { return stream_; }
   void join() override {
     const auto scope = queue_.enter();

@@ -35,9 +35,8 @@ struct StagingBuffer {
 
 class OffloadBackend final : public GpuBackend {
  public:
-  OffloadBackend(Device device, const Allocator& allocator, std::size_t batch_bytes,
-                 const DeviceScope& scope)
-      : GpuBackend(device, allocator, scope), batch_bytes_(batch_bytes) {}
+  OffloadBackend(Device device, const Allocator& allocator, std::size_t batch_bytes)
+      : GpuBackend(device, allocator), batch_bytes_(batch_bytes) {}
 
   // The base class waits too, but only after these members are destroyed.
   ~OffloadBackend() override {
@@ -132,7 +131,7 @@ class OffloadBackend final : public GpuBackend {
           {first, transfers_.size() - first, weights.end(), weights.end() + gradients.end()});
       weights = gradients = {};
     };
-    for (const Chunk& chunk : tables().chunks()) {
+    for (const Chunk& chunk : tables().chunks) {
       const Operand& gradient = work.gradients[chunk.segment];
       if (!gradient.present) continue;
       const DType dtype = work.segments[chunk.segment].weight.dtype;
@@ -156,7 +155,7 @@ class OffloadBackend final : public GpuBackend {
       staging.device = queue().allocate(bytes);
       staging.host = allocate_pinned(bytes);
     }
-    const std::size_t count = tables().chunks().size();
+    const std::size_t count = tables().chunks.size();
     device_transfers_ = queue().allocate(count * sizeof(Transfer));
     pinned_transfers_ = allocate_pinned(count * sizeof(Transfer));
     staging_bytes_ = bytes;
@@ -245,8 +244,8 @@ class OffloadBackend final : public GpuBackend {
 
 std::unique_ptr<Backend> make_offload_backend(Device device, const Allocator& allocator,
                                               std::size_t batch_bytes) {
-  return std::make_unique<OffloadBackend>(device, allocator, batch_bytes,
-                                          DeviceScope(device.index));
+  const DeviceScope scope(device.index);
+  return std::make_unique<OffloadBackend>(device, allocator, batch_bytes);
 }
 
 }  // namespace halfstep::cuda

@@ -4,6 +4,7 @@
 #include <halfstep/options.h>
 
 #include "backend/cuda/runtime.h"
+#include "backend/device_ops.h"
 
 namespace halfstep::cuda {
 
@@ -14,7 +15,7 @@ class Queue {
 
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
-  void set_stream(cudaStream_t stream) { stream_ = stream; }
+  void set_stream(void* stream) { stream_ = static_cast<cudaStream_t>(stream); }
   [[nodiscard]] DeviceScope enter() const { return DeviceScope(device_.index); }
 
   [[nodiscard]] bool capturing() const;
@@ -42,5 +43,8 @@ class Queue {
   Event marked_;
   Stream aside_;
 };
+
+/// The device ops of a GPU, on a Queue of their own.
+std::unique_ptr<DeviceOps> make_gpu_ops(Device device, const Allocator& allocator);
 
 }  // namespace halfstep::cuda

@@ -57,44 +57,44 @@ void Packing::read_result(void* result, math::StatsDepth stats, StepRecord& reco
 }
 
 Tables::Tables(const Work& work, Queue& queue)
-    : revision_(work.revision),
-      ranks_(work.settings.ranks),
-      packing_(work),
-      chunks_(cut_into_chunks(work.segments)) {
+    : revision(work.revision),
+      ranks(work.settings.ranks),
+      packing(work),
+      chunks(cut_into_chunks(work.segments)) {
   Cursor cursor;
-  const std::size_t segments = cursor.take(work.segments.size_bytes());
-  const std::size_t chunks = cursor.take(std::span(chunks_).size_bytes());
-  const std::size_t layouts = cursor.take(work.layouts.size_bytes());
-  const std::size_t result = cursor.take(packing_.result_bytes);
+  const std::size_t segments_at = cursor.take(work.segments.size_bytes());
+  const std::size_t chunks_at = cursor.take(std::span(chunks).size_bytes());
+  const std::size_t layouts_at = cursor.take(work.layouts.size_bytes());
+  const std::size_t result_at = cursor.take(packing.result_bytes);
   std::vector<char> image(cursor.end());
-  const std::size_t input = cursor.take(packing_.input_bytes);
-  const std::size_t slots = cursor.take(math::bytes_per_rank(work.settings) * ranks_);
-  const std::size_t merged = cursor.take(packing_.groups * sizeof(math::Merged));
-  bytes_ = cursor.end();
+  const std::size_t input_at = cursor.take(packing.input_bytes);
+  const std::size_t slots_at = cursor.take(math::bytes_per_rank(work.settings) * ranks);
+  const std::size_t merged_at = cursor.take(packing.groups * sizeof(math::Merged));
+  bytes = cursor.end();
 
-  std::ranges::copy(work.segments, at_offset<Segment>(image.data(), segments));
-  std::ranges::copy(chunks_, at_offset<Chunk>(image.data(), chunks));
-  std::ranges::copy(work.layouts, at_offset<StridedLayout>(image.data(), layouts));
-  memory_ = queue.allocate(bytes_);
-  void* base = memory_.get();
+  std::ranges::copy(work.segments, at_offset<Segment>(image.data(), segments_at));
+  std::ranges::copy(chunks, at_offset<Chunk>(image.data(), chunks_at));
+  std::ranges::copy(work.layouts, at_offset<StridedLayout>(image.data(), layouts_at));
+  memory = queue.allocate(bytes);
+  void* base = memory.get();
   queue.upload(base, image.data(), image.size());
 
-  input_ = at_offset<char>(base, input);
-  args_.segment_count = std::ssize(work.segments);
-  args_.chunk_count = std::ssize(chunks_);
-  args_.segments = at_offset<Segment>(base, segments);
-  args_.chunks = at_offset<Chunk>(base, chunks);
-  args_.layouts = at_offset<StridedLayout>(base, layouts);
-  args_.given = at_offset<math::Settings>(input_, 0);
-  args_.slots = at_offset<char>(base, slots);
-  args_.merged = at_offset<math::Merged>(base, merged);
-  packing_.point_at_input(args_, input_);
-  packing_.point_at_result(args_, at_offset<char>(base, result));
+  input = at_offset<char>(base, input_at);
+  args.segment_count = std::ssize(work.segments);
+  args.chunk_count = std::ssize(chunks);
+  args.segments = at_offset<Segment>(base, segments_at);
+  args.chunks = at_offset<Chunk>(base, chunks_at);
+  args.layouts = at_offset<StridedLayout>(base, layouts_at);
+  args.given = at_offset<math::Settings>(input, 0);
+  args.slots = at_offset<char>(base, slots_at);
+  args.merged = at_offset<math::Merged>(base, merged_at);
+  packing.point_at_input(args, input);
+  packing.point_at_result(args, at_offset<char>(base, result_at));
 }
 
 bool Tables::suits(const Work& work) const {
-  return revision_ == work.revision && ranks_ == work.settings.ranks &&
-         packing_.groups == work.group_settings.size();
+  return revision == work.revision && ranks == work.settings.ranks &&
+         packing.groups == work.group_settings.size();
 }
 
 }  // namespace halfstep::cuda

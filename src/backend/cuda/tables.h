@@ -1,7 +1,6 @@
 // The device memory that steps work from, for one arrangement of segments.
 #pragma once
 
-#include <span>
 #include <vector>
 
 #include "backend/backend.h"
@@ -28,29 +27,20 @@ struct Packing {
   std::size_t groups_at = 0, resolved_at = 0, faults_at = 0, tensor_stats_at = 0, result_bytes = 0;
 };
 
-class Tables {
- public:
+struct Tables {
   /// Uploads the tables, and waits for the upload.
   Tables(const Work& work, Queue& queue);
 
   [[nodiscard]] bool suits(const Work& work) const;
-  [[nodiscard]] const Packing& packing() const { return packing_; }
-  [[nodiscard]] std::span<const Chunk> chunks() const { return chunks_; }
-  /// The StepArgs with pointers and counts set. The caller fills in the rest.
-  [[nodiscard]] const StepArgs& args() const { return args_; }
-  [[nodiscard]] void* input() const { return input_; }
-  [[nodiscard]] void* result() const { return args_.decision; }
-  [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
- private:
-  u64 revision_;
-  i32 ranks_;
-  Packing packing_;
-  std::vector<Chunk> chunks_;
-  std::shared_ptr<void> memory_;
-  std::size_t bytes_ = 0;
-  StepArgs args_{};
-  void* input_ = nullptr;
+  u64 revision;
+  i32 ranks;
+  Packing packing;
+  std::vector<Chunk> chunks;
+  std::shared_ptr<void> memory;
+  std::size_t bytes = 0;
+  StepArgs args{};  ///< With pointers and counts set. The caller fills in the rest of its copy.
+  void* input = nullptr;
 };
 
 }  // namespace halfstep::cuda
