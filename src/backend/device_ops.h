@@ -34,8 +34,8 @@ inline void add_chunks(std::vector<TensorChunk>& chunks, TensorChunk whole) {
 }
 
 struct ChunkList {
-  std::vector<TensorChunk> chunks;
-  std::vector<StridedLayout> layouts;
+  std::vector<TensorChunk> chunks{};
+  std::vector<StridedLayout> layouts{};
   int threads = 0;
   std::vector<Operand> sources{};  ///< The source tensors of `copy`.
 };
@@ -101,6 +101,25 @@ class DeviceOps {
   /// Writes the mean of the parts at each chunk's place to its tensor, which must be contiguous and
   /// have the parts' `real_dtype`. Where the tag is 1, the mean is added instead.
   virtual void wide_mean(const Parts& parts, const ChunkList& means) = 0;
+};
+
+/// A device's memory that is kept from one use to the next.
+class Buffer {
+ public:
+  const std::shared_ptr<void>& at_least(std::size_t bytes, DeviceOps& ops) {
+    if (!memory_ || bytes > bytes_) {
+      if (memory_) ops.finish();  // A kernel may still read the old memory.
+      *this = {};
+      memory_ = ops.allocate(bytes);
+      bytes_ = bytes;
+    }
+    return memory_;
+  }
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+
+ private:
+  std::shared_ptr<void> memory_;
+  std::size_t bytes_ = 0;
 };
 
 /// Throws as `make_backend` does.

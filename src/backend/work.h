@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "core/portable.h"
-#include "core/strided_layout.h"
 #include "core/strides.h"
 #include "math/decision.h"
 #include "math/low_precision.h"

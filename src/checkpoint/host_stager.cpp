@@ -10,7 +10,7 @@ namespace halfstep::checkpoint {
 
 HostStager::Route HostStager::route(const ElementView& window, i64 first, i64 count) {
   const TensorView& view = window.view;
-  Route found{{.chunks = {}, .layouts = {}, .threads = 1}, nullptr};
+  Route found{{.threads = 1}, nullptr};
   Operand operand = operand_of(view, row_major(view.shape.size()), "A tensor", found.list.layouts);
   if (operand.strided == kContiguous) {
     found.adjacent = cpu::advanced(view.data, window.first + first, size_of(view.dtype));

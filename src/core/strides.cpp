@@ -16,6 +16,44 @@ std::vector<i64> strides_of(const TensorView& tensor) {
   return dense_strides(tensor.shape, row_major(tensor.shape.size()));
 }
 
+/// The addresses from a tensor's lowest byte to just past its highest. It must have elements.
+struct Hull {
+  std::uintptr_t begin;
+  std::uintptr_t end;
+};
+
+Hull hull_of(const TensorView& tensor) {
+  const auto size = static_cast<i64>(size_of(tensor.dtype));
+  const auto start = reinterpret_cast<std::uintptr_t>(tensor.data);
+  Hull hull{start, start + size};
+  const auto strides = strides_of(tensor);
+  for (std::size_t d = 0; d < strides.size(); ++d) {
+    (strides[d] < 0 ? hull.begin : hull.end) += strides[d] * (tensor.shape[d] - 1) * size;
+  }
+  return hull;
+}
+
+bool share_memory(const TensorView& a, const TensorView& b) {
+  const std::uintptr_t begin = std::max(hull_of(a).begin, hull_of(b).begin);
+  const std::uintptr_t end = std::min(hull_of(a).end, hull_of(b).end);
+  if (begin >= end) return false;
+  // Elements are aligned, so two overlap exactly if they lie in one cell of the larger size.
+  const std::size_t cell = std::max(size_of(a.dtype), size_of(b.dtype));
+  std::vector<bool> taken((end - 1) / cell - begin / cell + 1);
+  for (const TensorView* tensor : {&a, &b}) {
+    const auto strided = strided_layout(*tensor, memory_order(*tensor), "A parameter");
+    for (i64 i = 0, count = tensor->elements(); i < count; ++i) {
+      const std::uintptr_t at = reinterpret_cast<std::uintptr_t>(tensor->data) +
+                                (strided ? offset_of(*strided, i) : i) * size_of(tensor->dtype);
+      const std::size_t index = at / cell - begin / cell;
+      if (index >= taken.size()) continue;
+      if (tensor == &a) taken[index] = true;
+      if (tensor == &b && taken[index]) return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 std::string flaw_of(const TensorView& tensor, bool any_dtype) {
@@ -106,36 +144,21 @@ bool may_overlap_itself(const TensorView& tensor) {
   return false;
 }
 
-Hull hull_of(const TensorView& tensor) {
-  const auto size = static_cast<i64>(size_of(tensor.dtype));
-  const auto start = reinterpret_cast<std::uintptr_t>(tensor.data);
-  Hull hull{start, start + size};
-  const auto strides = strides_of(tensor);
-  for (std::size_t d = 0; d < strides.size(); ++d) {
-    (strides[d] < 0 ? hull.begin : hull.end) += strides[d] * (tensor.shape[d] - 1) * size;
+std::optional<std::pair<std::size_t, std::size_t>> find_shared_memory(
+    std::span<const TensorView* const> tensors, std::size_t written) {
+  std::vector<std::pair<Hull, std::size_t>> hulls;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i]->elements() > 0) hulls.emplace_back(hull_of(*tensors[i]), i);
   }
-  return hull;
-}
-
-bool share_memory(const TensorView& a, const TensorView& b) {
-  const std::uintptr_t begin = std::max(hull_of(a).begin, hull_of(b).begin);
-  const std::uintptr_t end = std::min(hull_of(a).end, hull_of(b).end);
-  if (begin >= end) return false;
-  // Elements are aligned, so two overlap exactly if they lie in one cell of the larger size.
-  const std::size_t cell = std::max(size_of(a.dtype), size_of(b.dtype));
-  std::vector<bool> taken((end - 1) / cell - begin / cell + 1);
-  for (const TensorView* tensor : {&a, &b}) {
-    const auto strided = strided_layout(*tensor, memory_order(*tensor), "A parameter");
-    for (i64 i = 0, count = tensor->elements(); i < count; ++i) {
-      const std::uintptr_t at = reinterpret_cast<std::uintptr_t>(tensor->data) +
-                                (strided ? offset_of(*strided, i) : i) * size_of(tensor->dtype);
-      const std::size_t index = at / cell - begin / cell;
-      if (index >= taken.size()) continue;
-      if (tensor == &a) taken[index] = true;
-      if (tensor == &b && taken[index]) return true;
+  std::stable_sort(hulls.begin(), hulls.end(),
+                   [](const auto& a, const auto& b) { return a.first.begin < b.first.begin; });
+  for (auto a = hulls.begin(); a != hulls.end(); ++a) {
+    for (auto b = a + 1; b != hulls.end() && b->first.begin < a->first.end; ++b) {
+      if (std::min(a->second, b->second) >= written) continue;
+      if (share_memory(*tensors[a->second], *tensors[b->second])) return {{a->second, b->second}};
     }
   }
-  return false;
+  return std::nullopt;
 }
 
 }  // namespace halfstep

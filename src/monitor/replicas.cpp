@@ -23,7 +23,7 @@ class Fingerprinter {
     if (tensor.dtype == DType::int16) tensor.dtype = DType::bfloat16;  // Only the bits matter.
     const auto flaw = flaw_of(tensor);
     require(flaw.empty(), "'", name, "' ", flaw, ".");
-    ChunkList list{.chunks = {}, .layouts = {}, .threads = cpu::step_threads(0)};
+    ChunkList list{.threads = cpu::step_threads(0)};
     const Operand operand = operand_of(tensor, row_major(tensor.shape.size()), name, list.layouts);
     if (tensor.elements() == part.elements()) {
       for_each_run(part, [&](i64 local, i64 global, i64 count) {

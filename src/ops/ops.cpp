@@ -12,32 +12,19 @@
 namespace halfstep {
 namespace {
 
-struct Span : Hull {
-  std::size_t index;
-  bool written;
-};
-
 /// Throws if a target overlaps another tensor, which would be a data race. `sources` may be empty.
 void check_apart(TensorList targets, TensorList sources) {
-  std::vector<Span> spans;
-  for (std::size_t i = 0; i < targets.size(); ++i) {
-    if (targets[i].elements() == 0) continue;
-    require(!may_overlap_itself(targets[i]), "A tensor of shape ", targets[i].shape,
+  std::vector<const TensorView*> tensors;
+  for (const TensorView& target : targets) {
+    require(!may_overlap_itself(target), "A tensor of shape ", target.shape,
             " is expanded, so it cannot be written.");
-    spans.push_back({hull_of(targets[i]), i, true});
-    if (!sources.empty() && sources[i] != targets[i])
-      spans.push_back({hull_of(sources[i]), i, false});
+    tensors.push_back(&target);
   }
-  std::ranges::sort(spans, {}, &Span::begin);
-  const auto tensor = [&](const Span& s) -> auto& {
-    return (s.written ? targets : sources)[s.index];
-  };
-  for (auto a = spans.begin(); a != spans.end(); ++a) {
-    for (auto b = a + 1; b != spans.end() && b->begin < a->end; ++b) {
-      require(!((a->written || b->written) && share_memory(tensor(*a), tensor(*b))),
-              "Two of the tensors share memory, and one of them would be written.");
-    }
+  for (std::size_t i = 0; i < sources.size(); ++i) {
+    if (sources[i] != targets[i]) tensors.push_back(&sources[i]);
   }
+  require(!find_shared_memory(tensors, targets.size()),
+          "Two of the tensors share memory, and one of them would be written.");
 }
 
 }  // namespace
@@ -142,7 +129,7 @@ void Ops::copy(TensorList targets, TensorList sources, double factor) {
           sources.size(), " sources.");
   parts_->check(targets, "Target ");
   parts_->check(sources, "Source ");
-  ChunkList list{.chunks = {}, .layouts = {}, .threads = threads_for(parts_->threads)};
+  ChunkList list{.threads = threads_for(parts_->threads)};
   for (std::size_t i = 0; i < targets.size(); ++i) {
     require(targets[i].shape == sources[i].shape, "Target ", i, " has the shape ", targets[i].shape,
             ", and its source ", sources[i].shape, ".");
@@ -162,7 +149,7 @@ void Ops::fill_normal(const TensorView& tensor, const Placement& placement, doub
   parts_->check({&tensor, 1}, "Tensor ");
   check_apart({&tensor, 1}, {});
   const Part part = part_of(placement, tensor);
-  ChunkList list{.chunks = {}, .layouts = {}, .threads = threads_for(parts_->threads)};
+  ChunkList list{.threads = threads_for(parts_->threads)};
   const Operand target =
       operand_of(tensor, row_major(tensor.shape.size()), "A tensor", list.layouts);
   for_each_run(part, [&](i64 local, i64 global, i64 count) {

@@ -8,7 +8,7 @@
 #include <set>
 #include <utility>
 
-#include "backend/buffer.h"
+#include "backend/device_ops.h"
 #include "comm/collectives.h"
 #include "comm/device_link.h"
 #include "core/cursor.h"
@@ -93,7 +93,7 @@ class AllReduceSync final : public GradientSync {
         agreements.emplace_back(index, agreement_of(headers, place, parameters.at(index).name));
       }
     }
-    ChunkList list{.chunks = {}, .layouts = {}, .threads = threads};
+    ChunkList list{.threads = threads};
     std::array<std::vector<Move>, 4> by_dtype;
     for (const auto& [index, agreement] : agreements) {
       if (!agreement.dtype) continue;

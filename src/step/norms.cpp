@@ -107,7 +107,7 @@ void check_writable(Entries entries) {
 }
 
 void scale_gradients(Entries entries, DeviceContext& device, double factor, int threads) {
-  ChunkList list{.chunks = {}, .layouts = {}, .threads = threads};
+  ChunkList list{.threads = threads};
   std::set<void*> scaled;  // Two parameters may have been given one gradient.
   for (const Entry& entry : entries) {
     if (!entry.gradient || entry.gradient->elements() == 0) continue;

@@ -136,7 +136,7 @@ void broadcast_group(const DataGroup& data_group, Entries entries,
 
   for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32, DType::float64}) {
     const i64 capacity = bucket_bytes / static_cast<i64>(size_of(dtype));
-    ChunkList list{.chunks = {}, .layouts = {}, .threads = threads_for(0)};
+    ChunkList list{.threads = threads_for(0)};
     i64 filled = 0;
     const auto send = [&] {
       broadcast_bucket(ranks, list, std::exchange(filled, 0) * size_of(dtype),

@@ -6,13 +6,6 @@
 #include "step/formats.h"
 
 namespace halfstep {
-namespace {
-
-struct Extent : Hull {
-  const Entry* entry;
-};
-
-}  // namespace
 
 Segment segment_of(const Entry& entry, std::vector<StridedLayout>& layouts) {
   Segment segment{.begin = entry.range().begin,
@@ -40,23 +33,20 @@ Operand gradient_of(const Entry& entry, std::vector<StridedLayout>& layouts) {
 }
 
 void check_steppable(const Parameters& parameters) {
-  std::vector<Extent> extents;
+  std::vector<const TensorView*> weights;
+  std::vector<std::string_view> names;
   for (const Entry& entry : parameters.entries()) {
     const TensorView& weight = entry.weight;
     if (!(entry.gradient || entry.stepped()) || weight.elements() == 0) continue;
     if (entry.gradient) strided_layout(*entry.gradient, entry.order, entry.name);
     strided_layout(weight, entry.order, entry.name);
-    extents.push_back({hull_of(weight), &entry});
+    weights.push_back(&weight);
+    names.emplace_back(entry.name);
   }
-  std::stable_sort(extents.begin(), extents.end(),
-                   [](const Extent& a, const Extent& b) { return a.begin < b.begin; });
-  for (auto a = extents.begin(); a != extents.end(); ++a) {
-    for (auto b = a + 1; b != extents.end() && b->begin < a->end; ++b) {
-      require<StepError>(!share_memory(a->entry->weight, b->entry->weight), "Parameters '",
-                         a->entry->name, "' and '", b->entry->name,
-                         "' share memory, and each has a gradient of its own. To tie weights, ",
-                         "use one parameter in both places.");
-    }
+  if (const auto shared = find_shared_memory(weights, weights.size())) {
+    throw StepError(cat("Parameters '", names[shared->first], "' and '", names[shared->second],
+                        "' share memory, and each has a gradient of its own. To tie weights, ",
+                        "use one parameter in both places."));
   }
 }
 

@@ -44,7 +44,7 @@ void StandIns::put(std::size_t parameter, Tensor gradient) {
 
 Tensor wide_copy_of_gradient(const Entry& entry, double factor, const SyncScope& scope) {
   DeviceContext& device = scope.device;
-  ChunkList list{.chunks = {}, .layouts = {}, .threads = scope.threads};
+  ChunkList list{.threads = scope.threads};
   const Operand gradient = gradient_of(entry, list.layouts);
   const DType dtype = real_dtype(gradient.dtype);
   const Range range = entry.range();

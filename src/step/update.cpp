@@ -47,7 +47,7 @@ void Update::check_finished() const {
 
 void Update::hand_over(std::span<const math::GroupDecision> groups, int threads) {
   std::vector<std::size_t> stepped;
-  std::vector<ChunkList> lists(groups.size(), {.chunks = {}, .layouts = {}, .threads = threads});
+  std::vector<ChunkList> lists(groups.size(), {.threads = threads});
   for (std::size_t i = 0; i < parameters_.entries().size(); ++i) {
     const Entry& entry = parameters_.at(i);
     if (!entry.stepped() || !entry.state || !entry.state->gradient) continue;
@@ -64,7 +64,7 @@ void Update::hand_over(std::span<const math::GroupDecision> groups, int threads)
 }
 
 void Update::copy_masters(Indices indices, math::Copy how, int threads) {
-  ChunkList list{.chunks = {}, .layouts = {}, .threads = threads};
+  ChunkList list{.threads = threads};
   for (const std::size_t index : indices) {
     const Entry& entry = parameters_.at(index);
     if (!entry.state || !entry.state->master) continue;

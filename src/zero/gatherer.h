@@ -7,7 +7,7 @@
 
 #include <deque>
 
-#include "backend/buffer.h"
+#include "backend/device_ops.h"
 #include "zero/async_collective.h"
 #include "zero/buckets.h"
 

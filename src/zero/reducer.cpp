@@ -56,7 +56,7 @@ void Reducer::send(const Bucket& bucket, std::span<const Operand> gradients,
       ops_.clear(faults_.get() + parameter, sizeof(math::Faults));
     }
   }
-  ChunkList list{.chunks = {}, .layouts = std::move(layouts), .threads = threads};
+  ChunkList list{.layouts = std::move(layouts), .threads = threads};
   for (const Message& message :
        cut_into_messages(shard_plan_, bucket, shard_plan_.options.bucket_bytes)) {
     send(bucket, message, next_staging(patience, threads), list, by_parameter);
@@ -141,7 +141,7 @@ void Reducer::unload_oldest(int threads) {
 void Reducer::apply(const Rescales& rescales, int threads) {
   for (const auto& [parameter, factor] : rescales) {
     const Range own = shard_plan_.members[parameter].own;
-    ChunkList list{.chunks = {}, .layouts = {}, .threads = threads};
+    ChunkList list{.threads = threads};
     const Start shard{mean(parameter), own.begin};
     add_copy(list, shard, shard, own.size());
     ops_.copy(list, math::Copy::scaled, factor);
@@ -190,7 +190,7 @@ void Reducer::average_sets(const ShardGroup& shard_group, DType dtype, const Mes
   const auto& memory = spare_.front().at_least(2 * sets * slice * size, ops_);
   const auto slot = [&](i64 index) { return at_offset<char>(memory.get(), index * slice * size); };
 
-  ChunkList list{.chunks = {}, .layouts = {}, .threads = threads};
+  ChunkList list{.threads = threads};
   for (const auto& [parameter, position, first, length, place] : message.stretches) {
     if (position == shard_group.position())
       add_chunks(list.chunks, {mean(parameter), first, length, place});

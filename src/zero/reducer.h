@@ -8,7 +8,7 @@
 #include <map>
 #include <optional>
 
-#include "backend/buffer.h"
+#include "backend/device_ops.h"
 #include "zero/buckets.h"
 #include "zero/patience.h"
 
