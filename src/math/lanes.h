@@ -4,6 +4,8 @@
 
 #include <halfstep/tensor.h>
 
+#include <cmath>
+
 #include "core/portable.h"
 #include "math/half.h"
 
