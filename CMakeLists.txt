@@ -21,6 +21,7 @@ find_package(Threads REQUIRED)
 
 add_library(halfstep STATIC)
 halfstep_batch(halfstep core
+  src/core/paths.cpp
   src/core/strides.cpp
   src/core/tensor.cpp
   src/core/text.cpp
@@ -34,9 +35,6 @@ halfstep_batch(halfstep core
   src/backend/cpu/staging.cpp
   src/backend/cpu/threads.cpp
   src/backend/cpu/cpu_ops.cpp)
-halfstep_batch(halfstep text
-  src/core/characters.cpp
-  src/core/paths.cpp)
 halfstep_batch(halfstep layout
   src/comm/collectives.cpp
   src/comm/communicator.cpp

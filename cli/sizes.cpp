@@ -5,14 +5,14 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backend/cpu/host_memory.h"
+#include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/threads.h"
 #include "checkpoint/elements.h"
 #include "commands.h"
 #include "core/cursor.h"
 #include "core/stopwatch.h"
 #include "core/text.h"
-#include "step/formats.h"
+#include "step/options.h"
 #include "terminal.h"
 
 namespace halfstep::cli {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "core/characters.h"
+#include "core/text.h"
 
 namespace halfstep::cli {
 

@@ -1,6 +1,5 @@
-#include "axis.h"
-
 #include "../terminal.h"
+#include "chart.h"
 #include "core/text.h"
 #include "words.h"
 

@@ -1,10 +1,58 @@
-// SVG charts: one value over the steps, and a statistic of the tensors by layer and step.
+// SVG charts, and their axes, which map values to positions and have round ticks.
 #pragma once
 
-#include "axis.h"
+#include <string>
+#include <vector>
+
 #include "run.h"
+#include "timeline.h"
 
 namespace halfstep::cli::report {
+
+class Axis {
+ public:
+  struct Tick {
+    double value;
+    std::string label;
+  };
+
+  /// An axis from the first step to the last.
+  static Axis of_steps(const Envelope& steps, int ticks);
+  /// Linear and logarithmic axes reach a little beyond the values.
+  static Axis linear(double low, double high);
+  /// A logarithmic axis needs positive values. `base` is 2 or 10.
+  static Axis logarithmic(double low, double high, int base);
+
+  /// The position of a value on the axis, from 0 to 1.
+  [[nodiscard]] double share(double value) const;
+
+  std::vector<Tick> ticks;
+
+ private:
+  double low_ = 0;
+  double high_ = 1;
+  bool logarithmic_ = false;
+};
+
+/// The part of a picture that holds the data.
+struct Frame {
+  [[nodiscard]] double x(double share) const { return left + share * (right - left); }
+  [[nodiscard]] double y(double share) const { return bottom - share * (bottom - top); }
+
+  double left;
+  double top;
+  double right;
+  double bottom;
+};
+
+/// A coordinate, formatted for SVG.
+std::string px(double value);
+/// In this function and those below, `inside` is markup.
+std::string svg(double width, double height, const std::string& inside);
+std::string label(double x, double y, const char* style, const std::string& inside);
+std::string box(const Frame& frame, const std::string& attributes, const std::string& tip);
+/// The ticks of `steps`, under the frame.
+std::string step_labels(const Axis& steps, const Frame& frame);
 
 struct ChartOptions {
   double width = 340;

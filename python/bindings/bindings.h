@@ -11,7 +11,10 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <optional>
 #include <string>
+
+#include "math/rule_table.h"
 
 namespace halfstep::python {
 
@@ -38,5 +41,13 @@ void bind_rules(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
+
+/// Throws ArgumentError. `number(prefix, name, value)` converts non-floats, and `lr` stands in for
+/// the group's. From a wrapped optimizer's group, only plain numbers are read.
+Hyperparameters read_settings(const math::RuleInfo& rule, nb::handle group,
+                              std::optional<std::size_t> index, nb::handle number,
+                              std::optional<double> lr = std::nullopt);
+/// The hyperparameters as the entries of a torch parameter group.
+nb::dict as_group(const math::RuleInfo& rule, const Hyperparameters& hyperparameters);
 
 }  // namespace halfstep::python

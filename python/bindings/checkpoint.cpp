@@ -6,7 +6,6 @@
 #include "backend/cpu/threads.h"
 #include "bindings.h"
 #include "engine.h"
-#include "settings.h"
 
 namespace halfstep::python {
 namespace {

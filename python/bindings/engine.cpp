@@ -6,7 +6,6 @@
 #include "bindings.h"
 #include "core/stopwatch.h"
 #include "core/text.h"
-#include "settings.h"
 
 namespace halfstep::python {
 namespace {

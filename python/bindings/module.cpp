@@ -1,8 +1,8 @@
 #include <halfstep/halfstep.h>
 
 #include "bindings.h"
-#include "core/characters.h"
 #include "core/paths.h"
+#include "core/text.h"
 
 namespace halfstep::python {
 namespace {

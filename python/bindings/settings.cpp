@@ -1,4 +1,3 @@
-#include "settings.h"
 
 #include "bindings.h"
 #include "core/text.h"

@@ -2,7 +2,7 @@
 #include <halfstep/communicator.h>
 
 #include "bindings.h"
-#include "comm/alone.h"
+#include "comm/collectives.h"
 #include "comm/engine.h"
 #include "dlpack.h"
 

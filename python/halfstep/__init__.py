@@ -24,9 +24,9 @@ from halfstep.errors import (
 )
 from halfstep.loss_scale import DynamicLossScale
 from halfstep.optim.optimizer import Optimizer
+from halfstep.optim.options import SpikeGuard
 from halfstep.optim.replicas import check_replicas
 from halfstep.optim.rules import SGD, Adam, AdamW, AdEMAMix, Lion
-from halfstep.optim.spike_guard import SpikeGuard
 from halfstep.optim.wrap.wrapped import Wrapped, wrap
 from halfstep.patching import patch, unpatch
 from halfstep.report import Growth, Mismatch, NonFinite, Report

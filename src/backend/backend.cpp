@@ -3,7 +3,6 @@
 #include <halfstep/backends.h>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/cpu/dispatch.h"
 #include "backend/cuda/cuda_backend.h"
 
 namespace halfstep {

@@ -1,6 +1,7 @@
 // Device operations outside the step. A GPU only queues the calls that return nothing to the host.
 #pragma once
 
+#include <cstddef>
 #include <functional>
 #include <memory>
 #include <string>
@@ -124,5 +125,17 @@ class Buffer {
 
 /// Throws as `make_backend` does.
 std::unique_ptr<DeviceOps> make_device_ops(Device device, const Allocator& allocator);
+
+/// The caller numbers the slots from 0 up, and uses them again.
+class DeviceClock {
+ public:
+  virtual ~DeviceClock() = default;
+
+  /// Notes when the work now on `stream` ends, and never waits. False if the stream is being
+  /// captured, so that there is no such moment.
+  virtual bool mark(std::size_t slot, void* stream) = 0;
+  /// Waits until both marks have been reached.
+  virtual double seconds_between(std::size_t earlier, std::size_t later) = 0;
+};
 
 }  // namespace halfstep

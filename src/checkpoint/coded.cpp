@@ -1,8 +1,7 @@
-#include "checkpoint/coded.h"
-
 #include <algorithm>
 #include <array>
 
+#include "checkpoint/load_stages.h"
 #include "core/cursor.h"
 #include "math/codes.h"
 #include "math/rule_table.h"

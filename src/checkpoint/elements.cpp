@@ -4,7 +4,7 @@
 #include <array>
 #include <cstring>
 
-#include "backend/cpu/dispatch.h"
+#include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/staging.h"
 #include "math/elementwise.h"
 

@@ -4,14 +4,11 @@
 #include <cstring>
 #include <set>
 
-#include "backend/cpu/host_memory.h"
+#include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/staging.h"
-#include "checkpoint/coded.h"
-#include "checkpoint/matching.h"
-#include "checkpoint/proof.h"
+#include "checkpoint/load_stages.h"
 #include "comm/collectives.h"
 #include "core/text.h"
-#include "step/formats.h"
 #include "step/options.h"
 #include "step/state_view.h"
 

@@ -1,9 +1,8 @@
-#include "checkpoint/matching.h"
-
 #include <algorithm>
 #include <map>
 #include <set>
 
+#include "checkpoint/load_stages.h"
 #include "comm/collectives.h"
 #include "comm/wire.h"
 

@@ -1,8 +1,7 @@
-#include "checkpoint/proof.h"
-
 #include <algorithm>
 #include <set>
 
+#include "checkpoint/load_stages.h"
 #include "comm/collectives.h"
 #include "comm/wire.h"
 

@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "backend/cpu/dispatch.h"
-#include "backend/cpu/host_memory.h"
+#include "backend/cpu/cpu_backend.h"
 #include "core/cursor.h"
 #include "core/text.h"
 

@@ -4,6 +4,7 @@
 #include <halfstep/communicator.h>
 #include <halfstep/error.h>
 
+#include <algorithm>
 #include <functional>
 #include <optional>
 #include <string>
@@ -59,5 +60,18 @@ void raise_on_all_ranks(Communicator& group, const std::function<void()>& work,
 using Answer = std::function<std::vector<std::string>(const std::vector<std::string>&)>;
 /// Rank 0 calls `answer`. If that throws, all ranks do.
 std::string ask_rank_0(Communicator& group, std::string question, const Answer& answer);
+
+/// The communicator of a process that steps by itself.
+class Alone final : public Communicator {
+ public:
+  [[nodiscard]] int rank() const override { return 0; }
+  [[nodiscard]] int size() const override { return 1; }
+  /// The only slot is this rank's own, wherever it lies.
+  void all_gather(const Slots& /*slots*/) override {}
+  void all_to_all(const Pieces& pieces) override {
+    std::copy_n(static_cast<const char*>(pieces.send), pieces.send_bytes[0],
+                static_cast<char*>(pieces.receive));
+  }
+};
 
 }  // namespace halfstep

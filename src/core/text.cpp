@@ -3,6 +3,8 @@
 #include <array>
 #include <charconv>
 
+#include "core/portable.h"
+
 namespace halfstep {
 namespace {
 
@@ -63,6 +65,47 @@ std::optional<std::uint64_t> from_hex(std::string_view digits) {
   std::uint64_t value = 0;
   std::from_chars(digits.data(), digits.data() + digits.size(), value, 16);
   return to_hex(value) == digits ? std::optional(value) : std::nullopt;
+}
+
+std::size_t character_bytes(std::string_view text) {
+  const auto at = [text](std::size_t i) { return static_cast<u8>(text[i]); };
+  const u8 lead = at(0);
+  const std::size_t size = lead < 0x80   ? 1
+                           : lead < 0xC2 ? 0
+                           : lead < 0xE0 ? 2
+                           : lead < 0xF0 ? 3
+                                         : 4;
+  if (size < 2) return size;
+  if (lead > 0xF4 || text.size() < size) return 0;
+  for (std::size_t i = 1; i < size; ++i) {
+    if ((at(i) & 0xC0) != 0x80) return 0;
+  }
+  const bool too_long = (lead == 0xE0 && at(1) < 0xA0) || (lead == 0xF0 && at(1) < 0x90);
+  const bool no_character = (lead == 0xED && at(1) >= 0xA0) || (lead == 0xF4 && at(1) >= 0x90);
+  return too_long || no_character ? 0 : size;
+}
+
+std::string printable(std::string_view text) {
+  std::string shown;
+  while (!text.empty()) {
+    const std::size_t size = character_bytes(text);
+    const std::string_view character = text.substr(0, larger<std::size_t>(size, 1));
+    const auto last = static_cast<u8>(character.back());
+    // U+0080 to U+009F are controls too.
+    const bool control = last < 0x20 || last == 0x7F || (text[0] == '\xC2' && last < 0xA0);
+    shown += size == 0 || control ? "\\x" + to_hex(last).substr(14) : std::string(character);
+    text.remove_prefix(character.size());
+  }
+  return shown;
+}
+
+std::string printable_lines(std::string_view text) {
+  std::string shown;
+  for (auto end = text.find('\n'); end != std::string_view::npos; end = text.find('\n')) {
+    shown += printable(text.substr(0, end)) + '\n';
+    text.remove_prefix(end + 1);
+  }
+  return shown + printable(text);
 }
 
 }  // namespace halfstep

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/characters.h"
+#include "core/text.h"
 #include "monitor/messages.h"
 
 namespace halfstep {

@@ -1,5 +1,3 @@
-#include "monitor/log_lines.h"
-
 #include <halfstep/backends.h>
 
 #include <algorithm>
@@ -9,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/text.h"
+#include "monitor/messages.h"
 
 namespace halfstep::monitor {
 namespace {

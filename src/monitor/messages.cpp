@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "core/characters.h"
+#include "core/text.h"
 
 namespace halfstep {
 

@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "comm/collectives.h"
-#include "core/characters.h"
 #include "core/paths.h"
-#include "monitor/log_lines.h"
+#include "core/text.h"
+#include "monitor/messages.h"
 
 namespace halfstep {
 namespace {

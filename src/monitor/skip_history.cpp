@@ -4,7 +4,7 @@
 #include <cmath>
 #include <set>
 
-#include "core/characters.h"
+#include "core/text.h"
 #include "monitor/messages.h"
 
 namespace halfstep::monitor {

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <map>
 
-#include "backend/cpu/host_memory.h"
+#include "backend/cpu/cpu_backend.h"
 #include "comm/collectives.h"
 #include "comm/device_link.h"
 #include "comm/wire.h"

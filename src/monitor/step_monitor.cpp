@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "monitor/gradient_monitor.h"
-#include "monitor/log_lines.h"
 #include "monitor/messages.h"
 #include "monitor/reporting.h"
 #include "monitor/run_log.h"

@@ -1,11 +1,10 @@
-#include "step/formats.h"
-
 #include <array>
 
 #include "core/float_mode.h"
 #include "core/text.h"
 #include "math/codes.h"
 #include "math/rule_table.h"
+#include "step/options.h"
 
 namespace halfstep {
 namespace {

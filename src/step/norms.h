@@ -1,4 +1,4 @@
-// Gradient norms of the unsplit model outside a step. Both are collective.
+// Gradient norms of the unsplit model outside a step, and their comparison. All are collective.
 #pragma once
 
 #include <optional>
@@ -22,5 +22,17 @@ double norm_of_all(const ParallelContext& parallel, const SyncScope& scope, doub
 void check_writable(Entries entries);
 /// Multiplies the gradients by `factor` in place. Not collective.
 void scale_gradients(Entries entries, DeviceContext& device, double factor, int threads);
+
+/// Checks that the first gradients agree with what the placements say of replicas and experts.
+class ReplicaValidator {
+ public:
+  /// Collective, until it has seen gradients that are finite and not all zero. Throws StepError on
+  /// all ranks if supposed replicas have different gradients.
+  void validate(const ParallelContext& parallel, const SyncScope& scope, double factor,
+                bool failed);
+
+ private:
+  bool done_ = false;
+};
 
 }  // namespace halfstep

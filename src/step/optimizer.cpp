@@ -14,7 +14,6 @@
 #include "step/norms.h"
 #include "step/options.h"
 #include "step/plan.h"
-#include "step/replica_validator.h"
 #include "step/state_view.h"
 #include "step/update.h"
 

@@ -6,7 +6,6 @@
 #include "comm/device_link.h"
 #include "comm/wire.h"
 #include "layout/part.h"
-#include "step/formats.h"
 #include "step/options.h"
 #include "zero/async_collective.h"
 

@@ -5,7 +5,6 @@
 #include <optional>
 #include <set>
 
-#include "comm/alone.h"
 #include "comm/collectives.h"
 #include "layout/layout.h"
 #include "step/gradient_sync.h"

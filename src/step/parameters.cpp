@@ -6,7 +6,7 @@
 #include "comm/wire.h"
 #include "core/text.h"
 #include "math/low_precision.h"
-#include "step/formats.h"
+#include "step/options.h"
 
 namespace halfstep {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/text.h"
-#include "step/formats.h"
+#include "step/options.h"
 
 namespace halfstep {
 

@@ -1,10 +1,9 @@
-#include "step/replica_validator.h"
-
 #include <algorithm>
 #include <cmath>
 #include <map>
 
 #include "comm/wire.h"
+#include "step/norms.h"
 
 namespace halfstep {
 namespace {

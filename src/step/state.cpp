@@ -4,7 +4,7 @@
 #include <map>
 
 #include "core/cursor.h"
-#include "step/formats.h"
+#include "step/options.h"
 #include "step/plan.h"
 
 namespace halfstep {

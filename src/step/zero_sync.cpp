@@ -3,7 +3,7 @@
 #include <set>
 #include <utility>
 
-#include "backend/cpu/host_memory.h"
+#include "backend/cpu/cpu_backend.h"
 #include "core/cursor.h"
 #include "core/float_mode.h"
 #include "core/text.h"

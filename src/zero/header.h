@@ -53,7 +53,8 @@ class Headers {
   Headers() = default;
   explicit Headers(std::vector<std::string> slots) : slots_(std::move(slots)) {}
 
-  [[nodiscard]] std::vector<Status> statuses() const {
+  // Inlined, it makes GCC 12 warn of a bad free that cannot happen.
+  [[nodiscard, gnu::noinline]] std::vector<Status> statuses() const {
     std::vector<Status> all(ranks());
     for (std::size_t rank = 0; rank < all.size(); ++rank) {
       std::memcpy(&all[rank], slots_[rank].data(), sizeof(Status));

@@ -1,4 +1,4 @@
-#include "comm/alone.h"
+#include "comm/collectives.h"
 #include "comm/conformance.h"
 #include "support/sites.h"
 

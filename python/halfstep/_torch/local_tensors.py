@@ -135,3 +135,8 @@ def is_sharded_like(dtensor: Any, param: Any) -> bool:
 def _attached(tensor: Tensor) -> Tensor | None:
     main: Tensor | None = getattr(tensor, "main_grad", None)
     return tensor.grad if main is None else main
+
+
+def current_stream(index: int | None) -> int:
+    """The address of a GPU's current stream. 0 for the host, whose index is None or negative."""
+    return 0 if index is None or index < 0 else int(torch.cuda.current_stream(index).cuda_stream)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import _native, _params
-from halfstep._torch import fsdp, local_tensors, streams
+from halfstep._torch import fsdp, local_tensors
 from halfstep._torch.inner_tensors import inner_tensors, is_wrapper
 from halfstep._values import checked_name
 from halfstep.distributed import communicator, param_attributes, torch_sharding
@@ -69,7 +69,7 @@ class Contents:
     def follow(self, tensor: Tensor) -> None:
         self.tensors.append(tensor)
         if tensor.is_cuda:
-            self.native.set_stream(streams.current_stream(tensor.device.index))
+            self.native.set_stream(local_tensors.current_stream(tensor.device.index))
 
 
 def contents_of(

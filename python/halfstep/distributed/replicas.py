@@ -8,7 +8,7 @@ from torch import Tensor
 
 from halfstep import _native
 from halfstep._params import Group
-from halfstep._torch import local_tensors, streams
+from halfstep._torch import local_tensors
 from halfstep._torch.inner_tensors import inner_tensors, is_opaque
 from halfstep.distributed import communicator
 from halfstep.distributed.layout import Member, placements
@@ -52,7 +52,7 @@ def compare_replicas(
         if shard is not None and kept:
             held.append((shard, sorted(kept, key=lambda pair: pair[1].dim() == 0)))
         if weight.is_cuda:
-            stream = streams.current_stream(weight.device.index)
+            stream = local_tensors.current_stream(weight.device.index)
     return [Mismatch(*mismatch) for mismatch in _native.check_replicas(world, held, stream)]
 
 
@@ -75,7 +75,7 @@ def _digest(tensor: Tensor) -> Tensor:
     raw = tensor.contiguous().view(-1).view(torch.uint8)
     # The kernels read no single bytes.
     words = (torch.cat([raw, raw.new_zeros(1)]) if len(raw) % 2 else raw).view(torch.int16)
-    stream = streams.current_stream(words.device.index) if words.is_cuda else 0
+    stream = local_tensors.current_stream(words.get_device())
     found = torch.tensor(_native.fingerprint(words, stream), dtype=torch.int64, device="cpu")
     return found.view(torch.float64)
 

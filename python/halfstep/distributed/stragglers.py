@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from halfstep import _native, _params
-from halfstep._torch import autograd, hook_handles, streams
+from halfstep._torch import autograd, hook_handles, local_tensors
 from halfstep._values import checked_name, integer, number, optional
 from halfstep.distributed import communicator
 from halfstep.distributed.parallel import raise_on_all_ranks
@@ -218,7 +218,7 @@ class _Waits:
         weakref.finalize(self, hook_handles.remove_all, self._handles)
 
     def stream(self) -> int:
-        return 0 if self._cuda is None else streams.current_stream(self._cuda)
+        return local_tensors.current_stream(self._cuda)
 
     def listen(self, on: bool) -> None:
         if not on:

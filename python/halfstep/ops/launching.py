@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from halfstep import _native
-from halfstep._torch import local_tensors, streams
+from halfstep._torch import local_tensors
 from halfstep.errors import ArgumentError, ArgumentTypeError
 
 Tensors: TypeAlias = Tensor | Iterable[Tensor]
@@ -43,7 +43,7 @@ def ops_on(tensor: Tensor) -> _native.Ops:
     kept: dict[int, _native.Ops] = vars(_thread).setdefault("ops", {})
     if device not in kept:
         kept[device] = _native.Ops(None if device < 0 else device)
-    kept[device].use(0 if device < 0 else streams.current_stream(device), torch.get_num_threads())
+    kept[device].use(local_tensors.current_stream(device), torch.get_num_threads())
     return kept[device]
 
 

@@ -209,11 +209,13 @@ class Engine:
             # The weights were elsewhere when the state was freed, and the shards are needed below.
             self._release_state()
         previous: list[int | None] = []
-        to_copy = []
+        to_copy, same = [], self.has_params(groups)
         listed = (item for spec in specs for item in spec.params)
         for (name, param, _), kind in zip(listed, self._kinds_of(groups), strict=True):
             entry, old = state.get(param), native.index_of(param)
             before = kind if old is None else self._kinds[old]
+            if self._distributed and same and before[0] is not kind[0]:
+                raise ArgumentError(f"On several ranks, the rule of '{name}' cannot change.")
             if self._distributed and before[1] != kind[1]:
                 check_change(name, param, before[1], kind[1])
             owned = old is not None and before == kind and native.owns(old, entry)
@@ -223,7 +225,6 @@ class Engine:
                 state_entries.check_entry(name, weight, local, shard, kind[0])
                 to_copy.append(len(previous))
             previous.append(old if owned else None)
-        same = self.has_params(groups)
         self._views.keep_only({id(self._params[old]) for old in previous if old is not None})
         native.regroup(specs, previous)
         self._remember(groups, specs)
@@ -262,6 +263,10 @@ class Engine:
         """Puts state that the engine has just made, keyed by parameter index, into `state`."""
         for index, views in fresh.items():
             self._show(index, views, {**(state.get(self._params[index]) or {}), **views}, state)
+
+    def flush_log(self) -> None:
+        self.native.flush_log()
+        self.write_log()
 
     def write_log(self, lines: Iterable[tuple[bool, str]] | None = None) -> None:
         for is_warning, text in self.native.take_log() if lines is None else lines:

@@ -102,7 +102,7 @@ class Optimizer(torch.optim.Optimizer):
                 keywords.get("moments", "fp32"), keywords.get("master_weights", True)
             )
             stored_as.native()
-            self._options = Options.of(keywords, choice, self._parallel)
+            self._options = Options(keywords, choice, self._parallel)
             modules = _params.as_modules(model) or modules
             sharding = choose_zero(zero, modules)
             if sharding is not None and self._parallel is None:
@@ -423,7 +423,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def flush_log(self) -> None:
         """Waits and writes the steps that the log lags on a GPU (two), as exiting does."""
-        run_log.flush_log(self._engine)
+        self._engine.flush_log()
 
     def _log_stragglers(self, found: _native.StragglerReport) -> None:
         self._engine.native.log_stragglers(found)

@@ -1,11 +1,13 @@
 """The keywords that all optimizers share."""
 
+import copy
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypedDict
 
 import torch.distributed as dist
 
+from halfstep import _native
 from halfstep._params import Models
 from halfstep._values import checked_seed, integer, local_path, norm_order, number, optional
 from halfstep.distributed import communicator
@@ -13,7 +15,34 @@ from halfstep.distributed.parallel import Choice, Parallel
 from halfstep.distributed.zero.settings import Zero
 from halfstep.errors import ArgumentError, ArgumentTypeError
 from halfstep.loss_scale import DynamicLossScale
-from halfstep.optim.spike_guard import SpikeGuard, choose_guard
+
+
+@dataclass(frozen=True)
+class SpikeGuard:
+    """Skips a step whose gradient norm is far above those of the last steps that were taken.
+
+    Args:
+        sigmas: a spike is more than this many standard deviations over their mean,
+        min_ratio: and more than this many times the mean.
+        window: how many norms count. At most 1024.
+        armed_after: no step is skipped until this many are known.
+        patience: after this many skips in a row, the new level is accepted.
+    """
+
+    sigmas: float = 6.0
+    min_ratio: float = 2.5
+    window: int = 128
+    armed_after: int = 64
+    patience: int = 3
+
+    def native(self) -> _native.SpikeGuard:
+        return _native.SpikeGuard(
+            number("sigmas", self.sigmas),
+            number("min_ratio", self.min_ratio),
+            integer("window", self.window),
+            integer("armed_after", self.armed_after),
+            integer("patience", self.patience),
+        )
 
 
 class Keywords(TypedDict, total=False):
@@ -36,51 +65,34 @@ class Keywords(TypedDict, total=False):
     check_replicas_every: int | None
 
 
-@dataclass
 class Options:
-    """The validated keywords that an optimizer keeps."""
+    """The checked keywords that an optimizer keeps."""
 
-    max_grad_norm: float | None
-    norm_type: float
-    clip_per_group: bool
-    scale: float | DynamicLossScale | None
-    """None stands for "auto"."""
-    max_skipped_steps: int | None
-    sums_in_fp32: bool
-    seed: int
-    offload: bool
-    parallel: Choice
-    """The argument as it was given, and not as it was resolved from the parameters."""
-    guard: SpikeGuard | None
-    log_path: bytes
-    log_tensors_every: int
-    check_replicas_every: int | None
-
-    @staticmethod
-    def of(given: Keywords, choice: Choice, chosen: Parallel | None) -> "Options":
+    def __init__(self, given: Keywords, choice: Choice, chosen: Parallel | None) -> None:
         if unknown := sorted(given.keys() - Keywords.__annotations__.keys()):
             raise ArgumentTypeError(
                 f"The optimizer got an unexpected keyword argument {unknown[0]!r}."
             )
-        return Options(
-            optional(number, "max_grad_norm", given.get("max_grad_norm")),
-            norm_order(given.get("norm_type", 2.0)),
-            bool(given.get("clip_per_group")),
-            _choose_scale(given.get("loss_scale", "auto")),
-            optional(integer, "max_skipped_steps", given.get("max_skipped_steps", 100)),
-            bool(given.get("accumulate_in_fp32")),
-            checked_seed(given.get("seed", 0)),
-            bool(given.get("offload")),
-            choice,
-            choose_guard(given.get("skip_spikes")),
-            _choose_path(given.get("log_path"), chosen),
-            integer("log_tensors_every", given.get("log_tensors_every", 100)),
-            _choose_period(given.get("check_replicas_every"), choice),
-        )
+        self.max_grad_norm = optional(number, "max_grad_norm", given.get("max_grad_norm"))
+        self.norm_type = norm_order(given.get("norm_type", 2.0))
+        self.clip_per_group = bool(given.get("clip_per_group"))
+        self.scale = _choose_scale(given.get("loss_scale", "auto"))  # None stands for "auto".
+        most_skips = given.get("max_skipped_steps", 100)
+        self.max_skipped_steps = optional(integer, "max_skipped_steps", most_skips)
+        self.sums_in_fp32 = bool(given.get("accumulate_in_fp32"))
+        self.seed = checked_seed(given.get("seed", 0))
+        self.offload = bool(given.get("offload"))
+        self.parallel = choice  # As the user gave it, and not as chosen from the parameters.
+        self.guard = _choose_guard(given.get("skip_spikes"))
+        self.log_path = _choose_path(given.get("log_path"), chosen)
+        self.log_tensors_every = integer("log_tensors_every", given.get("log_tensors_every", 100))
+        self.check_replicas_every = _choose_period(given.get("check_replicas_every"), choice)
 
     def for_copy(self) -> "Options":
         """The options for a copied optimizer, which writes no log and compares no replicas."""
-        return replace(self, log_path=b"", check_replicas_every=None)
+        copied = copy.copy(self)
+        copied.log_path, copied.check_replicas_every = b"", None
+        return copied
 
     def for_engine(self) -> dict[str, Any]:
         same = (
@@ -103,6 +115,14 @@ def _choose_scale(choice: float | str | DynamicLossScale | None) -> float | Dyna
             f"not {choice!r}."
         )
     return DynamicLossScale() if choice == "dynamic" else None
+
+
+def _choose_guard(choice: bool | SpikeGuard | None) -> SpikeGuard | None:
+    if isinstance(choice, SpikeGuard):
+        return choice
+    if choice not in (True, False, None):
+        raise ArgumentTypeError(f"skip_spikes must be True, False or a SpikeGuard, not {choice!r}.")
+    return SpikeGuard() if choice else None
 
 
 def _choose_path(path: str | os.PathLike[str] | None, parallel: Parallel | None) -> bytes:

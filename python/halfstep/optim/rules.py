@@ -95,7 +95,8 @@ class AdamW(Optimizer):
         super().__init__(checked_params(params), defaults, **keywords)
 
     def _check_kind(self, group: Group) -> None:
-        if not group.get("decoupled_weight_decay", True) and group.get("weight_decay") != 0:
+        is_coupled = not group.get("decoupled_weight_decay", True)
+        if is_coupled and group.get("weight_decay") != 0 and group.get("rule", "adamw") == "adamw":
             raise ArgumentError(
                 "decoupled_weight_decay=False is Adam's weight decay, and this is AdamW. Use "
                 "halfstep.Adam."

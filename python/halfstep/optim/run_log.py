@@ -28,16 +28,11 @@ def log_values(engine: Engine, values: Mapping[str, Any]) -> None:
     engine.write_log()
 
 
-def flush_log(engine: Engine) -> None:
-    engine.native.flush_log()
-    engine.write_log()
-
-
 @atexit.register
 def _flush_logs() -> None:
     for engine, process in _behind.items():
         if process == os.getpid():
-            flush_log(engine)
+            engine.flush_log()
 
 
 def _as_logged(name: Any, value: Any, cuda: int | None) -> tuple[str, float | Tensor]:

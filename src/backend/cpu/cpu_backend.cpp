@@ -4,8 +4,6 @@
 #include <atomic>
 #include <cstring>
 
-#include "backend/cpu/dispatch.h"
-#include "backend/cpu/host_memory.h"
 #include "backend/cpu/prefetch.h"
 #include "backend/cpu/staging.h"
 #include "backend/cpu/threads.h"

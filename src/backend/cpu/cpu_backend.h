@@ -1,8 +1,10 @@
-// The step on the host. Each phase has finished when its call returns.
+// The entry points of the CPU back end. Each phase of its step has finished when its call returns.
 #pragma once
 
+#include <cstddef>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "backend/backend.h"
 #include "backend/cpu/kernels.h"
@@ -12,6 +14,19 @@ namespace halfstep::cpu {
 
 std::unique_ptr<Backend> make_backend(const Kernels& kernels);
 std::unique_ptr<DeviceOps> make_device_ops(const Kernels& kernels);
+
+/// Zeroed memory, in huge pages where the system grants them. Throws std::bad_alloc.
+std::shared_ptr<void> allocate_host(std::size_t bytes, Paging paging, int threads);
+
+/// The kernel sets that this processor can run, fastest first.
+std::vector<const Kernels*> available_kernels();
+
+/// The set that HALFSTEP_ISA names, or else the fastest. Throws ArgumentError if it is unavailable.
+const Kernels& chosen_kernels();
+
+/// Whether the update should prefetch into the first-level cache. That gains 7 % on Zen 5, while
+/// Zen 4 needs the second level to reach full memory bandwidth.
+bool prefers_near_prefetch();
 
 // The parts of the step that offload shares.
 

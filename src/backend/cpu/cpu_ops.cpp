@@ -2,7 +2,6 @@
 #include <cstring>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/cpu/host_memory.h"
 #include "backend/cpu/staging.h"
 #include "backend/cpu/threads.h"
 #include "backend/device_ops.h"

@@ -1,8 +1,7 @@
-#include "backend/cpu/dispatch.h"
-
 #include <cstdlib>
 #include <string_view>
 
+#include "backend/cpu/cpu_backend.h"
 #include "core/text.h"
 
 #ifdef __x86_64__

@@ -1,10 +1,9 @@
-#include "backend/cpu/host_memory.h"
-
 #include <sys/mman.h>
 
 #include <cstring>
 #include <new>
 
+#include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/threads.h"
 
 namespace halfstep::cpu {

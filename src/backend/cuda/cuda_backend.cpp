@@ -4,7 +4,6 @@
 #include <set>
 
 #include "backend/cuda/gpu_backend.h"
-#include "backend/cuda/offload.h"
 #include "backend/cuda/queue.h"
 #include "core/text.h"
 

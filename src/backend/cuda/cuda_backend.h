@@ -4,7 +4,6 @@
 #include <memory>
 
 #include "backend/backend.h"
-#include "backend/clock.h"
 #include "backend/device_ops.h"
 
 namespace halfstep::cuda {

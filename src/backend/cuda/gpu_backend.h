@@ -118,4 +118,11 @@ class GpuBackend : public Backend {
 /// Takes a few small steps on this GPU and on the CPU, and throws Error unless every bit agrees.
 void self_test(Device device);
 
+/// The batch size: small enough to fill the pipeline quickly, large enough to saturate the bus.
+inline constexpr std::size_t kOffloadBatchBytes = std::size_t{8} << 20;
+
+/// The step for weights on a GPU and state on the host.
+std::unique_ptr<Backend> make_offload_backend(Device device, const Allocator& allocator,
+                                              std::size_t batch_bytes = kOffloadBatchBytes);
+
 }  // namespace halfstep::cuda

@@ -1,13 +1,10 @@
 // The GPU measures and decides. The chunks then pass through the host in batches: while one is
 // updated, the next comes down and the last goes up. Weights come down with the gradients, since
 // they are half of a bfloat16 master, and since the user may have edited them.
-#include "backend/cuda/offload.h"
 
 #include <algorithm>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/cpu/dispatch.h"
-#include "backend/cpu/host_memory.h"
 #include "backend/cpu/threads.h"
 #include "backend/cuda/gpu_backend.h"
 #include "core/cursor.h"

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/cpu/dispatch.h"
 #include "backend/cuda/gpu_backend.h"
 #include "core/cursor.h"
 #include "core/text.h"

@@ -6,7 +6,6 @@
 #include <cstring>
 #include <utility>
 
-#include "comm/alone.h"
 #include "comm/collectives.h"
 #include "comm/wire.h"
 #include "core/stopwatch.h"

@@ -6,8 +6,6 @@
 #include <algorithm>
 #include <array>
 
-#include "core/characters.h"
-
 namespace halfstep {
 namespace {
 

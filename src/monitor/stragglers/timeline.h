@@ -5,8 +5,8 @@
 
 #include <deque>
 
-#include "backend/clock.h"
-#include "monitor/stragglers/times.h"
+#include "backend/device_ops.h"
+#include "monitor/stragglers/judge.h"
 
 namespace halfstep::stragglers {
 

@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/cpu/dispatch.h"
 #include "math/rule_table.h"
 
 namespace halfstep::test {

@@ -98,3 +98,17 @@ def test_ranks_that_clip_by_different_norms_are_refused():
     with pytest.raises(ArgumentError, match="norm_type"):
         halfstep.clip_grad_norm_([p], 1, norm_type=1 + rank(), parallel=Parallel())
     assert p.grad.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("zero", [0, 1])
+@on_ranks(2)
+def test_a_rule_that_changes_on_one_rank_is_refused_on_all(zero):
+    model = torch.nn.Linear(4, 4)
+    opt = halfstep.AdamW(model, zero=zero, parallel=halfstep.Parallel())
+    before = model.weight.detach().clone()
+    if rank() == 1:
+        opt.param_groups[0]["rule"] = "lion"
+    model(torch.ones(4)).sum().backward()
+    with pytest.raises(halfstep.ArgumentError, match="the rule of 'weight' cannot change"):
+        opt.step()
+    assert torch.equal(model.weight, before)

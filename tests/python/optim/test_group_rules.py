@@ -110,3 +110,14 @@ def test_a_rule_that_changes_in_mid_run_needs_its_old_state_dropped():
     equations = Equations(opt)
     equations.train(range(2))
     equations.check()
+
+
+def test_adams_kind_of_decay_does_not_matter_to_a_group_of_another_rule():
+    source, target = (
+        kind([{"params": make_params(FP32, "cpu"), "rule": "sgd"}], weight_decay=0.1)
+        for kind in (halfstep.Adam, halfstep.AdamW)
+    )
+    target.load_state_dict(source.state_dict())
+    train(source, [0])
+    train(target, [0])
+    assert not differences(snapshot(target), snapshot(source))

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <new>
 
-#include "backend/cpu/dispatch.h"
+#include "backend/cpu/cpu_backend.h"
 #include "support/rig.h"
 
 namespace halfstep::test {

@@ -1,5 +1,5 @@
 // What a step asks of CUDA, by the emulator's counts.
-#include "backend/cuda/offload.h"
+#include "backend/cuda/gpu_backend.h"
 #include "trial.h"
 
 namespace halfstep::test {

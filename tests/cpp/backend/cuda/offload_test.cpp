@@ -1,6 +1,5 @@
 // State on the host, for weights on a GPU.
-#include "backend/cuda/offload.h"
-
+#include "backend/cuda/gpu_backend.h"
 #include "trial.h"
 
 namespace halfstep::test {
