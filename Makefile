@@ -28,10 +28,10 @@ bench-checkpoint: install ## Time saving and loading beside PyTorch's. ARGS="--f
 test: install ## Run the C++ and Python tests. ONLY="python" picks from scripts/test/
 	@scripts/run_suite.sh test $(ONLY)
 
-check: install ## Run linters, sanitizers, nvcc, qemu and installs. ONLY="mypy" picks from scripts/check/
+check: install ## Run linters, sanitizers, nvcc and installs. ONLY="mypy" picks from scripts/check/
 	@scripts/run_suite.sh check $(ONLY)
 
-release-check: install ## Run what is too slow for CI: TSan, mutations, older processors, the oldest PyTorch and more installs. ONLY="threads" picks from scripts/release-check/
+release-check: install ## Run what is too slow for CI: TSan, mutations, other processors, long runs, the oldest PyTorch and more installs. ONLY="threads" picks from scripts/release-check/
 	@scripts/run_suite.sh release-check $(ONLY)
 
 gpu-stage: ## Fetch into build/gpu-stage what gpu-check needs on a machine with no network

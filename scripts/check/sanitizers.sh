@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer.
+# The C++ tests of the CPU under AddressSanitizer and UndefinedBehaviorSanitizer.
 source "$(dirname "$0")/../common.sh"
 
 need_googletest

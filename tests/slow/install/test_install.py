@@ -99,7 +99,10 @@ def cmake_build(source, build, *options):
 
 def install_library(folder, *options):
     """Returns the option by which a project finds it."""
-    library, prefix = folder / "library", folder / "prefix"
+    # At this depth, ccache shares the objects with the build of scripts/check/nvcc.sh.
+    library, prefix = ROOT / "build" / "package", folder / "prefix"
+    shutil.rmtree(library, ignore_errors=True)
+    library.parent.mkdir(exist_ok=True)
     cmake_build(ROOT, library, f"-D{UNOPTIMISED}", *options)
     run("cmake", "--install", library, "--prefix", prefix, cwd=folder)
 
