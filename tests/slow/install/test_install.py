@@ -62,7 +62,7 @@ def test_the_sdist_holds_the_sources_and_no_build_outputs(sdist):
         held = {Path(*Path(name).parts[1:]) for name in archive.getnames()}
     folders = ("cli", "cmake", "include", "python", "src")
     found = (path for folder in folders for path in (ROOT / folder).rglob("*") if path.is_file())
-    outputs = (".pyc", ".so", ".o", ".a", ".whl")
+    outputs = (".pyc", ".pyi", ".so", ".o", ".a", ".whl")
     assert {path.relative_to(ROOT) for path in found if path.suffix not in outputs} <= held
     assert [path for path in held if path.suffix in outputs] == []
     assert {path.parts[0] for path in held if len(path.parts) > 1} == {
