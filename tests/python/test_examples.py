@@ -31,7 +31,7 @@ def load(monkeypatch):
     return importlib.import_module
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("dtype", [pytest.param("bf16", marks=pytest.mark.slow), "fp16"])
 def test_the_example_learns(device, offload, dtype, tmp_path):
     if offload:
         pytest.skip("the example does not offload")

@@ -28,7 +28,7 @@ from helpers import (
 from low_precision import GAP
 from option_pairs import GUARD, ON_TWO_RANKS, OPTIONS, all_pairs, cases, pairs_in, refusals
 from ranks import on_ranks
-from rules import MOMENTS, RULES, Equations, ours, torchs
+from rules import MOMENTS, RULES, UPDATES, ours, torchs
 
 SHAPES = ((4200,), (5, 7), (45,))  # The first spans two shards, and is a group of its own.
 # Not a round multiplier, or Lion would take the sign of sums that cancel but for their rounding.
@@ -101,7 +101,7 @@ class Run:
             self.opt = halfstep.wrap(inner, **keywords)
         else:
             inner = self.opt = ours(self.rule, groups, lr=LR, **keywords)
-        self.update = Equations(inner).update
+        self.update = UPDATES[type(inner).__name__.lower()]
 
     def draw(self, kind):
         """This rank's two micro-batches, and their sum's mean over the ranks. None of it rounds."""
