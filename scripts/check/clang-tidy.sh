@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Static analysis of the library, the bindings, the tests and the examples.
+# Lints the library, the bindings, the tests and the examples. With --analyzer, also follows paths.
 source "$(dirname "$0")/../common.sh"
 
 need_linters
@@ -22,6 +22,7 @@ compiled_project_files() {
 compiler_headers="$("$CXX" -print-file-name=include)"
 # The analyzer spends its whole budget of paths on every long function. The default is 225,000.
 budget=(--extra-arg={-Xclang,-analyzer-config,-Xclang,max-nodes=30000})
+[[ "${1:-}" == --analyzer ]] || budget=('--checks=-clang-analyzer-*')
 compiled_project_files | xargs -d '\n' -n 1 -P "$JOBS" \
   clang-tidy -p build/tidy --config-file=.clang-tidy --quiet --warnings-as-errors='*' \
   --extra-arg="-idirafter$compiler_headers" --extra-arg=-Wno-unknown-warning-option \

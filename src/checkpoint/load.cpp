@@ -76,6 +76,7 @@ class Loader {
     });
     if (contents_.optimizer != nullptr) {  // Under ZeRO each rank has read only its shards.
       std::vector<std::size_t> loaded;
+      loaded.reserve(histories_.size());
       for (const auto& [index, history] : histories_) loaded.push_back(index);
       StateView(*contents_.optimizer).gather_weights(loaded, threads_for(contents_.threads));
     }

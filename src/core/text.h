@@ -35,7 +35,7 @@ std::optional<std::uint64_t> from_hex(std::string_view digits);
 class Printable {
  public:
   template <class T>
-  Printable(const T& value) : value_(&value), append_(&append<T>) {}
+  Printable(const T& value) : value_(static_cast<const void*>(&value)), append_(&append<T>) {}
   Printable(const char* text) : value_(text), append_(&append_letters) {}
 
   void append_to(std::string& text) const { append_(text, value_); }

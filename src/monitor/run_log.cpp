@@ -30,10 +30,13 @@ std::function<double()> read_later(const LogValue& given, DeviceContext& device)
   const auto* tensor = std::get_if<TensorView>(&given.value);
   if (tensor == nullptr) return [number = std::get<double>(given.value)] { return number; };
   const std::size_t size = size_of(tensor->dtype);
-  const Later bytes = tensor->device.type == DeviceType::cpu
-                          ? at_hand(tensor->data, size)
-                          : device.ops().download_later(tensor->data, size);
-  return [bytes, dtype = tensor->dtype] {
+  Later bytes;
+  if (tensor->device.type == DeviceType::cpu) {
+    bytes = at_hand(tensor->data, size);
+  } else {
+    bytes = device.ops().download_later(tensor->data, size);
+  }
+  return [bytes = std::move(bytes), dtype = tensor->dtype] {
     double number = 0;
     math::with_element(dtype, [&]<class T>(T element) {
       std::memcpy(&element, bytes().data(), sizeof element);

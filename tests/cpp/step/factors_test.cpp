@@ -7,12 +7,12 @@ namespace halfstep::test {
 namespace {
 
 constexpr Hyperparameters kDescent{.lr = 1, .weight_decay = 0};
-const Options kSgd{.rule = "sgd", .loss_scale = 1.0};
+Options plain_sgd() { return {.rule = "sgd", .loss_scale = 1.0}; }
 
 TEST_P(Threads, EachGradientCountsTimesItsFactorAndIsNotWritten) {
   for (const Values& factors : {Values{0.5, 0.5}, {0.25, -2}, {0, 3}, {0, 0}}) {
     const Param a = param("a", {3, 4}, DType::float16), b = param("b", {12});
-    Optimizer optimizer = build({{.hyperparameters = kDescent, .parameters = {a, b}}}, kSgd);
+    Optimizer optimizer = build({{.hyperparameters = kDescent, .parameters = {a, b}}}, plain_sgd());
     optimizer.set_gradient_factors(factors, 0.125);
     const Report report = step(optimizer);
     EXPECT_TRUE(near({report.grad_norm}, {8 * std::hypot(5 * factors[0], 12 * factors[1])}, 1e-12));
@@ -35,7 +35,7 @@ TEST_P(Threads, StagesWithFactorsOfTheirOwnShareOneNorm) {
   for (const double order : {1.0, 2.0, 3.0, kInf}) {
     run(2, [&](const Rank& rank) {
       const Param p = param("stage" + std::to_string(rank->rank()), {1, -2});
-      Options options = kSgd;
+      Options options = plain_sgd();
       options.norm_type = order;
       Optimizer optimizer = build({{.hyperparameters = kDescent, .parameters = {p}}}, options);
       optimizer.distribute({.group = rank});
@@ -53,7 +53,7 @@ TEST_P(Threads, OneRankAsksForAMeanWhileTheOthersStep) {
     run(3, [&](const Rank& rank) {
       const Param p = param("p", Values(kCount, 1 + rank->rank()), DType::bfloat16);
       p.weight.fill(8 + rank->rank());
-      Optimizer optimizer = build({{.hyperparameters = kDescent, .parameters = {p}}}, kSgd);
+      Optimizer optimizer = build({{.hyperparameters = kDescent, .parameters = {p}}}, plain_sgd());
       optimizer.distribute({.group = rank, .data = rank, .zero = {.stage = stage}});
       if (rank->rank() == 1) {
         EXPECT_TRUE(near({optimizer.mean_norms(1)[0].value_or(0)}, {2.0 * kCount}, 2e-12 * kCount));
@@ -70,7 +70,7 @@ TEST_P(Threads, OneRankAsksForAMeanWhileTheOthersStep) {
 TEST_P(Threads, Stage2RefusesAGradientThatOneRankDroppedAfterSendingIt) {
   run(2, [](const Rank& rank) {
     const Param p = param("p", {1, 2});
-    Optimizer optimizer = build({{.hyperparameters = kDescent, .parameters = {p}}}, kSgd);
+    Optimizer optimizer = build({{.hyperparameters = kDescent, .parameters = {p}}}, plain_sgd());
     optimizer.distribute({.group = rank, .zero = {.stage = 2}});
     optimizer.gradient_ready(0, p.gradient.view());
     optimizer.end_backward();
