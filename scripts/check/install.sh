@@ -1,8 +1,6 @@
 #!/usr/bin/env bash
-# A wheel from the sdist, and the CMake package, each give something that trains.
+# The sdist is whole, and the CMake package gives something that trains. Each other install compiles
+# the library once more, so scripts/release-check/other-installs.sh has them.
 source "$(dirname "$0")/../common.sh"
-source scripts/nvcc/provide.sh
 
-need_nvcc
-# Each of the others compiles the library once more, so scripts/release-check/ runs them.
-pytest tests/slow/install -k 'not (from_git or with_cuda)'
+pytest tests/slow/install -k 'sdist_holds or without_cuda'

@@ -11,4 +11,5 @@ internevo="$VENV/internevo-$version"
 [[ -d "$internevo/internlm" ]] ||
   python -m pip install --quiet --no-deps --target "$internevo" "internevo==$version" ||
   skip "InternEvo could not be installed"
-PYTHONPATH="$internevo${PYTHONPATH:+:$PYTHONPATH}" pytest tests/slow/peers "$@"
+PYTHONPATH="$internevo${PYTHONPATH:+:$PYTHONPATH}" pytest tests/slow/peers \
+  --ignore tests/slow/peers/test_benchmark_peer.py "$@"

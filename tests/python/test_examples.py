@@ -51,11 +51,10 @@ def test_the_example_learns(device, offload, dtype, tmp_path):
         assert "Loss scale" not in result.stdout
 
 
-def test_the_example_explains_a_missing_file_in_one_line(tmp_path):
-    result = run_python("examples/train_gpt.py", "--text", tmp_path / "absent.txt")
-    assert result.returncode == 1
-    assert re.fullmatch(r"error: cannot read .*absent\.txt: .*", result.stderr.splitlines()[-1])
-    assert "Traceback" not in result.stderr
+def test_the_example_explains_a_missing_file_in_one_line(load, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "argv", ["", "--text", str(tmp_path / "absent.txt")])
+    with pytest.raises(SystemExit, match=r"^error: cannot read .*absent\.txt: .*$"):
+        load("train_gpt").main()
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
