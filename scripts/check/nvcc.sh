@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # The CUDA back end compiles and links with nvcc, within its registers and with wide loads.
+# That is for one architecture, or with --all for all that an install has.
 source "$(dirname "$0")/../common.sh"
 source scripts/nvcc/provide.sh
 
@@ -8,13 +9,15 @@ need_nvcc
 need_nccl
 
 build="${BUILD:-$PWD/build/nvcc}"
-unset CUDAARCHS # The architectures under test are the default ones.
+unset CUDAARCHS
+built=(-DCMAKE_CUDA_ARCHITECTURES=90) inspected=(--architectures 90)
+[[ "${1:-}" != --all ]] || built=() inspected=() build+=-all
 # Only the kernels need to be optimised.
 cmake --preset cuda -B "$build" --log-level=WARNING -DHALFSTEP_NCCL=ON -DCMAKE_CXX_FLAGS_RELEASE=-O0 \
-  -DCMAKE_CUDA_COMPILER_LAUNCHER="$PWD/scripts/nvcc/keep_report.sh;$build/reports"
+  "${built[@]}" -DCMAKE_CUDA_COMPILER_LAUNCHER="$PWD/scripts/nvcc/keep_report.sh;$build/reports"
 cmake --build "$build" --target fit
 "$build/examples/cpp/fit" >/dev/null # It must run with no driver.
-python scripts/nvcc/inspect_kernels.py "$build/reports"
+python scripts/nvcc/inspect_kernels.py "$build/reports" "${inspected[@]}"
 
 # Compiled only: they are what `make gpu-check` runs on a card.
 cmake --build "$build" --target halfstep_cuda_tests halfstep_nccl_tests
