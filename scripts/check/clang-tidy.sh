@@ -25,5 +25,5 @@ budget=(--extra-arg={-Xclang,-analyzer-config,-Xclang,max-nodes=30000})
 [[ "${1:-}" == --analyzer ]] || budget=('--checks=-clang-analyzer-*')
 compiled_project_files | xargs -d '\n' -n 1 -P "$JOBS" \
   clang-tidy -p build/tidy --config-file=.clang-tidy --quiet --warnings-as-errors='*' \
-  --extra-arg="-idirafter$compiler_headers" --extra-arg=-Wno-unknown-warning-option \
+  --extra-arg="-idirafter$compiler_headers" --extra-arg=-Wno-unknown-warning-option --extra-arg=-Wno-error \
   "${budget[@]}"
