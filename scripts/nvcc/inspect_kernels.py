@@ -85,7 +85,9 @@ def complaints(folder: Path, kernel: Kernel, architecture: int) -> Iterator[str]
     if kernel.most_registers and registers > kernel.most_registers:
         yield f"uses {registers} registers, and may use {kernel.most_registers}"
 
-    ptx = (folder / kernel.source / f"{kernel.source}.compute_{architecture}.ptx").read_text()
+    # nvcc puts the architecture into the file's name only if there are several.
+    texts = (path.read_text() for path in (folder / kernel.source).glob("*.ptx"))
+    (ptx,) = (text for text in texts if f"\n.target sm_{architecture}\n" in text)
     body = section(ptx, ".entry ", kernel.symbol)
     if kernel.source == "low_precision" and "__local_depot" in body:
         yield "keeps an array in local memory"

@@ -35,7 +35,10 @@ def check_load(
     has_state = any(state.values())
     if dcp_calls.is_setting_flattened_state() and has_state and without_state(groups, state):
         raise ArgumentError(PARTIAL_STATE)
-    if saved.get("state") or has_state or not dcp_calls.is_setting_state():
+    if has_state or not dcp_calls.is_setting_state():
+        return
+    # Older versions of DCP pass an empty entry for each parameter, and newer ones none.
+    if any(entry != {} for entry in saved.get("state", {}).values()):
         return
     if any(param.grad is not None for param in listed(groups)):
         raise ArgumentError(

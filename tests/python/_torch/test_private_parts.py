@@ -129,7 +129,9 @@ def saving_node():
             ctx.save_for_backward(tensor)
             return tensor + 1
 
-    return Saves.apply(torch.ones(1, requires_grad=True)).grad_fn
+    result = Saves.apply(torch.ones(1, requires_grad=True))
+    result.grad_fn.kept = result  # In torch 2.6 the node dies with its output.
+    return result.grad_fn
 
 
 def ddp_that_ignores():
