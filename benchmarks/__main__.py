@@ -15,6 +15,7 @@ from .chart import chart
 from .compare import compare, peak_bytes
 from .health import time_health
 from .idle_rows import time_idle_rows
+from .import_time import time_import
 from .init import time_init
 from .loop_clip import time_loop_clip
 from .low_precision import compare_formats
@@ -23,7 +24,7 @@ from .scale import time_sizes
 from .workloads import WORKLOADS
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-PARTS = ("step", "idle", "formats", "health", "init", "replicas", "clip", "scale")
+PARTS = ("step", "idle", "formats", "health", "init", "replicas", "clip", "import", "scale")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -56,7 +57,11 @@ def parse_arguments() -> argparse.Namespace:
 
 def usual_parts(args: argparse.Namespace) -> list[str]:
     in_bf16 = [] if args.dtype == "fp16" else ["formats", "health", "init"]
-    return ["step", *in_bf16, *(["idle", "replicas", "clip"] if args.device == "cpu" else [])]
+    return [
+        "step",
+        *in_bf16,
+        *(["idle", "replicas", "clip", "import"] if args.device == "cpu" else []),
+    ]
 
 
 def release_memory(device: str) -> None:
@@ -115,6 +120,7 @@ def main() -> int:
         "init": lambda: time_init(workload, device, min(rounds, 5)),
         "replicas": lambda: time_replica_check(workload, rounds, args.threads),
         "clip": lambda: time_loop_clip(workload, rounds),
+        "import": lambda: time_import(min(rounds, 3)),
         "scale": lambda: time_sizes(rounds, args.threads),
     }
     for name in args.only:

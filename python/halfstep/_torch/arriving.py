@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halfstep._torch.compiler import never_compiled
+
 _WAIT = "_halfstep_wait"
 # Attributes and methods that neither read nor write a tensor's elements.
 _HARMLESS_NAMES = """
@@ -52,7 +54,7 @@ def _arrive(param: Tensor) -> None:
     release(param)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@never_compiled
 def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     if name in ("__get__", "__set__", "__delete__"):

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep._torch.compiler import never_compiled
+
 _ARGUMENTS = {
     id(torch.autograd.backward.__code__): ("tensors", "grad_tensors"),
     id(torch.autograd.grad.__code__): ("outputs", "grad_outputs"),
@@ -61,7 +63,7 @@ class PassEnd:
         # DDP queues its callback after this one, but before any that this one queues.
         queue_callback(lambda: queue_callback(self._finish))
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def _finish(self) -> None:
         if (end := self._end) is None:
             return

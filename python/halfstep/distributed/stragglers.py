@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from halfstep import _native, _params
 from halfstep._torch import autograd, hook_handles, local_tensors
+from halfstep._torch.compiler import never_compiled
 from halfstep._values import checked_name, integer, number, optional
 from halfstep.distributed import communicator
 from halfstep.distributed.parallel import raise_on_all_ranks
@@ -249,7 +250,7 @@ class _Waits:
             self._watched_task = task
             autograd.queue_callback(self._computed)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def _computed(self) -> None:
         # DDP waits in a callback that it queues at the last gradient. That comes after this one,
         # and before any that this one queues.

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from halfstep._torch import autograd, ddp_internals, fsdp, local_tensors
+from halfstep._torch.compiler import never_compiled
 from halfstep._values import integer
 from halfstep.distributed import communicator
 from halfstep.errors import ArgumentError, ArgumentTypeError, StepError
@@ -66,7 +67,7 @@ class DeferredLinear(nn.Linear):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         register(self)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def forward(self, input: Tensor) -> Tensor:
         self._refuse_wrappers()
         weight, kind = self.weight, input.device.type

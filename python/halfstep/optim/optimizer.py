@@ -11,7 +11,8 @@ from typing_extensions import Unpack
 
 from halfstep import _native, _params
 from halfstep._params import Group, Params
-from halfstep._torch import dcp_calls, local_tensors, optimizer_internals
+from halfstep._torch import compiler, dcp_calls, local_tensors, optimizer_internals
+from halfstep._torch.compiler import never_compiled
 from halfstep._values import fields, integer, number, optional
 from halfstep.distributed import communicator, torch_sharding
 from halfstep.distributed.interrupts import Uninterrupted
@@ -144,6 +145,7 @@ class Optimizer(torch.optim.Optimizer):
         """Raises for settings that the rule takes, and that belong to another class."""
 
     def _start_engine(self, names: Names, zero: int | Zero = 0) -> None:
+        compiler.load()
         options = self._options
         engine = Engine(self.param_groups, names, self._RULE, **options.for_engine())
         under_ddp = options.sums_in_fp32 and find_ddp(names.modules()) is not None
@@ -255,7 +257,7 @@ class Optimizer(torch.optim.Optimizer):
 
     # The step.
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def scale_loss(self, loss: Tensor) -> Tensor:
         """`loss` times the loss scale, in float32 or wider."""
         if not isinstance(loss, Tensor):
@@ -287,7 +289,7 @@ class Optimizer(torch.optim.Optimizer):
         self._step(grad_multiplier)
         return loss
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def _step(self, grad_multiplier: float) -> None:
         if not self.state and dcp_calls.is_priming():
             self._update.prime(self._engine, self.param_groups, self._held)
@@ -316,7 +318,7 @@ class Optimizer(torch.optim.Optimizer):
         self._clear_other_gradients(set_to_none)
         super().zero_grad(set_to_none)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def _clear_other_gradients(self, set_to_none: bool) -> None:
         self._gradients.clear(list(_params.listed(self.param_groups)), set_to_none)
 
@@ -411,7 +413,7 @@ class Optimizer(torch.optim.Optimizer):
             self._gradients.take_back_unused()
         return {native.name(index): norm for index, norm in norms if norm is not None}
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Adds numbers or one-element tensors to the run log, under the last step.
 

@@ -149,7 +149,7 @@ def scheduled_and_stepped():
 
 # Each private name, under a function that gives the object that must have it.
 OWNERS = {
-    lambda: torch: "_C",
+    lambda: torch: "_C _disable_dynamo",
     lambda: torch._C: """_DisableTorchDispatch _current_autograd_node _current_graph_task_id
         _disabled_torch_function_impl _set_throw_on_mutable_data_ptr _storage_Use_Count
         _will_engine_execute_node""",

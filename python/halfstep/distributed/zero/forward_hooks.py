@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from halfstep import _native
 from halfstep._torch import arriving, hook_handles, module_tables
+from halfstep._torch.compiler import never_compiled
 from halfstep.distributed.interrupts import Uninterrupted
 from halfstep.errors import CommunicationError
 
@@ -140,7 +141,7 @@ class _Waiter:
     def __call__(self, *_: object) -> None:
         self._wait(torch.compiler.is_compiling())
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def _wait(self, compiled: bool) -> None:
         if self._hooks is not None and (hooks := self._hooks()) is not None:
             hooks.wait(self._in_reach if compiled else self._own)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from halfstep._torch import autograd, subclasses
+from halfstep._torch.compiler import never_compiled
 from halfstep._torch.subclasses import tree_leaves, tree_map_only
 from halfstep.errors import StepError
 from halfstep.optim.gradients.gradient import (
@@ -137,7 +138,7 @@ class Placeholder(Tensor):
         return self.detach().clone()
 
     @classmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def __torch_dispatch__(
         cls, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
