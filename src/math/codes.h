@@ -20,7 +20,7 @@ u16 encode_group_as(const float* values, i64 count, u8* codes) {
   for (i64 i = 0; i < count; ++i) largest = larger(largest, Code<kSquare>::magnitude(rounded(i)));
   const u32 floor = Code<kSquare>::floor_for(largest);
   for (i64 i = 0; i < count; ++i)
-    codes[i] = static_cast<u8>(Code<kSquare>::encode(rounded(i), floor));
+    codes[i] = static_cast<u8>(Code<kSquare>::encode(rounded(i), zero_for(floor)));
   return static_cast<u16>(floor);
 }
 

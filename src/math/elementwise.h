@@ -28,13 +28,18 @@ struct Factor {
 template <class Real>
 HALFSTEP_INLINE Factor<Real> factor_of(double x) {
   const double size = Lanes<double>::abs(x);
-  const double shift = size < 0x1P-100 ? 0x1P-100 : size > 0x1P100 ? 0x1P100 : 1;
+  const double shift = size < 0x1P-100 && size > 0 ? 0x1P-100 : size > 0x1P100 ? 0x1P100 : 1;
   return {static_cast<Real>(shift), static_cast<Real>(x / shift)};
 }
 
 template <class F, class Real>
 HALFSTEP_INLINE F times(F x, const Factor<Real>& factor) {
   return x * factor.shift * factor.rest;
+}
+
+template <class F, class Real>
+HALFSTEP_INLINE F times(F x, Real factor) {
+  return x * factor;
 }
 
 /// The means of `kCount` adjacent elements over `ranks` arrays `stride` apart, summed in order.

@@ -15,23 +15,37 @@
 
 namespace halfstep::math {
 
-template <class F>
-struct ScalarLanes;
+/// For unsigned integers and vectors of them. Some targets have an instruction for each.
+template <class U>
+struct BasicLanes {
+  /// `x` where `test` has any of `bits`, and else 0. `bits` must not hold the sign bit.
+  template <class Bits>
+  HALFSTEP_INLINE U zero_unless(U test, Bits bits, U x) {
+    return (test & bits) == 0 ? U{} : x;
+  }
+  /// How far `x` is over `least`, or 0.
+  HALFSTEP_INLINE U excess(U x, U least) { return larger<U>(x, least) - least; }
+  /// The products of the upper 16 bits and of the lower 16, each in its place.
+  HALFSTEP_INLINE U multiply_halves(U a, U b) {
+    return ((a * b) & 0xFFFFU) | ((a & 0xFFFF0000U) * (b >> 16));
+  }
+};
 
 template <class F>
 struct LanesOf {
-  using Type = ScalarLanes<F>;
+  using Type = BasicLanes<F>;
 };
 
 template <class F>
 using Lanes = typename LanesOf<F>::Type;
 
 template <>
-struct ScalarLanes<float> {
+struct BasicLanes<float> {
   using Bits = u32;
 
   HALFSTEP_INLINE float sqrt(float x) { return ::sqrtf(x); }
   HALFSTEP_INLINE float abs(float x) { return ::fabsf(x); }
+  HALFSTEP_INLINE float fma(float a, float b, float c) { return ::fmaf(a, b, c); }
   /// Whether any lane is NaN or has a magnitude over `limit`.
   HALFSTEP_INLINE bool any_beyond(float x, float limit) { return !(abs(x) <= limit); }
 
@@ -75,9 +89,10 @@ struct ScalarLanes<float> {
 };
 
 template <>
-struct ScalarLanes<double> {
+struct BasicLanes<double> {
   HALFSTEP_INLINE double sqrt(double x) { return ::sqrt(x); }
   HALFSTEP_INLINE double abs(double x) { return ::fabs(x); }
+  HALFSTEP_INLINE double fma(double a, double b, double c) { return ::fma(a, b, c); }
   HALFSTEP_INLINE double load(const double* p) { return *p; }
   template <class T>
   HALFSTEP_INLINE double load(const T* p) {
@@ -85,6 +100,13 @@ struct ScalarLanes<double> {
   }
   HALFSTEP_INLINE void store(double* p, double x) { *p = x; }
 };
+
+/// a * b + c with one rounding. The compiler fuses nothing by itself, so all targets agree.
+/// `b` and `c` may be scalars: subtracting a vector of zeros spreads them over the lanes.
+template <class F, class B, class C>
+HALFSTEP_INLINE F multiply_add(F a, B b, C c) {
+  return Lanes<F>::fma(a, b - F{}, c - F{});
+}
 
 /// Calls `visit` with a value of the element type of a floating `dtype`.
 template <class Visit>

@@ -33,21 +33,36 @@ HALFSTEP_INLINE u64 key_of(u64 seed, u64 hash_of_name) {
   return scramble(scramble(seed) ^ hash_of_name);
 }
 
-/// The difference between the counters of consecutive elements.
+/// The difference between the counters of consecutive groups.
 inline constexpr u32 kCounterStep = 0x9E3779B1U;
 
-/// An element's stochastic-rounding counter. `key` stands for the seed and the parameter.
-HALFSTEP_INLINE u32 counter_of(u64 key, i64 step, i64 element) {
+/// A group's stochastic-rounding counter. `key` stands for the seed and the parameter.
+HALFSTEP_INLINE u32 counter_of(u64 key, i64 step, i64 group) {
   const u64 start = scramble(key + static_cast<u64>(step) * 0x9E3779B97F4A7C15U);
-  return static_cast<u32>(start) + static_cast<u32>(element) * kCounterStep;
+  return static_cast<u32>(start) + static_cast<u32>(group) * kCounterStep;
 }
 
-/// A bijective hash, so each element's noise is as uniform, and as fresh in each step, as the
-/// counter's start. One round is enough to decorrelate neighbours. Weights use the lower bits of
-/// the noise, and moments the upper.
+/// A group's noise. The hash is a bijection, so the noise is as uniform, and as fresh in each step,
+/// as the counter's start. Weights use its lower bits, and moments the upper.
 template <class U>
 HALFSTEP_INLINE U noise_of(U counter) {
   return (counter ^ (counter >> 15)) * 0x85EBCA6BU;
+}
+
+/// What `noise_in_group` multiplies both halves by, for a group's element `index`. An odd factor
+/// keeps the noise uniform. Of all 16-bit numbers, this one's powers correlate the elements least.
+HALFSTEP_INLINE constexpr u32 noise_factor(int index) {
+  u32 factor = 1;
+  for (u32 power = 0x205DU; index != 0; index >>= 1, power *= power) {
+    if ((index & 1) != 0) factor *= power;
+  }
+  return (factor & 0xFFFFU) * 0x10001U;
+}
+
+/// An element's noise, from its group's. So one hash serves a whole group.
+template <class U>
+HALFSTEP_INLINE U noise_in_group(U noise, U factor) {
+  return Lanes<U>::multiply_halves(noise, factor);
 }
 
 /// The noise that rounds a moment to nearest.
@@ -67,7 +82,7 @@ HALFSTEP_INLINE U round_moment(F moment, U noise) {
 /// Like `flushed`, for the bits of one or more bfloat16s.
 template <class H>
 HALFSTEP_INLINE H flushed_bfloat(H x) {
-  return (x & 0x7F00) == 0 ? H{} : x;
+  return Lanes<H>::zero_unless(x, u16{0x7F00}, x);
 }
 
 /// Rounds stochastically to the upper 12 bits. The next 4 bits mean nothing.
@@ -94,6 +109,12 @@ HALFSTEP_INLINE H floor_under(H largest) {
   return top < kLowestFloor ? H{} : floor;
 }
 
+/// The value that is encoded as 0. A group that is all under kLowestFloor has only such codes.
+template <class H>
+HALFSTEP_INLINE H zero_for(H floor) {
+  return larger<H>(floor, H{} + kLowestFloor);
+}
+
 /// The code for a mean of squares. Values under 2^-32 of the largest round up to that, never to 0.
 template <>
 struct Code<true> {
@@ -105,10 +126,10 @@ struct Code<true> {
   HALFSTEP_INLINE H floor_for(H largest) {
     return floor_under<255>(largest);
   }
+  /// `zero` is `zero_for(floor)`.
   template <class H>
-  HALFSTEP_INLINE H encode(H x, H floor) {
-    const H least = larger<H>(floor, H{} + u16{kLowestFloor});
-    return (larger<H>(x, least) - least) >> 4;
+  HALFSTEP_INLINE H encode(H x, H zero) {
+    return Lanes<H>::excess(x, zero) >> 4;
   }
   template <class H>
   HALFSTEP_INLINE H decode(H code, H floor) {
@@ -128,19 +149,20 @@ struct Code<false> {
     return floor_under<127>(largest);
   }
   template <class H>
-  HALFSTEP_INLINE H encode(H x, H floor) {
-    return Code<true>::encode(magnitude(x), floor) | ((x >> 8) & 0x80);
+  HALFSTEP_INLINE H encode(H x, H zero) {
+    return Code<true>::encode(magnitude(x), zero) | ((x >> 8) & 0x80);
   }
+  /// `code` is sign-extended.
   template <class H>
   HALFSTEP_INLINE H decode(H code, H floor) {
-    const H steps = code & 0x7F;
-    return steps == 0 ? H{} : H(Code<true>::decode(steps, floor) | ((code << 8) & 0x8000));
+    return Lanes<H>::zero_unless(code, u16{0x7F}, ((code << 4) & 0x87F0) + floor);
   }
 };
 
 template <bool kSquare>
 HALFSTEP_INLINE float value_of_code(u8 code, u16 floor) {
-  return bit_cast<float>(Code<kSquare>::template decode<u32>(code, floor) << 16);
+  const auto wide = static_cast<u32>(kSquare ? i32{code} : i32{static_cast<std::int8_t>(code)});
+  return bit_cast<float>(Code<kSquare>::template decode<u32>(wide, floor) << 16);
 }
 
 }  // namespace halfstep::math

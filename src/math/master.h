@@ -49,7 +49,7 @@ struct Master<BFloat> {
   template <class F, class U>
   HALFSTEP_INLINE F joined(F weight, U remainder) {
     // A weight that the user set to zero or infinity drops its remainder, which could make NaN.
-    return weight + weight == weight ? weight : bit_cast<F>(bit_cast<U>(weight) + remainder);
+    return bit_cast<F>(bit_cast<U>(weight) + (weight + weight == weight ? U{} : remainder));
   }
   /// The master's bits. The lower half is the remainder; plus kHalfway, the upper is the weight.
   template <class F>

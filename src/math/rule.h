@@ -84,23 +84,37 @@ struct UpdateTraits {
 template <class Real>
 inline constexpr Real kSmallestMoment = sizeof(Real) == 4 ? Real(0x1P-125) : Real(0x1P-1021);
 
-template <class F, class Real>
-HALFSTEP_INLINE F zero_under(F x, Real least) {
-  return Lanes<F>::abs(x) < least ? F{} : x;
-}
-
 /// Flushes a tiny moment to zero. Low-precision kernels omit `kFlush`, and flush as they store.
 template <bool kFlush, class Real, bool kSquare = false, class F>
 HALFSTEP_INLINE F flushed(F moment) {
   if constexpr (!kFlush) return moment;
-  if constexpr (kSquare) return moment < kSmallestMoment<Real> ? F{} : moment;
-  return zero_under(moment, kSmallestMoment<Real>);
+  if constexpr (kSquare) {
+    return moment < kSmallestMoment<Real> ? F{} : moment;
+  } else if constexpr (sizeof(Real) == 4) {
+    using U = typename Lanes<F>::Bits;
+    const auto bits = bit_cast<U>(moment);
+    return bit_cast<F>(Lanes<U>::zero_unless(bits, 0x7F000000U, bits));
+  } else {
+    return Lanes<F>::abs(moment) < kSmallestMoment<Real> ? F{} : moment;
+  }
 }
 
 /// The gradient of the loss plus an L2 penalty.
 template <class F, class Real>
 HALFSTEP_INLINE F penalised(F gradient, F weight, Real penalty) {
-  return penalty == 0 ? gradient : gradient + weight * penalty;
+  return penalty == 0 ? gradient : multiply_add(weight, penalty, gradient);
+}
+
+/// A moving average's next value.
+template <class F, class Real>
+HALFSTEP_INLINE F averaged(F average, Real beta, F value, Real rest) {
+  return multiply_add(value, rest, average * beta);
+}
+
+/// The same for a mean of squares.
+template <class F, class Real>
+HALFSTEP_INLINE F averaged_square(F average, Real beta, F value, Real rest) {
+  return multiply_add(value * rest, value, average * beta);
 }
 
 /// The count is a double (float32 stops at 2^24), and the user may have edited it to anything.

@@ -11,12 +11,21 @@
 namespace halfstep::math {
 
 /// The values that are the same for all elements of one parameter in one step.
-template <class Rule, class Real>
+template <class Rule, class Real, class Multiplier = Factor<Real>>
 struct Coefficients {
-  Factor<Real> multiplier;  ///< Unscales and clips.
+  Multiplier multiplier;  ///< Unscales and clips.
   typename Rule::template Terms<Real> terms;
   bool is_first;
 };
+
+/// For a kernel that spares a multiplication, and applies the rare shift to the gradients first.
+template <class Rule, class Real>
+using AfterShift = Coefficients<Rule, Real, Real>;
+
+template <class Rule, class Real>
+HALFSTEP_INLINE AfterShift<Rule, Real> after_shift(const Coefficients<Rule, Real>& c) {
+  return {c.multiplier.rest, c.terms, c.is_first};
+}
 
 /// `step` counts this update, from 1.
 template <class Rule, class Real>
@@ -27,9 +36,9 @@ HALFSTEP_INLINE Coefficients<Rule, Real> coefficients(const Settings& settings, 
 }
 
 /// The first stage of every kernel, from a gradient as it is stored.
-template <bool kFlush, class Rule, class Real, class F>
-HALFSTEP_INLINE ElementUpdate<F> advance(const Coefficients<Rule, Real>& c, F gradient, F weight,
-                                         F* moments) {
+template <bool kFlush, class Rule, class Real, class Multiplier, class F>
+HALFSTEP_INLINE ElementUpdate<F> advance(const Coefficients<Rule, Real, Multiplier>& c, F gradient,
+                                         F weight, F* moments) {
   for_each_moment<Rule>([&]<class M>(M) {
     static_assert(Rule::kReadsWeight || !M::kStartsAsWeight);
     if (M::kStartsAsWeight && c.is_first) moments[M::kIndex] = weight;
@@ -40,7 +49,7 @@ HALFSTEP_INLINE ElementUpdate<F> advance(const Coefficients<Rule, Real>& c, F gr
 /// The last stage of every kernel: the new master weight.
 template <class F, class Real>
 HALFSTEP_INLINE F apply(F weight, F direction, Real decay, Real step_size) {
-  return weight * decay - direction * step_size;
+  return multiply_add(direction, -step_size, weight * decay);
 }
 
 /// The usual gradients have kernels of their own. Others are first made `Real`, which spares
@@ -65,8 +74,8 @@ HALFSTEP_INLINE F weight_at(const Operands<Weight, Gradient>& x, i64 i) {
   return M::template load<F>(x.weight + i, M::kHasExtra ? x.extra + i : nullptr);
 }
 
-template <class F, class Rule, class Real, class... Types>
-HALFSTEP_INLINE ElementUpdate<F> advance_at(const Coefficients<Rule, Real>& c,
+template <class F, class Rule, class Real, class Multiplier, class... Types>
+HALFSTEP_INLINE ElementUpdate<F> advance_at(const Coefficients<Rule, Real, Multiplier>& c,
                                             const Operands<Types...>& x, i64 i) {
   using L = Lanes<F>;
   F moments[kMostMoments] = {};
@@ -78,17 +87,17 @@ HALFSTEP_INLINE ElementUpdate<F> advance_at(const Coefficients<Rule, Real>& c,
   return update;
 }
 
-template <class F, class Rule, class Real, class Weight, class Gradient>
-HALFSTEP_INLINE void move_at(const Coefficients<Rule, Real>& c, const Operands<Weight, Gradient>& x,
-                             i64 i, F direction) {
+template <class F, class Rule, class Real, class Multiplier, class Weight, class Gradient>
+HALFSTEP_INLINE void move_at(const Coefficients<Rule, Real, Multiplier>& c,
+                             const Operands<Weight, Gradient>& x, i64 i, F direction) {
   using M = Master<Weight>;
   M::store(x.weight + i, M::kHasExtra ? x.extra + i : nullptr,
            math::apply(weight_at<F>(x, i), direction, c.terms.decay, c.terms.step_size));
 }
 
-template <class F, class Rule, class Real, class... Types>
-HALFSTEP_INLINE void update_at(const Coefficients<Rule, Real>& c, const Operands<Types...>& x,
-                               i64 i) {
+template <class F, class Rule, class Real, class Multiplier, class... Types>
+HALFSTEP_INLINE void update_at(const Coefficients<Rule, Real, Multiplier>& c,
+                               const Operands<Types...>& x, i64 i) {
   move_at(c, x, i, Rule::direction(c.terms, advance_at<F>(c, x, i)));
 }
 

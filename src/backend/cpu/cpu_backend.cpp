@@ -48,7 +48,7 @@ UpdateArgs update_run(const Segment& segment, i64 first, const ElementSpan& grad
   for (int k = 0; k < math::kMostMoments; ++k) {
     run.scales[k] = advanced(segment.scales[k], first / math::kGroup, sizeof(u16));
   }
-  run.counter = math::counter_of(segment.key, run.step, segment.begin + first);
+  run.counter = math::counter_of(segment.key, run.step, (segment.begin + first) / math::kGroup);
   return run;
 }
 

@@ -31,12 +31,13 @@ std::vector<const Kernels*> available_kernels() {
 
 bool prefers_near_prefetch() {
 #ifdef __x86_64__
-  static const bool kFromZen5 = [] {
+  static const bool kPrefers = [] {
     unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
     const bool amd = __builtin_cpu_is("amd") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0;
-    return amd && ((eax >> 8) & 0xF) + ((eax >> 20) & 0xFF) >= 0x1A;
+    const bool from_zen5 = amd && ((eax >> 8) & 0xF) + ((eax >> 20) & 0xFF) >= 0x1A;
+    return from_zen5 || __builtin_cpu_is("intel");
   }();
-  return kFromZen5;
+  return kPrefers;
 #else
   return false;
 #endif

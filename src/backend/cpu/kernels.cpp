@@ -6,6 +6,7 @@
 
 #include HALFSTEP_VECTOR_HEADER
 #include "backend/cpu/low_precision_kernel.h"
+#include "backend/cpu/measure_kernel.h"
 #include "backend/cpu/prefetch.h"
 #include "backend/cpu/stats_kernel.h"
 #include "backend/cpu/update_kernel.h"
@@ -14,109 +15,7 @@
 namespace halfstep::cpu {
 namespace {
 
-using math::kBlock;
-using math::kSumLanes;
-using math::NormKind;
-using Scalar = math::Lanes<double>;
-
-constexpr i64 kMeasureAheadBytes = 4096;
 constexpr i64 kFingerprintAheadBytes = 8192;
-
-/// Calls `visit` on each row of kSumLanes elements, the last one filled up with zeros.
-template <class T, class Visit>
-HALFSTEP_INLINE void for_each_row(const T* block, i64 count, const Visit& visit) {
-  T last[kSumLanes] = {};
-  const i64 whole = count - count % kSumLanes;
-  for (i64 i = whole; i < count; ++i) last[i - whole] = block[i];
-  for (i64 i = 0; i < count; i += kSumLanes) {
-    prefetch<kFirstLevel>(block + i, kMeasureAheadBytes / static_cast<i64>(sizeof(T)), kSumLanes);
-    visit(i < whole ? block + i : last);
-  }
-}
-
-/// Adds `term` of each element to `sum`, in the order of math/norm.h.
-template <class T, class Term>
-HALFSTEP_INLINE void sum_terms(const T* data, i64 count, math::ExactSum& sum, const Term& term) {
-  for (i64 first = 0; first < count; first += kBlock) {
-    double lanes[kSumLanes] = {};
-    for_each_row(data + first, smaller(kBlock, count - first), [&](const T* row) {
-      for (int i = 0; i < kSumLanes; ++i) lanes[i] += term(Scalar::load(row + i));
-    });
-    const double total = math::fold_lanes(lanes);
-    if (math::fits_exact_sum(total)) math::add(sum, total);
-  }
-}
-
-template <NormKind kKind>
-u64 measure_as(const double* data, i64 count, math::ExactSum& sum) {
-  u64 largest = 0;
-  sum_terms(data, count, sum, [&](double x) {
-    largest = larger(largest, math::magnitude_bits(x));
-    return kKind == NormKind::two ? x * x : kKind == NormKind::one ? Scalar::abs(x) : 0;
-  });
-  return largest;
-}
-
-template <NormKind kKind, class T>
-u64 measure_as(const T* data, i64 count, math::ExactSum& sum) {
-  // Magnitudes order like their bits, and 16-bit ones go twice as many to a register.
-  using Bits = std::conditional_t<sizeof(T) == 2, std::int16_t, i32>;
-  using Raw = std::conditional_t<sizeof(T) == 2, ShortPairs, Ints>;
-  constexpr i64 kRawWidth = sizeof(Raw) / sizeof(T);
-  constexpr Bits kMagnitude = sizeof(T) == 2 ? 0x7FFF : 0x7FFFFFFF;
-  Raw largest{};
-  for (i64 first = 0; first < count; first += kBlock) {
-    Doubles sums[2 * kSumLanes / kWidth] = {};
-    for_each_row(data + first, smaller(kBlock, count - first), [&](const T* row) {
-#pragma GCC unroll 8
-      for (i64 i = 0; i < kSumLanes; i += kRawWidth) {
-        largest = larger<Raw>(largest, load_vector<Raw>(row + i) & kMagnitude);
-      }
-#pragma GCC unroll 16
-      for (i64 v = 0; v < 2 * kSumLanes / kWidth; ++v) {
-        const Doubles x = Vector::load_wide(row + v * kWidth / 2);
-        if (kKind == NormKind::two) sums[v] = Vector::add_square(sums[v], x);
-        if (kKind == NormKind::one) sums[v] += Vector::abs_wide(x);
-      }
-    });
-    double lanes[kSumLanes];
-#pragma GCC unroll 16
-    for (i64 v = 0; v < 2 * kSumLanes / kWidth; ++v) store_vector(lanes + v * kWidth / 2, sums[v]);
-    const double total = math::fold_lanes(lanes);
-    if (math::fits_exact_sum(total)) math::add(sum, total);
-  }
-  Bits top = 0;
-  for (int i = 0; i < kRawWidth; ++i) top = larger<Bits>(top, largest[i]);
-  const auto element = bit_cast<T>(top);
-  return math::magnitude_bits(Scalar::load(&element));
-}
-
-u64 measure(const ElementSpan& run, NormKind kind, math::ExactSum& sum) {
-  u64 largest = 0;
-  math::with_element(run.dtype, [&]<class T>(T) {
-    const auto* data = static_cast<const T*>(run.data);
-    largest = kind == NormKind::two   ? measure_as<NormKind::two>(data, run.count, sum)
-              : kind == NormKind::one ? measure_as<NormKind::one>(data, run.count, sum)
-                                      : measure_as<NormKind::infinity>(data, run.count, sum);
-  });
-  return largest;
-}
-
-void add_powers(const ElementSpan& run, double largest, double p, math::ExactSum& sum) {
-  math::with_element(run.dtype, [&]<class T>(T) {
-    sum_terms(static_cast<const T*>(run.data), run.count, sum,
-              [=](double x) { return math::relative_power(x, largest, p); });
-  });
-}
-
-math::Faults count_faults(const ElementSpan& run, double limit) {
-  math::Faults faults{};
-  math::with_element(run.dtype, [&]<class T>(T) {
-    const auto* data = static_cast<const T*>(run.data);
-    for (i64 i = 0; i < run.count; ++i) math::count_fault(faults, Scalar::load(data + i), limit);
-  });
-  return faults;
-}
 
 void update(const UpdateArgs& run) {
   (run.low_precision ? update_low_precision : update_exact)(run);

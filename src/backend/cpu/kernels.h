@@ -35,7 +35,7 @@ struct UpdateArgs {
   bool low_precision = false;
   Moments format = Moments::fp32;
   void* scales[math::kMostMoments] = {};
-  u32 counter = 0;  ///< The first element's stochastic-rounding counter.
+  u32 counter = 0;  ///< The first group's stochastic-rounding counter.
 };
 
 struct Kernels {

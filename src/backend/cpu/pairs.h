@@ -9,6 +9,8 @@
 namespace halfstep::cpu {
 namespace {
 
+using Vector = math::Lanes<Floats>;
+
 constexpr i64 kPair = i64{2} * kWidth;
 
 template <class V>
@@ -41,14 +43,6 @@ using AllLanes = std::make_integer_sequence<int, kWidth>;
 HALFSTEP_INLINE Pair<Floats> widen(Halves bfloats) {
   const auto words = bit_cast<Words>(bfloats);
   return {bit_cast<Floats>(words << 16), bit_cast<Floats>(words & 0xFFFF0000U)};
-}
-
-HALFSTEP_INLINE Halves upper_halves(Words even, Words odd) {
-  return bit_cast<Halves>((even >> 16) | (odd & 0xFFFF0000U));
-}
-
-HALFSTEP_INLINE Halves lower_halves(Words even, Words odd) {
-  return bit_cast<Halves>((even & 0xFFFFU) | (odd << 16));
 }
 
 HALFSTEP_INLINE Pair<Floats> load_pair(const math::BFloat* p) {

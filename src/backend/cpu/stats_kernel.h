@@ -18,10 +18,12 @@ inline void gradient_stats(const ElementSpan& run, math::TensorStats& stats) {
       for (; i + kWidth <= run.count; i += kWidth) {
         if (i % kStride == 0) prefetch(data + i, 2 * kAheadElements, kStride);
         const Floats magnitude = Vector::abs(Vector::load(data + i));
+        float floats[kWidth];
+        Vector::store(floats, magnitude);
         zeros -= magnitude == 0;  // True is -1.
         small -= magnitude < math::kFaint;
         for (int h = 0; h < 2; ++h) {
-          squares[h] = Vector::add_square(squares[h], Vector::load_wide(data + i + h * kWidth / 2));
+          squares[h] = Vector::add_square(squares[h], Vector::load_wide(floats + h * kWidth / 2));
         }
       }
       stats.elements += static_cast<double>(i);

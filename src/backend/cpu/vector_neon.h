@@ -10,6 +10,7 @@ namespace {
 
 struct NeonLanes : PortableLanes {
   HALFSTEP_INLINE Floats sqrt(Floats x) { return vsqrtq_f32(x); }
+  HALFSTEP_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
   HALFSTEP_INLINE bool any_beyond(Floats x, float limit) {
     return vminvq_u32(vcaleq_f32(x, vdupq_n_f32(limit))) == 0;
   }
@@ -22,14 +23,6 @@ struct NeonLanes : PortableLanes {
   HALFSTEP_INLINE void store_half(math::Half* p, Floats x) { store_vector(p, vcvt_f16_f32(x)); }
   HALFSTEP_INLINE Floats through_half(Floats x) { return vcvt_f32_f16(vcvt_f16_f32(x)); }
   HALFSTEP_INLINE Doubles load_wide(const float* p) { return vcvt_f64_f32(vld1_f32(p)); }
-  HALFSTEP_INLINE Doubles load_wide(const math::Half* p) {
-    const float16x4_t two = vcreate_f16(load_vector<u32>(p));
-    return vcvt_f64_f32(vget_low_f32(vcvt_f32_f16(two)));
-  }
-  HALFSTEP_INLINE Doubles load_wide(const math::BFloat* p) {
-    const uint16x4_t two = vcreate_u16(load_vector<u32>(p));
-    return vcvt_f64_f32(vreinterpret_f32_u16(vzip1_u16(vdup_n_u16(0), two)));
-  }
   HALFSTEP_INLINE Longs multiply_lower(Longs a, Longs b) {
     return vmull_u32(vmovn_u64(a), vmovn_u64(b));
   }
@@ -42,4 +35,9 @@ struct NeonLanes : PortableLanes {
 template <>
 struct halfstep::math::LanesOf<halfstep::cpu::Floats> {
   using Type = cpu::VectorLanes<cpu::NeonLanes>;
+};
+
+template <>
+struct halfstep::math::LanesOf<halfstep::cpu::Words> {
+  using Type = cpu::PortableWords;
 };

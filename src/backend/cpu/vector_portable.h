@@ -7,3 +7,8 @@ template <>
 struct halfstep::math::LanesOf<halfstep::cpu::Floats> {
   using Type = cpu::VectorLanes<cpu::PortableLanes>;
 };
+
+template <>
+struct halfstep::math::LanesOf<halfstep::cpu::Words> {
+  using Type = cpu::PortableWords;
+};

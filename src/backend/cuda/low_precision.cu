@@ -70,8 +70,9 @@ __device__ __forceinline__ Pack<float> widened(const Pack<T>& pack) {
   return wide;
 }
 
-__device__ __forceinline__ u32 noise_at(u32 counter, int k) {
-  return math::noise_of(counter + k * math::kCounterStep);
+/// `first` is the noise of the thread's first element. Factors multiply as indexes add.
+__device__ __forceinline__ u32 noise_at(u32 first, int k) {
+  return math::noise_in_group(first, math::noise_factor(k));
 }
 
 template <bool kSquare>
@@ -98,7 +99,7 @@ __device__ __forceinline__ Pack<float> load_moment(const Segment& segment, int m
 template <bool kSquare>
 __device__ __forceinline__ void store_moment(const Segment& segment, int m,
                                              const ThreadChunk& share, const Pack<float>& moment,
-                                             u32 counter) {
+                                             u32 noise) {
   if (segment.format == Moments::fp32) {
     Pack<float> kept;
 #pragma unroll
@@ -110,7 +111,7 @@ __device__ __forceinline__ void store_moment(const Segment& segment, int m,
 #pragma unroll
     for (int k = 0; k < kPack; ++k) {
       halves.at[k] = static_cast<u16>(
-          math::flushed_bfloat(math::round_moment(moment.at[k], noise_at(counter, k)) >> 16));
+          math::flushed_bfloat(math::round_moment(moment.at[k], noise_at(noise, k)) >> 16));
     }
     return put(state_of<u16>(segment.moments[m]), share, halves);
   }
@@ -118,7 +119,7 @@ __device__ __forceinline__ void store_moment(const Segment& segment, int m,
   u32 largest = 0;
 #pragma unroll
   for (int k = 0; k < kPack; ++k) {
-    rounded[k] = math::round_code(moment.at[k], noise_at(counter, k)) >> 16;
+    rounded[k] = math::round_code(moment.at[k], noise_at(noise, k)) >> 16;
     largest = larger(largest, math::Code<kSquare>::magnitude(rounded[k]));
   }
   for (int distance = 1; distance < kThreadsPerGroup; distance *= 2) {
@@ -128,7 +129,7 @@ __device__ __forceinline__ void store_moment(const Segment& segment, int m,
   Pack<u8> codes;
 #pragma unroll
   for (int k = 0; k < kPack; ++k) {
-    codes.at[k] = static_cast<u8>(math::Code<kSquare>::encode(rounded[k], floor));
+    codes.at[k] = static_cast<u8>(math::Code<kSquare>::encode(rounded[k], math::zero_for(floor)));
   }
   put(state_of<u8>(segment.moments[m]), share, codes);
   // After the shuffle, the group's other threads are done with the old scale.
@@ -158,7 +159,7 @@ __device__ __forceinline__ Pack<float> load_masters(const StepArgs& args, const 
 
 __device__ __forceinline__ void store_masters(const StepArgs& args, const Segment& segment,
                                               const ThreadChunk& share, const Pack<float>& masters,
-                                              u32 counter) {
+                                              u32 noise) {
   with_type<true>(segment.weight.dtype, [&]<class Weight>(Weight) {
     using Master = math::Master<Weight>;
     Pack<Weight> weights;
@@ -167,7 +168,7 @@ __device__ __forceinline__ void store_masters(const StepArgs& args, const Segmen
     for (int k = 0; k < kPack; ++k) {
       Master::store(weights.at + k, extra.at + k, masters.at[k]);
       if constexpr (std::is_same_v<Weight, math::BFloat>) {
-        const u32 bits = math::round_weight(masters.at[k], noise_at(counter, k));
+        const u32 bits = math::round_weight(masters.at[k], noise_at(noise, k));
         if (segment.extra == nullptr) weights.at[k].bits = static_cast<u16>(bits >> 16);
       }
     }
@@ -198,11 +199,14 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   __syncthreads();
 
+  const u32 factor = math::noise_factor(static_cast<int>(threadIdx.x) % kThreadsPerGroup * kPack);
 #pragma unroll 1
   for (int round = 0; round < chunk.count; round += kThreads * kPack) {
     const int i = round + static_cast<int>(threadIdx.x) * kPack;
     const ThreadChunk share{chunk.first + i, larger(smaller(chunk.count - i, kPack), 0)};
-    const u32 counter = math::counter_of(segment.key, step, segment.begin + share.first);
+    const u32 counter =
+        math::counter_of(segment.key, step, (segment.begin + share.first) / math::kGroup);
+    const u32 noise = math::noise_in_group(math::noise_of(counter), factor);
     Pack<float> gradients;
     math::with_element(gradient.dtype, [&]<class T>(T) {
       gradients = widened(fetch(Elements<T>(gradient, args.layouts, segment.begin), share));
@@ -220,9 +224,9 @@ __global__ void __launch_bounds__(kThreads, 2)
                                   c.terms.step_size);
       math::for_each_moment<Rule>([&]<class M>(M) { packs[M::kIndex].at[k] = moments[M::kIndex]; });
     }
-    store_masters(args, segment, share, masters, counter);
+    store_masters(args, segment, share, masters, noise);
     math::for_each_moment<Rule>([&]<class M>(M) {
-      store_moment<M::kSquare>(segment, M::kIndex, share, packs[M::kIndex], counter);
+      store_moment<M::kSquare>(segment, M::kIndex, share, packs[M::kIndex], noise);
     });
   }
 }

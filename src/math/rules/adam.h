@@ -32,9 +32,7 @@ struct RootDivisor {
 
   template <class F>
   HALFSTEP_INLINE F divide(ElementUpdate<F> update, const RootDivisor& by) {
-    // A first moment about to vanish moves no weight, so that the step is not subnormal.
-    return zero_under(update.size, kSmallestMoment<Real> * Real(0x1P25)) /
-           (Lanes<F>::sqrt(update.variance) * by.correction + by.eps);
+    return update.size / multiply_add(Lanes<F>::sqrt(update.variance), by.correction, by.eps);
   }
 };
 
@@ -87,8 +85,8 @@ struct Adam : Formula {
   template <bool kFlush, class F, class Real>
   HALFSTEP_INLINE ElementUpdate<F> advance(const Terms<Real>& t, F g, F weight, F* moments) {
     if constexpr (kCoupled) g = penalised(g, weight, t.penalty);
-    moments[0] = flushed<kFlush, Real>(moments[0] * t.beta1 + g * t.rest1);
-    moments[1] = flushed<kFlush, Real, true>(moments[1] * t.beta2 + g * g * t.rest2);
+    moments[0] = flushed<kFlush, Real>(averaged(moments[0], t.beta1, g, t.rest1));
+    moments[1] = flushed<kFlush, Real, true>(averaged_square(moments[1], t.beta2, g, t.rest2));
     if constexpr (kAmsgrad) moments[2] = larger(moments[2], moments[1]);
     return update_of(t, moments);
   }

@@ -63,16 +63,16 @@ struct AdEMAMix : Formula {
 
   template <bool kFlush, class F, class Real>
   HALFSTEP_INLINE ElementUpdate<F> advance(const Terms<Real>& t, F g, F /*weight*/, F* moments) {
-    moments[0] = flushed<kFlush, Real>(moments[0] * t.beta1 + g * t.rest1);
-    moments[1] = flushed<kFlush, Real, true>(moments[1] * t.beta2 + g * g * t.rest2);
+    moments[0] = flushed<kFlush, Real>(averaged(moments[0], t.beta1, g, t.rest1));
+    moments[1] = flushed<kFlush, Real, true>(averaged_square(moments[1], t.beta2, g, t.rest2));
     // A float32 beta3 of 0.9999 would keep only three digits of its distance from 1.
-    moments[2] = flushed<kFlush, Real>(moments[2] + (g - moments[2]) * t.rest3);
+    moments[2] = flushed<kFlush, Real>(multiply_add(g - moments[2], t.rest3, moments[2]));
     return update_of(t, moments);
   }
 
   template <class F, class Real>
   HALFSTEP_INLINE ElementUpdate<F> update_of(const Terms<Real>& t, const F* moments) {
-    return {moments[0] + moments[2] * t.mix, moments[1]};
+    return {multiply_add(moments[2], t.mix, moments[0]), moments[1]};
   }
 
   template <class F, class Real>

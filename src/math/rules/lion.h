@@ -32,8 +32,8 @@ struct Lion : Formula {
 
   template <bool kFlush, class F, class Real>
   HALFSTEP_INLINE ElementUpdate<F> advance(const Terms<Real>& t, F g, F /*weight*/, F* moments) {
-    const F blend = moments[0] * t.beta1 + g * t.rest1;
-    moments[0] = flushed<kFlush, Real>(moments[0] * t.beta2 + g * t.rest2);
+    const F blend = averaged(moments[0], t.beta1, g, t.rest1);
+    moments[0] = flushed<kFlush, Real>(averaged(moments[0], t.beta2, g, t.rest2));
     const F one = F{} + Real(1);
     return {blend > Real(0) ? one : (blend < Real(0) ? -one : F{}), F{}};
   }

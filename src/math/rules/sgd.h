@@ -53,8 +53,8 @@ struct Sgd : Formula {
   HALFSTEP_INLINE ElementUpdate<F> advance(const Terms<Real>& t, F g, F weight, F* moments) {
     g = penalised(g, weight, t.penalty);
     if constexpr (kMomentum) {
-      moments[0] = flushed<kFlush, Real>(moments[0] * t.momentum + g * t.rest);
-      g = t.nesterov ? g + moments[0] * t.momentum : moments[0];
+      moments[0] = flushed<kFlush, Real>(averaged(moments[0], t.momentum, g, t.rest));
+      g = t.nesterov ? multiply_add(moments[0], t.momentum, g) : moments[0];
     }
     return {g, F{}};
   }

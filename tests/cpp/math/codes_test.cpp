@@ -20,7 +20,8 @@ u32 floor_beside(float largest, u32 noise = ~0U) {
 
 template <bool kSquare>
 float through_code(float x, u32 floor, u32 noise) {
-  const auto code = static_cast<u8>(Code<kSquare>::encode(round_stochastically(x, noise), floor));
+  const auto code =
+      static_cast<u8>(Code<kSquare>::encode(round_stochastically(x, noise), math::zero_for(floor)));
   return math::value_of_code<kSquare>(code, static_cast<u16>(floor));
 }
 
@@ -59,6 +60,26 @@ TEST(StochasticRounding, NoiseIsUniformOverStepsAndOverElements) {
     }
     // Five standard deviations.
     for (const Values& seen : counts) EXPECT_TRUE(near(seen, Values(16, kDraws / 16.0), 155));
+  }
+}
+
+TEST(StochasticRounding, TheElementsOfAGroupHaveUniformAndUncorrelatedNoise) {
+  constexpr int kDraws = 1 << 12;
+  constexpr int kSeries = 2 * math::kGroup;  // Each element's two halves.
+  std::vector<std::array<bool, kSeries>> flips(kDraws);
+  for (int step = 0; step < kDraws; ++step) {
+    const u32 group = math::noise_of(math::counter_of(7, step, 5));
+    for (int i = 0; i < kSeries; ++i) {
+      const u32 noise = math::noise_in_group(group, math::noise_factor(i / 2));
+      flips[step][i] = (noise >> (i % 2 == 0 ? 15 : 31) & 1) != 0;
+    }
+  }
+  for (int a = 0; a < kSeries; ++a) {
+    for (int b = 0; b <= a; ++b) {
+      int count = 0;
+      for (const auto& flip : flips) count += flip[a] != (a != b && flip[b]) ? 1 : 0;
+      ASSERT_NEAR(count, kDraws / 2.0, 160) << a << " and " << b;  // Five standard deviations.
+    }
   }
 }
 

@@ -110,7 +110,7 @@ TEST_P(Api, ASeededRunGivesThePinnedBitsUnderAnyConditions) {
       std::fesetenv(FE_DFL_ENV);  // Reading widens subnormals.
       results = joined(results, snapshot(optimizer));
     }
-    ASSERT_EQ(hash_of(results), 0xEB2016E2EFE79090U) << conditions.name;
+    ASSERT_EQ(hash_of(results), 0xDBA55B6EE54AEC77U) << conditions.name;
   }
 }
 

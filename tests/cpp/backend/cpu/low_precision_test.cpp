@@ -1,5 +1,7 @@
 // The low-precision formats give the same bits on every kernel table, thread count and
 // floating-point mode.
+#include <cmath>
+
 #include "math/formulas.h"
 #include "support/float_modes.h"
 #include "support/rig.h"
@@ -49,7 +51,8 @@ std::vector<LowPrecisionParameter> low_precision_parameters() {
         const auto add = [&](const Values& weights, const Values& gradients) {
           all.emplace_back(HostParameter(weight, weights, gradient, gradients), format);
         };
-        for (const int count : {1, 549}) add(random.uniform(count), random.spread(count, -24, 0));
+        for (const int count : {1, 549, 2048 + 33})
+          add(random.uniform(count), random.spread(count, -24, 0));
         const Values extreme = joined({0.0, -0.0, 65504}, random.spread(97, -150, 14));
         add(extreme, random.spread(100, -150, gradient == DType::float16 ? 14 : 126));
         add(extreme, joined(Values(40), random.spread(60, -150, -50)));
@@ -87,6 +90,39 @@ TEST(LowPrecision, EveryFormatAndFormulaHasTheSameBitsOnEveryInstructionSet) {
       const auto actual = stepped(start, *kernels, kConditions[0], formula);
       for (std::size_t i = 0; i < actual.size(); ++i) {
         ASSERT_TRUE(actual[i] == expected[i]) << kernels->name << ", " << formula << ", " << i;
+      }
+    }
+  }
+}
+
+TEST(LowPrecision, ExtremeWeightsWithRemaindersMoveAsInTheExactFormat) {
+  Random random(10);
+  const Values odd{0.0, -0.0, kInf, -kInf, kNan, 0x1.feP127, -0x1.feP127, 0x1P-133};
+  Values weights;
+  for (int i = 0; i < 20; ++i) weights = joined(joined(weights, odd), random.spread(5, -130, 126));
+  HostParameter start(DType::bfloat16, weights, DType::bfloat16, random.uniform(weights.size()));
+  for (std::byte& byte : start.extra) byte = static_cast<std::byte>(random.bits());
+  for (const cpu::Kernels* kernels : kernel_tables()) {
+    // The second rate takes the largest weights past the largest bfloat16.
+    for (const double lr : {0.01, 0x1.8P119}) {
+      const auto moved = [&](const auto& join) {
+        Rig rig(*kernels);
+        rig.hyperparameters = {.lr = lr, .weight_decay = 0};
+        join(rig);
+        EXPECT_EQ(rig.step().decision.verdict, math::Verdict::update);
+      };
+      HostParameter exact = start;
+      moved([&](Rig& rig) { rig.add(exact, {}); });
+      LowPrecisionParameter low(start, {.moments = Moments::bf16});
+      moved([&](Rig& rig) { low.join(rig, 0, 0); });
+      EXPECT_TRUE(low.p.weight == exact.weight && low.p.extra == exact.extra) << kernels->name;
+
+      LowPrecisionParameter bare(start, {.moments = Moments::bf16, .master_weights = false});
+      moved([&](Rig& rig) { bare.join(rig, 0, 0); });
+      const Values after = decode(DType::bfloat16, bare.p.weight);
+      for (std::size_t i = 0; i < weights.size(); ++i) {
+        ASSERT_EQ(std::isinf(after[i]), std::isinf(weights[i])) << i;
+        ASSERT_EQ(std::isnan(after[i]), std::isnan(weights[i])) << i;
       }
     }
   }
