@@ -96,6 +96,7 @@ struct Optimizer::Impl {
 
   /// Gives every parameter with a gradient its state, and brings the back end's tables up to date.
   void make_plan(int threads) {
+    if (!parameters.needs_plan()) return plan.refresh(parameters);
     std::vector<std::size_t> stateless;
     for (std::size_t i = 0; i < parameters.entries().size(); ++i) {
       const Entry& entry = parameters.entries()[i];
@@ -103,7 +104,7 @@ struct Optimizer::Impl {
       if (entry.state) backend().release_work();  // The step count may be replaced.
       stateless.push_back(i);
     }
-    if (parameters.needs_plan()) check_steppable(parameters);
+    check_steppable(parameters);
     allocate_state(parameters, stateless, backend(), Paging::now, threads);
     plan.refresh(parameters);
   }
