@@ -28,6 +28,10 @@ inline std::uint64_t mixed(std::uint64_t hash, std::uint64_t word) {
   return hash ^ (hash >> 32);
 }
 
+inline std::uint64_t mixed(std::uint64_t hash, const TensorSignature& signature) {
+  return mixed(mixed(hash, reinterpret_cast<std::uintptr_t>(signature.data)), signature.layout);
+}
+
 class TensorReader {
  public:
   /// Uses the C exchange API where this torch has it, which is four times as fast as a capsule.

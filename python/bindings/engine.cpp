@@ -114,9 +114,9 @@ bool Engine::same_groups(const nb::list& param_groups) {
   return true;
 }
 
-bool Engine::matches(const nb::list& param_groups, const nb::dict& state) {
+bool Engine::matches(const nb::list& param_groups, const nb::dict& state, int threads) {
   on_stream();
-  return same_groups(param_groups) && states_.matches(state);
+  return same_groups(param_groups) && states_.matches(state, threads);
 }
 
 void Engine::read_settings(const nb::list& param_groups) {
@@ -149,7 +149,7 @@ bool Engine::step(const nb::list& param_groups, const nb::dict& state,
                   std::optional<double> outer_scale, bool overflowed, nb::handle listener) {
   StepOptions options{grad_multiplier, cpu::step_threads(pool), outer_scale, overflowed};
   Stopwatch timer;
-  const auto bound = matches(param_groups, state) ? bind(gradients) : std::nullopt;
+  const auto bound = matches(param_groups, state, options.threads) ? bind(gradients) : std::nullopt;
   if (!bound) return false;
   binding_seconds_ = timer.lap();
   listener.attr("bound")(bound->weights);
@@ -158,6 +158,7 @@ bool Engine::step(const nb::list& param_groups, const nb::dict& state,
   options.on_prepared = [&] {
     const nb::gil_scoped_acquire gil;
     try {
+      host_.memory.increment_versions(bound->weights);
       listener.attr("prepared")(states_.take_fresh());
     } catch (const nb::python_error& error) {
       if (!error.matches(PyExc_Exception)) throw;

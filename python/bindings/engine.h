@@ -40,7 +40,7 @@ class Engine {
                   std::vector<Placement> placements, const std::optional<Zero>& zero,
                   bool broadcast_weights);
   /// Whether an optimizer's `param_groups` and `state` are still what this engine steps.
-  bool matches(const nb::list& param_groups, const nb::dict& state);
+  bool matches(const nb::list& param_groups, const nb::dict& state, int threads);
   void read_settings(const nb::list& param_groups);
   std::optional<TensorBinder::Bound> bind(const GivenGradients& gradients);
 

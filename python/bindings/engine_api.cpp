@@ -1,5 +1,6 @@
 // The Python bindings of Engine.
 
+#include <algorithm>
 #include <array>
 
 #include "backend/cpu/threads.h"
@@ -130,7 +131,8 @@ void bind_groups(nb::class_<Engine>& engine) {
            "max_skipped_steps"_a = nb::none(), "offload"_a = false, "seed"_a = 0,
            "skip_spikes"_a = nb::none(), "log_path"_a = nb::bytes(""), "log_tensors_every"_a = 0)
       .def("regroup", &Engine::regroup)
-      .def("matches", &Engine::matches)
+      .def("matches", [](Engine& self, const nb::list& groups,
+                         const nb::dict& state) { return self.matches(groups, state, 1); })
       .def("read_settings",
            [](Engine& self, const nb::list& groups) {
              self.on_stream();
@@ -296,9 +298,29 @@ void bind_log(nb::class_<Engine>& engine) {
            });
 }
 
+/// Whether the sequences `parts` hold, one after another, the very objects of `whole`. A loop in
+/// Python would touch each object, to count its references.
+bool joins_to(const nb::list& parts, const nb::list& whole) {
+  size_t next = 0;
+  for (const nb::handle part : parts) {
+    const auto items = nb::steal(PySequence_Fast(part.ptr(), "A group's params must be a list."));
+    if (!items.is_valid()) nb::raise_python_error();
+    const auto count = static_cast<size_t>(PySequence_Fast_GET_SIZE(items.ptr()));
+    if (next + count > whole.size()) return false;
+    PyObject** first = PySequence_Fast_ITEMS(items.ptr());
+    if (!std::equal(first, first + count, PySequence_Fast_ITEMS(whole.ptr()) + next)) return false;
+    next += count;
+  }
+  return next == whole.size();
+}
+
 }  // namespace
 
 void bind_engine(nb::module_& module) {
+  module.def("joins_to", &joins_to);
+  nb::class_<TensorMemory>(module, "TensorMemory")
+      .def(nb::init<nb::handle>())
+      .def("is_known", &TensorMemory::is_known);
   bind_values(module);
   static const std::array<PyType_Slot, 3> kSlots{{
       {Py_tp_traverse, reinterpret_cast<void*>(&Engine::traverse)},

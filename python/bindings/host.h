@@ -3,6 +3,7 @@
 #pragma once
 
 #include "bindings.h"
+#include "tensor_memory.h"
 
 namespace halfstep::python {
 
@@ -15,19 +16,14 @@ struct Host {
         gradient_of(given.attr("gradient_of")),
         is_indirect(given.attr("is_indirect")),
         version_of(given.attr("version_of")),
-        address_of(given.attr("address_of")),
         is_zero_tensor(given.attr("is_zero_tensor")),
-        number(given.attr("number")) {}
+        number(given.attr("number")),
+        memory(nb::cast<TensorMemory>(given.attr("memory"))) {}
 
-  /// Whether `tensor` is a plain Tensor or Parameter. A subclass could return bogus hints.
-  [[nodiscard]] bool is_plain(nb::handle tensor) const {
-    return tensor.type().is(tensor_type) || tensor.type().is(parameter_type);
-  }
-
-  nb::object weight_of, gradient_of, is_indirect, version_of, address_of, is_zero_tensor, number;
+  nb::object weight_of, gradient_of, is_indirect, version_of, is_zero_tensor, number;
+  TensorMemory memory;
   nb::object torch = nb::module_::import_("torch");
   nb::object tensor_type = torch.attr("Tensor");
-  nb::object parameter_type = torch.attr("nn").attr("Parameter");
 };
 
 }  // namespace halfstep::python

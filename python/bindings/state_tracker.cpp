@@ -3,7 +3,21 @@
 #include <bit>
 #include <utility>
 
+#include "backend/cpu/threads.h"
+
 namespace halfstep::python {
+namespace {
+
+constexpr i64 kElementsPerValue = 64;  // So many are updated in the time of a look at a tensor.
+constexpr std::size_t kSmallTableBytes = 112;  // Of a dict with four string keys.
+
+void fetch_bytes(const void* start, std::size_t count) {
+  const auto* bytes = static_cast<const char*>(start);
+  for (std::size_t at = 0; at < count; at += 64) prefetch(bytes + at);
+  prefetch(bytes + count - 1);
+}
+
+}  // namespace
 
 void StateTracker::follow(std::vector<const math::RuleInfo*> rules) {
   rules_ = std::move(rules);
@@ -68,57 +82,98 @@ bool StateTracker::owns(std::size_t index, nb::handle entry) {
   return all;
 }
 
-std::uint64_t StateTracker::digest_of(nb::handle entry) {
-  auto* tensor_type = reinterpret_cast<PyTypeObject*>(host_.tensor_type.ptr());
-  std::uint64_t digest = 0;
-  for (const auto [key, value] : nb::borrow<nb::dict>(entry)) {
-    digest = mixed(digest, std::bit_cast<std::uintptr_t>(key.ptr()));
-    if (!PyObject_TypeCheck(value.ptr(), tensor_type)) continue;
-    const auto [data, layout] = reader_.signature(value);
-    digest = mixed(mixed(digest, std::bit_cast<std::uintptr_t>(data)), layout);
+// Iterating over the dict avoids a call of the tensors' __hash__, which is written in Python.
+void StateTracker::list_entries(const nb::dict& state) {
+  const auto& params = tensors_.params();
+  listed_.clear();
+  std::size_t next = 0;
+  PyObject* param = nullptr;
+  PyObject* entry = nullptr;
+  for (Py_ssize_t at = 0; PyDict_Next(state.ptr(), &at, &param, &entry) != 0;) {
+    const bool in_order = next < params.size() && param == params[next].ptr();
+    const auto index = in_order ? next : tensors_.index_of(param);
+    if (!index) continue;
+    next = *index + 1;
+    listed_.push_back({*index, entry});
   }
-  return digest | 1;
 }
 
-bool StateTracker::still_owns(std::size_t index, nb::handle entry) {
-  if (!PyDict_Check(entry.ptr())) return false;
-  const std::uint64_t digest = digest_of(entry);
-  if (digest == seen_[index].digest) return true;
-  if (!owns(index, entry)) return false;
-  Seen& seen = seen_[index] = {digest};
-  seen.hints.add_object(entry.ptr());
-  const auto* table =
-      reinterpret_cast<char*>(reinterpret_cast<PyDictObject*>(entry.ptr())->ma_keys);
-  seen.hints.add_object(table);
-  seen.hints.add_object(table + 64);
-  for (const auto [key, value] : nb::borrow<nb::dict>(entry)) {
-    if (host_.is_plain(value)) seen.hints.add_tensor(value, false, host_);
+/// Lists the entries' values, and digests their keys. Returns false if an entry is no dict.
+bool StateTracker::list_values() {
+  constexpr std::size_t kLead = 6;
+  values_.clear();
+  for (std::size_t i = 0; i < listed_.size(); ++i) {
+    if (i + 2 * kLead < listed_.size()) {
+      fetch_bytes(listed_[i + 2 * kLead].entry, sizeof(PyDictObject));
+      if (PyObject* later = listed_[i + kLead].entry; PyDict_Check(later)) {
+        fetch_bytes(reinterpret_cast<PyDictObject*>(later)->ma_keys, kSmallTableBytes);
+      }
+    }
+    Listed& one = listed_[i];
+    if (!PyDict_Check(one.entry)) return false;
+    one.begin = values_.size();
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t at = 0; PyDict_Next(one.entry, &at, &key, &value) != 0;) {
+      one.digest = mixed(one.digest, std::bit_cast<std::uintptr_t>(key));
+      values_.push_back(value);
+    }
+    one.end = values_.size();
   }
   return true;
 }
 
-bool StateTracker::matches(const nb::dict& state) {
-  const auto& params = tensors_.params();
-  if (std::exchange(seen_at_, core_.state_version()) != core_.state_version()) {
-    seen_.assign(params.size(), {});
-    with_state_ = 0;
-    for (std::size_t i = 0; i < params.size(); ++i) with_state_ += moments_of(i) >= 0 ? 1 : 0;
-  }
-  // Iterating over the dict avoids a call of the tensors' __hash__, which is written in Python.
-  std::size_t owned = 0;
-  std::size_t next = 0;
-  for (const auto [param, entry] : state) {
-    const bool in_order = next < params.size() && param.is(params[next]);
-    const auto index = in_order ? next : tensors_.index_of(param);
-    if (!index) continue;
-    next = *index + 1;
-    if (const std::size_t ahead = *index + kHintsAhead; ahead < params.size()) {
-      __builtin_prefetch(params[ahead].ptr());
-      seen_[ahead].hints.fetch();
+/// Calls nothing of Python's or torch's, so other threads may help while the caller holds the GIL.
+void StateTracker::digest_values(std::span<Listed> entries) const {
+  for (Listed& one : entries) {
+    for (std::size_t at = one.begin; at < one.end; ++at) {
+      host_.memory.fetch_ahead(values_, at);
+      const TensorSignature signature = host_.memory.signature(values_[at]);
+      one.is_direct &= signature.layout != 0 || !is_tensor(values_[at]);
+      one.digest = mixed(one.digest, signature);
     }
-    if (PyDict_Check(entry.ptr()) && PyDict_Size(entry.ptr()) == 0) continue;
-    if (!still_owns(*index, entry)) return false;
+  }
+}
+
+std::uint64_t StateTracker::ask_for_digest(nb::handle entry) {
+  std::uint64_t digest = 0;
+  for (const auto [key, value] : nb::borrow<nb::dict>(entry)) {
+    digest = mixed(digest, std::bit_cast<std::uintptr_t>(key.ptr()));
+    if (is_tensor(value)) digest = mixed(digest, reader_.signature(value));
+  }
+  return digest;
+}
+
+bool StateTracker::is_tensor(nb::handle value) const {
+  return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(host_.tensor_type.ptr()));
+}
+
+bool StateTracker::matches(const nb::dict& state, int threads) {
+  const std::size_t size = tensors_.params().size();
+  if (std::exchange(seen_at_, core_.state_version()) != core_.state_version()) {
+    seen_.assign(size, 0);
+    with_state_ = 0;
+    for (std::size_t i = 0; i < size; ++i) with_state_ += moments_of(i) >= 0 ? 1 : 0;
+  }
+  list_entries(state);
+  if (!list_values()) return false;
+  const int workers = cpu::worker_count(threads, std::ssize(values_) * kElementsPerValue);
+  cpu::run_ranges(std::ssize(listed_), workers, [this](i64 begin, i64 end, int /*thread*/) {
+    digest_values(std::span(listed_).subspan(begin, end - begin));
+  });
+  std::vector<std::pair<Listed, nb::object>> doubtful;
+  std::size_t owned = 0;
+  for (const Listed& one : listed_) {
+    if (one.begin == one.end) continue;
     ++owned;
+    if (one.is_direct && (one.digest | 1) == seen_[one.index]) continue;
+    doubtful.emplace_back(one, nb::borrow(one.entry));
+  }
+  // Only from here on may Python run, which could free what was borrowed above.
+  for (const auto& [one, entry] : doubtful) {
+    const std::uint64_t digest = (one.is_direct ? one.digest : ask_for_digest(entry)) | 1;
+    if (digest != seen_[one.index] && !owns(one.index, entry)) return false;
+    seen_[one.index] = digest;
   }
   return owned == with_state_;
 }

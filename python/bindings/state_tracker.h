@@ -18,25 +18,31 @@ class StateTracker {
   /// Whether `entry` still views this parameter's state.
   bool owns(std::size_t index, nb::handle entry);
   /// Whether `state` views all of the optimizer's state, and has no other for its parameters.
-  bool matches(const nb::dict& state);
+  bool matches(const nb::dict& state, int threads);
 
   /// Notes which state exists. `take_fresh` then returns the entries made since, by index.
   void note_shown();
   nb::dict take_fresh();
 
  private:
-  /// A parameter's entry as it was when last found to view the optimizer's state.
-  struct Seen {
+  /// A parameter's entry in `state`, during `matches`.
+  struct Listed {
+    std::size_t index;
+    PyObject* entry;
+    std::size_t begin = 0, end = 0;  ///< The range of its values in `values_`.
     std::uint64_t digest = 0;
-    Hints<34> hints{};
+    bool is_direct = true;  ///< Whether the digest covers all of its tensors.
   };
 
   /// Calls `visit(key, tensor)` on each tensor of the state.
   template <class Visit>
   void for_each_tensor(std::size_t index, const ParameterState& state, const Visit& visit) const;
   bool views(nb::handle value, const Tensor& tensor);
-  std::uint64_t digest_of(nb::handle entry);
-  bool still_owns(std::size_t index, nb::handle entry);
+  void list_entries(const nb::dict& state);
+  bool list_values();
+  void digest_values(std::span<Listed> entries) const;
+  std::uint64_t ask_for_digest(nb::handle entry);
+  [[nodiscard]] bool is_tensor(nb::handle value) const;
   [[nodiscard]] int moments_of(std::size_t index) const;
 
   const Host& host_;
@@ -44,7 +50,9 @@ class StateTracker {
   const TensorBinder& tensors_;
   TensorReader reader_;
   std::vector<const math::RuleInfo*> rules_;
-  std::vector<Seen> seen_;
+  std::vector<Listed> listed_;
+  std::vector<PyObject*> values_;         // Borrowed from the entries.
+  std::vector<std::uint64_t> seen_;       // Each entry's digest when it last viewed the state.
   std::optional<std::uint64_t> seen_at_;  // This and `shown_at_` are state versions.
   std::optional<std::uint64_t> shown_at_;
   std::size_t with_state_ = 0;

@@ -19,23 +19,29 @@ std::optional<std::size_t> TensorBinder::index_of(nb::handle param) const {
   return found == indices_.end() ? std::nullopt : std::optional(found->second);
 }
 
+TensorSignature TensorBinder::signature_of(nb::handle tensor) {
+  const TensorSignature direct = host_->memory.signature(tensor);
+  return direct.layout != 0 ? direct : reader_.signature(tensor);
+}
+
 nb::object TensorBinder::weight_of(std::size_t index) {
   return seen_[index].is_indirect ? host_->weight_of(params_[index]) : params_[index];
 }
 
-nb::object TensorBinder::gradient_of(std::size_t index) {
+nb::object TensorBinder::gradient_of(std::size_t index, bool is_grad_plain) {
   const nb::object& param = params_[index];
   if (seen_[index].is_indirect) return host_->gradient_of(param);
   if (nb::hasattr(param, main_grad_)) {
     if (nb::object main = nb::getattr(param, main_grad_); !main.is_none()) return main;
   }
-  return nb::getattr(param, grad_);
+  const nb::handle direct = is_grad_plain ? host_->memory.gradient(param) : nb::handle();
+  return direct ? nb::borrow(direct) : nb::getattr(param, grad_);
 }
 
 bool TensorBinder::bind_weight(Optimizer& core, std::size_t index) {
   Seen& seen = seen_.at(index);
   const nb::object weight = weight_of(index);
-  const TensorSignature signature = reader_.signature(weight);
+  const TensorSignature signature = signature_of(weight);
   if (signature.layout != 0 && signature == seen.weight) return true;
   const TensorView& old = core.parameter(index).weight;
   try {
@@ -43,7 +49,6 @@ bool TensorBinder::bind_weight(Optimizer& core, std::size_t index) {
     if (now.dtype != old.dtype || now.shape != old.shape || now.device != old.device) return false;
     core.set_weight(index, now);
     seen = {seen.is_complex, seen.is_indirect, signature};
-    if (host_->is_plain(weight)) seen.hints.add_tensor(weight, true, *host_);
     return true;
   } catch (const ArgumentError&) {
     return false;  // Regrouping will report what is wrong with the weight.
@@ -67,14 +72,12 @@ void TensorBinder::bind_gradient(Optimizer& core, std::size_t index, nb::object&
                                  bool averages) {
   Seen& seen = seen_[index];
   // Under ZeRO, backward's hooks set gradients too.
-  const bool plain = !averages && !seen.is_complex && !gradient.attr(is_neg_)().is(Py_True);
-  const TensorSignature now = plain ? reader_.signature(gradient) : TensorSignature{};
-  const TensorSignature last = std::exchange(seen.gradient, {});
-  if (now.data != last.data) {
-    seen.gradient_hints = {};
-  } else if (now.data != nullptr && seen.gradient_hints.empty() && host_->is_plain(gradient)) {
-    seen.gradient_hints.add_tensor(gradient, false, *host_);
+  const bool may_move = !averages && !seen.is_complex;
+  TensorSignature now = may_move ? host_->memory.signature(gradient) : TensorSignature{};
+  if (may_move && now.layout == 0 && !gradient.attr(is_neg_)().is(Py_True)) {
+    now = reader_.signature(gradient);
   }
+  const TensorSignature last = std::exchange(seen.gradient, {});
   if (now.layout != 0 && now.layout == last.layout && core.move_gradient(index, now.data)) {
     seen.gradient = now;
     return;
@@ -91,13 +94,11 @@ void TensorBinder::bind_gradient(Optimizer& core, std::size_t index, nb::object&
 std::optional<TensorBinder::Bound> TensorBinder::bind(Optimizer& core, const nb::list& given,
                                                       bool averages) {
   Bound bound;
+  const bool is_grad_plain = host_->memory.is_grad_plain();
   for (std::size_t i = 0; i < params_.size(); ++i) {
-    if (i + kHintsAhead < seen_.size()) {
-      seen_[i + kHintsAhead].hints.fetch();
-      seen_[i + kHintsAhead].gradient_hints.fetch();
-    }
+    host_->memory.fetch_ahead(params_, i);
     const bool is_given = i < given.size() && !given[i].is(Py_Ellipsis);
-    nb::object gradient = is_given ? given[i] : gradient_of(i);
+    nb::object gradient = is_given ? given[i] : gradient_of(i, is_grad_plain);
     // With averaging, another rank may have the gradient.
     if (!gradient.is_none() || averages) {
       if (!bind_weight(core, i)) return std::nullopt;
@@ -124,7 +125,7 @@ std::optional<TensorBinder::Bound> TensorBinder::bind(Optimizer& core, const nb:
 
 TensorBinder::Announced TensorBinder::as_announced(const nb::object& given, nb::object resolved) {
   return {given, std::move(resolved), nb::cast<std::int64_t>(host_->version_of(given)),
-          reader_.signature(given).data};
+          signature_of(given).data};
 }
 
 bool TensorBinder::is_as_announced(std::size_t index, const nb::object& gradient) {

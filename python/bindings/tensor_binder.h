@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "dlpack.h"
-#include "hints.h"
+#include "host.h"
 
 namespace halfstep::python {
 
@@ -56,12 +56,11 @@ class TensorBinder {
     bool is_indirect = false;  // Only Python can find the local tensors, as for a DTensor.
     TensorSignature weight{};
     TensorSignature gradient{};
-    Hints<11> hints{};
-    Hints<8> gradient_hints{};  // Only for a gradient whose address is stable.
   };
 
+  TensorSignature signature_of(nb::handle tensor);
   nb::object weight_of(std::size_t index);
-  nb::object gradient_of(std::size_t index);
+  nb::object gradient_of(std::size_t index, bool is_grad_plain);
   const TensorView& view_gradient(nb::object& gradient);
   void bind_gradient(Optimizer& core, std::size_t index, nb::object& gradient, bool averages);
   Announced as_announced(const nb::object& given, nb::object resolved);

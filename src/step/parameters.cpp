@@ -74,6 +74,7 @@ Parameters::Parameters(std::vector<Group> groups, const Options& options) : seed
       e.format = group.format;
       e.order = order_for(e);
       check_format(e, e.formula->moments);
+      gradient_addresses_.emplace_back();
       name_hashes_.emplace_back();
       set_key(entries_.size() - 1, name);
       if (gradient) set_gradient(entries_.size() - 1, *gradient);
@@ -131,13 +132,21 @@ void Parameters::set_gradient(std::size_t index, const TensorView& gradient) {
     e.gradient = gradient;
     needs_plan_ = true;
   }
+  gradient_addresses_[index] = gradient.data;
 }
 
 bool Parameters::move_gradient(std::size_t index, void* data) {
   auto& gradient = entry(index).gradient;
-  if (!gradient || data == nullptr) return false;
+  if (data == nullptr) return false;
+  if (data == gradient_addresses_[index]) return true;
+  if (constexpr std::size_t kLead = 4; index + kLead < entries_.size()) {
+    const auto* later = &entries_[index + kLead].gradient;  // Callers move them in order.
+    __builtin_prefetch(later);
+    __builtin_prefetch(reinterpret_cast<const char*>(later + 1) - 1);
+  }
+  if (!gradient) return false;
   if ((reinterpret_cast<std::uintptr_t>(data) & (size_of(gradient->dtype) - 1)) != 0) return false;
-  gradient->data = data;
+  gradient->data = gradient_addresses_[index] = data;
   return true;
 }
 
@@ -145,10 +154,13 @@ void Parameters::clear_gradient(std::size_t index) {
   Entry& e = entry(index);
   needs_plan_ = needs_plan_ || e.gradient.has_value();
   e.gradient.reset();
+  gradient_addresses_[index] = nullptr;
 }
 
 void Parameters::swap_gradient(std::size_t index, std::optional<TensorView>& gradient) noexcept {
-  entries_[index].gradient.swap(gradient);
+  auto& held = entries_[index].gradient;
+  held.swap(gradient);
+  gradient_addresses_[index] = held ? held->data : nullptr;
   needs_plan_ = true;
 }
 

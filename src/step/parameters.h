@@ -63,6 +63,8 @@ class Parameters {
   /// The names, groups, shapes, dtypes and device, to tell whether any has changed.
   [[nodiscard]] std::string outline() const;
 
+  /// Each gradient's address, or null. A steady step reads these, and not the much larger entries.
+  [[nodiscard]] std::span<void* const> gradient_addresses() const { return gradient_addresses_; }
   /// Whether anything but a gradient's address has changed since `mark_planned`.
   [[nodiscard]] bool needs_plan() const { return needs_plan_; }
   void mark_planned() { needs_plan_ = false; }
@@ -73,6 +75,7 @@ class Parameters {
 
   u64 seed_;
   std::vector<Entry> entries_;
+  std::vector<void*> gradient_addresses_;
   std::vector<u64> name_hashes_;  // With the seed, these give the rounding keys.
   std::vector<GroupInfo> groups_;
   std::vector<math::Settings> settings_;

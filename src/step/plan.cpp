@@ -55,7 +55,9 @@ void Plan::refresh(Parameters& parameters) {
     std::vector<Segment> segments;
     std::vector<StridedLayout> layouts;
     std::vector<Operand> gradients;
+    std::vector<std::size_t> unsharded;
     for (const Entry& entry : parameters.entries()) {
+      if (entry.gradient && !entry.shard) unsharded.push_back(segments.size());
       segments.push_back(entry.state ? segment_of(entry, layouts) : Segment{.group = entry.group});
       gradients.push_back(gradient_of(entry, layouts));
     }
@@ -64,12 +66,10 @@ void Plan::refresh(Parameters& parameters) {
     segments_ = std::move(segments);
     layouts_ = std::move(layouts);
     gradients_ = std::move(gradients);
+    unsharded_ = std::move(unsharded);
     parameters.mark_planned();
   }
-  for (std::size_t i = 0; i < gradients_.size(); ++i) {
-    const Entry& entry = parameters.entries()[i];
-    if (entry.gradient && !entry.shard) gradients_[i].data = entry.gradient->data;
-  }
+  for (const std::size_t i : unsharded_) gradients_[i].data = parameters.gradient_addresses()[i];
 }
 
 Work Plan::work() const {

@@ -27,6 +27,7 @@ class Plan {
   std::vector<Segment> segments_;
   std::vector<StridedLayout> layouts_;
   std::vector<Operand> gradients_;
+  std::vector<std::size_t> unsharded_;  // The parameters whose own gradient is read.
   u64 revision_ = 0;
 };
 

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from operator import is_
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
@@ -53,8 +52,8 @@ class _Host:
     gradient_of = local_tensors.gradient_of
     is_indirect = local_tensors.is_indirect
     version_of = tensor_internals.version_of
-    address_of = tensor_internals.address_of
     is_zero_tensor = tensor_internals.is_zero_tensor
+    memory = _native.TensorMemory(tensor_internals)
 
     @staticmethod
     def number(prefix: str, name: str, value: Any) -> float:
@@ -137,9 +136,8 @@ class Engine:
 
     def has_params(self, groups: Sequence[Group]) -> bool:
         params = self.params
-        sizes = [len(group["params"]) for group in groups]
-        listed = (param for group in groups for param in group["params"])
-        return sizes == self._sizes and all(map(is_, listed, params))
+        lists = [group["params"] for group in groups]
+        return list(map(len, lists)) == self._sizes and _native.joins_to(lists, params)
 
     def scale_epoch(self) -> int | None:
         """A number that changes whenever the loss scale may have. None while there is no scale."""

@@ -118,7 +118,6 @@ class Step:
     def prepared(self, fresh: Mapping[int, dict[str, Tensor]]) -> None:
         """Called once the checks pass. All bookkeeping is here, so Ctrl-C finds a whole step."""
         self.engine.expose(fresh, self.state)
-        torch.autograd.graph.increment_version(self._weights)
         if self.forward_hooks is not None:
             self.forward_hooks.expect(self._weights)
 

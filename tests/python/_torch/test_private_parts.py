@@ -154,7 +154,8 @@ OWNERS = {
         _disabled_torch_function_impl _set_throw_on_mutable_data_ptr _storage_Use_Count
         _will_engine_execute_node""",
     lambda: torch.ones(1): """_backward_hooks _base _cdata _grad _indices _is_zerotensor
-        _make_subclass _make_wrapper_subclass _post_accumulate_grad_hooks _values _version""",
+        _lazy_clone _make_subclass _make_wrapper_subclass _post_accumulate_grad_hooks _values
+        _use_count _version""",
     lambda: torch.ones(1).untyped_storage(): "_cdata",
     lambda: torch.ops.aten: """_amp_foreach_non_finite_check_and_unscale_ _foreach_div_
         _foreach_mul_ _foreach_norm _foreach_zero_ _to_copy""",
