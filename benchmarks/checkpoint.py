@@ -22,6 +22,7 @@ from torch.distributed.checkpoint import filesystem, state_dict_loader, state_di
 import halfstep
 
 from . import machine
+from .timing import ratios_to
 from .workloads import WORKLOADS
 
 BYTES_PER_PARAMETER = 45  # Weights, gradients, state, a copy of it, and the page cache.
@@ -134,13 +135,13 @@ def main() -> int:
         tables = measure(Run(args.workload), Path(root), args.rounds)
     for title, rows in tables.items():
         print(f"\n{title:<36}{'median ms':>10}{'range, ms':>18}{'/ first row':>14}")
-        first = statistics.median(next(iter(rows.values())))
+        ratios = ratios_to(next(iter(rows)), rows)
         for row, times in rows.items():
             median, span = (
                 statistics.median(times),
                 f"{1e3 * min(times):.0f} to {1e3 * max(times):.0f}",
             )
-            print(f"  {row:<34}{1e3 * median:>10.0f}{span:>18}{median / first:>13.2f}x")
+            print(f"  {row:<34}{1e3 * median:>10.0f}{span:>18}{ratios[row]:>13.2f}x")
     return 0
 
 

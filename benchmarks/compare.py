@@ -9,7 +9,7 @@ import torch
 
 from .contenders import BareFusedAdamW, Halfstep, TorchWithMasters
 from .flat import FlatDeepSpeed, FlatTorch, find_cpu_adam
-from .gpu_targets import COPY_BYTES, copy_bandwidth, describe_targets
+from .gpu_targets import COPY_BYTES, describe_targets, make_copy
 from .stream import Stream
 from .timing import ratios_to, time_interleaved
 from .workloads import Workload, copy_parameters, random_parameters
@@ -84,7 +84,11 @@ def compare(
     """Prints the table, and returns each contender's seconds in each round."""
     ours = Halfstep(random_parameters(workload.shapes, dtype, device))
     rows = make_rows(ours, device, brief, deepspeed and device == "cpu")
-    seconds = time_interleaved({name: row.step for name, row in rows.items()}, rounds, device)
+    calls = {name: row.step for name, row in rows.items()}
+    if device == "cuda" and not brief:
+        calls["copy"] = make_copy()
+    seconds = time_interleaved(calls, rounds, device)
+    copy_seconds = seconds.pop("copy", [])
     print_table(rows, seconds, workload.size)
     ours.checked_report()
     if brief:
@@ -94,12 +98,6 @@ def compare(
     print(f"  halfstep's phases, ms: {listed}")
     if device == "cuda":
         read, rewritten = ours.traffic()
-        print(
-            describe_targets(
-                moved_bytes=read + 2 * rewritten,
-                step_seconds=statistics.median(seconds["halfstep"]),
-                recipe_seconds=statistics.median(seconds[USUAL]),
-                copy_bandwidth=copy_bandwidth(rounds),
-            )
-        )
+        moved = read + 2 * rewritten
+        print(describe_targets(moved, seconds["halfstep"], seconds[USUAL], copy_seconds))
     return seconds

@@ -1,19 +1,21 @@
 """What a step on a GPU is held against: the card's copy bandwidth, and PyTorch's recipe."""
 
 import statistics
+from collections.abc import Callable
 
 import torch
 
-from .timing import time_interleaved
+from .timing import ratios_to
 
 COPY_BYTES = 2**31  # Far more than any cache.
 COPIES = 8  # In one timing, so that the launch and the wait count for little.
+COPIED_BYTES = 2 * COPY_BYTES * COPIES  # Read and written.
 TARGET_SHARE = 0.9
 TARGET_SPEEDUP = 2.0
 
 
-def copy_bandwidth(rounds: int) -> float:
-    """Bytes a second, read and written, in a copy from the GPU's memory to itself."""
+def make_copy() -> Callable[[], None]:
+    """A call that copies from the GPU's memory to itself, to be timed in the same rounds."""
     source = torch.randn(COPY_BYTES // 4, device="cuda")
     target = torch.empty_like(source)
 
@@ -21,15 +23,17 @@ def copy_bandwidth(rounds: int) -> float:
         for _ in range(COPIES):
             target.copy_(source)
 
-    seconds = time_interleaved({"copy": copy}, rounds, "cuda")["copy"]
-    return 2 * COPY_BYTES * COPIES / statistics.median(seconds)
+    return copy
 
 
 def describe_targets(
-    moved_bytes: int, step_seconds: float, recipe_seconds: float, copy_bandwidth: float
+    moved_bytes: int, step: list[float], recipe: list[float], copy: list[float]
 ) -> str:
-    bandwidth = moved_bytes / step_seconds
-    share, speedup = bandwidth / copy_bandwidth, recipe_seconds / step_seconds
+    """Takes the seconds in each round."""
+    bandwidth = moved_bytes / statistics.median(step)
+    copy_bandwidth = COPIED_BYTES / statistics.median(copy)
+    ratios = ratios_to("step", {"step": step, "recipe": recipe, "copy": copy})
+    share, speedup = ratios["copy"] * moved_bytes / COPIED_BYTES, ratios["recipe"]
 
     def verdict(value: float, target: float) -> str:
         return "met" if value >= target else "MISSED"

@@ -7,15 +7,17 @@ from pathlib import Path
 import torch
 
 from .contenders import Halfstep
-from .timing import time_interleaved
+from .timing import ratios_to, time_interleaved
 from .workloads import Workload, random_parameters
 
-# Whole periods of both the guard's tensor stats and the log's lines on tensors, near enough.
-STEPS = 200
+# The cost lies in a few steps, so a round is the mean of a period of the log's lines on tensors.
+# That is three periods of the guard's tensor stats, near enough.
+PERIOD = 100
+ROUNDS = 3
 
 
 def time_health(workload: Workload, device: str) -> None:
-    """Means, since the cost lies in a few steps. Both optimizers step the same tensors."""
+    """Both optimizers step the same tensors."""
     parameters = random_parameters(workload.shapes, torch.bfloat16, device)
     with tempfile.TemporaryDirectory() as folder:
         plain = Halfstep(parameters)
@@ -25,10 +27,16 @@ def time_health(workload: Workload, device: str) -> None:
             watched.step()
             watched.optimizer.log(loss=1.0)
 
-        seconds = time_interleaved({"plain": plain.step, "watched": step_and_log}, STEPS, device)
+        calls = {"plain": plain.step, "watched": step_and_log}
+        steps = time_interleaved(calls, ROUNDS * PERIOD, device)
         watched.checked_report()
-    without, with_both = (1e3 * statistics.fmean(values) for values in seconds.values())
+    seconds = {
+        name: [statistics.fmean(values[i * PERIOD : (i + 1) * PERIOD]) for i in range(ROUNDS)]
+        for name, values in steps.items()
+    }
+    without, with_both = (1e3 * statistics.median(values) for values in seconds.values())
+    added = ratios_to("plain", seconds)["watched"] - 1
     print(
-        f"\nThe spike guard and the run log, mean of {STEPS} steps in bf16: {with_both:.2f} ms "
-        f"with both, {without:.2f} ms without ({100 * (with_both / without - 1):+.1f} %)"
+        f"\nThe spike guard and the run log, mean of {PERIOD} steps in bf16: {with_both:.2f} ms "
+        f"with both, {without:.2f} ms without ({100 * added:+.1f} %)"
     )

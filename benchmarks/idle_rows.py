@@ -8,7 +8,7 @@ import statistics
 import torch
 
 from .contenders import Halfstep
-from .timing import time_interleaved
+from .timing import ratios_to, time_interleaved
 from .workloads import Shape, gradients_of, random_parameters
 
 STEPS = 2000
@@ -26,8 +26,8 @@ def time_idle_rows(shape: Shape, dtype: torch.dtype, device: str) -> None:
         contender.checked_report()
 
     def slowdown(times: dict[str, list[float]], start: int) -> float:
-        window = slice(start, start + WINDOW)
-        return statistics.median(times["idle"][window]) / statistics.median(times["normal"][window])
+        window = {name: values[start : start + WINDOW] for name, values in times.items()}
+        return ratios_to("normal", window)["idle"]
 
     slowdowns = {start: slowdown(seconds, start) for start in range(0, STEPS, WINDOW)}
     worst = max(slowdowns, key=slowdowns.__getitem__)

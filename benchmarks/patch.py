@@ -21,7 +21,7 @@ import halfstep
 from . import machine
 from .patch_contenders import Contender, Fp16Optimizer, Megatron, Zero2
 from .ranks import largest, run_on_ranks, say
-from .timing import time_interleaved
+from .timing import ratios_to, time_interleaved
 from .workloads import WORKLOADS, Workload
 
 BYTES_PER_PARAMETER = 80  # Both twins on all ranks, and the patched library's copies.
@@ -75,8 +75,9 @@ def _time_kind(kind: Kind, workload: Workload, rounds: int) -> None:
     time_interleaved({"plain": plain, "patched": patched}, rounds, "cpu")
     cells = []
     for pair in ((plain.phases, patched.phases), (plain.steps, patched.steps)):
-        before, after = (1e3 * statistics.median(seconds[-rounds:]) for seconds in pair)
-        cells += [f"{before:,.1f}", f"{after:,.1f}", f"{before / after:.2f}x"]
+        seconds = {"plain": pair[0][-rounds:], "patched": pair[1][-rounds:]}
+        cells += [f"{1e3 * statistics.median(values):,.1f}" for values in seconds.values()]
+        cells.append(f"{ratios_to('patched', seconds)['plain']:.2f}x")
     apart = abs(plain.norm / patched.norm - 1)
     say(f"| {' | '.join([kind.title, *cells])} | {100 * apart:.2f} % |")
 

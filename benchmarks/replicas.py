@@ -14,7 +14,7 @@ import halfstep
 from . import machine
 from .contenders import ADAMW, MAX_GRAD_NORM
 from .ranks import run_on_ranks
-from .timing import time_interleaved
+from .timing import ratios_to, time_interleaved
 from .workloads import WORKLOADS, Workload, random_parameters
 
 RANKS = 2
@@ -42,9 +42,9 @@ def _time_on_rank(workload: Workload, rounds: int) -> None:
     if opt.report is None or opt.report.skipped:
         raise RuntimeError(f"skipped steps cannot be timed: {opt.report}")
     if dist.get_rank() == 0:
-        medians = {name: statistics.median(values) for name, values in seconds.items()}
-        for name, median in medians.items():
-            print(f"  {name:24}{1e3 * median:9.2f} ms{median / medians['step']:7.2f}x", flush=True)
+        for name, ratio in ratios_to("step", seconds).items():
+            median = statistics.median(seconds[name])
+            print(f"  {name:24}{1e3 * median:9.2f} ms{ratio:7.2f}x", flush=True)
 
 
 def time_replica_check(workload: Workload, rounds: int, threads: int) -> bool:
