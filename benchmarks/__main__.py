@@ -17,6 +17,7 @@ from .health import time_health
 from .idle_rows import time_idle_rows
 from .import_time import time_import
 from .init import time_init
+from .iteration import time_iteration
 from .loop_clip import time_loop_clip
 from .low_precision import compare_formats
 from .replicas import time_replica_check
@@ -24,7 +25,18 @@ from .scale import time_sizes
 from .workloads import WORKLOADS
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-PARTS = ("step", "idle", "formats", "health", "init", "replicas", "clip", "import", "scale")
+PARTS = (
+    "step",
+    "iteration",
+    "idle",
+    "formats",
+    "health",
+    "init",
+    "replicas",
+    "clip",
+    "import",
+    "scale",
+)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -56,7 +68,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def usual_parts(args: argparse.Namespace) -> list[str]:
-    in_bf16 = [] if args.dtype == "fp16" else ["formats", "health", "init"]
+    in_bf16 = [] if args.dtype == "fp16" else ["iteration", "formats", "health", "init"]
     return [
         "step",
         *in_bf16,
@@ -114,6 +126,7 @@ def main() -> int:
 
     parts: dict[str, Callable[[], object]] = {
         "step": lambda: time_steps(args, dtypes),
+        "iteration": lambda: time_iteration(workload, device, min(rounds, 11), args.threads),
         "idle": time_idle,
         "formats": lambda: compare_formats(workload, device, rounds),
         "health": lambda: time_health(workload, device),

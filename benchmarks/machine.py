@@ -31,6 +31,11 @@ def describe(device: str) -> str:
     )
 
 
+def process_bytes(field: str) -> int:
+    """This process's resident memory: "VmRSS" now, or "VmHWM" at its peak."""
+    return 1024 * int(find_in_file("/proc/self/status", rf"{field}:\s*(\d+)") or 0)
+
+
 def available_bytes(device: str) -> float:
     """Free memory, or the container's limit where that is less."""
     if device == "cuda":

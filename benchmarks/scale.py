@@ -37,10 +37,6 @@ class Figures(NamedTuple):
     peak_bytes: int
 
 
-def _memory(field: str) -> int:
-    return 1024 * int(machine.find_in_file("/proc/self/status", rf"{field}:\s*(\d+)") or 0)
-
-
 def _build(workload: Workload) -> tuple[Halfstep, float]:
     def filled(shape: tuple[int, ...], name: str) -> torch.Tensor:
         return halfstep.nn.normal_(torch.empty(shape, dtype=torch.bfloat16), 0.02, name=name)
@@ -57,10 +53,10 @@ def _build(workload: Workload) -> tuple[Halfstep, float]:
 def _measure(workload: Workload, rounds: int, threads: int) -> Figures:
     torch.set_num_threads(threads)
     _build(WORKLOADS["tiny"])  # Pages the libraries in, which is no cost of the model's.
-    before = _memory("VmRSS")
+    before = machine.process_bytes("VmRSS")
     ours, start_seconds = _build(workload)
     ours.step()
-    peak = _memory("VmHWM") - before
+    peak = machine.process_bytes("VmHWM") - before
     start = time.perf_counter()
     stream = Stream(4 * STREAMED, 12 * STREAMED)  # It also empties the caches.
     # What the system takes to supply as much fresh memory as the state has.

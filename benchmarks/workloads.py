@@ -1,6 +1,7 @@
 """The tensor shapes that the step is timed on, and values to fill them with."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,23 +19,36 @@ def gpt2_shapes(layers: int, width: int, vocabulary: int, context: int) -> list[
     return [(vocabulary, width), (context, width), *(attention + mlp) * layers, *norm]
 
 
+class GptSize(NamedTuple):
+    layers: int
+    width: int
+    vocabulary: int
+    context: int
+
+
 @dataclass(frozen=True)
 class Workload:
     title: str
     shapes: list[Shape]
     embedding: Shape = (4096, 1024)  # The table whose rows get no gradient.
+    gpt: GptSize | None = None  # The model that has these shapes.
 
     @property
     def size(self) -> int:
         return sum(torch.Size(shape).numel() for shape in self.shapes)
 
 
+def _of_gpt(title: str, size: GptSize, embedding: Shape = Workload.embedding) -> Workload:
+    return Workload(title, gpt2_shapes(*size), embedding, size)
+
+
+TINY_GPT = GptSize(2, 32, vocabulary=100, context=16)
 WORKLOADS = {
-    "gpt2": Workload("GPT-2 124M", gpt2_shapes(12, 768, vocabulary=50257, context=1024)),
-    "1b": Workload("GPT 1B", gpt2_shapes(18, 2048, vocabulary=50257, context=1024)),
-    "small": Workload("GPT 31M", gpt2_shapes(12, 384, vocabulary=25000, context=512)),
+    "gpt2": _of_gpt("GPT-2 124M", GptSize(12, 768, vocabulary=50257, context=1024)),
+    "1b": _of_gpt("GPT 1B", GptSize(18, 2048, vocabulary=50257, context=1024)),
+    "small": _of_gpt("GPT 31M", GptSize(12, 384, vocabulary=25000, context=512)),
     "many-small": Workload("Many small tensors", [(1000,)] * 2000),
-    "tiny": Workload("A tiny GPT", gpt2_shapes(2, 32, vocabulary=100, context=16), (64, 32)),
+    "tiny": _of_gpt("A tiny GPT", TINY_GPT, (64, 32)),
 }
 
 

@@ -101,8 +101,10 @@ def test_the_gpu_benchmark_has_a_billion_parameters_and_fits_in_80_gb(load):
     [(1.0, ["met", "met"]), (1.2, ["MISSED", "met"]), (1.6, ["MISSED"] * 2)],
 )
 def test_the_gpu_benchmark_says_which_targets_are_met(load, seconds, verdicts):
-    text = load("benchmarks.gpu_targets").describe_targets(
-        moved_bytes=950, step_seconds=seconds, recipe_seconds=3.0, copy_bandwidth=1000.0
+    targets = load("benchmarks.gpu_targets")
+    # The card is slow in a round and a half, so the ratios of the medians would meet both targets.
+    text = targets.describe_targets(
+        int(0.95 * targets.COPIED_BYTES), [seconds, 2 * seconds, seconds], [3, 6, 6], [1, 2, 2]
     )
     assert re.findall(r"met|MISSED", text) == verdicts
 
@@ -149,6 +151,31 @@ def test_the_benchmarks_recipes_take_the_same_step_as_halfstep(load, recipe, dty
         torch.testing.assert_close(moment, expected, rtol=1e-4, atol=0)
 
 
+def test_the_iterations_model_has_the_workloads_tensors(load):
+    workload = load("benchmarks.workloads").WORKLOADS["tiny"]
+    model = load("benchmarks.gpt").make_gpt(workload.gpt, torch.bfloat16, "cpu")
+    assert sorted(sorted(p.shape) for p in model.parameters()) == sorted(
+        map(sorted, workload.shapes)
+    )
+
+
+def test_the_iterations_contenders_train_alike(load):
+    iteration = load("benchmarks.iteration")
+    size = load("benchmarks.workloads").WORKLOADS["tiny"].gpt
+    torch.manual_seed(0)
+    tokens, curves = iteration.random_batch(size, "cpu"), {}
+    for name, build in iteration.CONTENDERS.items():
+        iterate = build(size, "cpu")
+        curves[name] = torch.stack([iterate(tokens) for _ in range(30)])
+        if name != iteration.AUTOCAST:
+            assert iterate.optimizer.report.clip_coef < 1
+    reference = curves[iteration.AUTOCAST]
+    fall = float(reference[0] - reference[-1])
+    assert fall > 0.3
+    for curve in curves.values():
+        torch.testing.assert_close(curve, reference, rtol=0, atol=0.03 * fall)
+
+
 @pytest.mark.parametrize(("options", "rows"), [([], 18), (["--brief", "--dtype", "fp16"], 3)])
 @pytest.mark.slow
 def test_the_benchmark_runs(options, rows):
@@ -159,6 +186,8 @@ def test_the_benchmark_runs(options, rows):
     assert len(re.findall(r" to [\d.]+ +[\d.]+x", ours)) == rows
     if not options:
         assert result.stdout.count("100% of moments end at zero") == 2
+        assert re.search(r"8-bit, no master( +[\d.,]+x?){4}", result.stdout)
+        assert re.search(r"adds [\d.]+ s to", result.stdout)
 
 
 def test_the_chart_has_a_bar_in_proportion_for_each_contender(load):
