@@ -10,7 +10,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def never_compiled(function: Function) -> Function:
     """Like `torch.compiler.disable`, but the compiler is imported only by the first call."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
 
 
 @never_compiled

@@ -139,7 +139,7 @@ class Placeholder(Tensor):
 
     @classmethod
     @never_compiled
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
