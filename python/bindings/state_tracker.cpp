@@ -8,7 +8,8 @@
 namespace halfstep::python {
 namespace {
 
-constexpr i64 kElementsPerValue = 64;  // So many are updated in the time of a look at a tensor.
+constexpr std::size_t kLeastToShare = 4096;  // Fewer values take less time than waking the threads.
+constexpr i64 kElementsPerValue = 64;        // A step updates so many while this looks at a tensor.
 constexpr std::size_t kSmallTableBytes = 112;  // Of a dict with four string keys.
 
 void fetch_bytes(const void* start, std::size_t count) {
@@ -123,7 +124,7 @@ bool StateTracker::list_values() {
   return true;
 }
 
-/// Calls nothing of Python's or torch's, so other threads may help while the caller holds the GIL.
+/// Only reads memory, so other threads may help while the caller's holds the GIL.
 void StateTracker::digest_values(std::span<Listed> entries) const {
   for (Listed& one : entries) {
     for (std::size_t at = one.begin; at < one.end; ++at) {
@@ -157,6 +158,7 @@ bool StateTracker::matches(const nb::dict& state, int threads) {
   }
   list_entries(state);
   if (!list_values()) return false;
+  if (values_.size() < kLeastToShare) threads = 1;
   const int workers = cpu::worker_count(threads, std::ssize(values_) * kElementsPerValue);
   cpu::run_ranges(std::ssize(listed_), workers, [this](i64 begin, i64 end, int /*thread*/) {
     digest_values(std::span(listed_).subspan(begin, end - begin));

@@ -89,7 +89,7 @@ class TensorMemory::Probe {
            keeps_gradient_alive(tensor);
   }
 
-  /// Whether a gradient's object, where one is handed out, outlasts `grad = None` with its tensor.
+  /// Whether an object that `gradient` hands out owns the tensor too, beside the parameter.
   bool keeps_gradient_alive(nb::handle tensor) const {
     tensor.attr("grad") = empty("float32");  // No reference to this object is left in Python.
     const nb::object held = nb::borrow(memory_.gradient(tensor));

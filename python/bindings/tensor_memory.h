@@ -27,8 +27,8 @@ class TensorMemory {
   /// Whether this torch passed the checks.
   [[nodiscard]] bool is_known() const { return tensor_type_ != nullptr; }
 
-  /// Empty if torch must be asked. Unlike TensorReader's signature, which it never equals, it also
-  /// covers lazy negation and conjugation.
+  /// Empty if torch must be asked. Its hash is another than TensorReader's, and also covers lazy
+  /// negation and conjugation.
   [[nodiscard]] TensorSignature signature(nb::handle object) const {
     const Word* impl = impl_of(object.ptr());
     if (impl == nullptr || impl[0] != plain_class_ || impl[kExtras] != 0) return {};
@@ -62,8 +62,7 @@ class TensorMemory {
   void increment_versions(const nb::list& tensors) const;
 
   // A step evicts the caches, and each of torch's objects is found through another. So a loop over
-  // tensors calls one of these at each `index`, and they fetch one link for each of some later
-  // ones.
+  // tensors calls one of these at each `index`, to fetch one link each of some later tensors.
 
   void fetch_ahead(std::span<PyObject* const> objects, std::size_t index) const {
     constexpr std::size_t kLead = 6;
