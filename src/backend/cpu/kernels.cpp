@@ -186,27 +186,44 @@ void mean(const ElementSpan& first_part, i64 stride, int ranks, void* out) {
   });
 }
 
-void wide_mean(const ElementSpan& first_part, i64 stride, int ranks, int divisor, void* out,
-               bool add) {
-  const i64 count = first_part.count;
-  math::with_element(first_part.dtype, [=]<class T>(T) {
-    const auto* parts = static_cast<const T*>(first_part.data);
+// The arithmetic of math::keep_mean, in its order.
+void wide_mean(const PartSpans& spans, int divisor, void* out, bool add) {
+  math::with_element(spans.first.dtype, [parts = spans, divisor, out, add]<class T>(T) {
+    const auto part = [&](int rank) {
+      return rank == parts.own_rank ? static_cast<const T*>(parts.own)
+                                    : static_cast<const T*>(parts.first.data) + rank * parts.stride;
+    };
     auto* means = static_cast<math::Kept<T>*>(out);
+    const auto by = static_cast<math::Wider<T>>(divisor);
     i64 i = 0;
     if constexpr (sizeof(T) == 2) {
-      for (; i + kStride <= count; i += kStride) {
+      constexpr i64 kVectors = kStride / kWidth;
+      for (; i + kStride <= parts.first.count; i += kStride) {
         prefetch(means + i, kAheadElements, kStride);
-        for (i64 rank = 0; rank < ranks; ++rank) {
-          prefetch(parts + rank * stride + i, kAheadElements, kStride);
+        Floats sums[kVectors] = {};
+        for (int rank = 0; rank < parts.ranks; ++rank) {
+          const T* terms = part(rank) + i;
+          prefetch(terms, kAheadElements, kStride);
+#pragma GCC unroll 8
+          for (i64 v = 0; v < kVectors; ++v) {
+            const Floats term = Vector::load(terms + v * kWidth);
+            sums[v] = rank == 0 ? term : sums[v] + term;
+          }
         }
-#pragma GCC unroll 4
-        for (i64 v = i; v < i + kStride; v += kWidth) {
-          const auto mean = math::wide_mean_at<Floats>(parts + v, stride, ranks, divisor);
-          Vector::store(means + v, add ? Vector::load(means + v) + mean : mean);
+#pragma GCC unroll 8
+        for (i64 v = 0; v < kVectors; ++v) {
+          float* mean = means + i + v * kWidth;
+          Vector::store(mean, add ? Vector::load(mean) + sums[v] / by : sums[v] / by);
         }
       }
     }
-    for (; i < count; ++i) math::keep_mean(parts + i, stride, ranks, divisor, means + i, add);
+    for (; i < parts.first.count; ++i) {
+      using Wide = math::Lanes<math::Wider<T>>;
+      auto sum = Wide::load(part(0) + i);
+      for (int rank = 1; rank < parts.ranks; ++rank) sum += Wide::load(part(rank) + i);
+      const auto mean = static_cast<math::Kept<T>>(sum / by);
+      means[i] = add ? means[i] + mean : mean;
+    }
   });
 }
 

@@ -20,6 +20,16 @@ struct ElementSpan {
   DType dtype;
 };
 
+/// Each rank's run of the same elements. They lie `stride` elements apart, except that rank
+/// `own_rank`'s is at `own`.
+struct PartSpans {
+  ElementSpan first;
+  i64 stride;
+  int ranks;
+  int own_rank = -1;
+  const void* own = nullptr;
+};
+
 struct UpdateArgs {
   ElementSpan gradient;
   void* weight;
@@ -55,8 +65,7 @@ struct Kernels {
   // See the DeviceOps methods of the same names.
   void (*copy)(void* to, DType dtype, const ElementSpan& from, math::Copy how, double factor);
   void (*mean)(const ElementSpan& first_part, i64 stride, int ranks, void* out);
-  void (*wide_mean)(const ElementSpan& first_part, i64 stride, int ranks, int divisor, void* out,
-                    bool add);
+  void (*wide_mean)(const PartSpans& parts, int divisor, void* out, bool add);
   u64 (*fingerprint)(const ElementSpan& run, i64 index);
   void (*fill_normal)(void* to, i64 count, DType dtype, i64 index, math::Normal normal);
 
