@@ -63,6 +63,7 @@ halfstep_batch(halfstep zero
   src/zero/buckets.cpp
   src/zero/gatherer.cpp
   src/zero/header_exchange.cpp
+  src/zero/mean_measures.cpp
   src/zero/reducer.cpp
   src/zero/shard_plan.cpp)
 halfstep_batch(halfstep step

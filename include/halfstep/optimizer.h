@@ -136,11 +136,15 @@ class Optimizer {
   void wait_for_others();
 
   // ZeRO, which `distribute` turns on.
-  // A step alone sends all gradients; the first two calls let them travel while backward runs.
+  // A step alone sends all gradients; the first three calls let them travel while backward runs.
 
   /// As `set_gradient`, for a gradient that this backward pass has finished. It must stay as it is
   /// until `end_backward`. At stage 1, call `set_gradient` if it changes after that.
   void gradient_ready(std::size_t parameter, const TensorView& gradient, int threads = 0);
+  /// As `gradient_ready`, but a large gradient on the host is sent from where it lies, uncopied.
+  /// The optimizer keeps `gradient.owner` meanwhile, which may be until the step. At stage 2, do
+  /// not write to the memory until the owner is released or the gradient discarded.
+  void lend_gradient(std::size_t parameter, const Tensor& gradient, int threads = 0);
   /// Sends the rest of this pass. Call it before other work on the data-parallel communicators.
   /// Returns those of this rank's `missing` gradients that all others are known to lack too.
   std::vector<std::size_t> end_backward(int threads = 0, std::span<const std::size_t> missing = {});

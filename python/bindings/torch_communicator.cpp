@@ -79,8 +79,7 @@ class TorchCommunicator final : public Communicator {
     if (!is_direct(exchange.device)) return Communicator::start_exchange(exchange, memory);
     comm::check_exchange(exchange, rank_, size_);
     const nb::gil_scoped_acquire gil;
-    const nb::object nothing =
-        array_at(nullptr, 0, {}).attr("to")(to_string(exchange.device).c_str());
+    const nb::object& nothing = nothing_on(exchange.device);
     const auto as_list = [&](std::span<const Bytes> pieces) {
       nb::list list;
       nb::object tensor;
@@ -122,7 +121,18 @@ class TorchCommunicator final : public Communicator {
     return device.type == DeviceType::cuda || reaches_host_;
   }
 
+  /// An empty tensor, which is kept since each exchange needs one.
+  const nb::object& nothing_on(Device device) {
+    if (!nothing_.is_valid() || device != nothing_device_) {
+      nothing_ = array_at(nullptr, 0, {}).attr("to")(to_string(device).c_str());
+      nothing_device_ = device;
+    }
+    return nothing_;
+  }
+
   nb::object engine_;
+  nb::object nothing_;
+  Device nothing_device_{};
   int rank_;
   int size_;
   bool reaches_host_;

@@ -47,6 +47,10 @@ class Backend {
   virtual void decide(const Work& work) = 0;
   /// Updates the weights or, if the step is skipped, counts the faults.
   virtual void update(const Work& work) = 0;
+  /// In place of `update`, where the back end can: does all of it but the weights, which
+  /// `update_segments` must then update, each once. False if `update` is to be called after all.
+  virtual bool begin_update(const Work& /*work*/) { return false; }
+  virtual void update_segments(const Work& /*work*/, std::span<const std::size_t> /*segments*/) {}
   /// How many later steps may be queued before the host needs a step's record.
   [[nodiscard]] virtual int lag() const { return 0; }
   /// Waits for the record of the step `age` steps before the last. `age` is at most `lag`.

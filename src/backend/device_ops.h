@@ -60,6 +60,15 @@ struct Parts {
   int count;
   i64 stride;
   int divisor;
+  /// On the host, part `own_part` may lie elsewhere. Then this is its element at place 0.
+  const void* own = nullptr;
+  int own_part = -1;
+};
+
+/// What `measured_mean` found.
+struct MeasuredMeans {
+  std::vector<math::Totals> totals;  ///< The `sum` and `largest` of each chunk's new values.
+  std::vector<math::Faults> faults;  ///< For each chunk, the NaNs and infinities of each part.
 };
 
 /// A future for bytes requested earlier. Calling it waits until they have arrived.
@@ -102,6 +111,13 @@ class DeviceOps {
   /// Writes the mean of the parts at each chunk's place to its tensor, which must be contiguous and
   /// have the parts' `real_dtype`. Where the tag is 1, the mean is added instead.
   virtual void wide_mean(const Parts& parts, const ChunkList& means) = 0;
+  /// As `wide_mean`. The host also measures each chunk while it is in the cache. A GPU would have
+  /// to be waited for, and returns nothing.
+  virtual MeasuredMeans measured_mean(const Parts& parts, const ChunkList& means,
+                                      math::NormKind /*kind*/) {
+    wide_mean(parts, means);
+    return {};
+  }
 };
 
 /// A device's memory that is kept from one use to the next.

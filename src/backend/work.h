@@ -109,6 +109,9 @@ struct Work {
   u64 revision = 0;  ///< Changes whenever the segments or layouts do.
   /// Each segment's gradient, kept apart from the segments since only these change in every step.
   std::span<const Operand> gradients;
+  /// Empty, or for each segment the `sum` and `largest` of its gradient, where those are known
+  /// already. Only the host is given any.
+  std::span<const math::Totals* const> measured{};
   math::RankHeader header{};  ///< The back end adds what only the device knows.
   int threads = 0;
   math::StatsDepth stats = math::StatsDepth::none;

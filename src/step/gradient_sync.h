@@ -25,8 +25,9 @@ class Sharding {
   [[nodiscard]] virtual std::vector<Shard> owners(std::size_t /*parameter*/) const { return {}; }
   [[nodiscard]] virtual std::optional<u64> signature(Entries /*entries*/) const { return {}; }
 
-  /// Starts the all-gather of these weights' shards.
-  virtual void start_gather(Entries /*entries*/, Indices /*parameters*/, int /*threads*/) {}
+  /// Starts the all-gather of these weights' shards. `before_sending` may be empty.
+  virtual void start_gather(Entries /*entries*/, Indices /*parameters*/,
+                            const BeforeSending& /*before_sending*/, int /*threads*/) {}
   /// Waits for the all-gather of one weight, or of all. Not collective.
   virtual void wait(std::optional<std::size_t> /*parameter*/) {}
   /// Waits for all weights, and for the GPU's stream.
@@ -56,7 +57,8 @@ class GradientSync {
   // Backward-pass hooks. See the Optimizer methods of the same names.
 
   virtual void gradient_changed(std::size_t /*parameter*/) {}
-  virtual void gradient_ready(Parameters& /*all*/, std::size_t /*parameter*/, int /*threads*/) {}
+  virtual void gradient_ready(Parameters& /*all*/, std::size_t /*parameter*/,
+                              const std::shared_ptr<void>& /*owner*/, int /*threads*/) {}
   virtual std::vector<std::size_t> end_backward(Parameters& /*all*/, Indices /*missing*/,
                                                 int /*threads*/) {
     return {};
@@ -87,6 +89,10 @@ class GradientSync {
 
   /// The NaN and inf counts of the gradients this rank sent, if the means hide their origin.
   virtual std::vector<math::Faults> sent_faults() { return {}; }
+  /// Collective, at a step that is skipped for them. Completes the result of `sent_faults`.
+  virtual void trace_faults(std::span<math::Faults> /*sent*/) {}
+  /// See Work::measured. Valid until the next call of any method.
+  virtual std::span<const math::Totals* const> measured(Entries /*entries*/) { return {}; }
   virtual void end_step(int /*threads*/) {}
 
  private:
@@ -97,6 +103,6 @@ class GradientSync {
 std::unique_ptr<GradientSync> make_all_reduce_sync(std::vector<DataGroup> data_groups);
 /// `plan` must have a shard group.
 std::unique_ptr<GradientSync> make_zero_sync(zero::ShardPlan plan, Entries entries,
-                                             const Allocator& allocator, void* stream);
+                                             const Options& options, void* stream);
 
 }  // namespace halfstep

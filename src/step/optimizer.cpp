@@ -60,12 +60,13 @@ struct Optimizer::Impl {
     backend().decide(work);
     const math::Verdict verdict = update.run(work);
     const bool refused = verdict == math::Verdict::refused;
+    if (verdict == math::Verdict::non_finite) parallel.sync().trace_faults(notes.sent_faults);
     if (work.stats == math::StatsDepth::weights) monitor->collect_stats(!refused && !notes.failure);
     if (!stand_ins.empty()) device.release_work();
 
     clock.lap();
     if (!refused) use_up_gradients(scope.threads);  // A refused step may be retried.
-    if (verdict == math::Verdict::update) update.gather(scope.threads);
+    if (verdict == math::Verdict::update) update.gather(work);
     notes.update_seconds = clock.lap();
 
     notes.threads = backend().state_device().type == DeviceType::cpu ? scope.threads : 0;
@@ -156,6 +157,7 @@ struct Optimizer::Impl {
       work.header.refusal = math::Refusal::failed;
     } else {
       work.lr_sources = parameters.lr_sources();
+      work.measured = parallel.sync().measured(parameters.entries());
     }
     work.group_settings = parameters.settings();
     work.threads = threads;
@@ -431,8 +433,13 @@ void Optimizer::wait_for_others() {
 // ZeRO.
 
 void Optimizer::gradient_ready(std::size_t parameter, const TensorView& gradient, int threads) {
+  lend_gradient(parameter, {gradient, nullptr}, threads);
+}
+
+void Optimizer::lend_gradient(std::size_t parameter, const Tensor& gradient, int threads) {
   set_gradient(parameter, gradient);
-  impl_->parallel.sync().gradient_ready(impl_->parameters, parameter, threads_for(threads));
+  impl_->parallel.sync().gradient_ready(impl_->parameters, parameter, gradient.owner,
+                                        threads_for(threads));
 }
 
 std::vector<std::size_t> Optimizer::end_backward(int threads,

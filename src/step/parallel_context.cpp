@@ -234,7 +234,7 @@ ParallelContext::ParallelContext(const Parallel& given, std::vector<Placement> p
     zero::ShardPlan plan(*group_, zero, data_groups, entries, owned);
     raise_on_all_ranks(*group_, [&] {
       if (plan.shard_groups.empty()) return;
-      sync_ = make_zero_sync(std::move(plan), entries, options.allocator, device.stream());
+      sync_ = make_zero_sync(std::move(plan), entries, options, device.stream());
     });
   } else if (!data_groups.empty()) {
     sync_ = make_all_reduce_sync(std::move(data_groups));

@@ -34,7 +34,7 @@ class StateView {
 
   /// Collective. Under ZeRO, gives every rank the others' shards of these weights.
   void gather_weights(Indices indices, int threads) const {
-    parallel_.sync().sharding().start_gather(parameters_.entries(), indices, threads);
+    parallel_.sync().sharding().start_gather(parameters_.entries(), indices, {}, threads);
     parallel_.sync().sharding().finish();
   }
 

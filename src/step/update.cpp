@@ -14,6 +14,10 @@ Start start_of(const Tensor& state) { return {{state.data, kContiguous, state.dt
 
 math::Verdict Update::run(const Work& work) {
   Backend& backend = device_.backend();
+  // The weights' stats are collected before the gather, and so need the whole update first.
+  weights_are_due_ = parallel_.sync().sharding().is_sharded() && parameters_.all_fused() &&
+                     work.stats != math::StatsDepth::weights && backend.begin_update(work);
+  if (weights_are_due_) return math::Verdict::update;
   backend.update(work);
   const bool hands_over = !parameters_.all_fused() && !backend.capturing();
   if (backend.lag() > 0 && !hands_over) return math::Verdict::update;
@@ -24,12 +28,36 @@ math::Verdict Update::run(const Work& work) {
   return record.decision.verdict;
 }
 
-void Update::gather(int threads) {
+void Update::gather(const Work& work) {
   for (std::size_t i = 0;
        i < parameters_.entries().size() && parallel_.sync().sharding().is_sharded(); ++i) {
     if (parameters_.at(i).shard && parameters_.at(i).stepped()) to_gather_.push_back(i);
   }
-  if (parameters_.all_fused()) finish(threads);
+  if (std::exchange(weights_are_due_, false)) return update_and_gather(work);
+  if (parameters_.all_fused()) finish(work.threads);
+}
+
+void Update::update_and_gather(const Work& work) {
+  const auto sharded = std::exchange(to_gather_, {});
+  std::vector<bool> updated(work.segments.size());
+  const auto update = [&](Indices segments) {
+    device_.backend().update_segments(work, segments);
+    for (const std::size_t segment : segments) updated[segment] = true;
+  };
+  const auto update_rest = [&] {
+    std::vector<std::size_t> rest;
+    for (std::size_t i = 0; i < updated.size(); ++i) {
+      if (!updated[i]) rest.push_back(i);
+    }
+    update(rest);
+  };
+  try {
+    parallel_.sync().sharding().start_gather(parameters_.entries(), sharded, update, work.threads);
+  } catch (...) {
+    update_rest();  // A lost link must not leave this rank's state partly a step ahead.
+    throw;
+  }
+  update_rest();
 }
 
 void Update::finish(int threads) {
@@ -37,7 +65,7 @@ void Update::finish(int threads) {
   const auto sharded = std::exchange(to_gather_, {});
   if (!updated.empty()) copy_masters(updated, math::Copy::to_weights, threads);
   if (sharded.empty()) return;
-  parallel_.sync().sharding().start_gather(parameters_.entries(), sharded, threads);
+  parallel_.sync().sharding().start_gather(parameters_.entries(), sharded, {}, threads);
 }
 
 void Update::check_finished() const {

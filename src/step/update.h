@@ -13,11 +13,12 @@ class Update {
   Update(const Parameters& parameters, const ParallelContext& parallel, DeviceContext& device)
       : parameters_(parameters), parallel_(parallel), device_(device) {}
 
-  /// Returns the verdict, or `update` if the host need not wait for the GPU's verdict.
+  /// Returns the verdict, or `update` if the host need not wait for the GPU's verdict. Under ZeRO
+  /// the host leaves the weights to `gather`, which must follow.
   math::Verdict run(const Work& work);
   /// Collective under ZeRO. Sends the new weights to the other ranks, unless the caller has its
   /// part of the update still to do.
-  void gather(int threads);
+  void gather(const Work& work);
 
   /// The parameters that are left for the caller to update.
   [[nodiscard]] const std::vector<std::size_t>& pending() const { return pending_; }
@@ -27,6 +28,8 @@ class Update {
   void check_finished() const;
 
  private:
+  /// Updates each bucket of weights just before it leaves, while the earlier ones travel.
+  void update_and_gather(const Work& work);
   /// Unscales, clips and widens gradients into the state, and copies edited weights to masters.
   void hand_over(std::span<const math::GroupDecision> groups, int threads);
   void copy_masters(Indices indices, math::Copy how, int threads);
@@ -36,6 +39,7 @@ class Update {
   DeviceContext& device_;
   std::vector<std::size_t> pending_;
   std::vector<std::size_t> to_gather_;
+  bool weights_are_due_ = false;
 };
 
 }  // namespace halfstep

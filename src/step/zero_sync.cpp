@@ -54,10 +54,11 @@ class ZeroSharding final : public Sharding {
     return plan_.signature(entries);
   }
 
-  void start_gather(Entries entries, Indices parameters, int threads) override {
+  void start_gather(Entries entries, Indices parameters, const BeforeSending& before_sending,
+                    int threads) override {
     std::vector<std::size_t> sharded(parameters.begin(), parameters.end());
     std::erase_if(sharded, [&](std::size_t i) { return !entries[i].shard; });
-    gatherer_.start(entries, sharded, threads);
+    gatherer_.start(entries, sharded, before_sending, threads);
   }
 
   void wait(std::optional<std::size_t> parameter) override { gatherer_.wait(parameter); }
@@ -140,11 +141,11 @@ class ZeroSharding final : public Sharding {
 
 class ZeroSync final : public GradientSync {
  public:
-  ZeroSync(ShardPlan plan, Entries entries, std::unique_ptr<DeviceOps> ops)
+  ZeroSync(ShardPlan plan, Entries entries, std::unique_ptr<DeviceOps> ops, double norm_type)
       : GradientSync(std::vector<DataGroup>(plan.shard_groups.begin(), plan.shard_groups.end())),
         plan_(std::move(plan)),
         ops_(std::move(ops)),
-        scheduler_(plan_, entries, *ops_),
+        scheduler_(plan_, entries, *ops_, norm_type),
         sharding_(plan_, *ops_) {}
   ZeroSync(const ZeroSync&) = delete;
   ZeroSync& operator=(const ZeroSync&) = delete;
@@ -169,11 +170,12 @@ class ZeroSync final : public GradientSync {
 
   void gradient_changed(std::size_t parameter) override { scheduler_.changed(parameter); }
 
-  void gradient_ready(Parameters& all, std::size_t parameter, int threads) override {
+  void gradient_ready(Parameters& all, std::size_t parameter, const std::shared_ptr<void>& owner,
+                      int threads) override {
     const Entry& entry = all.at(parameter);
     // Reject a gradient that cannot be packed before a bucket is half sent.
     strided_layout(entry.gradient.value(), entry.order, entry.name);
-    scheduler_.ready(all.entries(), parameter, threads);
+    scheduler_.ready(all.entries(), parameter, owner, threads);
     clear_sent(all);
   }
 
@@ -231,6 +233,21 @@ class ZeroSync final : public GradientSync {
 
   void end_exchange(Parameters& all, bool /*for_step*/) override { clear_sent(all); }
   std::vector<math::Faults> sent_faults() override { return scheduler_.reducer().faults(); }
+  void trace_faults(std::span<math::Faults> sent) override {
+    scheduler_.reducer().add_faults_from_receivers(sent);
+  }
+
+  std::span<const math::Totals* const> measured(Entries entries) override {
+    if (entries[0].weight.device.type != DeviceType::cpu) return {};
+    const zero::Reducer& reducer = scheduler_.reducer();
+    measured_.assign(entries.size(), nullptr);
+    for (std::size_t i = 0; i < entries.size(); ++i) {
+      // A mean with a factor of its own has been replaced by a scaled copy.
+      if (entries[i].shard && entries[i].mean == reducer.mean(i)) measured_[i] = reducer.totals(i);
+    }
+    return measured_;
+  }
+
   void end_step(int threads) override { scheduler_.reset(threads); }
 
  private:
@@ -246,15 +263,16 @@ class ZeroSync final : public GradientSync {
   zero::BucketScheduler scheduler_;
   ZeroSharding sharding_;
   std::set<std::size_t> sent_;  // The gradients cleared since the caller last asked.
+  std::vector<const math::Totals*> measured_;
 };
 
 }  // namespace
 
 std::unique_ptr<GradientSync> make_zero_sync(ShardPlan plan, Entries entries,
-                                             const Allocator& allocator, void* stream) {
-  auto ops = make_device_ops(entries[0].weight.device, allocator);
+                                             const Options& options, void* stream) {
+  auto ops = make_device_ops(entries[0].weight.device, options.allocator);
   ops->set_stream(stream);
-  return std::make_unique<ZeroSync>(std::move(plan), entries, std::move(ops));
+  return std::make_unique<ZeroSync>(std::move(plan), entries, std::move(ops), options.norm_type);
 }
 
 }  // namespace halfstep

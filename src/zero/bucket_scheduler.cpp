@@ -17,10 +17,11 @@ constexpr Status kInRound{.request = {.kind = Request::Kind::backward}};
 
 }  // namespace
 
-BucketScheduler::BucketScheduler(const ShardPlan& shard_plan, Entries entries, DeviceOps& ops)
+BucketScheduler::BucketScheduler(const ShardPlan& shard_plan, Entries entries, DeviceOps& ops,
+                                 double norm_type)
     : shard_plan_(shard_plan),
       ops_(ops),
-      reducer_(shard_plan, entries[0].weight.device, ops),
+      reducer_(shard_plan, entries[0].weight.device, ops, norm_type),
       tracks_(entries.size()) {
   for (const ShardGroup& shard_group : shard_plan.shard_groups) {
     const std::string flags(shard_group.parameters.size(), kPresent);
@@ -48,19 +49,22 @@ void BucketScheduler::check(Entries entries) const {
 std::vector<Bucket> BucketScheduler::make_buckets(Indices order) {
   reducer_.make_room(order);
   const auto dtype_of = [this](std::size_t i) { return shard_plan_.members[i].gradient_dtype; };
-  return cut_into_buckets(shard_plan_, order, dtype_of, shard_plan_.options.bucket_bytes);
+  return cut_into_buckets(shard_plan_, order, dtype_of, reducer_.alone_bytes());
 }
 
 void BucketScheduler::changed(std::size_t parameter) {
   if (std::exchange(tracks_[parameter].ready, false)) next_parameter_ = 0;
   tracks_[parameter].unsent = true;
+  tracks_[parameter].owner.reset();
 }
 
-void BucketScheduler::ready(Entries entries, std::size_t parameter, int threads) {
+void BucketScheduler::ready(Entries entries, std::size_t parameter, std::shared_ptr<void> owner,
+                            int threads) {
   const Member& member = shard_plan_.members[parameter];
   if (member.shard_group < 0) return;
   Track& track = tracks_[parameter];
   track.unsent = true;
+  track.owner = std::move(owner);
   // A gradient of another dtype is not sent; the step raises that error on all ranks.
   track.ready = entries[parameter].gradient.value().dtype == member.gradient_dtype;
   if (!std::exchange(track.announced, true)) arrivals_.push_back(parameter);
@@ -89,7 +93,10 @@ std::vector<std::size_t> BucketScheduler::end_round(Entries entries, Indices mis
   advance(entries, true, threads);
   in_round_ = false;
   next_bucket_ = 0;
-  for (Track& track : tracks_) track.ready = false;
+  for (Track& track : tracks_) {
+    track.ready = false;
+    track.owner.reset();
+  }
 
   std::vector<std::vector<std::size_t>> places(exchanges_.size());
   for (const std::size_t parameter : missing) {
@@ -106,6 +113,8 @@ std::vector<std::size_t> BucketScheduler::end_round(Entries entries, Indices mis
     for (const std::size_t place : places[c]) own[place] = 0;
     exchanges_[c].post(Headers::encode(kInRound, own));
   }
+  // Stage 2 is to free its gradients before the next forward.
+  if (shard_plan_.options.stage == 2) reducer_.return_borrowed(patience_, threads);
   std::vector<std::size_t> absent;
   for (std::size_t c = 0; c < places.size(); ++c) {
     if (places[c].empty() || !exchanges_[c].arrived(patience_)) continue;
@@ -122,12 +131,14 @@ void BucketScheduler::send(Entries entries, const Bucket& bucket, bool in_round,
   const bool keeps = shard_plan_.options.stage == 1;
   std::vector<Operand> gradients;
   std::vector<StridedLayout> layouts;
+  std::shared_ptr<void> owner;
   for (const std::size_t parameter : bucket.parameters) {
     const Entry& entry = entries[parameter];
     Track& track = tracks_[parameter];
     const bool goes = entry.gradient && (in_round ? track.ready : keeps || track.unsent);
     gradients.push_back(goes ? operand_of(*entry.gradient, entry.order, entry.name, layouts)
                              : Operand{});
+    owner = std::move(track.owner);
     track.ready = false;
     track.sets_differ = true;
     ++track.sends;
@@ -140,7 +151,8 @@ void BucketScheduler::send(Entries entries, const Bucket& bucket, bool in_round,
       sent_.push_back(parameter);
     }
   }
-  reducer_.send(bucket, gradients, std::move(layouts), in_round_ ? &patience_ : nullptr, threads);
+  reducer_.send(bucket, gradients, std::move(layouts), std::move(owner),
+                in_round_ ? &patience_ : nullptr, threads);
 }
 
 std::string BucketScheduler::flags(Entries entries, const ShardGroup& shard_group) const {

@@ -21,10 +21,11 @@ namespace halfstep::zero {
 
 class BucketScheduler {
  public:
-  BucketScheduler(const ShardPlan& shard_plan, Entries entries, DeviceOps& ops);
+  BucketScheduler(const ShardPlan& shard_plan, Entries entries, DeviceOps& ops, double norm_type);
 
-  /// Marks a gradient as complete, and sends the buckets that are now due.
-  void ready(Entries entries, std::size_t parameter, int threads);
+  /// Marks a gradient as complete, and sends the buckets that are now due. With an `owner` of its
+  /// memory, the gradient may be sent from where it lies.
+  void ready(Entries entries, std::size_t parameter, std::shared_ptr<void> owner, int threads);
   /// Notes that the gradient was set or cleared outside a round.
   void changed(std::size_t parameter);
   /// Returns those of the `missing` gradients that all other ranks are known to lack too.
@@ -71,6 +72,7 @@ class BucketScheduler {
     bool lost = false;
     u64 sends = 0;  // Sends since the reset; equal on all ranks.
     u64 history = 0;
+    std::shared_ptr<void> owner{};  // Holds the memory of a gradient that is ready.
   };
 
   /// Also allocates the means of these parameters.

@@ -47,6 +47,7 @@ std::vector<Bucket> cut_into_buckets(const ShardPlan& shard_plan, Indices order,
 std::vector<Message> cut_into_messages(const ShardPlan& shard_plan, const Bucket& bucket,
                                        i64 most_bytes) {
   constexpr i64 kAlignment = 64;
+  constexpr i64 kLeastBlocks = 16;  // From here on, one more block hardly enlarges a buffer.
   const int positions = shard_plan.shard_groups[bucket.shard_group].set_size;
   std::vector<i64> totals(positions);
   i64 elements = 0;
@@ -60,7 +61,13 @@ std::vector<Message> cut_into_messages(const ShardPlan& shard_plan, const Bucket
   // Every position gets a slot as large as the fullest, which matters where tensors stay whole.
   const i64 room = larger(elements, std::ranges::max(totals) * positions / 2);
   const i64 count = divide_up(room * static_cast<i64>(size_of(bucket.dtype)), most_bytes);
-  const i64 stride = divide_up(divide_up(std::ranges::max(totals), count), kAlignment) * kAlignment;
+  i64 stride = divide_up(divide_up(std::ranges::max(totals), count), kAlignment) * kAlignment;
+  // Cuts at the norm's blocks let a shard be measured as it is summed. Rounding up adds no message.
+  if (count > 1 && stride >= kLeastBlocks * math::kBlock) {
+    stride = divide_up(stride, math::kBlock) * math::kBlock;
+  } else if (count > 1 && stride > math::kBlock) {
+    stride -= stride % math::kBlock;
+  }
 
   std::vector<Message> messages(divide_up(std::ranges::max(totals), stride),
                                 {{}, std::vector<i64>(positions), stride});

@@ -37,9 +37,10 @@ void Gatherer::abandon() {
   deliveries_.clear();
 }
 
-void Gatherer::start(Entries entries, Indices parameters, int threads) {
+void Gatherer::start(Entries entries, Indices parameters, const BeforeSending& before_sending,
+                     int threads) {
   try {
-    send_all(entries, parameters, threads);
+    send_all(entries, parameters, before_sending, threads);
   } catch (...) {
     abandon();
     throw;
@@ -47,7 +48,8 @@ void Gatherer::start(Entries entries, Indices parameters, int threads) {
   if (!shard_plan_.options.overlap_gather) wait(std::nullopt);
 }
 
-void Gatherer::send_all(Entries entries, Indices parameters, int threads) {
+void Gatherer::send_all(Entries entries, Indices parameters, const BeforeSending& before_sending,
+                        int threads) {
   const Zero& options = shard_plan_.options;
   std::vector<bool> chosen(entries.size());
   for (const std::size_t parameter : parameters) {
@@ -69,6 +71,7 @@ void Gatherer::send_all(Entries entries, Indices parameters, int threads) {
 
   buffers_taken_ = 0;
   for (const Bucket& bucket : buckets) {
+    if (before_sending) before_sending(bucket.parameters);
     const std::size_t first = bucket.parameters[0];
     if (!options.reduce_scatter && static_cast<i64>(entries[first].weight.bytes()) >= alone_bytes) {
       send_in_place(shard_plan_.shard_groups[bucket.shard_group], entries[first],
@@ -81,6 +84,8 @@ void Gatherer::send_all(Entries entries, Indices parameters, int threads) {
     for (const std::size_t parameter : bucket.parameters) {
       whole_after_[parameter] = finished_ + deliveries_.size();
     }
+    // A transport that moves data only when polled must do so between the updates.
+    if (before_sending && !deliveries_.empty()) deliveries_.back().collective->poll();
   }
 }
 

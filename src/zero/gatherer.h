@@ -2,7 +2,7 @@
 //
 // A large weight's shards go straight from one rank's tensor into the others', with no buffer and
 // no copy. Small ones are packed together. The step starts every message, so waiting for one is not
-// collective.
+// collective. The host updates each bucket just before it leaves, while earlier ones travel.
 #pragma once
 
 #include <deque>
@@ -19,7 +19,8 @@ class Gatherer {
       : shard_plan_(shard_plan), ops_(ops), whole_after_(shard_plan.members.size()) {}
 
   /// Collective over the parameters' shard groups. Also waits, unless `overlap_gather` is set.
-  void start(Entries entries, Indices parameters, int threads);
+  /// `before_sending`, if set, is called with each bucket's parameters.
+  void start(Entries entries, Indices parameters, const BeforeSending& before_sending, int threads);
   /// Waits until this weight is complete, or all are.
   void wait(std::optional<std::size_t> parameter);
   [[nodiscard]] std::size_t buffer_bytes() const;
@@ -32,7 +33,8 @@ class Gatherer {
     bool takes_memory = false;
   };
 
-  void send_all(Entries entries, Indices parameters, int threads);
+  void send_all(Entries entries, Indices parameters, const BeforeSending& before_sending,
+                int threads);
   /// After an error the caller may free the weights, so nothing may be left that writes to them.
   void abandon();
   void send_in_place(const ShardGroup& shard_group, const Entry& entry, const Member& member,

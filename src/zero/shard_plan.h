@@ -4,6 +4,7 @@
 #include <halfstep/communicator.h>
 
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -15,6 +16,8 @@ namespace halfstep {
 
 using Entries = std::span<const Entry>;
 using Indices = std::span<const std::size_t>;
+/// Called with the parameters whose weights are about to be gathered.
+using BeforeSending = std::function<void(Indices)>;
 
 /// The parameters that are averaged over one data-parallel group.
 struct DataGroup {

@@ -118,13 +118,31 @@ class CpuBackend final : public Backend {
   }
 
   void update(const Work& work) override {
-    record_.faults.clear();
-    const bool tensor_stats = math::wants_stats(work.stats, record_.decision.verdict);
-    record_.tensor_stats.assign(tensor_stats ? work.segments.size() : 0, {});
-    if (tensor_stats) take_gradient_stats(work);
-    if (record_.decision.verdict == math::Verdict::update) update_weights(work);
+    start_record(work);
+    if (record_.decision.verdict == math::Verdict::update) {
+      count_steps(work);
+      update_weights(work, chunks_);
+    }
     if (record_.decision.verdict == math::Verdict::non_finite) find_faults(work);
     record_.timings.update = timer_.lap();
+  }
+
+  bool begin_update(const Work& work) override {
+    if (record_.decision.verdict != math::Verdict::update) return false;
+    start_record(work);
+    record_.timings.update = timer_.lap();
+    return true;
+  }
+
+  void update_segments(const Work& work, std::span<const std::size_t> segments) override {
+    chosen_.clear();
+    for (const std::size_t s : segments) {
+      if (!work.gradients[s].present) continue;
+      math::count_step(*work.segments[s].step);
+      const auto own = std::ranges::equal_range(chunks_, static_cast<i32>(s), {}, &Chunk::segment);
+      chosen_.insert(chosen_.end(), own.begin(), own.end());
+    }
+    update_weights(work, chosen_);
   }
 
   const StepRecord& record(int /*age*/) override { return record_; }
@@ -147,6 +165,7 @@ class CpuBackend final : public Backend {
   void plan(const Work& work) {
     if (revision_ != work.revision) {
       chunks_ = cut_into_chunks(work.segments);
+      chosen_.reserve(work.measured.empty() ? 0 : chunks_.size());
       largest_.resize(chunks_.size());
       elements_ = 0;
       for (const auto& segment : work.segments) elements_ += segment.count;
@@ -155,10 +174,24 @@ class CpuBackend final : public Backend {
     workers_ = worker_count(work.threads, elements_);
   }
 
+  void start_record(const Work& work) {
+    plan(work);
+    record_.faults.clear();
+    const bool tensor_stats = math::wants_stats(work.stats, record_.decision.verdict);
+    record_.tensor_stats.assign(tensor_stats ? work.segments.size() : 0, {});
+    if (tensor_stats) take_gradient_stats(work);
+  }
+
   template <class Visit>
-  void for_each_run(const Work& work, const Visit& visit, bool with_weights = false) {
-    parallel_for(std::ssize(chunks_), workers_, [&](i64 index, int thread) {
-      const Chunk& chunk = chunks_[index];
+  void for_each_run(const Work& work, const Visit& visit) {
+    for_each_run(work, chunks_, visit, false);
+  }
+
+  template <class Visit>
+  void for_each_run(const Work& work, std::span<const Chunk> chunks, const Visit& visit,
+                    bool with_weights) {
+    parallel_for(std::ssize(chunks), workers_, [&](i64 index, int thread) {
+      const Chunk& chunk = chunks[index];
       const Segment& segment = work.segments[chunk.segment];
       const Operand& gradient = work.gradients[chunk.segment];
       if (!gradient.present) return;
@@ -198,8 +231,13 @@ class CpuBackend final : public Backend {
     for_each_run(work, [&](const Visited& piece) {
       math::Totals& mine = partial_[piece.thread * groups + piece.group];
       const bool counted = piece.segment.counted;
+      const math::Totals* known =
+          work.measured.empty() ? nullptr : work.measured[piece.segment_index];
+      if (known != nullptr && counted && piece.first == 0) math::add(mine.sum, known->sum);
       const u64 largest =
-          kernels_.measure(piece.run, counted ? kind : math::NormKind::infinity, mine.sum);
+          known != nullptr
+              ? known->largest
+              : kernels_.measure(piece.run, counted ? kind : math::NormKind::infinity, mine.sum);
       if (counted) mine.largest = larger(mine.largest, largest);
       mine.largest_seen = larger(mine.largest_seen, largest);
       largest_[piece.chunk_index] = larger(largest_[piece.chunk_index], largest);
@@ -244,9 +282,7 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void update_weights(const Work& work) {
-    plan(work);
-    count_steps(work);
+  void update_weights(const Work& work, std::span<const Chunk> chunks) {
     const bool with_stats = work.stats == math::StatsDepth::weights;
     const auto update_piece = [&](const Visited& piece) {
       const Segment& segment = piece.segment;
@@ -256,7 +292,7 @@ class CpuBackend final : public Backend {
                   with_stats ? &record_.tensor_stats[piece.segment_index] : nullptr);
       weight.write_back();
     };
-    for_each_run(work, update_piece, true);
+    for_each_run(work, chunks, update_piece, true);
   }
 
   const Kernels& kernels_;
@@ -264,7 +300,8 @@ class CpuBackend final : public Backend {
   int workers_ = 1;
   i64 elements_ = 0;
   std::vector<Chunk> chunks_;
-  std::vector<u64> largest_;  // Each chunk's maximum, so a skip rereads only faulty chunks.
+  std::vector<Chunk> chosen_;  // The chunks of `update_segments`.
+  std::vector<u64> largest_;   // Each chunk's maximum, so a skip rereads only faulty chunks.
   std::vector<ThreadTotals> partial_;
   std::shared_ptr<math::Control> control_ = std::make_shared<math::Control>();
   math::NormHistory history_;

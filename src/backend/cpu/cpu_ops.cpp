@@ -9,12 +9,33 @@
 namespace halfstep::cpu {
 namespace {
 
+int workers_for(const ChunkList& list) {
+  i64 elements = 0;
+  for (const TensorChunk& piece : list.chunks) elements += piece.count;
+  return worker_count(list.threads, elements);
+}
+
+PartSpans spans_of(const Parts& parts, i64 place, i64 count) {
+  const auto at_place = [&](const void* start) {
+    return advanced(const_cast<void*>(start), place, size_of(parts.dtype));
+  };
+  return {{at_place(parts.data), count, parts.dtype},
+          parts.stride,
+          parts.count,
+          parts.own_part,
+          at_place(parts.own)};
+}
+
+ElementSpan span_of(const PartSpans& spans, int rank) {
+  const auto [first, count, dtype] = spans.first;
+  if (rank == spans.own_rank) return {spans.own, count, dtype};
+  return {advanced(const_cast<void*>(first), rank * spans.stride, size_of(dtype)), count, dtype};
+}
+
 /// Calls `visit(staged, run, place, tag)` on runs of adjacent elements, on all threads.
 template <class Visit>
 void for_each_run(const ChunkList& list, const Visit& visit) {
-  i64 elements = 0;
-  for (const TensorChunk& piece : list.chunks) elements += piece.count;
-  parallel_for(std::ssize(list.chunks), worker_count(list.threads, elements), [&](i64 index, int) {
+  parallel_for(std::ssize(list.chunks), workers_for(list), [&](i64 index, int) {
     const TensorChunk& piece = list.chunks[index];
     const bool in_place = piece.tensor.strided == kContiguous &&
                           (list.sources.empty() || list.sources[piece.tag].strided == kContiguous);
@@ -99,14 +120,40 @@ class CpuOps final : public DeviceOps {
 
   void wide_mean(const Parts& parts, const ChunkList& means) override {
     for_each_run(means, [&](const Staged& mean, const ElementSpan& run, i64 place, i32 adds) {
-      const char* first = static_cast<const char*>(parts.data) + place * size_of(parts.dtype);
-      kernels_.wide_mean({first, run.count, parts.dtype}, parts.stride, parts.count, parts.divisor,
-                         mean.data(), adds != 0);
+      kernels_.wide_mean(spans_of(parts, place, run.count), parts.divisor, mean.data(), adds != 0);
     });
   }
 
+  MeasuredMeans measured_mean(const Parts& parts, const ChunkList& means,
+                              math::NormKind kind) override {
+    const std::size_t chunks = means.chunks.size();
+    MeasuredMeans found{std::vector<math::Totals>(chunks),
+                        std::vector<math::Faults>(chunks * parts.count)};
+    parallel_for(std::ssize(means.chunks), workers_for(means), [&](i64 index, int) {
+      const TensorChunk& chunk = means.chunks[index];
+      const DType dtype = chunk.tensor.dtype;
+      math::Totals totals{};
+      // A block's parts and means fit the first-level cache.
+      for (i64 done = 0; done < chunk.count; done += math::kBlock) {
+        const i64 count = smaller(math::kBlock, chunk.count - done);
+        const PartSpans spans = spans_of(parts, chunk.place + done, count);
+        void* mean = advanced(chunk.tensor.data, chunk.first + done, size_of(dtype));
+        kernels_.wide_mean(spans, parts.divisor, mean, chunk.tag != 0);
+        const u64 largest = kernels_.measure({mean, count, dtype}, kind, totals.sum);
+        totals.largest = larger(totals.largest, largest);
+        // Only a mean that is not finite can have a part that is not.
+        if (largest < math::magnitude_bits(math::kInfinity)) continue;
+        for (int part = 0; part < parts.count; ++part) {
+          check(span_of(spans, part), found.faults[index * parts.count + part]);
+        }
+      }
+      found.totals[index] = totals;
+    });
+    return found;
+  }
+
  private:
-  /// Counts NaNs and infs. The run stays in the cache, so the copy after it costs no second read.
+  /// Counts NaNs and infs. The run stays in the cache, so a copy after it costs no second read.
   void check(const ElementSpan& run, math::Faults& total) const {
     math::ExactSum unused{};
     const u64 largest = kernels_.measure(run, math::NormKind::infinity, unused);
