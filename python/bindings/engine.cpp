@@ -200,12 +200,24 @@ std::vector<std::pair<bool, std::string>> Engine::take_log() {
   return is_busy() ? decltype(log_)() : std::exchange(log_, {});
 }
 
+/// Keeps a host tensor's memory alive, even if its `data` is replaced. Null if `view` is of a copy.
+static std::shared_ptr<void> owner_of(const TorchTensor& tensor, const TensorView& view) {
+  const auto address = reinterpret_cast<std::uintptr_t>(view.data);
+  if (view.device.type != DeviceType::cpu) return nullptr;
+  if (nb::cast<std::uintptr_t>(tensor.attr("data_ptr")()) != address) return nullptr;
+  return {tensor.attr("detach")().release().ptr(), [](PyObject* alias) {
+            if (!nb::is_alive()) return;
+            const nb::gil_scoped_acquire gil;
+            Py_DECREF(alias);
+          }};
+}
+
 void Engine::gradient_ready(std::size_t index, const TorchTensor& gradient, int pool) {
   const int threads = cpu::step_threads(pool);
   try {
     on_stream().clear_gradient(index);
     const TensorView view = tensors_.announce(index, gradient);
-    without_gil(&Optimizer::gradient_ready, index, view, threads);
+    without_gil(&Optimizer::lend_gradient, index, Tensor{view, owner_of(gradient, view)}, threads);
   } catch (const ArgumentError&) {
     forget_announced(index);  // The step tells all ranks.
   } catch (const StepError&) {
