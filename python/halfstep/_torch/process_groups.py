@@ -49,7 +49,7 @@ def duplicate(parent: "dist.ProcessGroup", name: str) -> "dist.ProcessGroup":
     store = _c10d.PrefixStore(name, store_of(parent))
     group: Any = dist.ProcessGroup(store, rank, size)  # type: ignore[call-arg,unused-ignore]
     backends = {
-        kind: _backend(kind, _c10d.PrefixStore(kind, store), rank, size, timeout)
+        kind: _backend(kind, _c10d.PrefixStore(kind, store), parent, timeout)
         for kind in sorted(set(kinds.values()))
     }
     for device, kind in kinds.items():
@@ -59,9 +59,25 @@ def duplicate(parent: "dist.ProcessGroup", name: str) -> "dist.ProcessGroup":
     return group  # type: ignore[no-any-return]
 
 
-def _backend(kind: str, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+def _gloo_devices(group: Any) -> list[Any]:
+    for device in group._device_types:
+        backend = group._get_backend(device)
+        options = getattr(getattr(backend, "wrapped_pg", backend), "options", None)
+        if devices := getattr(options, "_devices", None):
+            return list(devices)
+    return []
+
+
+def _backend(kind: str, store: Any, parent: "dist.ProcessGroup", timeout: timedelta) -> Any:
+    rank, size = parent.rank(), parent.size()
     if kind == "gloo":
-        return dist.ProcessGroupGloo(store, rank, size, timeout)
+        if not (devices := _gloo_devices(parent)):
+            return dist.ProcessGroupGloo(store, rank, size, timeout)
+        # gloo connects two ranks once for each device listed, and a tag picks among the links.
+        gloo: Any = dist.ProcessGroupGloo
+        links = gloo._Options()
+        links._devices, links._timeout = (devices * 2)[:2], timeout
+        return gloo(store, rank, size, links)
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
     return dist.ProcessGroupNCCL(store, rank, size, options)

@@ -6,6 +6,7 @@ import pytest
 import torch.distributed as dist
 
 from halfstep import _native
+from halfstep._torch import process_groups
 from halfstep.distributed import communicator
 from ranks import my_group, on_ranks, rank
 
@@ -34,6 +35,13 @@ def assert_conforms(group):
 @on_ranks(lambda size: size)
 def test_uneven_and_empty_pieces_arrive_in_rank_order(size):
     assert_conforms(dist.group.WORLD)
+
+
+@on_ranks(2)
+def test_a_duplicate_of_a_gloo_group_has_a_link_for_each_direction():
+    group = process_groups.duplicate(dist.group.WORLD, "links")
+    assert len(process_groups._gloo_devices(group)) == 2
+    dist.barrier()
 
 
 @on_ranks(4)
