@@ -1,10 +1,9 @@
 """torch.distributed as a communicator for the C++ core."""
 
 import secrets
-import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from halfstep import _native
 from halfstep._torch import process_groups
+from halfstep.distributed.waiters import Waiting
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
 
 # Objects whose `waiting()` context is entered while halfstep communicates.
@@ -80,24 +80,24 @@ class _Engine:
         self._parent, self._channel = parent, channel
         self._group = parent if channel is None else channel.group
         self._reaches_host = "cpu:" in dist.get_backend_config(parent)
+        self._timeout = process_groups.timeout_of(parent)
         if channel is not None:
             channel.user = weakref.ref(self)
 
-    @contextmanager
-    def calling(self) -> Iterator[None]:
+    def calling(self) -> "reaching":
+        """The context of one call. It rereads the parent's timeout, which the user may change."""
+        self._timeout = process_groups.timeout_of(self._parent)
         if (channel := self._channel) is not None:
             if channel.broken:
                 raise CommunicationError(
                     "An earlier exchange of this optimizer's was cut short, so its ranks are out "
                     "of step. Build a new one, and load a checkpoint."
                 )
-            channel.follow_timeout(self._parent)
-        try:
-            with reaching(self._group):
-                yield
-        except BaseException:
-            self.give_up()
-            raise
+            channel.follow_timeout(self._timeout)
+        return self.waiting()
+
+    def waiting(self) -> "reaching":
+        return reaching(self._group, self.give_up)
 
     def give_up(self) -> None:
         if self._channel is not None:
@@ -120,10 +120,13 @@ class _Engine:
             if sent[0].is_cuda:
                 return _Started(self, [dist.all_to_all(received, sent, group, async_op=True)])
             # On gloo, send and recv work in place, whereas all-to-all of lists copies.
-            works = [group.recv([t], peer, 0) for peer, t in enumerate(received) if t.numel()]
-            works += [group.send([t], peer, 0) for peer, t in enumerate(sent) if t.numel()]
+            # The tag gives each direction its own link: gloo's thread spins on a link's lock when
+            # data arrives there during a send.
+            me = group.rank()
+            works = [group.recv([t], r, int(r < me)) for r, t in enumerate(received) if t.numel()]
+            works += [group.send([t], r, int(me < r)) for r, t in enumerate(sent) if t.numel()]
             # gloo's sends keep the timeout that the group was made with, unless given one.
-            return _Started(self, works, process_groups.timeout_of(self._parent))
+            return _Started(self, works, self._timeout)
 
     def start_all_gather(self, slots: Tensor) -> "_Started":
         own = self._own(slots)
@@ -140,8 +143,7 @@ class _Engine:
     def start_reduce_scatter(self, sent: Tensor, received: Tensor) -> "_Started":
         with self.calling():
             work = reduce_scatter_single(received, sent, group=self._group, async_op=True)
-            timeout = process_groups.timeout_of(self._parent) if sent.is_cpu else None
-            return _Started(self, [work], timeout)
+            return _Started(self, [work], self._timeout if sent.is_cpu else None)
 
     def _own(self, slots: Tensor) -> Tensor:
         return slots.view(self._group.size(), -1)[self._group.rank()]
@@ -168,7 +170,7 @@ class _Started:
     ) -> None:
         self._host_reads = host_reads
         self._engine, self._works, self._timeout = engine, works, timeout
-        self._waiter: threading.Thread | None = None
+        self._waiter: Waiting | None = None
         self._error: RuntimeError | None = None
 
     def _wait_for_each(self) -> None:
@@ -189,21 +191,15 @@ class _Started:
                 time.sleep(1e-4)
             return True
         if self._waiter is None:
-            self._waiter = threading.Thread(target=self._wait_for_each, daemon=True)
-            self._waiter.start()
+            self._waiter = Waiting(self._wait_for_each)
         with reaching(self._engine._group):
-            self._waiter.join(seconds)
-        return not self._waiter.is_alive()
+            return self._waiter.join(seconds)
 
     def wait(self) -> None:
-        try:
-            with reaching(self._engine._group):
-                self._wait_for_each() if self._waiter is None else self._waiter.join()
-                if self._error is not None:
-                    raise self._error
-        except BaseException:
-            self._engine.give_up()
-            raise
+        with self._engine.waiting():
+            self._wait_for_each() if self._waiter is None else self._waiter.join()
+            if self._error is not None:
+                raise self._error
 
 
 def all_gather_single(*args: Any, **keywords: Any) -> Any:
@@ -217,18 +213,32 @@ def reduce_scatter_single(*args: Any, **keywords: Any) -> Any:
     return call(*args, **keywords)
 
 
-@contextmanager
-def reaching(group: "dist.ProcessGroup") -> Iterator[None]:
-    try:
-        with ExitStack() as stack:
-            for listener in listeners:
-                stack.enter_context(listener.waiting())
-            yield
-    except RuntimeError as error:
-        raise CommunicationError(
-            f"Rank {group.rank()} could not reach the others. One may have died, or not made the "
-            f"same call: {error}"
-        ) from error
+class reaching:
+    """The context of any communication. A class, since a generator costs more at each message."""
+
+    def __init__(
+        self, group: "dist.ProcessGroup", on_error: Callable[[], None] | None = None
+    ) -> None:
+        self._group, self._on_error = group, on_error
+        self._listening: ExitStack | None = None
+
+    def __enter__(self) -> None:
+        if listeners:
+            with ExitStack() as stack:
+                for listener in listeners:
+                    stack.enter_context(listener.waiting())
+                self._listening = stack.pop_all()
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if error is not None and self._on_error is not None:
+            self._on_error()
+        if self._listening is not None:
+            self._listening.__exit__(kind, error, traceback)
+        if isinstance(error, RuntimeError):
+            raise CommunicationError(
+                f"Rank {self._group.rank()} could not reach the others. One may have died, or not "
+                f"made the same call: {error}"
+            ) from error
 
 
 @dataclass
@@ -245,8 +255,8 @@ class _Channel:
     def is_free(self) -> bool:
         return not self.broken and (self.user is None or self.user() is None)
 
-    def follow_timeout(self, parent: "dist.ProcessGroup") -> None:
-        if (timeout := process_groups.timeout_of(parent)) != self.timeout:
+    def follow_timeout(self, timeout: timedelta) -> None:
+        if timeout != self.timeout:
             process_groups.set_timeout(self.group, timeout)
             self.timeout = timeout
 
