@@ -1,6 +1,7 @@
 """Time halfstep's ZeRO beside DeepSpeed's and PyTorch's, on ranks of this machine.
 
 peers     all of an iteration but the model's own compute, and whether the weights agree
+torch     the same without DeepSpeed; it runs only when named
 options   the same for reduce_scatter and overlap_gather
 overlap   how much of the traffic is hidden, on a simulated slow link
 memory    peak bytes a parameter, on 2 and 4 ranks
@@ -27,7 +28,14 @@ from .zero_speed import time_baselines, time_options, tune_baselines
 
 RANKS = 2
 # What each part takes at its peak, on all ranks together.
-BYTES_PER_PARAMETER = {"peers": 140, "options": 75, "overlap": 75, "memory": 36, "tune": 90}
+BYTES_PER_PARAMETER = {
+    "peers": 140,
+    "torch": 80,
+    "options": 75,
+    "overlap": 75,
+    "memory": 36,
+    "tune": 90,
+}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -37,7 +45,7 @@ def parse_arguments() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add, default = parser.add_argument, "default: %(default)s"
-    usual = [part for part in BYTES_PER_PARAMETER if part != "tune"]
+    usual = [part for part in BYTES_PER_PARAMETER if part not in ("torch", "tune")]
     add("--parts", nargs="+", choices=BYTES_PER_PARAMETER, default=usual, metavar="PART")
     add("--workload", choices=WORKLOADS, default="gpt2", help=default)
     add("--rounds", type=int, default=9, help=default)
@@ -67,8 +75,10 @@ def run_part(part: str, args: argparse.Namespace) -> None:
                 )
         return
     common = (workload, args.rounds, args.bucket_bytes)
+    title = "An iteration, less the model's compute"
     jobs: dict[str, tuple[str, Callable[[], None]]] = {
-        "peers": ("An iteration, less the model's compute", partial(time_baselines, *common)),
+        "peers": (title, partial(time_baselines, *common, with_deepspeed=True)),
+        "torch": (title, partial(time_baselines, *common, with_deepspeed=False)),
         "options": ("halfstep's options, less the model's compute", partial(time_options, *common)),
         "overlap": (
             f"Stage 2 at {args.gigabits:g} Gbit/s, with {args.block_ms:g} ms a block in forward",

@@ -97,11 +97,15 @@ def time_overlap(
     seconds = time_interleaved(calls, rounds, "cpu", warmup)
     traffic = link.busy_seconds / (len(rows) * (warmup + rounds))
 
-    medians = {name: statistics.median(values) for name, values in seconds.items()}
-    compute, exposed = medians.pop("alone"), next(iter(medians.values()))
+    def more_than(one: str, other: str) -> float:
+        """The median of each round's difference."""
+        return statistics.median(a - b for a, b in zip(seconds[one], seconds[other], strict=True))
+
+    compute, exposed = statistics.median(seconds["alone"]), next(iter(rows))
     layout = "  {:<34}{:>13}{:>20}{:>16}"
     say(layout.format("", "iteration ms", "beyond compute, ms", "traffic hidden"))
-    for name, median in medians.items():
-        beyond, hidden = 1e3 * (median - compute), 100 * (exposed - median) / traffic
+    for name in rows:
+        median = statistics.median(seconds[name])
+        beyond, hidden = 1e3 * more_than(name, "alone"), 100 * more_than(exposed, name) / traffic
         say(layout.format(name, f"{1e3 * median:.1f}", f"{beyond:.1f}", f"{hidden:.0f} %"))
     say(f"  Compute takes {1e3 * compute:.1f} ms, and the link is busy {1e3 * traffic:.1f} ms.")

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from halfstep import Zero
 
 from .ranks import largest, say
-from .timing import time_interleaved
+from .timing import ratios_to, time_interleaved
 from .workloads import Workload
-from .zero_contenders import BASELINES, Contender, HalfstepZero, import_deepspeed
+from .zero_contenders import BASELINES, Contender, DeepSpeedZero, HalfstepZero, import_deepspeed
 from .zero_model import Model, RandomGradients
 
 ALONE = "the model alone"
@@ -60,39 +60,39 @@ class Race:
             for name, contender in contenders.items()
         }
 
-    def show(self, contenders: Mapping[str, Contender]) -> dict[str, float]:
-        """Prints a table and returns the medians. Raises unless all reach the same weights."""
+    def show(self, contenders: Mapping[str, Contender]) -> dict[str, list[float]]:
+        """Prints a table and returns the seconds. Raises unless all reach the same weights."""
         results = self.run(contenders)
-        medians = {name: statistics.median(seconds) for name, (seconds, _) in results.items()}
+        times = {name: seconds for name, (seconds, _) in results.items()}
+        ratios = ratios_to(next(iter(times)), times)
         layout = "  {:<34}{:>10}{:>19}{:>13}{:>15}"
         say(layout.format("", "median ms", "middle half, ms", "/ first row", "weights apart"))
         for name, (seconds, apart) in results.items():
             low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
             spread = f"{1e3 * low:.1f} to {1e3 * high:.1f}"
-            ratio = f"{median / next(iter(medians.values())):.2f}x"
+            ratio = f"{ratios[name]:.2f}x"
             say(layout.format(name, f"{1e3 * median:.1f}", spread, ratio, f"{100 * apart:.2f} %"))
         say(f"  Subtracted from each: {1e3 * self.model_seconds:.1f} ms for {ALONE}.")
         if wrong := [name for name, (_, apart) in results.items() if apart > TOLERANCE]:
             raise RuntimeError(f"these did not reach the first row's weights: {', '.join(wrong)}")
-        return medians
+        return times
 
 
-def time_baselines(workload: Workload, rounds: int, bucket_bytes: int) -> None:
+def time_baselines(
+    workload: Workload, rounds: int, bucket_bytes: int, with_deepspeed: bool
+) -> None:
     race = Race(workload, rounds)
-    version = import_deepspeed().__version__
+    baselines = [b for b in BASELINES if with_deepspeed or b.kind is not DeepSpeedZero]
+    version = f" DeepSpeed is {import_deepspeed().__version__}." if with_deepspeed else ""
     ours = {f"halfstep zero={stage}": Zero(stage, bucket_bytes=bucket_bytes) for stage in (1, 2)}
-    medians = race.show(
+    seconds = race.show(
         {name: HalfstepZero(race.new_model(), zero) for name, zero in ours.items()}
-        | {baseline.name: baseline.build(race.new_model()) for baseline in BASELINES}
+        | {baseline.name: baseline.build(race.new_model()) for baseline in baselines}
     )
-    best = min(medians[baseline.name] for baseline in BASELINES)
-    say(
-        "  The best baseline takes "
-        + ", ".join(f"{best / medians[n]:.2f}x {n}" for n in ours)
-        + "."
-    )
-    say(f"  All reach the same weights, to rounding. DeepSpeed is {version}. Baseline settings:")
-    for baseline in BASELINES:
+    best = {name: min(ratios_to(name, seconds)[b.name] for b in baselines) for name in ours}
+    say(f"  The best baseline takes {', '.join(f'{r:.2f}x {name}' for name, r in best.items())}.")
+    say(f"  All reach the same weights, to rounding.{version} Baseline settings:")
+    for baseline in baselines:
         say(f"    {baseline.name}: " + ", ".join(f"{k}={v}" for k, v in baseline.best.items()))
 
 
@@ -120,7 +120,8 @@ def tune_baselines(workload: Workload, rounds: int) -> None:
                 }
             ).values()
             median = statistics.median(after)
+            ratio = ratios_to("best", {"best": before, "changed": after})["changed"]
             say(
                 f"    {f'{key}={value}':42}{1e3 * median:8.1f} ms"
-                f"{median / statistics.median(before):7.2f}x   weights {100 * apart:.2f} % apart"
+                f"{ratio:7.2f}x   weights {100 * apart:.2f} % apart"
             )
