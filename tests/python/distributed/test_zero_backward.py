@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import halfstep
-from halfstep import ArgumentError, StepError
+from halfstep import ArgumentError, StepError, Zero
+from halfstep.distributed import communicator
 from helpers import BF16, FP16, FP32, INF, NAN, differences, make_param, noise, same_bits
 from ranks import from_all, on_ranks, rank
 from sharded import BLOCK, STAGES, Pair, Weights, Wire, alone, sharded, whole_run
@@ -310,3 +311,52 @@ def test_a_loss_that_skips_the_scale_is_refused():
         model(model.gradients(0)).backward()
         with pytest.raises(StepError, match="backward"):
             opt.step()
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+@on_ranks(2)
+def test_large_gradients_leave_uncopied_and_outlive_their_tensors(stage):
+    model = nn.ParameterList(torch.zeros(1 << 15) for _ in range(2))
+    addresses, storages, sent_from = [], [], []
+
+    def note(p):
+        addresses.append(range(p.grad.data_ptr(), p.grad.data_ptr() + p.grad.nbytes))
+        storages.append(weakref.ref(p.grad.untyped_storage()))
+
+    for p in model:
+        p.register_post_accumulate_grad_hook(note)
+    opt = halfstep.SGD(model, lr=1, zero=Zero(stage, bucket_bytes=1 << 17))
+    start = communicator._Engine.start_exchange
+
+    def start_exchange(engine, sent, received):
+        sent_from.extend(piece.data_ptr() for piece in sent if piece.nbytes > 1024)
+        return start(engine, sent, received)
+
+    communicator._Engine.start_exchange = start_exchange  # The process ends with its test.
+    if rank() == 1:
+        dist.barrier()  # Rank 0's messages cannot leave until it has dropped its gradients.
+    sum(p.sum() for p in model).mul(100).backward()
+    assert [sum(at in memory for at in sent_from) for memory in addresses] == [1, 1]
+    opt.zero_grad()
+    if rank() == 0:
+        assert all(storage() is not None for storage in storages)
+        dist.barrier()
+    sum(p.sum() for p in model).mul(1 + rank()).backward()
+    opt.step()
+    opt.zero_grad()
+    assert all(p.eq(-1.5).all() for p in model)
+    assert all(storage() is None for storage in storages)
+
+
+@on_ranks(2)
+def test_at_stage_one_a_write_to_a_gradient_in_flight_counts_once():
+    model = nn.ParameterList([torch.zeros(1 << 15)])
+    opt = halfstep.SGD(model, lr=1, zero=Zero(1, bucket_bytes=1 << 16))
+
+    def triple(p):
+        p.grad.mul_(3)
+
+    model[0].register_post_accumulate_grad_hook(triple)  # It runs after halfstep's hook has sent.
+    model[0].sum().mul(1 + rank()).backward()
+    opt.step()
+    assert model[0].eq(-4.5).all()
