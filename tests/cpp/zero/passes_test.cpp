@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "math/norm.h"
+#include "step/state_view.h"
 #include "support/sites.h"
 
 namespace halfstep::test {
@@ -145,6 +146,21 @@ TEST(ZeroPasses, TheNormOfTheSumsHasTheBitsOfASeparatePass) {
       }
     }
   }
+}
+
+TEST(ZeroPasses, TheStepDoesNotMeasureAMeanAgain) {
+  run_ranks(thread_ranks(2, Seconds(20)), [](const Rank& rank) {
+    const Param p = large("p");
+    Optimizer optimizer = optimizer_of({p});
+    optimizer.distribute({.group = rank, .zero = {.stage = 2, .bucket_bytes = kBucket}});
+    lend(optimizer, 0, p);
+    optimizer.end_backward();
+    std::ignore = optimizer.mean_norms(2);
+    // Only a second pass could see this.
+    auto* mean = static_cast<float*>(StateView(optimizer).entry(0).mean.data);
+    mean[optimizer.shard(0).value().begin] = 100;
+    EXPECT_EQ(step_of(optimizer).grad_norm, std::sqrt(1.0 * kElements));
+  });
 }
 
 TEST(ZeroPasses, ReceiversReportEachSendersFaultsButNotThoseThatWereReplaced) {
