@@ -1,6 +1,7 @@
 // The low-precision formats give the same bits on every kernel table, thread count and
 // floating-point mode.
 #include <cmath>
+#include <cstring>
 
 #include "math/formulas.h"
 #include "support/float_modes.h"
@@ -100,6 +101,8 @@ TEST(LowPrecision, ExtremeWeightsWithRemaindersMoveAsInTheExactFormat) {
   const Values odd{0.0, -0.0, kInf, -kInf, kNan, 0x1.feP127, -0x1.feP127, 0x1P-133};
   Values weights;
   for (int i = 0; i < 20; ++i) weights = joined(joined(weights, odd), random.spread(5, -130, 126));
+  // NaNs with no infinity in their vector, which would send all of it down the slow path.
+  for (int i = 0; i < 20; ++i) weights = joined(joined(weights, random.uniform(40)), {kNan});
   HostParameter start(DType::bfloat16, weights, DType::bfloat16, random.uniform(weights.size()));
   for (std::byte& byte : start.extra) byte = static_cast<std::byte>(random.bits());
   for (const cpu::Kernels* kernels : kernel_tables()) {
@@ -115,7 +118,16 @@ TEST(LowPrecision, ExtremeWeightsWithRemaindersMoveAsInTheExactFormat) {
       moved([&](Rig& rig) { rig.add(exact, {}); });
       LowPrecisionParameter low(start, {.moments = Moments::bf16});
       moved([&](Rig& rig) { low.join(rig, 0, 0); });
-      EXPECT_TRUE(low.p.weight == exact.weight && low.p.extra == exact.extra) << kernels->name;
+      const auto bits_at = [](const HostParameter& p, std::size_t i) {
+        std::array<u16, 2> halves{};
+        std::memcpy(halves.data(), &p.weight[2 * i], 2);
+        std::memcpy(&halves[1], &p.extra[2 * i], 2);
+        return halves;
+      };
+      for (std::size_t i = 0; i < weights.size(); ++i) {
+        ASSERT_EQ(bits_at(low.p, i), bits_at(exact, i))
+            << kernels->name << ", " << lr << ", " << weights[i];
+      }
 
       LowPrecisionParameter bare(start, {.moments = Moments::bf16, .master_weights = false});
       moved([&](Rig& rig) { bare.join(rig, 0, 0); });
