@@ -49,6 +49,22 @@ def will_accumulate(node: Any) -> bool | None:
         return None
 
 
+class AfterNode:
+    """Calls `callback` once, when the running node and all of its hooks have run."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        if (node := torch._C._current_autograd_node()) is None:
+            callback()
+        else:
+            self._handle = node.register_hook(self._run)
+
+    @never_compiled
+    def _run(self, *_: object) -> None:
+        self._handle.remove()  # A parameter's node may serve later passes too.
+        self._callback()
+
+
 class PassEnd:
     """Calls `end(failed)` once, when the running backward pass is over, after DDP and FSDP.
 

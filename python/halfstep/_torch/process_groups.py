@@ -1,5 +1,6 @@
 """The private parts of process groups: stores, timeouts, counters, copies and dispatch."""
 
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -16,14 +17,21 @@ def store_of(group: "dist.ProcessGroup") -> Any:
     return _c10d._get_process_group_store(group)
 
 
-def timeout_of(group: Any) -> timedelta:
-    """The current timeout of `group`, which may have changed since the group was made."""
+def _options_of(group: Any) -> Iterator[Any]:
+    """The options of each of the group's back ends that has any."""
     for device in group._device_types:
         backend = group._get_backend(device)
-        if options := getattr(getattr(backend, "wrapped_pg", backend), "options", None):
-            timeout: timedelta = options._timeout
-            return timeout
-    return dist.default_pg_timeout
+        try:
+            options = getattr(backend, "wrapped_pg", backend).options
+        except (AttributeError, RuntimeError):  # The base class raises, as for MPI.
+            continue
+        if options:
+            yield options
+
+
+def timeout_of(group: Any) -> timedelta:
+    """The current timeout of `group`, which may have changed since the group was made."""
+    return next((options._timeout for options in _options_of(group)), dist.default_pg_timeout)
 
 
 def set_timeout(group: Any, timeout: timedelta) -> None:
@@ -60,12 +68,8 @@ def duplicate(parent: "dist.ProcessGroup", name: str) -> "dist.ProcessGroup":
 
 
 def _gloo_devices(group: Any) -> list[Any]:
-    for device in group._device_types:
-        backend = group._get_backend(device)
-        options = getattr(getattr(backend, "wrapped_pg", backend), "options", None)
-        if devices := getattr(options, "_devices", None):
-            return list(devices)
-    return []
+    listed = (getattr(options, "_devices", None) for options in _options_of(group))
+    return list(next(filter(None, listed), ()))
 
 
 def _backend(kind: str, store: Any, parent: "dist.ProcessGroup", timeout: timedelta) -> Any:
@@ -76,7 +80,7 @@ def _backend(kind: str, store: Any, parent: "dist.ProcessGroup", timeout: timede
         # gloo connects two ranks once for each device listed, and a tag picks among the links.
         gloo: Any = dist.ProcessGroupGloo
         links = gloo._Options()
-        links._devices, links._timeout = (devices * 2)[:2], timeout
+        links._devices, links._timeout = devices * 2 if len(devices) == 1 else devices, timeout
         return gloo(store, rank, size, links)
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout

@@ -175,11 +175,14 @@ class _Started:
 
     def _wait_for_each(self) -> None:
         # Waits for all, even after an error, since their memory is freed next.
+        timeout = self._timeout
         for work in self._works:
             try:
-                work.wait() if self._timeout is None else work.wait(self._timeout)
+                work.wait() if timeout is None else work.wait(timeout)
             except RuntimeError as error:
                 self._error = self._error or error
+                # A timeout closes only its own link, so the other's would start anew.
+                timeout = timeout and timedelta(milliseconds=1)
 
     def wait_for(self, seconds: float) -> bool:
         """Whether the calls end in time. A thread waits, as a timeout would close gloo's links."""

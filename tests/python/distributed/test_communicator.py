@@ -1,8 +1,10 @@
 """The communicator on torch.distributed delivers every byte to the right rank."""
 
 import random
+from datetime import timedelta
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from halfstep import _native
@@ -47,3 +49,26 @@ def test_a_duplicate_of_a_gloo_group_has_a_link_for_each_direction():
 @on_ranks(4)
 def test_subgroups_exchange_among_themselves():
     assert_conforms(my_group([0, 2, 3], [1]))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="this torch has no back ends in Python")
+def test_a_back_end_without_options_has_the_default_timeout():
+    class Bare(torch._C._distributed_c10d.Backend):
+        def getBackendName(self):
+            return "bare"
+
+    group, backend = dist.ProcessGroup(dist.HashStore(), 0, 1), Bare(0, 1)
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
+    assert process_groups.timeout_of(group) == dist.default_pg_timeout
+
+
+def test_after_one_timeout_the_other_messages_are_not_given_theirs():
+    waits = []
+
+    class Lost:
+        def wait(self, timeout):
+            waits.append(timeout)
+            raise RuntimeError("Timed out")
+
+    communicator._Started(None, [Lost(), Lost()], timedelta(minutes=30))._wait_for_each()
+    assert waits == [timedelta(minutes=30), timedelta(milliseconds=1)]

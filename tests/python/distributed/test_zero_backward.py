@@ -348,15 +348,34 @@ def test_large_gradients_leave_uncopied_and_outlive_their_tensors(stage):
     assert all(storage() is None for storage in storages)
 
 
+@pytest.mark.parametrize("stage", [1, 2])
+@on_ranks(2)
+def test_hooks_that_run_after_halfsteps_may_edit_the_gradient(stage):
+    model = nn.ParameterList([torch.zeros(1 << 15)])
+    opt = halfstep.SGD(model, lr=1, zero=Zero(stage, bucket_bytes=1 << 16))
+
+    def triple(*_):
+        model[0].grad.data.mul_(3)  # This leaves no trace in the tensor's version.
+
+    node = torch.autograd.graph.get_gradient_edge(model[0]).node
+    model[0].register_post_accumulate_grad_hook(triple)
+    node.register_hook(triple)
+    for step in (1, 2):
+        model[0].sum().mul(1 + rank()).backward()
+        opt.step()
+        opt.zero_grad()
+        assert model[0].eq(-13.5 * step).all()
+
+
 @on_ranks(2)
 def test_at_stage_one_a_write_to_a_gradient_in_flight_counts_once():
-    model = nn.ParameterList([torch.zeros(1 << 15)])
+    model = nn.ParameterList([torch.zeros(1), torch.zeros(1 << 15)])
     opt = halfstep.SGD(model, lr=1, zero=Zero(1, bucket_bytes=1 << 16))
 
-    def triple(p):
-        p.grad.mul_(3)
+    def triple(_):
+        model[1].grad.mul_(3)
 
-    model[0].register_post_accumulate_grad_hook(triple)  # It runs after halfstep's hook has sent.
-    model[0].sum().mul(1 + rank()).backward()
+    model[0].register_hook(triple)  # The other gradient has left by then.
+    (model[0].sum() + model[1].sum().mul(1 + rank())).backward()
     opt.step()
-    assert model[0].eq(-4.5).all()
+    assert model[1].eq(-4.5).all()

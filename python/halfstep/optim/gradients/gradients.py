@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -232,7 +233,8 @@ class Gradients:
         if not (is_summed or slot.index in self._tied or slot.is_partial()):
             self._pass.ready.append(slot)
             if self._overlap.is_safe():
-                self._announce(self._pass)
+                # The parameter's later hooks may still edit the gradient.
+                autograd.AfterNode(partial(self._announce, self._pass))
 
     def _may_have_ddp(self, slot: Slot) -> bool:
         return (
