@@ -2,10 +2,9 @@
 # Sets HALFSTEP_WITH_CUDA.
 
 set(folder ${PROJECT_SOURCE_DIR}/src/backend/cuda)
-set(cuda_host_sources cuda_backend.cpp event_clock.cpp gpu_backend.cpp offload.cpp queue.cpp
-                      runtime.cpp self_test.cpp tables.cpp)
-set(cuda_kernel_sources copy.cu decide.cu gpu_ops.cu low_precision.cu measure.cu stats.cu
-                        update.cu)
+set(cuda_host_sources cuda_backend.cpp event_clock.cpp gpu_backend.cpp gpu_ops.cpp offload.cpp
+                      queue.cpp runtime.cpp self_test.cpp tables.cpp)
+set(cuda_kernel_sources copy.cu decide.cu jobs.cu low_precision.cu measure.cu stats.cu update.cu)
 list(TRANSFORM cuda_host_sources PREPEND ${folder}/)
 list(TRANSFORM cuda_kernel_sources PREPEND ${folder}/)
 
@@ -20,6 +19,7 @@ if(HALFSTEP_CUDA STREQUAL "EMULATED")
   halfstep_batch(halfstep_emulated host ${cuda_host_sources})
   target_sources(halfstep_emulated PRIVATE ${cuda_kernel_sources})
   halfstep_internal(halfstep_emulated)
+  set(built_for emulated)
   target_compile_options(halfstep_emulated PRIVATE -O1 -Wno-unknown-pragmas)
   target_link_libraries(halfstep_emulated PRIVATE halfstep_cuda_emulator OpenMP::OpenMP_CXX)
   target_link_libraries(halfstep PRIVATE $<LINK_ONLY:halfstep_cuda_emulator>)
@@ -60,11 +60,12 @@ elseif(HALFSTEP_CUDA)
     endif()
     if(NOT CMAKE_CUDA_ARCHITECTURES)
       # PTX for the oldest, which every newer card can compile.
-      set(CMAKE_CUDA_ARCHITECTURES 80 90-real)
+      set(CMAKE_CUDA_ARCHITECTURES 75 80-real 90-real)
       if(nvcc_version VERSION_GREATER_EQUAL 12.8)
         list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
       endif()
     endif()
+    list(JOIN CMAKE_CUDA_ARCHITECTURES " " built_for)
     enable_language(CUDA)
     find_package(CUDAToolkit REQUIRED)
     if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake learnt it in 3.25.2; Debian 12 has 3.25.1.
@@ -85,6 +86,10 @@ elseif(HALFSTEP_CUDA)
                         "Put it on PATH, or set CUDACXX.")
   endif()
 endif()
+
+# For the error on a card that the build has no code for.
+set_source_files_properties(${folder}/runtime.cpp PROPERTIES
+                            COMPILE_DEFINITIONS "HALFSTEP_CUDA_ARCHITECTURES=\"${built_for}\"")
 
 if(TARGET halfstep_emulated)
   target_sources(halfstep PRIVATE $<TARGET_OBJECTS:halfstep_emulated>)

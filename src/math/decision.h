@@ -115,76 +115,131 @@ HALFSTEP_INLINE void count_fault(Faults& faults, double element, double limit) {
   faults.too_large += magnitude > limit && magnitude < kInfinity ? 1 : 0;
 }
 
-/// The largest factor of a rank with gradients. Other ranks' factors are fractions of it.
-HALFSTEP_INLINE double largest_factor(void* slots, const StepSettings& settings) {
-  double largest = 0;
-  for (i64 rank = 0; rank < settings.ranks; ++rank) {
-    const RankHeader& header = *header_of(slots, settings, rank);
-    if (header.has_gradients) largest = larger(largest, header.factor);
+inline constexpr i32 kNoRank = 0x7FFFFFFF;
+
+/// What the headers of some ranks say together. They may be joined in any order, and twice.
+struct HeaderSummary {
+  double factor;       ///< The largest of a rank with gradients. Others are fractions of it.
+  double spike_limit;  ///< The lowest, in case a rank loaded another history.
+  double clipped_by;
+  i32 refusing;   ///< The lowest rank that refuses the step, or kNoRank.
+  i32 differing;  ///< The lowest rank whose scales differ from rank 0's, or kNoRank.
+  bool any_gradients;
+  bool any_overflowed;
+  bool any_scaled;
+};
+
+HALFSTEP_INLINE HeaderSummary summary_of(void* slots, const StepSettings& settings, i32 rank) {
+  const RankHeader header = *header_of(slots, settings, rank);
+  const RankHeader& first = *header_of(slots, settings, 0);
+  const bool differs = header.unscale != first.unscale || header.max_norm != first.max_norm;
+  return {header.has_gradients ? header.factor : 0,
+          header.spike_limit,
+          header.clipped_by,
+          header.refusal != Refusal::none ? rank : kNoRank,
+          differs ? rank : kNoRank,
+          header.has_gradients,
+          header.overflowed,
+          header.loss_was_scaled};
+}
+
+HALFSTEP_INLINE HeaderSummary joined(const HeaderSummary& a, const HeaderSummary& b) {
+  return {magnitude_bits(a.factor) > magnitude_bits(b.factor) ? a.factor : b.factor,
+          smaller(a.spike_limit, b.spike_limit),
+          smaller(a.clipped_by, b.clipped_by),
+          smaller(a.refusing, b.refusing),
+          smaller(a.differing, b.differing),
+          a.any_gradients || b.any_gradients,
+          a.any_overflowed || b.any_overflowed,
+          a.any_scaled || b.any_scaled};
+}
+
+HALFSTEP_INLINE HeaderSummary summary_of_all(void* slots, const StepSettings& settings) {
+  HeaderSummary summary = summary_of(slots, settings, 0);
+  for (i32 rank = 1; rank < settings.ranks; ++rank) {
+    summary = joined(summary, summary_of(slots, settings, rank));
   }
-  return largest;
+  return summary;
 }
 
 HALFSTEP_INLINE double share_of_factor(const RankHeader& header, double largest) {
   return header.factor < largest ? header.factor / largest : 1;
 }
 
+/// One rank's totals of one group, times that rank's share of the largest `factor`.
+HALFSTEP_INLINE Totals weighted_totals(void* slots, const StepSettings& settings, double factor,
+                                       i64 rank, i64 group) {
+  const Totals& totals = totals_of(slots, settings, rank)[group];
+  const double share = share_of_factor(*header_of(slots, settings, rank), factor);
+  return share == 1 ? totals : scaled_totals(totals, share, settings.norm_type);
+}
+
 /// One group's totals over all ranks, in rank order.
-HALFSTEP_INLINE Merged merge_ranks(void* slots, const StepSettings& settings, i64 group) {
-  const double p = settings.norm_type;
-  const double factor = largest_factor(slots, settings);
+HALFSTEP_INLINE Merged merge_ranks(void* slots, const StepSettings& settings, double factor,
+                                   i64 group) {
   Merged merged{};
   for (i64 rank = 0; rank < settings.ranks; ++rank) {
-    const Totals& totals = totals_of(slots, settings, rank)[group];
-    const double share = share_of_factor(*header_of(slots, settings, rank), factor);
-    merge(merged, share == 1 ? totals : scaled_totals(totals, share, p), p);
+    merge(merged, weighted_totals(slots, settings, factor, rank, group), settings.norm_type);
   }
   return merged;
 }
 
-HALFSTEP_INLINE GroupDecision decide_group(const StepSettings& settings, double unscale,
-                                           double norm, double global_norm) {
+/// All groups' totals, in group order.
+HALFSTEP_INLINE Merged merge_groups(const StepSettings& settings, const Merged* merged) {
+  Merged all{};
+  for (i64 g = 0; g < settings.groups; ++g) merge(all, merged[g], settings.norm_type);
+  return all;
+}
+
+/// What the decisions of all groups rest on.
+struct Findings {
+  HeaderSummary headers;
+  Refusal refusal;
+  i32 refused_by;
+  double loss_scale;
+  double unscale;
+  double share;         ///< This rank's share of the largest factor.
+  double clipped_norm;  ///< The norm after the caller's own clipping.
+};
+
+/// `all` holds `merge_groups`.
+HALFSTEP_INLINE Findings findings_of(const StepSettings& settings, void* slots,
+                                     const HeaderSummary& headers, const Merged& all,
+                                     const Control& control) {
+  Findings found{headers, Refusal::none, 0, scale_carried(settings, control), 0, 0, 0};
+  found.unscale = settings.grad_multiplier / found.loss_scale * headers.factor;
+  found.share = share_of_factor(*header_of(slots, settings, settings.rank), headers.factor);
+  found.clipped_norm = norm_of(all, settings.norm_type) * found.unscale;
+  if (headers.refusing != kNoRank) {
+    found.refusal = header_of(slots, settings, headers.refusing)->refusal;
+    found.refused_by = headers.refusing;
+  } else if (headers.differing != kNoRank) {
+    found.refusal = Refusal::scales_differ;
+    found.refused_by = headers.differing;
+  } else if (headers.any_gradients && !headers.any_scaled) {
+    found.refusal = Refusal::unscaled;
+  }
+  return found;
+}
+
+/// `merged` holds the group's `merge_ranks`.
+HALFSTEP_INLINE GroupDecision decide_group(const StepSettings& settings, const Findings& found,
+                                           const Merged& merged) {
   constexpr double kLargestToSquare = 1.8e19;  // Just under the root of float32's largest.
-  const double clipped = settings.clip_per_group ? norm : global_norm;
+  const double norm = norm_of(merged, settings.norm_type) * found.unscale;
+  const double clipped = settings.clip_per_group ? norm : found.clipped_norm;
   const bool finite = clipped < kInfinity;
   const double clip_coef = finite ? smaller(settings.max_norm / (clipped + 1e-6), 1.0) : 1.0;
-  const double multiplier = clip_coef * unscale;
+  const double multiplier = clip_coef * found.unscale;
   // Without a finite norm the clip is unknown, and finite elements are not to blame.
   const bool known = finite || settings.max_norm == kInfinity;
   const double limit = known ? kLargestToSquare / multiplier : kInfinity;
-  return {norm, clip_coef, multiplier, smaller<double>(limit, kLargestFloat)};
+  return {norm / found.headers.clipped_by, clip_coef * found.headers.clipped_by,
+          multiplier * found.share, smaller<double>(limit, kLargestFloat)};
 }
 
-struct Objection {
-  Refusal refusal;
-  i32 rank;
-  bool any_gradients;
-  bool overflowed = false;
-  double spike_limit = kInfinity;  ///< The lowest, in case a rank loaded another history.
-  double clipped_by = 1;
-};
-
-/// Combines the gathered headers. The result is the same on every rank.
-HALFSTEP_INLINE Objection objection_of(void* slots, const StepSettings& settings) {
-  Objection found{Refusal::none, 0, false};
-  bool scaled = false;
-  for (i32 rank = 0; rank < settings.ranks; ++rank) {
-    const RankHeader& header = *header_of(slots, settings, rank);
-    if (header.refusal != Refusal::none) return {header.refusal, rank, false};
-    const RankHeader& first = *header_of(slots, settings, 0);
-    if (found.rank == 0 && (header.unscale != first.unscale || header.max_norm != first.max_norm)) {
-      found.refusal = Refusal::scales_differ;
-      found.rank = rank;
-    }
-    found.any_gradients = found.any_gradients || header.has_gradients;
-    found.overflowed = found.overflowed || header.overflowed;
-    found.spike_limit = smaller(found.spike_limit, header.spike_limit);
-    found.clipped_by = smaller(found.clipped_by, header.clipped_by);
-    scaled = scaled || header.loss_was_scaled;
-  }
-  if (found.refusal == Refusal::none && found.any_gradients && !scaled)
-    found.refusal = Refusal::unscaled;
-  return found;
+HALFSTEP_INLINE bool is_past_limit(const Merged& merged, const GroupDecision& group) {
+  return merged.totals.largest_seen > magnitude_bits(group.limit);
 }
 
 /// Moves the loss scale and the counters on. Returns whether to give up.
@@ -206,37 +261,19 @@ HALFSTEP_INLINE bool advance(Control& control, Verdict verdict, const StepSettin
   return give_up;
 }
 
-/// `merged` holds `merge_ranks` of each group. Fills `groups` and moves `control` and `history` on.
-HALFSTEP_INLINE Decision decide(const StepSettings& settings, void* slots, const Merged* merged,
-                                Control& control, NormHistory& history, GroupDecision* groups) {
-  const double p = settings.norm_type;
-  const double loss_scale = scale_carried(settings, control);
-  const double factor = largest_factor(slots, settings);
-  const double unscale = settings.grad_multiplier / loss_scale * factor;
-  const double share = share_of_factor(*header_of(slots, settings, settings.rank), factor);
-
-  Merged all{};
-  for (i64 g = 0; g < settings.groups; ++g) merge(all, merged[g], p);
-  const Objection objection = objection_of(slots, settings);
-  const double clipped_norm = norm_of(all, p) * unscale;
+/// Moves `control` and `history` on. `past_limit` is whether any group `is_past_limit`.
+HALFSTEP_INLINE Decision conclude(const StepSettings& settings, const Findings& found,
+                                  bool past_limit, Control& control, NormHistory& history) {
+  const HeaderSummary& headers = found.headers;
   // The report and the spike guard get the norm from before the caller's own clipping.
-  const double norm = clipped_norm / objection.clipped_by;
-  if (objection.refusal != Refusal::none) {
-    return {control,          loss_scale, loss_scale,        norm,
-            Verdict::refused, false,      objection.refusal, objection.rank};
+  const double norm = found.clipped_norm / headers.clipped_by;
+  if (found.refusal != Refusal::none) {
+    return {control, found.loss_scale, found.loss_scale, norm, Verdict::refused,
+            false,   found.refusal,    found.refused_by};
   }
-  Verdict verdict = objection.any_gradients ? Verdict::update : Verdict::no_gradients;
-  if (objection.overflowed) verdict = Verdict::non_finite;
-  for (i64 g = 0; g < settings.groups; ++g) {
-    groups[g] = decide_group(settings, unscale, norm_of(merged[g], p) * unscale, clipped_norm);
-    groups[g].norm /= objection.clipped_by;
-    groups[g].clip_coef *= objection.clipped_by;
-    groups[g].multiplier *= share;
-    if (merged[g].totals.largest_seen > magnitude_bits(groups[g].limit)) {
-      verdict = Verdict::non_finite;
-    }
-  }
-  if (verdict == Verdict::update && norm > objection.spike_limit) {
+  Verdict verdict = headers.any_gradients ? Verdict::update : Verdict::no_gradients;
+  if (headers.any_overflowed || past_limit) verdict = Verdict::non_finite;
+  if (verdict == Verdict::update && norm > headers.spike_limit) {
     verdict = Verdict::spike;
     ++history.spikes;
   } else if (verdict == Verdict::update && settings.skips_spikes) {
@@ -244,15 +281,32 @@ HALFSTEP_INLINE Decision decide(const StepSettings& settings, void* slots, const
   }
   const bool give_up = advance(control, verdict, settings);
   return {control,
-          loss_scale,
+          found.loss_scale,
           scale_carried(settings, control),
           norm,
           verdict,
           give_up,
           Refusal::none,
           0,
-          unscale * share / objection.clipped_by,
-          objection.spike_limit};
+          found.unscale * found.share / headers.clipped_by,
+          headers.spike_limit};
+}
+
+/// The whole decision on one thread. Fills `merged` and `groups`, which have one for each group.
+HALFSTEP_INLINE Decision decide(const StepSettings& settings, void* slots, Merged* merged,
+                                Control& control, NormHistory& history, GroupDecision* groups) {
+  const HeaderSummary headers = summary_of_all(slots, settings);
+  for (i64 g = 0; g < settings.groups; ++g) {
+    merged[g] = merge_ranks(slots, settings, headers.factor, g);
+  }
+  const Findings found =
+      findings_of(settings, slots, headers, merge_groups(settings, merged), control);
+  bool past_limit = false;
+  for (i64 g = 0; g < settings.groups && found.refusal == Refusal::none; ++g) {
+    groups[g] = decide_group(settings, found, merged[g]);
+    past_limit = past_limit || is_past_limit(merged[g], groups[g]);
+  }
+  return conclude(settings, found, past_limit, control, history);
 }
 
 }  // namespace halfstep::math

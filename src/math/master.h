@@ -44,6 +44,7 @@ struct Master<BFloat> {
   using Real = float;
   using Extra = u16;
   static constexpr bool kHasExtra = true;
+  static constexpr float kLargest = 0x1.fefffeP127F;  ///< The last master with a finite weight.
 
   /// `remainder` is sign-extended.
   template <class F, class U>
@@ -54,8 +55,7 @@ struct Master<BFloat> {
   /// The master's bits. The lower half is the remainder; plus kHalfway, the upper is the weight.
   template <class F>
   HALFSTEP_INLINE auto bits_of(F master) {
-    constexpr float kLargestThatRoundsFinite = 0x1.fefffeP127F;
-    return bit_cast<typename Lanes<F>::Bits>(saturate(master, kLargestThatRoundsFinite));
+    return bit_cast<typename Lanes<F>::Bits>(saturate(master, kLargest));
   }
   static constexpr u32 kHalfway = 0x8000U;
 

@@ -109,9 +109,6 @@ class CpuBackend final : public Backend {
   void decide(const Work& work) override {
     record_.timings.combine = timer_.lap();
     const DefaultFloatMode mode;
-    for (i32 g = 0; g < work.settings.groups; ++g) {
-      merged_[g] = math::merge_ranks(slots_.data(), work.settings, g);
-    }
     record_.decision = math::decide(work.settings, slots_.data(), merged_.data(), *control_,
                                     history_, record_.groups.data());
     record_.timings.decide = timer_.lap();

@@ -1,6 +1,8 @@
 // What the kernels share: launching, and reading and writing eight elements at a time.
 #pragma once
 
+#include <type_traits>
+
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/runtime.h"
 
@@ -8,6 +10,7 @@ namespace halfstep::cuda {
 
 inline constexpr int kThreads = 256;
 inline constexpr int kWarp = 32;
+inline constexpr int kWarps = kThreads / kWarp;
 inline constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
 /// The elements that a thread takes at once: 16 bytes of a 16-bit type.
 inline constexpr int kPack = 8;
@@ -33,6 +36,9 @@ static __device__ __forceinline__ T* in_global(void* p) {
   return static_cast<T*>(p);
 }
 
+/// After this, tables and coefficients are read anew, which frees their registers in between.
+static __device__ __forceinline__ void reread_tables() { asm volatile("" ::: "memory"); }
+
 static __device__ __forceinline__ Counter* as_counter(u64* p) {
   return reinterpret_cast<Counter*>(p);
 }
@@ -53,6 +59,16 @@ static __device__ __forceinline__ void with_type(DType dtype, const Visit& visit
   });
 }
 
+static __device__ __forceinline__ int element_size(DType floating) {
+  return floating == DType::float64 ? 8 : floating == DType::float32 ? 4 : 2;
+}
+
+/// The offset of a tensor's element number `index`, in elements from its start.
+static __device__ __forceinline__ i64 offset_in(const Operand& tensor, const StridedLayout* layouts,
+                                                i64 index) {
+  return tensor.strided == kContiguous ? index : offset_of(layouts[tensor.strided], index);
+}
+
 /// An operand's elements from `first` on.
 template <class T, bool kPlain = false>
 struct Elements {
@@ -70,6 +86,34 @@ struct Elements {
   const StridedLayout* strided;
   i64 first;
 };
+
+/// Where a plain chunk's arrays start. Kept in shared memory, they take up no registers.
+struct Starts {
+  void* gradient;
+  void* weight;
+  void* extra;
+  void* moments[math::kMostMoments];
+};
+
+/// The address `bytes` into an array that may be absent.
+static __device__ __forceinline__ void* advanced(void* array, i64 bytes) {
+  return array == nullptr ? nullptr : static_cast<char*>(array) + bytes;
+}
+
+/// For the chunk that begins at element `first` of the segment.
+static __device__ __forceinline__ Starts starts_of(const Segment& segment, const Operand& gradient,
+                                                   i64 first, int moment_size) {
+  const i64 index = segment.begin + first;
+  Starts starts{advanced(gradient.data, index * element_size(gradient.dtype)),
+                advanced(segment.weight.data, index * element_size(segment.weight.dtype)),
+                advanced(segment.extra, first * (segment.weight.dtype == DType::float16 ? 4 : 2)),
+                {}};
+#pragma unroll
+  for (int m = 0; m < math::kMostMoments; ++m) {
+    starts.moments[m] = advanced(segment.moments[m], first * moment_size);
+  }
+  return starts;
+}
 
 template <bool kPlain>
 static __device__ __forceinline__ void count_faults(const StepArgs& args, const Chunk& chunk) {
@@ -159,25 +203,38 @@ static __device__ __forceinline__ void store_wide(T* p, const Pack<T>& pack) {
 }
 
 /// Loads from the caller's tensors, which may be unaligned.
-template <class T>
-static __device__ __forceinline__ Pack<T> load_pack(const T* p) {
-  Words<T> words;
-  if (is_wide_aligned(p)) {
-    words = load_words(p);
+template <bool kAligned, class T>
+static __device__ __forceinline__ Words<T> load_pack(const T* p) {
+  if constexpr (kAligned) {
+    return load_words(p);
   } else {
     Pack<T> pack;
 #pragma unroll
     for (int i = 0; i < kPack; ++i) pack.at[i] = p[i];
-    words = bit_cast<Words<T>>(pack);
+    return bit_cast<Words<T>>(pack);
   }
-  return held_packed(words);
 }
 
+/// Calls `load` with `aligned` as a type. It must make all loads of an iteration, and begin and end
+/// with a `load_pack`. The compiler then has two long branches with nothing to merge, and so cannot
+/// move a load behind the use of another, as it does to save registers.
+template <class Load>
+static __device__ __forceinline__ void load_together(bool aligned, const Load& load) {
+  if (aligned) return load(std::true_type{});
+  load(std::false_type{});
+}
+
+/// Stores to the caller's tensors, which may be unaligned.
 template <class T>
-static __device__ __forceinline__ void store_pack(T* p, const Pack<T>& pack) {
+static __device__ __forceinline__ void store_pack(T* p, Pack<T> pack) {
   if (is_wide_aligned(p)) return store_wide(p, pack);
+  // A loop, so that the aligned case jumps over it. Shifting keeps the pack in registers.
+#pragma unroll 1
+  for (int i = 0; i < kPack; ++i) {
+    p[i] = pack.at[0];
 #pragma unroll
-  for (int i = 0; i < kPack; ++i) p[i] = pack.at[i];
+    for (int k = 1; k < kPack; ++k) pack.at[k - 1] = pack.at[k];
+  }
 }
 
 }  // namespace halfstep::cuda

@@ -35,6 +35,8 @@ struct StepArgs {
   u32 plain_formulas;  ///< A bit for each formula that has plain tensors to update.
   u32 other_formulas;
   u32 low_precision_formulas;
+  u32 eight_bit_formulas;  ///< A bit for each formula that has segments with 8-bit moments.
+  u32 wider_formulas;      ///< The same for the other low-precision segments.
   bool state_on_device;
   math::StatsDepth stats;
   u64 epoch;
@@ -51,7 +53,7 @@ struct StepArgs {
   const Operand* gradients;
 
   void* slots;
-  math::Merged* merged;
+  math::Merged* merged;  ///< One for each group, then one for all groups.
 
   math::Decision* decision;
   math::GroupDecision* groups;

@@ -15,7 +15,6 @@ using math::kSumLanes;
 using math::NormKind;
 
 constexpr int kSumThreads = kSumLanes / kPack;
-constexpr int kWarps = kThreads / kWarp;
 constexpr int kBlocksPerMultiprocessor = 3;  // With four blocks, the sums spill on sm_80.
 static_assert(kChunk == kBlock * (kWarp / kSumThreads) && kLimbs <= kWarp);
 
@@ -25,10 +24,11 @@ struct Largest {
   using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
   using Bits = std::conditional_t<std::is_same_v<T, double>, u64, u32>;
 
-  __device__ __forceinline__ double note(const T* element) {
-    const Wide x = math::Lanes<Wide>::load(element);
-    bits = larger<Bits>(bits, bit_cast<Bits>(x) & (~Bits{0} >> 1));
-    return x;
+  /// Returns the element's magnitude.
+  __device__ __forceinline__ Wide note(const T* element) {
+    const Bits magnitude = bit_cast<Bits>(math::Lanes<Wide>::load(element)) & (~Bits{0} >> 1);
+    bits = larger(bits, magnitude);
+    return bit_cast<Wide>(magnitude);
   }
   __device__ __forceinline__ u64 magnitude() const {
     return math::magnitude_bits(bit_cast<Wide>(bits));
@@ -37,25 +37,81 @@ struct Largest {
   Bits bits = 0;
 };
 
-/// Returns the sum of `term` over a block that four threads share. The whole warp must call this.
-template <class T, bool kPlain, class Term>
+// Most cards run float64 at a 64th of float32's rate, conversions included. So a magnitude is
+// widened by moving its bits, and an element costs one fused multiply-add. The product is exact,
+// so the sum has the bits of the CPU's separate multiplication and addition.
+
+constexpr u32 kBiasGap = 1023 - 127;
+
+/// The double with the digits of `x`, a `T`'s magnitude, and its exponent field plus `raised`.
+template <class T>
+__device__ __forceinline__ double with_fields_of(float x, u32 raised) {
+  const auto bits = bit_cast<u32>(x);
+  const u32 low = sizeof(T) == 2 ? 0 : bits << 29;
+  return bit_cast<double>(u64{(bits >> 3) + (raised << 20)} << 32 | low);
+}
+
+/// x / 2^896, also for zero and subnormals. Infinity and NaN come out finite, which does no harm:
+/// `math::norm_of` then goes by the largest magnitude alone.
+template <class T>
+__device__ __forceinline__ double scaled_down(float x) {
+  return with_fields_of<T>(x, 0);
+}
+
+/// x * 2^896. Zero gives some finite number, which `scaled_down`'s zero cancels.
+template <class T>
+__device__ __forceinline__ double scaled_up(float x) {
+  const bool subnormal = !std::is_same_v<T, math::Half> && x < 0x1P-126F;
+  return subnormal ? with_fields_of<T>(x * 0x1P32F, 2 * kBiasGap - 32)
+                   : with_fields_of<T>(x, 2 * kBiasGap);
+}
+
+/// Adds an element's term of the norm to a sum.
+template <NormKind kKind>
+struct Term {
+  template <class T, class Wide>
+  __device__ __forceinline__ void add(double& sum, Wide magnitude) const {
+    if constexpr (kKind == NormKind::other) {
+      sum += math::relative_power(magnitude, largest, p);
+    } else if constexpr (kKind == NormKind::infinity) {
+      return;
+    } else if constexpr (std::is_same_v<T, double>) {
+      sum += kKind == NormKind::two ? magnitude * magnitude : magnitude;
+    } else {
+      const double factor = kKind == NormKind::two ? scaled_up<T>(magnitude) : 0x1P896;
+      sum = math::Lanes<double>::fma(scaled_down<T>(magnitude), factor, sum);
+    }
+  }
+
+  double largest;  // These two serve only the kind `other`.
+  double p;
+};
+
+/// Returns the sum of the terms of a block that four threads share. The whole warp must call this.
+template <class T, bool kPlain, NormKind kKind>
 __device__ __forceinline__ double sum_block(const Elements<T, kPlain>& block, int count,
-                                            u64& largest, const Term& term) {
-  // Enough loads in flight to cover the memory's latency.
-  constexpr int kRows = 8 / static_cast<int>(sizeof(T));
+                                            u64& largest, const Term<kKind>& term) {
+  // Enough loads in flight to cover the memory's latency. Powers take longer than their loads.
+  constexpr int kRows = kKind == NormKind::other ? 1 : 8 / static_cast<int>(sizeof(T));
   double lanes[kPack] = {};
   Largest<T> top;
   int i = static_cast<int>(threadIdx.x % kSumThreads) * kPack;
-  if (block.strided == nullptr && is_wide_aligned(block.data + block.first)) {
-    const T* data = block.data + block.first;
+  const T* data = block.data + block.first;
+  const bool aligned = is_wide_aligned(data);
+  if (block.strided == nullptr && (aligned || kRows > 1)) {
 #pragma unroll 1
     for (; i + (kRows - 1) * kSumLanes + kPack <= count; i += kRows * kSumLanes) {
-      Pack<T> rows[kRows];
+      Words<T> rows[kRows];
+      load_together(aligned || kRows == 1, [&]<class Aligned>(Aligned) {
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) rows[r] = load_wide(data + i + r * kSumLanes);
+        for (int r = 0; r < kRows; ++r)
+          rows[r] = load_pack<Aligned::value>(data + i + r * kSumLanes);
+      });
 #pragma unroll
-      for (int k = 0; k < kRows * kPack; ++k) {
-        lanes[k % kPack] += term(top.note(&rows[k / kPack].at[k % kPack]));
+      for (int r = 0; r < kRows; ++r) {
+        const Pack<T> row = held_packed(rows[r]);
+#pragma unroll
+        for (int k = 0; k < kPack; ++k) term.template add<T>(lanes[k], top.note(row.at + k));
       }
     }
   }
@@ -63,7 +119,7 @@ __device__ __forceinline__ double sum_block(const Elements<T, kPlain>& block, in
   for (; i < count; i += kSumLanes) {
 #pragma unroll
     for (int k = 0; k < kPack; ++k) {
-      if (i + k < count) lanes[k] += term(top.note(block.at(i + k)));
+      if (i + k < count) term.template add<T>(lanes[k], top.note(block.at(i + k)));
     }
   }
   largest = top.magnitude();
@@ -113,16 +169,25 @@ struct Gathered {
   Counter largest_seen = 0;
 };
 
+/// The whole warp must call this.
 __device__ void write_header(const StepArgs& args) {
-  math::Refusal refusal = args.header.refusal;
-  if (args.epoch != args.resident->epoch) {
+  // A stale graph's learning rates may lie in memory that has been freed.
+  const bool stale = args.epoch != args.resident->epoch;
+  const int groups = stale || args.header.refusal != math::Refusal::none ? 0 : args.settings.groups;
+  u32 bad_lr = 0;
+  for (int g = static_cast<int>(threadIdx.x); g < groups; g += kWarp) {
+    const double lr = with_lr_from({}, args.lr_sources[g]).lr;
+    if (!(lr >= 0 && lr <= math::kLargestFloat)) bad_lr = 1;
+  }
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    bad_lr |= __shfl_xor_sync(kWholeWarp, bad_lr, distance);
+  }
+  if (threadIdx.x != 0) return;
+
+  math::Refusal refusal = bad_lr != 0 ? math::Refusal::bad_lr : args.header.refusal;
+  if (stale) {
     refusal = math::Refusal::stale_graph;
     ++args.resident->stale_replays;
-  }
-  for (int g = 0; g < args.settings.groups && refusal == math::Refusal::none; ++g) {
-    if (!args.lr_sources[g].present) continue;
-    const double lr = with_lr_from({}, args.lr_sources[g]).lr;
-    if (!(lr >= 0 && lr <= math::kLargestFloat)) refusal = math::Refusal::bad_lr;
   }
   math::RankHeader& header = *math::header_of(args.slots, args.settings, args.settings.rank);
   header = args.header;
@@ -136,7 +201,7 @@ __global__ void __launch_bounds__(kThreads, kPlain ? kBlocksPerMultiprocessor : 
     measure_kernel(const StepArgs args) {
   constexpr bool kPowers = kKind == NormKind::other;
   __shared__ Counter limbs[kWarps][kLimbs];
-  if (!kPowers && blockIdx.x == 0 && threadIdx.x == 0) write_header(args);
+  if (!kPowers && blockIdx.x == 0 && threadIdx.x < kWarp) write_header(args);
   if (args.epoch != args.resident->epoch) return;
 
   math::Totals* groups = math::totals_of(args.slots, args.settings, args.settings.rank);
@@ -154,12 +219,8 @@ __global__ void __launch_bounds__(kThreads, kPlain ? kBlocksPerMultiprocessor : 
       totals = groups + segment.group;
     }
     if (kPowers && !(segment.counted && math::has_relative_powers(totals->largest))) continue;
-    const double top = kPowers ? bit_cast<double>(totals->largest) : 0;
-    const auto term = [&](double x) {
-      if (kPowers) return math::relative_power(x, top, args.settings.norm_type);
-      if (kKind == NormKind::two) return x * x;
-      return kKind == NormKind::one ? math::Lanes<double>::abs(x) : 0.0;
-    };
+    const Term<kKind> term{kPowers ? bit_cast<double>(totals->largest) : 0,
+                           args.settings.norm_type};
 
     const int count = smaller(chunk.count - offset, static_cast<int>(kBlock));
     u64 largest = 0;

@@ -9,6 +9,8 @@
 namespace halfstep::cuda {
 namespace {
 
+constexpr int kOldestArchitecture = 75;
+
 /// Owns `handle`. Releasing cannot report an error; at exit the runtime may even be gone.
 template <class Release>
 std::shared_ptr<void> owned(void* handle, int device, const Release& release) {
@@ -28,6 +30,21 @@ int current_device() {
   return device;
 }
 
+/// Says that the build has no code for the current device, and how to get some.
+std::string missing_code() {
+  const int device = current_device();
+  int major = 0;
+  int minor = 0;
+  HALFSTEP_CUDA(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+  HALFSTEP_CUDA(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device));
+  const int architecture = 10 * major + minor;
+  return cat("halfstep has no kernels for cuda:", device, ", of compute capability ", major, ".",
+             minor, ": it was built for the architectures " HALFSTEP_CUDA_ARCHITECTURES ". ",
+             architecture < kOldestArchitecture
+                 ? "It needs a card of compute capability 7.5 or later."
+                 : cat("Install it again with CUDAARCHS=", architecture, " in the environment."));
+}
+
 }  // namespace
 
 void forget_error() { std::ignore = cudaGetLastError(); }
@@ -35,6 +52,7 @@ void forget_error() { std::ignore = cudaGetLastError(); }
 void check(cudaError_t status, const char* call) {
   if (status == cudaSuccess) return;
   forget_error();
+  if (status == cudaErrorNoKernelImageForDevice) throw Error(missing_code());
   const std::string_view text(call);
   throw Error(cat("CUDA failed in ", text.substr(0, text.find('(')), " with ",
                   cudaGetErrorName(status), ": ", cudaGetErrorString(status), "."));

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cuda/difference.h"
 #include "backend/cuda/gpu_backend.h"
 #include "core/cursor.h"
 #include "core/text.h"
@@ -36,8 +37,10 @@ constexpr std::array kCases{
     Case{DType::bfloat16, DType::bfloat16, math::kBlock + 77, 0, 1, {Moments::eight_bit, false}},
     Case{DType::bfloat16, DType::bfloat16, 300, 0, 1, {Moments::bf16}},
     Case{DType::bfloat16, DType::float32, 203, 0, 2, {Moments::fp32, false}},
-    Case{DType::float16, DType::float16, 203, 1, 1, {Moments::eight_bit}},
-    Case{DType::float32, DType::float32, 101, 0, 1, {Moments::bf16}}};
+    Case{DType::float16, DType::float16, 259, 1, 1, {Moments::eight_bit}},
+    Case{DType::bfloat16, DType::float32, 256, 0, 1, {Moments::eight_bit}},
+    Case{DType::float32, DType::float32, 256, 0, 1, {Moments::eight_bit}},
+    Case{DType::float32, DType::float32, 257, 0, 1, {Moments::bf16}}};
 
 const Hyperparameters kHyperparameters{.lr = 1e-2, .beta2 = 0.95, .momentum = 0.9};
 
@@ -45,29 +48,36 @@ const Hyperparameters kHyperparameters{.lr = 1e-2, .beta2 = 0.95, .momentum = 0.
 struct Scene {
   explicit Scene(void* base) {
     Cursor cursor;
-    const auto take = [&](i64 count, std::size_t size) -> void* {
-      // NOLINTNEXTLINE(*-int-to-ptr): with a null base, only the size is wanted.
-      return reinterpret_cast<void*>(reinterpret_cast<u64>(base) + cursor.take(count * size));
-    };
     for (const Case& c : kCases) {
+      const std::string tensor =
+          cat("tensor ", segments.size(), " (", c.weight, " weights, ", c.gradient, " gradients, ",
+              c.format.moments, " moments", c.format.master_weights ? ")" : ", no master)");
+      const auto take = [&](const char* what, i64 count, std::size_t size) -> void* {
+        arrays.push_back(
+            {cat("the ", what, " of ", tensor), cursor.take(count * size), size, count});
+        // NOLINTNEXTLINE(*-int-to-ptr): with a null base, only the size is wanted.
+        return reinterpret_cast<void*>(reinterpret_cast<u64>(base) + arrays.back().offset);
+      };
       const std::size_t real = size_of(moment_dtype(c.weight, c.format.moments));
       const bool has_extra = c.format.master_weights && extra_dtype(c.weight);
       segments.push_back(
           {.count = c.count,
-           .weight = {take(c.count, size_of(c.weight)), kContiguous, c.weight, true},
-           .extra = has_extra ? take(c.count, extra_size(c.weight)) : nullptr,
-           .moments = {take(c.count, real), take(c.count, real), take(c.count, real)},
-           .step = static_cast<double*>(take(1, sizeof(double))),
+           .weight = {take("weights", c.count, size_of(c.weight)), kContiguous, c.weight, true},
+           .extra = has_extra ? take("masters", c.count, extra_size(c.weight)) : nullptr,
+           .moments = {take("first moment", c.count, real), take("second moment", c.count, real),
+                       take("third moment", c.count, real)},
+           .step = static_cast<double*>(take("step count", 1, sizeof(double))),
            .group = static_cast<i32>(segments.size()),
            .low_precision = c.format != Format{},
            .format = c.format.moments,
            .key = segments.size()});
-      for (void*& scales : segments.back().scales) {
-        if (c.format.moments != Moments::eight_bit) break;
-        scales = take(divide_up(c.count, math::kGroup), sizeof(u16));
+      constexpr std::array kScales{"first moment's scales", "second moment's scales",
+                                   "third moment's scales"};
+      for (std::size_t m = 0; m < kScales.size() && c.format.moments == Moments::eight_bit; ++m) {
+        segments.back().scales[m] = take(kScales[m], divide_up(c.count, math::kGroup), sizeof(u16));
       }
-      Operand gradient{take(c.count * c.stride + c.shift, size_of(c.gradient)), kContiguous,
-                       c.gradient, true};
+      Operand gradient{take("gradient", c.count * c.stride + c.shift, size_of(c.gradient)),
+                       kContiguous, c.gradient, true};
       gradient.data = at_offset<char>(gradient.data, c.shift * size_of(c.gradient));
       if (c.stride != 1) {
         gradient.strided = static_cast<i32>(layouts.size());
@@ -122,6 +132,7 @@ struct Scene {
   std::vector<Segment> segments;
   std::vector<Operand> gradients;
   std::vector<StridedLayout> layouts;
+  std::vector<NamedArray> arrays;
   std::size_t bytes = 0;
   u64 revision = 1;
 };
@@ -144,14 +155,23 @@ void fill(const Operand& tensor, i64 count, std::minstd_rand& random) {
   });
 }
 
-bool same(const StepRecord& a, const StepRecord& b) {
-  const auto same_faults = [](const math::Faults& x, const math::Faults& y) {
-    return x.nans == y.nans && x.infs == y.infs && x.too_large == y.too_large;
+/// Describes the first difference between the GPU's record and the CPU's. Empty if there is none.
+std::string difference_of(const StepRecord& gpu, const StepRecord& cpu) {
+  const double norm = gpu.decision.norm;
+  if (norm != cpu.decision.norm && !(std::isnan(norm) && std::isnan(cpu.decision.norm))) {
+    return cat("the GPU's norm is ", norm, " and the CPU's ", cpu.decision.norm);
+  }
+  if (gpu.decision.verdict != cpu.decision.verdict) return "only one of GPU and CPU skips the step";
+  const auto counts = [](const math::Faults& faults) {
+    return cat(faults.nans, " NaN, ", faults.infs, " infinite and ", faults.too_large,
+               " too large");
   };
-  return a.decision.verdict == b.decision.verdict &&
-         (a.decision.norm == b.decision.norm ||
-          (std::isnan(a.decision.norm) && std::isnan(b.decision.norm))) &&
-         std::ranges::equal(a.faults, b.faults, same_faults);
+  for (std::size_t i = 0; i < cpu.faults.size(); ++i) {
+    if (counts(gpu.faults.at(i)) == counts(cpu.faults[i])) continue;
+    return cat("the gradient of tensor ", i, " has ", counts(gpu.faults[i]),
+               " elements on the GPU, and ", counts(cpu.faults[i]), " on the CPU");
+  }
+  return {};
 }
 
 }  // namespace
@@ -179,10 +199,11 @@ void self_test(Device device) {
     const StepRecord theirs = host.step(*cpu_backend, norm_type);
     const StepRecord ours = gpu.step(gpu_backend, norm_type);
     copies.download(found.data(), memory.get(), bytes);
-    require<Error>(same(ours, theirs) && found == expected, "The self-test failed on ", device,
-                   ": in ", what, ", the GPU's norm is ", ours.decision.norm, " and the CPU's ",
-                   theirs.decision.norm, ", and their weights and state ",
-                   found == expected ? "agree" : "differ", ". halfstep will not train there. ",
+    const std::string record = difference_of(ours, theirs);
+    const std::string state = first_difference(host.arrays, found, expected);
+    require<Error>(record.empty() && state.empty(), "The self-test failed on ", device, ": in ",
+                   what, ", ", record, record.empty() || state.empty() ? "" : ", and ", state,
+                   ". halfstep will not train there. ",
                    "Please report this with the card's name and the versions of driver and nvcc.");
   };
   compare("a first step", 2);

@@ -1,6 +1,5 @@
-// The tensor stats kernels. Few steps run them, so they are simple.
-#include "backend/cuda/device.cuh"
-#include "math/master.h"
+// The tensor stats kernels. Few steps run them.
+#include "backend/cuda/walk.cuh"
 
 namespace halfstep::cuda {
 namespace {
@@ -23,9 +22,9 @@ __global__ void __launch_bounds__(kThreads, 2) stats_gradients_kernel(const Step
     math::with_element(gradient.dtype, [&]<class T>(T) {
       const Elements<T> elements(gradient, args.layouts,
                                  args.segments[chunk.segment].begin + chunk.first);
-      for (int i = static_cast<int>(threadIdx.x); i < chunk.count; i += kThreads) {
-        math::gradient_stats(found, math::Lanes<double>::load(elements.at(i)));
-      }
+      read_chunk(elements, chunk.count, worker_among(1), [&](int, T element) {
+        math::gradient_stats(found, math::Lanes<double>::load(&element));
+      });
     });
     math::TensorStats& total = args.tensor_stats[chunk.segment];
     add_real_from_warp(&total.elements, found.elements);
@@ -42,21 +41,35 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (args.decision->verdict != math::Verdict::update) return;
   if (!args.gradients[chunk.segment].present) return;
   const Segment& segment = args.segments[chunk.segment];
+  char* slot = copies + blockIdx.x * slot_bytes;
+  if (!after) return copy_masters(segment, args.layouts, chunk.first, chunk.count, slot, 0);
+
+  const Worker worker = worker_among(1);
   math::TensorStats found{};
   math::with_master(
       segment.weight.dtype, segment.whole_master, [&]<class Weight, class M>(Weight, M) {
-        auto* copy = in_global<typename M::Real>(copies + blockIdx.x * slot_bytes);
-        const Elements<Weight> weights(segment.weight, args.layouts, segment.begin + chunk.first);
-        for (int i = static_cast<int>(threadIdx.x); i < chunk.count; i += kThreads) {
-          const auto master = math::master_at<M>(weights.at(i), segment.extra, chunk.first + i);
-          if (after) {
-            math::stats_weight(found, copy[i], master);
-          } else {
-            copy[i] = master;
-          }
+        using Real = typename M::Real;
+        const Masters<Weight, M> masters(segment, args.layouts, chunk.first);
+        const Real* copy = in_global<Real>(slot);
+        Body body;
+        if constexpr (sizeof(Weight) <= 4) {
+          struct Held {
+            typename Masters<Weight, M>::Held now;
+            Pack<Real> before;
+          };
+          body = masters.body(copy, chunk.count);
+          walk_body<1>(
+              body, worker, [&](int i) { return Held{masters.load(i), load_wide(copy + i)}; },
+              [&](int, const Held& held) {
+                const Pack<Real> now = masters.of(held.now);
+#pragma unroll
+                for (int k = 0; k < kPack; ++k)
+                  math::stats_weight(found, held.before.at[k], now.at[k]);
+              });
         }
+        walk_edges(body, chunk.count, worker,
+                   [&](int i) { math::stats_weight(found, copy[i], masters.at(i)); });
       });
-  if (!after) return;
   add_real_from_warp(&args.tensor_stats[chunk.segment].weight_squares, found.weight_squares);
   add_real_from_warp(&args.tensor_stats[chunk.segment].update_squares, found.update_squares);
 }

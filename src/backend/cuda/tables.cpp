@@ -69,7 +69,7 @@ Tables::Tables(const Work& work, Queue& queue)
   std::vector<char> image(cursor.end());
   const std::size_t input_at = cursor.take(packing.input_bytes);
   const std::size_t slots_at = cursor.take(math::bytes_per_rank(work.settings) * ranks);
-  const std::size_t merged_at = cursor.take(packing.groups * sizeof(math::Merged));
+  const std::size_t merged_at = cursor.take((packing.groups + 1) * sizeof(math::Merged));
   bytes = cursor.end();
 
   std::ranges::copy(work.segments, at_offset<Segment>(image.data(), segments_at));
@@ -88,6 +88,11 @@ Tables::Tables(const Work& work, Queue& queue)
   args.given = at_offset<math::Settings>(input, 0);
   args.slots = at_offset<char>(base, slots_at);
   args.merged = at_offset<math::Merged>(base, merged_at);
+  for (const Segment& segment : work.segments) {
+    if (!segment.low_precision) continue;
+    (segment.format == Moments::eight_bit ? args.eight_bit_formulas : args.wider_formulas) |=
+        1U << segment.formula;
+  }
   packing.point_at_input(args, input);
   packing.point_at_result(args, at_offset<char>(base, result_at));
 }

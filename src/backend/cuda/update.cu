@@ -20,41 +20,46 @@ union SharedCoefficients {
   math::Coefficients<Rule, double> wide;
 };
 
-template <class Rule, class Weight, class Gradient>
+template <class Weight, class Gradient, class Rule>
 __device__ __forceinline__ void update_packs(const math::Coefficients<Rule, float>& c,
-                                             const math::Operands<Weight, Gradient>& x, int count) {
+                                             const Starts& starts, int count) {
   using Master = math::Master<Weight>;
-  // All loads go out together, unless a float32 gradient or master would need too many registers.
-  constexpr bool kWeightFirst =
-      (sizeof(Gradient) == 2 && sizeof(typename Master::Extra) == 2) || Rule::kReadsWeight;
+  using Extra = typename Master::Extra;
 #pragma unroll 1
   for (int i = static_cast<int>(threadIdx.x) * kPack; i < count; i += kThreads * kPack) {
-    const Pack<Gradient> gradient = load_pack(x.gradient + i);
+    reread_tables();
+    Words<Gradient> gradient_words;
+    Words<Weight> weight_words;
     Pack<float> moments[math::kMostMoments];
-    Pack<Weight> weight{};
-    Pack<typename Master::Extra> extra{};
-    math::Operands<Weight, Gradient> held{gradient.at, weight.at, extra.at, {}};
+    Words<Extra> extra_words{};
+    load_together(is_wide_aligned(starts.gradient) && is_wide_aligned(starts.weight),
+                  [&]<class Aligned>(Aligned) {
+                    gradient_words =
+                        load_pack<Aligned::value>(in_global<Gradient>(starts.gradient) + i);
 #pragma unroll
-    for (int m = 0; m < Rule::kMoments; ++m) {
-      moments[m] = load_wide(x.moments[m] + i);
-      held.moments[m] = moments[m].at;
-    }
-    const auto load_master = [&] {
-      weight = load_pack(x.weight + i);
-      if constexpr (Master::kHasExtra) extra = load_wide(x.extra + i);
-    };
-    if (kWeightFirst) load_master();
+                    for (int m = 0; m < Rule::kMoments; ++m)
+                      moments[m] = load_wide(in_global<float>(starts.moments[m]) + i);
+                    if constexpr (Master::kHasExtra)
+                      extra_words = load_words(in_global<Extra>(starts.extra) + i);
+                    weight_words = load_pack<Aligned::value>(in_global<Weight>(starts.weight) + i);
+                  });
+    Pack<Extra> extra = held_packed(extra_words);
+    const Pack<Gradient> gradient = held_packed(gradient_words);
+    Pack<Weight> weight = held_packed(weight_words);
+    const math::Operands<Weight, Gradient> held{
+        gradient.at, weight.at, extra.at, {moments[0].at, moments[1].at, moments[2].at}};
 
     math::ElementUpdate<float> updates[kPack];
 #pragma unroll
     for (int k = 0; k < kPack; ++k) updates[k] = math::advance_at<float>(c, held, k);
 #pragma unroll
-    for (int m = 0; m < Rule::kMoments; ++m) store_wide(x.moments[m] + i, moments[m]);
-    if (!kWeightFirst) load_master();
+    for (int m = 0; m < Rule::kMoments; ++m)
+      store_wide(in_global<float>(starts.moments[m]) + i, moments[m]);
 #pragma unroll
     for (int k = 0; k < kPack; ++k) math::move_at(c, held, k, Rule::direction(c.terms, updates[k]));
-    store_pack(x.weight + i, weight);
-    if constexpr (Master::kHasExtra) store_wide(x.extra + i, extra);
+    reread_tables();
+    store_pack(in_global<Weight>(starts.weight) + i, weight);
+    if constexpr (Master::kHasExtra) store_wide(in_global<Extra>(starts.extra) + i, extra);
   }
 }
 
@@ -78,7 +83,8 @@ __device__ __forceinline__ auto operands_at(const StepArgs& args, const Chunk& c
 
 template <bool kPlain, class Weight, class Rule, class Real>
 __device__ __forceinline__ void update_chunk(const StepArgs& args, const Chunk& chunk,
-                                             const math::Coefficients<Rule, Real>& c) {
+                                             const math::Coefficients<Rule, Real>& c,
+                                             const Starts& starts) {
   const Operand& gradient = args.gradients[chunk.segment];
   const auto gradient_at = [&]<class T>(T, i64 i) {
     return Elements<T, kPlain>(gradient, args.layouts, args.segments[chunk.segment].begin)
@@ -88,8 +94,7 @@ __device__ __forceinline__ void update_chunk(const StepArgs& args, const Chunk& 
   const int packed = kPlain ? chunk.count - chunk.count % kPack : 0;
 #pragma unroll 1
   for (int i = packed + static_cast<int>(threadIdx.x); i < chunk.count; i += kThreads) {
-    // Rereading the tables and coefficients in each iteration frees their registers in between.
-    asm volatile("" ::: "memory");
+    reread_tables();
     Real wide = 0;
     with_type<kPlain>(gradient.dtype,
                       [&](auto type) { wide = math::Lanes<Real>::load(gradient_at(type, i)); });
@@ -97,11 +102,9 @@ __device__ __forceinline__ void update_chunk(const StepArgs& args, const Chunk& 
   }
   // The packed loop comes last, so that nothing else is kept in registers meanwhile.
   if constexpr (kPlain) {
-    with_type<kPlain>(gradient.dtype, [&]<class Gradient>(Gradient type) {
-      if constexpr (math::kIsUsual<Weight, Gradient>) {
-        update_packs(c, operands_at<Rule, kPlain, Weight>(args, chunk, 0, gradient_at(type, 0)),
-                     packed);
-      }
+    with_type<kPlain>(gradient.dtype, [&]<class Gradient>(Gradient) {
+      if constexpr (math::kIsUsual<Weight, Gradient>)
+        update_packs<Weight, Gradient>(c, starts, packed);
     });
   }
 }
@@ -121,7 +124,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Rule>)
 
   if constexpr (math::kIsFused<Rule>) {
     __shared__ SharedCoefficients<Rule> shared;
+    __shared__ Starts starts;
     if (threadIdx.x == 0) {
+      if (kPlain) starts = starts_of(segment, gradient, chunk.first, sizeof(float));
       const math::Settings& values = args.resolved[segment.group];
       const double multiplier = args.groups[segment.group].multiplier;
       const auto step = static_cast<i64>(*segment.step);
@@ -135,9 +140,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<Rule>)
 
     with_type<kPlain>(segment.weight.dtype, [&]<class Weight>(Weight) {
       if constexpr (std::is_same_v<Weight, double>) {
-        update_chunk<kPlain, Weight>(args, chunk, shared.wide);
+        update_chunk<kPlain, Weight>(args, chunk, shared.wide, starts);
       } else {
-        update_chunk<kPlain, Weight>(args, chunk, shared.single);
+        update_chunk<kPlain, Weight>(args, chunk, shared.single, starts);
       }
     });
   }

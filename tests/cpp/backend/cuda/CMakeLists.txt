@@ -2,8 +2,10 @@
 
 set(emulated OFF)
 set(sources
+  decide_test.cpp
   graphs_test.cpp
   health_test.cpp
+  jobs_test.cpp
   low_precision_test.cpp
   main.cpp
   offload_test.cpp

@@ -3,6 +3,8 @@
 #include <cstdlib>
 #include <set>
 
+#include "backend/cuda/difference.h"
+#include "backend/cuda/runtime.h"
 #include "trial.h"
 
 namespace halfstep::test {
@@ -67,8 +69,29 @@ void train_on_a_broken_device() {
 
 // In a process of its own, since a device that has passed is not tested again.
 TEST(FailuresDeathTest, TheSelfTestRefusesADeviceThatComputesWronglyEveryTime) {
-  EXPECT_EXIT(train_on_a_broken_device(), testing::ExitedWithCode(0),
-              "self-test failed on cuda:0.*self-test failed on cuda:0");
+  EXPECT_EXIT(
+      train_on_a_broken_device(), testing::ExitedWithCode(0),
+      "self-test failed on cuda:0: in a first step, the GPU's norm is .*, and element [0-9]+ of "
+      "the [a-z ]+ of tensor 0 .bfloat16 weights.*self-test failed on cuda:0");
+}
+
+TEST(Failures, AMismatchInTheSelfTestNamesItsArrayAndElement) {
+  const std::vector<cuda::NamedArray> arrays{{"the weights", 0, 2, 5}, {"the moment", 16, 4, 4}};
+  const std::vector<char> cpu(32);
+  std::vector<char> gpu(32);
+  EXPECT_EQ(cuda::first_difference(arrays, gpu, cpu), "");
+  gpu[10] = 1;
+  EXPECT_EQ(cuda::first_difference(arrays, gpu, cpu), "the GPU wrote between the tensors");
+  gpu[25] = gpu[31] = 0x3F;
+  EXPECT_EQ(cuda::first_difference(arrays, gpu, cpu),
+            "element 2 of the moment has the bits 0x00003f00 on the GPU and 0x00000000 on the CPU "
+            "(2 of 4 elements differ)");
+}
+
+TEST(Failures, ACardThatTheBuildLacksIsNamedWithTheRemedy) {
+  const auto launch = [] { cuda::check(cudaErrorNoKernelImageForDevice, "cudaLaunchKernelEx()"); };
+  EXPECT_TRUE(contains(error_from<Error>(launch),
+                       {"cuda:0, of compute capability 8.6", "emulated", "CUDAARCHS=86"}));
 }
 
 }  // namespace

@@ -62,13 +62,35 @@ TEST_P(LowPrecisionKernels, EveryFormulaAgrees) {
 TEST_P(LowPrecisionKernels, UnalignedAndStridedOperandsAgree) {
   EXPECT_TRUE(agree(low_precision_model({DType::bfloat16}, {1}, {3, 2})));
   EXPECT_TRUE(agree(low_precision_model({DType::float32}, {3, 2}, {1})));
+  EXPECT_TRUE(agree(low_precision_model({DType::bfloat16}, {1}, {})));
+  EXPECT_TRUE(agree(low_precision_model({DType::float16, DType::float32}, {}, {3})));
+}
+
+// A pack with a master that saturates is stored element by element.
+TEST_P(LowPrecisionKernels, ExtremeWeightsAgree) {
+  EXPECT_TRUE(as_on_cpu(gpu, [](const Target& target) {
+    Trial trial(target, low_precision_model({DType::bfloat16}), 2);
+    const Values oddities{0.0, -0.0, 65504, -65504, 0x1.feP127, -0x1.feP127, kInf, -kInf, kNan};
+    Values weights = Random(3).uniform(301);
+    for (std::size_t i = 0; i < weights.size(); i += 13) weights[i] = oddities[i % oddities.size()];
+    for (std::size_t g = 1; g < trial.groups.size(); ++g) {
+      trial.weights[g].upload(weights);
+      const double lr = trial.weights[g].view().dtype == DType::float16 ? 1e3 : 1e36;
+      trial.optimizer->set_hyperparameters(g, {.lr = lr, .weight_decay = 0});
+    }
+    trial.step(0);
+    trial.step(1);
+    EXPECT_FALSE(trial.optimizer->report()->skipped);
+    return trial.outcome();
+  }));
 }
 
 TEST_P(LowPrecisionKernels, TensorsThatEndAroundEveryBorderAgree) {
   const Format smallest = kLowPrecisionFormats.back();
   std::vector<Spec> specs{
       {DType::bfloat16, DType::bfloat16, math::kBlock + 40, 0, {0, 2}, {}, smallest}};
-  for (const std::int64_t count : Sizes{0, 1, 7, 8, 9, 31, 32, 33, 2047, 2049, kChunk + 33}) {
+  for (const std::int64_t count :
+       Sizes{0, 1, 7, 8, 9, 31, 32, 33, 255, 256, 257, 2047, 2049, kChunk + 33}) {
     specs.push_back({DType::bfloat16, DType::bfloat16, count, 0, {}, {}, smallest});
   }
   EXPECT_TRUE(agree(specs));

@@ -9,9 +9,6 @@ target_link_libraries(halfstep_cuda_mutants PRIVATE halfstep_cuda_test_objects)
 set(driver ${CMAKE_CURRENT_SOURCE_DIR}/mutations.py)
 file(GLOB originals CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/backend/cuda/*.cpp)
 list(FILTER originals EXCLUDE REGEX "/(absent|runtime)\\.cpp$")
-list(APPEND originals ${PROJECT_SOURCE_DIR}/src/backend/cuda/gpu_ops.cu)  # It has host code too.
-set_source_files_properties(mutant_gpu_ops.cu PROPERTIES LANGUAGE CXX
-                            COMPILE_OPTIONS "-O2;-Wno-unknown-pragmas")
 foreach(original IN LISTS originals)
   cmake_path(GET original FILENAME name)
   add_custom_command(OUTPUT mutant_${name} DEPENDS ${original} ${driver} VERBATIM

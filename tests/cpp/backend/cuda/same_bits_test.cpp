@@ -1,4 +1,6 @@
 // The kernels give the CPU's bits.
+#include <cmath>
+
 #include "backend/backend.h"
 #include "math/rule_table.h"
 #include "trial.h"
@@ -98,6 +100,48 @@ TEST_P(Kernels, ExtremeWeightsAndGradientsAgree) {
     trial.step(0);
     EXPECT_FALSE(trial.optimizer->report()->skipped);
     return trial.outcome();
+  }));
+}
+
+// With one size to a step, no larger element hides an error in the norm.
+TEST_P(Kernels, TheNormOfZerosSubnormalsAndHugeElementsAgrees) {
+  for (const double p : {1.0, 2.0}) {
+    EXPECT_TRUE(as_on_cpu(gpu, [&](const Target& target) {
+      Trial trial(
+          target,
+          {{bfloat16, bfloat16, 300, 0}, {float16, float16, 300, 1}, {float32, float32, 300, 2}}, 1,
+          {.max_grad_norm = 1, .norm_type = p, .loss_scale = 1.0});
+      Values norms;
+      for (const int exponent : {-2000, -147, -131, -126, -22, -14, 13, 125}) {
+        for (const Buffer& gradient : trial.gradients[0]) {
+          const int highest = gradient.view().dtype == float16 ? 13 : 125;
+          const double size = std::ldexp(1.0, std::min(exponent, highest));
+          gradient.upload(scaled(Random(2).uniform(300, 3), size));
+        }
+        trial.step(0);
+        const Report report = trial.optimizer->report().value();
+        for (const GroupReport& group : report.groups) norms.push_back(group.grad_norm);
+      }
+      return norms;
+    })) << p;
+  }
+}
+
+TEST_P(Kernels, MastersAreReadFromWeightsAtAnyAlignment) {
+  EXPECT_TRUE(as_on_cpu(gpu, [](const Target& target) {
+    std::vector<Spec> specs;
+    for (const DType dtype : kFloatingTypes) {
+      for (const Layout layout : {Layout{}, {1}, {2}, {7}, {3, 2}}) {
+        specs.push_back({dtype, dtype, 77, 0, layout});
+      }
+    }
+    Trial trial(target, specs, 1);
+    trial.step(0);
+    Values masters;
+    for (std::size_t i = 0; i < specs.size(); ++i) {
+      masters = joined(masters, trial.read(trial.optimizer->master(i)));
+    }
+    return masters;
   }));
 }
 

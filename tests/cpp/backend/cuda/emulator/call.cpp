@@ -120,10 +120,12 @@ cudaError_t cudaSetDevice(int device) {
   });
 }
 
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int device) {
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   return call([&] {
     if (device < 0 || device >= kDevices) return cudaErrorInvalidDevice;
-    *value = kMultiprocessors;
+    *value = attribute == cudaDevAttrComputeCapabilityMajor   ? 8
+             : attribute == cudaDevAttrComputeCapabilityMinor ? 6
+                                                              : kMultiprocessors;
     return cudaSuccess;
   });
 }

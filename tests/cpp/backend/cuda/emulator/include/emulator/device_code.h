@@ -9,6 +9,7 @@
 #define __global__
 #define __device__
 #define __host__
+#define __grid_constant__
 #define __forceinline__ inline __attribute__((always_inline))
 // Empty, since the standard library spells an attribute this way.
 #define __noinline__
@@ -88,6 +89,19 @@ T __ldg(const T* address, const emulator::Site& site = emulator::Site::current()
   T value;
   std::memcpy(&value, address, sizeof value);
   return value;
+}
+
+/// Each of the selector's four digits picks one of the eight bytes of `low` and `high`.
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const std::uint64_t bytes = std::uint64_t{high} << 32 | low;
+  unsigned picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= (bytes >> (selector >> 4 * i & 7) * 8 & 0xFF) << 8 * i;
+  return picked;
+}
+
+/// The larger upper half, and the larger lower half.
+inline unsigned __vmaxu2(unsigned a, unsigned b) {
+  return ((a > b ? a : b) & 0xFFFF0000U) | ((a << 16 > b << 16 ? a : b) & 0xFFFFU);
 }
 // NOLINTEND(bugprone-reserved-identifier)
 

@@ -1,113 +1,14 @@
-// DeviceOps on a GPU. The calls are rare or bound by the network, so the kernels are simple.
+// DeviceOps on a GPU: the tables that the kernels of jobs.cu read, and the order of the calls.
 #include <algorithm>
 #include <array>
 #include <utility>
 
-#include "backend/cuda/device.cuh"
+#include "backend/cuda/jobs.h"
 #include "backend/cuda/queue.h"
 #include "core/cursor.h"
-#include "math/elementwise.h"
 
 namespace halfstep::cuda {
 namespace {
-
-enum class Job { pack, unpack, fingerprint, wide_mean, copy, normal };
-
-struct JobArgs {
-  Job job;
-  void* packed = nullptr;
-  double factor = 0;
-  math::Faults* faults = nullptr;
-  Parts parts{};
-  math::Copy how = math::Copy::scaled;
-  math::Normal normal{};
-  const Operand* sources = nullptr;
-  const TensorChunk* chunks = nullptr;
-  const StridedLayout* layouts = nullptr;
-  u64* sum = nullptr;
-};
-
-__global__ void __launch_bounds__(kThreads) wide_mean_kernel(const JobArgs args) {
-  const TensorChunk piece = args.chunks[blockIdx.x];
-  const Parts& parts = args.parts;
-  math::with_element(parts.dtype, [&]<class T>(T) {
-    const T* first = static_cast<const T*>(parts.data) + piece.place;
-    auto* means = in_global<math::Kept<T>>(piece.tensor.data) + piece.first;
-    for (i64 i = threadIdx.x; i < piece.count; i += kThreads) {
-      math::keep_mean(first + i, parts.stride, parts.count, parts.divisor, means + i,
-                      piece.tag != 0);
-    }
-  });
-}
-
-__global__ void __launch_bounds__(kThreads, 2) copy_kernel(const JobArgs args) {
-  const TensorChunk piece = args.chunks[blockIdx.x];
-  const Operand source = args.sources[piece.tag];
-  math::with_copy(args.how, piece.tensor.dtype, source.dtype,
-                  [&]<class How, class To, class From>(How, To, From) {
-                    using Real = math::CopyReal<To, From>;
-                    const Elements<To> to(piece.tensor, args.layouts, piece.first);
-                    const Elements<From> from(source, args.layouts, piece.place);
-                    const auto factor = math::factor_of<Real>(args.factor);
-#pragma unroll 1
-                    for (i64 i = threadIdx.x; i < piece.count; i += kThreads) {
-                      math::copy_at<How::value, Real>(to.at(i), from.at(i), factor);
-                    }
-                  });
-}
-
-__global__ void __launch_bounds__(kThreads, 2) normal_kernel(const JobArgs args) {
-  const TensorChunk piece = args.chunks[blockIdx.x];
-  math::with_element(piece.tensor.dtype, [&]<class T>(T) {
-    const Elements<T> elements(piece.tensor, args.layouts, piece.first);
-#pragma unroll 1
-    for (i64 i = threadIdx.x; i < piece.count; i += kThreads) {
-      const u64 bits = math::random_bits(args.normal.key, piece.place + i);
-      math::store_normal(elements.at(i),
-                         math::radius_of(bits) * math::sine_of(bits) * args.normal.sigma);
-    }
-  });
-}
-
-__global__ void __launch_bounds__(kThreads, 2) piece_kernel(const JobArgs args) {
-  const TensorChunk piece = args.chunks[blockIdx.x];
-  Counter sum = 0;
-  math::Faults faults{};
-  math::with_element(piece.tensor.dtype, [&]<class T>(T) {
-    T* packed = static_cast<T*>(args.packed);
-    if (!piece.tensor.present) {
-      for (i64 i = threadIdx.x; i < piece.count; i += kThreads) packed[piece.place + i] = T{};
-      return;
-    }
-    const Elements<T> elements(piece.tensor, args.layouts, piece.first);
-    for (i64 i = threadIdx.x; i < piece.count; i += kThreads) {
-      T* element = elements.at(i);
-      const i64 place = piece.place + i;
-      if (args.job == Job::pack) packed[place] = *element;
-      if (args.faults != nullptr) {
-        math::count_fault(faults, math::Lanes<math::Kept<T>>::load(element), math::kInfinity);
-      }
-      if (args.job == Job::unpack) *element = packed[place];
-      if (args.job == Job::fingerprint) {
-        sum += math::fingerprint_term(*element, static_cast<u32>(place), math::seed_of(place));
-      }
-    }
-  });
-  if (args.job == Job::fingerprint) add_from_warp(args.sum, sum);
-  if (args.faults != nullptr) {
-    add_from_warp(&args.faults[piece.tag].nans, faults.nans);
-    add_from_warp(&args.faults[piece.tag].infs, faults.infs);
-  }
-}
-
-__global__ void __launch_bounds__(kThreads)
-    mean_kernel(const void* parts, int ranks, i64 count, DType dtype, void* out) {
-  const i64 i = i64{blockIdx.x} * kThreads + threadIdx.x;
-  if (i >= count) return;
-  math::with_element(dtype, [&]<class T>(T) {
-    math::mean_of<1>(static_cast<const T*>(parts) + i, count, ranks, static_cast<T*>(out) + i);
-  });
-}
 
 class GpuOps final : public DeviceOps {
  public:
@@ -206,8 +107,7 @@ class GpuOps final : public DeviceOps {
   void mean(const void* parts, int ranks, i64 count, DType dtype, void* out,
             int /*threads*/) override {
     const auto scope = enter();
-    launch(mean_kernel, divide_up(count, kThreads), queue_.stream(), parts, ranks, count, dtype,
-           out);
+    launch_mean(parts, ranks, count, dtype, out, queue_.stream());
     queue_.mark();
   }
 
@@ -261,11 +161,7 @@ class GpuOps final : public DeviceOps {
     args.layouts = at_offset<StridedLayout>(table_.get(), layouts);
     args.sources = at_offset<Operand>(table_.get(), sources);
     args.sum = static_cast<u64*>(table_.get());
-    launch(args.job == Job::wide_mean ? wide_mean_kernel
-           : args.job == Job::normal  ? normal_kernel
-           : args.job == Job::copy    ? copy_kernel
-                                      : piece_kernel,
-           static_cast<i64>(list.chunks.size()), stream, args);
+    launch_job(args, list.chunks, queue_.multiprocessors(), stream);
     queue_.mark();
   }
 
