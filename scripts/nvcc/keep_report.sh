@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # keep_report.sh FOLDER NVCC ARGUMENTS...: a compiler launcher that leaves ptxas's report and the
-# PTX of each source in FOLDER/SOURCE/, where they still are after a build with nothing to do.
+# cubins of each source in FOLDER/SOURCE/, where they still are after a build with nothing to do.
 set -euo pipefail
 
 reports="$1"
@@ -15,5 +15,5 @@ mkdir -p "$folder"
 status=0
 "$@" -Xptxas=-v --keep --keep-dir "$folder" 2>"$folder/report.txt" || status=$?
 grep -v -e '^ptxas info' -e 'bytes stack frame' "$folder/report.txt" >&2 || true
-find "$folder" -type f -not -name report.txt -not -name '*.ptx' -delete
+find "$folder" -type f -not -name report.txt -not -name '*.cubin' -delete
 exit "$status"

@@ -35,6 +35,16 @@ need_nvcc() {
   fi
 }
 
+# After need_nvcc. Sets NVDISASM, or skips the calling script. nvcc's packages come without it.
+need_nvdisasm() {
+  local folder="$PWD/build/nvdisasm"
+  export NVDISASM="${CUDACXX%/*}/nvdisasm"
+  [[ -x "$NVDISASM" ]] || NVDISASM="$folder/nvidia/cu13/bin/nvdisasm"
+  [[ -x "$NVDISASM" ]] ||
+    python -m pip install --quiet --no-deps --only-binary :all: --target "$folder" \
+      'nvidia-cuda-nvdisasm==13.4.92' || skip "nvdisasm is missing"
+}
+
 # After need_nvcc. Has NCCL where cmake/find_nccl.cmake looks, or skips the calling script.
 need_nccl() {
   local root folder="$PWD/build/nccl"
