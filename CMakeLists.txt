@@ -63,7 +63,11 @@ halfstep_batch(halfstep zero
   src/zero/buckets.cpp
   src/zero/gatherer.cpp
   src/zero/header_exchange.cpp
+  src/zero/held_gradients.cpp
   src/zero/mean_measures.cpp
+  src/zero/node_gather.cpp
+  src/zero/node_sum.cpp
+  src/zero/nodes.cpp
   src/zero/reducer.cpp
   src/zero/shard_plan.cpp)
 halfstep_batch(halfstep step

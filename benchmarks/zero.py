@@ -18,8 +18,6 @@ from unittest import mock
 
 import torch
 
-from halfstep import Zero
-
 from . import machine, zero_memory
 from .ranks import run_on_ranks
 from .workloads import WORKLOADS
@@ -49,7 +47,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--parts", nargs="+", choices=BYTES_PER_PARAMETER, default=usual, metavar="PART")
     add("--workload", choices=WORKLOADS, default="gpt2", help=default)
     add("--rounds", type=int, default=9, help=default)
-    add("--bucket-bytes", type=int, default=Zero(1).bucket_bytes, help=f"halfstep's; {default}")
+    add("--bucket-bytes", type=int, default=8 << 20, help=f"halfstep's; {default}")
     add("--gigabits", type=float, default=1, help=f"a second, on the slow link; {default}")
     add("--block-ms", type=float, default=40, help=f"a block's forward beside it; {default}")
     args = parser.parse_args()

@@ -3,7 +3,7 @@
 
 set(folder ${PROJECT_SOURCE_DIR}/src/backend/cuda)
 set(cuda_host_sources cuda_backend.cpp event_clock.cpp gpu_backend.cpp offload.cpp queue.cpp
-                      runtime.cpp self_test.cpp tables.cpp)
+                      runtime.cpp self_test.cpp side_stream.cpp tables.cpp)
 set(cuda_kernel_sources copy.cu decide.cu gpu_ops.cu low_precision.cu measure.cu stats.cu
                         update.cu)
 list(TRANSFORM cuda_host_sources PREPEND ${folder}/)

@@ -11,6 +11,7 @@
 #include <map>
 #include <memory>
 #include <random>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -82,9 +83,12 @@ bool train() {
 }  // namespace
 
 int main(int argc, char** argv) {
-  MPI_Init(&argc, &argv);
+  // The step runs threads, though only this one calls MPI.
+  int threading = MPI_THREAD_SINGLE;
+  MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &threading);
   bool trained = false;
   try {
+    if (threading < MPI_THREAD_FUNNELED) throw std::runtime_error("This MPI allows no threads.");
     trained = train();
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());

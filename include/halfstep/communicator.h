@@ -42,6 +42,7 @@ struct Exchange {
   std::span<const Bytes> from{};
   Device device{};
   void* stream = nullptr;
+  int tag = 0;  ///< 0, or 1 where the communicator `has_tags`.
 };
 
 /// Each rank sends one array for each rank, back to back, and receives the sum of those for it.
@@ -89,6 +90,10 @@ class Communicator {
 
   virtual std::unique_ptr<Pending> start_exchange(const Exchange& exchange,
                                                   const std::shared_ptr<void>& memory);
+  /// Whether exchanges of `device`'s memory with tag 1 pair only with each other, so that ranks may
+  /// start them at different points among their other calls. Without tags, backward waits for the
+  /// other ranks of its node, as `Pending::wait` does.
+  [[nodiscard]] virtual bool has_tags(Device /*device*/) const { return false; }
   virtual std::unique_ptr<Pending> start_all_gather(const Slots& slots,
                                                     const std::shared_ptr<void>& memory);
   [[nodiscard]] virtual bool has_reduce_scatter() const { return false; }

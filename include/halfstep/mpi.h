@@ -11,6 +11,7 @@ namespace halfstep {
 
 /// Collective. Duplicates `comm`, so the caller's messages and error handler are untouched. The
 /// result takes host memory of any size, and calls MPI only from the thread that calls it.
+/// A step runs threads of its own, so start MPI with at least MPI_THREAD_FUNNELED.
 ///
 /// A call that has not ended after `timeout` throws CommunicationError, and so does every later
 /// one. MPI cannot withdraw such a call, so end the job with MPI_Abort.

@@ -143,13 +143,15 @@ class Optimizer {
   void gradient_ready(std::size_t parameter, const TensorView& gradient, int threads = 0);
   /// As `gradient_ready`, but a large gradient on the host is sent from where it lies, uncopied.
   /// The optimizer keeps `gradient.owner` meanwhile, which may be until the step. At stage 2, do
-  /// not write to the memory until the owner is released or the gradient discarded.
+  /// not write to the memory until the owner is released or the gradient discarded. On a GPU the
+  /// owner is released once the current stream is ordered after the gradient's last read.
   void lend_gradient(std::size_t parameter, const Tensor& gradient, int threads = 0);
   /// Sends the rest of this pass. Call it before other work on the data-parallel communicators.
   /// Returns those of this rank's `missing` gradients that all others are known to lack too.
   std::vector<std::size_t> end_backward(int threads = 0, std::span<const std::size_t> missing = {});
   /// At stage 2, a gradient that has been sent is cleared, and added to this rank's shard of the
   /// mean. This lists the gradients sent since the last call, so that their memory can be reused.
+  /// On a GPU the current stream first waits until they are copied, unless they were lent.
   [[nodiscard]] std::vector<std::size_t> take_sent_gradients();
   /// Whether the means hold gradients sent at stage 2. A step uses them up.
   [[nodiscard]] bool holds_gradients() const;

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 namespace halfstep {
@@ -20,10 +21,13 @@ struct Zero {
   /// Use the communicator's own reduce-scatter and all-gather. The communicator then sums in the
   /// gradients' dtype and in an order of its own.
   bool reduce_scatter = false;
-  /// The most bytes of gradients that are sent together.
-  std::int64_t bucket_bytes = std::int64_t{8} << 20;
+  /// The most bytes of gradients that are sent together: by default 8 MiB, and on a GPU 128 MiB.
+  std::optional<std::int64_t> bucket_bytes{};
   /// The parameters in the order in which forward uses them. Empty is the order of their numbers.
   std::vector<std::size_t> order{};
+  /// Ranks with one name sum their gradients before these cross to other nodes, and pass on the
+  /// weights that come back. Defaults to the host name.
+  std::optional<std::string> node{};
 };
 
 /// Throws ArgumentError for a value out of range.

@@ -201,14 +201,24 @@ std::vector<std::pair<bool, std::string>> Engine::take_log() {
   return is_busy() ? decltype(log_)() : std::exchange(log_, {});
 }
 
-/// Keeps a host tensor's memory alive, even if its `data` is replaced. Null if `view` is of a copy.
-static std::shared_ptr<void> owner_of(const TorchTensor& tensor, const TensorView& view) {
-  const auto address = reinterpret_cast<std::uintptr_t>(view.data);
-  if (view.device.type != DeviceType::cpu) return nullptr;
-  if (nb::cast<std::uintptr_t>(tensor.attr("data_ptr")()) != address) return nullptr;
-  return {tensor.attr("detach")().release().ptr(), [](PyObject* alias) {
+/// The optimizer releases a gradient once the current stream is past its last read. Torch's
+/// allocator knows only the stream that a block was made on, and so is told of this one.
+static void record_current_stream(nb::handle tensor) {
+  const nb::error_scope pending;
+  try {
+    const nb::object cuda = nb::module_::import_("torch").attr("cuda");
+    tensor.attr("record_stream")(cuda.attr("current_stream")(tensor.attr("device")));
+  } catch (nb::python_error& error) {
+    error.discard_as_unraisable("halfstep's release of a gradient");
+  }
+}
+
+/// Keeps a gradient's memory alive, even if its `data` is replaced.
+static std::shared_ptr<void> owner_of(nb::handle gradient, Device device) {
+  return {gradient.attr("detach")().release().ptr(), [device](PyObject* alias) {
             if (!nb::is_alive()) return;
             const nb::gil_scoped_acquire gil;
+            if (device.type == DeviceType::cuda) record_current_stream(alias);
             Py_DECREF(alias);
           }};
 }
@@ -218,7 +228,8 @@ void Engine::gradient_ready(std::size_t index, const TorchTensor& gradient, int 
   try {
     on_stream().clear_gradient(index);
     const TensorView view = tensors_.announce(index, gradient);
-    without_gil(&Optimizer::lend_gradient, index, Tensor{view, owner_of(gradient, view)}, threads);
+    const Tensor lent{view, owner_of(tensors_.announced(index), view.device)};
+    without_gil(&Optimizer::lend_gradient, index, lent, threads);
   } catch (const ArgumentError&) {
     forget_announced(index);  // The step tells all ranks.
   } catch (const StepError&) {

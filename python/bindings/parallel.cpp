@@ -31,13 +31,15 @@ void construct_placement(Placement* self, std::string name,
 }
 
 void construct_zero(Zero* self, i64 stage, std::optional<i64> group_size, bool overlap_gather,
-                    bool reduce_scatter, i64 bucket_bytes, std::vector<std::size_t> order) {
+                    bool reduce_scatter, std::optional<i64> bucket_bytes,
+                    std::vector<std::size_t> order, const std::optional<nb::bytes>& node) {
   // Clamps, so that a value too large for an int still fails validation.
   const auto narrow = [](i64 x) {
     return static_cast<int>(std::clamp<i64>(x, -(1 << 30), 1 << 30));
   };
   Zero zero{narrow(stage), {}, overlap_gather, reduce_scatter, bucket_bytes, std::move(order)};
   if (group_size) zero.group_size = narrow(*group_size);
+  if (node) zero.node = as_text(*node);
   validate(zero);
   new (self) Zero(std::move(zero));
 }

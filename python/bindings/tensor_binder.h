@@ -39,6 +39,10 @@ class TensorBinder {
 
   /// Throws ArgumentError, with only the cause, if the gradient cannot be read.
   TensorView announce(std::size_t index, const nb::object& gradient);
+  /// The tensor whose memory `announce` has viewed.
+  [[nodiscard]] nb::handle announced(std::size_t index) const {
+    return announced_.at(index).resolved;
+  }
   /// Returns whether the gradient had been announced.
   bool forget(std::size_t index);
 

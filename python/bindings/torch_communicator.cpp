@@ -15,22 +15,33 @@ nb::object array_at(const void* data, std::size_t count, Device device,
       {{const_cast<void*>(data), dtype, {static_cast<std::int64_t>(count)}, {1}, device}, memory});
 }
 
+/// Calls a method of `object` with `stream` as torch's current one. Null is the current one.
+template <class... Args>
+nb::object call_on(nb::handle engine, Device device, void* stream, nb::handle object,
+                   const char* method, const Args&... args) {
+  if (device.type == DeviceType::cpu || stream == nullptr) return object.attr(method)(args...);
+  return engine.attr("call_on_stream")(reinterpret_cast<std::uintptr_t>(stream), device.index,
+                                       object.attr(method), args...);
+}
+
 /// A pending call that waits through a Python object's methods.
 class Started final : public Pending {
  public:
-  explicit Started(nb::object wait) : wait_(wait.release()) {}
+  Started(nb::object engine, Device device, nb::object wait)
+      : engine_(engine.release()), device_(device), wait_(wait.release()) {}
   ~Started() override {
     if (!nb::is_alive()) return;
     const nb::gil_scoped_acquire gil;
     wait_.dec_ref();
+    engine_.dec_ref();
   }
   Started(const Started&) = delete;
   Started& operator=(const Started&) = delete;
 
-  void wait(void* /*stream*/) override {
+  void wait(void* stream) override {
     if (!nb::is_alive()) return;
     const nb::gil_scoped_acquire gil;
-    wait_.attr("wait")();
+    call_on(engine_, device_, stream, wait_, "wait");
   }
 
   bool wait_for(std::chrono::milliseconds limit) override {
@@ -39,10 +50,12 @@ class Started final : public Pending {
   }
 
  private:
+  nb::handle engine_;
+  Device device_;
   nb::handle wait_;
 };
 
-/// The stream of each call is torch's current one already.
+/// The stream of a blocking call is torch's current one already.
 class TorchCommunicator final : public Communicator {
  public:
   TorchCommunicator(nb::object engine, int rank, int size, bool reaches_host, bool reaches_cuda)
@@ -58,6 +71,9 @@ class TorchCommunicator final : public Communicator {
     return device.type == DeviceType::cpu || reaches_cuda_;
   }
   [[nodiscard]] bool has_reduce_scatter() const override { return true; }
+  [[nodiscard]] bool has_tags(Device device) const override {
+    return device.type == DeviceType::cpu && reaches_host_;
+  }
 
   void all_gather(const Slots& slots) override {
     if (size_ == 1 || slots.bytes_per_rank == 0) return;
@@ -93,8 +109,9 @@ class TorchCommunicator final : public Communicator {
       }
       return list;
     };
-    return std::make_unique<Started>(
-        engine_.attr("start_exchange")(as_list(exchange.to), as_list(exchange.from)));
+    return start(exchange.device, exchange.stream,
+                 exchange.tag == 0 ? "start_exchange" : "start_tagged_exchange",
+                 as_list(exchange.to), as_list(exchange.from));
   }
 
   std::unique_ptr<Pending> start_all_gather(const Slots& slots,
@@ -103,19 +120,26 @@ class TorchCommunicator final : public Communicator {
       return Communicator::start_all_gather(slots, memory);
     }
     const nb::gil_scoped_acquire gil;
-    return std::make_unique<Started>(engine_.attr("start_all_gather")(
-        array_at(slots.data, slots.bytes_per_rank * size_, slots.device, memory)));
+    return start(slots.device, slots.stream, "start_all_gather",
+                 array_at(slots.data, slots.bytes_per_rank * size_, slots.device, memory));
   }
 
   std::unique_ptr<Pending> start_reduce_scatter(const Sums& sums,
                                                 const std::shared_ptr<void>& memory) override {
     const nb::gil_scoped_acquire gil;
-    return std::make_unique<Started>(engine_.attr("start_reduce_scatter")(
-        array_at(sums.send, sums.count * size_, sums.device, memory, sums.dtype),
-        array_at(sums.receive, sums.count, sums.device, memory, sums.dtype)));
+    return start(sums.device, sums.stream, "start_reduce_scatter",
+                 array_at(sums.send, sums.count * size_, sums.device, memory, sums.dtype),
+                 array_at(sums.receive, sums.count, sums.device, memory, sums.dtype));
   }
 
  private:
+  template <class... Args>
+  std::unique_ptr<Pending> start(Device device, void* stream, const char* method,
+                                 const Args&... args) {
+    return std::make_unique<Started>(engine_, device,
+                                     call_on(engine_, device, stream, engine_, method, args...));
+  }
+
   /// Whether torch takes `device` memory directly. If not, the blocking calls stage it on the GPU.
   [[nodiscard]] bool is_direct(Device device) const {
     return device.type == DeviceType::cuda || reaches_host_;

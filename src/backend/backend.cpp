@@ -17,6 +17,11 @@ std::unique_ptr<DeviceOps> make_device_ops(Device device, const Allocator& alloc
   return cpu::make_device_ops(cpu::chosen_kernels());
 }
 
+std::unique_ptr<SideStream> make_side_stream(Device device, const Allocator& allocator) {
+  if (device.type == DeviceType::cuda) return cuda::make_side_stream(device, allocator);
+  return std::make_unique<SideStream>(make_device_ops(device, allocator));
+}
+
 Backends backends() {
   Backends found;
   found.cpu = cpu::chosen_kernels().name;

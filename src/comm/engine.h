@@ -47,6 +47,8 @@ inline void check_exchange(const Exchange& exchange, int rank, int size) {
           " to send and ", exchange.from.size(), " to receive.");
   require(exchange.to[rank].bytes == 0 && exchange.from[rank].bytes == 0, "In an exchange, rank ",
           rank, " has a piece for itself.");
+  require(exchange.tag == 0 || exchange.tag == 1, "An exchange's tag must be 0 or 1, not ",
+          exchange.tag, ".");
 }
 
 /// Polls `done` until it is true. Never sleeps, since a transport may move data only when polled.

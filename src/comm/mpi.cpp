@@ -91,7 +91,7 @@ class Mpi final : public Communicator, public std::enable_shared_from_this<Mpi> 
   void all_gather(const Slots& slots) override {
     require_host(slots.device);
     fuse_.run([&] {
-      const std::size_t most = std::clamp<std::size_t>(kRoundBytes / size_, 1, kMessageBytes);
+      const std::size_t most = most_slot_bytes();
       for (std::size_t done = 0; done < slots.bytes_per_rank; done += most) {
         gather(static_cast<std::byte*>(slots.data) + done, slots.bytes_per_rank,
                std::min(most, slots.bytes_per_rank - done));
@@ -121,9 +121,11 @@ class Mpi final : public Communicator, public std::enable_shared_from_this<Mpi> 
     require_host(exchange.device);
     comm::check_exchange(exchange, rank_, size_);
     return start("An exchange over MPI", memory, [&](Requests& requests) {
-      post_messages(exchange.to, exchange.from, 1, requests);
+      post_messages(exchange.to, exchange.from, 1 + exchange.tag, requests);
     });
   }
+
+  [[nodiscard]] bool has_tags(Device /*device*/) const override { return true; }
 
   std::unique_ptr<Pending> start_all_gather(const Slots& slots,
                                             const std::shared_ptr<void>& memory) override {
@@ -144,26 +146,15 @@ class Mpi final : public Communicator, public std::enable_shared_from_this<Mpi> 
   std::unique_ptr<Pending> start_reduce_scatter(const Sums& sums,
                                                 const std::shared_ptr<void>& memory) override {
     require_host(sums.device);
-    require(sums.dtype <= DType::float64 && sums.count <= kRoundBytes / size_, "MPI cannot sum ",
-            sums.count, " elements of ", sums.dtype, " for each rank.");
-    return start("reduce_scatter over MPI", memory, [&](Requests& requests) {
-      const bool narrow = size_of(sums.dtype) == 2;
-      MPI_Datatype wide = sums.dtype == DType::float32 ? MPI_FLOAT : MPI_DOUBLE;
-      check(MPI_Ireduce_scatter_block(
-                sums.send, sums.receive, static_cast<int>(sums.count), narrow ? MPI_UINT16_T : wide,
-                narrow ? sum_of_16_bits(sums.dtype) : MPI_SUM, lent_->comm, requests.add()),
-            "MPI_Ireduce_scatter_block");
-    });
+    require(sums.dtype <= DType::float64, "MPI cannot sum ", sums.dtype, " here.");
+    return start("reduce_scatter over MPI", memory,
+                 [&](Requests& requests) { post_sums(sums, requests); });
   }
 
  private:
   struct Call final : Pending {
-    void poll() override {
-      int done = 0;
-      // Any MPI call makes progress on all messages. Errors are left for `wait`.
-      if (requests.handles.empty() || mpi->fuse_.blown()) return;
-      MPI_Request_get_status(requests.handles.back(), &done, MPI_STATUS_IGNORE);
-    }
+    // Open MPI makes progress only when asked about a request that is not complete.
+    void poll() override { wait_for({}); }
     bool wait_for(std::chrono::milliseconds limit) override {
       const auto end = std::chrono::steady_clock::now() + limit;
       for (MPI_Request request : requests.handles) {
@@ -206,6 +197,34 @@ class Mpi final : public Communicator, public std::enable_shared_from_this<Mpi> 
     call->memory = memory;
     call->run([&] { post(call->requests); });
     return call;
+  }
+
+  /// The longest slot that one collective over all ranks takes.
+  [[nodiscard]] std::size_t most_slot_bytes() const {
+    return std::clamp<std::size_t>(kRoundBytes / size_, 1, kMessageBytes);
+  }
+
+  void post_sums(const Sums& sums, Requests& requests) {
+    const std::size_t size = size_of(sums.dtype);
+    MPI_Datatype wide = sums.dtype == DType::float32 ? MPI_FLOAT : MPI_DOUBLE;
+    MPI_Datatype type = size == 2 ? MPI_UINT16_T : wide;
+    MPI_Op sum = size == 2 ? sum_of_16_bits(sums.dtype) : MPI_SUM;
+    const std::size_t slot_bytes = sums.count * size;
+    if (slot_bytes <= most_slot_bytes()) {
+      check(MPI_Ireduce_scatter_block(sums.send, sums.receive, static_cast<int>(sums.count), type,
+                                      sum, lent_->comm, requests.add()),
+            "MPI_Ireduce_scatter_block");
+      return;
+    }
+    // A reduce-scatter cannot take a part of each slot, so long slots are summed one by one.
+    const auto slots = comm::back_to_back(sums.send, std::vector(size_, slot_bytes));
+    for_each_message(slots, [&](std::byte* terms, int bytes, int root) {
+      const auto done = terms - static_cast<std::byte*>(slots[root].data);
+      check(
+          MPI_Ireduce(terms, root == rank_ ? static_cast<std::byte*>(sums.receive) + done : nullptr,
+                      bytes / static_cast<int>(size), type, sum, root, lent_->comm, requests.add()),
+          "MPI_Ireduce");
+    });
   }
 
   /// MPI has no 16-bit floating types.

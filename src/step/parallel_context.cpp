@@ -43,7 +43,7 @@ std::string settings_of(const Options& options, const Parameters& parameters,
     list.text(cat("group_size ", or_none(zero.group_size)));
     list.text(cat("overlap_gather ", zero.overlap_gather));
     list.text(cat("reduce_scatter ", zero.reduce_scatter));
-    list.text(cat("bucket_bytes ", zero.bucket_bytes));
+    list.text(cat("bucket_bytes ", or_none(zero.bucket_bytes)));
   }
   list.text(cat("loss_scale ", scaling.describe()));
   list.text(cat(parameters.groups().size(), " parameter groups (a group may be empty)"));
@@ -253,8 +253,10 @@ void ParallelContext::broadcast_weights(const Parallel& parallel, const Parallel
   broadcast_ = earlier.broadcast_;
   const auto data_groups = sync_->data_groups();
   if (!parallel.broadcast_weights || data_groups.empty()) return;
+  // Without ZeRO a data-parallel group may mix devices, so the size must not depend on them.
+  const i64 bucket_bytes = parallel.zero.bucket_bytes.value_or(zero::kHostBucketBytes);
   for (const DataGroup& data_group : data_groups) {
-    broadcast_group(data_group, entries, broadcast_, parallel.zero.bucket_bytes, device.ops());
+    broadcast_group(data_group, entries, broadcast_, bucket_bytes, device.ops());
   }
   for (const Entry& entry : entries) broadcast_.insert(entry.name);
 }

@@ -22,8 +22,8 @@ using zero::ShardPlan;
 
 class ZeroSharding final : public Sharding {
  public:
-  ZeroSharding(const ShardPlan& plan, DeviceOps& ops)
-      : plan_(plan), ops_(ops), gatherer_(plan, ops) {}
+  ZeroSharding(const ShardPlan& plan, Device device, DeviceOps& ops, SideStream& side)
+      : plan_(plan), ops_(ops), gatherer_(plan, device, side) {}
 
   [[nodiscard]] std::size_t buffer_bytes() const { return gatherer_.buffer_bytes(); }
   [[nodiscard]] bool is_sharded() const override { return true; }
@@ -65,6 +65,7 @@ class ZeroSharding final : public Sharding {
 
   void finish() override {
     gatherer_.wait(std::nullopt);
+    ops_.join();
     ops_.finish();
   }
 
@@ -141,27 +142,33 @@ class ZeroSharding final : public Sharding {
 
 class ZeroSync final : public GradientSync {
  public:
-  ZeroSync(ShardPlan plan, Entries entries, std::unique_ptr<DeviceOps> ops, double norm_type)
+  ZeroSync(ShardPlan plan, Entries entries, std::unique_ptr<DeviceOps> ops,
+           std::unique_ptr<SideStream> side, double norm_type)
       : GradientSync(std::vector<DataGroup>(plan.shard_groups.begin(), plan.shard_groups.end())),
         plan_(std::move(plan)),
         ops_(std::move(ops)),
-        scheduler_(plan_, entries, *ops_, norm_type),
-        sharding_(plan_, *ops_) {}
+        side_(std::move(side)),
+        scheduler_(plan_, entries, *ops_, *side_, norm_type),
+        sharding_(plan_, entries[0].weight.device, *ops_, *side_) {}
   ZeroSync(const ZeroSync&) = delete;
   ZeroSync& operator=(const ZeroSync&) = delete;
 
   ~ZeroSync() override {
     try {
-      ops_->set_stream(nullptr);     // The caller's stream may be gone.
+      set_stream(nullptr);           // The caller's stream may be gone.
       sharding_.wait(std::nullopt);  // The weights outlive the optimizer.
       scheduler_.finish(1);
       ops_->finish();
+      side_->ops().finish();
     } catch (...) {  // NOLINT(bugprone-empty-catch): nothing more can arrive.
     }
   }
 
   [[nodiscard]] Sharding& sharding() override { return sharding_; }
-  void set_stream(void* stream) override { ops_->set_stream(stream); }
+  void set_stream(void* stream) override {
+    ops_->set_stream(stream);
+    side_->set_callers_stream(stream);
+  }
 
   void add_memory(MemoryUse& use) const override {
     use.mean_gradients += scheduler_.reducer().mean_bytes();
@@ -191,6 +198,7 @@ class ZeroSync final : public GradientSync {
   }
 
   std::vector<std::size_t> take_sent(const Parameters& all) override {
+    scheduler_.release_unowned();
     std::vector<std::size_t> taken(sent_.begin(), sent_.end());
     sent_.clear();
     // The caller must not free a gradient that was set again after it was sent.
@@ -259,7 +267,8 @@ class ZeroSync final : public GradientSync {
   }
 
   ShardPlan plan_;
-  std::unique_ptr<DeviceOps> ops_;
+  std::unique_ptr<DeviceOps> ops_;  // On the caller's stream.
+  std::unique_ptr<SideStream> side_;
   zero::BucketScheduler scheduler_;
   ZeroSharding sharding_;
   std::set<std::size_t> sent_;  // The gradients cleared since the caller last asked.
@@ -272,7 +281,10 @@ std::unique_ptr<GradientSync> make_zero_sync(ShardPlan plan, Entries entries,
                                              const Options& options, void* stream) {
   auto ops = make_device_ops(entries[0].weight.device, options.allocator);
   ops->set_stream(stream);
-  return std::make_unique<ZeroSync>(std::move(plan), entries, std::move(ops), options.norm_type);
+  auto side = make_side_stream(entries[0].weight.device, options.allocator);
+  side->set_callers_stream(stream);
+  return std::make_unique<ZeroSync>(std::move(plan), entries, std::move(ops), std::move(side),
+                                    options.norm_type);
 }
 
 }  // namespace halfstep

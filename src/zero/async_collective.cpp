@@ -33,7 +33,7 @@ void* AsyncCollective::carried(Bytes bytes, bool leaves, bool arrives) {
   return copy;
 }
 
-void AsyncCollective::exchange(std::vector<Bytes> to, std::vector<Bytes> from) {
+void AsyncCollective::exchange(std::vector<Bytes> to, std::vector<Bytes> from, int tag) {
   Bytes last{};
   void* copy = nullptr;
   for (Bytes& chunk : to) {
@@ -43,7 +43,7 @@ void AsyncCollective::exchange(std::vector<Bytes> to, std::vector<Bytes> from) {
     last = std::exchange(chunk, {copy, chunk.bytes});
   }
   for (Bytes& chunk : from) chunk.data = carried(chunk, false, true);
-  pending_ = ranks_.start_exchange({to, from, device_, stream()}, staging_);
+  pending_ = ranks_.start_exchange({to, from, device_, stream(), has_tags() ? tag : 0}, staging_);
 }
 
 void AsyncCollective::all_gather(void* slots, std::size_t bytes_per_rank) {

@@ -23,7 +23,9 @@ class AsyncCollective {
   AsyncCollective(const AsyncCollective&) = delete;
   AsyncCollective& operator=(const AsyncCollective&) = delete;
 
-  void exchange(std::vector<Bytes> to, std::vector<Bytes> from);
+  /// Whether `exchange` passes its tag on. If not, all ranks must start their calls in one order.
+  [[nodiscard]] bool has_tags() const { return ranks_.has_tags(device_); }
+  void exchange(std::vector<Bytes> to, std::vector<Bytes> from, int tag = 0);
   void all_gather(void* slots, std::size_t bytes_per_rank);
   void reduce_scatter(Sums sums);
 

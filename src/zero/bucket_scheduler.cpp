@@ -13,15 +13,19 @@ constexpr char kPresent = 1;
 constexpr char kUnsent = 2;
 constexpr char kAnnounced = 4;
 
+// Stage 2 frees a bucket's gradients this many buckets later, when a GPU has usually packed them.
+constexpr std::size_t kHeldBuckets = 2;
+
 constexpr Status kInRound{.request = {.kind = Request::Kind::backward}};
 
 }  // namespace
 
 BucketScheduler::BucketScheduler(const ShardPlan& shard_plan, Entries entries, DeviceOps& ops,
-                                 double norm_type)
+                                 SideStream& side, double norm_type)
     : shard_plan_(shard_plan),
-      ops_(ops),
-      reducer_(shard_plan, entries[0].weight.device, ops, norm_type),
+      side_(side),
+      held_(side),
+      reducer_(shard_plan, entries[0].weight.device, side, norm_type),
       tracks_(entries.size()) {
   for (const ShardGroup& shard_group : shard_plan.shard_groups) {
     const std::string flags(shard_group.parameters.size(), kPresent);
@@ -49,7 +53,8 @@ void BucketScheduler::check(Entries entries) const {
 std::vector<Bucket> BucketScheduler::make_buckets(Indices order) {
   reducer_.make_room(order);
   const auto dtype_of = [this](std::size_t i) { return shard_plan_.members[i].gradient_dtype; };
-  return cut_into_buckets(shard_plan_, order, dtype_of, reducer_.alone_bytes());
+  const auto alone_bytes = [this](const ShardGroup& group) { return reducer_.alone_bytes(group); };
+  return cut_into_buckets(shard_plan_, order, dtype_of, alone_bytes);
 }
 
 void BucketScheduler::changed(std::size_t parameter) {
@@ -62,18 +67,19 @@ void BucketScheduler::ready(Entries entries, std::size_t parameter, std::shared_
                             int threads) {
   const Member& member = shard_plan_.members[parameter];
   if (member.shard_group < 0) return;
+  side_.follow_caller();  // Each gradient of a bucket may have been made on another stream.
   Track& track = tracks_[parameter];
   track.unsent = true;
   track.owner = std::move(owner);
   // A gradient of another dtype is not sent; the step raises that error on all ranks.
   track.ready = entries[parameter].gradient.value().dtype == member.gradient_dtype;
   if (!std::exchange(track.announced, true)) arrivals_.push_back(parameter);
-  ops_.join();  // The bucket may be packed on another stream than this gradient was made on.
   if (!std::exchange(in_round_, true)) {
     for (HeaderExchange& exchange : exchanges_) exchange.post_usual(patience_);
   }
   advance(entries, false, threads);
   reducer_.poll();
+  reducer_.relay(nullptr, threads);
 }
 
 void BucketScheduler::advance(Entries entries, bool to_end, int threads) {
@@ -91,6 +97,7 @@ void BucketScheduler::advance(Entries entries, bool to_end, int threads) {
 std::vector<std::size_t> BucketScheduler::end_round(Entries entries, Indices missing, int threads) {
   if (!in_round_) return {};
   advance(entries, true, threads);
+  held_.release();
   in_round_ = false;
   next_bucket_ = 0;
   for (Track& track : tracks_) {
@@ -113,6 +120,7 @@ std::vector<std::size_t> BucketScheduler::end_round(Entries entries, Indices mis
     for (const std::size_t place : places[c]) own[place] = 0;
     exchanges_[c].post(Headers::encode(kInRound, own));
   }
+  reducer_.relay(&patience_, threads);
   // Stage 2 is to free its gradients before the next forward.
   if (shard_plan_.options.stage == 2) reducer_.return_borrowed(patience_, threads);
   std::vector<std::size_t> absent;
@@ -131,14 +139,15 @@ void BucketScheduler::send(Entries entries, const Bucket& bucket, bool in_round,
   const bool keeps = shard_plan_.options.stage == 1;
   std::vector<Operand> gradients;
   std::vector<StridedLayout> layouts;
-  std::shared_ptr<void> owner;
+  std::vector<std::shared_ptr<void>> owners;
   for (const std::size_t parameter : bucket.parameters) {
     const Entry& entry = entries[parameter];
     Track& track = tracks_[parameter];
     const bool goes = entry.gradient && (in_round ? track.ready : keeps || track.unsent);
     gradients.push_back(goes ? operand_of(*entry.gradient, entry.order, entry.name, layouts)
                              : Operand{});
-    owner = std::move(track.owner);
+    if (goes) owners.push_back(track.owner);
+    track.owner.reset();
     track.ready = false;
     track.sets_differ = true;
     ++track.sends;
@@ -151,8 +160,11 @@ void BucketScheduler::send(Entries entries, const Bucket& bucket, bool in_round,
       sent_.push_back(parameter);
     }
   }
-  reducer_.send(bucket, gradients, std::move(layouts), std::move(owner),
-                in_round_ ? &patience_ : nullptr, threads);
+  Marker packed =
+      reducer_.send(bucket, gradients, std::move(layouts), owners.empty() ? nullptr : owners[0],
+                    in_round_ ? &patience_ : nullptr, threads);
+  held_.hold(std::move(packed), std::move(owners));
+  if (!keeps) held_.release(kHeldBuckets);
 }
 
 std::string BucketScheduler::flags(Entries entries, const ShardGroup& shard_group) const {
@@ -214,6 +226,7 @@ std::vector<std::size_t> BucketScheduler::complete(Entries entries, int shard_gr
       late.push_back(parameter);
     }
   }
+  side_.follow_caller();  // These gradients were not announced, or have changed since.
   for (const Bucket& bucket : make_buckets(late)) send(entries, bucket, false, threads);
   reducer_.finish(threads);
   std::vector<std::size_t> apart;
@@ -222,6 +235,8 @@ std::vector<std::size_t> BucketScheduler::complete(Entries entries, int shard_gr
   }
   if (shard_plan_.shard_groups[shard_group].sets() > 1)
     reducer_.average_sets(shard_group, apart, threads);
+  side_.make_caller_wait(side_.mark());
+  held_.release();
   return present;
 }
 

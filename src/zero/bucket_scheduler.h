@@ -15,13 +15,16 @@
 
 #include "comm/collectives.h"
 #include "zero/header_exchange.h"
+#include "zero/held_gradients.h"
 #include "zero/reducer.h"
 
 namespace halfstep::zero {
 
 class BucketScheduler {
  public:
-  BucketScheduler(const ShardPlan& shard_plan, Entries entries, DeviceOps& ops, double norm_type);
+  /// Headers use `ops`, on the caller's stream. Gradients use `side`.
+  BucketScheduler(const ShardPlan& shard_plan, Entries entries, DeviceOps& ops, SideStream& side,
+                  double norm_type);
 
   /// Marks a gradient as complete, and sends the buckets that are now due. With an `owner` of its
   /// memory, the gradient may be sent from where it lies.
@@ -52,6 +55,8 @@ class BucketScheduler {
 
   /// The parameters whose gradients have been sent, and must now be cleared.
   std::vector<std::size_t> take_sent() { return std::exchange(sent_, {}); }
+  /// Call before the caller frees gradients that it has not lent.
+  void release_unowned() { held_.release_unowned(); }
   /// Multiplies what was sent of a gradient, or drops it if there is no factor.
   void edit_sent(Entries entries, std::size_t parameter, std::optional<double> factor, int threads);
   /// Drops the means after the ranks' histories diverged, and marks their gradients as lost.
@@ -83,7 +88,8 @@ class BucketScheduler {
   [[nodiscard]] std::string flags(Entries entries, const ShardGroup& shard_group) const;
 
   const ShardPlan& shard_plan_;
-  DeviceOps& ops_;
+  SideStream& side_;
+  HeldGradients held_;
   Patience patience_;
   Reducer reducer_;
   std::vector<Track> tracks_;

@@ -8,7 +8,7 @@ namespace halfstep::zero {
 
 std::vector<Bucket> cut_into_buckets(const ShardPlan& shard_plan, Indices order,
                                      const std::function<DType(std::size_t)>& dtype_of,
-                                     i64 alone_bytes) {
+                                     const std::function<i64(const ShardGroup&)>& alone_bytes) {
   struct Filling {
     Bucket bucket;
     i64 bytes = 0;
@@ -21,12 +21,12 @@ std::vector<Bucket> cut_into_buckets(const ShardPlan& shard_plan, Indices order,
     if (member.shard_group < 0) continue;
     const DType dtype = dtype_of(order[place]);
     const i64 bytes = member.elements * static_cast<i64>(size_of(dtype));
-    if (bytes >= alone_bytes) {
+    if (bytes >= alone_bytes(shard_plan.shard_groups[member.shard_group])) {
       closed[place] = {member.shard_group, dtype, {order[place]}};
       continue;
     }
     Filling& filling = open[{member.shard_group, dtype}];
-    if (filling.bytes + bytes > shard_plan.options.bucket_bytes) {
+    if (filling.bytes + bytes > shard_plan.bucket_bytes) {
       Filling full = std::exchange(filling, {});
       closed[full.end] = std::move(full.bucket);
     }
@@ -46,7 +46,6 @@ std::vector<Bucket> cut_into_buckets(const ShardPlan& shard_plan, Indices order,
 
 std::vector<Message> cut_into_messages(const ShardPlan& shard_plan, const Bucket& bucket,
                                        i64 most_bytes) {
-  constexpr i64 kAlignment = 64;
   constexpr i64 kLeastBlocks = 16;  // From here on, one more block hardly enlarges a buffer.
   const int positions = shard_plan.shard_groups[bucket.shard_group].set_size;
   std::vector<i64> totals(positions);
@@ -61,7 +60,7 @@ std::vector<Message> cut_into_messages(const ShardPlan& shard_plan, const Bucket
   // Every position gets a slot as large as the fullest, which matters where tensors stay whole.
   const i64 room = larger(elements, std::ranges::max(totals) * positions / 2);
   const i64 count = divide_up(room * static_cast<i64>(size_of(bucket.dtype)), most_bytes);
-  i64 stride = divide_up(divide_up(std::ranges::max(totals), count), kAlignment) * kAlignment;
+  i64 stride = aligned_slot(divide_up(std::ranges::max(totals), count));
   // Cuts at the norm's blocks let a shard be measured as it is summed. Rounding up adds no message.
   if (count > 1 && stride >= kLeastBlocks * math::kBlock) {
     stride = divide_up(stride, math::kBlock) * math::kBlock;

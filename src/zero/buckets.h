@@ -14,10 +14,11 @@ struct Bucket {
   std::vector<std::size_t> parameters;
 };
 
-/// Buckets sorted by where in `order` each ends. A parameter of `alone_bytes` or more goes alone.
+/// Buckets sorted by where in `order` each ends. A parameter goes alone if it has its shard
+/// group's `alone_bytes` or more.
 std::vector<Bucket> cut_into_buckets(const ShardPlan& shard_plan, Indices order,
                                      const std::function<DType(std::size_t)>& dtype_of,
-                                     i64 alone_bytes);
+                                     const std::function<i64(const ShardGroup&)>& alone_bytes);
 
 /// Adjacent elements of a parameter, and their place in the slot of the position that owns them.
 struct BucketSegment {
@@ -27,6 +28,12 @@ struct BucketSegment {
   i64 count;
   i64 place;
 };
+
+/// The room for a slot of `count` elements, such that the next one starts on a cache line.
+inline i64 aligned_slot(i64 count) {
+  constexpr i64 kAlignment = 64;
+  return divide_up(count, kAlignment) * kAlignment;
+}
 
 /// One slot for each position of a set. The slots lie `stride` elements apart.
 struct Message {

@@ -10,7 +10,7 @@ namespace {
 
 // Below this size, packing a weight costs less than sending it in its own message.
 constexpr i64 kInPlaceBytes = i64{256} << 10;
-// The most buffered messages in flight at once, unless `overlap_gather` starts them all.
+// The most buffered messages in flight at once, where buffers are reused.
 constexpr int kWindow = 3;
 
 }  // namespace
@@ -32,19 +32,46 @@ void exchange_shards(AsyncCollective& collective, const ShardGroup& shard_group,
   collective.exchange(std::move(to), std::move(from));
 }
 
+Gatherer::Gatherer(const ShardPlan& shard_plan, Device device, SideStream& side)
+    : shard_plan_(shard_plan),
+      device_(device),
+      side_(side),
+      ops_(side.ops()),
+      only_queues_(device.type != DeviceType::cpu),
+      reuses_buffers_(!shard_plan.options.overlap_gather),
+      whole_after_(shard_plan.members.size()) {
+  for (const ShardGroup& shard_group : shard_plan.shard_groups) {
+    only_queues_ = only_queues_ && shard_group.ranks->reaches(device);
+    reuses_buffers_ = reuses_buffers_ || shard_group.nodes;
+  }
+  reuses_buffers_ = reuses_buffers_ || only_queues_;
+}
+
 void Gatherer::abandon() {
-  finished_ += deliveries_.size();
   deliveries_.clear();
+  restart();
+  side_.make_caller_wait(finished_[0]);
+}
+
+void Gatherer::restart() {
+  finished_.assign(1, side_.mark());
+  std::ranges::fill(whole_after_, 0);
 }
 
 void Gatherer::start(Entries entries, Indices parameters, const BeforeSending& before_sending,
                      int threads) {
+  while (!deliveries_.empty()) finish_oldest();
+  // The update writes the weights, and reads the means that the next backward pass overwrites.
+  side_.follow_caller();
+  restart();
   try {
     send_all(entries, parameters, before_sending, threads);
+    start_second_hop();
   } catch (...) {
     abandon();
     throw;
   }
+  while (only_queues_ && !deliveries_.empty()) finish_oldest();
   if (!shard_plan_.options.overlap_gather) wait(std::nullopt);
 }
 
@@ -60,9 +87,14 @@ void Gatherer::send_all(Entries entries, Indices parameters, const BeforeSending
   std::ranges::copy_if(options.order, std::back_inserter(order),
                        [&](std::size_t i) { return chosen[i]; });
   const auto dtype_of = [&](std::size_t i) { return entries[i].weight.dtype; };
-  // The transport's all-gather needs slots of one size.
-  const i64 alone_bytes =
-      options.reduce_scatter ? options.bucket_bytes : std::min(options.bucket_bytes, kInPlaceBytes);
+  // The transport's all-gather needs slots of one size, and a relay needs its slots adjacent.
+  const auto packs_all = [&](const ShardGroup& group) {
+    return options.reduce_scatter || group.nodes;
+  };
+  const i64 bucket_bytes = shard_plan_.bucket_bytes;
+  const auto alone_bytes = [&](const ShardGroup& group) {
+    return packs_all(group) ? bucket_bytes : std::min(bucket_bytes, kInPlaceBytes);
+  };
   auto buckets = cut_into_buckets(shard_plan_, order, dtype_of, alone_bytes);
   // Forward needs a bucket as soon as it needs its first weight.
   std::vector<std::size_t> places(entries.size());
@@ -73,16 +105,21 @@ void Gatherer::send_all(Entries entries, Indices parameters, const BeforeSending
   for (const Bucket& bucket : buckets) {
     if (before_sending) before_sending(bucket.parameters);
     const std::size_t first = bucket.parameters[0];
-    if (!options.reduce_scatter && static_cast<i64>(entries[first].weight.bytes()) >= alone_bytes) {
-      send_in_place(shard_plan_.shard_groups[bucket.shard_group], entries[first],
-                    shard_plan_.members[first], threads);
+    const ShardGroup& group = shard_plan_.shard_groups[bucket.shard_group];
+    if (!packs_all(group) &&
+        static_cast<i64>(entries[first].weight.bytes()) >= alone_bytes(group)) {
+      send_in_place(group, entries[first], shard_plan_.members[first], threads);
     } else {
-      for (const Message& message : cut_into_messages(shard_plan_, bucket, options.bucket_bytes)) {
-        send_packed(bucket, message, entries, threads);
+      for (const Message& message : cut_into_messages(shard_plan_, bucket, bucket_bytes)) {
+        if (group.nodes) {
+          send_to_relays(bucket, message, entries, threads);
+        } else {
+          send_packed(bucket, message, entries, threads);
+        }
       }
     }
     for (const std::size_t parameter : bucket.parameters) {
-      whole_after_[parameter] = finished_ + deliveries_.size();
+      whole_after_[parameter] = finished_.size() - 1 + deliveries_.size();
     }
     // A transport that moves data only when polled must do so between the updates.
     if (before_sending && !deliveries_.empty()) deliveries_.back().collective->poll();
@@ -90,7 +127,8 @@ void Gatherer::send_all(Entries entries, Indices parameters, const BeforeSending
 }
 
 Gatherer::Delivery& Gatherer::next_delivery(bool takes_memory) {
-  while (takes_memory && !shard_plan_.options.overlap_gather &&
+  start_second_hop();
+  while (takes_memory && reuses_buffers_ &&
          std::ranges::count(deliveries_, true, &Delivery::takes_memory) >= kWindow) {
     finish_oldest();
   }
@@ -100,7 +138,7 @@ Gatherer::Delivery& Gatherer::next_delivery(bool takes_memory) {
 
 std::shared_ptr<void> Gatherer::next_buffer(std::size_t bytes) {
   const std::size_t taken = buffers_taken_++;
-  const std::size_t index = shard_plan_.options.overlap_gather ? taken : taken % kWindow;
+  const std::size_t index = reuses_buffers_ ? taken % kWindow : taken;
   buffers_.resize(std::max(buffers_.size(), index + 1));
   return buffers_[index].at_least(bytes, ops_);
 }
@@ -130,13 +168,12 @@ void Gatherer::send_in_place(const ShardGroup& shard_group, const Entry& entry,
   exchange_shards(*delivery.collective, shard_group, member, whole, weight.dtype);
 }
 
-void Gatherer::send_packed(const Bucket& bucket, const Message& message, Entries entries,
-                           int threads) {
+Gatherer::Delivery& Gatherer::pack(const Bucket& bucket, const Message& message, Entries entries,
+                                   std::size_t bytes, const std::function<i64(int)>& start_of,
+                                   int threads) {
   const ShardGroup& shard_group = shard_plan_.shard_groups[bucket.shard_group];
-  const std::size_t size = size_of(bucket.dtype);
-  const std::size_t slot_bytes = message.stride * size;
   Delivery& delivery = next_delivery(true);
-  delivery.packed = next_buffer(slot_bytes * shard_group.set_size);
+  delivery.packed = next_buffer(bytes);
 
   ChunkList& arrivals = delivery.arrivals;
   arrivals.threads = threads;
@@ -149,13 +186,43 @@ void Gatherer::send_packed(const Bucket& bucket, const Message& message, Entries
       weight = operand_of(entry.weight, entry.order, entry.name, arrivals.layouts);
     }
     add_chunks(position == shard_group.position() ? own : arrivals.chunks,
-               {weight, first, count, position * message.stride + place});
+               {weight, first, count, start_of(position) + place});
   }
-  void* slots = delivery.packed.get();
-  ops_.pack({std::move(own), arrivals.layouts, threads}, slots, nullptr);
+  ops_.pack({std::move(own), arrivals.layouts, threads}, delivery.packed.get(), nullptr);
+  delivery.collective =
+      std::make_unique<AsyncCollective>(*shard_group.ranks, device_, ops_, delivery.packed);
+  return delivery;
+}
 
-  delivery.collective = std::make_unique<AsyncCollective>(
-      *shard_group.ranks, entries[0].weight.device, ops_, delivery.packed);
+void Gatherer::send_to_relays(const Bucket& bucket, const Message& message, Entries entries,
+                              int threads) {
+  NodeGather route(shard_plan_.shard_groups[bucket.shard_group], bucket.dtype, message);
+  const auto start_of = [&](int position) { return route.start_of(position); };
+  Delivery& delivery = pack(bucket, message, entries, route.bytes(), start_of, threads);
+  delivery.first_hop.emplace(std::move(route))
+      .send_to_relays(*delivery.collective, delivery.packed.get());
+}
+
+void Gatherer::start_second_hop() {
+  if (deliveries_.empty()) return;
+  Delivery& delivery = deliveries_.back();
+  if (!delivery.first_hop) return;
+  delivery.collective->finish();
+  delivery.collective = std::make_unique<AsyncCollective>(delivery.first_hop->ranks(), device_,
+                                                          ops_, delivery.packed);
+  delivery.first_hop->spread(*delivery.collective, delivery.packed.get());
+  delivery.first_hop.reset();
+}
+
+void Gatherer::send_packed(const Bucket& bucket, const Message& message, Entries entries,
+                           int threads) {
+  const ShardGroup& shard_group = shard_plan_.shard_groups[bucket.shard_group];
+  const std::size_t size = size_of(bucket.dtype);
+  const std::size_t slot_bytes = message.stride * size;
+  const auto start_of = [&](int position) { return position * message.stride; };
+  const Delivery& delivery =
+      pack(bucket, message, entries, slot_bytes * shard_group.set_size, start_of, threads);
+  void* slots = delivery.packed.get();
   if (shard_plan_.options.reduce_scatter) return delivery.collective->all_gather(slots, slot_bytes);
   const auto slot = [&](int position) {
     return Bytes{at_offset<char>(slots, position * slot_bytes), message.counts[position] * size};
@@ -173,20 +240,21 @@ void Gatherer::send_packed(const Bucket& bucket, const Message& message, Entries
 void Gatherer::finish_oldest() {
   const Delivery delivery = std::move(deliveries_.front());
   deliveries_.pop_front();
-  ++finished_;
   try {
     delivery.collective->finish();
+    ops_.unpack(delivery.arrivals, delivery.packed.get());
+    finished_.push_back(side_.mark());
   } catch (...) {
     abandon();
     throw;
   }
-  ops_.unpack(delivery.arrivals, delivery.packed.get());
 }
 
 void Gatherer::wait(std::optional<std::size_t> parameter) {
-  const u64 needed = parameter ? whole_after_.at(*parameter) : finished_ + deliveries_.size();
-  while (finished_ < needed) finish_oldest();
-  ops_.join();  // The earlier wait may have been on another stream.
+  const std::size_t needed =
+      parameter ? whole_after_.at(*parameter) : finished_.size() - 1 + deliveries_.size();
+  while (finished_.size() <= needed) finish_oldest();
+  side_.make_caller_wait(finished_[needed]);
 }
 
 std::size_t Gatherer::buffer_bytes() const {

@@ -16,16 +16,16 @@ constexpr i64 kLeastBorrowedBytes = i64{256} << 10;
 
 }  // namespace
 
-Reducer::Reducer(const ShardPlan& shard_plan, Device device, DeviceOps& ops, double norm_type)
+Reducer::Reducer(const ShardPlan& shard_plan, Device device, SideStream& side, double norm_type)
     : shard_plan_(shard_plan),
       device_(device),
-      ops_(ops),
+      side_(side),
+      ops_(side.ops()),
       norm_kind_(math::kind_of_norm(norm_type)),
-      sums_on_host_(device.type == DeviceType::cpu && !shard_plan.options.reduce_scatter),
       measures_(shard_plan),
       means_(shard_plan.members.size()),
       faults_(std::static_pointer_cast<math::Faults>(
-          ops.allocate(means_.size() * sizeof(math::Faults)))) {
+          ops_.allocate(means_.size() * sizeof(math::Faults)))) {
   reset(1);
 }
 
@@ -52,36 +52,57 @@ Operand Reducer::mean(std::size_t parameter) const {
                        member.own);
 }
 
-i64 Reducer::alone_bytes() const {
-  const i64 full = shard_plan_.options.bucket_bytes;
-  return sums_on_host_ ? smaller(full, larger(full / 8, kLeastBorrowedBytes)) : full;
+bool Reducer::sums_on_host(const ShardGroup& shard_group) const {
+  // After a relay's or the communicator's own sum, the parts no longer tell who sent what.
+  return device_.type == DeviceType::cpu && !shard_plan_.options.reduce_scatter &&
+         !shard_group.nodes;
 }
 
-void Reducer::send(const Bucket& bucket, std::span<const Operand> gradients,
-                   std::vector<StridedLayout> layouts, std::shared_ptr<void> owner,
-                   Patience* patience, int threads) {
-  std::map<std::size_t, Operand> by_parameter;
+i64 Reducer::alone_bytes(const ShardGroup& shard_group) const {
+  const i64 full = shard_plan_.bucket_bytes;
+  return sums_on_host(shard_group) ? smaller(full, larger(full / 8, kLeastBorrowedBytes)) : full;
+}
+
+Marker Reducer::send(const Bucket& bucket, std::span<const Operand> gradients,
+                     std::vector<StridedLayout> layouts, std::shared_ptr<void> owner,
+                     Patience* patience, int threads) {
+  const ShardGroup& shard_group = shard_plan_.shard_groups[bucket.shard_group];
+  Sources sources{{}, {.layouts = std::move(layouts), .threads = threads}};
   for (std::size_t i = 0; i < gradients.size(); ++i) {
     const std::size_t parameter = bucket.parameters[i];
-    (by_parameter[parameter] = gradients[i]).dtype = bucket.dtype;
+    (sources.by_parameter[parameter] = gradients[i]).dtype = bucket.dtype;
     if (shard_plan_.options.stage == 1 && means_[parameter].filled) {
       ops_.clear(faults_.get() + parameter, sizeof(math::Faults));
     }
   }
-  const bool borrows = owner && sums_on_host_ && gradients.size() == 1 && gradients[0].present &&
-                       gradients[0].strided == kContiguous;
-  ChunkList list{.layouts = std::move(layouts), .threads = threads};
-  for (const Message& message :
-       cut_into_messages(shard_plan_, bucket, shard_plan_.options.bucket_bytes)) {
+  const bool borrows = owner && sums_on_host(shard_group) && gradients.size() == 1 &&
+                       gradients[0].present && gradients[0].strided == kContiguous;
+  Marker packed;
+  for (const Message& message : cut_into_messages(shard_plan_, bucket, shard_plan_.bucket_bytes)) {
     StagingBuffer& staging = next_staging(patience, threads);
+    list_means(bucket, message, staging);
     if (borrows) {
       staging.borrowed = owner;
       send_borrowed(bucket, message, staging, gradients[0].data);
+    } else if (shard_group.nodes) {
+      packed = send_to_relays(bucket, message, staging, sources);
     } else {
-      send_packed(bucket, message, staging, list, by_parameter);
+      packed = send_packed(bucket, message, staging, sources);
     }
   }
   for (const std::size_t parameter : bucket.parameters) means_[parameter].filled = true;
+  return packed;
+}
+
+void Reducer::list_means(const Bucket& bucket, const Message& message,
+                         StagingBuffer& staging) const {
+  const int own = shard_plan_.shard_groups[bucket.shard_group].position();
+  for (const auto& [parameter, position, first, count, place] : message.stretches) {
+    if (position != own) continue;
+    const bool adds = shard_plan_.options.stage == 2 && means_[parameter].filled;
+    add_chunks(staging.means, {mean(parameter), first, count, place, adds ? 1 : 0});
+    staging.parameters.resize(staging.means.size(), parameter);
+  }
 }
 
 const std::shared_ptr<void>& Reducer::expect(const Bucket& bucket, const Message& message,
@@ -92,18 +113,55 @@ const std::shared_ptr<void>& Reducer::expect(const Bucket& bucket, const Message
   staging.parts = {memory.get(), bucket.dtype,
                    shard_plan_.options.reduce_scatter ? 1 : shard_group.set_size, message.stride,
                    shard_group.set_size};
-  for (const auto& [parameter, position, first, count, place] : message.stretches) {
-    if (position != shard_group.position()) continue;
-    const bool adds = shard_plan_.options.stage == 2 && means_[parameter].filled;
-    add_chunks(staging.means, {mean(parameter), first, count, place, adds ? 1 : 0});
-    staging.parameters.resize(staging.means.size(), parameter);
-  }
+  staging.finds_faults = sums_on_host(shard_group);
   return memory;
 }
 
-void Reducer::send_packed(const Bucket& bucket, const Message& message, StagingBuffer& staging,
-                          ChunkList& gradients,
-                          const std::map<std::size_t, Operand>& by_parameter) {
+Marker Reducer::pack(const Message& message, Sources& sources, void* memory,
+                     const std::function<i64(int)>& start_of, bool counts_faults) {
+  sources.list.chunks.clear();
+  for (const auto& [parameter, position, first, count, place] : message.stretches) {
+    add_chunks(sources.list.chunks, {sources.by_parameter.at(parameter), first, count,
+                                     start_of(position) + place, static_cast<i32>(parameter)});
+  }
+  ops_.pack(sources.list, memory, counts_faults ? faults_.get() : nullptr);
+  return side_.mark();
+}
+
+Marker Reducer::send_to_relays(const Bucket& bucket, const Message& message, StagingBuffer& staging,
+                               Sources& sources) {
+  const NodeSum& node_sum = staging.node_sum.emplace(shard_plan_.shard_groups[bucket.shard_group],
+                                                     bucket.dtype, message, staging.buffer, ops_);
+  const auto start_of = [&](int position) { return node_sum.start_of(position); };
+  Marker packed = pack(message, sources, node_sum.memory().get(), start_of, true);
+  AsyncCollective& first_hop =
+      staging.collective.emplace(node_sum.ranks(), device_, ops_, node_sum.memory());
+  node_sum.send_to_relays(first_hop);
+  staging.on_first_hop = true;
+  if (!first_hop.has_tags()) start_second_hop(staging, sources.list.threads);
+  return packed;
+}
+
+void Reducer::start_second_hop(StagingBuffer& staging, int threads) {
+  staging.on_first_hop = false;
+  staging.collective.value().finish();
+  const NodeSum& node_sum = staging.node_sum.value();
+  node_sum.send_to_owners(
+      staging.collective.emplace(node_sum.ranks(), device_, ops_, node_sum.memory()), scratch_,
+      threads);
+}
+
+void Reducer::relay(Patience* patience, int threads) {
+  for (StagingBuffer& staging : stagings_) {
+    if (!staging.on_first_hop) continue;
+    const AsyncCollective& first_hop = staging.collective.value();
+    if (!(patience != nullptr ? patience->wait_for(first_hop) : first_hop.wait_for({}))) return;
+    start_second_hop(staging, threads);
+  }
+}
+
+Marker Reducer::send_packed(const Bucket& bucket, const Message& message, StagingBuffer& staging,
+                            Sources& sources) {
   const ShardGroup& shard_group = shard_plan_.shard_groups[bucket.shard_group];
   const bool by_engine = shard_plan_.options.reduce_scatter;
   const auto& memory = expect(bucket, message, staging);
@@ -112,21 +170,20 @@ void Reducer::send_packed(const Bucket& bucket, const Message& message, StagingB
     const bool stays = position == shard_group.position() && !by_engine;
     return ((stays ? 0 : shard_group.set_size) + position) * message.stride;
   };
-  gradients.chunks.clear();
-  for (const auto& [parameter, position, first, count, place] : message.stretches) {
-    add_chunks(gradients.chunks, {by_parameter.at(parameter), first, count,
-                                  start_of(position) + place, static_cast<i32>(parameter)});
-  }
-  ops_.pack(gradients, memory.get(), sums_on_host_ ? nullptr : faults_.get());
+  Marker packed = pack(message, sources, memory.get(), start_of, !staging.finds_faults);
 
   std::vector<void*> pieces(shard_group.set_size);
   for (int position = 0; position < shard_group.set_size; ++position) {
     pieces[position] = at_offset<char>(memory.get(), start_of(position) * size_of(bucket.dtype));
   }
-  if (!by_engine) return exchange(shard_group, message, pieces, staging, memory);
-  staging.collective.emplace(*shard_group.ranks, device_, ops_, memory)
-      .reduce_scatter(
-          {pieces[0], memory.get(), static_cast<std::size_t>(message.stride), bucket.dtype});
+  if (by_engine) {
+    staging.collective.emplace(*shard_group.ranks, device_, ops_, memory)
+        .reduce_scatter(
+            {pieces[0], memory.get(), static_cast<std::size_t>(message.stride), bucket.dtype});
+  } else {
+    exchange(shard_group, message, pieces, staging, memory);
+  }
+  return packed;
 }
 
 void Reducer::send_borrowed(const Bucket& bucket, const Message& message, StagingBuffer& staging,
@@ -166,17 +223,13 @@ void Reducer::exchange(const ShardGroup& shard_group, const Message& message,
 void Reducer::return_borrowed(Patience& patience, int threads) {
   const auto borrows = [](const StagingBuffer& staging) { return staging.borrowed != nullptr; };
   while (std::ranges::any_of(stagings_, borrows)) {
-    const auto& oldest = stagings_.front().collective;
-    if (oldest && !patience.wait_for(*oldest)) return;
-    unload_oldest(threads);
+    if (!unload_oldest(&patience, threads)) return;
   }
 }
 
 Reducer::StagingBuffer& Reducer::next_staging(Patience* patience, int threads) {
   while (stagings_.size() >= kMostInFlight) {
-    const auto& oldest = stagings_.front().collective;
-    if (patience != nullptr && oldest && !patience->wait_for(*oldest)) break;
-    unload_oldest(threads);
+    if (!unload_oldest(patience, threads)) break;
   }
   StagingBuffer& staging = stagings_.emplace_back();
   staging.before = std::exchange(rescales_, {});
@@ -187,8 +240,17 @@ Reducer::StagingBuffer& Reducer::next_staging(Patience* patience, int threads) {
   return staging;
 }
 
-void Reducer::unload_oldest(int threads) {
+bool Reducer::unload_oldest(Patience* patience, int threads) {
   StagingBuffer& staging = stagings_.front();
+  const auto arrives = [&] {
+    return patience == nullptr || !staging.collective || patience->wait_for(*staging.collective);
+  };
+  if (staging.on_first_hop) {
+    if (!arrives()) return false;
+    start_second_hop(staging, threads);
+  }
+  relay(nullptr, threads);  // Later messages can travel during the wait for this one.
+  if (!arrives()) return false;
   apply(std::exchange(staging.before, {}), threads);
   if (staging.collective) {  // Empty if the collective failed to start.
     staging.collective->finish();
@@ -201,13 +263,14 @@ void Reducer::unload_oldest(int threads) {
     ops_.finish();  // A kernel may still read the buffer.
   }
   stagings_.pop_front();
+  return true;
 }
 
 void Reducer::sum(StagingBuffer& staging, int threads) {
   const ChunkList means{std::move(staging.means), {}, threads};
-  const MeasuredMeans found = ops_.measured_mean(staging.parts, means, norm_kind_);
-  // After the communicator's own reduce-scatter, the parts no longer tell who sent what.
-  const std::size_t senders = sums_on_host_ ? staging.parts.count : 0;
+  const Parts parts = staging.node_sum ? staging.node_sum->parts(scratch_, threads) : staging.parts;
+  const MeasuredMeans found = ops_.measured_mean(parts, means, norm_kind_);
+  const std::size_t senders = staging.finds_faults ? parts.count : 0;
   for (std::size_t i = 0; i < found.totals.size(); ++i) {
     measures_.add(staging.parameters[i], means.chunks[i], found.totals[i],
                   std::span(found.faults).subspan(i * senders, senders));
@@ -237,7 +300,7 @@ void Reducer::poll() const {
 }
 
 void Reducer::finish(int threads) {
-  while (!stagings_.empty()) unload_oldest(threads);
+  while (!stagings_.empty()) unload_oldest(nullptr, threads);
   apply(std::exchange(rescales_, {}), threads);
 }
 
@@ -250,7 +313,7 @@ void Reducer::average_sets(int shard_group, Indices parameters, int threads) {
       if (mean(parameter).dtype == dtype) bucket.parameters.push_back(parameter);
     }
     // A rank sends only its own slot, so a message may be `set_size` times as large.
-    const i64 bytes = shard_plan_.options.bucket_bytes * ranks.set_size;
+    const i64 bytes = shard_plan_.bucket_bytes * ranks.set_size;
     for (const Message& message : cut_into_messages(shard_plan_, bucket, bytes)) {
       average_sets(ranks, dtype, message, threads);
     }
@@ -318,16 +381,17 @@ std::vector<math::Faults> Reducer::faults() {
 }
 
 void Reducer::add_faults_from_receivers(std::span<math::Faults> sent) {
-  if (!sums_on_host_) return;
   // `drop` cannot do this, since a message that was in flight then is summed afterwards.
   for (std::size_t i = 0; i < means_.size(); ++i) {
     if (!filled(i)) measures_.forget(i);
   }
-  for (const ShardGroup& group : shard_plan_.shard_groups) measures_.return_faults(group, sent);
+  for (const ShardGroup& group : shard_plan_.shard_groups) {
+    if (sums_on_host(group)) measures_.return_faults(group, sent);
+  }
 }
 
 std::size_t Reducer::buffer_bytes() const {
-  std::size_t bytes = means_.size() * sizeof(math::Faults);
+  std::size_t bytes = means_.size() * sizeof(math::Faults) + scratch_.bytes();
   for (const StagingBuffer& staging : stagings_) bytes += staging.buffer.bytes();
   for (const Buffer& buffer : spare_) bytes += buffer.bytes();
   return bytes;

@@ -6,36 +6,45 @@
 // On the host, a gradient that has a bucket to itself and an owner is borrowed: the transport and
 // the sum read it where it lies. All others are packed. Both give the same messages, so ranks need
 // not agree on which they do.
+//
+// Across nodes a message takes two hops, and relays sum it in between. Where the communicator has
+// tags, the second hop starts once the first has arrived. Elsewhere, as on NCCL, it is queued right
+// behind the first, so that all ranks make their calls in one order.
+//
+// On a GPU all of this runs on the side stream, which the caller must order with its own.
 #pragma once
 
 #include <deque>
 #include <map>
 #include <optional>
 
-#include "backend/device_ops.h"
+#include "backend/side_stream.h"
 #include "zero/buckets.h"
 #include "zero/mean_measures.h"
+#include "zero/node_sum.h"
 #include "zero/patience.h"
 
 namespace halfstep::zero {
 
 class Reducer {
  public:
-  Reducer(const ShardPlan& shard_plan, Device device, DeviceOps& ops, double norm_type);
+  Reducer(const ShardPlan& shard_plan, Device device, SideStream& side, double norm_type);
 
   /// Allocates the means that these parameters still lack, in one allocation.
   void make_room(Indices parameters);
   /// The size from which a gradient should have a bucket to itself.
-  [[nodiscard]] i64 alone_bytes() const;
+  [[nodiscard]] i64 alone_bytes(const ShardGroup& shard_group) const;
   /// Collective over the bucket's shard group. Sends the gradients, one per parameter of the
   /// bucket; an absent one counts as zeros. Stage 2 adds their mean to the one so far, and stage 1
-  /// replaces it. When `patience` runs out, messages pile up. The gradients have been copied when
-  /// it returns, unless it keeps `owner`, which holds the memory of the bucket's only gradient.
-  void send(const Bucket& bucket, std::span<const Operand> gradients,
-            std::vector<StridedLayout> layouts, std::shared_ptr<void> owner, Patience* patience,
-            int threads);
+  /// replaces it. When `patience` runs out, messages pile up. The gradients have been copied at
+  /// the marker, unless it keeps `owner`, which holds the memory of the bucket's only gradient.
+  Marker send(const Bucket& bucket, std::span<const Operand> gradients,
+              std::vector<StridedLayout> layouts, std::shared_ptr<void> owner, Patience* patience,
+              int threads);
   /// Completes the messages that borrow a gradient, while `patience` lasts.
   void return_borrowed(Patience& patience, int threads);
+  /// Starts the second hops that are due, while `patience` lasts. Without it, does not wait.
+  void relay(Patience* patience, int threads);
   /// Multiplies this rank's shard of a mean, as it is after all that has been sent.
   void rescale(std::size_t parameter, double factor) { rescales_.emplace_back(parameter, factor); }
   /// The next gradient that is sent starts this mean afresh.
@@ -72,20 +81,38 @@ class Reducer {
     Buffer buffer;
     std::shared_ptr<void> borrowed;
     std::optional<AsyncCollective> collective;
+    std::optional<NodeSum> node_sum;
+    bool on_first_hop = false;
     Parts parts{};
+    bool finds_faults = false;  // `parts` has one part for each sender, who has not checked it.
     std::vector<TensorChunk> means;
     std::vector<std::size_t> parameters;  // The parameter of each chunk of `means`.
+  };
+  /// A bucket's gradients.
+  struct Sources {
+    std::map<std::size_t, Operand> by_parameter;
+    ChunkList list;
   };
   struct Mean {
     std::shared_ptr<void> memory;
     bool filled = false;
   };
 
-  /// Readies the staging buffer to receive a message, and returns its memory.
+  /// Whether gradients may be borrowed, and it is the receiver that finds faults.
+  [[nodiscard]] bool sums_on_host(const ShardGroup& shard_group) const;
+  /// Lists the chunks of this rank's means that a message fills.
+  void list_means(const Bucket& bucket, const Message& message, StagingBuffer& staging) const;
+  /// Readies the staging buffer to receive a message directly, and returns its memory.
   const std::shared_ptr<void>& expect(const Bucket& bucket, const Message& message,
                                       StagingBuffer& staging);
-  void send_packed(const Bucket& bucket, const Message& message, StagingBuffer& staging,
-                   ChunkList& gradients, const std::map<std::size_t, Operand>& by_parameter);
+  /// `start_of` gives the element of `memory` at which a position's slot starts.
+  Marker pack(const Message& message, Sources& sources, void* memory,
+              const std::function<i64(int)>& start_of, bool counts_faults);
+  Marker send_packed(const Bucket& bucket, const Message& message, StagingBuffer& staging,
+                     Sources& sources);
+  Marker send_to_relays(const Bucket& bucket, const Message& message, StagingBuffer& staging,
+                        Sources& sources);
+  void start_second_hop(StagingBuffer& staging, int threads);
   void send_borrowed(const Bucket& bucket, const Message& message, StagingBuffer& staging,
                      void* gradient);
   /// Starts the exchange. `pieces` has the start of what goes to each position.
@@ -94,22 +121,24 @@ class Reducer {
                 std::shared_ptr<void> memory);
   void sum(StagingBuffer& staging, int threads);
   StagingBuffer& next_staging(Patience* patience, int threads);
-  void unload_oldest(int threads);
+  /// False if `patience` ran out first.
+  bool unload_oldest(Patience* patience, int threads);
   void apply(const Rescales& rescales, int threads);
   void average_sets(const ShardGroup& shard_group, DType dtype, const Message& message,
                     int threads);
 
   const ShardPlan& shard_plan_;
   Device device_;
-  DeviceOps& ops_;
+  SideStream& side_;
+  DeviceOps& ops_;  // Those of `side_`.
   math::NormKind norm_kind_;
-  bool sums_on_host_;  // Then gradients may be borrowed, and it is the receiver that finds faults.
   MeanMeasures measures_;
   std::vector<Mean> means_;
   std::size_t mean_bytes_ = 0;
   std::shared_ptr<math::Faults> faults_;  // One for each parameter, on the device.
   std::deque<StagingBuffer> stagings_;    // The messages in flight, oldest first.
   std::deque<Buffer> spare_;
+  Buffer scratch_;     // For every NodeSum.
   Rescales rescales_;  // Rescales requested since the last message.
 };
 

@@ -1,6 +1,9 @@
 #include "zero/shard_plan.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "comm/collectives.h"
@@ -13,8 +16,9 @@ void validate(const Zero& zero) {
           ". To shard the weights too, use PyTorch's FSDP, which halfstep steps.");
   require(zero.group_size.value_or(1) >= 1, "group_size must be at least 1, not ",
           zero.group_size.value_or(1), ".");
-  require(zero.bucket_bytes >= 1024 && zero.bucket_bytes <= i64{1} << 30,
-          "bucket_bytes must be from 1024 to 2^30, not ", zero.bucket_bytes, ".");
+  const i64 bucket_bytes = zero.bucket_bytes.value_or(zero::kHostBucketBytes);
+  require(bucket_bytes >= 1024 && bucket_bytes <= i64{1} << 30,
+          "bucket_bytes must be from 1024 to 2^30, not ", bucket_bytes, ".");
 }
 
 namespace zero {
@@ -30,12 +34,37 @@ std::vector<std::size_t> whole_order(std::vector<std::size_t> order, std::size_t
   return order;
 }
 
+i64 default_bucket_bytes(Entries entries) {
+  const bool on_gpu = !entries.empty() && entries[0].weight.device.type != DeviceType::cpu;
+  return on_gpu ? kGpuBucketBytes : kHostBucketBytes;
+}
+
+/// Empty if there is none. Any name is safe, since it only chooses routes.
+std::string host_name() {
+  std::array<char, 256> name{};
+  return gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "";
+}
+
+/// Collective. All sets make the same calls, so all use relays if these pay for any.
+std::optional<Nodes> find_nodes(const ShardGroup& shard_group, const std::string& own_name) {
+  const std::vector<u64> names = gather_values(*shard_group.ranks, hash_of(own_name));
+  const auto nodes_of = [&](std::size_t set) {
+    return Nodes(std::span(names).subspan(set * shard_group.set_size, shard_group.set_size));
+  };
+  for (int set = 0; set < shard_group.sets(); ++set) {
+    if (nodes_of(set).relays_pay()) return nodes_of(shard_group.set());
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 ShardPlan::ShardPlan(Communicator& group, const Zero& zero,
                      const std::vector<DataGroup>& data_groups, Entries entries,
                      const std::vector<bool>& owned)
-    : options(zero), members(entries.size()) {
+    : options(zero),
+      bucket_bytes(zero.bucket_bytes.value_or(default_bucket_bytes(entries))),
+      members(entries.size()) {
   raise_on_all_ranks(group, [&] {
     options.order = whole_order(zero.order, entries.size());
     for (const DataGroup& data_group : data_groups) {
@@ -99,6 +128,9 @@ void ShardPlan::compare(Communicator& group, Entries entries, const std::vector<
     shard_group.ranks_in_group = gather_values(*shard_group.ranks, group.rank());
     shard_group.only =
         std::ranges::max(gather_values(*shard_group.ranks, shard_groups.size())) == 1;
+    if (!options.reduce_scatter) {
+      shard_group.nodes = find_nodes(shard_group, options.node.value_or(host_name()));
+    }
 
     // The set of the rank that the layout picked counts the parameter.
     std::string flags;

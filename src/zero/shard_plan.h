@@ -6,11 +6,13 @@
 #include <algorithm>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "layout/entry.h"
 #include "layout/partition.h"
+#include "zero/nodes.h"
 
 namespace halfstep {
 
@@ -38,11 +40,18 @@ inline Operand shard_operand(void* memory, DType dtype, Range shard) {
 
 namespace zero {
 
+// The defaults of `bucket_bytes`. A message costs the host about 0.1 ms, in which a GPU's links
+// move tens of megabytes.
+inline constexpr i64 kHostBucketBytes = i64{8} << 20;
+inline constexpr i64 kGpuBucketBytes = i64{128} << 20;
+
 /// A data-parallel group split into sets. Ranks at one position of all sets hold the same shards.
 struct ShardGroup : DataGroup {
   int set_size = 1;
   std::vector<int> ranks_in_group{};
   bool only = true;  ///< None of the ranks is in another shard group.
+  /// The nodes of this rank's set. If the shards go through relays, all ranks have this.
+  std::optional<Nodes> nodes{};
 
   [[nodiscard]] int sets() const { return ranks->size() / set_size; }
   [[nodiscard]] int set() const { return ranks->rank() / set_size; }
@@ -71,7 +80,8 @@ struct ShardPlan {
   /// A hash that is equal on two ranks exactly when their shards are interchangeable.
   [[nodiscard]] u64 signature(Entries entries) const;
 
-  Zero options;  ///< `order` lists every parameter.
+  Zero options;      ///< `order` lists every parameter.
+  i64 bucket_bytes;  ///< The option, or the device's default.
   std::vector<ShardGroup> shard_groups;
   std::vector<Member> members;  ///< One for each parameter.
 

@@ -14,8 +14,8 @@ halfstep_parallel_settings(halfstep_conformance)
 add_executable(halfstep_parallel_tests)
 halfstep_batch(halfstep_parallel_tests all
   ranks_main.cpp support/sites.cpp layout/layouts_test.cpp monitor/stragglers_test.cpp
-  step/averaging_test.cpp step/factors_test.cpp step/ranks_test.cpp zero/passes_test.cpp
-  zero/rules_test.cpp zero/zero_test.cpp)
+  step/averaging_test.cpp step/factors_test.cpp step/ranks_test.cpp zero/nodes_test.cpp
+  zero/passes_test.cpp zero/rules_test.cpp zero/zero_test.cpp)
 halfstep_parallel_settings(halfstep_parallel_tests halfstep_conformance)
 if(HALFSTEP_WITH_CUDA)
   target_compile_definitions(halfstep_parallel_tests PRIVATE HALFSTEP_TESTS_HAVE_CUDA)
@@ -31,8 +31,9 @@ if(TARGET halfstep::mpi)
   halfstep_parallel_settings(halfstep_mpi_tests halfstep_conformance halfstep::mpi)
   foreach(ranks 1 2 3)
     halfstep_mpi_test(mpi_on_${ranks}_ranks ${ranks} halfstep_mpi_tests --gtest_brief=1
-                      --gtest_filter=-MpiFailure.*)
+                      --gtest_filter=-MpiFailure.*:MpiNodes.*)
   endforeach()
+  halfstep_mpi_test(mpi_on_2_nodes 4 halfstep_mpi_tests --gtest_brief=1 --gtest_filter=MpiNodes.*)
   halfstep_mpi_test(mpi_failures 2 halfstep_mpi_tests --gtest_brief=1 --gtest_filter=MpiFailure.*)
 endif()
 

@@ -81,6 +81,7 @@ class _Engine:
         self._group = parent if channel is None else channel.group
         self._reaches_host = "cpu:" in dist.get_backend_config(parent)
         self._timeout = process_groups.timeout_of(parent)
+        self._is_aside = False  # On a side stream, whose waits hold up none of the user's work.
         if channel is not None:
             channel.user = weakref.ref(self)
 
@@ -97,7 +98,7 @@ class _Engine:
         return self.waiting()
 
     def waiting(self) -> "reaching":
-        return reaching(self._group, self.give_up)
+        return reaching(self._group, self.give_up, is_wait=not self._is_aside)
 
     def give_up(self) -> None:
         if self._channel is not None:
@@ -114,17 +115,39 @@ class _Engine:
             sent = send.to(out.device)
             dist.all_to_all_single(out, sent, receive_bytes, send_bytes, group=self._group)
 
+    def call_on_stream(
+        self, address: int, device: int, call: Callable[..., Any], *args: Any
+    ) -> Any:
+        """Makes a call with a GPU stream of the core's as torch's current one."""
+        if address == torch.cuda.current_stream(device).cuda_stream:
+            return call(*args)
+        self._is_aside = True
+        try:
+            with torch.cuda.stream(torch.cuda.ExternalStream(address, device)):
+                return call(*args)
+        finally:
+            self._is_aside = False
+
     def start_exchange(self, sent: list[Tensor], received: list[Tensor]) -> "_Started":
-        group = self._group
+        if sent[0].is_cpu:
+            return self._send_and_receive(sent, received, 0)
         with self.calling():
-            if sent[0].is_cuda:
-                return _Started(self, [dist.all_to_all(received, sent, group, async_op=True)])
+            return _Started(self, [dist.all_to_all(received, sent, self._group, async_op=True)])
+
+    def start_tagged_exchange(self, sent: list[Tensor], received: list[Tensor]) -> "_Started":
+        """On the host. It pairs only with calls of this method."""
+        return self._send_and_receive(sent, received, 2)
+
+    def _send_and_receive(self, sent: list[Tensor], received: list[Tensor], tag: int) -> "_Started":
+        group, me = self._group, self._group.rank()
+        with self.calling():
             # On gloo, send and recv work in place, whereas all-to-all of lists copies.
-            # The tag gives each direction its own link: gloo's thread spins on a link's lock when
-            # data arrives there during a send.
-            me = group.rank()
-            works = [group.recv([t], r, int(r < me)) for r, t in enumerate(received) if t.numel()]
-            works += [group.send([t], r, int(me < r)) for r, t in enumerate(sent) if t.numel()]
+            # The tag's lowest bit gives each direction its own link: gloo's thread spins on a
+            # link's lock when data arrives there during a send.
+            works = [
+                group.recv([t], r, tag + (r < me)) for r, t in enumerate(received) if t.numel()
+            ]
+            works += [group.send([t], r, tag + (me < r)) for r, t in enumerate(sent) if t.numel()]
             # gloo's sends keep the timeout that the group was made with, unless given one.
             return _Started(self, works, self._timeout)
 
@@ -217,13 +240,16 @@ class reaching:
     """The context of any communication. A class, since a generator costs more at each message."""
 
     def __init__(
-        self, group: "dist.ProcessGroup", on_error: Callable[[], None] | None = None
+        self,
+        group: "dist.ProcessGroup",
+        on_error: Callable[[], None] | None = None,
+        is_wait: bool = True,
     ) -> None:
-        self._group, self._on_error = group, on_error
+        self._group, self._on_error, self._is_wait = group, on_error, is_wait
         self._listening: ExitStack | None = None
 
     def __enter__(self) -> None:
-        if listeners:
+        if listeners and self._is_wait:
             with ExitStack() as stack:
                 for listener in listeners:
                     stack.enter_context(listener.waiting())

@@ -21,6 +21,9 @@ std::unique_ptr<Backend> make_backend(Device device, const Options& /*options*/)
 std::unique_ptr<DeviceOps> make_device_ops(Device device, const Allocator& /*allocator*/) {
   refuse(device);
 }
+std::unique_ptr<SideStream> make_side_stream(Device device, const Allocator& /*allocator*/) {
+  refuse(device);
+}
 std::unique_ptr<DeviceClock> make_clock(Device device) { refuse(device); }
 
 }  // namespace halfstep::cuda

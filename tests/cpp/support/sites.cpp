@@ -15,9 +15,14 @@ std::vector<Site> sites() {
     must(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault));
     if (wait) must(cudaStreamSynchronize(nullptr));
   };
+  const auto order_streams = [](void* later, void* earlier) {
+    const Event event = make_event();
+    must(cudaEventRecord(event.get(), static_cast<cudaStream_t>(earlier)));
+    must(cudaStreamWaitEvent(static_cast<cudaStream_t>(later), event.get(), 0));
+  };
   found.push_back({cuda_target(false)});
   found.push_back({cuda_target(true)});
-  found.push_back({cuda_target(false), queue_copy});
+  found.push_back({cuda_target(false), queue_copy, order_streams});
 #endif
   return found;
 }

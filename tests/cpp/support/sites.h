@@ -9,10 +9,14 @@ namespace halfstep::test {
 struct Site {
   Target target;
   ThreadRank::Copy queue_copy{};
+  ThreadRank::Order order_streams{};
 
   [[nodiscard]] std::vector<Rank> ranks(int count) const {
     std::vector<Rank> made = thread_ranks(count);
-    for (const Rank& rank : made) rank->queue_copy = queue_copy;
+    for (const Rank& rank : made) {
+      rank->queue_copy = queue_copy;
+      rank->order_streams = order_streams;
+    }
     return made;
   }
 };

@@ -93,6 +93,8 @@ class ThreadRank final : public Communicator {
  public:
   /// Queues a copy between any two kinds of memory. With `wait`, it has ended on return.
   using Copy = std::function<void(void* to, const void* from, std::size_t bytes, bool wait)>;
+  /// Makes one stream wait for the work now on another.
+  using Order = std::function<void(void* later, void* earlier)>;
 
   ThreadRank(std::shared_ptr<GradientExchange> meeting, int rank)
       : meeting_(std::move(meeting)), rank_(rank) {}
@@ -107,7 +109,7 @@ class ThreadRank final : public Communicator {
     auto* data = static_cast<std::byte*>(slots.data);
     const std::size_t bytes = slots.bytes_per_rank;
     const bool on_host = slots.device.type == DeviceType::cpu;
-    exchange({data + rank_ * bytes, on_host, true, {bytes}},
+    exchange({data + rank_ * bytes, on_host, true, {bytes}}, slots.stream,
              [&](int peer, const GradientExchange::Offer& offer) {
                if (!offer.gathers || offer.ends[0] != bytes) return false;
                if (peer != rank_) copy(data + peer * bytes, on_host, offer, 0, bytes);
@@ -124,7 +126,7 @@ class ThreadRank final : public Communicator {
     std::partial_sum(pieces.send_bytes.begin(), pieces.send_bytes.end(), mine.ends.begin());
     traffic.sent += mine.ends.back() - pieces.send_bytes[rank_];
     auto* in = static_cast<std::byte*>(pieces.receive);
-    exchange(std::move(mine), [&](int peer, const GradientExchange::Offer& offer) {
+    exchange(std::move(mine), pieces.stream, [&](int peer, const GradientExchange::Offer& offer) {
       if (offer.gathers) return false;
       const std::size_t begin = rank_ == 0 ? 0 : offer.ends[rank_ - 1];
       const std::size_t bytes = pieces.receive_bytes[peer];
@@ -137,13 +139,17 @@ class ThreadRank final : public Communicator {
   }
 
   Traffic traffic;
-  /// With it, this rank reaches a GPU. All ranks must then share that GPU and its default stream.
+  /// With it, this rank reaches a GPU. All ranks must then share that GPU, on whose default stream
+  /// the copies run.
   Copy queue_copy;
+  Order order_streams;
 
  private:
   template <class Take>
-  void exchange(GradientExchange::Offer offer, Take take) {
+  void exchange(GradientExchange::Offer offer, void* stream, Take take) {
     const double start = thread_cpu_seconds();
+    const bool is_aside = !offer.on_host && stream != nullptr;
+    if (is_aside) order_streams(nullptr, stream);
     meeting_->offers[rank_] = std::move(offer);
     meeting_->attend([&] {
       for (int peer = 0; peer < size(); ++peer) {
@@ -151,6 +157,7 @@ class ThreadRank final : public Communicator {
       }
       return true;
     });
+    if (is_aside) order_streams(stream, nullptr);
     ++traffic.calls;
     traffic.cpu_seconds += thread_cpu_seconds() - start;
   }

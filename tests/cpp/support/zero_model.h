@@ -44,6 +44,12 @@ class ZeroModel {
   Target target_;
 };
 
+/// `layout` has a letter for each rank, which names its node. If it is empty, the host name does.
+inline Zero on_node(Zero zero, std::string_view layout, const Communicator& ranks) {
+  if (!layout.empty()) zero.node = layout.substr(ranks.rank(), 1);
+  return zero;
+}
+
 /// The norms and outcome of two steps in which every rank has the same gradients. Only rank 0
 /// starts from the right weights.
 Values two_steps(const Target& target, const Parallel& parallel, bool announce);

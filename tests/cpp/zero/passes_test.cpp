@@ -5,6 +5,7 @@
 #include "math/norm.h"
 #include "step/state_view.h"
 #include "support/sites.h"
+#include "support/watched_rank.h"
 
 namespace halfstep::test {
 namespace {
@@ -13,26 +14,6 @@ using math::kBlock;
 constexpr std::int64_t kElements = 9 * kBlock + 5;
 /// Each gradient then travels alone, in several messages.
 constexpr std::int64_t kBucket = 8 * kBlock;
-
-/// Shows each exchange to `watch` before it starts.
-class Watched final : public Communicator {
- public:
-  explicit Watched(Rank inner) : inner_(std::move(inner)) {}
-  [[nodiscard]] int rank() const override { return inner_->rank(); }
-  [[nodiscard]] int size() const override { return inner_->size(); }
-  void all_gather(const Slots& slots) override { inner_->all_gather(slots); }
-  void all_to_all(const Pieces& pieces) override { inner_->all_to_all(pieces); }
-  std::unique_ptr<Pending> start_exchange(const Exchange& exchange,
-                                          const std::shared_ptr<void>& memory) override {
-    if (watch) watch(exchange);
-    return inner_->start_exchange(exchange, memory);
-  }
-
-  std::function<void(const Exchange&)> watch;
-
- private:
-  Rank inner_;
-};
 
 Param large(const char* name, DType gradient = DType::bfloat16) {
   const Sizes shape{kElements};

@@ -1,10 +1,12 @@
 // ZeRO on threads. Its use of streams is tested in backend/cuda.
 #include <cmath>
 
+#include "comm/collectives.h"
 #include "layout/partition.h"
 #include "math/norm.h"
 #include "support/sites.h"
 #include "support/zero_model.h"
+#include "zero/shard_plan.h"
 
 namespace halfstep::test {
 namespace {
@@ -142,10 +144,11 @@ struct Pass {
 
 /// Takes steps in which each rank runs its own passes on its own data, beside the reference.
 void follow_reference(const Site& site, int ranks, const Zero& zero, int steps,
-                      const std::function<std::vector<Pass>(int step, int rank)>& passes_of) {
+                      const std::function<std::vector<Pass>(int step, int rank)>& passes_of,
+                      std::string_view nodes = {}) {
   run_ranks(site.ranks(ranks), [&](const Rank& rank) {
     ZeroModel model(site.target, 0);
-    model.optimizer.distribute({.group = rank, .zero = zero});
+    model.optimizer.distribute({.group = rank, .zero = on_node(zero, nodes, *rank)});
     Reference reference(model);
     for (int t = 0; t < steps; ++t) {
       for (int r = 0; r < ranks; ++r) {
@@ -176,6 +179,8 @@ TEST_P(Threads, ZeroAveragesAndAccumulatesTheRanksOwnGradients) {
   if (!host) return;
   follow_reference(GetParam(), 3, {.stage = 1}, 2, passes);
   follow_reference(GetParam(), 4, {.stage = 2, .group_size = 2}, 2, passes);
+  follow_reference(GetParam(), 4, {.stage = 1}, 2, passes, "abba");
+  follow_reference(GetParam(), 8, {.stage = 2, .group_size = 4}, 2, passes, "aabbcccd");
 }
 
 TEST(ZeroRounds, RanksMayDifferInOrderInParametersAndInTheNumberOfPasses) {
@@ -195,6 +200,7 @@ TEST(ZeroRounds, RanksMayDifferInOrderInParametersAndInTheNumberOfPasses) {
   };
   for (const int stage : {1, 2}) {
     follow_reference(sites()[0], 4, {.stage = stage, .bucket_bytes = kSmall}, 5, passes);
+    follow_reference(sites()[0], 4, {.stage = stage, .bucket_bytes = kSmall}, 5, passes, "aabb");
   }
 }
 
@@ -315,6 +321,18 @@ TEST(ZeroSetUp, AParameterAddedLaterMovesNoShard) {
     const auto unshard = [&] { optimizer.distribute({.group = rank, .data = rank}); };
     EXPECT_TRUE(contains(error_from<ArgumentError>(unshard), {"'embedding'", "not cut"}));
   });
+}
+
+TEST(ZeroSetUp, BucketsSuitTheDeviceUnlessTheirSizeIsGiven) {
+  const auto bucket_bytes = [](DeviceType type, const Zero& zero) {
+    Alone alone;
+    std::vector<Entry> entries(1);
+    entries[0].weight.device.type = type;
+    return zero::ShardPlan(alone, zero, {}, entries, {true}).bucket_bytes;
+  };
+  EXPECT_EQ(bucket_bytes(DeviceType::cpu, {.stage = 1}), 8 << 20);
+  EXPECT_EQ(bucket_bytes(DeviceType::cuda, {.stage = 1}), 128 << 20);
+  EXPECT_EQ(bucket_bytes(DeviceType::cuda, {.stage = 1, .bucket_bytes = 8 << 20}), 8 << 20);
 }
 
 TEST(ZeroSetUp, WhatCannotWorkIsRefusedOnAllRanks) {

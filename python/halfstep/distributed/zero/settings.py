@@ -10,7 +10,7 @@ from halfstep import _native
 from halfstep._values import integer, optional
 from halfstep.distributed import communicator
 from halfstep.distributed.parallel import find_ddp
-from halfstep.errors import ArgumentError
+from halfstep.errors import ArgumentError, ArgumentTypeError
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,12 @@ class Zero:
         overlap_gather: let the updated weights arrive during the next forward.
         reduce_scatter: use the engine's own reduce-scatter and all-gather. It then sums in the
             gradients' dtype and in an order of its own.
-        bucket_bytes: the most gradients that travel together.
+        bucket_bytes: the most gradients that travel together: by default 8 MiB, and on a GPU
+            128 MiB.
         broadcast_buffers: as in DDP, buffers follow those of the data group's first rank. With
             stage 0 it applies to `Parallel(data=group)`.
+        node: the name of this rank's node, by default the host name. Ranks with one name sum their
+            gradients before these cross to other nodes.
     """
 
     stage: int
@@ -33,17 +36,21 @@ class Zero:
     overlap_gather: bool = False
     _: KW_ONLY
     reduce_scatter: bool = False
-    bucket_bytes: int = 8 << 20
+    bucket_bytes: int | None = None
     broadcast_buffers: bool = True
+    node: str | int | None = None
 
     def native(self, order: Sequence[int] = ()) -> _native.Zero:
+        if not isinstance(self.node, str | int | None):
+            raise ArgumentTypeError(f"node must be a name or a number, not {self.node!r}.")
         return _native.Zero(
             integer("The ZeRO stage", self.stage),
             optional(integer, "group_size", self.group_size),
             bool(self.overlap_gather),
             bool(self.reduce_scatter),
-            integer("bucket_bytes", self.bucket_bytes),
+            optional(integer, "bucket_bytes", self.bucket_bytes),
             order,
+            None if self.node is None else os.fsencode(str(self.node)),
         )
 
 

@@ -7,7 +7,8 @@ target_compile_options(halfstep_cuda_mutants PRIVATE -O0)
 target_link_libraries(halfstep_cuda_mutants PRIVATE halfstep_cuda_test_objects)
 
 set(driver ${CMAKE_CURRENT_SOURCE_DIR}/mutations.py)
-file(GLOB originals CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/backend/cuda/*.cpp)
+file(GLOB originals CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/backend/cuda/*.cpp
+     ${PROJECT_SOURCE_DIR}/src/zero/*.cpp)
 list(FILTER originals EXCLUDE REGEX "/(absent|runtime)\\.cpp$")
 list(APPEND originals ${PROJECT_SOURCE_DIR}/src/backend/cuda/gpu_ops.cu)  # It has host code too.
 set_source_files_properties(mutant_gpu_ops.cu PROPERTIES LANGUAGE CXX

@@ -1,4 +1,4 @@
-"""Checks that the tests notice the loss of any one barrier or wait in the CUDA back end.
+"""Checks that the tests notice the loss of any one barrier or wait in the CUDA back end or ZeRO.
 
 mutations.py run PROGRAM [JOBS]   drops each in turn, and fails if the tests still pass
 mutations.py copy SOURCE TARGET   copies host code, making its waits droppable
@@ -11,9 +11,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-BACKEND = Path(__file__).resolve().parents[4] / "src" / "backend" / "cuda"
+SOURCES = Path(__file__).resolve().parents[4] / "src"
+FOLDERS = (SOURCES / "backend" / "cuda", SOURCES / "zero")
 BARRIER = re.compile(r"\b__sync(threads|warp)\(")
-WAIT = re.compile(r"(\.|->)wait_(on|on_host|idle)\(|\bcuda(\w+Synchronize|StreamWaitEvent)\(")
+WAIT = re.compile(
+    r"(\.|->)(wait_(on|on_host|idle)|follow_caller|make_caller_wait)\("
+    r"|\bcuda(\w+Synchronize|StreamWaitEvent)\("
+)
 # These only wrap a wait. Each of their callers is a site.
 WRAPPER = re.compile(r"\bvoid (Event::wait_on|Event::wait_on_host|Queue::wait_idle|wait_idle)\(")
 GUARD = "if (!emulator::dropped(std::source_location::current()))"
@@ -39,7 +43,9 @@ def copy(source: Path, target: Path) -> None:
         if not code.endswith(";") or code.count(";") != 1:
             sys.exit(f"{source}:{number}: put this wait on a line of its own")
         lines[number - 1] = f"{GUARD} {{ {code} }}"
-    target.write_text("\n".join([f'#line 1 "{source}"', *lines, ""]))
+    target.write_text(
+        "\n".join(["#include <emulator/control.h>", f'#line 1 "{source}"', *lines, ""])
+    )
 
 
 def first_failure(program: str, site: str | None) -> str | None:
@@ -61,11 +67,12 @@ def first_failure(program: str, site: str | None) -> str | None:
 def run(program: str, jobs: int) -> None:
     codes = {
         f"{path.name}:{number}": code
-        for path in sorted(BACKEND.iterdir())
+        for folder in FOLDERS
+        for path in sorted(folder.iterdir())
         for number, code in sites(path).items()
     }
     if not codes:
-        sys.exit(f"Found no barrier or wait in {BACKEND}.")
+        sys.exit(f"Found no barrier or wait under {SOURCES}.")
     with ThreadPoolExecutor(jobs) as pool:
         intact, *failures = pool.map(lambda site: first_failure(program, site), [None, *codes])
     if intact:

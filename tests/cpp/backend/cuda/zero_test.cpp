@@ -1,5 +1,7 @@
 // ZeRO with a communicator that works on its own streams, and a caller who keeps changing streams.
 #include "support/stream_ranks.h"
+#include "support/watched_rank.h"
+#include "support/zero_model.h"
 #include "trial.h"
 
 namespace halfstep::test {
@@ -40,7 +42,8 @@ Values alone() {
   return all;
 }
 
-void expect_same_as_alone(const Target& gpu, int ranks, const Zero& zero, bool reaches = true) {
+void expect_same_as_alone(const Target& gpu, int ranks, const Zero& zero, bool reaches = true,
+                          std::string_view nodes = {}) {
   static const Values expected = alone();
   run_ranks(ranks, [&](const Rank& thread) {
     Trial trial(gpu, model(), 2 * kSteps);
@@ -52,7 +55,8 @@ void expect_same_as_alone(const Target& gpu, int ranks, const Zero& zero, bool r
     const std::array streams{make_stream(), make_stream(), make_stream()};
     Optimizer& optimizer = *trial.optimizer;
     optimizer.set_stream(streams[0].get());
-    optimizer.distribute({.group = std::make_shared<StreamRank>(thread, reaches), .zero = zero});
+    optimizer.distribute({.group = std::make_shared<StreamRank>(thread, reaches),
+                          .zero = on_node(zero, nodes, *thread)});
     for (int round = 0; round < kSteps; ++round) {
       backward(trial, round, streams);
       optimizer.set_stream(streams[2].get());
@@ -87,6 +91,125 @@ TEST_P(Gpu, ZeroOrdersItsWorkWithTheEnginesReduceScatter) {
 
 TEST_P(Gpu, ZeroOrdersItsWorkAcrossSets) {
   expect_same_as_alone(gpu, 2, {.stage = 2, .group_size = 1});
+}
+
+TEST_P(Gpu, ZeroOrdersItsWorkAcrossNodes) {
+  expect_same_as_alone(gpu, 4, {.stage = 2, .overlap_gather = true, .bucket_bytes = 16384}, true,
+                       "aabb");
+}
+
+/// Gradients that each fill a bucket.
+constexpr std::size_t kBuckets = 6;
+constexpr std::int64_t kBucketBytes = 1024;
+std::vector<Spec> full_buckets() { return {kBuckets, {bfloat16, bfloat16, kBucketBytes / 2}}; }
+
+/// As the next user of a caching allocator's block would.
+void overwrite(void* memory, std::size_t bytes, const Stream& stream) {
+  must(cudaMemsetAsync(memory, 0x7F, bytes, stream.get()));
+}
+
+/// Runs `body` on two ranks, with `full_buckets` under ZeRO, and a stream that is the current one.
+void on_two_streams(const Target& gpu, int stage, bool reaches,
+                    const std::function<void(Trial&, const Stream&, Watched&)>& body) {
+  run_ranks(2, [&](const Rank& thread) {
+    const Stream stream = make_stream();
+    // Its blocks are still in use on the current stream.
+    const auto allocator = [&](std::size_t bytes, Device /*device*/) {
+      auto memory = kDeviceMemory.allocate_zeroed(bytes);
+      overwrite(memory.get(), bytes, stream);
+      return memory;
+    };
+    Trial trial(gpu, full_buckets(), 2, {.loss_scale = 1.0, .allocator = allocator});
+    const auto ranks = std::make_shared<Watched>(std::make_shared<StreamRank>(thread, reaches));
+    trial.optimizer->set_stream(stream.get());
+    trial.optimizer->distribute(
+        {.group = ranks, .zero = {.stage = stage, .bucket_bytes = kBucketBytes}});
+    body(trial, stream, *ranks);
+  });
+}
+
+Values norms_of(const std::vector<Buffer>& gradients) {
+  Values norms;
+  for (const Buffer& gradient : gradients) norms.push_back(norm_of(gradient.download(), kInf));
+  return norms;
+}
+
+Values mean_norms(Optimizer& optimizer) {
+  Values norms;
+  for (const auto& norm : optimizer.mean_norms(kInf)) norms.push_back(norm.value_or(kNan));
+  return norms;
+}
+
+TEST_P(Gpu, AGradientThatZeroHasReleasedMayBeOverwrittenAtOnce) {
+  enum class Release { of_owner, when_taken, at_end };
+  for (const Release release : {Release::of_owner, Release::when_taken, Release::at_end}) {
+    on_two_streams(gpu, 2, true, [&](Trial& trial, const Stream& own, Watched& /*ranks*/) {
+      Optimizer& optimizer = *trial.optimizer;
+      const std::vector<Buffer>& gradients = trial.gradients[0];
+      // A first pass makes the buffers, since allocating waits for the whole GPU here.
+      for (std::size_t i = kBuckets; i-- > 0;) optimizer.gradient_ready(i, gradients[i].view());
+      trial.step();
+      std::ignore = optimizer.take_sent_gradients();
+      const Values expected = norms_of(gradients);
+      std::size_t freed = 0;
+      const auto free = [&](std::size_t i) {
+        overwrite(gradients[i].view().data, kBucketBytes, own);
+        ++freed;
+      };
+      for (std::size_t i = kBuckets; i-- > 0;) {
+        std::shared_ptr<void> owner;
+        if (release == Release::of_owner) owner = {&trial, [&free, i](void*) { free(i); }};
+        optimizer.lend_gradient(i, {gradients[i].view(), std::exchange(owner, {})});
+        if (release == Release::at_end) continue;
+        EXPECT_EQ(optimizer.take_sent_gradients(), std::vector{i});
+        if (release == Release::when_taken) free(i);
+      }
+      if (release == Release::of_owner) {
+        EXPECT_EQ(freed, kBuckets - 2);
+      }
+      optimizer.end_backward();
+      for (std::size_t i = 0; release == Release::at_end && i < kBuckets; ++i) free(i);
+      EXPECT_EQ(freed, kBuckets);
+      EXPECT_TRUE(same(mean_norms(optimizer), expected));
+    });
+  }
+}
+
+TEST_P(Gpu, ZeroSendsAtAQueryTheGradientsThatAreStillBeingWritten) {
+  for (const bool reaches : {true, false}) {
+    on_two_streams(gpu, 1, reaches, [](Trial& trial, const Stream& own, Watched& /*ranks*/) {
+      const Values first = norms_of(trial.gradients[0]), second = norms_of(trial.gradients[1]);
+      trial.feed(0);
+      EXPECT_TRUE(same(mean_norms(*trial.optimizer), first));
+      trial.copy_gradients(0, 1, own.get());
+      trial.feed(0);
+      EXPECT_TRUE(same(mean_norms(*trial.optimizer), second));
+    });
+  }
+}
+
+TEST_P(Gpu, AfterAFailedGatherNothingWritesToTheWeights) {
+  on_two_streams(gpu, 1, true, [](Trial& trial, const Stream& own, Watched& ranks) {
+    trial.step(0);
+    trial.feed(0);
+    ranks.watch = [&](const Exchange& exchange) {
+      const void* last = trial.weights.back().view().data;
+      const int peer = 1 - ranks.rank();
+      if (exchange.to[peer].data == last || exchange.from[peer].data == last) {
+        throw CommunicationError("pretended");
+      }
+    };
+    EXPECT_EQ(error_from<CommunicationError>([&] { trial.step(); }), "pretended");
+    ranks.watch = {};
+    for (const Buffer& weight : trial.weights) {
+      must(cudaMemsetAsync(weight.view().data, 0, kBucketBytes, own.get()));
+    }
+    must(cudaStreamSynchronize(own.get()));
+    ranks.all_gather({});
+    for (const Buffer& weight : trial.weights) {
+      EXPECT_TRUE(same(weight.download(), Values(kBucketBytes / 2, 0)));
+    }
+  });
 }
 
 TEST(ZeroOnGpu, AnEngineThatCannotReachTheGpuSumsOnTheHost) {
@@ -130,6 +253,38 @@ TEST_P(Gpu, ToolsThatAreFarAheadOfTheGpuKeepEachCallsTable) {
 }
 
 #ifdef HALFSTEP_TESTS_EMULATE_CUDA
+TEST(Costs, BackwardsStreamWaitsForNoneOfZerosWork) {
+  for (const std::string_view nodes : {"aa", "aabb"}) {
+    run_ranks(static_cast<int>(nodes.size()), [&](const Rank& thread) {
+      Trial trial(cuda_target(false), full_buckets(), 1);
+      const Stream stream = make_stream();
+      Optimizer& optimizer = *trial.optimizer;
+      optimizer.set_stream(stream.get());
+      optimizer.distribute(
+          {.group = std::make_shared<StreamRank>(thread),
+           .zero = on_node({.stage = 1, .bucket_bytes = kBucketBytes}, nodes, *thread)});
+      const auto announce_all = [&] {
+        for (std::size_t i = kBuckets; i-- > 0;)
+          optimizer.gradient_ready(i, trial.gradients[0][i].view());
+      };
+      const auto counters_of_all = [&] {
+        must(cudaStreamSynchronize(stream.get()));
+        thread->all_gather({});
+        const emulator::Counters now = emulator::counters();
+        thread->all_gather({});
+        return now;
+      };
+      announce_all();
+      trial.step();
+      const auto before = counters_of_all();
+      announce_all();
+      const auto after = counters_of_all();
+      EXPECT_GE(after.launches - before.launches, std::ssize(nodes) * std::int64_t{kBuckets});
+      EXPECT_EQ(after.kernels_run, before.kernels_run);
+    });
+  }
+}
+
 TEST(Costs, ASteadyBackwardUnderZeroWaitsForNothingThatItQueued) {
   run_ranks(2, [](const Rank& thread) {
     Trial trial(cuda_target(false), model(), 2 * kSteps);
