@@ -3,6 +3,7 @@
 
 #include <halfstep/communicator.h>
 
+#include <array>
 #include <deque>
 #include <memory>
 #include <vector>
@@ -10,6 +11,20 @@
 #include "backend/device_ops.h"
 
 namespace halfstep::zero {
+
+/// The arguments of an exchange, which several parts may fill in for different ranks.
+struct Transfers {
+  explicit Transfers(const Communicator& ranks) : to(ranks.size()), from(ranks.size()) {}
+
+  std::vector<Bytes> to;
+  std::vector<Bytes> from;
+};
+
+/// An owner that keeps two others alive.
+inline std::shared_ptr<void> both(std::shared_ptr<void> first, std::shared_ptr<void> second) {
+  return std::make_shared<std::array<std::shared_ptr<void>, 2>>(
+      std::array{std::move(first), std::move(second)});
+}
 
 /// Call exactly one of `exchange`, `all_gather` and `reduce_scatter`. The collective runs after the
 /// work queued in `ops`, and before work queued after `finish`.
@@ -26,6 +41,9 @@ class AsyncCollective {
   /// Whether `exchange` passes its tag on. If not, all ranks must start their calls in one order.
   [[nodiscard]] bool has_tags() const { return ranks_.has_tags(device_); }
   void exchange(std::vector<Bytes> to, std::vector<Bytes> from, int tag = 0);
+  void exchange(Transfers transfers, int tag = 0) {
+    exchange(std::move(transfers.to), std::move(transfers.from), tag);
+  }
   void all_gather(void* slots, std::size_t bytes_per_rank);
   void reduce_scatter(Sums sums);
 

@@ -79,7 +79,7 @@ void BucketScheduler::ready(Entries entries, std::size_t parameter, std::shared_
   }
   advance(entries, false, threads);
   reducer_.poll();
-  reducer_.relay(nullptr, threads);
+  reducer_.relay_arrived(threads);
 }
 
 void BucketScheduler::advance(Entries entries, bool to_end, int threads) {
@@ -97,6 +97,7 @@ void BucketScheduler::advance(Entries entries, bool to_end, int threads) {
 std::vector<std::size_t> BucketScheduler::end_round(Entries entries, Indices missing, int threads) {
   if (!in_round_) return {};
   advance(entries, true, threads);
+  reducer_.relay_all(patience_, threads);
   held_.release();
   in_round_ = false;
   next_bucket_ = 0;
@@ -120,7 +121,6 @@ std::vector<std::size_t> BucketScheduler::end_round(Entries entries, Indices mis
     for (const std::size_t place : places[c]) own[place] = 0;
     exchanges_[c].post(Headers::encode(kInRound, own));
   }
-  reducer_.relay(&patience_, threads);
   // Stage 2 is to free its gradients before the next forward.
   if (shard_plan_.options.stage == 2) reducer_.return_borrowed(patience_, threads);
   std::vector<std::size_t> absent;
@@ -208,6 +208,7 @@ std::vector<Headers> BucketScheduler::meet(Entries entries,
     for (const Bucket& bucket : buckets_) {
       if (open[bucket.shard_group]) send(entries, bucket, true, threads);
     }
+    reducer_.relay_all(patience_, threads);
     post();  // The round's second header.
   }
   return headers;
@@ -313,6 +314,7 @@ void BucketScheduler::abandon(int shard_group, int threads) {
 
 void BucketScheduler::finish(int threads) {
   for (HeaderExchange& exchange : exchanges_) exchange.finish();
+  reducer_.cancel_untagged_hop();  // Ranks may destroy their optimizers at different times.
   reducer_.finish(threads);
 }
 

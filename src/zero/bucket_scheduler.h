@@ -45,7 +45,7 @@ class BucketScheduler {
                                     Indices places, Indices resent, int threads);
   /// Collective over the shard group, at a step. Adapts the schedule to the gradients' order.
   void end_meeting(int shard_group, const Headers& headers);
-  /// Completes all messages in flight.
+  /// Ends all messages in flight, so that the scheduler can be destroyed.
   void finish(int threads);
   /// Forgets all that was sent, and starts the next step.
   void reset(int threads);

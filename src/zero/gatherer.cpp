@@ -127,7 +127,8 @@ void Gatherer::send_all(Entries entries, Indices parameters, const BeforeSending
 }
 
 Gatherer::Delivery& Gatherer::next_delivery(bool takes_memory) {
-  start_second_hop();
+  // Ranks with several shard groups may differ in their next message, so it takes no second hop.
+  if (!shard_plan_.shard_groups[0].only) start_second_hop();
   while (takes_memory && reuses_buffers_ &&
          std::ranges::count(deliveries_, true, &Delivery::takes_memory) >= kWindow) {
     finish_oldest();
@@ -163,9 +164,8 @@ void Gatherer::send_in_place(const ShardGroup& shard_group, const Entry& entry,
     }
     ops_.pack(own, whole, nullptr);
   }
-  delivery.collective = std::make_unique<AsyncCollective>(*shard_group.ranks, entry.weight.device,
-                                                          ops_, delivery.packed);
-  exchange_shards(*delivery.collective, shard_group, member, whole, weight.dtype);
+  exchange_shards(*start_collective(delivery, *shard_group.ranks), shard_group, member, whole,
+                  weight.dtype);
 }
 
 Gatherer::Delivery& Gatherer::pack(const Bucket& bucket, const Message& message, Entries entries,
@@ -189,8 +189,6 @@ Gatherer::Delivery& Gatherer::pack(const Bucket& bucket, const Message& message,
                {weight, first, count, start_of(position) + place});
   }
   ops_.pack({std::move(own), arrivals.layouts, threads}, delivery.packed.get(), nullptr);
-  delivery.collective =
-      std::make_unique<AsyncCollective>(*shard_group.ranks, device_, ops_, delivery.packed);
   return delivery;
 }
 
@@ -199,19 +197,40 @@ void Gatherer::send_to_relays(const Bucket& bucket, const Message& message, Entr
   NodeGather route(shard_plan_.shard_groups[bucket.shard_group], bucket.dtype, message);
   const auto start_of = [&](int position) { return route.start_of(position); };
   Delivery& delivery = pack(bucket, message, entries, route.bytes(), start_of, threads);
-  delivery.first_hop.emplace(std::move(route))
-      .send_to_relays(*delivery.collective, delivery.packed.get());
+  Transfers transfers(route.ranks());
+  route.add_first_hop(transfers, delivery.packed.get());
+  Delivery* earlier = deliveries_.size() > 1 ? &deliveries_[deliveries_.size() - 2] : nullptr;
+  if (earlier != nullptr && earlier->first_hop) {
+    end_first_hop(*earlier, transfers);
+    earlier->collective = start_collective(delivery, route.ranks(), earlier->packed);
+  } else {
+    start_collective(delivery, route.ranks());
+  }
+  delivery.collective->exchange(std::move(transfers));
+  delivery.first_hop.emplace(std::move(route));
+}
+
+const std::shared_ptr<AsyncCollective>& Gatherer::start_collective(
+    Delivery& delivery, Communicator& ranks, const std::shared_ptr<void>& more) {
+  auto memory = more ? both(delivery.packed, more) : delivery.packed;
+  delivery.collective = std::make_shared<AsyncCollective>(ranks, device_, ops_, std::move(memory));
+  return delivery.collective;
+}
+
+void Gatherer::end_first_hop(Delivery& delivery, Transfers& second_hop) {
+  delivery.collective->finish();
+  delivery.first_hop.value().add_second_hop(second_hop, delivery.packed.get());
+  delivery.first_hop.reset();
 }
 
 void Gatherer::start_second_hop() {
   if (deliveries_.empty()) return;
   Delivery& delivery = deliveries_.back();
   if (!delivery.first_hop) return;
-  delivery.collective->finish();
-  delivery.collective = std::make_unique<AsyncCollective>(delivery.first_hop->ranks(), device_,
-                                                          ops_, delivery.packed);
-  delivery.first_hop->spread(*delivery.collective, delivery.packed.get());
-  delivery.first_hop.reset();
+  Communicator& ranks = delivery.first_hop->ranks();
+  Transfers transfers(ranks);
+  end_first_hop(delivery, transfers);
+  start_collective(delivery, ranks)->exchange(std::move(transfers));
 }
 
 void Gatherer::send_packed(const Bucket& bucket, const Message& message, Entries entries,
@@ -220,9 +239,10 @@ void Gatherer::send_packed(const Bucket& bucket, const Message& message, Entries
   const std::size_t size = size_of(bucket.dtype);
   const std::size_t slot_bytes = message.stride * size;
   const auto start_of = [&](int position) { return position * message.stride; };
-  const Delivery& delivery =
+  Delivery& delivery =
       pack(bucket, message, entries, slot_bytes * shard_group.set_size, start_of, threads);
   void* slots = delivery.packed.get();
+  start_collective(delivery, *shard_group.ranks);
   if (shard_plan_.options.reduce_scatter) return delivery.collective->all_gather(slots, slot_bytes);
   const auto slot = [&](int position) {
     return Bytes{at_offset<char>(slots, position * slot_bytes), message.counts[position] * size};

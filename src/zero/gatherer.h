@@ -30,7 +30,7 @@ class Gatherer {
 
  private:
   struct Delivery {
-    std::unique_ptr<AsyncCollective> collective;
+    std::shared_ptr<AsyncCollective> collective;  // Two messages' hops may share one.
     std::shared_ptr<void> packed;
     ChunkList arrivals;
     bool takes_memory = false;
@@ -50,6 +50,10 @@ class Gatherer {
   Delivery& pack(const Bucket& bucket, const Message& message, Entries entries, std::size_t bytes,
                  const std::function<i64(int)>& start_of, int threads);
   void send_to_relays(const Bucket& bucket, const Message& message, Entries entries, int threads);
+  /// Gives the delivery a new collective, which keeps its buffer and `more` alive.
+  const std::shared_ptr<AsyncCollective>& start_collective(Delivery& delivery, Communicator& ranks,
+                                                           const std::shared_ptr<void>& more = {});
+  static void end_first_hop(Delivery& delivery, Transfers& second_hop);
   /// Starts the second hop of the last message, if it has one.
   void start_second_hop();
   Delivery& next_delivery(bool takes_memory);

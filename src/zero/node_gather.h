@@ -9,7 +9,8 @@
 
 namespace halfstep::zero {
 
-/// Pack this rank's slot, and then call `send_to_relays`, and `spread` once that has finished.
+/// Pack this rank's slot, and then call `add_first_hop`, and `add_second_hop` once that has
+/// finished.
 class NodeGather {
  public:
   /// The shard group must have `nodes`.
@@ -21,8 +22,8 @@ class NodeGather {
   /// The element at which a position's slot starts.
   [[nodiscard]] i64 start_of(int position) const { return blocks_.slot_starts[position]; }
 
-  void send_to_relays(AsyncCollective& collective, void* slots) const;
-  void spread(AsyncCollective& collective, void* slots) const;
+  void add_first_hop(Transfers& transfers, void* slots) const;
+  void add_second_hop(Transfers& transfers, void* slots) const;
 
  private:
   const ShardGroup& shard_group_;

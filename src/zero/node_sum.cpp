@@ -1,14 +1,9 @@
 #include "zero/node_sum.h"
 
-#include <utility>
-
 #include "core/cursor.h"
 
 namespace halfstep::zero {
 namespace {
-
-// The second hop starts when the first has arrived, which is at another point on each rank.
-constexpr int kSecondHopTag = 1;
 
 Operand array_at(const void* data, DType dtype) {
   return {.data = const_cast<void*>(data), .dtype = dtype, .present = true};
@@ -57,24 +52,21 @@ void* NodeSum::sum_from(int node) const {
   return at_offset<char>(memory_.get(), arrivals_at_ + node * slot_size_ * size_of(sum_dtype_));
 }
 
-void NodeSum::send_to_relays(AsyncCollective& collective) const {
+void NodeSum::add_first_hop(Transfers& transfers) const {
   const std::size_t size = size_of(dtype_);
-  std::vector<Bytes> to(ranks().size());
-  std::vector<Bytes> from(to.size());
   for (const int neighbour : nodes_.on(node_)) {
     if (neighbour == position_) continue;
     const int local = nodes_.local_rank(neighbour);
-    to[shard_group_.peer(neighbour)] = {
+    transfers.to[shard_group_.peer(neighbour)] = {
         at_offset<char>(memory_.get(), blocks_.block_starts[local] * size),
         blocks_.block_size(local) * size};
-    from[shard_group_.peer(neighbour)] = {
+    transfers.from[shard_group_.peer(neighbour)] = {
         at_offset<char>(memory_.get(), gradients_at_ + local * block_size_ * size),
         block_size_ * size};
   }
-  collective.exchange(std::move(to), std::move(from));
 }
 
-void NodeSum::send_to_owners(AsyncCollective& collective, Buffer& scratch, int threads) const {
+void NodeSum::add_second_hop(Transfers& transfers, Buffer& scratch, int threads) const {
   Parts gradients{at_offset<char>(memory_.get(), gradients_at_), dtype_,
                   static_cast<int>(nodes_.on(node_).size()), block_size_, 1};
   if (dtype_ == DType::float32) {  // `wide_mean` would round their sum to float32.
@@ -86,8 +78,6 @@ void NodeSum::send_to_owners(AsyncCollective& collective, Buffer& scratch, int t
   }
   const std::size_t size = size_of(sum_dtype_);
   ChunkList sums{.threads = threads};
-  std::vector<Bytes> to(ranks().size());
-  std::vector<Bytes> from(to.size());
   for (int other = 0; other < shard_group_.set_size; ++other) {
     if (relays(other)) {
       add_chunks(sums.chunks,
@@ -95,13 +85,13 @@ void NodeSum::send_to_owners(AsyncCollective& collective, Buffer& scratch, int t
     }
     const int node = nodes_.of(other);
     if (node == node_) continue;
-    if (relays(other)) to[shard_group_.peer(other)] = {sum_for(other), counts_[other] * size};
+    if (relays(other))
+      transfers.to[shard_group_.peer(other)] = {sum_for(other), counts_[other] * size};
     if (nodes_.relay(node, position_) == other) {
-      from[shard_group_.peer(other)] = {sum_from(node), counts_[position_] * size};
+      transfers.from[shard_group_.peer(other)] = {sum_from(node), counts_[position_] * size};
     }
   }
   ops_.wide_mean(gradients, sums);
-  collective.exchange(std::move(to), std::move(from), kSecondHopTag);
 }
 
 Parts NodeSum::parts(Buffer& scratch, int threads) const {

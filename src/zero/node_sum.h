@@ -13,7 +13,7 @@
 
 namespace halfstep::zero {
 
-/// Pack the gradients, and then call `send_to_relays`, `send_to_owners` and `parts`, each once the
+/// Pack the gradients, and then call `add_first_hop`, `add_second_hop` and `parts`, each once the
 /// exchange before it has finished. `scratch` is used only by operations that the call queues.
 class NodeSum {
  public:
@@ -26,9 +26,9 @@ class NodeSum {
   /// The element of `memory` at which to pack a position's slot.
   [[nodiscard]] i64 start_of(int position) const;
 
-  void send_to_relays(AsyncCollective& collective) const;
-  /// Sums the node's gradients, and sends the sums.
-  void send_to_owners(AsyncCollective& collective, Buffer& scratch, int threads) const;
+  void add_first_hop(Transfers& transfers) const;
+  /// Also sums the node's gradients.
+  void add_second_hop(Transfers& transfers, Buffer& scratch, int threads) const;
   /// The parts whose mean is that of this rank's slot over all ranks.
   [[nodiscard]] Parts parts(Buffer& scratch, int threads) const;
 

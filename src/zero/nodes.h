@@ -4,6 +4,9 @@
 // the node's ranks, taken in turn. A node's gradients for a shard are summed at its relay and go
 // on to the owner. Weights take the same way back. On nodes of one size, an owner's relays have
 // its local rank, which is the traffic that rail-optimised networks carry best.
+//
+// One hop stays within the node and the other leaves it, so a single exchange can carry one
+// message's second hop and the next one's first, and keep both kinds of link busy.
 #pragma once
 
 #include <span>

@@ -1,7 +1,6 @@
 #include "zero/reducer.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "core/cursor.h"
@@ -13,6 +12,8 @@ namespace {
 constexpr std::size_t kMostInFlight = 3;
 // Below this size, packing a gradient costs less than sending it in its own message.
 constexpr i64 kLeastBorrowedBytes = i64{256} << 10;
+// With tags, a second hop starts when the first has arrived: at another point on each rank.
+constexpr int kSecondHopTag = 1;
 
 }  // namespace
 
@@ -134,30 +135,66 @@ Marker Reducer::send_to_relays(const Bucket& bucket, const Message& message, Sta
                                                      bucket.dtype, message, staging.buffer, ops_);
   const auto start_of = [&](int position) { return node_sum.start_of(position); };
   Marker packed = pack(message, sources, node_sum.memory().get(), start_of, true);
-  AsyncCollective& first_hop =
-      staging.collective.emplace(node_sum.ranks(), device_, ops_, node_sum.memory());
-  node_sum.send_to_relays(first_hop);
+  const int threads = sources.list.threads;
+  Transfers transfers(node_sum.ranks());
+  node_sum.add_first_hop(transfers);
+  StagingBuffer* earlier = stagings_.size() > 1 ? &stagings_[stagings_.size() - 2] : nullptr;
+  if (earlier != nullptr && earlier->on_first_hop && !earlier->collective->has_tags()) {
+    end_first_hop(*earlier, transfers, threads);
+    start(staging, node_sum.ranks(), both(node_sum.memory(), earlier->node_sum.value().memory()));
+    earlier->collective = staging.collective;
+  } else {
+    start(staging, node_sum.ranks(), node_sum.memory());
+  }
+  staging.collective->exchange(std::move(transfers));
   staging.on_first_hop = true;
-  if (!first_hop.has_tags()) start_second_hop(staging, sources.list.threads);
+  if (!staging.collective->has_tags() && !shard_plan_.shard_groups[bucket.shard_group].only) {
+    start_second_hop(staging, threads);
+  }
   return packed;
 }
 
-void Reducer::start_second_hop(StagingBuffer& staging, int threads) {
-  staging.on_first_hop = false;
-  staging.collective.value().finish();
-  const NodeSum& node_sum = staging.node_sum.value();
-  node_sum.send_to_owners(
-      staging.collective.emplace(node_sum.ranks(), device_, ops_, node_sum.memory()), scratch_,
-      threads);
+AsyncCollective& Reducer::start(StagingBuffer& staging, Communicator& ranks,
+                                std::shared_ptr<void> memory) {
+  staging.collective = std::make_shared<AsyncCollective>(ranks, device_, ops_, std::move(memory));
+  return *staging.collective;
 }
 
-void Reducer::relay(Patience* patience, int threads) {
+void Reducer::end_first_hop(StagingBuffer& staging, Transfers& second_hop, int threads) {
+  staging.on_first_hop = false;
+  staging.collective->finish();
+  staging.node_sum.value().add_second_hop(second_hop, scratch_, threads);
+}
+
+void Reducer::start_second_hop(StagingBuffer& staging, int threads) {
+  const NodeSum& node_sum = staging.node_sum.value();
+  Transfers transfers(node_sum.ranks());
+  end_first_hop(staging, transfers, threads);
+  start(staging, node_sum.ranks(), node_sum.memory()).exchange(std::move(transfers), kSecondHopTag);
+}
+
+void Reducer::relay_arrived(int threads) {
   for (StagingBuffer& staging : stagings_) {
     if (!staging.on_first_hop) continue;
-    const AsyncCollective& first_hop = staging.collective.value();
-    if (!(patience != nullptr ? patience->wait_for(first_hop) : first_hop.wait_for({}))) return;
+    if (!staging.collective->has_tags() || !staging.collective->wait_for({})) return;
     start_second_hop(staging, threads);
   }
+}
+
+void Reducer::relay_all(Patience& patience, int threads) {
+  for (StagingBuffer& staging : stagings_) {
+    if (!staging.on_first_hop) continue;
+    if (staging.collective->has_tags() && !patience.wait_for(*staging.collective)) return;
+    start_second_hop(staging, threads);
+  }
+}
+
+void Reducer::cancel_untagged_hop() {
+  if (stagings_.empty()) return;
+  StagingBuffer& last = stagings_.back();
+  if (!last.on_first_hop || last.collective->has_tags()) return;
+  last.on_first_hop = false;
+  last.means.clear();
 }
 
 Marker Reducer::send_packed(const Bucket& bucket, const Message& message, StagingBuffer& staging,
@@ -177,7 +214,7 @@ Marker Reducer::send_packed(const Bucket& bucket, const Message& message, Stagin
     pieces[position] = at_offset<char>(memory.get(), start_of(position) * size_of(bucket.dtype));
   }
   if (by_engine) {
-    staging.collective.emplace(*shard_group.ranks, device_, ops_, memory)
+    start(staging, *shard_group.ranks, memory)
         .reduce_scatter(
             {pieces[0], memory.get(), static_cast<std::size_t>(message.stride), bucket.dtype});
   } else {
@@ -197,9 +234,7 @@ void Reducer::send_borrowed(const Bucket& bucket, const Message& message, Stagin
   }
   staging.parts.own_part = shard_group.position();
   staging.parts.own = pieces[shard_group.position()];
-  exchange(
-      shard_group, message, pieces, staging,
-      std::make_shared<std::array<std::shared_ptr<void>, 2>>(std::array{memory, staging.borrowed}));
+  exchange(shard_group, message, pieces, staging, both(memory, staging.borrowed));
 }
 
 void Reducer::exchange(const ShardGroup& shard_group, const Message& message,
@@ -216,8 +251,7 @@ void Reducer::exchange(const ShardGroup& shard_group, const Message& message,
     from[shard_group.peer(position)] = {at_offset<char>(slots, position * message.stride * size),
                                         message.counts[own] * size};
   }
-  staging.collective.emplace(*shard_group.ranks, device_, ops_, std::move(memory))
-      .exchange(std::move(to), std::move(from));
+  start(staging, *shard_group.ranks, std::move(memory)).exchange(std::move(to), std::move(from));
 }
 
 void Reducer::return_borrowed(Patience& patience, int threads) {
@@ -249,7 +283,7 @@ bool Reducer::unload_oldest(Patience* patience, int threads) {
     if (!arrives()) return false;
     start_second_hop(staging, threads);
   }
-  relay(nullptr, threads);  // Later messages can travel during the wait for this one.
+  relay_arrived(threads);  // Later messages can travel during the wait for this one.
   if (!arrives()) return false;
   apply(std::exchange(staging.before, {}), threads);
   if (staging.collective) {  // Empty if the collective failed to start.

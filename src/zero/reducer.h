@@ -8,8 +8,9 @@
 // not agree on which they do.
 //
 // Across nodes a message takes two hops, and relays sum it in between. Where the communicator has
-// tags, the second hop starts once the first has arrived. Elsewhere, as on NCCL, it is queued right
-// behind the first, so that all ranks make their calls in one order.
+// tags, the second hop starts once the first has arrived. Elsewhere, as on NCCL, all ranks must
+// make their calls in one order: it goes with the next message's first hop, or at the round's end.
+// Ranks with several shard groups may differ in their next message, so they start it at once.
 //
 // On a GPU all of this runs on the side stream, which the caller must order with its own.
 #pragma once
@@ -43,8 +44,11 @@ class Reducer {
               int threads);
   /// Completes the messages that borrow a gradient, while `patience` lasts.
   void return_borrowed(Patience& patience, int threads);
-  /// Starts the second hops that are due, while `patience` lasts. Without it, does not wait.
-  void relay(Patience* patience, int threads);
+  /// Starts the second hops that have tags and need no wait.
+  void relay_arrived(int threads);
+  /// Call before any other call on the communicators. Starts all second hops, though those that
+  /// have tags only while `patience` lasts.
+  void relay_all(Patience& patience, int threads);
   /// Multiplies this rank's shard of a mean, as it is after all that has been sent.
   void rescale(std::size_t parameter, double factor) { rescales_.emplace_back(parameter, factor); }
   /// The next gradient that is sent starts this mean afresh.
@@ -55,6 +59,8 @@ class Reducer {
   void poll() const;
   /// Completes all messages in flight.
   void finish(int threads);
+  /// Gives up the second hop that waits for a next message. No other rank has started it either.
+  void cancel_untagged_hop();
   /// Collective over the shard group. Averages each set's means over all sets.
   void average_sets(int shard_group, Indices parameters, int threads);
   /// Starts the means afresh.
@@ -80,7 +86,7 @@ class Reducer {
     Rescales before;
     Buffer buffer;
     std::shared_ptr<void> borrowed;
-    std::optional<AsyncCollective> collective;
+    std::shared_ptr<AsyncCollective> collective;  // Two messages' hops may share one.
     std::optional<NodeSum> node_sum;
     bool on_first_hop = false;
     Parts parts{};
@@ -112,6 +118,9 @@ class Reducer {
                      Sources& sources);
   Marker send_to_relays(const Bucket& bucket, const Message& message, StagingBuffer& staging,
                         Sources& sources);
+  /// Gives the staging buffer a new collective, which keeps `memory` alive.
+  AsyncCollective& start(StagingBuffer& staging, Communicator& ranks, std::shared_ptr<void> memory);
+  void end_first_hop(StagingBuffer& staging, Transfers& second_hop, int threads);
   void start_second_hop(StagingBuffer& staging, int threads);
   void send_borrowed(const Bucket& bucket, const Message& message, StagingBuffer& staging,
                      void* gradient);

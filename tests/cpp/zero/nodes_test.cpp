@@ -99,6 +99,36 @@ TEST(ZeroNodes, EachElementCrossesOnceToEachNodeEachWay) {
   EXPECT_TRUE(same(crossing("abc", "abc", zero, bfloat16), {4, 4}));
 }
 
+TEST(ZeroNodes, WithoutTagsAnExchangeCarriesOneMessageOutOfTheNodeAndTheNextWithinIt) {
+  run_ranks(4, [](const Rank& rank) {
+    const auto watched = std::make_shared<Watched>(rank);
+    const Zero zero{.stage = 2, .bucket_bytes = 8 * math::kBlock};
+    OnNodes model(cpu_target(), watched, "aabb", zero, DType::bfloat16, 3);
+    std::string links;
+    watched->watch = [&](const Exchange& exchange) {
+      const bool within = exchange.to[rank->rank() ^ 1].bytes > 0;
+      const bool across = exchange.to[rank->rank() ^ 2].bytes > 0;
+      links += within && across ? "both " : within ? "within " : "across ";
+    };
+    model.backward(Values(model.elements, 1));
+    EXPECT_EQ(std::exchange(links, {}), "within both both across ");
+    model.optimizer.step();
+    EXPECT_EQ(links, "across both both within ");
+  });
+}
+
+TEST(ZeroNodes, WithoutTagsAnOptimizerThatGoesInTheMiddleOfBackwardStartsNoExchange) {
+  run_ranks(4, [](const Rank& rank) {
+    std::int64_t calls = 0;
+    {
+      OnNodes model(cpu_target(), rank, "aabb", {.stage = 2}, DType::float32);
+      model.optimizer.gradient_ready(0, model.p.gradient.view());
+      calls = rank->traffic.calls;
+    }
+    EXPECT_EQ(rank->traffic.calls, calls);
+  });
+}
+
 TEST(ZeroNodes, TheMeanOfRandomGradientsIsRoundedAsOnOneNode) {
   const std::string_view layout = "abaabb";
   run_ranks(6, [&](const Rank& rank) {
@@ -229,8 +259,10 @@ TEST(ZeroNodes, EachDataGroupFindsItsOwnNodes) {
                          {{}, {.instance = r % 2}});
     dense.gradient.fill(r);
     expert.gradient.fill(r);
-    optimizer.gradient_ready(1, expert.gradient.view());
-    optimizer.gradient_ready(0, dense.gradient.view());
+    if (r % 2 == 0) {  // So the odd ranks catch up in one of their data groups only.
+      optimizer.gradient_ready(1, expert.gradient.view());
+      optimizer.gradient_ready(0, dense.gradient.view());
+    }
     optimizer.step();
     EXPECT_TRUE(same(dense.weight.download(), Values(shape[0], -3.5)));
     EXPECT_TRUE(same(expert.weight.download(), Values(shape[0], -3 - r % 2)));

@@ -11,6 +11,7 @@ from torch import nn
 
 import halfstep
 from halfstep import ArgumentError, DynamicLossScale
+from halfstep.distributed import communicator
 from helpers import BF16, DTYPES, FP16, FP32, FP64, INF, close_to, differences, exact_norm, wide
 from ranks import on_ranks, rank, world_size
 from sharded import STAGES, Pair, Weights, Wire, alone, sharded, whole_run
@@ -71,6 +72,29 @@ def test_group_size_shards_within_sets_and_averages_over_all():
         sharded(Weights(), 1, zero={"group_size": 3})
     with pytest.raises(ArgumentError, match=r"reduce_scatter.*group_size"):
         sharded(Weights(), 1, zero={"group_size": 2, "reduce_scatter": True})
+
+
+@on_ranks(4)
+def test_nodes_sum_their_gradients_first_and_give_the_bits_of_one_process():
+    start, receivers = communicator._Engine.start_tagged_exchange, set()
+
+    def start_tagged_exchange(engine, sent, received):
+        receivers.update(r for r, piece in enumerate(sent) if piece.numel())
+        return start(engine, sent, received)
+
+    communicator._Engine.start_tagged_exchange = start_tagged_exchange
+    for stage, node in ((1, rank() % 2), (2, "ab"[rank() % 2]), (2, None)):
+        receivers.clear()
+        pair = Pair(stage, zero={"node": node, "overlap_gather": stage == 2})
+        for seed in range(2):
+            # The factors' mean is 1 over all ranks, and over no node.
+            (pair.model(pair.model.gradients(seed)) * (0.5, 0.5, 1, 2)[rank()]).backward()
+            pair.twin(pair.twin.gradients(seed)).backward()
+            pair.step()
+        pair.assert_same()
+        assert receivers == (set() if node is None else {rank() ^ 1})
+    with pytest.raises(TypeError, match="node must be a name or a number"):
+        sharded(Weights(), 1, zero={"node": 1.5})
 
 
 @on_ranks(2)

@@ -179,7 +179,7 @@ def test_beside_ddp_stage_1_is_right_and_stage_2_is_refused():
 
 
 class Synced(nn.Module):
-    """It has collectives in backward, and a layer that rank 1 does not use."""
+    """It has collectives in backward, and a layer that only rank 0 uses."""
 
     def __init__(self):
         super().__init__()
@@ -190,7 +190,7 @@ class Synced(nn.Module):
         x = noise((4, 64), 2 * seed + rank())
         for layer in self.layers[:2]:
             x = layer(x).tanh()
-            x = x - differentiable.all_reduce(x.mean(0)) / 2
+            x = x - differentiable.all_reduce(x.mean(0)) / dist.get_world_size()
         return (self.layers[2](x) if rank() == 0 else x).square().mean()
 
 
@@ -210,6 +210,11 @@ def train_synced(zero):
 @on_ranks(2)
 def test_backward_goes_on_while_another_rank_is_in_the_models_collective(reduce_scatter):
     train_synced(Zero(2, bucket_bytes=1024, reduce_scatter=reduce_scatter))
+
+
+@on_ranks(4)
+def test_backward_goes_on_while_a_rank_of_its_node_is_in_the_models_collective():
+    train_synced(Zero(2, bucket_bytes=1024, node=rank() // 2))
 
 
 @on_ranks(2)
