@@ -113,11 +113,13 @@ void on_two_streams(const Target& gpu, int stage, bool reaches,
                     const std::function<void(Trial&, const Stream&, Watched&)>& body) {
   run_ranks(2, [&](const Rank& thread) {
     const Stream stream = make_stream();
-    // Its blocks are still in use on the current stream.
+    // Like torch's, it never waits for the GPU, and its blocks may still be in use on the stream.
+    std::vector<std::shared_ptr<void>> blocks;
     const auto allocator = [&](std::size_t bytes, Device /*device*/) {
-      auto memory = kDeviceMemory.allocate_zeroed(bytes);
-      overwrite(memory.get(), bytes, stream);
-      return memory;
+      void* block = nullptr;
+      must(cudaMalloc(&block, bytes));
+      overwrite(block, bytes, stream);
+      return blocks.emplace_back(block, cudaFree);
     };
     Trial trial(gpu, full_buckets(), 2, {.loss_scale = 1.0, .allocator = allocator});
     const auto ranks = std::make_shared<Watched>(std::make_shared<StreamRank>(thread, reaches));
@@ -125,6 +127,8 @@ void on_two_streams(const Target& gpu, int stage, bool reaches,
     trial.optimizer->distribute(
         {.group = ranks, .zero = {.stage = stage, .bucket_bytes = kBucketBytes}});
     body(trial, stream, *ranks);
+    thread->all_gather({});
+    must(cudaDeviceSynchronize());
   });
 }
 
@@ -146,10 +150,6 @@ TEST_P(Gpu, AGradientThatZeroHasReleasedMayBeOverwrittenAtOnce) {
     on_two_streams(gpu, 2, true, [&](Trial& trial, const Stream& own, Watched& /*ranks*/) {
       Optimizer& optimizer = *trial.optimizer;
       const std::vector<Buffer>& gradients = trial.gradients[0];
-      // A first pass makes the buffers, since allocating waits for the whole GPU here.
-      for (std::size_t i = kBuckets; i-- > 0;) optimizer.gradient_ready(i, gradients[i].view());
-      trial.step();
-      std::ignore = optimizer.take_sent_gradients();
       const Values expected = norms_of(gradients);
       std::size_t freed = 0;
       const auto free = [&](std::size_t i) {
