@@ -65,7 +65,7 @@ i64 Reducer::alone_bytes(const ShardGroup& shard_group) const {
 }
 
 Marker Reducer::send(const Bucket& bucket, std::span<const Operand> gradients,
-                     std::vector<StridedLayout> layouts, std::shared_ptr<void> owner,
+                     std::vector<StridedLayout> layouts, const std::shared_ptr<void>& owner,
                      Patience* patience, int threads) {
   const ShardGroup& shard_group = shard_plan_.shard_groups[bucket.shard_group];
   Sources sources{{}, {.layouts = std::move(layouts), .threads = threads}};

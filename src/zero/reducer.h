@@ -40,8 +40,8 @@ class Reducer {
   /// replaces it. When `patience` runs out, messages pile up. The gradients have been copied at
   /// the marker, unless it keeps `owner`, which holds the memory of the bucket's only gradient.
   Marker send(const Bucket& bucket, std::span<const Operand> gradients,
-              std::vector<StridedLayout> layouts, std::shared_ptr<void> owner, Patience* patience,
-              int threads);
+              std::vector<StridedLayout> layouts, const std::shared_ptr<void>& owner,
+              Patience* patience, int threads);
   /// Completes the messages that borrow a gradient, while `patience` lasts.
   void return_borrowed(Patience& patience, int threads);
   /// Starts the second hops that have tags and need no wait.
