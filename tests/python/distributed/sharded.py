@@ -29,7 +29,7 @@ class Weights(nn.Module):
 
     def gradients(self, seed, only=None):
         indices = range(len(self.w)) if only is None else only
-        return {i: noise(self.w[i].shape, 1000 * seed + i).to(self.w[i].dtype) for i in indices}
+        return {i: noise(self.w[i].shape, 1000 * seed + i).to(self.w[i]) for i in indices}
 
     def forward(self, gradients):
         """Autograd finishes the last of them first."""

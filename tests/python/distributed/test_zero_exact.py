@@ -76,23 +76,23 @@ def test_group_size_shards_within_sets_and_averages_over_all():
 
 @on_ranks(4)
 def test_nodes_sum_their_gradients_first_and_give_the_bits_of_one_process():
-    start, receivers = communicator._Engine.start_tagged_exchange, set()
+    start, diagonal = communicator._Engine.start_exchange, []
 
-    def start_tagged_exchange(engine, sent, received):
-        receivers.update(r for r, piece in enumerate(sent) if piece.numel())
+    def start_exchange(engine, sent, received):
+        diagonal.append(sent[rank() ^ 3].nbytes)  # On the other node, with the other local rank.
         return start(engine, sent, received)
 
-    communicator._Engine.start_tagged_exchange = start_tagged_exchange
+    communicator._Engine.start_exchange = start_exchange  # The process ends with its test.
     for stage, node in ((1, rank() % 2), (2, "ab"[rank() % 2]), (2, None)):
-        receivers.clear()
         pair = Pair(stage, zero={"node": node, "overlap_gather": stage == 2})
+        diagonal.clear()
         for seed in range(2):
             # The factors' mean is 1 over all ranks, and over no node.
             (pair.model(pair.model.gradients(seed)) * (0.5, 0.5, 1, 2)[rank()]).backward()
             pair.twin(pair.twin.gradients(seed)).backward()
             pair.step()
+        assert (max(diagonal) > 100) == (node is None)  # Headers are shorter.
         pair.assert_same()
-        assert receivers == (set() if node is None else {rank() ^ 1})
     with pytest.raises(TypeError, match="node must be a name or a number"):
         sharded(Weights(), 1, zero={"node": 1.5})
 
