@@ -25,3 +25,11 @@ if(HALFSTEP_SANITIZE)
   set_source_files_properties(fiber.cpp grid.cpp PROPERTIES
     COMPILE_OPTIONS "-O2;-fno-sanitize=undefined")
 endif()
+
+# NCCL on the emulator's streams, between threads or processes.
+add_library(halfstep_nccl_stub STATIC)
+halfstep_batch(halfstep_nccl_stub nccl
+  nccl/collectives.cpp nccl/communicators.cpp nccl/mailbox.cpp nccl/operation.cpp)
+halfstep_internal(halfstep_nccl_stub)
+target_compile_options(halfstep_nccl_stub PRIVATE -O1)
+target_link_libraries(halfstep_nccl_stub PUBLIC halfstep_cuda_emulator Threads::Threads)

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <mutex>
 #include <string_view>
+#include <thread>
 
 namespace emulator {
 namespace {
@@ -55,6 +56,13 @@ Entry::Entry() {
 Entry::~Entry() {
   entered = false;
   lock.unlock();
+}
+
+void yield_lock() {
+  lock.unlock();
+  std::this_thread::sleep_for(std::chrono::microseconds(100));
+  lock.lock();
+  entered = true;
 }
 
 bool busy() { return entered; }

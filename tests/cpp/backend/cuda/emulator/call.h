@@ -23,6 +23,9 @@ class Entry {
   Entry& operator=(const Entry&) = delete;
 };
 
+/// Lets go of the lock for a moment.
+void yield_lock();
+
 /// Counts a call, and says whether it is the one that must fail.
 bool must_fail(const Site& site);
 /// Keeps an error for cudaGetLastError.

@@ -91,6 +91,13 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   });
 }
 
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  return call([&] {
+    if (const auto error = refuse_if_captured(event)) return error;
+    return query(event->point);
+  });
+}
+
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
   return call([&] {
     for (cudaEvent_t event : {start, end}) {

@@ -5,7 +5,7 @@
 #include "streams.h"
 
 struct CUgraph_st {
-  std::vector<emulator::Action> actions;  ///< In an order that the dependencies allow.
+  std::vector<emulator::Attempt> attempts;  ///< In an order that the dependencies allow.
 };
 
 struct CUgraphExec_st : CUgraph_st {};
@@ -22,7 +22,7 @@ void schedule(const std::vector<Node>& nodes, const std::set<std::size_t>& wante
     if (done[*node]) continue;
     done[*node] = true;
     schedule(nodes, nodes[*node].after, done, graph);
-    if (nodes[*node].action) graph.actions.push_back(nodes[*node].action);
+    graph.attempts.push_back(nodes[*node].attempt);
   }
 }
 
@@ -101,7 +101,7 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mo
     if (stream == nullptr) return cudaErrorStreamCaptureUnsupported;
     if (is_capturing(stream)) return cudaErrorIllegalState;
     stream->frontier.capture =
-        std::make_shared<Capture>(Capture{stream, mode, std::this_thread::get_id()});
+        std::make_shared<Capture>(Capture{stream, mode, std::this_thread::get_id(), totals.calls});
     return cudaSuccess;
   });
 }
@@ -121,8 +121,9 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* runnable, cudaGraph_t graph, u
 cudaError_t cudaGraphLaunch(cudaGraphExec_t runnable, cudaStream_t stream) {
   return call([&] {
     if (runnable == nullptr) return cudaErrorInvalidValue;
-    return enqueue(stream, Activity::other, [actions = runnable->actions] {
-      for (const Action& action : actions) action();
+    return enqueue_attempt(stream, Activity::other, [all = runnable->attempts, done = std::size_t{0}]() mutable {
+      while (done < all.size() && all[done]()) ++done;
+      return done == all.size();
     });
   });
 }

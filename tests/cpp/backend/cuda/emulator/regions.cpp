@@ -190,6 +190,18 @@ bool is_pageable(const void* address) {
   return mincore(start, 1, &resident) == 0 && (resident & 1) != 0;
 }
 
+void copy_now(void* to, const void* from, std::size_t bytes) {
+  if (bytes == 0) return;
+  if (overruns(to, bytes) || overruns(from, bytes)) fault("a copy overruns its allocation");
+  const Touch write(to, find(to) != nullptr), read(from, find(from) != nullptr);
+  std::memmove(to, from, bytes);
+}
+
+int owner_of(const void* address) {
+  const Region* region = find(address);
+  return region == nullptr ? -2 : std::max(region->owner, -1);
+}
+
 DeviceAccess::DeviceAccess(int device) : device_(device) {
   for (const auto& [start, region] : regions()) {
     if (region.owner == device_) region.open(true);

@@ -1,11 +1,15 @@
 #include "streams.h"
 
 #include <algorithm>
+#include <chrono>
 
 #include "call.h"
 
 namespace emulator {
 namespace {
+
+constexpr std::chrono::minutes kLongestWait{3};
+constexpr int kQueriesToRun = 3;
 
 Order order = Order::late;
 std::function<void(const Request&)> observer;
@@ -37,19 +41,10 @@ bool take_turns(cudaStream_t a, cudaStream_t b) {
          (a == legacy || b == legacy);
 }
 
-void run_until(Point point) {
-  while (!has_run(point)) {
-    for (const Point& before : point.stream->pending.front().after) run_until(before);
-    const Action action = std::move(point.stream->pending.front().action);
-    point.stream->pending.pop_front();
-    if (action) action();
-  }
-}
-
 void run_newest_first() {
   std::vector<cudaStream_t> sorted = streams();
   std::ranges::sort(sorted, std::greater(), &CUstream_st::newest);
-  for (cudaStream_t stream : sorted) run_until({stream, stream->newest});
+  for (cudaStream_t stream : sorted) advance({stream, stream->newest});
 }
 
 }  // namespace
@@ -81,22 +76,52 @@ cudaError_t resolve(cudaStream_t& stream) {
   return cudaSuccess;
 }
 
+bool advance(Point point) {
+  while (!has_run(point)) {
+    const Piece& piece = point.stream->pending.front();
+    if (!std::ranges::all_of(piece.after, advance) || !piece.attempt()) return false;
+    point.stream->pending.pop_front();
+  }
+  return true;
+}
+
+void run_until(Point point) {
+  const auto end = std::chrono::steady_clock::now() + kLongestWait;
+  while (!advance(point)) {
+    if (std::chrono::steady_clock::now() > end) fault("a stream waits for a rank that never comes");
+    yield_lock();
+  }
+}
+
+cudaError_t query(Point point) {
+  if (has_run(point)) return cudaSuccess;
+  return ++point.stream->queries % kQueriesToRun == 0 && advance(point) ? cudaSuccess : cudaErrorNotReady;
+}
+
 cudaError_t enqueue(cudaStream_t stream, Activity activity, Action action, Point after) {
+  auto attempt = [action = std::move(action)] {
+    if (action) action();
+    return true;
+  };
+  return enqueue_attempt(stream, activity, std::move(attempt), after);
+}
+
+cudaError_t enqueue_attempt(cudaStream_t stream, Activity activity, Attempt attempt, Point after) {
   if (const auto error = resolve(stream)) return error;
   if (observer) observer({activity, stream, false});
   if (const auto& capture = stream->frontier.capture) {
     if (capture->invalid) return cudaErrorStreamCaptureInvalidated;
-    capture->nodes.push_back({stream->frontier.nodes, std::move(action)});
+    capture->nodes.push_back({stream->frontier.nodes, std::move(attempt)});
     stream->frontier.nodes = {capture->nodes.size() - 1};
     return cudaSuccess;
   }
-  Piece piece{++totals.queued, {after}, std::move(action)};
+  Piece piece{++totals.queued, {after}, std::move(attempt)};
   for (cudaStream_t other : streams()) {
     if (take_turns(stream, other)) piece.after.push_back({other, other->newest});
   }
   stream->newest = piece.number;
   stream->pending.push_back(std::move(piece));
-  if (order == Order::eager) run_until({stream, stream->newest});
+  if (order == Order::eager) advance({stream, stream->newest});
   return cudaSuccess;
 }
 
@@ -148,6 +173,16 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return call([&] { return synchronize(stream); });
 }
 
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  return call([&] {
+    if (const auto error = resolve(stream)) return error;
+    if (is_capturing(stream)) {
+      return invalidate(*stream->frontier.capture, cudaErrorStreamCaptureUnsupported);
+    }
+    return query({stream, stream->newest});
+  });
+}
+
 cudaError_t cudaDeviceSynchronize() {
   return call([&] {
     for (cudaStream_t stream : streams()) {
@@ -155,7 +190,8 @@ cudaError_t cudaDeviceSynchronize() {
         return invalidate(*stream->frontier.capture, cudaErrorStreamCaptureUnsupported);
       }
     }
-    for (cudaStream_t stream : streams()) {
+    // A copy, since other threads may make streams while this one waits.
+    for (cudaStream_t stream : std::vector(streams())) {
       if (stream->device == current_device()) wait_on_host({stream, stream->newest});
     }
     return cudaSuccess;

@@ -13,6 +13,8 @@
 namespace emulator {
 
 using Action = std::function<void()>;
+/// Work that may have to wait for another process. It is called until it returns true.
+using Attempt = std::function<bool()>;
 
 /// A stream's work up to the piece with this number.
 struct Point {
@@ -23,18 +25,19 @@ struct Point {
 struct Piece {
   std::int64_t number;
   std::vector<Point> after;
-  Action action;
+  Attempt attempt;
 };
 
 struct Node {
   std::set<std::size_t> after;
-  Action action;
+  Attempt attempt;
 };
 
 struct Capture {
   cudaStream_t origin;
   cudaStreamCaptureMode mode;
   std::thread::id thread;
+  std::int64_t id;
   std::vector<Node> nodes{};
   bool invalid = false, ended = false;
 };
@@ -53,6 +56,7 @@ struct CUstream_st {
   bool blocking;  ///< Whether it takes turns with the default stream.
   bool destroyed = false;
   std::int64_t newest = 0;
+  std::int64_t queries = 0;
   std::deque<emulator::Piece> pending{};
   emulator::Frontier frontier{};
 };
@@ -66,7 +70,15 @@ cudaError_t resolve(cudaStream_t& stream);
 bool belongs_to(cudaStream_t stream, int device);
 
 cudaError_t enqueue(cudaStream_t stream, Activity activity, Action action, Point after = {});
+cudaError_t enqueue_attempt(cudaStream_t stream, Activity activity, Attempt attempt, Point after = {});
+/// Runs the work up to `point` as far as it can go now. Returns whether all of it has run.
+bool advance(Point point);
+/// Runs the work up to `point`. It lets go of the lock while it waits for another process.
+void run_until(Point point);
+/// The same, counted as a wait of the program's.
 void wait_on_host(Point point);
+/// Whether the work has run. Asked again and again, it makes it run.
+cudaError_t query(Point point);
 bool has_run(Point point);
 cudaError_t synchronize(cudaStream_t stream);
 
