@@ -114,9 +114,9 @@ bool Engine::same_groups(const nb::list& param_groups) {
   return true;
 }
 
-bool Engine::matches(const nb::list& param_groups, const nb::dict& state) {
+bool Engine::matches(const nb::list& param_groups, const nb::dict& state, int threads) {
   on_stream();
-  return same_groups(param_groups) && states_.matches(state);
+  return same_groups(param_groups) && states_.matches(state, threads);
 }
 
 void Engine::read_settings(const nb::list& param_groups) {
@@ -149,7 +149,7 @@ bool Engine::step(const nb::list& param_groups, const nb::dict& state,
                   std::optional<double> outer_scale, bool overflowed, nb::handle listener) {
   StepOptions options{grad_multiplier, cpu::step_threads(pool), outer_scale, overflowed};
   Stopwatch timer;
-  const auto bound = matches(param_groups, state) ? bind(gradients) : std::nullopt;
+  const auto bound = matches(param_groups, state, options.threads) ? bind(gradients) : std::nullopt;
   if (!bound) return false;
   binding_seconds_ = timer.lap();
   listener.attr("bound")(bound->weights);
@@ -158,6 +158,7 @@ bool Engine::step(const nb::list& param_groups, const nb::dict& state,
   options.on_prepared = [&] {
     const nb::gil_scoped_acquire gil;
     try {
+      host_.memory.increment_versions(bound->weights);
       listener.attr("prepared")(states_.take_fresh());
     } catch (const nb::python_error& error) {
       if (!error.matches(PyExc_Exception)) throw;
@@ -200,12 +201,24 @@ std::vector<std::pair<bool, std::string>> Engine::take_log() {
   return is_busy() ? decltype(log_)() : std::exchange(log_, {});
 }
 
+/// Keeps a host tensor's memory alive, even if its `data` is replaced. Null if `view` is of a copy.
+static std::shared_ptr<void> owner_of(const TorchTensor& tensor, const TensorView& view) {
+  const auto address = reinterpret_cast<std::uintptr_t>(view.data);
+  if (view.device.type != DeviceType::cpu) return nullptr;
+  if (nb::cast<std::uintptr_t>(tensor.attr("data_ptr")()) != address) return nullptr;
+  return {tensor.attr("detach")().release().ptr(), [](PyObject* alias) {
+            if (!nb::is_alive()) return;
+            const nb::gil_scoped_acquire gil;
+            Py_DECREF(alias);
+          }};
+}
+
 void Engine::gradient_ready(std::size_t index, const TorchTensor& gradient, int pool) {
   const int threads = cpu::step_threads(pool);
   try {
     on_stream().clear_gradient(index);
     const TensorView view = tensors_.announce(index, gradient);
-    without_gil(&Optimizer::gradient_ready, index, view, threads);
+    without_gil(&Optimizer::lend_gradient, index, Tensor{view, owner_of(gradient, view)}, threads);
   } catch (const ArgumentError&) {
     forget_announced(index);  // The step tells all ranks.
   } catch (const StepError&) {
