@@ -22,6 +22,26 @@ HAS_GPU = torch.cuda.is_available() and halfstep.backends()["cuda"]
 DEVICES = ["cpu", "cuda", "cuda_offload"] if HAS_GPU else ["cpu"]
 
 
+def pytest_generate_tests(metafunc):
+    if HAS_GPU and getattr(metafunc.function, "runs_on_gpu_ranks", False):
+        metafunc.parametrize("rank_device", ["cpu", "cuda"], indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        params = getattr(getattr(item, "callspec", None), "params", {})
+        devices = params.get("device"), params.get("rank_device")
+        if "gpu" in item.fixturenames or any(str(name).startswith("cuda") for name in devices):
+            item.add_marker(pytest.mark.gpu)
+
+
+@pytest.fixture(autouse=True)
+def rank_device(request, monkeypatch):
+    """The device of the ranks that `on_ranks` starts in this test."""
+    monkeypatch.setattr("ranks.DEVICE", getattr(request, "param", "cpu"))
+
+
 @pytest.fixture(scope="session", params=DEVICES)
 def device(request):
     return torch.device(request.param.removesuffix("_offload"))

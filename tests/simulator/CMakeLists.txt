@@ -19,3 +19,4 @@ set_target_properties(halfstep_simulator PROPERTIES OUTPUT_NAME cuda SOVERSION 1
 # The extension finds the emulator here first, and so does not get a copy of its own.
 get_target_property(libraries _native LINK_LIBRARIES)
 set_target_properties(_native PROPERTIES LINK_LIBRARIES "halfstep_simulator;${libraries}")
+target_link_options(_native PRIVATE LINKER:--no-as-needed)

@@ -43,6 +43,13 @@ void simulator_capture(cudaStream_t stream, void (*replay)()) {
   });
 }
 
+void simulator_sleep(cudaStream_t stream) {
+  const Entry entry;
+  if (resolve(stream) != cudaSuccess) return;
+  enqueue(stream, Activity::kernel, {});
+  stream->long_piece = stream->newest;
+}
+
 int simulator_owner_of(const void* address) {
   const Entry entry;
   return owner_of(address);

@@ -90,9 +90,9 @@ def test_a_step_on_another_stream_follows_the_one_before(gpu):
     with torch.cuda.stream(torch.cuda.Stream()):
         keep_busy()
         opt.step()
-    opt.step(grad_multiplier=-1.0)
+    opt.step(grad_multiplier=0.001)
     expected.step()
-    expected.step(grad_multiplier=-1.0)
+    expected.step(grad_multiplier=0.001)
     assert not differences(snapshot(opt), snapshot(expected))
 
 

@@ -1,7 +1,8 @@
 """Runs a test on several real processes, joined by gloo on the loopback interface.
 
 The ranks are forked from a server that has imported PyTorch once, so each test gets new processes
-and a new world for a fraction of a second.
+and a new world for a fraction of a second. Where there is a GPU, each test runs again with that as
+torch's default device, and NCCL in place of gloo.
 """
 
 import functools
@@ -43,22 +44,31 @@ HAS_FSDP2 = hasattr(torch.cpu.Stream, "record_event")
 needs_fsdp2 = pytest.mark.skipif(not HAS_FSDP2, reason="this torch has no FSDP2 on the CPU")
 
 rank, world_size = dist.get_rank, dist.get_world_size
+DEVICE = "cpu"  # Set for each test by the fixture `rank_device`.
 _to_parent = None
 # What this rank has started in each of halfstep's own groups, by its ranks and its number.
 _calls = {}
 
 
-def on_ranks(size):
-    """The test's body runs on each rank. `size` is a number, or a function of its arguments."""
+def on_ranks(size, gpu=True):
+    """The test's body runs on each rank. `size` is a number, or a function of its arguments.
+
+    `gpu=False` is for what concerns only the CPU or gloo.
+    """
 
     def decorate(test):
         @functools.wraps(test)
         def launch(**arguments):
             _run(test, size(**arguments) if callable(size) else size, arguments)
 
+        launch.runs_on_gpu_ranks = gpu
         return launch
 
     return decorate
+
+
+def device_type():
+    return DEVICE
 
 
 def die():
@@ -132,7 +142,7 @@ def _run(test, size, arguments):
         try:
             for index in range(size):
                 ours, theirs = CONTEXT.Pipe()
-                job = (test.__module__, test.__name__, arguments, index, size, folder, theirs)
+                job = (test.__module__, test.__name__, arguments, DEVICE, index, size, folder, theirs)
                 process = CONTEXT.Process(target=_be_rank, args=job, daemon=True)
                 process.start()
                 theirs.close()
@@ -168,15 +178,37 @@ def _collect(waiting):
     return failures or _disorder(calls)
 
 
-def _be_rank(module, name, arguments, index, size, folder, pipe):
-    global _to_parent
-    _to_parent = pipe
+def _use_gpu(index, size):
+    cards = torch.cuda.device_count()
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    if cards < size:  # NCCL lets ranks share a card only if it takes them for different hosts.
+        os.environ["NCCL_HOSTID"] = f"rank{index}"
+    torch.cuda.set_device(index % cards)
+    torch.set_default_device("cuda")
+
+    def drawn_on_cpu(draw):
+        def call(*arguments, **keywords):
+            if keywords.get("generator") is None or "device" in keywords:
+                return draw(*arguments, **keywords)
+            return draw(*arguments, **keywords, device="cpu").cuda()
+
+        return call
+
+    for name in ("rand", "randn", "randint", "randperm"):
+        setattr(torch, name, drawn_on_cpu(getattr(torch, name)))
+
+
+def _be_rank(module, name, arguments, device, index, size, folder, pipe):
+    global DEVICE, _to_parent
+    DEVICE, _to_parent = device, pipe
     try:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.set_num_threads(1)
         test = getattr(importlib.import_module(module), name).__wrapped__
+        if device == "cuda":
+            _use_gpu(index, size)
         dist.init_process_group(
-            "gloo",
+            "nccl" if device == "cuda" else "gloo",
             store=dist.FileStore(f"{folder}/store", size),
             rank=index,
             world_size=size,

@@ -163,6 +163,7 @@ def move_to_host():
         warnings.simplefilter("ignore")  # That a kernel is overridden.
         for name, kernel in kernels.items():
             _registered.impl(name, kernel, "CUDA")
+    torch.cuda._sleep = lambda _: library.simulator_sleep(ctypes.c_void_p(current_stream()))
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_mem_efficient_sdp(False)

@@ -41,6 +41,11 @@ bool take_turns(cudaStream_t a, cudaStream_t b) {
          (a == legacy || b == legacy);
 }
 
+bool is_behind_long_piece(Point point) {
+  return point.stream != nullptr && point.stream->long_piece > 0 &&
+         point.number >= point.stream->long_piece;
+}
+
 void run_newest_first() {
   std::vector<cudaStream_t> sorted = streams();
   std::ranges::sort(sorted, std::greater(), &CUstream_st::newest);
@@ -94,6 +99,7 @@ void run_until(Point point) {
 }
 
 cudaError_t query(Point point) {
+  if (is_behind_long_piece(point)) return cudaErrorNotReady;
   if (has_run(point)) return cudaSuccess;
   return ++point.stream->queries % kQueriesToRun == 0 && advance(point) ? cudaSuccess : cudaErrorNotReady;
 }
@@ -135,6 +141,7 @@ void wait_on_host(Point point) {
   totals.newest_awaited = std::max(totals.newest_awaited, point.number);
   if (observer) observer({Activity::other, point.stream, true});
   if (order == Order::reversed) run_newest_first();
+  if (is_behind_long_piece(point)) point.stream->long_piece = 0;
   run_until(point);
 }
 

@@ -57,6 +57,8 @@ struct CUstream_st {
   bool destroyed = false;
   std::int64_t newest = 0;
   std::int64_t queries = 0;
+  /// A piece that stands for a long kernel. Queries find it running until the program waits for it.
+  std::int64_t long_piece = 0;
   std::deque<emulator::Piece> pending{};
   emulator::Frontier frontier{};
 };

@@ -1,4 +1,5 @@
 // NCCL's collectives, sends and receives, each described as an Operation.
+#include <algorithm>
 #include <cstring>
 #include <span>
 
