@@ -176,9 +176,14 @@ TorchTensor to_torch(const Tensor& tensor) {
 std::shared_ptr<void> allocate_from_torch(std::size_t bytes, Device device) {
   const nb::gil_scoped_acquire gil;
   const auto torch = nb::module_::import_("torch");
-  nb::object tensor =
-      torch.attr("empty")(bytes, nb::arg("dtype") = torch.attr("uint8"),
-                          nb::arg("device") = torch.attr("device")("cuda", device.index));
+  nb::object tensor;
+  try {
+    tensor = torch.attr("empty")(bytes, nb::arg("dtype") = torch.attr("uint8"),
+                                 nb::arg("device") = torch.attr("device")("cuda", device.index));
+  } catch (nb::python_error& error) {
+    if (!error.matches(torch.attr("OutOfMemoryError"))) throw;
+    throw OutOfGpuMemory(std::move(error));
+  }
   void* data = PyLong_AsVoidPtr(tensor.attr("data_ptr")().ptr());
   return {data, [held = tensor.release()](void*) {
             if (!nb::is_alive()) return;

@@ -67,6 +67,12 @@ class TensorReader {
 /// A torch tensor on the same memory, which keeps that memory alive.
 TorchTensor to_torch(const Tensor& tensor);
 
+/// torch's OutOfMemoryError as the core knows it, so that a step can tell the other ranks.
+struct OutOfGpuMemory : std::bad_alloc {
+  explicit OutOfGpuMemory(nb::python_error error) : raised(std::move(error)) {}
+  nb::python_error raised;
+};
+
 /// Allocates GPU memory through torch, so that it shares torch's cache and shows in its statistics.
 std::shared_ptr<void> allocate_from_torch(std::size_t bytes, Device device);
 

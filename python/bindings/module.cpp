@@ -1,6 +1,7 @@
 #include <halfstep/halfstep.h>
 
 #include "bindings.h"
+#include "dlpack.h"
 #include "core/paths.h"
 #include "core/text.h"
 
@@ -34,6 +35,8 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     raise_as("CommunicationError", error);
   } catch (const Error& error) {
     raise_as("Error", error);
+  } catch (OutOfGpuMemory& error) {
+    error.raised.restore();
   }
 }
 

@@ -88,6 +88,7 @@ def clip_grad_norm_(
     groups, modules = bare_groups([parameters] if isinstance(parameters, Tensor) else parameters)
     params = list(_params.listed(groups))
     chosen = choose(parallel, params, groups)
+    communicator.note_device(params)
     world = _native.Alone() if chosen is None else communicator.connect(chosen.group)
     labels = [(group.get("param_names"), group.get("data_group")) for group in groups]
     averages = chosen is not None and any(d is not None for _, d in [(0, chosen.data), *labels])

@@ -15,6 +15,8 @@ struct Wanted {
   std::optional<DType> dtype;
   i64 count = 0;
   std::size_t offset = 0;
+
+  [[nodiscard]] std::size_t bytes() const { return dtype ? size_of(*dtype) * count : 0; }
 };
 
 // Indices into Wants. The moments come first.
@@ -39,6 +41,53 @@ Wants wants_of(const Entry& entry, std::size_t moments) {
   return wants;
 }
 
+/// On a GPU an allocation ends past this size, so that it may fit where activations were.
+constexpr std::size_t kGpuAllocationBytes = std::size_t{256} << 20;
+
+/// The state of some parameters, in one piece of memory. Their step counts come first.
+struct Allocation {
+  std::vector<std::size_t> indices;
+  std::vector<Wants> wants;
+  std::shared_ptr<void> memory;
+};
+
+/// Sets the offsets, and returns the size. Each kind of state is contiguous, so a step streams
+/// through small tensors as through one.
+std::size_t lay_out(std::span<Wants> all) {
+  Cursor cursor;
+  cursor.take(all.size() * sizeof(double));
+  for (std::size_t kind = 0; kind <= kGradientAt; ++kind) {
+    for (Wants& wants : all) {
+      if (wants[kind].dtype) wants[kind].offset = cursor.take(wants[kind].bytes());
+    }
+  }
+  return cursor.end();
+}
+
+void hand_out(const Allocation& allocation, Device device, Parameters& parameters) {
+  const auto& [indices, wants, memory] = allocation;
+  for (std::size_t i = 0; i < indices.size(); ++i) {
+    const Entry& entry = parameters.at(indices[i]);
+    ParameterState state = entry.state.value_or(ParameterState{});
+    if (state.moments.empty()) {
+      state.step = {{static_cast<double*>(memory.get()) + i, DType::float64, {}, {}, device},
+                    memory};
+    }
+    for (std::size_t kind = 0; kind <= kGradientAt; ++kind) {
+      const auto& [dtype, count, offset] = wants[i][kind];
+      if (!dtype) continue;
+      const bool is_scales = kind >= kScalesAt && kind < kMasterAt;
+      const Tensor tensor = entry.shard || is_scales
+                                ? flat_tensor(count, *dtype, device, memory, offset)
+                                : tensor_like(entry, *dtype, device, memory, offset);
+      if (kind < kMasterAt) (is_scales ? state.scales : state.moments).push_back(tensor);
+      if (kind == kMasterAt) state.master = tensor;
+      if (kind == kGradientAt) state.gradient = tensor;
+    }
+    parameters.set_state(indices[i], std::move(state));
+  }
+}
+
 }  // namespace
 
 Tensor flat_tensor(i64 count, DType dtype, Device device, const std::shared_ptr<void>& memory,
@@ -60,45 +109,25 @@ bool lacks_state(const Entry& entry) {
 
 void allocate_state(Parameters& parameters, Indices indices, Backend& backend, Paging paging,
                     int threads, Indices moments) {
-  if (indices.empty()) return;
-  std::vector<Wants> wants;
-  for (std::size_t i = 0; i < indices.size(); ++i) {
-    const Entry& entry = parameters.at(indices[i]);
-    const auto count = moments.empty() ? entry.formula->moments : moments[i];
-    wants.push_back(wants_of(entry, count));
-  }
-  // Each kind of state is contiguous, so a step streams through small tensors as through one.
-  Cursor cursor;
-  cursor.take(indices.size() * sizeof(double));
-  for (std::size_t kind = 0; kind <= kGradientAt; ++kind) {
-    for (std::size_t i = 0; i < indices.size(); ++i) {
-      auto& [dtype, count, offset] = wants[i][kind];
-      if (dtype) offset = cursor.take(size_of(*dtype) * count);
-    }
-  }
-
   const Device device = backend.state_device();
-  const auto memory = backend.allocate(cursor.end(), paging, threads);
+  std::vector<Allocation> allocations;
+  std::size_t bytes = 0;
   for (std::size_t i = 0; i < indices.size(); ++i) {
+    if (i == 0 || (device.type != DeviceType::cpu && bytes >= kGpuAllocationBytes)) {
+      allocations.emplace_back();
+      bytes = 0;
+    }
     const Entry& entry = parameters.at(indices[i]);
-    ParameterState state = entry.state.value_or(ParameterState{});
-    if (state.moments.empty()) {
-      state.step = {{static_cast<double*>(memory.get()) + i, DType::float64, {}, {}, device},
-                    memory};
-    }
-    for (std::size_t kind = 0; kind <= kGradientAt; ++kind) {
-      const auto& [dtype, count, offset] = wants[i][kind];
-      if (!dtype) continue;
-      const bool is_scales = kind >= kScalesAt && kind < kMasterAt;
-      const Tensor tensor = entry.shard || is_scales
-                                ? flat_tensor(count, *dtype, device, memory, offset)
-                                : tensor_like(entry, *dtype, device, memory, offset);
-      if (kind < kMasterAt) (is_scales ? state.scales : state.moments).push_back(tensor);
-      if (kind == kMasterAt) state.master = tensor;
-      if (kind == kGradientAt) state.gradient = tensor;
-    }
-    parameters.set_state(indices[i], std::move(state));
+    const Wants wants = wants_of(entry, moments.empty() ? entry.formula->moments : moments[i]);
+    for (const Wanted& wanted : wants) bytes += wanted.bytes();
+    allocations.back().indices.push_back(indices[i]);
+    allocations.back().wants.push_back(wants);
   }
+  // All memory first, so that running out of it changes nothing.
+  for (Allocation& each : allocations) {
+    each.memory = backend.allocate(lay_out(each.wants), paging, threads);
+  }
+  for (const Allocation& each : allocations) hand_out(each, device, parameters);
 }
 
 void make_state(Parameters& parameters, Indices indices, bool all_moments, DeviceContext& device) {

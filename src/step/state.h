@@ -8,7 +8,7 @@ namespace halfstep {
 /// Whether the parameter has no state, or fewer moments than its formula needs.
 bool lacks_state(const Entry& entry);
 
-/// Gives these parameters the state that they lack, zeroed, all in one allocation. A step count
+/// Gives these parameters the state that they lack, zeroed, or none of them. A step count
 /// starts with the first moment. `moments`, if given, overrides each formula's number of moments.
 void allocate_state(Parameters& parameters, Indices indices, Backend& backend, Paging paging,
                     int threads, Indices moments = {});

@@ -2,7 +2,10 @@
 // functions have the same names but C++ linkage, so each export gets its symbol by a label.
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <cstdio>
+#include <cstdlib>
+#include <string_view>
 
 #include "call.h"
 #include "regions.h"
@@ -28,18 +31,26 @@ cudaError_t give(T* place, T value) {
   return cudaSuccess;
 }
 
+/// Each process has devices of its own: one, or as many as CUDA_VISIBLE_DEVICES lists.
+int visible_devices() {
+  const char* listed = std::getenv("CUDA_VISIBLE_DEVICES");
+  const std::string_view text = listed == nullptr ? "0" : listed;
+  int most = 0;
+  cudaGetDeviceCount(&most);
+  return text.empty() ? 0 : std::min(most, static_cast<int>(std::ranges::count(text, ',')) + 1);
+}
+
 }  // namespace
 
-// Ranks each have a device of their own, which all call number 0.
-EXPORT(cudaGetDeviceCount, int* count) { return give(count, 1); }
+EXPORT(cudaGetDeviceCount, int* count) { return give(count, visible_devices()); }
 EXPORT(cudaGetDevice, int* device) { return cudaGetDevice(device); }
-EXPORT(cudaSetDevice, int device) { return device == 0 ? cudaSetDevice(0) : cudaErrorInvalidDevice; }
+EXPORT(cudaSetDevice, int device) { return device < visible_devices() ? cudaSetDevice(device) : cudaErrorInvalidDevice; }
 EXPORT(cudaDriverGetVersion, int* version) { return give(version, kVersion); }
 EXPORT(cudaDeviceGetAttribute, int* value, cudaDeviceAttr attribute, int device) {
   return attribute == cudaDevAttrMultiProcessorCount ? cudaDeviceGetAttribute(value, attribute, device) : give(value, 0);
 }
-EXPORT(cudaDeviceGetPCIBusId, char* text, int room, int) {
-  std::snprintf(text, room, "0000:00:00.0");
+EXPORT(cudaDeviceGetPCIBusId, char* text, int room, int device) {
+  std::snprintf(text, room, "0000:%02d:00.0", device);
   return cudaSuccess;
 }
 EXPORT(cudaDeviceSynchronize) { return cudaDeviceSynchronize(); }

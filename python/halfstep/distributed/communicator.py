@@ -3,7 +3,7 @@
 import secrets
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -20,6 +20,8 @@ from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
 
 # Objects whose `waiting()` context is entered while halfstep communicates.
 listeners: weakref.WeakSet[Any] = weakref.WeakSet()
+# The GPU of the tensors that this process trains. NCCL gives each rank one.
+_own_gpu: torch.device | None = None
 
 
 def is_running() -> bool:
@@ -28,6 +30,20 @@ def is_running() -> bool:
 
 def several_ranks() -> bool:
     return is_running() and dist.get_world_size() > 1
+
+
+def note_device(tensors: Iterable[object]) -> None:
+    """Call before a collective about `tensors`, since the current device may be another rank's."""
+    global _own_gpu
+    if isinstance(first := next(iter(tensors), None), Tensor) and first.is_cuda:
+        _own_gpu = first.device
+
+
+def staging_device(group: "dist.ProcessGroup") -> torch.device:
+    """Where values from the host must be for `group` to send them."""
+    if "cpu:" in dist.get_backend_config(group):
+        return torch.device("cpu")
+    return _own_gpu or group.bound_device_id or torch.device("cuda")
 
 
 def connect(group: "dist.ProcessGroup | None", own: bool = False) -> _native.Communicator:
@@ -50,9 +66,7 @@ def connect(group: "dist.ProcessGroup | None", own: bool = False) -> _native.Com
 
 def broadcast(tensor: Tensor, group: "dist.ProcessGroup") -> None:
     """Broadcasts in place from the group's rank 0, as bytes since back ends lack some dtypes."""
-    backends = dist.get_backend_config(group)
-    device = "cuda" if tensor.is_cpu and "cpu:" not in backends else tensor.device
-    values = tensor.to(device).contiguous()
+    values = tensor.to(staging_device(group) if tensor.is_cpu else tensor.device).contiguous()
     if values.numel() > 0:
         with reaching(group):
             source = dist.get_global_rank(group, 0)
@@ -152,7 +166,7 @@ class _Engine:
     def _filling(self, result: Tensor) -> Iterator[Tensor]:
         staged = result.is_cpu and not self._reaches_host
         with self.calling():
-            out = torch.empty_like(result, device="cuda") if staged else result
+            out = torch.empty_like(result, device=staging_device(self._parent)) if staged else result
             yield out
             if staged:
                 result.copy_(out)
@@ -234,7 +248,8 @@ class reaching:
             self._on_error()
         if self._listening is not None:
             self._listening.__exit__(kind, error, traceback)
-        if isinstance(error, RuntimeError):
+        # gloo raises the base class. Other subclasses, such as OutOfMemoryError, are this rank's.
+        if type(error) is RuntimeError or isinstance(error, dist.DistError):
             raise CommunicationError(
                 f"Rank {self._group.rank()} could not reach the others. One may have died, or not "
                 f"made the same call: {error}"

@@ -58,7 +58,7 @@ class CatchUp(JoinHook):
 def _from_rank(source: int, saved: Any, group: "dist.ProcessGroup") -> Any:
     """Collective. Broadcasts a state dict tensor by tensor, as a pickle would copy it twice."""
     is_source = dist.get_rank() == source
-    device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
+    device = communicator.staging_device(group)
 
     def send(tensor: Tensor) -> Tensor:
         if is_source:

@@ -15,6 +15,7 @@ from halfstep.distributed.parallel import find_ddp
 from halfstep.errors import ArgumentError
 from halfstep.integrations import _common
 from halfstep.optim.optimizer import Optimizer
+from halfstep.optim.wrap.wrapped import Wrapped
 
 
 class PreparedOptimizer(AcceleratedOptimizer):
@@ -68,9 +69,12 @@ class Accelerator(accelerate.Accelerator):
         self._check(arriving)
         self._arriving = arriving
         try:
-            return super().prepare(*args, **kwargs)
+            prepared = super().prepare(*args, **kwargs)
         finally:
             self._arriving = ()
+        for opt in self._prepared():
+            opt.optimizer._follow_shards()  # The model may have moved to its GPU.
+        return prepared
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -99,6 +103,10 @@ class Accelerator(accelerate.Accelerator):
             if optimizer not in self._optimizers:
                 self._optimizers.append(optimizer)
             return optimizer
+        if isinstance(optimizer, Optimizer):
+            optimizer._follow_shards()
+            # Fused state follows its weights. Accelerate would copy even offloaded state to the GPU.
+            device_placement = device_placement if isinstance(optimizer, Wrapped) else False
         prepared = super().prepare_optimizer(optimizer, device_placement)
         if isinstance(prepared.optimizer, Optimizer):
             prepared.__class__ = PreparedOptimizer

@@ -11,8 +11,9 @@ from functools import partial
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.optimizer import _optimizer_to_device
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.strategies import DeepSpeedStrategy, ParallelStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, ParallelStrategy, Strategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -66,6 +67,7 @@ class LightningCallback(Callback):
         if _common.replaces_ddp(trainer.optimizers, pl_module):
             self._take_over_from_ddp(strategy, pl_module)
         self._clipping = {opt: _common.Clipping(opt) for opt in ours}
+        self._intercept(strategy, "load_optimizer_state_dict", partial(_load_in_place, strategy))
         self._intercept(plugin, "backward", self._backward)
         self._intercept(plugin, "clip_gradients", self._clip)
         self._intercept(plugin, "optimizer_step", self._step)
@@ -169,6 +171,17 @@ class LightningCallback(Callback):
 
 def _has_scaler(module: Any) -> bool:
     return _common.is_on(getattr(module.trainer.precision_plugin, "scaler", None))
+
+
+def _load_in_place(strategy: Any, load: Method, checkpoint: Any) -> None:
+    """Loads the optimizers. Lightning would then move their state to the GPU, even if offloaded."""
+    if type(strategy).load_optimizer_state_dict is not Strategy.load_optimizer_state_dict:
+        load(checkpoint)  # Such as FSDP's, which has its own way.
+        return
+    for optimizer, saved in zip(strategy.optimizers, checkpoint["optimizer_states"], strict=False):
+        optimizer.load_state_dict(saved)
+        if not _common.halfstep_ones([optimizer]):
+            _optimizer_to_device(optimizer, strategy.root_device)
 
 
 def _whole_state(strategy: Any, optimizer: Any) -> Any:

@@ -154,11 +154,12 @@ class Trainer(transformers.Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         files = [Path(checkpoint or "", name) for name in ("optimizer.pt", "scheduler.pt")]
         opt = self._stepped().optimizer
-        if not (checkpoint and _common.zero_stage(opt) and all(file.is_file() for file in files)):
+        if not (checkpoint and all(file.is_file() for file in files)) or self.is_fsdp_enabled:
             super()._load_optimizer_and_scheduler(checkpoint)
             return
-        # Trainer would read the whole state onto each GPU. Mapped, a rank reads only its shard,
-        # but a wrapped optimizer would keep the mapping of a file that Trainer later removes.
+        # Trainer would read the whole state onto each GPU, beside the copy that the step uses.
+        # Mapped, a rank reads only its shard, but a wrapped optimizer would keep the mapping of a
+        # file that Trainer later removes.
         mapped = not isinstance(opt, Wrapped)
         opt.load_state_dict(torch.load(files[0], "cpu", weights_only=True, mmap=mapped))
         self.lr_scheduler.load_state_dict(torch.load(files[1], weights_only=True))

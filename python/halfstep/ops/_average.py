@@ -64,6 +64,7 @@ def average(
     world = communicator.connect(group)
     with raise_on_all_ranks(world) if check else nullcontext():
         items = _floating(tensors)
+        communicator.note_device(items)
         if (to := optional(integer, "to", to)) is not None and not 0 <= to < world.size:
             raise ArgumentError(f"There is no rank {to} among {world.size}.")
         if world.size == 1:
@@ -109,7 +110,7 @@ def _start_comparing(
 ) -> Callable[[], None]:
     """Starts to compare the ranks' arguments. The result waits, and raises if they differ."""
     outline = repr([to, *((t.shape, t.dtype, t.device.type) for t in items)])
-    device = "cpu" if "cpu:" in dist.get_backend_config(ranks) else "cuda"
+    device = communicator.staging_device(ranks)
     digest = int.from_bytes(hashlib.sha256(outline.encode()).digest()[:7], "little")
     own = torch.full((1,), digest, dtype=torch.int64, device=device)
     told = own.new_empty(ranks.size())

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor, nn
 
 from halfstep import _native, _params
@@ -22,7 +23,7 @@ from halfstep.distributed.layout import distribute
 from halfstep.distributed.names import Names
 from halfstep.distributed.parallel import Parallel
 from halfstep.distributed.zero.shard_saves import ShardSaves
-from halfstep.errors import ArgumentError, ArgumentTypeError, Error
+from halfstep.errors import ArgumentError, ArgumentTypeError, Error, StepError
 from halfstep.optim import dcp, state_entries
 from halfstep.optim.formats import RULES, STATE_KEYS, Format, check_change, format_of, rule_of
 from halfstep.optim.gradients import deferred_work
@@ -94,6 +95,7 @@ class Engine:
         self._sums_in_fp32, self._options = sums_in_fp32, options
         self._added: _AddedGroups | None = None
         self._distributed = self._released = False
+        self._placed_on: torch.device | None = None
         self._epoch: tuple[int | None, ...] = ()  # Empty while unknown.
         self._views = StateViews(self._release_state)
         specs = self._specs_of(groups)
@@ -139,6 +141,12 @@ class Engine:
         lists = [group["params"] for group in groups]
         return list(map(len, lists)) == self._sizes and _native.joins_to(lists, params)
 
+    def has_moved(self) -> bool:
+        """Whether the parameters have left the device on which the ranks placed them."""
+        if self._placed_on is None or not self._params:
+            return False
+        return self._params[0].device != self._placed_on
+
     def scale_epoch(self) -> int | None:
         """A number that changes whenever the loss scale may have. None while there is no scale."""
         native = self.native
@@ -178,6 +186,12 @@ class Engine:
 
     def rebuild(self, groups: list[Group], state: State) -> None:
         """Makes the engine step `groups`, and `state` view the engine's memory."""
+        if self.shard_saves is not None and self.has_moved():
+            raise StepError(
+                f"The parameters have moved from {self._placed_on} to {self._params[0].device}, and "
+                "ZeRO's ranks must follow them together. First call step() or "
+                "consolidated_state_dict() on all ranks, or move the model back."
+            )
         state_entries.drop_replaced_codes(state.get(param) for param in self.params_with_codes())
         to_copy = self.regroup(groups, state)
         native = self.native
@@ -240,6 +254,7 @@ class Engine:
         """Collective. Tells the native engine the parameters' layout over the ranks."""
         distribute(self.native, parallel, groups, self.names.modules(), zero, trains)
         self.placed = self._distributed = True
+        self._placed_on = self._params[0].device if self._params else None
         self.note_scale()
         if zero is not None and self.shard_saves is None and communicator.several_ranks():
             self.shard_saves = ShardSaves(communicator.as_group(parallel.group))

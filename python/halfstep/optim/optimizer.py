@@ -91,6 +91,7 @@ class Optimizer(torch.optim.Optimizer):
         )
         if choice is None and (zero.stage if isinstance(zero, Zero) else zero):
             choice = Parallel()
+        communicator.note_device(_params.listed(groups))
         self._update = self._make_update()
         self._zero: Shards | None = None
         self._use_ranks(choose(choice, _params.listed(groups), groups))
@@ -200,8 +201,14 @@ class Optimizer(torch.optim.Optimizer):
         self._update.follow_layout(engine)
 
     def _follow_groups(self) -> None:
-        """Collective if `param_groups` has other parameters than the ranks have compared."""
-        if not (self._engine.placed and self._engine.has_params(self.param_groups)):
+        """Collective if the parameters, or their device, are not those that the ranks compared."""
+        if self._engine.has_moved():
+            communicator.note_device(self._engine.params)
+            with raise_on_all_ranks(self._world()):
+                # The state is copied in afterwards, since only then does it have its shards.
+                self._engine.regroup(self.param_groups, {})
+            self._place()
+        elif not (self._engine.placed and self._engine.has_params(self.param_groups)):
             with raise_on_all_ranks(self._world()):
                 self._sync()
             self._place()

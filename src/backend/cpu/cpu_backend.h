@@ -17,6 +17,8 @@ std::unique_ptr<DeviceOps> make_device_ops(const Kernels& kernels);
 
 /// Zeroed memory, in huge pages where the system grants them. Throws std::bad_alloc.
 std::shared_ptr<void> allocate_host(std::size_t bytes, Paging paging, int threads);
+/// The same in pages of its own, which a forked child does not get.
+std::shared_ptr<void> allocate_unshared(std::size_t bytes, int threads);
 
 /// The kernel sets that this processor can run, fastest first.
 std::vector<const Kernels*> available_kernels();

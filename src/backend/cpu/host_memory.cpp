@@ -1,4 +1,5 @@
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstring>
 #include <new>
@@ -25,6 +26,22 @@ void touch(char* start, std::size_t bytes, int threads) {
   });
 }
 
+enum class InChild : u8 { copied, absent };
+
+std::shared_ptr<void> map_pages(std::size_t bytes, InChild in_child) {
+  std::size_t room = bytes + kHugePage;
+  void* start = mmap(nullptr, room, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) throw std::bad_alloc();
+  // A child that lacks the pages may have others at their address.
+  std::shared_ptr<void> mapping(start, [room, in_child, maker = getpid()](void* p) {
+    if (in_child == InChild::copied || getpid() == maker) munmap(p, room);
+  });
+  if (in_child == InChild::absent) madvise(start, room, MADV_DONTFORK);
+  std::align(kHugePage, bytes, start, room);
+  madvise(start, bytes, MADV_HUGEPAGE);  // Only advice: small pages work too.
+  return {mapping, start};
+}
+
 }  // namespace
 
 std::shared_ptr<void> allocate_host(std::size_t bytes, Paging paging, int threads) {
@@ -32,14 +49,15 @@ std::shared_ptr<void> allocate_host(std::size_t bytes, Paging paging, int thread
     return {std::memset(::operator new(bytes, kAlignment), 0, bytes),
             [](void* p) { ::operator delete(p, kAlignment); }};
   }
-  std::size_t room = bytes + kHugePage;
-  void* start = mmap(nullptr, room, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (start == MAP_FAILED) throw std::bad_alloc();
-  std::shared_ptr<void> mapping(start, [room](void* p) { munmap(p, room); });
-  std::align(kHugePage, bytes, start, room);
-  madvise(start, bytes, MADV_HUGEPAGE);  // Only advice: small pages work too.
-  if (paging == Paging::now) touch(static_cast<char*>(start), bytes, threads);
-  return {mapping, start};
+  auto memory = map_pages(bytes, InChild::copied);
+  if (paging == Paging::now) touch(static_cast<char*>(memory.get()), bytes, threads);
+  return memory;
+}
+
+std::shared_ptr<void> allocate_unshared(std::size_t bytes, int threads) {
+  auto memory = map_pages(bytes, InChild::absent);
+  touch(static_cast<char*>(memory.get()), bytes, threads);
+  return memory;
 }
 
 }  // namespace halfstep::cpu

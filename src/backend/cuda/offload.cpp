@@ -45,13 +45,9 @@ class OffloadBackend final : public GpuBackend {
 
   std::shared_ptr<void> allocate(std::size_t bytes, Paging /*paging*/, int threads) override {
     const auto scope = queue().enter();
-    // Allocate whole, unshared pages, since a page can be pinned only once.
+    // A page can be pinned only once, and Linux would copy pinned pages for each DataLoader worker.
     const std::size_t pages = divide_up(static_cast<i64>(bytes), kPage) * kPage;
-    const auto memory = cpu::allocate_host(pages + kPage, Paging::now, threads);
-    void* start = memory.get();
-    std::size_t room = pages + kPage;
-    std::align(kPage, pages, start, room);
-    return pin({memory, start}, pages);
+    return pin(cpu::allocate_unshared(pages, threads), pages);
   }
 
   [[nodiscard]] Device state_device() const override { return {}; }

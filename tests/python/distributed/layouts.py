@@ -15,10 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from halfstep import Parallel, place
 from halfstep.utils import has_version
-from ranks import HAS_FSDP2, my_group, on_ranks, rank, world_size
+from ranks import HAS_FSDP2, device_type, my_group, on_ranks, rank, this_device, world_size
 from unsplit import Net, Unsplit, batch, clipping_adamw, cross_entropy, loss_of
 
-CPU = torch.device("cpu")
 LAYOUTS = {}
 # An older torch waits for only one message of a batch, and so hangs on gloo in all but GPipe.
 HAS_1F1B = hasattr(pipelining.schedules, "_wait_batch_p2p")
@@ -99,7 +98,7 @@ def on_part_of_the_batch(model, part=0, parts=1):
 
 
 def square_mesh():
-    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+    return init_device_mesh(device_type(), (2, 2), mesh_dim_names=("outer", "inner"))
 
 
 def shard(model, mesh):
@@ -142,7 +141,7 @@ def averaged():
 
 @layout(3)
 def fsdp2():
-    model = shard(Net(), init_device_mesh("cpu", (world_size(),)))
+    model = shard(Net(), init_device_mesh(device_type(), (world_size(),)))
     return Share(model, on_part_of_the_batch(model, rank(), world_size()))
 
 
@@ -169,7 +168,7 @@ def fsdp2_and_tensor():
 
 @layout(2)
 def tensor():
-    model = split_blocks(Net(), init_device_mesh("cpu", (2,)))
+    model = split_blocks(Net(), init_device_mesh(device_type(), (2,)))
     return Share(model, on_part_of_the_batch(model))
 
 
@@ -183,7 +182,7 @@ def sequence():
         plan[f"{block}.norm"] = tp.SequenceParallel()
         plan[f"{block}.up"] = tp.ColwiseParallel(input_layouts=Shard(1))
         plan[f"{block}.down"] = tp.RowwiseParallel(output_layouts=Shard(1))
-    model = tp.parallelize_module(Net(), init_device_mesh("cpu", (2,)), plan)
+    model = tp.parallelize_module(Net(), init_device_mesh(device_type(), (2,)), plan)
     return Share(model, on_part_of_the_batch(model))
 
 
@@ -198,7 +197,7 @@ def wrap_in_fsdp1(form, **options):
     model = fsdp.FullyShardedDataParallel(
         net,
         auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy([type(net.first)]),
-        device_id=CPU,
+        device_id=this_device(),
         use_orig_params=form == "original",
         **options,
     )
@@ -229,7 +228,7 @@ def run_pipeline(chunks, after=lambda: None):
     """Only the last stage sees the loss, and so only it scales."""
     count = 2 * len(chunks)
     stages = [
-        pipelining.PipelineStage(chunk, rank() + 2 * i, count, CPU)
+        pipelining.PipelineStage(chunk, rank() + 2 * i, count, this_device())
         for i, chunk in enumerate(chunks)
     ]
     scales = []

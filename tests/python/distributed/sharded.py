@@ -10,6 +10,7 @@ import halfstep
 from halfstep import Zero
 from halfstep.distributed import communicator
 from helpers import BF16, differences, make_param, noise, same_bits
+from ranks import device_type
 
 STAGES = (1, 2)
 BLOCK = 4096
@@ -24,7 +25,8 @@ class Weights(nn.Module):
     def __init__(self, dtype=BF16, shapes=SHAPES, seed=0):
         super().__init__()
         self.w = nn.ParameterList(
-            make_param(shape, dtype, "cpu", 100 * seed + i) for i, shape in enumerate(shapes)
+            make_param(shape, dtype, device_type(), 100 * seed + i)
+            for i, shape in enumerate(shapes)
         )
 
     def gradients(self, seed, only=None):

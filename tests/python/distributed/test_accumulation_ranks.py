@@ -15,10 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 import halfstep
 from halfstep import ArgumentError, Parallel, StepError
 from helpers import BF16, FP16, FP32, close_to, exact_norm, make_model, model_loss
-from ranks import HAS_FSDP2, from_all, on_ranks, rank
+from ranks import HAS_FSDP2, device_type, from_all, on_ranks, rank, this_device
 from wrapping import ByHand, Matrices, assert_same
 
-CPU = torch.device("cpu")
 LAYOUTS = ["ddp", "averaged", 1, 2] + ["fsdp2"] * HAS_FSDP2
 
 
@@ -33,7 +32,7 @@ def start(layout, dtype=BF16, wraps=False, ddp=None, **options):
     if layout == "ddp":
         model = DistributedDataParallel(model, **ddp or {})
     elif layout == "fsdp2":
-        fsdp.fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+        fsdp.fully_shard(model, mesh=init_device_mesh(device_type(), (2,)))
     elif layout == "averaged":
         options["parallel"] = Parallel(data=dist.group.WORLD)
     else:
@@ -123,7 +122,7 @@ def test_sums_that_nobody_would_average_are_refused():
     with pytest.raises(ArgumentError, match="DDP ignores"):
         halfstep.SGD(DistributedDataParallel(model), accumulate_in_fp32=True)
     with pytest.raises(ArgumentError, match="FSDP1"):
-        model = fsdp.FullyShardedDataParallel(Matrices(), device_id=CPU)
+        model = fsdp.FullyShardedDataParallel(Matrices(), device_id=this_device())
         halfstep.SGD(model, accumulate_in_fp32=True)
 
 
@@ -148,7 +147,7 @@ def test_every_grad_scaler_follows_an_overflow_on_one_rank():
         options = {"max_grad_norm": 1.0, "accumulate_in_fp32": way == "sums"}
         model, opt, hand = start(layout, dtype, wraps=case % 3 == 0, **options)
         kind = ShardedGradScaler if layout == "fsdp2" and dtype == FP16 else torch.amp.GradScaler
-        scaler = kind("cpu", init_scale=64, growth_interval=2)
+        scaler = kind(device_type(), init_scale=64, growth_interval=2)
         for seed, scale in enumerate([64, 32, 32], start=1):
             gradients = micro_batch(seed, rank())
             if seed == 2 and rank() == 1:
@@ -170,7 +169,7 @@ def test_every_grad_scaler_follows_an_overflow_on_one_rank():
 def test_ranks_with_different_scales_or_multipliers_are_refused():
     for scale, multiplier in ((1 + rank(), 1), (1, 1 + rank())):
         model, opt, hand = start(1, FP32, wraps=True)
-        scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+        scaler = torch.amp.GradScaler(device_type(), init_scale=scale)
         scaler.scale(model(micro_batch(1, rank()))).backward()
         with pytest.raises(StepError, match="grad_multiplier"):
             scaler.step(opt, grad_multiplier=multiplier)
@@ -182,7 +181,7 @@ def test_a_compiled_model_under_ddp_and_zero():
     for zero in (0, halfstep.Zero(2, overlap_gather=True)):
         runs = []
         for compiles in (False, True):
-            plain = make_model(BF16, "cpu")
+            plain = make_model(BF16, device_type())
             model = plain if zero else DistributedDataParallel(plain)
             model = torch.compile(model, backend="eager") if compiles else model
             inner = optim.RMSprop(model.parameters(), lr=1e-3)

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 import halfstep
 from halfstep import Parallel, Zero
 from helpers import noise
-from ranks import collectives, from_all, my_group, on_ranks, rank
+from ranks import collectives, device_type, from_all, my_group, on_ranks, rank
 
 
 class Counter(nn.Module):
@@ -212,7 +212,7 @@ def test_frozen_weights_that_are_sharded_over_the_data_group_keep_their_shards(h
 
     model, own = net(), torch.full((2, 4), float(rank()))
     if how == "dtensor":
-        mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+        mesh = dist.device_mesh.init_device_mesh(device_type(), (2,))
         model.base = nn.Parameter(DTensor.from_local(own, mesh, [Shard(0)]), requires_grad=False)
     else:
         model.base = nn.Parameter(own, requires_grad=False)

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import halfstep
 from halfstep import Parallel, StepError
 from helpers import BF16, noise
-from ranks import needs_fsdp2, on_ranks, rank
+from ranks import device_type, needs_fsdp2, on_ranks, rank
 
 
 def net(dtype=torch.float32):
@@ -26,7 +26,7 @@ def train(model, opt, steps=2, set_to_none=True):
 
 
 def shard(model):
-    mesh = init_device_mesh("cpu", (2,))
+    mesh = init_device_mesh(device_type(), (2,))
     fsdp.fully_shard(model[0], mesh=mesh)
     return fsdp.fully_shard(model, mesh=mesh)
 

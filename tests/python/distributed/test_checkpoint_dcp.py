@@ -21,7 +21,7 @@ import halfstep
 from checkpoints import Run, raw
 from helpers import BF16, FP16, INF, noise, step
 from layouts import square_mesh
-from ranks import on_ranks, rank, world_size
+from ranks import device_type, on_ranks, rank, world_size
 
 FORMS = {
     "nested": StateDictOptions(),
@@ -39,7 +39,7 @@ def build(dtype, sharded=True, lr=0.01):
         parallelize_module(model[2], mesh["inner"], RowwiseParallel())
         fully_shard(model, mesh=mesh["outer"])
     elif sharded:
-        fully_shard(model, mesh=init_device_mesh("cpu", (world_size(),)))
+        fully_shard(model, mesh=init_device_mesh(device_type(), (world_size(),)))
     scale = halfstep.DynamicLossScale(init_scale=256, growth_interval=3)
     parallel = None if sharded else False
     return model, halfstep.AdamW(model, lr=lr, loss_scale=scale, parallel=parallel)

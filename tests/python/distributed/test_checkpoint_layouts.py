@@ -9,7 +9,7 @@ import halfstep
 from checkpoints import Run, Small, manifest_of, program, raw, stored_bytes
 from helpers import BF16, adamw, close_to, noise, train
 from layouts import LAYOUTS, make_share, runnable, wrap_in_fsdp1
-from ranks import on_ranks, rank
+from ranks import on_ranks, rank, this_device
 from unsplit import ROUNDING, Net, clipping_adamw, local, loss_of
 
 SLOTS = ("weight", "exp_avg", "exp_avg_sq")
@@ -194,7 +194,7 @@ def test_a_sharded_model_is_saved_and_loaded_straight_after_an_evaluation(tmp_pa
 def test_fsdp1_keeps_both_names_of_a_tied_weight(tmp_path):
     for original in (False, True):
         model = dist.fsdp.FullyShardedDataParallel(
-            Net(tied=True), device_id=torch.device("cpu"), use_orig_params=original
+            Net(tied=True), device_id=this_device(), use_orig_params=original
         )
         halfstep.save(tmp_path, clipping_adamw(model), model)
         last_stage = Net().keep("head")

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import halfstep
 from helpers import BF16, NAN, adamw, close_to, make_params, named, set_grads, step, wide
-from ranks import from_all, on_ranks, rank
+from ranks import device_type, from_all, on_ranks, rank
 from watched import Run, read_log
 
 
@@ -19,7 +19,7 @@ def data_parallel():
 @pytest.mark.parametrize("zero", [0, 2])
 @on_ranks(2)
 def test_one_ranks_spike_is_skipped_by_all_and_logged_once(zero, tmp_path):
-    params = make_params(BF16, "cpu", ((3,), (200, 200)))
+    params = make_params(BF16, device_type(), ((3,), (200, 200)))
     opt = adamw(
         named(params),
         parallel=data_parallel(),
@@ -57,7 +57,7 @@ def test_under_ddp_rank_0_alone_writes(tmp_path):
 @on_ranks(2)
 def test_a_log_that_cannot_be_opened_is_an_error_on_all_ranks(tmp_path):
     with pytest.raises(halfstep.ArgumentError, match="Cannot open the log"):
-        adamw(make_params(BF16, "cpu"), parallel=data_parallel(), log_path=tmp_path)
+        adamw(make_params(BF16, device_type()), parallel=data_parallel(), log_path=tmp_path)
 
 
 @on_ranks(4)
@@ -98,7 +98,7 @@ def test_one_flipped_bit_of_a_weight_is_named(tmp_path):
 
 @on_ranks(2)
 def test_the_skip_history_names_the_rank():
-    params = make_params(BF16, "cpu")
+    params = make_params(BF16, device_type())
     opt = adamw(named(params), zero=1, max_skipped_steps=2)
     with pytest.raises(halfstep.NonFiniteError, match="Only rank 1 of 2"):
         for seed in range(3):
@@ -112,7 +112,7 @@ def test_the_skip_history_names_the_rank():
 )
 @on_ranks(2)
 def test_all_ranks_find_the_same_cause_in_a_large_model(bad, cause):
-    params = make_params(BF16, "cpu", [(2,)] * 300)
+    params = make_params(BF16, device_type(), [(2,)] * 300)
     opt = adamw(named(params), zero=1, max_skipped_steps=1)
     set_grads(params, 0)
     for param in params[:bad]:

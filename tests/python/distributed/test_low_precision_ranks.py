@@ -15,7 +15,7 @@ from checkpoints import Run, program, raw
 from helpers import BF16, make_model, model_loss, noise, train
 from layouts import make_share, runnable
 from low_precision import FORMATS, SMALLEST, assert_near, has_master, moments_in, stored
-from ranks import from_all, needs_fsdp2, on_ranks, rank, world_size
+from ranks import device_type, from_all, needs_fsdp2, on_ranks, rank, world_size
 from sharded import BLOCK, STAGES, Weights
 from test_checkpoint_dcp import FORMS, both_dicts, restore
 from unsplit import Net, clipping_adamw
@@ -108,7 +108,7 @@ def test_shards_that_are_not_row_major_turn_into_codes_only_by_way_of_the_whole(
 def test_replicas_stay_equal_and_ddp_has_the_bits_of_a_bare_model():
     for name in NAMES:
         torch.manual_seed(rank())
-        model, bare = (make_model(BF16, "cpu") for _ in range(2))
+        model, bare = (make_model(BF16, device_type()) for _ in range(2))
         ddp = nn.parallel.DistributedDataParallel(model)
         opt, other = (halfstep.AdamW(m, lr=0.01, **FORMATS[name]) for m in (ddp, bare))
         for step in range(5):
@@ -126,8 +126,8 @@ def test_replicas_stay_equal_and_ddp_has_the_bits_of_a_bare_model():
 def test_ranks_that_would_round_differently_are_found():
     for keys, word in (({"seed": rank()}, "seed"), (SMALLEST if rank() else {}, "8bit")):
         with pytest.raises(halfstep.ArgumentError, match=word):
-            halfstep.AdamW(make_model(BF16, "cpu"), parallel=halfstep.Parallel(), **keys)
-    opt = halfstep.AdamW(make_model(BF16, "cpu"), parallel=False, seed=rank(), **SMALLEST)
+            halfstep.AdamW(make_model(BF16, device_type()), parallel=halfstep.Parallel(), **keys)
+    opt = halfstep.AdamW(make_model(BF16, device_type()), parallel=False, seed=rank(), **SMALLEST)
     train(opt, range(2))
     assert halfstep.check_replicas(opt) != []
 
@@ -210,8 +210,8 @@ def test_low_precision_moments_load_into_a_layout_resume_there_and_come_back(tmp
 @on_ranks(2)
 def test_torchs_distributed_checkpoint_takes_bf16_moments_and_refuses_codes(tmp_path):
     def build(**keys):
-        mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
-        model = torch.distributed.fsdp.fully_shard(make_model(BF16, "cpu"), mesh=mesh)
+        mesh = torch.distributed.device_mesh.init_device_mesh(device_type(), (2,))
+        model = torch.distributed.fsdp.fully_shard(make_model(BF16, device_type()), mesh=mesh)
         return model, halfstep.AdamW(model, lr=0.01, **keys)
 
     def go(model, opt, step):

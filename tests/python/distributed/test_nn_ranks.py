@@ -19,9 +19,7 @@ from halfstep.nn import DeferredLinear, GradientQueue, normal_
 from halfstep.optim.gradients import deferred_work
 from helpers import BF16, FP32, FP64, close_to, exact_norm, make_model, noise, same_bits
 from layouts import Schedule
-from ranks import from_all, my_group, needs_fsdp2, on_ranks, rank
-
-CPU = torch.device("cpu")
+from ranks import device_type, from_all, my_group, needs_fsdp2, on_ranks, rank, this_device
 
 
 def assert_equal(actual, expected):
@@ -75,7 +73,7 @@ def test_each_gather_starts_before_the_product_before_it_through_two_buffers():
 @pytest.mark.parametrize("micro_batches", [2, 8])
 @on_ranks(2)
 def test_a_pipeline_of_two_stages_steps_as_the_whole_model(micro_batches):
-    whole, model = make_model(FP64, CPU), make_model(FP64, CPU)
+    whole, model = make_model(FP64, this_device()), make_model(FP64, this_device())
     layer = DeferredLinear.sharing(model[2 * rank()], queue=GradientQueue(4))
     stage = nn.Sequential(layer, nn.Tanh()) if rank() == 0 else layer
     opt = halfstep.SGD(stage, lr=0.1, max_grad_norm=1.0, parallel=halfstep.Parallel())
@@ -87,7 +85,10 @@ def test_a_pipeline_of_two_stages_steps_as_the_whole_model(micro_batches):
     # The schedule would scale `grad` alone.
     options = {"scale_grads": False} if utils.has_version("torch", "2.7") else {}
     schedule = Schedule(
-        pipelining.PipelineStage(stage, rank(), 2, CPU), micro_batches, loss_fn=loss, **options
+        pipelining.PipelineStage(stage, rank(), 2, this_device()),
+        micro_batches,
+        loss_fn=loss,
+        **options,
     )
     for seed in range(3):
         x, target = noise((16, 6), seed).double(), noise((16, 2), 9 + seed).double()
@@ -144,7 +145,7 @@ def test_ddp_would_miss_the_gradient_and_is_refused():
 @on_ranks(2)
 def test_fsdp2_would_miss_the_gradient_and_is_refused():
     layer = DeferredLinear(2, 2, queue=GradientQueue())
-    fsdp.fully_shard(layer, mesh=init_device_mesh("cpu", (2,)))
+    fsdp.fully_shard(layer, mesh=init_device_mesh(device_type(), (2,)))
     with pytest.raises(halfstep.StepError, match="FSDP"):
         layer(torch.ones(2))
 
@@ -161,7 +162,7 @@ def test_the_same_seed_gives_the_same_tensor_in_every_layout():
         return nn.Sequential(nn.Linear(7, 12), nn.Linear(12, 5)).to(BF16)
 
     unsplit = filled(make())
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    mesh = init_device_mesh(device_type(), (2, 2), mesh_dim_names=("dp", "tp"))
     for tensor_parallel, sharded in [(True, False), (False, True), (True, True)]:
         model = make()
         if tensor_parallel:
@@ -190,7 +191,7 @@ def test_unwrapping_goes_through_ddp_and_fsdp():
     model.config = "here"
     for wrapped in (
         torch.compile(DistributedDataParallel(model)),
-        fsdp.FullyShardedDataParallel(model, device_id=CPU),
+        fsdp.FullyShardedDataParallel(model, device_id=this_device()),
     ):
         assert utils.unwrap(wrapped) is model
         assert utils.find_attribute(wrapped, "config") == "here"

@@ -27,7 +27,7 @@ from helpers import (
 )
 from low_precision import GAP
 from option_pairs import GUARD, ON_TWO_RANKS, OPTIONS, all_pairs, cases, pairs_in, refusals
-from ranks import on_ranks
+from ranks import device_type, on_ranks
 from rules import MOMENTS, RULES, UPDATES, ours, torchs
 
 SHAPES = ((4200,), (5, 7), (45,))  # The first spans two shards, and is a group of its own.
@@ -41,7 +41,7 @@ class Weights(nn.Module):
     def __init__(self, dtypes, seed):
         super().__init__()
         self.w = nn.ParameterList(
-            make_param(shape, dtypes[i % len(dtypes)], "cpu", seed + i)
+            make_param(shape, dtypes[i % len(dtypes)], device_type(), seed + i)
             for i, shape in enumerate(SHAPES)
         )
 

@@ -6,7 +6,7 @@ import torch
 import halfstep
 from helpers import BF16, FP16, make_param, noise
 from layouts import in_layouts, make_share
-from ranks import on_ranks, rank
+from ranks import device_type, on_ranks, rank
 from unsplit import clipping_adamw, local
 
 
@@ -105,7 +105,7 @@ def test_replicas_are_compared_under_plain_ddp(name):
 )
 @on_ranks(3)
 def test_a_master_that_differs_below_the_weights_precision_is_found(dtype, label):
-    p = make_param((70, 71), dtype, "cpu")
+    p = make_param((70, 71), dtype, device_type())
     opt = clipping_adamw([("w", p)], loss_scale=None, parallel=halfstep.Parallel())
     assert mismatches(opt) == []
     p.grad = noise(p.shape, 0).to(dtype)
@@ -130,7 +130,7 @@ def test_a_process_with_no_other_ranks_has_no_mismatch():
 @pytest.mark.parametrize("stage", [0, 1])
 @on_ranks(2)
 def test_any_change_to_8_bit_moments_is_found(stage):
-    p = make_param((71, 71), BF16, "cpu")
+    p = make_param((71, 71), BF16, device_type())
     # With sets of one rank, each has all of the state, and the other as its replica.
     zero = halfstep.Zero(stage, group_size=1)
     opt = clipping_adamw([("w", p)], moments="8bit", zero=zero, parallel=halfstep.Parallel())

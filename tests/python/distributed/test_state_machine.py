@@ -30,7 +30,7 @@ from helpers import (
     through_a_file,
     wide,
 )
-from ranks import my_group, on_ranks, rank
+from ranks import device_type, my_group, on_ranks, rank
 
 # The parameters of each group. The long ones span the shards of several ranks.
 GROUPS = (
@@ -58,7 +58,9 @@ DECK = {
 
 
 def weights_of(group, seed):
-    return [make_param(shape, dtype, "cpu", seed + i) for i, (shape, dtype) in enumerate(group)]
+    return [
+        make_param(shape, dtype, device_type(), seed + i) for i, (shape, dtype) in enumerate(group)
+    ]
 
 
 class Model:

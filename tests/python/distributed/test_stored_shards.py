@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 import halfstep
 from halfstep import ArgumentError, StepError
 from helpers import FP32, differences, through_a_file
-from ranks import on_ranks, rank
+from ranks import device_type, on_ranks, rank
 from sharded import Pair, Weights, sharded, whole_run
 from wrapping import Matrices, assert_same, train, whole
 
@@ -113,7 +113,7 @@ def test_reading_alone_and_saving_late_or_by_one_set_are_harmless():
 
 @on_ranks(2)
 def test_dcp_is_refused_before_it_writes_one_ranks_state_as_everyones(tmp_path):
-    model = fully_shard(Matrices(), mesh=init_device_mesh("cpu", (2,)))
+    model = fully_shard(Matrices(), mesh=init_device_mesh(device_type(), (2,)))
     for opt in (sharded(Weights(), 1), halfstep.AdamW(model, moments="8bit")):
         with pytest.raises(ArgumentError, match=r"Use halfstep\.save"):
             dcp.save({"opt": opt}, checkpoint_id=tmp_path)
@@ -169,7 +169,7 @@ def test_shards_may_be_moved_away_or_reset():
 
 @on_ranks(2)
 def test_a_moment_may_be_assigned_as_a_dtensor():
-    model = fully_shard(Matrices(FP32), mesh=init_device_mesh("cpu", (2,)))
+    model = fully_shard(Matrices(FP32), mesh=init_device_mesh(device_type(), (2,)))
     opt, p = halfstep.SGD(model, lr=1.0, momentum=0.5), model.w[0]
     before = p.full_tensor().detach()
     opt.state[p]["momentum_buffer"] = torch.ones_like(p)

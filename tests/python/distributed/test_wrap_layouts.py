@@ -9,7 +9,7 @@ from torch.distributed import fsdp
 import halfstep
 from halfstep import ArgumentError
 from helpers import FP32
-from ranks import on_ranks, rank
+from ranks import on_ranks, rank, this_device
 from wrapping import RULES, ByHand, Matrices, Muon, Orthogonal, train
 
 
@@ -85,7 +85,7 @@ def test_zero_refuses_sums_over_all_parameters_and_collectives():
 def test_pieces_of_tensors_take_only_elementwise_rules():
     def flattened(use_orig_params):
         model = fsdp.FullyShardedDataParallel(
-            Matrices(FP32), device_id=torch.device("cpu"), use_orig_params=use_orig_params
+            Matrices(FP32), device_id=this_device(), use_orig_params=use_orig_params
         )
         return list(model.parameters())
 

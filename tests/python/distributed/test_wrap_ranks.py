@@ -15,7 +15,16 @@ import halfstep
 from halfstep import ArgumentError, Parallel, Zero
 from helpers import BF16, FP16, FP32, INF, close_to, exact_norm, make_param, noise
 from layouts import in_layouts, make_share
-from ranks import from_all, my_group, needs_fsdp2, on_ranks, rank, world_size
+from ranks import (
+    device_type,
+    from_all,
+    my_group,
+    needs_fsdp2,
+    on_ranks,
+    rank,
+    this_device,
+    world_size,
+)
 from sharded import Wire
 from wrapping import MATRICES, RULES, ByHand, Matrices, assert_same, train, whole
 
@@ -121,7 +130,7 @@ def test_edits_unused_parameters_and_new_groups_under_zero():
             weights[3].data.zero_()
         gradients = model.gradients(1)
         opt.backward(model([gradients[0] * 2 if rank() else None, gradients[1], *[None] * 3]))
-        late = make_param((30, 4), BF16, "cpu", rank())
+        late = make_param((30, 4), BF16, device_type(), rank())
         if stage == 2:
             with pytest.raises(ArgumentError, match="before backward or after the step"):
                 opt.add_param_group({"params": [late]})
@@ -133,7 +142,9 @@ def test_edits_unused_parameters_and_new_groups_under_zero():
             opt.add_param_group({"params": [model.w[4] if rank() else late]})
         model.w.append(late)
         opt.add_param_group({"params": [late], "lr": 0.2})
-        hand.masters.append(nn.Parameter(make_param((30, 4), BF16, "cpu", 0).detach().float()))
+        hand.masters.append(
+            nn.Parameter(make_param((30, 4), BF16, device_type(), 0).detach().float())
+        )
         hand.optimizers[1].add_param_group({"params": hand.masters[-1:], "lr": 0.2})
         train_apart(model, opt, [2, 3], hand)
         hand.check(opt, model.w)
@@ -184,7 +195,7 @@ def test_fsdp2_steps_whole_matrices_and_resumes_in_another_layout(tmp_path):
     def sharded(rule, seed):
         model = matrices(rule, seed)
         hand = ByHand(model.w, RULES[rule], max_grad_norm=1.0)
-        fsdp.fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+        fsdp.fully_shard(model, mesh=init_device_mesh(device_type(), (2,)))
         opt = halfstep.wrap(RULES[rule](list(model.parameters())), model=model, max_grad_norm=1.0)
         return model, opt, hand
 
@@ -287,7 +298,7 @@ def test_fp16_in_fsdp1_with_replicas_clipping_by_group_an_overflow_and_a_resume(
             Units(seed),
             process_group=shards,
             auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy([Unit]),
-            device_id=torch.device("cpu"),
+            device_id=this_device(),
             use_orig_params=True,
         )
         opt = halfstep.wrap(

@@ -14,7 +14,7 @@ import halfstep
 from halfstep import ArgumentError, StepError, Zero
 from halfstep.distributed import communicator
 from helpers import BF16, FP16, FP32, INF, NAN, differences, make_param, noise, same_bits
-from ranks import from_all, on_ranks, rank
+from ranks import device_type, from_all, on_ranks, rank
 from sharded import BLOCK, STAGES, Pair, Weights, Wire, alone, sharded, whole_run
 
 
@@ -237,7 +237,7 @@ def test_freezing_thawing_and_new_groups_in_the_middle_of_a_run():
         pair.train([1, 2, 3], only=[0, 2, 3])
         for module, opt in runs:
             seed = rank() if opt is pair.opt else 0  # A new group is broadcast too.
-            module.w.append(make_param((3 * BLOCK + 1,), BF16, "cpu", seed))
+            module.w.append(make_param((3 * BLOCK + 1,), BF16, device_type(), seed))
             module.w[4].requires_grad_(True)
             opt.add_param_group({"params": []})
             opt.add_param_group({"params": [module.w[6]], "lr": 0.1})
@@ -245,7 +245,7 @@ def test_freezing_thawing_and_new_groups_in_the_middle_of_a_run():
         pair.assert_same()
 
         pair.backward(6)
-        late = [{"params": [make_param((5,), FP32, "cpu")]} for _ in runs]
+        late = [{"params": [make_param((5,), FP32, device_type())]} for _ in runs]
         if stage == 2:
             with pytest.raises(ArgumentError, match="before backward or after the step"):
                 pair.opt.add_param_group(late[0])

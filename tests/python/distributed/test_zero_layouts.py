@@ -11,7 +11,7 @@ import halfstep
 from halfstep import ArgumentError, Parallel, Zero, place
 from helpers import close_to
 from layouts import Schedule, loss_of_one_in_two, marked_experts
-from ranks import my_group, on_ranks, rank
+from ranks import device_type, my_group, on_ranks, rank, this_device
 from sharded import STAGES
 from unsplit import ROUNDING, Net, Unsplit, batch, clipping_adamw, cross_entropy, local
 
@@ -41,7 +41,7 @@ def follow(opt, unsplit, backward):
 
 @on_ranks(8)
 def test_zero_with_tensor_and_pipeline_parallelism_and_a_tied_embedding():
-    mesh = init_device_mesh("cpu", (2, 2, 2), mesh_dim_names=("pipe", "data", "tensor"))
+    mesh = init_device_mesh(device_type(), (2, 2, 2), mesh_dim_names=("pipe", "data", "tensor"))
     stage, part, _ = mesh.get_coordinate()
     other = dist.get_global_rank(mesh.get_group("pipe"), 1 - stage)
     for zero in (1, Zero(2, overlap_gather=True)):
@@ -85,7 +85,7 @@ def test_zero_under_torchs_pipeline_schedule():
             clipping_adamw(model, zero=stage)
         unsplit = Unsplit(list(model.parameters()))
         opt = clipping_adamw(model, zero=stage, parallel=Parallel(data=data))
-        own = pipelining.PipelineStage(model, index, 2, torch.device("cpu"), group=pipe)
+        own = pipelining.PipelineStage(model, index, 2, this_device(), group=pipe)
         schedule = Schedule(own, 2, loss_fn=loss_of_one_in_two)
 
         def backward(step, opt=opt, schedule=schedule):

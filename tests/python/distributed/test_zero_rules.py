@@ -10,14 +10,17 @@ import halfstep
 from halfstep import Parallel, Zero
 from helpers import DTYPES, make_param, set_grads, step
 from native_calls import calls_of_a_step
-from ranks import on_ranks, rank
+from ranks import device_type, on_ranks, rank
 from rules import MOMENTS, RULES, complex_noise, ours, three_rules
 from sharded import BUCKET, SHAPES, STAGES, whole_run
 
 
 def make_model(seed=0):
-    real = [make_param(shape, DTYPES[(i + 1) % 4], "cpu", seed) for i, shape in enumerate(SHAPES)]
-    wide = make_param((3, 4099), torch.bfloat16, "cpu", seed)
+    real = [
+        make_param(shape, DTYPES[(i + 1) % 4], device_type(), seed)
+        for i, shape in enumerate(SHAPES)
+    ]
+    wide = make_param((3, 4099), torch.bfloat16, device_type(), seed)
     return nn.ParameterList([*real, wide, complex_noise((71, 67), seed)])
 
 

@@ -24,7 +24,7 @@ def program(*words, code=0, **options):
 class Small(nn.Module):
     """It has buffers, a frozen weight, a tied one, and a kernel that is not row-major."""
 
-    def __init__(self, dtype=BF16, device="cpu", seed=0, channels=3):
+    def __init__(self, dtype=BF16, device=None, seed=0, channels=3):
         super().__init__()
         self.conv = nn.Conv2d(channels, 5, 3)
         self.norm = nn.BatchNorm2d(5)

@@ -10,6 +10,7 @@ import halfstep
 from halfstep.nn import DeferredLinear, GradientQueue
 from halfstep.utils import full
 from helpers import BF16, FP16, FP32
+from ranks import device_type
 
 SGD = {"lr": 0.125, "momentum": 0.5, "weight_decay": 0.125}
 ZERO_1, ZERO_2 = (halfstep.Zero(stage, bucket_bytes=8192) for stage in (1, 2))
@@ -81,7 +82,7 @@ class Ours:
         if "fsdp2" in self.words:
             from torch.distributed.fsdp import fully_shard
 
-            mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
+            mesh = dist.device_mesh.init_device_mesh(device_type(), (dist.get_world_size(),))
             for module in (self.model.layers[1], self.model):
                 fully_shard(module, mesh=mesh)
         if "wrap" in self.words:

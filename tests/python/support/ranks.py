@@ -71,6 +71,10 @@ def device_type():
     return DEVICE
 
 
+def this_device():
+    return torch.empty(0, device=DEVICE).device
+
+
 def die():
     """Ends this rank at once, with no goodbye to the others. That is not a failure."""
     _to_parent.send({})
@@ -142,7 +146,16 @@ def _run(test, size, arguments):
         try:
             for index in range(size):
                 ours, theirs = CONTEXT.Pipe()
-                job = (test.__module__, test.__name__, arguments, DEVICE, index, size, folder, theirs)
+                job = (
+                    test.__module__,
+                    test.__name__,
+                    arguments,
+                    DEVICE,
+                    index,
+                    size,
+                    folder,
+                    theirs,
+                )
                 process = CONTEXT.Process(target=_be_rank, args=job, daemon=True)
                 process.start()
                 theirs.close()

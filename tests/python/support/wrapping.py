@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from helpers import BF16, FP32, exact_norm, make_param, noise, same_bits
+from ranks import device_type
 
 MATRICES = ((9, 7), (40, 130), (5, 1), (2, 33), (1, 6))
 
@@ -63,7 +64,8 @@ class Matrices(nn.Module):
     def __init__(self, dtype=BF16, shapes=MATRICES, seed=0):
         super().__init__()
         self.w = nn.ParameterList(
-            make_param(shape, dtype, "cpu", 100 * seed + i) for i, shape in enumerate(shapes)
+            make_param(shape, dtype, device_type(), 100 * seed + i)
+            for i, shape in enumerate(shapes)
         )
 
     def gradients(self, seed):

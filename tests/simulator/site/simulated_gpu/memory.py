@@ -12,7 +12,7 @@ for _call in (library.simulator_read, library.simulator_write):
 
 
 def current_stream():
-    return torch._C._cuda_getCurrentRawStream(0)
+    return torch._C._cuda_getCurrentRawStream(torch.cuda.current_device())
 
 
 class Place(NamedTuple):
@@ -28,7 +28,9 @@ class Place(NamedTuple):
         return cls(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
 
     def _room(self):
-        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        last = sum(
+            (size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)
+        )
         span = torch.empty(last + 1 if self.shape.numel() else 0, dtype=self.dtype, device="cpu")
         return span, span.as_strided(self.shape, self.strides)
 

@@ -13,10 +13,24 @@ from .memory import Place, current_stream
 
 # These launch no kernel, so torch's own code for CUDA works.
 NATIVE = {
-    "_local_scalar_dense", "_reshape_alias", "_efficientzerotensor", "as_strided", "empty",
-    "empty_strided", "is_set_to", "record_stream", "resize_", "set_", "unfold", "view",
-    "view_as_complex", "view_as_real", "_fused_sdp_choice",
+    "_local_scalar_dense",
+    "_reshape_alias",
+    "_efficientzerotensor",
+    "as_strided",
+    "empty",
+    "empty_strided",
+    "is_set_to",
+    "record_stream",
+    "resize_",
+    "set_",
+    "unfold",
+    "view",
+    "view_as_complex",
+    "view_as_real",
+    "_fused_sdp_choice",
 }
+# These accept tensors with elements on two devices, as on a card.
+TAKE_HOST_TENSORS = ("index.", "_index_put_impl_", "_foreach_", "copy_")
 CPU = torch.device("cpu")
 Replay = ctypes.CFUNCTYPE(None)
 _replays = []  # A graph's nodes point to these.
@@ -26,7 +40,7 @@ _registered = torch.library.Library("aten", "IMPL")
 @contextmanager
 def _random_stream(generator):
     """The CPU's default generator stands for the device's, whose offset moves on."""
-    generator = generator or torch.cuda.default_generators[0]
+    generator = generator or torch.cuda.default_generators[torch.cuda.current_device()]
     saved, offset = torch.get_rng_state(), generator.get_offset()
     generator.set_offset(offset + 4)
     torch.default_generator.manual_seed(hash((generator.initial_seed(), offset)) % 2**32)
@@ -43,7 +57,9 @@ def _written(operator, args, kwargs):
     names = [a.name for a in schema if a.alias_info is not None and a.alias_info.is_write]
     if "batch_norm" in operator.__name__:  # Its schema does not own up to these.
         names += ["running_mean", "running_var"]
-    return [t for t in tree_leaves([given.get(name) for name in names]) if t is not None and t.is_cuda]
+    return [
+        t for t in tree_leaves([given.get(name) for name in names]) if t is not None and t.is_cuda
+    ]
 
 
 class _Call:
@@ -82,6 +98,16 @@ class _Key:
 
 
 def _run_on_host(operator, *args, **kwargs):
+    leaves = tree_leaves((args, kwargs))
+    devices = {leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.dim()}
+    if len(devices) > 1 and not operator.__name__.startswith(TAKE_HOST_TENSORS):
+        raise RuntimeError(f"Expected all tensors to be on the same device: {operator}, {devices}")
+    on_gpu = (leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_cuda)
+    with torch.cuda.device(next(on_gpu, kwargs.get("device"))):
+        return _run_on_current_device(operator, args, kwargs)
+
+
+def _run_on_current_device(operator, args, kwargs):
     call, written = _Call(operator, args, kwargs), _written(operator, args, kwargs)
     result, copies = call.compute()
     for tensor in written:
@@ -134,8 +160,12 @@ def _copy(to, source, non_blocking=False):
     plain = not (source.is_conj() or source.is_neg())
     if plain and (to.dtype, to.stride()) == (source.dtype, source.stride()) and _is_dense(to):
         return native(to, source, non_blocking)
-    if to.is_cuda and source.is_cuda:
-        flipped = [flip for flip, on in ((torch.conj, source.is_conj()), (torch.neg, source.is_neg())) if on]
+    if to.device == source.device:
+        flipped = [
+            flip
+            for flip, on in ((torch.conj, source.is_conj()), (torch.neg, source.is_neg()))
+            if on
+        ]
         _run_on_host(torch.ops.aten.copy_.default, to, source)
         for flip in flipped:
             Place.of(to).write(flip(Place.of(to).read()))
