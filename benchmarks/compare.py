@@ -9,7 +9,6 @@ import torch
 
 from .contenders import BareFusedAdamW, Halfstep, TorchWithMasters
 from .flat import FlatDeepSpeed, FlatTorch, find_cpu_adam
-from .gpu_targets import COPY_BYTES, describe_targets, make_copy
 from .stream import Stream
 from .timing import ratios_to, time_interleaved
 from .workloads import Workload, copy_parameters, random_parameters
@@ -30,7 +29,7 @@ def peak_bytes(workload: Workload, device: str, brief: bool) -> int:
         return workload.size * (ours + with_masters)
     if device == "cpu":
         return workload.size * (ours + with_masters + bare + 2 * flat + stream)
-    return workload.size * (ours + with_masters + bare + offloaded) + 2 * COPY_BYTES
+    return workload.size * (ours + with_masters + bare + offloaded)
 
 
 def bandwidth_stream(ours: Halfstep) -> Stream:
@@ -85,10 +84,7 @@ def compare(
     ours = Halfstep(random_parameters(workload.shapes, dtype, device))
     rows = make_rows(ours, device, brief, deepspeed and device == "cpu")
     calls = {name: row.step for name, row in rows.items()}
-    if device == "cuda" and not brief:
-        calls["copy"] = make_copy()
     seconds = time_interleaved(calls, rounds, device)
-    copy_seconds = seconds.pop("copy", [])
     print_table(rows, seconds, workload.size)
     ours.checked_report()
     if brief:
@@ -96,8 +92,4 @@ def compare(
     phases = ours.phase_seconds(rounds)
     listed = ", ".join(f"{phase} {1e3 * value:.2f}" for phase, value in phases.items())
     print(f"  halfstep's phases, ms: {listed}")
-    if device == "cuda":
-        read, rewritten = ours.traffic()
-        moved = read + 2 * rewritten
-        print(describe_targets(moved, seconds["halfstep"], seconds[USUAL], copy_seconds))
     return seconds

@@ -1,46 +1,43 @@
-"""What a step on a GPU is held against: the card's copy bandwidth, and PyTorch's recipe."""
+"""What a step on a GPU is held against. The targets are set for an H100 at 1B parameters."""
 
-import statistics
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-import torch
+from .compare import USUAL
 
-from .timing import ratios_to
-
-COPY_BYTES = 2**31  # Far more than any cache.
-COPIES = 8  # In one timing, so that the launch and the wait count for little.
-COPIED_BYTES = 2 * COPY_BYTES * COPIES  # Read and written.
-TARGET_SHARE = 0.9
-TARGET_SPEEDUP = 2.0
+EXACT = "halfstep"
+COPY = "copy"
+SMALLEST = "8-bit moments, no master"
 
 
-def make_copy() -> Callable[[], None]:
-    """A call that copies from the GPU's memory to itself, to be timed in the same rounds."""
-    source = torch.randn(COPY_BYTES // 4, device="cuda")
-    target = torch.empty_like(source)
-
-    def copy() -> None:
-        for _ in range(COPIES):
-            target.copy_(source)
-
-    return copy
+@dataclass(frozen=True)
+class Target:
+    title: str
+    least: float
+    contender: str  # The row of figures that has the value.
+    figure: str
 
 
-def describe_targets(
-    moved_bytes: int, step: list[float], recipe: list[float], copy: list[float]
-) -> str:
-    """Takes the seconds in each round."""
-    bandwidth = moved_bytes / statistics.median(step)
-    copy_bandwidth = COPIED_BYTES / statistics.median(copy)
-    ratios = ratios_to("step", {"step": step, "recipe": recipe, "copy": copy})
-    share, speedup = ratios["copy"] * moved_bytes / COPIED_BYTES, ratios["recipe"]
+TARGETS = {
+    "bandwidth": Target("the exact step's share of copy bandwidth", 0.92, EXACT, "share_of_copy"),
+    "recipe": Target("its speed over PyTorch's usual recipe", 2.0, USUAL, "time_over_exact"),
+    "8-bit": Target(f"{SMALLEST}: speed over the exact step", 1.7, SMALLEST, "speed_over_exact"),
+}
+Rows = Mapping[str, Mapping[str, float]]
 
-    def verdict(value: float, target: float) -> str:
-        return "met" if value >= target else "MISSED"
 
-    return (
-        f"  halfstep moves {bandwidth / 1e9:.0f} GB/s and a copy {copy_bandwidth / 1e9:.0f} GB/s: "
-        f"{share:.1%}. Target {TARGET_SHARE:.0%}: {verdict(share, TARGET_SHARE)}\n"
-        f"  halfstep is {speedup:.2f}x as fast as the usual recipe. "
-        f"Target {TARGET_SPEEDUP:.0f}x: {verdict(speedup, TARGET_SPEEDUP)}"
+def judge(rows: Rows) -> dict[str, dict[str, float | bool]]:
+    """The verdict on each target that these contenders' figures bear on."""
+    return {
+        name: {"value": value, "target": target.least, "met": value >= target.least}
+        for name, target in TARGETS.items()
+        if (value := rows.get(target.contender, {}).get(target.figure)) is not None
+    }
+
+
+def describe(verdicts: Rows) -> str:
+    return "\n".join(
+        f"  {TARGETS[name].title}: {verdict['value']:.3f}. Target {verdict['target']}: "
+        + ("met" if verdict["met"] else "MISSED")
+        for name, verdict in verdicts.items()
     )

@@ -96,19 +96,6 @@ def test_the_gpu_benchmark_has_a_billion_parameters_and_fits_in_80_gb(load):
     assert load("benchmarks.compare").peak_bytes(workload, "cuda", brief=False) < 64e9
 
 
-@pytest.mark.parametrize(
-    ("seconds", "verdicts"),
-    [(1.0, ["met", "met"]), (1.2, ["MISSED", "met"]), (1.6, ["MISSED"] * 2)],
-)
-def test_the_gpu_benchmark_says_which_targets_are_met(load, seconds, verdicts):
-    targets = load("benchmarks.gpu_targets")
-    # The card is slow in a round and a half, so the ratios of the medians would meet both targets.
-    text = targets.describe_targets(
-        int(0.95 * targets.COPIED_BYTES), [seconds, 2 * seconds, seconds], [3, 6, 6], [1, 2, 2]
-    )
-    assert re.findall(r"met|MISSED", text) == verdicts
-
-
 def test_the_benchmark_notices_a_skipped_step_among_good_ones(load):
     parameters = load("benchmarks.workloads").random_parameters([(5,)], torch.bfloat16, "cpu")
     ours = load("benchmarks.contenders").Halfstep(parameters)
