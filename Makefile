@@ -38,7 +38,7 @@ gpu-stage: ## Fetch into build/gpu-stage what gpu-check needs on a machine with 
 	@scripts/create_venv.sh
 	@scripts/gpu_stage.sh
 
-gpu-check: ## Build, test and time on this machine's GPU, without .venv. ARGS="--no-gpu" rehearses
+gpu-check: ## Build, time and test on this machine's GPU, without .venv. ARGS="--help" lists the parts and options
 	@scripts/gpu_check.sh $(ARGS)
 
 format: ## Format the C++ and Python code in place

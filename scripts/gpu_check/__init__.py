@@ -1,0 +1,1 @@
+"""The driver of `make gpu-check`. It imports no torch, so no CUDA error can reach it."""
