@@ -15,6 +15,9 @@ mkdir -p "$build"
     cmake --build --preset simulator --target _native
 } 9>"$build/lock" >"$build/build.log" 2>&1 || die "the build failed: $(tail -n 30 "$build/build.log")"
 
+python -c 'import importlib.metadata as m; m.version("nvidia-nccl-cu13")' 2>/dev/null ||
+  skip "the simulated GPU needs a PyTorch that was built for CUDA 13"
+
 folder="$(mktemp -d)"
 trap 'rm -rf "$folder"' EXIT
 cp -r python/halfstep "$folder"

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -68,7 +69,10 @@ class Plan:
         return replace(outcome, detail=detail)
 
     def step(self, job: Job) -> Outcome:
-        return job.within(45).run([*MODULE, "gpu_check.plain_step", self.device()])
+        outcome = job.within(45).run([*MODULE, "gpu_check.plain_step", self.device()])
+        if "The self-test failed" in read_log(job.file(".log")):
+            os.environ["HALFSTEP_SELF_TEST"] = "0"  # So that the other parts show what else differs.
+        return outcome
 
     def benchmark(self, job: Job) -> Outcome:
         workload = self.workload

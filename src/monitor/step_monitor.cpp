@@ -54,7 +54,7 @@ class StepMonitor final : public Monitor {
     if (tensors_line_) pending_.back().lines.push_back(std::exchange(tensors_line_, {}));
     // A step that the caller updates has waited for its decision anyway.
     const int own = device_.backend().lag();
-    const int lag = parameters_.all_fused() ? larger(parallel_.lag(), own) : 0;
+    const int lag = parameters_.all_fused() ? parallel_.lag(device_.backend()) : 0;
     if (own < lag) fetch_all();  // This back end does not keep its records as long as the others.
     while (std::ssize(pending_) > lag) announce_oldest(bound);
   }

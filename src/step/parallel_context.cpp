@@ -212,10 +212,13 @@ ParallelContext::ParallelContext(const Parallel& given, std::vector<Placement> p
     bool any_float16;
     DeviceType device;
     int lag;
+    bool averages;
   };
-  const Kind own{parameters.any_float16(), parameters.device().type, device.backend().lag()};
+  const Kind own{parameters.any_float16(), parameters.device().type, device.backend().lag(),
+                 !data_groups.empty()};
   const auto kinds = gather_values(*group_, own);
   lag_ = std::ranges::max(kinds, {}, &Kind::lag).lag;
+  if (std::ranges::any_of(kinds, &Kind::averages)) lag_ = 0;
   if (std::ranges::any_of(kinds, &Kind::any_float16)) scaling.notice_float16();
   if (std::ranges::count(kinds, own.device, &Kind::device) != std::ssize(kinds)) {
     group_ = std::make_shared<ThroughHost>(group_);

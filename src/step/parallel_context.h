@@ -34,8 +34,9 @@ class ParallelContext {
   [[nodiscard]] Communicator& group() const { return *group_; }
   [[nodiscard]] const std::shared_ptr<Communicator>& shared_group() const { return group_; }
   [[nodiscard]] bool alone() const { return group_->size() == 1; }
-  /// The largest lag of any rank's back end. A rank without parameters has the CPU's.
-  [[nodiscard]] int lag() const { return lag_; }
+  /// How many steps late all ranks learn of a decision: the largest lag of their back ends. It is 0
+  /// where gradients are averaged, since the host waits for those within the step anyway.
+  [[nodiscard]] int lag(const Backend& own) const { return lag_.value_or(own.lag()); }
   /// How many parameter groups the ranks compared.
   [[nodiscard]] std::size_t groups() const { return groups_; }
   /// Each parameter's placement, with its name filled in. Empty before `distribute`.
@@ -66,7 +67,7 @@ class ParallelContext {
   std::set<std::string> broadcast_;  // The names of the weights already broadcast.
   std::string outline_;
   std::size_t groups_ = 0;
-  int lag_ = 0;
+  std::optional<int> lag_;
   bool knows_layout_ = true;
 };
 

@@ -19,8 +19,9 @@ math::Verdict Update::run(const Work& work) {
                      work.stats != math::StatsDepth::weights && backend.begin_update(work);
   if (weights_are_due_) return math::Verdict::update;
   backend.update(work);
-  const bool hands_over = !parameters_.all_fused() && !backend.capturing();
-  if (backend.lag() > 0 && !hands_over) return math::Verdict::update;
+  const bool hands_over = !parameters_.all_fused();
+  const bool learns_late = backend.lag() > 0 && parallel_.lag(backend) > 0 && !hands_over;
+  if (learns_late || backend.capturing()) return math::Verdict::update;
   const StepRecord& record = backend.record(0);
   if (hands_over && record.decision.verdict == math::Verdict::update) {
     hand_over(record.groups, work.threads);

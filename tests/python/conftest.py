@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-import halfstep
+from ranks import HAS_GPU
 
 pytest.register_assert_rewrite("helpers")
 
@@ -18,13 +18,13 @@ settings.register_profile(
 )
 settings.load_profile("halfstep")
 
-HAS_GPU = torch.cuda.is_available() and halfstep.backends()["cuda"]
 DEVICES = ["cpu", "cuda", "cuda_offload"] if HAS_GPU else ["cpu"]
 
 
 def pytest_generate_tests(metafunc):
-    if HAS_GPU and getattr(metafunc.function, "runs_on_gpu_ranks", False):
-        metafunc.parametrize("rank_device", ["cpu", "cuda"], indirect=True)
+    devices = getattr(metafunc.function, "rank_devices", ())
+    if devices == ("cuda",) or (HAS_GPU and "cuda" in devices):
+        metafunc.parametrize("rank_device", devices, indirect=True)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -39,7 +39,10 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def rank_device(request, monkeypatch):
     """The device of the ranks that `on_ranks` starts in this test."""
-    monkeypatch.setattr("ranks.DEVICE", getattr(request, "param", "cpu"))
+    device = getattr(request, "param", "cpu")
+    if device == "cuda" and not HAS_GPU:
+        pytest.skip("there is no GPU")
+    monkeypatch.setattr("ranks.DEVICE", device)
 
 
 @pytest.fixture(scope="session", params=DEVICES)

@@ -31,19 +31,21 @@ cudaError_t give(T* place, T value) {
   return cudaSuccess;
 }
 
-/// Each process has devices of its own: one, or as many as CUDA_VISIBLE_DEVICES lists.
+/// Each process has devices of its own. CUDA_VISIBLE_DEVICES can make them fewer.
 int visible_devices() {
-  const char* listed = std::getenv("CUDA_VISIBLE_DEVICES");
-  const std::string_view text = listed == nullptr ? "0" : listed;
   int most = 0;
   cudaGetDeviceCount(&most);
+  const char* listed = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (listed == nullptr) return most;
+  const std::string_view text = listed;
   return text.empty() ? 0 : std::min(most, static_cast<int>(std::ranges::count(text, ',')) + 1);
 }
 
 }  // namespace
 
 EXPORT(cudaGetDeviceCount, int* count) { return give(count, visible_devices()); }
-EXPORT(cudaGetDevice, int* device) { return cudaGetDevice(device); }
+// It takes no lock, since a captured operator asks while its replay holds that.
+EXPORT(cudaGetDevice, int* device) { return give(device, emulator::current_device()); }
 EXPORT(cudaSetDevice, int device) { return device < visible_devices() ? cudaSetDevice(device) : cudaErrorInvalidDevice; }
 EXPORT(cudaDriverGetVersion, int* version) { return give(version, kVersion); }
 EXPORT(cudaDeviceGetAttribute, int* value, cudaDeviceAttr attribute, int device) {

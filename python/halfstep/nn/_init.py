@@ -89,5 +89,6 @@ def _placement(
         group = None
     elif group is None and communicator.several_ranks():
         raise ArgumentError(f"'{name}' is marked as tensor-parallel. Pass its tensor_group.")
+    communicator.note_device([param])
     world = _native.Alone() if group is None else communicator.connect(group)
     return placements(world, Parallel(group, tensor=group), [Member(name, param)], [])[0]

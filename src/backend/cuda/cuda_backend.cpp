@@ -1,7 +1,9 @@
 #include "backend/cuda/cuda_backend.h"
 
+#include <cstdlib>
 #include <mutex>
 #include <set>
+#include <string_view>
 
 #include "backend/cuda/gpu_backend.h"
 #include "backend/cuda/queue.h"
@@ -20,6 +22,8 @@ cudaError_t count_devices(int& count) {
 }
 
 void test_once(Device device) {
+  const char* wanted = std::getenv("HALFSTEP_SELF_TEST");
+  if (wanted != nullptr && std::string_view(wanted) == "0") return;
   static std::mutex mutex;
   static std::set<int> passed;
   const std::scoped_lock lock(mutex);

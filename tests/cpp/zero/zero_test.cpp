@@ -216,7 +216,7 @@ TEST_P(Threads, ZeroSkipsOnAllRanksAndNamesTheRankThatSentTheNan) {
       EXPECT_TRUE(step(optimizer).skipped);
       // A GPU names the other ranks' faults as late as it throws, and so only in the log.
       const std::vector<NonFinite> found = optimizer.report().value().non_finite;
-      EXPECT_EQ(found.size(), target().lag == 0 || rank->rank() == 2 ? 1U : 0U);
+      EXPECT_EQ(found.size(), 1U);
       for (const NonFinite& fault : found) {
         EXPECT_TRUE(fault.name == "p" && fault.rank == 2 && fault.nans == 2 && fault.infs == 1);
       }

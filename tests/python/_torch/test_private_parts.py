@@ -33,6 +33,7 @@ OTHER_LIBRARIES = {
     "convert/_files.py": "_core _io _local _reconstruct",
     "convert/_internevo.py": "_growth_step _hysteresis_step _scale",
     "integrations/_accelerate.py": "_is_accelerate_prepared _optimizers",
+    "integrations/_lightning.py": "_optimizer_to_device",
     "patching/_deepspeed_fp16.py": """_get_norm_mask_idx _global_grad_norm _update_scale
         _require_avoid_recompute_norm _skip_invalid_grad_norm""",
     "patching/_deepspeed_zero.py": "_zero_padding",
@@ -178,8 +179,8 @@ OWNERS = {
     lambda: dist.distributed_c10d: "_get_process_group_store _world",
     lambda: dist.group.WORLD: """_device_types _get_backend _get_sequence_number_for_group
         _register_backend _set_default_backend""",
-    gloo: "_set_default_timeout",
-    lambda: gloo().options: "_timeout",
+    gloo: "_Options _set_default_timeout",
+    lambda: gloo().options: "_devices _timeout",
     lambda: DistributedDataParallel(linear()): """_delay_all_reduce_all_params
         _delay_all_reduce_params _get_active_ddp_module _join_config""",
     ddp_that_ignores: "_ddp_params_and_buffers_to_ignore",

@@ -87,7 +87,7 @@ def test_buffers_of_any_kind_follow_and_a_graph_that_saved_one_stays_valid():
             "flags": values[:, 0] > 0,
             "wide": values.double().t(),
             "expanded": values[:1].clone().expand(5, 2),
-            "sparse": values.to_sparse(),
+            "sparse": values.cpu().to_sparse(),
             "empty": values[:0],
             "cached": cached,
         }

@@ -121,12 +121,12 @@ def test_names_and_state_outlast_a_move_of_an_fsdp2_model():
     model, reference = shard(net()), net()
     for name, param in model.named_parameters():
         halfstep.place(param, name=f"stage.{name}")
-    model.cpu()
+    model.to(device_type())
     opt, plain = halfstep.AdamW(model, lr=0.1), torch.optim.AdamW(reference.parameters(), lr=0.1)
     for _ in range(2):
         train(model, opt)
         train(reference, plain)
-        model.cpu()
+        model.to(device_type())
     whole = [p.full_tensor() for p in model.parameters()]
     torch.testing.assert_close(whole, [*reference.parameters()])
     model(torch.ones(1, 4)).sum().backward()

@@ -16,7 +16,7 @@ from torch import nn
 import halfstep
 from checkpoints import DAMAGES, Run, Small, contents_of, damage, program
 from helpers import BF16, adamw, differences, snapshot
-from ranks import CONTEXT, TEST_SECONDS, die, from_all, my_group, on_ranks, rank
+from ranks import CPU, CONTEXT, TEST_SECONDS, die, from_all, my_group, on_ranks, rank
 
 
 def wide_run(seed=0):
@@ -98,7 +98,7 @@ def test_a_mistake_on_one_rank_raises_on_all(tmp_path):
     assert Run().load(tmp_path / f"own-{rank()}", group=own) == rank()
 
 
-@on_ranks(2)
+@on_ranks(2, CPU)
 def test_a_rank_that_is_gone_fails_the_save_rather_than_hanging_it(tmp_path):
     run = wide_run()
     run.save(tmp_path)

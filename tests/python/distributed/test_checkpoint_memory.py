@@ -10,7 +10,7 @@ import torch.distributed as dist
 import halfstep
 from helpers import BF16
 from peak_memory import peak
-from ranks import on_ranks, rank, world_size
+from ranks import CPU, on_ranks, rank, world_size
 
 SIZE = 16_000_000
 
@@ -39,7 +39,7 @@ def growth_of_peak(size, folder):
     reason="this kernel does not report peak memory",
 )
 @pytest.mark.parametrize("size", [1, 2])
-@on_ranks(lambda size, **_: size)
+@on_ranks(lambda size, **_: size, CPU)
 def test_only_a_background_save_copies_the_state(tmp_path, size):
     growth_of_peak(10_000, tmp_path)  # Brings in code, which is not what is measured.
     growth = growth_of_peak(SIZE, tmp_path)

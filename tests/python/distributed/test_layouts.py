@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 import halfstep
 from helpers import BF16, FP16, INF, NAN, close_to, noise, same_bits
 from layouts import in_layouts, make_share, shard, square_mesh
-from ranks import collectives, from_all, on_ranks, rank, world_size
+from ranks import device_type, collectives, from_all, on_ranks, rank, world_size
 from unsplit import MAX_NORM, ROUNDING, Net, clipping_adamw, local
 
 NORM_TYPES = (1.0, 2.0, 3.0, INF)
@@ -153,8 +153,12 @@ def test_a_step_makes_one_collective_and_a_skipped_step_two(name):
         before = collectives()
         opt.step()
         assert opt.report.skipped == skipped
-        assert collectives() - before == 1 + skipped
+        assert collectives() - before == 1 + (skipped and device_type() == "cpu")
         opt.zero_grad()
+    if device_type() == "cuda":  # A GPU's second collective comes two steps later.
+        before = collectives()
+        opt.step()
+        assert collectives() - before == 2
 
 
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
@@ -251,6 +255,7 @@ def test_two_groups_of_ranks_step_apart_and_number_their_own_ranks():
     p.grad = torch.full((2,), NAN if rank() == 3 else 1.0)
     opt.step()
     if rank() % 2:
-        assert [(bad.name, bad.rank) for bad in opt.report.non_finite] == [("w", 1)]
+        named = [("w", 1)] if rank() == 3 or p.is_cpu else []  # A GPU has yet to hear of others.
+        assert [(bad.name, bad.rank) for bad in opt.report.non_finite] == named
     else:
         assert (opt.report.skipped, opt.report.grad_norm) == (False, 2)

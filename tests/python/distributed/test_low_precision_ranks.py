@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import halfstep
 from checkpoints import Run, program, raw
-from helpers import BF16, make_model, model_loss, noise, train
+from helpers import drain_reports, BF16, make_model, model_loss, noise, train
 from layouts import make_share, runnable
 from low_precision import FORMATS, SMALLEST, assert_near, has_master, moments_in, stored
 from ranks import device_type, from_all, needs_fsdp2, on_ranks, rank, world_size
@@ -39,7 +39,7 @@ def whole(run):
 
 
 def assert_same(run, other):
-    torch.testing.assert_close(whole(run), whole(other), rtol=0, atol=0)
+    torch.testing.assert_close(whole(run), whole(other), rtol=0, atol=0, check_device=False)
 
 
 @on_ranks(lambda size, **_: size)
@@ -150,6 +150,7 @@ def test_a_tie_stays_equal_by_name_and_is_refused_by_mark():
     opt.param_groups[0]["moments"] = "8bit"
     with pytest.raises(halfstep.ArgumentError, match=r"place\(\)"):
         opt.step()
+        drain_reports(opt)
 
 
 @on_ranks(2)

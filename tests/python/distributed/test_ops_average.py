@@ -7,7 +7,7 @@ import torch.distributed as dist
 import halfstep
 from halfstep import ops
 from helpers import DTYPES, FP16, FP32, noise
-from ranks import my_group, on_ranks, rank
+from ranks import CPU, my_group, on_ranks, rank
 from rules import complex_noise
 
 
@@ -42,7 +42,7 @@ def test_the_mean_reaches_all_ranks_or_one_in_wait():
     ops.average([]).wait()
 
 
-@on_ranks(2)
+@on_ranks(2, CPU)
 def test_an_average_starts_without_the_other_rank_and_several_may_be_under_way():
     signal, tensors = my_group([0, 1]), [torch.tensor(rank() + float(i)) for i in range(3)]
     if rank() == 1:

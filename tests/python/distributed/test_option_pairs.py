@@ -196,7 +196,7 @@ class Run:
             state = {key: wide(before[i, key]) for key in MOMENTS if (i, key) in before}
             state["step"] = self.updates - 1
             settings = usual | given | {"lr": LR / 2 if i else LR}
-            exact = self.update(wide(before[i, "master"][own]), g[own], state, settings)
+            exact = self.update(wide(before[i, "master"][own]), wide(g[own]), state, settings)
 
             # A few roundings, and the clip's own error where the norm takes powers.
             error = 16 * torch.finfo(torch.promote_types(p.dtype, FP32)).eps

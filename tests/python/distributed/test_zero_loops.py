@@ -19,7 +19,7 @@ from halfstep.distributed import communicator
 from halfstep.distributed.zero import shards
 from helpers import noise
 from loops import Branches, Ours, Plain, assert_close, clip, divide, gradients, mask, read_norms
-from ranks import die, from_all, my_group, on_ranks, rank
+from ranks import CPU, die, from_all, my_group, on_ranks, rank
 
 AVERAGED = ("zero1", "zero2", "data")
 
@@ -292,7 +292,7 @@ def test_ctrl_c_between_any_two_messages_leaves_a_whole_step_to_save(tmp_path):
     assert outcomes == {False, True}
 
 
-@on_ranks(2)
+@on_ranks(2, CPU)
 def test_nothing_writes_to_the_weights_after_their_gathering_has_failed():
     model = nn.ParameterList(torch.zeros(4096) for _ in range(8))
     opt = halfstep.SGD(model, lr=1, zero=Zero(1, overlap_gather=True, bucket_bytes=16384))

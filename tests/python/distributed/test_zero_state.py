@@ -13,7 +13,7 @@ from torch import nn
 import halfstep
 from halfstep import ArgumentError, ArgumentTypeError, CommunicationError, Parallel, Zero
 from helpers import BF16, FP16, FP32, differences, same_bits, through_a_file
-from ranks import collectives, die, from_all, my_group, on_ranks, rank
+from ranks import CPU, collectives, die, from_all, my_group, on_ranks, rank
 from sharded import BLOCK, SHAPES, Pair, Weights, Wire, alone, sharded, whole_run
 
 
@@ -198,7 +198,7 @@ def test_zero_without_connected_ranks(monkeypatch):
 
 
 @pytest.mark.parametrize("how", ["dies", "is late"])
-@on_ranks(2)
+@on_ranks(2, CPU)
 def test_a_missing_rank_is_an_error(how):
     runs = []
     for stage, zero in ((1, None), (2, {"bucket_bytes": 1 << 20})):  # In backward, and in the step.

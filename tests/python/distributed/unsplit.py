@@ -138,7 +138,7 @@ class Unsplit:
     def _assert_part(self, what, actual, p, get):
         whole = self._flat(get)
         assert actual.shape == local(p).shape
-        error = exact_norm([wide(actual).flatten() - whole[self._indices[p]]], torch.inf)
+        error = exact_norm([wide(actual).flatten() - wide(whole[self._indices[p]])], torch.inf)
         bound = ROUNDING * whole.abs().max().item()
         assert error <= bound, what
 

@@ -1,6 +1,7 @@
 """What the tests of checkpoints share: a small run, and ways to damage its files."""
 
 import json
+import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch import nn
 import halfstep
 from helpers import BF16, INF, adamw, noise
 
-PROGRAM = Path(sysconfig.get_path("scripts")) / "halfstep"
+PROGRAM = shutil.which("halfstep", path=sysconfig.get_path("scripts")) or shutil.which("halfstep")
 
 
 def program(*words, code=0, **options):

@@ -150,7 +150,7 @@ def rounded(master, dtype):
 
 
 def exact_norm(tensors, norm_type=2.0):
-    values = torch.cat([torch.zeros(1, dtype=FP64), *(wide(t).flatten() for t in tensors)]).abs()
+    values = torch.cat([wide(torch.zeros(1)), *(wide(t).flatten() for t in tensors)]).abs()
     largest = values.max().item()
     if norm_type == INF or largest == 0:
         return largest

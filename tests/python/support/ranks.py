@@ -19,7 +19,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
 
+import halfstep
 from halfstep.distributed import communicator
 
 TESTS = Path(__file__).parents[2]
@@ -44,16 +46,20 @@ HAS_FSDP2 = hasattr(torch.cpu.Stream, "record_event")
 needs_fsdp2 = pytest.mark.skipif(not HAS_FSDP2, reason="this torch has no FSDP2 on the CPU")
 
 rank, world_size = dist.get_rank, dist.get_world_size
+HAS_GPU = torch.cuda.is_available() and halfstep.backends()["cuda"]
+SIMULATED = "HALFSTEP_SIMULATOR_FOLDER" in os.environ
+assert HAS_GPU or not SIMULATED, "The simulated GPU was not found, so its tests would be skipped."
+CPU, GPU = ("cpu",), ("cuda",)  # For the `devices` of `on_ranks`.
 DEVICE = "cpu"  # Set for each test by the fixture `rank_device`.
 _to_parent = None
 # What this rank has started in each of halfstep's own groups, by its ranks and its number.
 _calls = {}
 
 
-def on_ranks(size, gpu=True):
+def on_ranks(size, devices=CPU + GPU):
     """The test's body runs on each rank. `size` is a number, or a function of its arguments.
 
-    `gpu=False` is for what concerns only the CPU or gloo.
+    An argument named `backend` picks the world's back end.
     """
 
     def decorate(test):
@@ -61,7 +67,7 @@ def on_ranks(size, gpu=True):
         def launch(**arguments):
             _run(test, size(**arguments) if callable(size) else size, arguments)
 
-        launch.runs_on_gpu_ranks = gpu
+        launch.rank_devices = devices
         return launch
 
     return decorate
@@ -84,7 +90,8 @@ def die():
 def from_all(value):
     values = [None] * world_size()
     dist.all_gather_object(values, value)
-    return values
+    here = this_device()
+    return tree_map_only(torch.Tensor, lambda t: t.to(here) if t.is_cuda else t, values)
 
 
 def my_group(*groups):
@@ -193,7 +200,7 @@ def _collect(waiting):
 
 def _use_gpu(index, size):
     cards = torch.cuda.device_count()
-    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", HALFSTEP_SELF_TEST="0")
     if cards < size:  # NCCL lets ranks share a card only if it takes them for different hosts.
         os.environ["NCCL_HOSTID"] = f"rank{index}"
     torch.cuda.set_device(index % cards)
@@ -221,7 +228,7 @@ def _be_rank(module, name, arguments, device, index, size, folder, pipe):
         if device == "cuda":
             _use_gpu(index, size)
         dist.init_process_group(
-            "nccl" if device == "cuda" else "gloo",
+            arguments.get("backend", "nccl" if device == "cuda" else "gloo"),
             store=dist.FileStore(f"{folder}/store", size),
             rank=index,
             world_size=size,

@@ -1,14 +1,15 @@
-"""Has the server that forks the ranks import the trainers once."""
+"""Runs the trainers on a GPU if there is one, and has the ranks' server import them once."""
 
 import os
 
 import pytest
 
-os.environ.update(HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
 pytest.register_assert_rewrite("training")
 
 import ranks  # noqa: E402
 
+ranks.DEVICE = "cuda" if ranks.HAS_GPU else "cpu"
 ranks.CONTEXT.set_forkserver_preload(
     [
         "pytest",
@@ -17,3 +18,10 @@ ranks.CONTEXT.set_forkserver_preload(
         "transformers.models.gpt2.modeling_gpt2",
     ]
 )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items if ranks.HAS_GPU else ():
+        if item.path.is_relative_to(os.path.dirname(__file__)):
+            item.add_marker(pytest.mark.gpu)

@@ -8,7 +8,7 @@ from training import LIMIT, MICRO_BATCHES, SAVED_STEP, assert_same, by_hand, mak
 
 import halfstep
 from halfstep.integrations import Accelerator
-from ranks import on_ranks
+from ranks import HAS_GPU, on_ranks
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +19,7 @@ def fresh_state():
 
 
 def run(case, folder, resume=False):
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=MICRO_BATCHES)
+    accelerator = Accelerator(cpu=not HAS_GPU, gradient_accumulation_steps=MICRO_BATCHES)
     if case.scaler:
         accelerator.scaler = training.make_scaler()  # Only a GPU gets one from "fp16".
     plain = make_model(case.dtype, seed=int(resume))
@@ -69,7 +69,7 @@ def test_two_ranks_train_skip_and_resume_as_a_loop_by_hand(case, tmp_path):
 @on_ranks(2)
 def test_zero_is_refused_where_ddp_is_in_the_way_or_needed():
     training.pose_as_torchrun()
-    accelerator, model = Accelerator(cpu=True), make_model()
+    accelerator, model = Accelerator(cpu=not HAS_GPU), make_model()
     accelerator.prepare(model)
     with pytest.raises(halfstep.ArgumentError, match="one call of prepare"):
         accelerator.prepare(halfstep.AdamW(model, zero=1))
@@ -80,7 +80,7 @@ def test_zero_is_refused_where_ddp_is_in_the_way_or_needed():
 
 
 def prepared(dtype, **keywords):
-    accelerator, model = Accelerator(cpu=True), make_model(dtype)
+    accelerator, model = Accelerator(cpu=not HAS_GPU), make_model(dtype)
     model, opt = accelerator.prepare(model, halfstep.SGD(model, **keywords))
     accelerator.backward(training.loss_of(model, training.my_batches()[0]))
     return accelerator, model, opt
@@ -99,7 +99,7 @@ def test_a_clip_holds_for_one_step(order):
 
 
 def test_the_norm_is_true_after_a_grad_scaler_has_unscaled():
-    accelerator, model = Accelerator(cpu=True), make_model("float32")
+    accelerator, model = Accelerator(cpu=not HAS_GPU), make_model("float32")
     accelerator.scaler = training.make_scaler()
     model, opt = accelerator.prepare(model, halfstep.SGD(model))
     accelerator.backward(training.loss_of(model, training.my_batches()[0]))
@@ -111,7 +111,7 @@ def test_the_norm_is_true_after_a_grad_scaler_has_unscaled():
 
 
 def test_a_torch_optimizer_beside_halfsteps_is_clipped_as_ever():
-    accelerator, model = Accelerator(cpu=True), make_model("float32")
+    accelerator, model = Accelerator(cpu=not HAS_GPU), make_model("float32")
     both = halfstep.SGD(model.transformer), torch.optim.SGD(model.lm_head.parameters())
     accelerator.prepare(model, *both)
     accelerator.backward(training.loss_of(model, training.my_batches()[0]))

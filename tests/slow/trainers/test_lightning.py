@@ -15,10 +15,10 @@ from ranks import on_ranks
 
 
 class Module(lightning.LightningModule):
-    def __init__(self, case, seed=0, **keywords):
+    def __init__(self, case, seed=0, width=48, **keywords):
         super().__init__()
         self.case, self.keywords, self.norms = case, keywords, []
-        self.model = training.make_model("float32", seed)
+        self.model = training.make_model("float32", seed, width)
 
     def training_step(self, batch, index):
         return training.loss_of(self.model, batch)
@@ -57,14 +57,15 @@ class Manual(Module):
 def make_trainer(module, callbacks=(), **settings):
     plugins = [LightningEnvironment()]
     if module.case.scaler:  # Only a GPU gets one from "16-mixed".
-        plugins.append(MixedPrecision("16-mixed", "cpu", training.make_scaler()))
+        plugins.append(MixedPrecision("16-mixed", training.DEVICE, training.make_scaler()))
     else:
         settings["precision"] = {"float16": "16-true", "bfloat16": "bf16-true"}[module.case.dtype]
     if module.automatic_optimization:
         settings = {"gradient_clip_val": LIMIT, "accumulate_grad_batches": MICRO_BATCHES} | settings
     return lightning.Trainer(
-        accelerator="cpu",
-        devices=training.world(),
+        accelerator=training.DEVICE,
+        devices=training.local_world(),
+        num_nodes=training.world() // training.local_world(),
         strategy="ddp" if training.world() > 1 else "auto",
         plugins=plugins,
         callbacks=[LightningCallback(), *callbacks],
@@ -96,7 +97,7 @@ def check(case, folder):
     # One that is saved after the fit is whole too.
     trainer.save_checkpoint(folder / "end.ckpt")
     (saved,) = torch.load(folder / "end.ckpt")["optimizer_states"]
-    torch.testing.assert_close(list(saved["state"].values()), expected.states, rtol=0, atol=0)
+    training.assert_equal(list(saved["state"].values()), expected.states)
 
 
 @training.alone
@@ -109,6 +110,18 @@ def test_trains_skips_and_resumes_as_a_loop_by_hand(case, tmp_path):
 def test_two_ranks_train_skip_and_resume_as_a_loop_by_hand(case, tmp_path):
     training.pose_as_torchrun()
     check(case, tmp_path)
+
+
+@training.needs_gpu
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_resume_takes_no_more_gpu_memory_than_training(offload, tmp_path):
+    def train(resume=None):
+        module = Module(Case(), width=training.WIDE, offload=offload)
+        trainer = make_trainer(module, [ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)])
+        trainer.fit(module, ckpt_path=resume, weights_only=True)
+
+    peak = training.gpu_peak_of(train)
+    assert training.gpu_peak_of(lambda: train(tmp_path / f"step={SAVED_STEP}.ckpt")) < 1.05 * peak
 
 
 def test_manual_optimization():

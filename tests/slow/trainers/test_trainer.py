@@ -9,7 +9,7 @@ from training import LIMIT, LR, SAVED_STEP, STEPS, Case, assert_same, by_hand, m
 
 import halfstep
 from halfstep.integrations import Trainer
-from ranks import on_ranks
+from ranks import HAS_GPU, on_ranks
 
 
 def make_trainer(folder, model, kind=Trainer, settings=(), **keywords):
@@ -22,11 +22,12 @@ def make_trainer(folder, model, kind=Trainer, settings=(), **keywords):
         "max_grad_norm": LIMIT,
         "logging_steps": 1,
         "save_strategy": "no",
-        "use_cpu": True,
+        "use_cpu": not HAS_GPU,
         "disable_tqdm": True,
         "report_to": [],
     }
     arguments = transformers.Seq2SeqTrainingArguments(str(folder), **defaults | dict(settings))
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # Or Trainer would use DataParallel.
     tokens = training.tokens().flatten(0, 3)
     labels = tokens.clone()
     labels[:, 0] = -100  # Nothing predicts the first, yet Trainer would count it in the mean.
@@ -92,6 +93,18 @@ def test_ranks_still_average_after_an_evaluation(case, tmp_path):
     assert_same(finish(trainer), by_hand(case))
 
 
+@training.needs_gpu
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_resume_takes_no_more_gpu_memory_than_training(offload, tmp_path):
+    def train(resume=None):
+        model = make_model(width=training.WIDE)
+        saving = {"save_strategy": "steps", "save_steps": SAVED_STEP}
+        make_trainer(tmp_path, model, settings=saving, halfstep={"offload": offload}).train(resume)
+
+    peak = training.gpu_peak_of(train)
+    assert training.gpu_peak_of(lambda: train(f"{tmp_path}/checkpoint-{SAVED_STEP}")) < 1.05 * peak
+
+
 def test_goes_before_a_subclass_of_trainer(tmp_path):
     class Both(Trainer, transformers.Seq2SeqTrainer):
         pass
@@ -154,4 +167,4 @@ def test_bad_settings_are_refused(tmp_path):
 
     with pytest.raises(halfstep.ArgumentError, match="not halfstep's"):
         make_trainer(tmp_path, model, OwnWay).train()
-    torch.testing.assert_close(model.state_dict(), make_model().state_dict(), rtol=0, atol=0)
+    training.assert_equal(model.state_dict(), make_model().state_dict())

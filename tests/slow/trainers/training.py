@@ -1,6 +1,7 @@
 """One small run, and the hand-written loop that every trainer must equal."""
 
 import contextlib
+import gc
 import math
 import os
 from dataclasses import dataclass, field
@@ -12,7 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import halfstep
+from ranks import HAS_GPU
 
+DEVICE = "cuda" if HAS_GPU else "cpu"
 STEPS, MICRO_BATCHES, ROWS, TOKENS = 6, 2, 2, 9
 BAD_STEP, SAVED_STEP = 1, 3
 LR, LIMIT = 0.01, 0.25
@@ -73,6 +76,8 @@ TOGETHER = [
     Case("float32", zero=1, scaler=True),
     Case("float32", zero=2, scaler=True, own_scale=True),
 ]
+WIDE = 256  # A model whose state is most of the memory.
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
 alone = pytest.mark.parametrize("case", ALONE, ids=str)
 together = pytest.mark.parametrize("case", TOGETHER, ids=str)
 
@@ -85,21 +90,28 @@ def rank():
     return dist.get_rank() if dist.is_initialized() else 0
 
 
+def local_world():
+    """Ranks that share a card pose as several nodes."""
+    return min(world(), torch.cuda.device_count()) if HAS_GPU else world()
+
+
 def pose_as_torchrun():
     """The ranks are connected already, so the address is never used."""
+    torch.set_default_device(None)  # The trainers move the model.
     os.environ.update(
         RANK=str(rank()),
-        LOCAL_RANK=str(rank()),
+        LOCAL_RANK=str(rank() % local_world()),
+        NODE_RANK=str(rank() // local_world()),
         WORLD_SIZE=str(world()),
-        LOCAL_WORLD_SIZE=str(world()),
+        LOCAL_WORLD_SIZE=str(local_world()),
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT="0",
     )
 
 
-def make_model(dtype="bfloat16", seed=0):
+def make_model(dtype="bfloat16", seed=0, width=48):
     torch.manual_seed(seed)
-    sizes = {"vocab_size": 32, "n_positions": TOKENS, "n_embd": 48, "n_layer": 1, "n_head": 2}
+    sizes = {"vocab_size": 32, "n_positions": TOKENS, "n_embd": width, "n_layer": 1, "n_head": 2}
     dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
     config = GPT2Config(
         **sizes, **dropout, bos_token_id=0, eos_token_id=0, tie_word_embeddings=False
@@ -112,7 +124,7 @@ def make_model(dtype="bfloat16", seed=0):
 
 
 def make_scaler():
-    return torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=2)
+    return torch.amp.GradScaler(DEVICE, init_scale=1024, growth_interval=2)
 
 
 def make_scheduler(opt, calls_a_step=1):
@@ -123,7 +135,7 @@ def make_scheduler(opt, calls_a_step=1):
 def tokens():
     """By step, micro-batch, rank, row and position. One rank's micro-batch is poisoned."""
     shape = (STEPS, MICRO_BATCHES, world(), ROWS, TOKENS)
-    drawn = torch.randint(POISON, shape, generator=torch.Generator().manual_seed(1))
+    drawn = torch.randint(POISON, shape, generator=torch.Generator().manual_seed(1), device="cpu")
     drawn[BAD_STEP, 0, -1, 0, 0] = POISON
     return drawn
 
@@ -133,6 +145,7 @@ def my_batches():
 
 
 def loss_of(model, batch):
+    batch = batch.to(DEVICE)
     return model(input_ids=batch, labels=batch).loss
 
 
@@ -159,7 +172,7 @@ def outcome(model, opt, norms, scheduled, scaler=None):
 
 
 def by_hand(case, autocast=False):
-    model = make_model(case.dtype)
+    model = make_model(case.dtype).to(DEVICE)
     ddp = DistributedDataParallel(model) if world() > 1 and not case.zero else None
     scale = Case(own_scale=True).keywords()["loss_scale"]
     opt = case.optimizer(
@@ -170,7 +183,7 @@ def by_hand(case, autocast=False):
         for index, batch in enumerate(batches):
             syncs = index == MICRO_BATCHES - 1 or case.zero == 2
             with contextlib.nullcontext() if syncs else (ddp or opt).no_sync():
-                with torch.autocast("cpu", torch.float16, enabled=autocast):
+                with torch.autocast(DEVICE, torch.float16, enabled=autocast):
                     loss = loss_of(ddp or model, batch)
                 opt.backward(loss / MICRO_BATCHES)
         opt.step()
@@ -179,7 +192,7 @@ def by_hand(case, autocast=False):
         if not opt.report.skipped:
             scheduler.step()
     # The loop is itself held to plain PyTorch in float64, on all ranks' rows.
-    exact = make_model(case.dtype).double()
+    exact = make_model(case.dtype).to(DEVICE, torch.float64)
     loss_of(exact, tokens()[0].flatten(0, 2)).backward()
     norm = torch.cat([param.grad.flatten() for param in exact.parameters()]).norm().item()
     assert norms[0] == pytest.approx(norm, rel=0.01)
@@ -193,5 +206,18 @@ def assert_same(got, expected, since=0):
     """Bit for bit, but for the norms, which some logs round to float32."""
     assert got.norms == pytest.approx(expected.norms[since:], rel=1e-7, nan_ok=True)
     assert (got.scheduled, got.scale) == (expected.scheduled, expected.scale)
-    torch.testing.assert_close(got.weights, expected.weights, rtol=0, atol=0)
-    torch.testing.assert_close(got.states, expected.states, rtol=0, atol=0)
+    assert_equal(got.weights, expected.weights)
+    assert_equal(got.states, expected.states)
+
+
+def assert_equal(got, expected):
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, check_device=False)
+
+
+def gpu_peak_of(run):
+    """The most that `run` adds to the GPU's memory, by torch's counter."""
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return torch.cuda.max_memory_allocated() - before

@@ -97,6 +97,7 @@ class _Key:
         self.id = id
 
 
+@torch._disable_dynamo
 def _run_on_host(operator, *args, **kwargs):
     leaves = tree_leaves((args, kwargs))
     devices = {leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.dim()}
@@ -147,6 +148,7 @@ def _is_dense(tensor):
     return torch.ops.aten.is_non_overlapping_and_dense.default(tensor)
 
 
+@torch._disable_dynamo
 def _copy(to, source, non_blocking=False):
     """torch copies by cudaMemcpyAsync where both sides are laid out alike, and else by a kernel."""
     native = functools.partial(
@@ -156,6 +158,8 @@ def _copy(to, source, non_blocking=False):
         return to.fill_(source)
     if source.is_meta or to.is_meta or to.numel() == 0:
         return native(to, source, non_blocking)
+    if source.is_cuda and to.is_cuda and source.device != to.device:
+        source = source.cpu()
     source = source.expand_as(to)
     plain = not (source.is_conj() or source.is_neg())
     if plain and (to.dtype, to.stride()) == (source.dtype, source.stride()) and _is_dense(to):
@@ -175,6 +179,12 @@ def _copy(to, source, non_blocking=False):
     return to.copy_(torch.empty_like(to).copy_(source))
 
 
+def _product(operator, *args, **kwargs):
+    """A matrix product with an `out_dtype`, which the CPU lacks."""
+    *operands, dtype = args
+    return operator(*(operand.to(dtype) for operand in operands), **kwargs)
+
+
 def _refuse(operator, *_, **__):
     raise NotImplementedError(f"The simulated GPU cannot run {operator}, which has no CPU kernel.")
 
@@ -189,6 +199,8 @@ def move_to_host():
         on_cpu = torch._C._dispatch_has_computed_kernel_for_dispatch_key(full_name, "CPU")
         operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
         kernels[name] = functools.partial(_run_on_host if on_cpu else _refuse, operator)
+    for name in ("mm", "bmm", "addmm"):
+        kernels[f"{name}.dtype"] = functools.partial(_product, getattr(torch, name))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That a kernel is overridden.
         for name, kernel in kernels.items():

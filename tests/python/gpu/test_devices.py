@@ -1,0 +1,112 @@
+"""Models that change their device, and ranks whose GPU is full or is not the current one."""
+
+import gc
+import os
+
+import pytest
+import torch
+
+import halfstep
+from helpers import BF16, adamw, make_params, same_bits, set_grads, snapshot
+from ranks import GPU, on_ranks, rank, this_device
+from sharded import STAGES, Pair, Weights
+
+MIB = 2**20
+
+
+def leave_room(size):
+    """Limits torch's allocator to what it holds, and `size` more bytes."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(this_device()).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / total)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@on_ranks(2, GPU)
+def test_zero_follows_a_model_to_the_cpu_and_back(stage):
+    pair = Pair(stage)
+    pair.train(range(2))
+    for seed, device in enumerate(("cpu", "cuda"), start=2):
+        shard = snapshot(pair.opt)
+        pair.model.to(device)
+        for i, state in pair.opt.state_dict()["state"].items():
+            assert same_bits(state["exp_avg"], shard[i, "exp_avg"])
+        with pytest.raises(halfstep.StepError, match="must follow them together"):
+            pair.opt.refresh_masters()
+        pair.assert_same()
+        if device == "cuda":  # NCCL carries no gradients of the CPU's.
+            pair.train([seed])
+    pair.assert_same()
+
+
+@on_ranks(2, GPU)
+def test_a_rank_that_runs_out_of_memory_tells_the_others_and_the_step_can_be_retried():
+    (p,) = make_params(BF16, "cuda", [(3 * MIB,)])
+    opt = adamw([p], parallel=halfstep.Parallel())
+    set_grads([p], 0)
+    before = p.clone()
+    if rank() == 1:
+        leave_room(4 * MIB)
+    with pytest.raises(halfstep.StepError, match="no memory for the optimizer's state"):
+        opt.step()
+        _ = opt.report
+        opt.step()
+        opt.step()
+    assert torch.equal(p, before)
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    opt.step()
+    assert not opt.report.skipped
+    assert opt.state[p]["step"] == 1
+
+
+@on_ranks(1, GPU)
+def test_alone_running_out_of_memory_is_torchs_error():
+    (p,) = make_params(BF16, "cuda", [(3 * MIB,)])
+    opt = adamw([p], parallel=False)
+    set_grads([p], 0)
+    leave_room(4 * MIB)
+    with pytest.raises(torch.OutOfMemoryError):
+        opt.step()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two GPUs")
+@on_ranks(2, GPU)
+def test_ranks_that_never_set_their_device_use_only_their_parameters(tmp_path):
+    model, own = Weights(), this_device()
+    other = 1 - own.index
+    torch.cuda.set_device(other)
+    torch.set_default_device("cpu")
+    pair = Pair(2, model)
+    for _ in range(2):
+        for each in (model, pair.twin):
+            each({i: torch.ones_like(p) for i, p in enumerate(each.w)}).backward()
+        pair.step()
+    halfstep.save(tmp_path / "run", pair.opt, model)
+    halfstep.load(tmp_path / "run", pair.opt, model)
+    pair.assert_same()
+    assert torch.cuda.max_memory_allocated(other) == 0
+
+
+def test_a_forked_worker_gets_no_copy_of_offloaded_state(gpu):
+    (p,) = make_params(BF16, gpu, [(MIB,)])
+    opt = adamw([p], offload=True)
+    set_grads([p], 0)
+    opt.step()
+    address, flags = opt.state[p]["exp_avg"].data_ptr(), None
+    with open(f"/proc/{os.getpid()}/smaps") as lines:
+        for first, *rest in map(str.split, lines):
+            if "-" in first:
+                start, end = (int(bound, 16) for bound in first.split("-"))
+            elif first == "VmFlags:" and start <= address < end:
+                flags = rest
+    assert "dc" in flags  # The kernel's name for "do not copy on fork".
+
+
+def test_a_large_models_state_comes_in_allocations_that_can_fill_holes(gpu):
+    params = [torch.nn.Parameter(torch.empty(16 * MIB, device=gpu)) for _ in range(5)]
+    opt = adamw(params)
+    opt._engine.native.make_state(list(range(5)), False)
+    blocks = [block for each in torch.cuda.memory_snapshot() for block in each["blocks"]]
+    sizes = [block["size"] // MIB for block in blocks if block["state"] == "active_allocated"]
+    assert sorted(size // 128 for size in sizes if size >= 128) == [1, 2, 2]
