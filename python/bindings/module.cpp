@@ -1,9 +1,9 @@
 #include <halfstep/halfstep.h>
 
 #include "bindings.h"
-#include "dlpack.h"
 #include "core/paths.h"
 #include "core/text.h"
+#include "dlpack.h"
 
 namespace halfstep::python {
 namespace {

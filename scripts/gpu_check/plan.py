@@ -71,7 +71,9 @@ class Plan:
     def step(self, job: Job) -> Outcome:
         outcome = job.within(45).run([*MODULE, "gpu_check.plain_step", self.device()])
         if "The self-test failed" in read_log(job.file(".log")):
-            os.environ["HALFSTEP_SELF_TEST"] = "0"  # So that the other parts show what else differs.
+            os.environ["HALFSTEP_SELF_TEST"] = (
+                "0"  # So that the other parts show what else differs.
+            )
         return outcome
 
     def benchmark(self, job: Job) -> Outcome:

@@ -1,5 +1,7 @@
 """Fixtures that run one suite over every device and dtype."""
 
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -57,6 +59,15 @@ def offload(request, monkeypatch):
     offloads = call is not None and call.params.get("device") == "cuda_offload"
     monkeypatch.setattr("helpers.OFFLOAD", offloads)
     return offloads
+
+
+@pytest.fixture(autouse=True)
+def gpu_memory_goes_back():
+    """Other processes share a card, and the emulator's kernels slow down with all that is held."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**25:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

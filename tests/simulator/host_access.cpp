@@ -1,4 +1,5 @@
-// What simulated_gpu/memory.py calls to run PyTorch's operators on the host, in their streams' order.
+// What simulated_gpu/memory.py calls to run PyTorch's operators on the host, in their streams'
+// order.
 #include <cuda_runtime.h>
 
 #include <vector>
@@ -30,7 +31,8 @@ void simulator_read(cudaStream_t stream, void* to, const void* from, std::size_t
 void simulator_write(cudaStream_t stream, void* to, const char* from, std::size_t bytes) {
   if (replaying) return copy_now(to, from, bytes);
   const Entry entry;
-  enqueue(stream, Activity::kernel, [to, held = std::vector(from, from + bytes)] { copy_now(to, held.data(), held.size()); });
+  enqueue(stream, Activity::kernel,
+          [to, held = std::vector(from, from + bytes)] { copy_now(to, held.data(), held.size()); });
 }
 
 /// Makes `replay` a node of the graph that the stream is captured into.

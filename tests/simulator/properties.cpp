@@ -33,7 +33,9 @@ cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* address) {
   const int owner = simulator_owner_of(address);
   *attributes = {};
-  attributes->type = owner >= 0 ? cudaMemoryTypeDevice : owner == -1 ? cudaMemoryTypeHost : cudaMemoryTypeUnregistered;
+  attributes->type = owner >= 0    ? cudaMemoryTypeDevice
+                     : owner == -1 ? cudaMemoryTypeHost
+                                   : cudaMemoryTypeUnregistered;
   attributes->device = owner >= 0 ? owner : 0;
   return cudaSuccess;
 }

@@ -12,7 +12,7 @@
 #include "streams.h"
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define EXPORT(name, ...)                                   \
+#define EXPORT(name, ...)                                  \
   cudaError_t exported_##name(__VA_ARGS__) __asm__(#name); \
   cudaError_t exported_##name(__VA_ARGS__)
 // NOLINTEND(bugprone-macro-parentheses)
@@ -46,10 +46,14 @@ int visible_devices() {
 EXPORT(cudaGetDeviceCount, int* count) { return give(count, visible_devices()); }
 // It takes no lock, since a captured operator asks while its replay holds that.
 EXPORT(cudaGetDevice, int* device) { return give(device, emulator::current_device()); }
-EXPORT(cudaSetDevice, int device) { return device < visible_devices() ? cudaSetDevice(device) : cudaErrorInvalidDevice; }
+EXPORT(cudaSetDevice, int device) {
+  return device < visible_devices() ? cudaSetDevice(device) : cudaErrorInvalidDevice;
+}
 EXPORT(cudaDriverGetVersion, int* version) { return give(version, kVersion); }
 EXPORT(cudaDeviceGetAttribute, int* value, cudaDeviceAttr attribute, int device) {
-  return attribute == cudaDevAttrMultiProcessorCount ? cudaDeviceGetAttribute(value, attribute, device) : give(value, 0);
+  return attribute == cudaDevAttrMultiProcessorCount
+             ? cudaDeviceGetAttribute(value, attribute, device)
+             : give(value, 0);
 }
 EXPORT(cudaDeviceGetPCIBusId, char* text, int room, int device) {
   std::snprintf(text, room, "0000:%02d:00.0", device);
@@ -68,55 +72,93 @@ EXPORT(cudaFreeHost, void* memory) {
   cudaDeviceSynchronize();
   return cudaFreeHost(memory);
 }
-EXPORT(cudaMemcpyAsync, void* to, const void* from, Size bytes, cudaMemcpyKind kind, Stream stream) {
+EXPORT(cudaMemcpyAsync, void* to, const void* from, Size bytes, cudaMemcpyKind kind,
+       Stream stream) {
   if (const auto error = cudaMemcpyAsync(to, from, bytes, kind, stream)) return error;
-  const bool pageable = bytes > 0 && [&] { const emulator::Entry entry; return emulator::owner_of(to) < -1; }();
+  const bool pageable = bytes > 0 && [&] {
+    const emulator::Entry entry;
+    return emulator::owner_of(to) < -1;
+  }();
   return pageable ? cudaStreamSynchronize(stream) : cudaSuccess;
 }
 
 EXPORT(cudaMalloc, void** memory, Size bytes) { return cudaMalloc(memory, bytes); }
-EXPORT(cudaHostAlloc, void** memory, Size bytes, unsigned flags) { return cudaHostAlloc(memory, bytes, flags); }
+EXPORT(cudaHostAlloc, void** memory, Size bytes, unsigned flags) {
+  return cudaHostAlloc(memory, bytes, flags);
+}
 EXPORT(cudaMallocHost, void** memory, Size bytes) { return cudaHostAlloc(memory, bytes, 0); }
-EXPORT(cudaHostRegister, void* memory, Size bytes, unsigned flags) { return cudaHostRegister(memory, bytes, flags); }
+EXPORT(cudaHostRegister, void* memory, Size bytes, unsigned flags) {
+  return cudaHostRegister(memory, bytes, flags);
+}
 EXPORT(cudaHostUnregister, void* memory) { return cudaHostUnregister(memory); }
-EXPORT(cudaMemcpy, void* to, const void* from, Size bytes, cudaMemcpyKind kind) { return cudaMemcpy(to, from, bytes, kind); }
-EXPORT(cudaMemsetAsync, void* to, int value, Size bytes, Stream stream) { return cudaMemsetAsync(to, value, bytes, stream); }
+EXPORT(cudaMemcpy, void* to, const void* from, Size bytes, cudaMemcpyKind kind) {
+  return cudaMemcpy(to, from, bytes, kind);
+}
+EXPORT(cudaMemsetAsync, void* to, int value, Size bytes, Stream stream) {
+  return cudaMemsetAsync(to, value, bytes, stream);
+}
 
 EXPORT(cudaDeviceGetStreamPriorityRange, int* least, int* greatest) {
   *least = 0;
   return give(greatest, -3);
 }
 EXPORT(cudaStreamGetPriority, Stream, int* priority) { return give(priority, 0); }
-EXPORT(cudaStreamCreateWithFlags, Stream* stream, unsigned flags) { return cudaStreamCreateWithFlags(stream, flags); }
-EXPORT(cudaStreamCreateWithPriority, Stream* stream, unsigned flags, int) { return cudaStreamCreateWithFlags(stream, flags); }
+EXPORT(cudaStreamCreateWithFlags, Stream* stream, unsigned flags) {
+  return cudaStreamCreateWithFlags(stream, flags);
+}
+EXPORT(cudaStreamCreateWithPriority, Stream* stream, unsigned flags, int) {
+  return cudaStreamCreateWithFlags(stream, flags);
+}
 EXPORT(cudaStreamDestroy, Stream stream) { return cudaStreamDestroy(stream); }
 EXPORT(cudaStreamSynchronize, Stream stream) { return cudaStreamSynchronize(stream); }
 EXPORT(cudaStreamQuery, Stream stream) { return cudaStreamQuery(stream); }
-EXPORT(cudaStreamWaitEvent, Stream stream, Event event, unsigned flags) { return cudaStreamWaitEvent(stream, event, flags); }
+EXPORT(cudaStreamWaitEvent, Stream stream, Event event, unsigned flags) {
+  return cudaStreamWaitEvent(stream, event, flags);
+}
 
 EXPORT(cudaEventCreate, Event* event) { return cudaEventCreateWithFlags(event, 0); }
-EXPORT(cudaEventCreateWithFlags, Event* event, unsigned flags) { return cudaEventCreateWithFlags(event, flags); }
+EXPORT(cudaEventCreateWithFlags, Event* event, unsigned flags) {
+  return cudaEventCreateWithFlags(event, flags);
+}
 EXPORT(cudaEventDestroy, Event event) { return cudaEventDestroy(event); }
 EXPORT(cudaEventRecord, Event event, Stream stream) { return cudaEventRecord(event, stream); }
-EXPORT(cudaEventRecordWithFlags, Event event, Stream stream, unsigned) { return cudaEventRecord(event, stream); }
+EXPORT(cudaEventRecordWithFlags, Event event, Stream stream, unsigned) {
+  return cudaEventRecord(event, stream);
+}
 EXPORT(cudaEventQuery, Event event) { return cudaEventQuery(event); }
 EXPORT(cudaEventSynchronize, Event event) { return cudaEventSynchronize(event); }
-EXPORT(cudaEventElapsedTime, float* milliseconds, Event start, Event end) { return cudaEventElapsedTime(milliseconds, start, end); }
+EXPORT(cudaEventElapsedTime, float* milliseconds, Event start, Event end) {
+  return cudaEventElapsedTime(milliseconds, start, end);
+}
 
-EXPORT(cudaThreadExchangeStreamCaptureMode, cudaStreamCaptureMode* mode) { return cudaThreadExchangeStreamCaptureMode(mode); }
-EXPORT(cudaStreamIsCapturing, Stream stream, cudaStreamCaptureStatus* status) { return cudaStreamIsCapturing(stream, status); }
-EXPORT(cudaStreamGetCaptureInfo, Stream stream, cudaStreamCaptureStatus* status, unsigned long long* id, void*, void*, void*, void*) {
+EXPORT(cudaThreadExchangeStreamCaptureMode, cudaStreamCaptureMode* mode) {
+  return cudaThreadExchangeStreamCaptureMode(mode);
+}
+EXPORT(cudaStreamIsCapturing, Stream stream, cudaStreamCaptureStatus* status) {
+  return cudaStreamIsCapturing(stream, status);
+}
+EXPORT(cudaStreamGetCaptureInfo, Stream stream, cudaStreamCaptureStatus* status,
+       unsigned long long* id, void*, void*, void*, void*) {
   if (const auto error = cudaStreamIsCapturing(stream, status)) return error;
   if (id == nullptr || *status == cudaStreamCaptureStatusNone) return cudaSuccess;
   const emulator::Entry entry;
   return give<unsigned long long>(id, stream->frontier.capture->id);
 }
-EXPORT(cudaStreamBeginCapture, Stream stream, cudaStreamCaptureMode mode) { return cudaStreamBeginCapture(stream, mode); }
-EXPORT(cudaStreamEndCapture, Stream stream, cudaGraph_t* graph) { return cudaStreamEndCapture(stream, graph); }
+EXPORT(cudaStreamBeginCapture, Stream stream, cudaStreamCaptureMode mode) {
+  return cudaStreamBeginCapture(stream, mode);
+}
+EXPORT(cudaStreamEndCapture, Stream stream, cudaGraph_t* graph) {
+  return cudaStreamEndCapture(stream, graph);
+}
 // PyTorch asks only to warn of an empty graph.
 EXPORT(cudaGraphGetNodes, cudaGraph_t, void*, Size* count) { return give<Size>(count, 1); }
-EXPORT(cudaGraphInstantiateWithFlags, cudaGraphExec_t* runnable, cudaGraph_t graph, unsigned long long flags) { return cudaGraphInstantiate(runnable, graph, flags); }
-EXPORT(cudaGraphLaunch, cudaGraphExec_t runnable, Stream stream) { return cudaGraphLaunch(runnable, stream); }
+EXPORT(cudaGraphInstantiateWithFlags, cudaGraphExec_t* runnable, cudaGraph_t graph,
+       unsigned long long flags) {
+  return cudaGraphInstantiate(runnable, graph, flags);
+}
+EXPORT(cudaGraphLaunch, cudaGraphExec_t runnable, Stream stream) {
+  return cudaGraphLaunch(runnable, stream);
+}
 EXPORT(cudaGraphDestroy, cudaGraph_t graph) { return cudaGraphDestroy(graph); }
 EXPORT(cudaGraphExecDestroy, cudaGraphExec_t runnable) { return cudaGraphExecDestroy(runnable); }
 

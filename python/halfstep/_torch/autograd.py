@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
@@ -66,13 +67,20 @@ class AfterNode:
 
 
 class PassEnd:
-    """Calls `end(failed)` once, when the running backward pass is over, after DDP and FSDP.
+    """Tells once how the running backward pass has ended, after DDP and FSDP are done.
 
-    Only autograd refers to it. A pass that fails runs no callbacks, but does release them.
+    Only autograd refers to it. A pass that fails runs no callbacks, but does release them. On a GPU,
+    autograd's thread may do so after `backward` has raised, and then it calls `failed_late`.
     """
 
-    def __init__(self, end: Callable[[bool], object]) -> None:
-        self._end: Callable[[bool], object] | None = end
+    def __init__(self, end: Callable[[bool], object], failed_late: Callable[[], object]) -> None:
+        def released() -> None:
+            end(True) if _outermost_call(sys._getframe()) is not None else failed_late()
+
+        self._end = end
+        # Unlike `__del__`, this runs no Python after a sound pass, which would swallow a Ctrl-C.
+        self._if_released = weakref.finalize(self, released)
+        self._if_released.atexit = False
         self._queue()
 
     def _queue(self, *_: object) -> None:
@@ -81,18 +89,14 @@ class PassEnd:
 
     @never_compiled
     def _finish(self) -> None:
-        if (end := self._end) is None:
+        if not self._if_released.alive:
             return
         # Reentrant checkpointing runs a whole backward inside one node of the real one.
         if (node := torch._C._current_autograd_node()) is not None:
             node.register_hook(self._queue)
         else:
-            self._end = None
-            end(False)
-
-    def __del__(self) -> None:
-        if self._end is not None:
-            self._end(True)
+            self._if_released.detach()
+            self._end(False)
 
 
 def losses() -> list[Tensor]:

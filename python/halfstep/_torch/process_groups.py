@@ -84,7 +84,11 @@ def _backend(kind: str, store: Any, parent: "dist.ProcessGroup", timeout: timede
         return gloo(store, rank, size, links)
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
-    return dist.ProcessGroupNCCL(store, rank, size, options)
+    options.global_ranks_in_group = dist.get_process_group_ranks(parent)
+    # The newer class serves one GPU, and would guess it from the rank within the group.
+    is_bound = dist.ProcessGroupNCCL is getattr(dist, "ProcessGroupNCCL2", None)
+    device = [parent.bound_device_id] if is_bound else []
+    return dist.ProcessGroupNCCL(store, rank, size, options, *device)
 
 
 def collectives_so_far() -> int:

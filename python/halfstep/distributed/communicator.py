@@ -1,5 +1,6 @@
 """torch.distributed as a communicator for the C++ core."""
 
+import inspect
 import secrets
 import time
 import weakref
@@ -43,7 +44,7 @@ def staging_device(group: "dist.ProcessGroup") -> torch.device:
     """Where values from the host must be for `group` to send them."""
     if "cpu:" in dist.get_backend_config(group):
         return torch.device("cpu")
-    return _own_gpu or group.bound_device_id or torch.device("cuda")
+    return group.bound_device_id or _own_gpu or torch.device("cuda")
 
 
 def connect(group: "dist.ProcessGroup | None", own: bool = False) -> _native.Communicator:
@@ -127,7 +128,7 @@ class _Engine:
     ) -> None:
         with self._filling(receive) as out:
             sent = send.to(out.device)
-            dist.all_to_all_single(out, sent, receive_bytes, send_bytes, group=self._group)
+            _bare(dist.all_to_all_single)(out, sent, receive_bytes, send_bytes, self._group)
 
     def call_on_stream(
         self, address: int, device: int, call: Callable[..., Any], *args: Any
@@ -146,7 +147,8 @@ class _Engine:
         if sent[0].is_cpu:
             return self._send_and_receive(sent, received, 0)
         with self.calling():
-            return _Started(self, [dist.all_to_all(received, sent, self._group, async_op=True)])
+            work = _bare(dist.all_to_all)(received, sent, self._group, async_op=True)
+            return _Started(self, [work])
 
     def start_tagged_exchange(self, sent: list[Tensor], received: list[Tensor]) -> "_Started":
         """On the host. It pairs only with calls of this method."""
@@ -189,7 +191,9 @@ class _Engine:
     def _filling(self, result: Tensor) -> Iterator[Tensor]:
         staged = result.is_cpu and not self._reaches_host
         with self.calling():
-            out = torch.empty_like(result, device=staging_device(self._parent)) if staged else result
+            out = (
+                torch.empty_like(result, device=staging_device(self._parent)) if staged else result
+            )
             yield out
             if staged:
                 result.copy_(out)
@@ -242,15 +246,21 @@ class _Started:
                 raise self._error
 
 
+def _bare(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """Without torch's error logger, which hides an error behind its own in a `duplicate` group."""
+    bare: Callable[..., Any] = inspect.unwrap(collective)
+    return bare
+
+
 def all_gather_single(*args: Any, **keywords: Any) -> Any:
     """Calls torch's single-tensor all-gather, which has another name in older releases."""
     call = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    return call(*args, **keywords)
+    return _bare(call)(*args, **keywords)
 
 
 def reduce_scatter_single(*args: Any, **keywords: Any) -> Any:
     call = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-    return call(*args, **keywords)
+    return _bare(call)(*args, **keywords)
 
 
 class reaching:

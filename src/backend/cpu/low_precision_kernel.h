@@ -62,7 +62,8 @@ HALFSTEP_INLINE Pair<Floats> load_masters(const TileOperands& s, i64 i) {
   if (kMasters == Masters::floats) return load_pair(static_cast<const float*>(s.weight) + i);
   const auto weights = load_vector<Halves>(static_cast<const u16*>(s.weight) + i);
   if (kMasters == Masters::none) return widen(weights);
-  // Master<BFloat>::joined, in 16-bit lanes. A NaN drops its remainder too, or rounding could carry.
+  // Master<BFloat>::joined, in 16-bit lanes. A NaN drops its remainder too, or rounding could
+  // carry.
   const auto stored = load_vector<Halves>(static_cast<const u16*>(s.extra) + i);
   const Halves kept = math::Lanes<Halves>::zero_unless(weights, u16{0x7FFF}, stored);
   const auto rest = bit_cast<Words>((weights & 0x7F80) == 0x7F80 ? Halves{} : kept);

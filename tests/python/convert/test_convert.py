@@ -15,7 +15,7 @@ import halfstep
 import low_precision
 from halfstep import CheckpointError, convert
 from halfstep.convert._files import read
-from ranks import TESTS, on_ranks, rank
+from ranks import CPU, TESTS, on_ranks, rank
 
 sys.path.append(str(TESTS / "slow" / "peers"))
 
@@ -85,7 +85,7 @@ def test_run_continues_as_in_the_source_library(run, after):
     check_continuation(run, after, DATA)
 
 
-@on_ranks(3)
+@on_ranks(3, CPU)
 def test_ranks_load_together_or_not_at_all():
     check_continuation("zero2_bf16", "cuts", DATA, rank(), 3, zero=2)
     model, opt = build("zero2_bf16", zero=1)

@@ -16,7 +16,7 @@ from torch import nn
 import halfstep
 from checkpoints import DAMAGES, Run, Small, contents_of, damage, program
 from helpers import BF16, adamw, differences, snapshot
-from ranks import CPU, CONTEXT, TEST_SECONDS, die, from_all, my_group, on_ranks, rank
+from ranks import CONTEXT, CPU, TEST_SECONDS, die, from_all, my_group, on_ranks, rank
 
 
 def wide_run(seed=0):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from halfstep import _native
 from halfstep._torch import process_groups
 from halfstep.distributed import communicator
-from ranks import my_group, on_ranks, rank
+from ranks import CPU, my_group, on_ranks, rank
 
 SIZES = (0, 0, 1, 3, 8, 1001, 300_001)
 
@@ -39,7 +39,7 @@ def test_uneven_and_empty_pieces_arrive_in_rank_order(size):
     assert_conforms(dist.group.WORLD)
 
 
-@on_ranks(2)
+@on_ranks(2, CPU)
 def test_a_duplicate_of_a_gloo_group_has_a_link_for_each_direction():
     group = process_groups.duplicate(dist.group.WORLD, "links")
     assert len(process_groups._gloo_devices(group)) == 2

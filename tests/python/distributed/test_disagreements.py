@@ -7,7 +7,7 @@ from torch import nn
 
 import halfstep
 from halfstep import ArgumentError, Parallel, StepError, place
-from helpers import close_to
+from helpers import close_to, step_raises
 from ranks import on_ranks, rank
 
 
@@ -33,7 +33,7 @@ def test_a_cast_after_set_up_is_refused_on_a_stage_without_gradients_too():
     opt = halfstep.AdamW([(f"stage{rank()}", p)], parallel=Parallel())
     p.data = p.data.bfloat16()
     p.grad = torch.ones_like(p) if rank() == 1 else None
-    with pytest.raises(StepError, match="changed since"):
+    with step_raises(opt, StepError, "changed since"):
         opt.step()
     assert p.tolist() == [1] * 4
 
@@ -109,6 +109,6 @@ def test_a_rule_that_changes_on_one_rank_is_refused_on_all(zero):
     if rank() == 1:
         opt.param_groups[0]["rule"] = "lion"
     model(torch.ones(4)).sum().backward()
-    with pytest.raises(halfstep.ArgumentError, match="the rule of 'weight' cannot change"):
+    with step_raises(opt, halfstep.ArgumentError, "the rule of 'weight' cannot change"):
         opt.step()
     assert torch.equal(model.weight, before)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import halfstep
 from helpers import BF16, NAN, adamw, close_to, make_params, named, set_grads, step, wide
-from ranks import device_type, from_all, on_ranks, rank
+from ranks import CPU, device_type, from_all, on_ranks, rank
 from watched import Run, read_log
 
 
@@ -50,6 +50,7 @@ def test_under_ddp_rank_0_alone_writes(tmp_path):
     opt = halfstep.AdamW(model, log_path=tmp_path / "log")
     model(torch.ones(4)).sum().backward()
     opt.step()
+    opt.flush_log()
     dist.barrier()
     assert len(read_log(tmp_path / "log", "step")) == 1
 
@@ -60,7 +61,7 @@ def test_a_log_that_cannot_be_opened_is_an_error_on_all_ranks(tmp_path):
         adamw(make_params(BF16, device_type()), parallel=data_parallel(), log_path=tmp_path)
 
 
-@on_ranks(4)
+@on_ranks(4, CPU)
 def test_one_slow_rank_of_four_is_named(tmp_path):
     run = Run(seed=rank(), zero=1, log_path=tmp_path / "log")
     timer = halfstep.Stragglers(run.opt, every=4)
@@ -90,6 +91,7 @@ def test_one_flipped_bit_of_a_weight_is_named(tmp_path):
         if number == 7 and rank() == 1:
             run.model.head.weight.data.view(torch.int16)[5, 5] ^= 1
     assert {(m.name, *m.ranks) for m in report.mismatches} == {("head.weight", 1)}
+    run.opt.flush_log()
     dist.barrier()
     before, after = read_log(path, "replicas")
     assert (before["step"], before["mismatches"], after["step"]) == (5, [], 10)

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import halfstep
 from checkpoints import Run, program, raw
-from helpers import drain_reports, BF16, make_model, model_loss, noise, train
+from helpers import BF16, make_model, model_loss, noise, step_raises, train
 from layouts import make_share, runnable
 from low_precision import FORMATS, SMALLEST, assert_near, has_master, moments_in, stored
 from ranks import device_type, from_all, needs_fsdp2, on_ranks, rank, world_size
@@ -148,9 +148,8 @@ def test_a_tie_stays_equal_by_name_and_is_refused_by_mark():
     opt = share.optimizer()
     share.backward(0, share.unsplit())
     opt.param_groups[0]["moments"] = "8bit"
-    with pytest.raises(halfstep.ArgumentError, match=r"place\(\)"):
+    with step_raises(opt, halfstep.ArgumentError, r"place\(\)"):
         opt.step()
-        drain_reports(opt)
 
 
 @on_ranks(2)

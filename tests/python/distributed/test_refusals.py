@@ -12,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import halfstep
 from halfstep import ArgumentError, CommunicationError, Parallel, StepError, place
-from helpers import BF16, INF, NAN, close_to, differences, exact_norm, noise, snapshot
+from helpers import BF16, INF, NAN, close_to, differences, exact_norm, noise, snapshot, step_raises
 from layouts import run_pipeline
-from ranks import die, on_ranks, rank
+from ranks import CPU, die, on_ranks, rank
 from unsplit import Net, clipping_adamw
 
 
@@ -185,7 +185,7 @@ def test_an_error_in_one_ranks_step_is_raised_on_all_and_the_run_goes_on(fault):
     before = snapshot(opt)
     complaint = {"loss_scale": "scale"}.get(fault, fault)
     kind = halfstep.Error if fault in ("sparse", "lr") else StepError
-    with pytest.raises(kind, match=complaint):
+    with step_raises(opt, kind, complaint):
         step(fault if rank() == 1 else None)
     assert differences(snapshot(opt), before) == []
     if fault == "loss_scale":  # That rank's pin holds until a step ends.
@@ -200,7 +200,7 @@ def test_a_loss_that_no_rank_scaled_is_refused():
     p = weight()
     opt = together(p, loss_scale="dynamic")
     p.sum().backward()
-    with pytest.raises(StepError, match="backward"):
+    with step_raises(opt, StepError, "backward"):
         opt.step()
 
 
@@ -210,7 +210,7 @@ def test_all_ranks_give_up_on_one_ranks_endless_nans():
     opt = clipping_adamw([p], max_skipped_steps=2)
     p.grad = torch.full((4,), NAN if rank() == 1 else 1.0)
     opt.step()
-    with pytest.raises(halfstep.NonFiniteError, match="stage1"):
+    with step_raises(opt, halfstep.NonFiniteError, "stage1"):
         opt.step()
 
 
@@ -225,7 +225,7 @@ def test_clip_grad_norm_tells_every_rank_of_a_nan_in_one_replica():
 
 @pytest.mark.parametrize("how", ["dies", "is late"])
 @pytest.mark.parametrize("when", ["set-up", "step"])
-@on_ranks(2)
+@on_ranks(2, CPU)
 def test_a_missing_rank_is_an_error_within_the_timeout(when, how):
     # In torch 2.6, gloo's collectives keep the timeout that their group was made with.
     dist.barrier()

@@ -188,6 +188,7 @@ class Machine:
             # Through `data`, the weight's version does not tell of the edit.
             target = self.random.choice((p, p.data))
             target.copy_(torch.where(edited, values.to(p.dtype), p))
+        edited, values = edited.cpu(), values.cpu()
         # A master may keep what it had beyond the weight: up to half of its last place.
         kept = values.abs() * torch.finfo(p.dtype).eps / 2 + 2.0**-25
         slot.weight = torch.where(edited, values, slot.weight)

@@ -10,7 +10,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import halfstep
-from ranks import on_ranks, rank
+from ranks import CPU, GPU, on_ranks, rank
 
 DELAY = 0.1
 
@@ -53,7 +53,7 @@ def train(zero, given, slow_in):
         (2, True, "(outside sections)"),
     ],
 )
-@on_ranks(4)
+@on_ranks(4, CPU)
 def test_the_slow_rank_is_named_and_the_others_wait(zero, given, slow_in):
     log = logging.handlers.BufferingHandler(100)
     logging.getLogger("halfstep").addHandler(log)
@@ -64,6 +64,17 @@ def test_the_slow_rank_is_named_and_the_others_wait(zero, given, slow_in):
         assert report.compute[2] - report.compute[other] > DELAY / 2
     warned = [record.getMessage()[:14] for record in log.buffer]
     assert warned == (["Rank 2 is slow"] if rank() == 0 else [])
+
+
+@on_ranks(2, GPU)
+def test_a_rank_whose_gpu_has_more_to_do_is_named():
+    timer, work = halfstep.Stragglers(every=2, patience=1, margin=1e-4), torch.ones(4)
+    for _ in range(2):
+        with timer.section("forward"):
+            for _ in range(1 + 500 * rank()):
+                work.neg_()
+        report = timer.step()
+    assert [(slow.rank, slow.section) for slow in report.slow] == [(1, "forward")]
 
 
 @on_ranks(2)

@@ -14,7 +14,7 @@ import halfstep
 from halfstep import ArgumentError, StepError, Zero
 from halfstep.distributed import communicator
 from helpers import BF16, FP16, FP32, INF, NAN, differences, make_param, noise, same_bits
-from ranks import device_type, from_all, on_ranks, rank
+from ranks import CPU, device_type, from_all, on_ranks, rank
 from sharded import BLOCK, STAGES, Pair, Weights, Wire, alone, sharded, whole_run
 
 
@@ -66,6 +66,8 @@ def test_the_users_own_messages_may_come_between_backward_and_the_step():
     for stage in STAGES:
         # A rank without a backward can be waited for only while few buckets are under way.
         for idle, zero in ((False, None), (True, {"bucket_bytes": 1 << 20})):
+            if idle and device_type() == "cuda":
+                continue  # NCCL needs the ranks' collectives in one order.
             pair = Pair(stage, zero=zero)
             for seed in range(2):
                 gradients = pair.model.gradients(seed)
@@ -84,7 +86,7 @@ def test_the_users_own_messages_may_come_between_backward_and_the_step():
             pair.assert_same()
 
 
-@on_ranks(2)
+@on_ranks(2, CPU)
 def test_two_optimizers_do_not_get_each_others_gradients():
     for stage in STAGES:
         pairs = [Pair(stage, zero={"bucket_bytes": 1 << 20}) for _ in range(2)]
@@ -314,7 +316,7 @@ def test_a_loss_that_skips_the_scale_is_refused():
 
 
 @pytest.mark.parametrize("stage", [1, 2])
-@on_ranks(2)
+@on_ranks(2, CPU)
 def test_large_gradients_leave_uncopied_and_outlive_their_tensors(stage):
     model = nn.ParameterList(torch.zeros(1 << 15) for _ in range(2))
     addresses, storages, sent_from = [], [], []

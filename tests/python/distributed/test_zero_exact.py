@@ -175,7 +175,8 @@ def test_accumulation_with_and_without_no_sync_follows_float64():
             opt.step()
             opt.zero_grad()
             for i, p in enumerate(exact.w):
-                p.grad = sum(summed([g[i] for g in own], stage, syncs) for own in parts) / 3
+                total = sum(summed([g[i] for g in own], stage, syncs) for own in parts)
+                p.grad = total.to(p.device) / 3
             norm = nn.utils.clip_grad_norm_(exact.parameters(), 1.0).item()
             reference.step()
             assert opt.report.grad_norm == close_to(norm, 1e-7)

@@ -19,7 +19,7 @@ from halfstep.distributed import communicator
 from halfstep.distributed.zero import shards
 from helpers import noise
 from loops import Branches, Ours, Plain, assert_close, clip, divide, gradients, mask, read_norms
-from ranks import CPU, die, from_all, my_group, on_ranks, rank
+from ranks import CPU, device_type, die, from_all, my_group, on_ranks, rank
 
 AVERAGED = ("zero1", "zero2", "data")
 
@@ -74,7 +74,7 @@ def test_what_one_rank_cannot_do_alone_is_refused_on_all():
             step_both(ours, plain)
 
 
-@on_ranks(2)
+@on_ranks(2, CPU)
 def test_a_lone_reader_never_pairs_with_the_users_collective():
     group = dist.new_group(timeout=timedelta(seconds=1))
     model = Branches()
@@ -131,6 +131,8 @@ def test_a_batch_that_fails_on_one_rank_or_on_all_is_dropped_or_refused(mode):
     for failing, then in [
         (who, then) for who in ({0, 1}, {1}) for then in ("agree", "retry", "step")
     ]:
+        if device_type() == "cuda" and (failing, then) == ({1}, "agree"):
+            continue  # NCCL needs the ranks' collectives in one order.
         # The ranks get to different points.
         hooked = ours.model.layers[rank()].bias
         handle = hooked.register_hook(fail if rank() in failing else lambda _: None)
@@ -168,7 +170,7 @@ def test_beside_ddp_stage_1_is_right_and_stage_2_is_refused():
             opt = halfstep.SGD(model.parameters(), **settings)
             ddp = ddp or nn.parallel.DistributedDataParallel(model)
             ddp(rank()).backward()
-            if stage == 2:
+            if stage == 2 and device_type() == "cpu":  # On NCCL it sends after DDP, which is right.
                 with pytest.raises(StepError, match="takes the place of DDP"):
                     opt.step()
             else:
@@ -259,7 +261,7 @@ def test_a_subgroup_builds_its_optimizer_alone_and_old_groups_are_used_again():
     assert from_all(dist.get_world_size(dist.new_group())) == [3] * 3
 
 
-@on_ranks(2)
+@on_ranks(2, CPU)
 def test_ctrl_c_between_any_two_messages_leaves_a_whole_step_to_save(tmp_path):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     start, countdown = communicator._Engine.start_exchange, [0]

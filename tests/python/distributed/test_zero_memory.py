@@ -9,7 +9,7 @@ from torch import nn
 import halfstep
 from helpers import BF16
 from peak_memory import peak
-from ranks import on_ranks, world_size
+from ranks import CPU, on_ranks, world_size
 from sharded import STAGES
 
 # Large enough for a few huge pages more or less to be well under 5 %.
@@ -30,7 +30,7 @@ def train(stage, tensors):
     opt.state_dict()
 
 
-@on_ranks(4)
+@on_ranks(4, CPU)
 def test_peak_bytes_per_parameter():
     size = world_size()
     # Otherwise glibc keeps what was freed, and the second run would hide in the first one's.

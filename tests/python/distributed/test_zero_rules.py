@@ -43,7 +43,9 @@ def make_run(rule, stage, seed=0, **options):
 
 
 def assert_same(run, other):
-    torch.testing.assert_close(whole_run(*run), whole_run(*other), rtol=0, atol=0)
+    torch.testing.assert_close(
+        whole_run(*run), whole_run(*other), rtol=0, atol=0, check_device=False
+    )
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -47,7 +47,7 @@ def test_set_up_broadcasts_and_parameters_stay_ordinary(tmp_path):
     path = tmp_path / f"{rank()}.safetensors"
     safetensors.torch.save_model(model, path)
     loaded = safetensors.torch.load_file(path)
-    torch.testing.assert_close(loaded, dict(model.state_dict()), rtol=0, atol=0)
+    torch.testing.assert_close(loaded, dict(model.state_dict()), rtol=0, atol=0, check_device=False)
 
     assert halfstep.check_replicas(opt) == []
     if rank() == 2:

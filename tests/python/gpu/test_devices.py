@@ -2,12 +2,24 @@
 
 import gc
 import os
+import signal
 
 import pytest
 import torch
 
 import halfstep
-from helpers import BF16, adamw, make_params, same_bits, set_grads, snapshot
+from halfstep._torch import autograd
+from helpers import (
+    BF16,
+    FP16,
+    adamw,
+    make_model,
+    make_params,
+    model_loss,
+    same_bits,
+    set_grads,
+    snapshot,
+)
 from ranks import GPU, on_ranks, rank, this_device
 from sharded import STAGES, Pair, Weights
 
@@ -110,3 +122,38 @@ def test_a_large_models_state_comes_in_allocations_that_can_fill_holes(gpu):
     blocks = [block for each in torch.cuda.memory_snapshot() for block in each["blocks"]]
     sizes = [block["size"] // MIB for block in blocks if block["state"] == "active_allocated"]
     assert sorted(size // 128 for size in sizes if size >= 128) == [1, 2, 2]
+
+
+def test_ctrl_c_during_backward_is_not_lost(gpu):
+    model = make_model(FP16, gpu)
+    opt = adamw(model, loss_scale=8)
+    model[0].weight.register_hook(lambda _: signal.raise_signal(signal.SIGINT))
+    for _ in range(20):  # Which thread lets go of the pass last is a matter of chance.
+        with pytest.raises(KeyboardInterrupt):
+            opt.backward(model_loss(model))
+
+
+@pytest.mark.parametrize("clears", [True, False])
+def test_a_failed_pass_that_autograd_releases_late_is_dropped_or_refused(gpu, clears, monkeypatch):
+    def fail(_):
+        raise torch.OutOfMemoryError
+
+    models = [make_model(FP16, gpu) for _ in range(2)]
+    ours, theirs = (adamw(model, loss_scale=8, accumulate_in_fp32=clears) for model in models)
+    callbacks, queue = [], autograd.queue_callback
+    monkeypatch.setattr(autograd, "queue_callback", lambda c: (callbacks.append(c), queue(c)))
+    with models[0][0].weight.register_hook(fail), pytest.raises(torch.OutOfMemoryError):
+        ours.backward(model_loss(models[0], 1))
+    if clears:
+        models[0].zero_grad()
+    callbacks.clear()
+    for model, opt in zip(models, (ours, theirs), strict=True):
+        opt.backward(model_loss(model))
+    if not clears:
+        with pytest.raises(halfstep.StepError, match="backward pass has failed"):
+            ours.step()
+        ours.zero_grad()
+        ours.backward(model_loss(models[0]))
+    ours.step()
+    theirs.step()
+    assert ours.report.grad_norm == theirs.report.grad_norm

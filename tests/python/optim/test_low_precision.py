@@ -16,6 +16,7 @@ from helpers import (
     FP32,
     FP64,
     adamw,
+    fixed_buffers,
     make_param,
     make_params,
     named,
@@ -118,7 +119,7 @@ def test_bytes_a_parameter(device, name, most):
     state = sum(t.nbytes for p in params for key, t in opt.state[p].items() if key != "step")
     assert use["masters"] + use["moments"] == state
     assert most - 0.2 < (use["weights"] + use["gradients"] + state) / count <= most
-    assert use["buffers"] < 0.05 * count
+    assert use["buffers"] < 0.05 * count + fixed_buffers(device)
 
 
 @pytest.mark.parametrize(("rule", "word"), [("AdamW", "adamw"), ("SGD", "sgd"), ("Lion", "lion")])

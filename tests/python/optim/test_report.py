@@ -14,6 +14,7 @@ from helpers import (
     NAN,
     adamw,
     drain_reports,
+    fixed_buffers,
     make_model,
     make_param,
     make_params,
@@ -164,7 +165,7 @@ def test_memory_counts_bytes_by_kind(device, dtype):
     per_element = {FP16: (2, 2, 4, 8), BF16: (2, 2, 2, 8), FP32: (4, 4, 0, 8), FP64: (8, 8, 0, 16)}
     memory = opt.memory()
     assert [memory[kind] for kind in kinds] == [n * size for n in per_element[dtype]]
-    assert 0 <= memory["buffers"] < size
+    assert 0 <= memory["buffers"] < size + fixed_buffers(device)
 
 
 def test_state_takes_ten_bytes_for_each_bf16_parameter(device):

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -108,6 +109,14 @@ def drain_reports(opt):
     for _ in range(lag):
         opt.zero_grad()
         opt.step()
+
+
+@contextmanager
+def step_raises(opt, kind, match=None):
+    """pytest.raises for a step whose error a GPU may deliver late."""
+    with pytest.raises(kind, match=match):
+        yield
+        drain_reports(opt)
 
 
 # Bitwise comparison
@@ -294,3 +303,8 @@ def through_a_file(value, map_location=None):
     torch.save(value, buffer)
     buffer.seek(0)
     return torch.load(buffer, weights_only=True, map_location=map_location)
+
+
+def fixed_buffers(device):
+    """The most bytes that a step's buffers take there, whatever the model's size."""
+    return 32 * 2**20 if OFFLOAD else 2**14 if device.type == "cuda" else 0

@@ -208,9 +208,8 @@ def _use_gpu(index, size):
 
     def drawn_on_cpu(draw):
         def call(*arguments, **keywords):
-            if keywords.get("generator") is None or "device" in keywords:
-                return draw(*arguments, **keywords)
-            return draw(*arguments, **keywords, device="cpu").cuda()
+            device = keywords.pop("device", None) or torch.get_default_device()
+            return draw(*arguments, **keywords, device="cpu").to(device)
 
         return call
 

@@ -30,7 +30,7 @@ class Run:
         torch.manual_seed(0)
         self.model = GPT(SMALL).to(dtype)
         self.opt = halfstep.AdamW(self.model, lr=3e-3, max_grad_norm=1.0, **options)
-        self.tokens = corpus.encode(corpus.python_reference())
+        self.tokens = corpus.encode(corpus.python_reference()).to(torch.get_default_device())
         torch.manual_seed(seed)
 
     def batch(self):

@@ -114,7 +114,12 @@ def make_model(dtype="bfloat16", seed=0, width=48):
     sizes = {"vocab_size": 32, "n_positions": TOKENS, "n_embd": width, "n_layer": 1, "n_head": 2}
     dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
     config = GPT2Config(
-        **sizes, **dropout, bos_token_id=0, eos_token_id=0, tie_word_embeddings=False
+        **sizes,
+        **dropout,
+        use_cache=False,
+        bos_token_id=0,
+        eos_token_id=0,
+        tie_word_embeddings=False,
     )
     model = GPT2LMHeadModel(config).to(getattr(torch, dtype))
     model.transformer.wte.register_forward_hook(

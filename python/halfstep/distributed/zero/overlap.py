@@ -37,7 +37,7 @@ class Overlap:
     def may_send_at_end(self) -> bool:
         return not self._shares_passes
 
-    def end(self) -> None:
+    def end(self, is_whole: bool) -> None:
         Overlap._running.discard(self)
-        if self._needs_one_order and self._quiet is not False:
+        if is_whole and self._needs_one_order and self._quiet is not False:
             self._quiet = self._collectives == process_groups.collectives_so_far()

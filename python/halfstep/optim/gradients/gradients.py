@@ -36,6 +36,7 @@ _BESIDE_DDP = (
     "DDP wrote a gradient that ZeRO had already sent, so it would count twice. zero takes the "
     "place of DDP: leave that wrapper out."
 )
+_FAILED_PASS = "A backward pass has failed, and left incomplete gradients. Call opt.zero_grad()."
 _EDITED_WHILE_SCALED = (
     "The gradient of '{}' was edited while it carried the loss scale, as FSDP1's gradients and the "
     "results of autograd.grad do. Use max_grad_norm and grad_multiplier."
@@ -77,6 +78,7 @@ class Gradients:
 
     def refresh(self) -> None:
         """Hooks the engine's parameters, or frees them of another optimizer's hooks."""
+        self._end_abandoned_pass()
         scaled = self.is_scaled()
         if self._seen == self._fingerprint(scaled):
             return
@@ -160,7 +162,7 @@ class Gradients:
         return is_sharded and isinstance(leaf, torch.nn.Parameter)
 
     def _pass_is_scaled(self) -> bool:
-        if self._pass is not None:
+        if self._pass is not None and self._is_in_pass():
             return self._pass.is_scaled
         return self.scaling.covers_pass(self._is_ours, self._is_collective)
 
@@ -184,16 +186,33 @@ class Gradients:
             gradient.convert(gradient.scale, slot.value_dtype(), fold=False)
             slot.show(gradient)
 
-    def open_pass(self) -> None:
-        if self._pass is not None:
+    def _is_in_pass(self) -> bool:
+        return self._pass is not None and not self._pass.is_abandoned
+
+    def _end_abandoned_pass(self) -> None:
+        """Ends a pass whose caller went on before it was known to have failed."""
+        if (this := self._pass) is None or (autograd.in_backward() and not this.is_abandoned):
             return
+        # The caller has seen the raw gradients, so only clearing them has a meaning.
+        is_cleared = all(slot.param.grad is None for slot in self._own())
+        self._end_pass(this, failed=True)
+        for slot in self._own():
+            slot.param.grad = None if is_cleared else slot.param.grad
+        self._fault = self._fault if is_cleared else _FAILED_PASS
+
+    def open_pass(self) -> None:
+        if self._is_in_pass():
+            return
+        self._end_abandoned_pass()
         self._close_round()
         is_scaled, scale = self._pass_is_scaled(), self.scaling.current()
         assigned = self.assigned_scale(False)
         self._pass = this = _Pass(scale if is_scaled else None, is_scaled)
         self._had_pass = True
         myself = weakref.ref(self)
-        autograd.PassEnd(lambda failed: (own := myself()) and own._end_pass(this, failed))
+        autograd.PassEnd(
+            lambda failed: (own := myself()) and own._end_pass(this, failed), this.abandon
+        )
         if self._overlap is not None:
             self._overlap.begin()
         for slot in self._own():
@@ -219,7 +238,7 @@ class Gradients:
     def after_gradient(self, slot: Slot) -> None:
         if slot.is_callers() or slot.param.grad is None:
             return
-        if self._pass is None:  # FSDP runs no hook before it writes the first gradient.
+        if not self._is_in_pass():  # FSDP runs no hook before it writes the first gradient.
             written, slot.param.grad = slot.param.grad, None
             self.open_pass()
             slot.param.grad, self._under_fsdp2 = written, True
@@ -283,7 +302,7 @@ class Gradients:
         try:
             # A pass that failed is being unwound, which is no time to wait for other ranks.
             if self._overlap is not None:
-                self._overlap.end()
+                self._overlap.end(is_whole=not failed)
             if not failed:
                 if self._overlap is not None and self._overlap.may_send_at_end():
                     self._announce(this)
@@ -482,6 +501,10 @@ class _Pass:
         self.scale, self.is_scaled = scale, is_scaled
         self.ready: list[Slot] = []
         """The slots with finished gradients that ZeRO is still to be told of."""
+        self.is_abandoned = False
+
+    def abandon(self) -> None:
+        self.is_abandoned = True
 
 
 def _check_summable(params: Iterable[Tensor]) -> None:

@@ -69,6 +69,8 @@ class _Call:
         self.operator = operator
         self.places = {}
         self.args, self.kwargs = tree_map_only(torch.Tensor, self._place, (args, kwargs))
+        # These overloads get a number for a tensor, and do not take one from Python.
+        self._run = operator.overloadpacket if "bitwise" in operator.__name__ else operator
         self.generator = self.kwargs.pop("generator", None)
         if "generator" in kwargs:
             self.kwargs["generator"] = None
@@ -87,9 +89,9 @@ class _Call:
         args, kwargs = tree_map_only(_Key, lambda key: copies[key.id], (self.args, self.kwargs))
         with torch.autocast("cpu", enabled=False):
             if torch.Tag.nondeterministic_seeded not in self.operator.tags:
-                return self.operator(*args, **kwargs), copies
+                return self._run(*args, **kwargs), copies
             with _random_stream(self.generator):
-                return self.operator(*args, **kwargs), copies
+                return self._run(*args, **kwargs), copies
 
 
 class _Key:
@@ -185,6 +187,12 @@ def _product(operator, *args, **kwargs):
     return operator(*(operand.to(dtype) for operand in operands), **kwargs)
 
 
+def _to_sparse(dense, **_):
+    found = dense.cpu().to_sparse()
+    parts = (part.to(dense.device) for part in (found.indices(), found.values()))
+    return torch.sparse_coo_tensor(*parts, dense.shape, check_invariants=False)
+
+
 def _refuse(operator, *_, **__):
     raise NotImplementedError(f"The simulated GPU cannot run {operator}, which has no CPU kernel.")
 
@@ -199,6 +207,7 @@ def move_to_host():
         on_cpu = torch._C._dispatch_has_computed_kernel_for_dispatch_key(full_name, "CPU")
         operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
         kernels[name] = functools.partial(_run_on_host if on_cpu else _refuse, operator)
+    kernels["_to_sparse"] = _to_sparse
     for name in ("mm", "bmm", "addmm"):
         kernels[f"{name}.dtype"] = functools.partial(_product, getattr(torch, name))
     with warnings.catch_warnings():

@@ -121,10 +121,11 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* runnable, cudaGraph_t graph, u
 cudaError_t cudaGraphLaunch(cudaGraphExec_t runnable, cudaStream_t stream) {
   return call([&] {
     if (runnable == nullptr) return cudaErrorInvalidValue;
-    return enqueue_attempt(stream, Activity::other, [all = runnable->attempts, done = std::size_t{0}]() mutable {
-      while (done < all.size() && all[done]()) ++done;
-      return done == all.size();
-    });
+    return enqueue_attempt(stream, Activity::other,
+                           [all = runnable->attempts, done = std::size_t{0}]() mutable {
+                             while (done < all.size() && all[done]()) ++done;
+                             return done == all.size();
+                           });
   });
 }
 

@@ -18,6 +18,7 @@ constexpr int kPinned = -1, kRegistered = -2;
 constexpr std::size_t kAlignment = 256;
 /// Larger regions get no garbage, so that their pages cost nothing until they are used.
 constexpr std::size_t kHuge = std::size_t{64} << 20;
+constexpr std::size_t kHugePage = std::size_t{2} << 20;
 constexpr char kCanary = 0x5C;
 constexpr int kMapFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
@@ -75,9 +76,13 @@ cudaError_t allocate(void** memory, std::size_t bytes, int owner) {
   *memory = nullptr;
   if (bytes == 0) return cudaSuccess;
   const std::size_t page_bytes = round_up(bytes, page);
-  void* mapping = mmap(nullptr, page_bytes + 2 * page, PROT_NONE, kMapFlags, -1, 0);
+  // Each kernel opens and closes every region, which costs far less in huge pages.
+  const std::size_t unit = bytes >= kHugePage && bytes < kHuge ? kHugePage : page;
+  void* mapping = mmap(nullptr, page_bytes + unit + page, PROT_NONE, kMapFlags, -1, 0);
   if (mapping == MAP_FAILED) return cudaErrorMemoryAllocation;
-  char* pages = static_cast<char*>(mapping) + page;
+  char* pages =
+      static_cast<char*>(mapping) + unit - reinterpret_cast<std::uintptr_t>(mapping) % unit;
+  if (unit > page) madvise(pages, page_bytes, MADV_HUGEPAGE);
   if (mprotect(pages, page_bytes, PROT_READ | PROT_WRITE) != 0) return cudaErrorMemoryAllocation;
   const Region region{pages + page_bytes - round_up(bytes, kAlignment), bytes, owner, pages,
                       page_bytes};

@@ -101,7 +101,8 @@ void run_until(Point point) {
 cudaError_t query(Point point) {
   if (is_behind_long_piece(point)) return cudaErrorNotReady;
   if (has_run(point)) return cudaSuccess;
-  return ++point.stream->queries % kQueriesToRun == 0 && advance(point) ? cudaSuccess : cudaErrorNotReady;
+  return ++point.stream->queries % kQueriesToRun == 0 && advance(point) ? cudaSuccess
+                                                                        : cudaErrorNotReady;
 }
 
 cudaError_t enqueue(cudaStream_t stream, Activity activity, Action action, Point after) {

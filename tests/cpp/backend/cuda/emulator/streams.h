@@ -72,7 +72,8 @@ cudaError_t resolve(cudaStream_t& stream);
 bool belongs_to(cudaStream_t stream, int device);
 
 cudaError_t enqueue(cudaStream_t stream, Activity activity, Action action, Point after = {});
-cudaError_t enqueue_attempt(cudaStream_t stream, Activity activity, Attempt attempt, Point after = {});
+cudaError_t enqueue_attempt(cudaStream_t stream, Activity activity, Attempt attempt,
+                            Point after = {});
 /// Runs the work up to `point` as far as it can go now. Returns whether all of it has run.
 bool advance(Point point);
 /// Runs the work up to `point`. It lets go of the lock while it waits for another process.

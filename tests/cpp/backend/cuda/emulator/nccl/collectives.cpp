@@ -20,16 +20,26 @@ using Float = halfstep::math::Lanes<float>;
 template <class Visit>
 auto with_type(ncclDataType_t type, const Visit& visit) {
   switch (type) {
-    case ncclInt8: return visit(std::int8_t{});
-    case ncclUint8: return visit(std::uint8_t{});
-    case ncclInt32: return visit(std::int32_t{});
-    case ncclUint32: return visit(std::uint32_t{});
-    case ncclInt64: return visit(std::int64_t{});
-    case ncclUint64: return visit(std::uint64_t{});
-    case ncclFloat16: return visit(Half{});
-    case ncclFloat32: return visit(float{});
-    case ncclFloat64: return visit(double{});
-    case ncclBfloat16: return visit(BFloat{});
+    case ncclInt8:
+      return visit(std::int8_t{});
+    case ncclUint8:
+      return visit(std::uint8_t{});
+    case ncclInt32:
+      return visit(std::int32_t{});
+    case ncclUint32:
+      return visit(std::uint32_t{});
+    case ncclInt64:
+      return visit(std::int64_t{});
+    case ncclUint64:
+      return visit(std::uint64_t{});
+    case ncclFloat16:
+      return visit(Half{});
+    case ncclFloat32:
+      return visit(float{});
+    case ncclFloat64:
+      return visit(double{});
+    case ncclBfloat16:
+      return visit(BFloat{});
   }
   fault("NCCL's stub lacks this type");
 }
@@ -51,7 +61,8 @@ auto value_at(const char* bytes) {
 
 /// Replaces each element of `into` by `change` of it and the element of `other`, rounded.
 template <class Change>
-void combine(ncclDataType_t type, std::string& into, const std::string& other, const Change& change) {
+void combine(ncclDataType_t type, std::string& into, const std::string& other,
+             const Change& change) {
   with_type(type, [&]<class T>(T element) {
     for (std::size_t at = 0; at < into.size(); at += sizeof element) {
       const auto result = change(value_at<T>(&into[at]), value_at<T>(&other[at]));
@@ -80,10 +91,13 @@ void set_reduction(Operation& operation, ncclDataType_t type, ncclRedOp_t op) {
     std::string result = parts.front();
     for (const std::string& part : std::span(parts).subspan(1)) {
       combine(type, result, part, [=]<class T>(T a, T b) {
-        return op == ncclMax ? std::max(a, b) : op == ncclMin ? std::min(a, b) : T(op == ncclProd ? a * b : a + b);
+        return op == ncclMax   ? std::max(a, b)
+               : op == ncclMin ? std::min(a, b)
+                               : T(op == ncclProd ? a * b : a + b);
       });
     }
-    if (op == ncclAvg && !scales) combine(type, result, result, [=](auto x, auto) { return x / ranks; });
+    if (op == ncclAvg && !scales)
+      combine(type, result, result, [=](auto x, auto) { return x / ranks; });
     return result;
   };
 }
@@ -98,7 +112,8 @@ thread_local std::vector<Operation>* grouped = nullptr;
 ncclResult_t submit(Operation operation) {
   ncclGroupStart();
   const auto joins = std::ranges::find_if(*grouped, [&](const Operation& open) {
-    return open.comm == operation.comm && open.call == kPointToPoint && operation.call == kPointToPoint;
+    return open.comm == operation.comm && open.call == kPointToPoint &&
+           operation.call == kPointToPoint;
   });
   if (joins == grouped->end()) {
     grouped->push_back(std::move(operation));
@@ -123,16 +138,19 @@ std::vector<Span> only_if(bool wanted, const std::vector<Span>& spans) {
 
 /// An operation with all ranks, whose links `link_with(peer)` gives.
 template <class LinkWith>
-Operation collective(const std::string& name, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream,
-                     const LinkWith& link_with) {
+Operation collective(const std::string& name, ncclDataType_t type, ncclComm_t comm,
+                     cudaStream_t stream, const LinkWith& link_with) {
   Operation operation{comm->shared, stream, name + " of type " + std::to_string(type)};
-  for (int peer = 0; peer < std::ssize(comm->shared->members); ++peer) operation.links[peer] = link_with(peer);
+  for (int peer = 0; peer < std::ssize(comm->shared->members); ++peer)
+    operation.links[peer] = link_with(peer);
   return operation;
 }
 
-ncclResult_t point_to_point(int peer, Link link, std::size_t count, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t point_to_point(int peer, Link link, std::size_t count, ncclComm_t comm,
+                            cudaStream_t stream) {
   if (peer < 0 || peer >= std::ssize(comm->shared->members)) return ncclInvalidArgument;
-  return count == 0 ? ncclSuccess : submit({comm->shared, stream, kPointToPoint, {{peer, std::move(link)}}});
+  return count == 0 ? ncclSuccess
+                    : submit({comm->shared, stream, kPointToPoint, {{peer, std::move(link)}}});
 }
 
 }  // namespace
@@ -155,63 +173,79 @@ ncclResult_t ncclGroupEnd() {
   return ncclSuccess;
 }
 
-ncclResult_t ncclSend(const void* from, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclSend(const void* from, std::size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
   return point_to_point(peer, {.sent = slot(from, bytes_of(count, type))}, count, comm, stream);
 }
 
-ncclResult_t ncclRecv(void* to, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclRecv(void* to, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
   return point_to_point(peer, {.received = slot(to, bytes_of(count, type))}, count, comm, stream);
 }
 
-ncclResult_t ncclAllGather(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclAllGather(const void* from, void* to, std::size_t count, ncclDataType_t type,
+                           ncclComm_t comm, cudaStream_t stream) {
   const std::size_t bytes = bytes_of(count, type);
   return submit(collective("all-gather", type, comm, stream, [&](int peer) {
     return Link{slot(from, bytes), slot(to, bytes, peer)};
   }));
 }
 
-ncclResult_t ncclAlltoAll(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclAlltoAll(const void* from, void* to, std::size_t count, ncclDataType_t type,
+                          ncclComm_t comm, cudaStream_t stream) {
   const std::size_t bytes = bytes_of(count, type);
   return submit(collective("all-to-all", type, comm, stream, [&](int peer) {
     return Link{slot(from, bytes, peer), slot(to, bytes, peer)};
   }));
 }
 
-ncclResult_t ncclGather(const void* from, void* to, std::size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclGather(const void* from, void* to, std::size_t count, ncclDataType_t type,
+                        int root, ncclComm_t comm, cudaStream_t stream) {
   const std::size_t bytes = bytes_of(count, type);
   return submit(collective("gather to " + std::to_string(root), type, comm, stream, [&](int peer) {
-    return Link{only_if(peer == root, slot(from, bytes)), only_if(comm->shared->rank == root, slot(to, bytes, peer))};
+    return Link{only_if(peer == root, slot(from, bytes)),
+                only_if(comm->shared->rank == root, slot(to, bytes, peer))};
   }));
 }
 
-ncclResult_t ncclBroadcast(const void* from, void* to, std::size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclBroadcast(const void* from, void* to, std::size_t count, ncclDataType_t type,
+                           int root, ncclComm_t comm, cudaStream_t stream) {
   const std::size_t bytes = bytes_of(count, type);
-  return submit(collective("broadcast from " + std::to_string(root), type, comm, stream, [&](int peer) {
-    return Link{only_if(comm->shared->rank == root, slot(from, bytes)), only_if(peer == root, slot(to, bytes))};
-  }));
+  return submit(
+      collective("broadcast from " + std::to_string(root), type, comm, stream, [&](int peer) {
+        return Link{only_if(comm->shared->rank == root, slot(from, bytes)),
+                    only_if(peer == root, slot(to, bytes))};
+      }));
 }
 
-ncclResult_t ncclBcast(void* data, std::size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclBcast(void* data, std::size_t count, ncclDataType_t type, int root,
+                       ncclComm_t comm, cudaStream_t stream) {
   return ncclBroadcast(data, data, count, type, root, comm, stream);
 }
 
-ncclResult_t ncclAllReduce(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclAllReduce(const void* from, void* to, std::size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   const std::size_t bytes = bytes_of(count, type);
-  Operation operation = collective("all-reduce", type, comm, stream, [&](int) { return Link{slot(from, bytes), slot(to, bytes)}; });
+  Operation operation = collective("all-reduce", type, comm, stream,
+                                   [&](int) { return Link{slot(from, bytes), slot(to, bytes)}; });
   set_reduction(operation, type, op);
   return submit(std::move(operation));
 }
 
-ncclResult_t ncclReduce(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclReduce(const void* from, void* to, std::size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
   const std::size_t bytes = bytes_of(count, type);
-  Operation operation = collective("reduce to " + std::to_string(root), type, comm, stream, [&](int peer) {
-    return Link{only_if(peer == root, slot(from, bytes)), only_if(comm->shared->rank == root, slot(to, bytes))};
-  });
+  Operation operation =
+      collective("reduce to " + std::to_string(root), type, comm, stream, [&](int peer) {
+        return Link{only_if(peer == root, slot(from, bytes)),
+                    only_if(comm->shared->rank == root, slot(to, bytes))};
+      });
   set_reduction(operation, type, op);
   return submit(std::move(operation));
 }
 
-ncclResult_t ncclReduceScatter(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclReduceScatter(const void* from, void* to, std::size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   const std::size_t bytes = bytes_of(count, type);
   Operation operation = collective("reduce-scatter", type, comm, stream, [&](int peer) {
     return Link{slot(from, bytes, peer), slot(to, bytes)};
@@ -220,12 +254,15 @@ ncclResult_t ncclReduceScatter(const void* from, void* to, std::size_t count, nc
   return submit(std::move(operation));
 }
 
-ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type, int residence, ncclComm_t comm) {
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
+                                      int residence, ncclComm_t comm) {
   constexpr int kOnTheHost = 1;
   if (residence != kOnTheHost) fault("NCCL's stub takes a factor only from the host");
   auto& factors = comm->shared->factors;
   *op = static_cast<ncclRedOp_t>(ncclNumOps + factors.size());
-  with_type(type, [&]<class T>(T) { factors.push_back(static_cast<double>(value_at<T>(static_cast<char*>(scalar)))); });
+  with_type(type, [&]<class T>(T) {
+    factors.push_back(static_cast<double>(value_at<T>(static_cast<char*>(scalar))));
+  });
   return ncclSuccess;
 }
 

@@ -17,10 +17,13 @@ using namespace emulator::nccl;
 
 namespace {
 
-std::string member_on(int device) { return std::to_string(getpid()) + "." + std::to_string(device); }
+std::string member_on(int device) {
+  return std::to_string(getpid()) + "." + std::to_string(device);
+}
 
 /// Every rank's note, once all have left one under `name`.
-std::vector<std::string> swap_notes(const std::string& name, int rank, int ranks, const std::string& note) {
+std::vector<std::string> swap_notes(const std::string& name, int rank, int ranks,
+                                    const std::string& note) {
   post(name + ".rank" + std::to_string(rank), note);
   std::vector<std::string> notes;
   for (int other = 0; other < ranks; ++other) {
@@ -48,7 +51,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank) {
   if (rank < 0 || rank >= ranks) return ncclInvalidArgument;
   const int device = current_device();
-  *comm = make({id.internal, swap_notes(id.internal, rank, ranks, member_on(device)), rank, device});
+  *comm =
+      make({id.internal, swap_notes(id.internal, rank, ranks, member_on(device)), rank, device});
   return ncclSuccess;
 }
 
@@ -56,7 +60,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id
   return ncclCommInitRank(comm, ranks, id, rank);
 }
 
-ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int ranks, int rank, int, ncclUniqueId* ids, void*) {
+ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int ranks, int rank, int, ncclUniqueId* ids,
+                                      void*) {
   return ncclCommInitRank(comm, ranks, *ids, rank);
 }
 
@@ -66,7 +71,8 @@ ncclResult_t ncclCommInitAll(ncclComm_t* comms, int ranks, const int* devices) {
   const auto device = [&](int rank) { return devices == nullptr ? rank : devices[rank]; };
   std::vector<std::string> members(ranks);
   for (int rank = 0; rank < ranks; ++rank) members[rank] = member_on(device(rank));
-  for (int rank = 0; rank < ranks; ++rank) comms[rank] = make({id.internal, members, rank, device(rank)});
+  for (int rank = 0; rank < ranks; ++rank)
+    comms[rank] = make({id.internal, members, rank, device(rank)});
   return ncclSuccess;
 }
 
@@ -74,7 +80,8 @@ ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t* ma
   Comm& parent = *handle->shared;
   const std::string name = parent.name + "s" + std::to_string(parent.splits++);
   const int ranks = static_cast<int>(parent.members.size());
-  const auto notes = swap_notes(name, parent.rank, ranks, std::to_string(color) + " " + std::to_string(key));
+  const auto notes =
+      swap_notes(name, parent.rank, ranks, std::to_string(color) + " " + std::to_string(key));
   *made = nullptr;
   if (color < 0) return ncclSuccess;
   std::vector<std::pair<int, int>> chosen;  // Keys and ranks.

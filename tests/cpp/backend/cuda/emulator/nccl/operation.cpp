@@ -41,7 +41,8 @@ void number_messages(Progress& progress) {
 /// A message's first line, as the rank that sends `sent` and receives `received` writes it.
 std::string heading(const Operation& operation, const std::vector<Span>& sent,
                     const std::vector<Span>& received) {
-  std::string line = operation.call + " on " + std::filesystem::path(operation.comm->name).filename().string();
+  std::string line =
+      operation.call + " on " + std::filesystem::path(operation.comm->name).filename().string();
   for (const Span& span : sent) line += ", sends " + std::to_string(span.bytes);
   for (const Span& span : received) line += ", receives " + std::to_string(span.bytes);
   return line + "\n";
@@ -79,7 +80,8 @@ void receive_all(const Progress& progress) {
     if (!message.starts_with(expected)) {
       fault(("NCCL calls do not match. Rank " + std::to_string(operation.comm->rank) + " has\n" +
              heading(operation, link.sent, link.received) + "where rank " + std::to_string(peer) +
-             " has\n" + message.substr(0, message.find('\n') + 1)).c_str());
+             " has\n" + message.substr(0, message.find('\n') + 1))
+                .c_str());
     }
     parts.push_back(message.substr(expected.size()));
     if (!operation.reduce) deliver(parts.back(), link.received);
@@ -124,7 +126,8 @@ void answer_when_asked(const std::shared_ptr<Progress>& progress) {
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
         const Entry entry;
         open.remove_if([](const auto& each) {
-          const bool asked = std::ranges::any_of(each->routes, [](const auto& route) { return has_arrived(route.second.in); });
+          const bool asked = std::ranges::any_of(
+              each->routes, [](const auto& route) { return has_arrived(route.second.in); });
           return has_run(each->point) || (asked && advance(each->point));
         });
       }
@@ -149,7 +152,8 @@ cudaError_t issue(Operation operation) {
   Comm& comm = *progress->operation.comm;
   const bool captured = is_capturing(stream);
   if (!captured) number_messages(*progress);
-  const auto error = enqueue_attempt(stream, Activity::other, [progress] { return attempt(*progress); }, comm.last);
+  const auto error = enqueue_attempt(
+      stream, Activity::other, [progress] { return attempt(*progress); }, comm.last);
   if (error != cudaSuccess || captured) return error;
   comm.last = progress->point = {stream, stream->newest};
   answer_when_asked(progress);
