@@ -69,8 +69,8 @@ class AfterNode:
 class PassEnd:
     """Tells once how the running backward pass has ended, after DDP and FSDP are done.
 
-    Only autograd refers to it. A pass that fails runs no callbacks, but does release them. On a GPU,
-    autograd's thread may do so after `backward` has raised, and then it calls `failed_late`.
+    Only autograd refers to it. A pass that fails runs no callbacks, but does release them. On a
+    GPU, autograd's thread may do so after `backward` has raised. It then calls `failed_late`.
     """
 
     def __init__(self, end: Callable[[bool], object], failed_late: Callable[[], object]) -> None:

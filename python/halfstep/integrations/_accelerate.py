@@ -105,7 +105,7 @@ class Accelerator(accelerate.Accelerator):
             return optimizer
         if isinstance(optimizer, Optimizer):
             optimizer._follow_shards()
-            # Fused state follows its weights. Accelerate would copy even offloaded state to the GPU.
+            # Fused state follows its weights. Accelerate would move even offloaded state.
             device_placement = device_placement if isinstance(optimizer, Wrapped) else False
         prepared = super().prepare_optimizer(optimizer, device_placement)
         if isinstance(prepared.optimizer, Optimizer):

@@ -188,8 +188,8 @@ class Engine:
         """Makes the engine step `groups`, and `state` view the engine's memory."""
         if self.shard_saves is not None and self.has_moved():
             raise StepError(
-                f"The parameters have moved from {self._placed_on} to {self._params[0].device}, and "
-                "ZeRO's ranks must follow them together. First call step() or "
+                f"The parameters have moved from {self._placed_on} to {self._params[0].device}, "
+                "and ZeRO's ranks must follow them together. First call step() or "
                 "consolidated_state_dict() on all ranks, or move the model back."
             )
         state_entries.drop_replaced_codes(state.get(param) for param in self.params_with_codes())

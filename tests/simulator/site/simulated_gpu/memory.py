@@ -1,4 +1,4 @@
-"""Copies between tensors on the simulated device, whose pages the host cannot touch, and the host."""
+"""Copies between the host and the simulated device, whose pages the host cannot touch."""
 
 from ctypes import c_size_t, c_void_p
 from typing import NamedTuple
