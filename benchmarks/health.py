@@ -17,11 +17,11 @@ ROUNDS = 3
 
 
 def time_health(workload: Workload, device: str) -> None:
-    """Both optimizers step the same tensors."""
-    parameters = random_parameters(workload.shapes, torch.bfloat16, device)
+    """Each optimizer has tensors of its own, or each step would undo the other's hooks."""
+    ours, theirs = (random_parameters(workload.shapes, torch.bfloat16, device) for _ in range(2))
     with tempfile.TemporaryDirectory() as folder:
-        plain = Halfstep(parameters)
-        watched = Halfstep(parameters, skip_spikes=True, log_path=Path(folder, "run.jsonl"))
+        plain = Halfstep(theirs)
+        watched = Halfstep(ours, skip_spikes=True, log_path=Path(folder, "run.jsonl"))
 
         def step_and_log() -> None:
             watched.step()

@@ -20,10 +20,32 @@ using zero::Member;
 using zero::ShardGroup;
 using zero::ShardPlan;
 
+/// Buffers are allocated between messages, so a rank that finds no memory has left some out.
+class MessageOrder {
+ public:
+  /// Runs `send`, unless this rank's next messages would pair with the wrong ones.
+  template <class Send>
+  auto keep(const Send& send) {
+    require<CommunicationError>(
+        !is_lost_, "This rank ran out of memory for ZeRO's buffers, so the ranks are out of step. ",
+        "Start again from a checkpoint, with a lower bucket_bytes or more free memory.");
+    try {
+      return send();
+    } catch (const std::bad_alloc&) {
+      is_lost_ = true;
+      throw;
+    }
+  }
+
+ private:
+  bool is_lost_ = false;
+};
+
 class ZeroSharding final : public Sharding {
  public:
-  ZeroSharding(const ShardPlan& plan, Device device, DeviceOps& ops, SideStream& side)
-      : plan_(plan), ops_(ops), gatherer_(plan, device, side) {}
+  ZeroSharding(const ShardPlan& plan, Device device, DeviceOps& ops, SideStream& side,
+               MessageOrder& order)
+      : plan_(plan), ops_(ops), order_(order), gatherer_(plan, device, side) {}
 
   [[nodiscard]] std::size_t buffer_bytes() const { return gatherer_.buffer_bytes(); }
   [[nodiscard]] bool is_sharded() const override { return true; }
@@ -58,7 +80,7 @@ class ZeroSharding final : public Sharding {
                     int threads) override {
     std::vector<std::size_t> sharded(parameters.begin(), parameters.end());
     std::erase_if(sharded, [&](std::size_t i) { return !entries[i].shard; });
-    gatherer_.start(entries, sharded, before_sending, threads);
+    order_.keep([&] { gatherer_.start(entries, sharded, before_sending, threads); });
   }
 
   void wait(std::optional<std::size_t> parameter) override { gatherer_.wait(parameter); }
@@ -137,6 +159,7 @@ class ZeroSharding final : public Sharding {
 
   const ShardPlan& plan_;
   DeviceOps& ops_;
+  MessageOrder& order_;
   zero::Gatherer gatherer_;
 };
 
@@ -149,7 +172,7 @@ class ZeroSync final : public GradientSync {
         ops_(std::move(ops)),
         side_(std::move(side)),
         scheduler_(plan_, entries, *ops_, *side_, norm_type),
-        sharding_(plan_, entries[0].weight.device, *ops_, *side_) {}
+        sharding_(plan_, entries[0].weight.device, *ops_, *side_, order_) {}
   ZeroSync(const ZeroSync&) = delete;
   ZeroSync& operator=(const ZeroSync&) = delete;
 
@@ -182,12 +205,13 @@ class ZeroSync final : public GradientSync {
     const Entry& entry = all.at(parameter);
     // Reject a gradient that cannot be packed before a bucket is half sent.
     strided_layout(entry.gradient.value(), entry.order, entry.name);
-    scheduler_.ready(all.entries(), parameter, owner, threads);
+    order_.keep([&] { scheduler_.ready(all.entries(), parameter, owner, threads); });
     clear_sent(all);
   }
 
   std::vector<std::size_t> end_backward(Parameters& all, Indices missing, int threads) override {
-    auto absent = scheduler_.end_round(all.entries(), missing, threads);
+    auto absent =
+        order_.keep([&] { return scheduler_.end_round(all.entries(), missing, threads); });
     clear_sent(all);
     return absent;
   }
@@ -217,14 +241,17 @@ class ZeroSync final : public GradientSync {
     // A rank that has failed may have other parameters by now, and takes part with no gradients.
     const bool failed = std::ranges::any_of(own, [](const auto& s) { return s && s->failed != 0; });
     const std::vector<Entry> none(failed ? plan_.members.size() : 0);
-    return scheduler_.meet(failed ? none : scope.parameters.entries(), own, scope.threads);
+    return order_.keep([&] {
+      return scheduler_.meet(failed ? none : scope.parameters.entries(), own, scope.threads);
+    });
   }
 
   void average(const SyncScope& scope, std::size_t data_group, const Headers& headers,
                Indices places, Indices resent) override {
-    const auto present =
-        scheduler_.complete(scope.parameters.entries(), static_cast<int>(data_group), headers,
-                            places, resent, scope.threads);
+    const auto present = order_.keep([&] {
+      return scheduler_.complete(scope.parameters.entries(), static_cast<int>(data_group), headers,
+                                 places, resent, scope.threads);
+    });
     for (const std::size_t place : places) {
       const std::size_t parameter = plan_.shard_groups[data_group].parameters[place];
       const bool exists = std::ranges::binary_search(present, parameter);
@@ -269,6 +296,7 @@ class ZeroSync final : public GradientSync {
   ShardPlan plan_;
   std::unique_ptr<DeviceOps> ops_;  // On the caller's stream.
   std::unique_ptr<SideStream> side_;
+  MessageOrder order_;
   zero::BucketScheduler scheduler_;
   ZeroSharding sharding_;
   std::set<std::size_t> sent_;  // The gradients cleared since the caller last asked.

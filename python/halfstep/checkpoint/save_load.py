@@ -209,7 +209,7 @@ def _prepare(
             )
         modules = None if model is None else _params.as_modules(model)
     if opt is not None:
-        opt._follow_shards()
+        opt._follow_device()
     return folder, contents_of(opt, modules, parallel), modules, ranks
 
 

@@ -73,7 +73,7 @@ class Accelerator(accelerate.Accelerator):
         finally:
             self._arriving = ()
         for opt in self._prepared():
-            opt.optimizer._follow_shards()  # The model may have moved to its GPU.
+            opt.optimizer._follow_device()  # The model may have moved to its GPU.
         return prepared
 
     def prepare_model(
@@ -104,7 +104,7 @@ class Accelerator(accelerate.Accelerator):
                 self._optimizers.append(optimizer)
             return optimizer
         if isinstance(optimizer, Optimizer):
-            optimizer._follow_shards()
+            optimizer._follow_device()
             # Fused state follows its weights. Accelerate would move even offloaded state.
             device_placement = device_placement if isinstance(optimizer, Wrapped) else False
         prepared = super().prepare_optimizer(optimizer, device_placement)

@@ -1,5 +1,6 @@
 """Hugging Face's Trainer, with halfstep's step."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -158,8 +159,12 @@ class Trainer(transformers.Trainer):
             super()._load_optimizer_and_scheduler(checkpoint)
             return
         # Trainer would read the whole state onto each GPU, beside the copy that the step uses.
-        # Mapped, a rank reads only its shard, but a wrapped optimizer would keep the mapping of a
-        # file that Trainer later removes.
-        mapped = not isinstance(opt, Wrapped)
-        opt.load_state_dict(torch.load(files[0], "cpu", weights_only=True, mmap=mapped))
+        # Mapped, the ranks share one copy, and each reads only its shard.
+        saved = torch.load(files[0], "cpu", weights_only=True, mmap=True)
+        if isinstance(opt, Wrapped):
+            # What stays on the host would keep the mapping of a file that Trainer later removes.
+            on_gpu = saved["state"].values() if self.args.device.type != "cpu" else ()
+            moved = [t for state in on_gpu for t in state.values() if getattr(t, "ndim", 0)]
+            saved = copy.deepcopy(saved, {id(tensor): tensor for tensor in moved})
+        opt.load_state_dict(saved)
         self.lr_scheduler.load_state_dict(torch.load(files[1], weights_only=True))

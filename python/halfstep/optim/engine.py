@@ -189,8 +189,8 @@ class Engine:
         if self.shard_saves is not None and self.has_moved():
             raise StepError(
                 f"The parameters have moved from {self._placed_on} to {self._params[0].device}, "
-                "and ZeRO's ranks must follow them together. First call step() or "
-                "consolidated_state_dict() on all ranks, or move the model back."
+                "and ZeRO's ranks must follow them together. Call "
+                "consolidated_state_dict() or halfstep.save on all ranks, or move the model back."
             )
         state_entries.drop_replaced_codes(state.get(param) for param in self.params_with_codes())
         to_copy = self.regroup(groups, state)

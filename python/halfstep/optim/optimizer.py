@@ -201,17 +201,23 @@ class Optimizer(torch.optim.Optimizer):
         self._update.follow_layout(engine)
 
     def _follow_groups(self) -> None:
-        """Collective if the parameters, or their device, are not those that the ranks compared."""
-        if self._engine.has_moved():
+        """Collective if `param_groups` has other parameters than the ranks have compared."""
+        if not (self._engine.placed and self._engine.has_params(self.param_groups)):
+            with raise_on_all_ranks(self._world()):
+                self._sync()
+            self._place()
+
+    def _follow_device(self) -> None:
+        """Collective under ZeRO. `_follow_shards`, also if any rank has moved its model."""
+        if self._zero is None:
+            return
+        if any(_native.gather(self._world(), b"moved" if self._engine.has_moved() else b"")):
             communicator.note_device(self._engine.params)
             with raise_on_all_ranks(self._world()):
                 # The state is copied in afterwards, since only then does it have its shards.
                 self._engine.regroup(self.param_groups, {})
             self._place()
-        elif not (self._engine.placed and self._engine.has_params(self.param_groups)):
-            with raise_on_all_ranks(self._world()):
-                self._sync()
-            self._place()
+        self._follow_groups()
 
     def _follow_shards(self) -> None:
         """`_follow_groups` under ZeRO only, so that the call is otherwise local."""
@@ -276,7 +282,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """Backward of the scaled loss. Takes `retain_graph`, `create_graph` and the like."""
-        self.scale_loss(loss).backward(**kwargs)
+        self._gradients.backward(self.scale_loss(loss), kwargs)
 
     @overload
     def step(self, closure: None = None, *, grad_multiplier: float = 1.0) -> None: ...
@@ -547,7 +553,7 @@ class Optimizer(torch.optim.Optimizer):
         What was sharded is copied to the host. Given a `rank` of the parallel group, only that one
         keeps the state, and the others' dicts have none.
         """
-        self._follow_shards()
+        self._follow_device()
         world = self._world()
 
         def whole_dict() -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Models that change their device, and ranks whose GPU is full or is not the current one."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -72,6 +73,33 @@ def test_a_rank_that_runs_out_of_memory_tells_the_others_and_the_step_can_be_ret
     assert opt.state[p]["step"] == 1
 
 
+@on_ranks(2, GPU)
+def test_after_running_out_of_memory_for_a_bucket_no_other_is_sent_in_its_place():
+    params = make_params(BF16, "cuda", [(3 * MIB,)] * 2)
+    opt = adamw(params, zero=halfstep.Zero(2, bucket_bytes=6 * MIB))
+    set_grads(params, 0)
+    opt._engine.native.make_state([0, 1], False)
+    leave_room(0)
+    hoard = []
+    with contextlib.suppress(torch.OutOfMemoryError):
+        while True:
+            hoard.append(torch.empty(2 * MIB, dtype=torch.uint8))
+    with pytest.raises(torch.OutOfMemoryError):
+        opt.step()
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    with pytest.raises(halfstep.CommunicationError, match="memory for ZeRO's buffers"):
+        opt.step()
+
+
+@on_ranks(2, GPU)
+def test_a_move_on_one_rank_is_refused_by_all():
+    pair = Pair(1)
+    pair.train([0])
+    pair.model.to("cpu" if rank() == 1 else "cuda")
+    with pytest.raises(halfstep.StepError, match="have moved"):
+        pair.opt.step()
+
+
 @on_ranks(1, GPU)
 def test_alone_running_out_of_memory_is_torchs_error():
     (p,) = make_params(BF16, "cuda", [(3 * MIB,)])
@@ -133,27 +161,38 @@ def test_ctrl_c_during_backward_is_not_lost(gpu):
             opt.backward(model_loss(model))
 
 
+@pytest.mark.parametrize("by_optimizer", [True, False])
+@pytest.mark.parametrize("earlier", [True, False])
+@pytest.mark.parametrize("sums", [True, False])
 @pytest.mark.parametrize("clears", [True, False])
-def test_a_failed_pass_that_autograd_releases_late_is_dropped_or_refused(gpu, clears, monkeypatch):
+def test_a_failed_pass_that_autograd_releases_late_is_right_or_refused(
+    gpu, monkeypatch, clears, sums, earlier, by_optimizer
+):
     def fail(_):
         raise torch.OutOfMemoryError
 
-    models = [make_model(FP16, gpu) for _ in range(2)]
-    ours, theirs = (adamw(model, loss_scale=8, accumulate_in_fp32=clears) for model in models)
+    def run(device, clears=clears):
+        model = make_model(FP16, device)
+        opt = adamw(model, loss_scale=8, accumulate_in_fp32=sums)
+        backward = opt.backward if by_optimizer else lambda loss: opt.scale_loss(loss).backward()
+        if earlier:
+            backward(model_loss(model, 2))
+        with model[0].weight.register_hook(fail), pytest.raises(torch.OutOfMemoryError):
+            backward(model_loss(model, 1))
+        if clears:
+            model.zero_grad()
+        callbacks.clear()
+        backward(model_loss(model))
+        opt.step()
+        return opt.report.grad_norm
+
     callbacks, queue = [], autograd.queue_callback
+    # Sums that hold nothing but the failed pass's incomplete gradients are dropped.
+    drops = clears or (sums and not earlier and not by_optimizer)
+    expected = run("cpu", drops)
     monkeypatch.setattr(autograd, "queue_callback", lambda c: (callbacks.append(c), queue(c)))
-    with models[0][0].weight.register_hook(fail), pytest.raises(torch.OutOfMemoryError):
-        ours.backward(model_loss(models[0], 1))
-    if clears:
-        models[0].zero_grad()
-    callbacks.clear()
-    for model, opt in zip(models, (ours, theirs), strict=True):
-        opt.backward(model_loss(model))
-    if not clears:
+    if by_optimizer or (drops and not (sums and earlier)):
+        assert run(gpu) == pytest.approx(expected, rel=1e-2)
+    else:
         with pytest.raises(halfstep.StepError, match="backward pass has failed"):
-            ours.step()
-        ours.zero_grad()
-        ours.backward(model_loss(models[0]))
-    ours.step()
-    theirs.step()
-    assert ours.report.grad_norm == theirs.report.grad_norm
+            run(gpu)

@@ -95,13 +95,17 @@ def test_ranks_still_average_after_an_evaluation(case, tmp_path):
 
 @training.needs_gpu
 @pytest.mark.parametrize("offload", [False, True])
+@on_ranks(2)  # Alone, the stock Trainer loads on the host too.
 def test_a_resume_takes_no_more_gpu_memory_than_training(offload, tmp_path):
+    training.pose_as_torchrun()
+
     def train(resume=None):
         model = make_model(width=training.WIDE)
         saving = {"save_strategy": "steps", "save_steps": SAVED_STEP}
         make_trainer(tmp_path, model, settings=saving, halfstep={"offload": offload}).train(resume)
 
     peak = training.gpu_peak_of(train)
+    dist.barrier()
     assert training.gpu_peak_of(lambda: train(f"{tmp_path}/checkpoint-{SAVED_STEP}")) < 1.05 * peak
 
 

@@ -152,6 +152,14 @@ class Gradients:
 
     # A backward pass.
 
+    def backward(self, scaled: Tensor, keywords: dict[str, Any]) -> None:
+        try:
+            scaled.backward(**keywords)
+        except BaseException:
+            if not autograd.in_backward():  # Autograd's thread might end the pass too late.
+                self._end_pass(failed=True)
+            raise
+
     def _is_ours(self, leaf: Tensor) -> bool:
         if (slot := slot_of(leaf)) is not None:
             return slot.owner is self
@@ -194,7 +202,10 @@ class Gradients:
         if (this := self._pass) is None or (autograd.in_backward() and not this.is_abandoned):
             return
         # The caller has seen the raw gradients, so only clearing them has a meaning.
-        is_cleared = all(slot.param.grad is None for slot in self._own())
+        # A sum or a sent gradient was not among them, so its clearing cannot be seen.
+        is_cleared = all(slot.param.grad is None for slot in self._own()) and not (
+            this.adds and any(slot.sent or slot.sum_dtype() for slot in self._own())
+        )
         self._end_pass(this, failed=True)
         for slot in self._own():
             slot.param.grad = None if is_cleared else slot.param.grad
@@ -221,6 +232,7 @@ class Gradients:
             gradient = slot.follow(assigned)
             # A loss that skipped the scale spoils only the gradients that it reaches.
             slot.open(gradient, scale if is_scaled or gradient is None else gradient.scale)
+            this.adds = this.adds or slot.held is not None
             if slot.held is not None and slot.held.present and self._may_have_ddp(slot):
                 slot.open_pass()  # DDP insists on a gradient where `no_sync` has left one.
         self._free_sent()
@@ -303,7 +315,9 @@ class Gradients:
             # A pass that failed is being unwound, which is no time to wait for other ranks.
             if self._overlap is not None:
                 self._overlap.end(is_whole=not failed)
-            if not failed:
+            if failed:
+                this.ready.clear()  # A hook that the pass has left behind must announce nothing.
+            else:
                 if self._overlap is not None and self._overlap.may_send_at_end():
                     self._announce(this)
                 absent = self._close_round(missing)
@@ -501,6 +515,8 @@ class _Pass:
         self.scale, self.is_scaled = scale, is_scaled
         self.ready: list[Slot] = []
         """The slots with finished gradients that ZeRO is still to be told of."""
+        self.adds = False
+        """Whether earlier passes have left gradients."""
         self.is_abandoned = False
 
     def abandon(self) -> None:
