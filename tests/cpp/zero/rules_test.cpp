@@ -92,7 +92,9 @@ TEST_P(Threads, RanksThatDifferInRuleOrOuterScaleAreRefused) {
 
     Optimizer optimizer = build({{.parameters = {p}}});
     optimizer.distribute({rank});
-    const auto steps = [&] { optimizer.step({.outer_scale = 2 + rank->rank()}); };
+    const auto steps = [&] {
+      for (int t = 0; t <= target().lag; ++t) optimizer.step({.outer_scale = 2 + rank->rank()});
+    };
     EXPECT_TRUE(contains(error_from<StepError>(steps), {"scale"}));
     EXPECT_TRUE(same(p.weight.download(), {1}));
   });
