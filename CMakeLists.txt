@@ -107,7 +107,8 @@ halfstep_batch(halfstep checkpoint
   src/checkpoint/proof.cpp
   src/checkpoint/rank_file.cpp
   src/checkpoint/save.cpp
-  src/checkpoint/save_plan.cpp)
+  src/checkpoint/save_plan.cpp
+  src/checkpoint/series.cpp)
 add_library(halfstep::halfstep ALIAS halfstep)
 halfstep_internal(halfstep)
 halfstep_use_json(halfstep)

@@ -81,6 +81,9 @@ class BackgroundSave {
   /// Like `finish`, but ignores a failure.
   ~BackgroundSave();
 
+  /// Local, and does not wait. Whether this rank's part is over, or has failed. On rank 0, whether
+  /// the whole save is.
+  [[nodiscard]] bool done() const;
   /// Collective, the first time. Throws on all ranks if the save failed on any.
   void wait();
   /// Local, for a rank that is about to exit: waits for its own part, and throws if that failed.
@@ -105,10 +108,11 @@ struct ExtraTensor {
   Tensor tensor;  ///< In host memory.
   std::string stored_as;
   bool per_rank = false;
+  int rank = 0;  ///< The rank that saved it.
 };
 
 struct Loaded {
-  int ranks = 1;  ///< How many ranks saved. Per-rank extras load only into as many ranks.
+  int ranks = 1;  ///< How many ranks saved. A rank gets its own extras only if as many load.
   /// For each of the optimizer's groups, the saved one that its parameters were in, if it was set.
   std::vector<std::optional<SavedGroup>> groups{};
   std::vector<ExtraTensor> extra{};
@@ -122,6 +126,8 @@ struct LoadOptions {
   bool strict = true;
   /// Called when all is verified and nothing has changed yet. May throw an Error.
   std::function<void(const Loaded&)> accept{};
+  /// If true, each rank gets the per-rank extras of all ranks that saved.
+  bool all_ranks_extra = false;
 };
 
 /// Collective. Matches tensors by name, and sets the weights from their masters. Throws
@@ -130,6 +136,27 @@ Loaded load(const std::filesystem::path& folder, const Contents& contents,
             const LoadOptions& options = {});
 
 // The functions below need no model and no ranks.
+
+/// A run's checkpoints: the folder `step-N` of `root` for each step, and no index. All calls are
+/// local.
+class CheckpointSeries {
+ public:
+  /// Throws ArgumentError unless `keep` is at least 1.
+  CheckpointSeries(const std::filesystem::path& root, std::int64_t keep);
+
+  /// The folder to save `step` to. Throws ArgumentError if a later step has a checkpoint, since
+  /// `latest` would go on returning that.
+  [[nodiscard]] std::filesystem::path folder_for(std::int64_t step) const;
+  /// The checkpoint of the highest step, even if it is damaged. A save that was cut short is none.
+  [[nodiscard]] std::optional<std::filesystem::path> latest() const;
+  /// Call once `step` is saved. Removes earlier checkpoints, until `keep` whole ones are left, and
+  /// what earlier saves left when cut short. It removes only files that halfstep wrote.
+  void remove_old(std::int64_t step) const;
+
+ private:
+  std::filesystem::path root_;
+  std::int64_t keep_;
+};
 
 struct TensorSummary {
   std::string name;

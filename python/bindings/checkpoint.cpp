@@ -21,8 +21,9 @@ void call_with(const nb::callable& accept, const Loaded& loaded) {
   nb::list groups;
   for (const auto& group : loaded.groups) groups.append(as_pair(group));
   nb::list extra;
-  for (const auto& [name, tensor, stored_as, per_rank] : loaded.extra) {
-    extra.append(nb::make_tuple(name, to_torch(tensor), stored_as, per_rank));
+  for (const auto& [name, tensor, stored_as, per_rank, rank] : loaded.extra) {
+    const auto saver = per_rank ? std::optional(rank) : std::nullopt;
+    extra.append(nb::make_tuple(name, to_torch(tensor), stored_as, saver));
   }
   accept(loaded.ranks, groups, extra, loaded.unmatched);
 }
@@ -34,6 +35,8 @@ nb::list saved_state(const nb::bytes& path) {
   return as_tuples(tensors, &TensorSummary::name, &TensorSummary::rank, &TensorSummary::shape,
                    &TensorSummary::dtype);
 }
+
+nb::bytes path_as_bytes(const std::filesystem::path& path) { return nb::bytes(path.c_str()); }
 
 /// Python's own exit handlers cannot change the exit status. This one runs after all of them.
 void fail_at_exit() {
@@ -84,7 +87,8 @@ class TorchContents {
     return started;
   }
 
-  void load(const nb::bytes& path, bool moments, bool strict, const nb::callable& accept) {
+  void load(const nb::bytes& path, bool moments, bool strict, bool all_ranks_extra,
+            const nb::callable& accept) {
     const auto ask = [&](const Loaded& loaded) {
       const nb::gil_scoped_acquire gil;
       try {
@@ -95,7 +99,8 @@ class TorchContents {
       }
     };
     const std::string folder = as_text(path);
-    without_gil([&] { halfstep::load(folder, contents_, {moments, strict, ask}); });
+    without_gil(
+        [&] { halfstep::load(folder, contents_, {moments, strict, ask, all_ranks_extra}); });
     has_loaded = true;
   }
 
@@ -120,7 +125,16 @@ class TorchContents {
 void bind_checkpoint(nb::module_& module) {
   module.def("saved_state", &saved_state);
   module.def("fail_at_exit", &fail_at_exit);
+  nb::class_<CheckpointSeries>(module, "CheckpointSeries")
+      .def("__init__", [](CheckpointSeries* self, const nb::bytes& root,
+                          i64 keep) { new (self) CheckpointSeries(as_text(root), keep); })
+      .def("folder_for", [](const CheckpointSeries& self,
+                            i64 step) { return path_as_bytes(self.folder_for(step)); })
+      .def("latest",
+           [](const CheckpointSeries& self) { return path_as_bytes(self.latest().value_or("")); })
+      .def("remove_old", &CheckpointSeries::remove_old, nb::call_guard<nb::gil_scoped_release>());
   nb::class_<BackgroundSave>(module, "BackgroundSave")
+      .def("done", &BackgroundSave::done)
       .def("wait", &BackgroundSave::wait, nb::call_guard<nb::gil_scoped_release>())
       .def("finish", &BackgroundSave::finish, nb::call_guard<nb::gil_scoped_release>());
   nb::class_<TorchContents>(module, "Contents")

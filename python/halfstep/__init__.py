@@ -6,7 +6,7 @@ from typing import Any
 import torch  # noqa: F401
 
 from halfstep import _native, convert, integrations, nn, ops, utils
-from halfstep.checkpoint import BackgroundSave, PerRank, load, save
+from halfstep.checkpoint import BackgroundSave, Checkpoints, PerRank, load, save
 from halfstep.clip import clip_grad_norm_
 from halfstep.distributed.parallel import Parallel
 from halfstep.distributed.placement import place
@@ -42,6 +42,7 @@ __all__ = [
     "ArgumentTypeError",
     "BackgroundSave",
     "CheckpointError",
+    "Checkpoints",
     "CommunicationError",
     "DynamicLossScale",
     "Error",

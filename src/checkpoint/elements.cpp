@@ -12,22 +12,16 @@ namespace halfstep::checkpoint {
 namespace {
 
 // The first six are in the order of DType.
-constexpr std::array<ElementType, 16> kTypes{{
-    {"F16", DType::float16, true},
-    {"BF16", DType::bfloat16, true},
-    {"F32", DType::float32, true},
-    {"F64", DType::float64, true},
-    {"I16", DType::bfloat16, false},
-    {"U8", DType::uint8, false},
-    {"BOOL", DType::uint8, false},
-    {"I8", DType::uint8, false},
-    {"F8_E4M3", DType::uint8, false},
-    {"F8_E5M2", DType::uint8, false},
-    {"U16", DType::bfloat16, false},
-    {"I32", DType::float32, false},
-    {"U32", DType::float32, false},
-    {"I64", DType::float64, false},
-    {"U64", DType::float64, false},
+constexpr std::array<ElementType, 19> kTypes{{
+    {"F16", DType::float16, true},        {"BF16", DType::bfloat16, true},
+    {"F32", DType::float32, true},        {"F64", DType::float64, true},
+    {"I16", DType::bfloat16, false},      {"U8", DType::uint8, false},
+    {"BOOL", DType::uint8, false},        {"I8", DType::uint8, false},
+    {"F8_E4M3", DType::uint8, false},     {"F8_E5M2", DType::uint8, false},
+    {"F8_E4M3FNUZ", DType::uint8, false}, {"F8_E5M2FNUZ", DType::uint8, false},
+    {"F8_E8M0", DType::uint8, false},     {"U16", DType::bfloat16, false},
+    {"I32", DType::float32, false},       {"U32", DType::float32, false},
+    {"I64", DType::float64, false},       {"U64", DType::float64, false},
     {"C64", DType::float64, false},
 }};
 

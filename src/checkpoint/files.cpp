@@ -160,6 +160,10 @@ std::vector<std::string> names_in(const Path& folder) {
   return names;
 }
 
+void remove_file(const Path& file) {
+  checked("remove", file, [&] { return ::unlink(file.c_str()) == 0 || errno == ENOENT ? 0 : -1; });
+}
+
 void try_remove(const Path& file) { ::unlink(file.c_str()); }
 
 }  // namespace halfstep::checkpoint

@@ -78,6 +78,8 @@ bool would_replace_data(const Path& path);
 void make_folder(const Path& folder);
 void sync_folder(const Path& folder);
 std::vector<std::string> names_in(const Path& folder);
+/// A file that is not there is no error.
+void remove_file(const Path& file);
 /// Failure is no error: the next save tries again.
 void try_remove(const Path& file);
 

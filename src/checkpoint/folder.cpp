@@ -124,6 +124,14 @@ void Folder::commit(Manifest manifest) {
   });
 }
 
+void Folder::remove() const {
+  // The manifest goes first, so that a crash leaves no checkpoint that lacks files.
+  remove_file(names_.folder / kManifestName);
+  sync_folder(names_.folder);
+  std::ranges::for_each(files_of_saves(names_.folder, [](u64) { return true; }), remove_file);
+  ::rmdir(names_.folder.c_str());
+}
+
 void Folder::abandon() const {
   try_to_tidy([this] {
     // Over a network, a rename may report an error and yet have happened.

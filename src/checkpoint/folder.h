@@ -17,7 +17,7 @@ struct SaveNames {
   [[nodiscard]] Path draft(int rank) const;
 };
 
-/// Rank 0's lock on a folder, for one save.
+/// Rank 0's lock on a folder, for one save or removal.
 class Folder {
  public:
   /// Makes the folder. Throws if another save is writing to it, or its manifest is not halfstep's.
@@ -32,6 +32,8 @@ class Folder {
   void commit(Manifest manifest);
   /// Removes this save's files, unless it has taken effect.
   void abandon() const;
+  /// Removes the checkpoint, and the folder if nothing else is in it.
+  void remove() const;
 
  private:
   SaveNames names_;

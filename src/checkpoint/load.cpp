@@ -173,7 +173,8 @@ class Loader {
   void read_extra() {
     for (const Record& record : manifest().records) {
       const bool own = manifest().ranks == group_->size() && record.rank == group_->rank();
-      if (record.kind != TensorKind::extra || (record.rank && !own)) continue;
+      const bool wanted = !record.rank || own || options_.all_ranks_extra;
+      if (record.kind != TensorKind::extra || !wanted) continue;
       archive_->check_arrays(record);
       const Slot& slot = record.slots[0];
       const auto memory =
@@ -185,7 +186,8 @@ class Loader {
       if (fingerprint_of(tensor.data, slot.type, record.elements(), 0) != slot.fingerprint) {
         archive_->blame(record, slot, *stagers_);
       }
-      loaded_.extra.push_back({record.name, tensor, std::string(slot.type.name), own});
+      loaded_.extra.push_back({record.name, tensor, std::string(slot.type.name),
+                               record.rank.has_value(), record.rank.value_or(0)});
     }
   }
 

@@ -1,6 +1,7 @@
 #include <halfstep/checkpoint.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
@@ -131,7 +132,10 @@ struct BackgroundSave::Parts {
   using Clock = std::chrono::steady_clock;
 
   Parts(const std::filesystem::path& folder, const Contents& contents, const SaveOptions& options)
-      : saver(folder, contents, options, true), thread([this] { run(); }) {}
+      : saver(folder, contents, options, true), thread([this] {
+          run();
+          done = true;
+        }) {}
 
   ~Parts() {
     try {
@@ -179,6 +183,7 @@ struct BackgroundSave::Parts {
   std::optional<Clock::time_point> left_alone;
   std::exception_ptr error;
   pid_t owner = getpid();
+  std::atomic<bool> done = false;
   std::thread thread;
 };
 
@@ -194,6 +199,8 @@ BackgroundSave::~BackgroundSave() {
   // NOLINTNEXTLINE(bugprone-unused-return-value)
   if (parts_ && parts_->owner != getpid()) std::ignore = parts_.release();
 }
+
+bool BackgroundSave::done() const { return parts_->done; }
 
 void BackgroundSave::wait() {
   require<CheckpointError>(parts_->owner == getpid(),

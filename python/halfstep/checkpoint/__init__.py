@@ -2,5 +2,6 @@
 
 from halfstep.checkpoint.extra_values import PerRank
 from halfstep.checkpoint.save_load import BackgroundSave, load, save
+from halfstep.checkpoint.series import Checkpoints
 
-__all__ = ["BackgroundSave", "PerRank", "load", "save"]
+__all__ = ["BackgroundSave", "Checkpoints", "PerRank", "load", "save"]

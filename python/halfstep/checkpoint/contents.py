@@ -26,6 +26,8 @@ STORED_AS = {
     torch.int8: "I8",
     torch.float8_e4m3fn: "F8_E4M3",
     torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
+    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
     torch.int16: "I16",
     torch.uint16: "U16",
     torch.int32: "I32",
@@ -34,6 +36,8 @@ STORED_AS = {
     torch.uint64: "U64",
     torch.complex64: "C64",
 }
+if hasattr(torch, "float8_e8m0fnu"):  # From PyTorch 2.7.
+    STORED_AS[torch.float8_e8m0fnu] = "F8_E8M0"
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.float32, 8: torch.float64}
 
 

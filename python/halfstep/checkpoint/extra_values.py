@@ -164,16 +164,29 @@ def pack(extra: Any) -> list[Stored]:
     ]
 
 
-def unpack(stored: list[Stored]) -> tuple[Any, bool]:
-    """The saved `extra`, and whether any PerRank value in it is missing for this rank."""
-    shared, own = ({name: t for name, t, mine in stored if mine == wanted} for wanted in (0, 1))
+def unpack(
+    shared: dict[str, Tensor], own: dict[str, Tensor] | list[dict[str, Tensor]]
+) -> tuple[Any, bool]:
+    """The saved `extra`, and whether any PerRank value in it is missing.
+
+    `own` has one rank's tensors. If it lists those of all, each PerRank value is a list.
+    """
     if "json" not in shared:
         return shared or None, False  # A C++ program saves bare tensors.
-    values = decode(as_text(own["json"]), own, {}) if "json" in own else {}
-    if not isinstance(values, dict):
-        raise CheckpointError("The checkpoint's values for this rank cannot be read.")
-    asked = _Asked(values)
+    if isinstance(own, list):
+        ranks = [*map(_values_of_rank, own)]
+        places = {place for values in ranks for place in values}
+        asked = _Asked({place: [values.get(place) for values in ranks] for place in places})
+    else:
+        asked = _Asked(_values_of_rank(own))
     return decode(as_text(shared["json"]), shared, asked), asked.in_vain
+
+
+def _values_of_rank(tensors: dict[str, Tensor]) -> dict[str, Any]:
+    values = decode(as_text(tensors["json"]), tensors, {}) if "json" in tensors else {}
+    if not isinstance(values, dict):
+        raise CheckpointError("The checkpoint's PerRank values cannot be read.")
+    return values
 
 
 class _Asked(dict[str, Any]):

@@ -103,9 +103,8 @@ class ModuleStates:
         self._on_any_rank = {name for listed in lists for name in listed}
         self._values: dict[str, Any] = {}
 
-    def read(self, stored: Sequence[Stored]) -> str:
+    def read(self, shared: dict[str, Tensor], own: dict[str, Tensor]) -> str:
         """Decodes the saved states, changing no module. Returns sentences on any mismatches."""
-        shared, own = ({name: t for name, t, mine in stored if mine == wanted} for wanted in (0, 1))
         if not self._has_model or _ROOT not in shared:
             return ""
         saved: set[str] = set()

@@ -3,6 +3,8 @@
 import atexit
 import logging
 import os
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias, overload
@@ -37,13 +39,26 @@ class BackgroundSave:
     def __init__(self, native: _native.BackgroundSave, ranks: object) -> None:
         self._native = native
         self._ranks = ranks
+        self._once_saved: list[Callable[[], None]] = []
         _unfinished.append(self)
+
+    def done(self) -> bool:
+        """Whether this rank's part is over, or has failed. On rank 0, whether the whole save is.
+
+        It neither waits nor communicates, so ranks may differ. `wait` tells of a failure.
+        """
+        return self._native.done()
 
     def wait(self) -> None:
         """Collective. Returns once the checkpoint is on disk, or raises on all ranks."""
         with suppress(ValueError):
             _unfinished.remove(self)
         self._native.wait()
+        self._conclude()
+
+    def _conclude(self) -> None:
+        while self._once_saved:
+            self._once_saved.pop()()
 
 
 _unfinished: list[BackgroundSave] = []
@@ -53,7 +68,8 @@ _unfinished: list[BackgroundSave] = []
 def _finish_before_exit() -> None:
     while _unfinished:
         try:
-            _unfinished.pop(0)._native.finish()
+            (oldest := _unfinished.pop(0))._native.finish()
+            oldest._conclude()
         except Error as error:
             _log.error("A background save failed: %s", error)
             _native.fail_at_exit()
@@ -130,6 +146,7 @@ def load(
     *,
     moments: bool = True,
     strict: bool = True,
+    per_rank: Literal["own", "all"] = "own",
 ) -> Any:
     """Loads a checkpoint from any layout, and returns its `extra`, with tensors on the host.
 
@@ -141,6 +158,7 @@ def load(
         group: the ranks that make this call together. None is the world.
         moments: False loads only masters and the loss scale, and leaves the rest of `opt` alone.
         strict: False loads what matches, and logs what does not.
+        per_rank: "all" gives each `PerRank` value as the list of all saving ranks' values.
     """
     folder, contents, modules, ranks = _prepare(path, opt, model, group)
     world = communicator.connect(ranks)
@@ -148,14 +166,20 @@ def load(
     accepted: dict[str, Any] = {}
     arrivals = None
     with raise_on_all_ranks(world):
+        if per_rank not in ("own", "all"):
+            raise ArgumentError(f"per_rank must be 'own' or 'all', not {per_rank!r}.")
         if isinstance(opt, Wrapped) and moments:
             arrivals = wrapped_state.Arrivals(opt, contents, folder)
 
     def accept(saved_ranks: int, groups: list[Any], extra: list[Any], unmatched: str) -> None:
-        stored = [(name, _typed(t, code), own) for name, t, code, own in extra]
-        users = [item for item in stored if not module_states.is_module_state(item[0])]
-        accepted["extra"], accepted["lacks_own"] = extra_values.unpack(users)
-        if (unfit := states.read(stored)) and strict:
+        by_saver: defaultdict[int | None, dict[str, Tensor]] = defaultdict(dict)
+        for name, tensor, code, saver in extra:
+            by_saver[saver][name] = _typed(tensor, code)
+        shared, own = by_saver[None], by_saver[world.rank] if saved_ranks == world.size else {}
+        users = {name: t for name, t in shared.items() if not module_states.is_module_state(name)}
+        wanted = [by_saver[rank] for rank in range(saved_ranks)] if per_rank == "all" else own
+        accepted["extra"], accepted["lacks_own"] = extra_values.unpack(users, wanted)
+        if (unfit := states.read(shared, own)) and strict:
             raise CheckpointError(
                 f"The checkpoint '{printable(os.fsdecode(folder))}' does not fit. {unfit} To "
                 "load what matches, turn `strict` off."
@@ -171,7 +195,7 @@ def load(
             arrivals.install(accepted["unmatched"])
 
     try:
-        contents.native.load(folder, bool(moments), bool(strict), accept)
+        contents.native.load(folder, bool(moments), bool(strict), per_rank == "all", accept)
     except KeyboardInterrupt:
         # Ctrl-C is raised only in Python: before the load changes anything, or after all of it.
         if contents.native.has_loaded:
@@ -186,21 +210,27 @@ def load(
     if accepted["lacks_own"]:
         _log.warning(
             "The checkpoint is from %d ranks, and has nothing of this rank's own: each PerRank "
-            "value is None.",
+            "value is None. per_rank='all' gives those of all ranks.",
             accepted["ranks"],
         )
     return accepted["extra"]
 
 
-def _prepare(
-    path: PathLike, opt: Optimizer | None, model: Models | None, group: Ranks
-) -> tuple[bytes, Contents, list[nn.Module] | None, "dist.ProcessGroup | None"]:
+def meet(opt: Optimizer | None, group: Ranks) -> tuple[Parallel, "dist.ProcessGroup | None"]:
+    """Collective. The layout and the ranks of a save or load, once their earlier saves are over."""
     own = opt._parallel if isinstance(opt, Optimizer) else None
     parallel = group if isinstance(group, Parallel) else replace(own or Parallel(), group=group)
     ranks = communicator.as_group(parallel.group) if communicator.is_running() else parallel.group
     # An earlier save must not land after this call, and its failure must not go unheard.
     for earlier in [save for save in _unfinished if save._ranks is ranks]:
         earlier.wait()
+    return parallel, ranks
+
+
+def _prepare(
+    path: PathLike, opt: Optimizer | None, model: Models | None, group: Ranks
+) -> tuple[bytes, Contents, list[nn.Module] | None, "dist.ProcessGroup | None"]:
+    parallel, ranks = meet(opt, group)
     with raise_on_all_ranks(communicator.connect(ranks)):
         folder = local_path(path)
         if opt is not None and not isinstance(opt, Optimizer):

@@ -5,10 +5,11 @@ from collections import Counter, OrderedDict
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 import halfstep
-from checkpoints import Run, contents_of, raw
+from checkpoints import Run, contents_of, program, raw
 from halfstep.checkpoint.contents import STORED_AS
 from helpers import DTYPES, INF, NAN
 
@@ -104,3 +105,18 @@ def test_what_cannot_be_kept_is_named_and_the_old_checkpoint_stays(tmp_path, val
     with pytest.raises(halfstep.Error, match=message):
         run.save(tmp_path, extra={"a": [value]})
     assert contents_of(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "name", [n for n in ("e4m3fnuz", "e5m2fnuz", "e8m0fnu") if hasattr(torch, f"float8_{n}")]
+)
+def test_rarer_float8_types_are_stored_as_the_safetensors_package_reads_them(name, tmp_path):
+    model, other = (torch.nn.Module() for _ in range(2))
+    values = torch.arange(256, dtype=torch.uint8).view(getattr(torch, f"float8_{name}"))
+    model.register_buffer("scales", values)
+    other.register_buffer("scales", torch.empty_like(values))
+    halfstep.save(tmp_path / "run", None, model)
+    halfstep.load(tmp_path / "run", None, other)
+    program("export", tmp_path / "run", tmp_path / "model.safetensors")
+    exported = safetensors.torch.load_file(tmp_path / "model.safetensors")["scales"]
+    assert raw(other.scales) == raw(exported) == raw(values)

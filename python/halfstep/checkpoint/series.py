@@ -1,0 +1,80 @@
+"""`Checkpoints`: the latest few of a run."""
+
+import logging
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from halfstep import _native
+from halfstep._params import Models
+from halfstep._values import PathLike, integer, local_path
+from halfstep.checkpoint.save_load import BackgroundSave, Ranks, load, meet, save
+from halfstep.distributed import communicator
+from halfstep.distributed.parallel import check_same, raise_on_all_ranks
+from halfstep.errors import CheckpointError
+from halfstep.optim.optimizer import Optimizer
+
+_log = logging.getLogger("halfstep")
+
+
+class Checkpoints:
+    """A run's checkpoints, in the folders `step-N` of `root`. The latest `keep` of them stay."""
+
+    def __init__(self, root: PathLike, keep: int = 3) -> None:
+        self._series = _native.CheckpointSeries(local_path(root), integer("keep", keep))
+
+    def latest(self) -> Path | None:
+        """Local. The checkpoint of the highest step, or None."""
+        return Path(os.fsdecode(found)) if (found := self._series.latest()) else None
+
+    def save(
+        self,
+        step: int,
+        opt: Optimizer | None,
+        model: Models | None = None,
+        extra: Any = None,
+        wait: bool = True,
+        group: Ranks = None,
+        **options: Any,
+    ) -> BackgroundSave | None:
+        """Collective. As `halfstep.save`. Old checkpoints are removed once this one is whole."""
+        world = communicator.connect(meet(opt, group)[1])
+        with raise_on_all_ranks(world):
+            step = integer("step", step)
+        check_same(world, [f"step {step}"])
+        folder = _from_rank_0(world, partial(self._series.folder_for, step))
+        if not wait:
+            started = save(folder, opt, model, extra, wait=False, group=group, **options)
+            if world.rank == 0:
+                started._once_saved.append(partial(self._remove_old, step))
+            return started
+        save(folder, opt, model, extra, group=group, **options)
+        if world.rank == 0:
+            self._remove_old(step)
+        return None
+
+    def load(
+        self,
+        opt: Optimizer | None,
+        model: Models | None = None,
+        group: Ranks = None,
+        **options: Any,
+    ) -> Any:
+        """Collective. As `halfstep.load` of the latest checkpoint. None if there is none."""
+        folder = _from_rank_0(communicator.connect(meet(opt, group)[1]), self._series.latest)
+        return load(folder, opt, model, group, **options) if folder else None
+
+    def _remove_old(self, step: int) -> None:
+        try:
+            self._series.remove_old(step)
+        except CheckpointError as error:  # The save has succeeded, and the next one tries again.
+            _log.warning("Old checkpoints were not removed: %s", error)
+
+
+def _from_rank_0(world: _native.Communicator, find: Callable[[], bytes]) -> bytes:
+    """Collective. Other ranks' hosts may have an old listing of the folder."""
+    with raise_on_all_ranks(world):
+        found = find() if world.rank == 0 else b""
+    return _native.gather(world, found)[0]
