@@ -34,8 +34,8 @@ HALFSTEP_INLINE void prefetch_across_pages(const void* line) {
   const u64 turn = address % (kPages * kPage) / kLine;
   const u64 next = (address / (kPages * kPage) + 1) * (kPages * kPage);
   const u64 wanted = next + turn % kPages * kPage + turn / kPages * kLine;
-  __builtin_prefetch(reinterpret_cast<const void*>(wanted), 0,
-                     kSecondLevel);  // NOLINT(*-int-to-ptr)
+  // NOLINTNEXTLINE(*-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(wanted), 0, kSecondLevel);
 }
 
 }  // namespace halfstep::cpu

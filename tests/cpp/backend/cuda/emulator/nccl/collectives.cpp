@@ -102,7 +102,7 @@ void set_reduction(Operation& operation, ncclDataType_t type, ncclRedOp_t op) {
   };
 }
 
-const std::string kPointToPoint = "sends and receives";
+constexpr const char* kPointToPoint = "sends and receives";
 
 thread_local int group_depth = 0;
 // A pointer, since kernels overwrite thread-local storage and so must find nothing to destroy.
