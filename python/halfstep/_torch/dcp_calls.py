@@ -35,6 +35,24 @@ def is_reading_files() -> bool:
     return _caller("state_dict_loader", "load") is not None
 
 
+def wants_whole_state() -> bool:
+    """Whether DCP is getting optimizers' state under `full_state_dict`."""
+    info = _variables("state_dict", "_get_optim_state_dict").get("info")
+    return bool(getattr(info, "full_state_dict", False))
+
+
+def is_saving_alone() -> bool:
+    """Whether DCP is saving with no other rank."""
+    ranks = _variables("state_dict_saver", "_save_state_dict").get("distW")
+    return ranks is not None and ranks.get_world_size() == 1
+
+
+def stored_boxes() -> list[tuple[tuple[int, ...], tuple[int, ...]]] | None:
+    """The offsets and sizes that the files have of the tensor whose reads DCP is planning."""
+    stored = _variables("planner_helpers", "_create_read_items").get("md")
+    return None if stored is None else [(tuple(c.offsets), tuple(c.sizes)) for c in stored.chunks]
+
+
 def broadcast_sets_model() -> bool | None:
     """Whether this rank also sets the model. None unless DCP is broadcasting from rank 0."""
     info = _setting().get("info")
@@ -44,7 +62,11 @@ def broadcast_sets_model() -> bool | None:
 
 def _setting() -> dict[str, Any]:
     """The variables of the function by which DCP sets optimizers' state, if it is a caller."""
-    frame = _caller("state_dict", "_load_optim_state_dict")
+    return _variables("state_dict", "_load_optim_state_dict")
+
+
+def _variables(module: str, function: str) -> dict[str, Any]:
+    frame = _caller(module, function)
     return {} if frame is None else dict(frame.f_locals)
 
 

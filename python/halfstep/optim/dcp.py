@@ -10,13 +10,12 @@ from halfstep import _native
 from halfstep._params import Group, listed
 from halfstep._torch import dcp_calls, fsdp, local_tensors
 from halfstep._torch.dcp_calls import DCP
+from halfstep._torch.dcp_tensors import CARRIER, Bits
 from halfstep.distributed import communicator
 from halfstep.errors import ArgumentError
 from halfstep.optim.run_state import RUN_KEY
 
-# Neither gloo nor NCCL gathers int16, so the remainder's bits travel as this. bfloat16 would pass
-# for a remainder that torch's load_state_dict has cast to its weight's type.
-_CARRIER = torch.float16
+REMAINDER = "master_remainder"
 
 PARTIAL_STATE = (
     f"This optimizer has state for only some of its parameters, and {DCP} loads none for the "
@@ -59,17 +58,17 @@ def _check_broadcast() -> None:
 
 
 def refusal(is_shard: bool, coded: Iterable[Tensor]) -> str:
-    """Why DCP would keep only one rank's part of a state dict. Empty if it would keep all.
+    """Why DCP would keep only one rank's part of a plain `state_dict()`. Empty if it would not.
 
     `coded` are the parameters with 8-bit moments.
     """
     if is_shard:
-        cause = "takes ZeRO's shards for replicas, and would keep only one"
+        cause = "takes the ZeRO shards in state_dict() for replicas, and would keep only one"
     elif any(local_tensors.is_dtensor(p) or fsdp.is_fsdp1(p) for p in coded):
-        cause = "cannot cut the scales of 8-bit moments"
+        cause = "cannot cut the scales of the 8-bit moments in state_dict()"
     else:
         return ""
-    return f"{DCP} {cause}. Use halfstep.save and halfstep.load."
+    return f"{DCP} {cause}. Use halfstep.save, or give it the optimizer itself or get_state_dict()."
 
 
 def reserve_run_key(groups: list[Group]) -> None:
@@ -81,12 +80,12 @@ def as_sharded(param: Tensor, entry: dict[str, Any]) -> dict[str, Any]:
     """A DTensor's state as DTensors on the same memory. DCP takes plain ones for replicas."""
     if not local_tensors.is_dtensor(param):
         return entry
-    entry = _with_remainder_as(entry, torch.int16, _CARRIER)
+    entry = with_carrier(entry)
     shape = local_tensors.weight_of(param).shape
     return entry | {
         key: local_tensors.like(param, value)
         for key, value in entry.items()
-        if key != "step" and type(value) is Tensor and value.shape == shape
+        if key != "step" and type(value) in (Tensor, Bits) and value.shape == shape
     }
 
 
@@ -103,11 +102,14 @@ def as_local(param: Any, entry: Any) -> Any:
                 "To change the layout, use halfstep.load or torch.distributed.checkpoint."
             )
         local[key] = local_tensors.weight_of(value)
-    return _with_remainder_as(local, _CARRIER, torch.int16)
+    bits: Any = local.get(REMAINDER)
+    if type(bits) in (Tensor, Bits) and bits.dtype == CARRIER:
+        local[REMAINDER] = bits.as_subclass(Tensor).view(torch.int16)
+    return local
 
 
-def _with_remainder_as(entry: dict[str, Any], old: torch.dtype, new: torch.dtype) -> dict[str, Any]:
-    value = entry.get("master_remainder")
-    if isinstance(value, Tensor) and value.dtype == old:
-        return entry | {"master_remainder": value.view(new)}
+def with_carrier(entry: dict[str, Any]) -> dict[str, Any]:
+    """`entry` with its remainder in the type that DCP can gather."""
+    if isinstance(value := entry.get(REMAINDER), Tensor) and value.dtype == torch.int16:
+        return entry | {REMAINDER: value.view(CARRIER).as_subclass(Bits)}
     return entry

@@ -30,7 +30,7 @@ from halfstep.distributed.zero.settings import Zero, choose_zero
 from halfstep.distributed.zero.shards import Shards
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
 from halfstep.loss_scale import DynamicLossScale
-from halfstep.optim import dcp, run_log, state_entries
+from halfstep.optim import dcp, dcp_parts, run_log, state_entries
 from halfstep.optim.engine import Engine, State, read_settings
 from halfstep.optim.formats import Format, with_own_defaults
 from halfstep.optim.gradients.gradients import Gradients
@@ -530,18 +530,25 @@ class Optimizer(torch.optim.Optimizer):
         """As in torch, with masters and the loss scale. Its tensors view the live state.
 
         It never communicates. Under ZeRO it is this rank's shard, which loads on this rank alone.
+        torch.distributed.checkpoint gets a dict that it can reshard, or gathered if it asks so.
         """
         self._sync()
-        if dcp_calls.is_calling():
-            if refusal := dcp.refusal(bool(self._mark()), self._engine.params_with_codes()):
-                raise ArgumentError(refusal)
+        engine = self._engine
+        if for_dcp := dcp_calls.is_calling():
+            dcp_parts.check_layout(engine, bool(self._mark()))
             # DCP loads only the keys that it finds here, and makes none if a gradient is left over.
-            self._update.prime(self._engine, self.param_groups, self._held)
+            self._update.prime(engine, self.param_groups, self._held)
+            dcp.reserve_run_key(self.param_groups)
+            if self._mark() and dcp_calls.wants_whole_state():
+                return self.consolidated_state_dict()
 
         def own_dict() -> dict[str, Any]:
             self._sync()
-            entries, further = self._update.entries(self._engine, self._held)
-            saved = pack(self._engine, self.param_groups, entries, further, self._mark())
+            entries, further = self._update.entries(engine, self._held)
+            if for_dcp:
+                entries = [dcp_parts.describe(engine, *item) for item in enumerate(entries)]
+            mark = None if for_dcp else self._mark()
+            saved = pack(engine, self.param_groups, entries, further, mark, for_dcp)
             self._update.finish_dict(saved)
             return saved
 
@@ -565,6 +572,8 @@ class Optimizer(torch.optim.Optimizer):
             whole: Iterable[dict[str, Any]] = entries
             if self._zero:
                 whole = self._update.consolidate(self._engine, world, entries, rank)
+            if dcp_calls.is_calling():
+                whole = map(dcp_parts.describe_whole, whole)
             kept = (entry if rank in (None, world.rank) else {} for entry in whole)
             return pack(self._engine, self.param_groups, kept, further, None)
 
@@ -590,6 +599,7 @@ class Optimizer(torch.optim.Optimizer):
         self._follow_shards()
         saved = update.start_load(saved)
         groups, state, run = unpack(saved, engine, self.param_groups, self.defaults, self._mark())
+        state = dcp_parts.as_flat(engine, state)
         for group in groups:
             self._check_kind(group)
         # The load takes effect here, whole. Should the copying be interrupted, the next call

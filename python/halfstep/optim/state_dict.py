@@ -34,8 +34,12 @@ def pack(
     entries: Iterable[dict[str, Any]],
     further: dict[str, Any],
     mark: Mark,
+    for_dcp: bool = False,
 ) -> dict[str, Any]:
-    """Builds a state dict from each parameter's `entries`, in order, and `further` keys."""
+    """Builds a state dict from each parameter's `entries`, in order, and `further` keys.
+
+    Entries `for_dcp` say themselves which part they are, and so need no guard.
+    """
     native = engine.native
     packed = [
         {**group, "params": [native.index_of(param) for param in group["params"]]}
@@ -49,7 +53,7 @@ def pack(
     sharded = map(dcp.as_sharded, engine.params, entries)
     state = {index: entry for index, entry in enumerate(sharded) if entry}
     packed[0][RUN_KEY] = run
-    if not (refusal := dcp.refusal(bool(mark), engine.params_with_codes())):
+    if for_dcp or not (refusal := dcp.refusal(bool(mark), engine.params_with_codes())):
         return {"state": state, "param_groups": packed, **further}
     # The caller may hand the dict to DCP later, and may flatten either half first.
     saves = engine.shard_saves if mark else None

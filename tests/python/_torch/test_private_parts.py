@@ -175,7 +175,9 @@ OWNERS = {
         _optimizer_state_dict_pre_hooks""",
     lambda: mentions(torch.optim.lr_scheduler.LRScheduler.step): "_opt_called",
     lambda: torch.amp.GradScaler("cpu"): "_per_optimizer_states _scale",
-    lambda: dcp_state: "_init_optim_state _load_optim_state_dict",
+    lambda: dcp_state: "_get_optim_state_dict _init_optim_state _load_optim_state_dict",
+    lambda: dcp.state_dict_saver: "_save_state_dict",
+    lambda: dcp.planner_helpers: "_create_read_items",
     lambda: dist.distributed_c10d: "_get_process_group_store _world",
     lambda: dist.group.WORLD: """_device_types _get_backend _get_sequence_number_for_group
         _register_backend _set_default_backend""",

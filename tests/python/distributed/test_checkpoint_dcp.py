@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import halfstep
-from checkpoints import Run, raw
+from checkpoints import raw
 from helpers import BF16, FP16, INF, noise, step
 from layouts import square_mesh
 from ranks import device_type, on_ranks, rank, world_size
@@ -137,10 +137,3 @@ def test_asking_for_the_state_before_the_first_step_takes_no_step():
         assert len(get_optimizer_state_dict(*run)["state"]) == len(list(run[0].parameters()))
         train(*run, range(3))
         assert whole_state(*run) == unbroken(dtype, 3)
-
-
-@on_ranks(2)
-def test_zero_is_refused_before_its_shards_are_lost():
-    run = Run(zero=1).train([0])
-    with pytest.raises(halfstep.ArgumentError, match=r"Use halfstep\.save"):
-        get_optimizer_state_dict(run.model, run.opt)

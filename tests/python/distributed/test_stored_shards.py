@@ -114,9 +114,10 @@ def test_reading_alone_and_saving_late_or_by_one_set_are_harmless():
 @on_ranks(2)
 def test_dcp_is_refused_before_it_writes_one_ranks_state_as_everyones(tmp_path):
     model = fully_shard(Matrices(), mesh=init_device_mesh(device_type(), (2,)))
-    for opt in (sharded(Weights(), 1), halfstep.AdamW(model, moments="8bit")):
-        with pytest.raises(ArgumentError, match=r"Use halfstep\.save"):
-            dcp.save({"opt": opt}, checkpoint_id=tmp_path)
+    coded = halfstep.AdamW(model, moments="8bit")
+    with pytest.raises(ArgumentError, match=r"Use halfstep\.save"):
+        dcp.save({"opt": coded}, checkpoint_id=tmp_path)
+    for opt in (sharded(Weights(), 1), coded):
         with pytest.raises(CheckpointException, match=r"Use halfstep\.save"):
             dcp.save({"opt": cloned(opt.state_dict())}, checkpoint_id=tmp_path)
         assert through_a_file(opt.state_dict()) == opt.state_dict()

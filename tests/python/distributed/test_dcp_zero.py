@@ -1,0 +1,266 @@
+"""torch.distributed.checkpoint saves, loads and reshards the optimizer under ZeRO."""
+
+import copy
+import itertools
+import math
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+import halfstep
+from halfstep import ArgumentError, Parallel, Zero
+from halfstep.optim.dcp_parts import boxes_of
+from helpers import BF16, FP16, INF, noise, step, through_a_file
+from layouts import square_mesh
+from low_precision import FORMATS
+from ranks import CPU, device_type, from_all, on_ranks, rank, world_size
+from sharded import BUCKET, Weights
+from test_checkpoint_dcp import FORMS, both_dicts, restore
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+# ZeRO cuts the last two within a row, and the last is not row-major.
+SHAPES = ((), (0,), (45,), (67, 131), (24, 13, 7, 5))
+MATRICES = ((45,), (67, 131), (130, 70))
+
+
+def weights(dtype=BF16, shapes=SHAPES, seed=0):
+    model = Weights(dtype, shapes, seed)
+    if model.w[-1].dim() == 4:
+        model.w[-1].data = model.w[-1].data.contiguous(memory_format=torch.channels_last)
+    return model
+
+
+def start(model, stage=0, rule=halfstep.AdamW, group_size=None, **options):
+    if stage:
+        options["zero"] = Zero(stage, bucket_bytes=BUCKET, group_size=group_size)
+    elif not isinstance(model.w[0], DTensor):
+        options["parallel"] = False
+    scale = halfstep.DynamicLossScale(init_scale=256, growth_interval=2)
+    return model, rule(model, **{"lr": 0.01, "loss_scale": scale, **options})
+
+
+def fsdp(model):
+    return fully_shard(model, mesh=init_device_mesh(device_type(), (world_size(),)))
+
+
+def train(run, steps):
+    """Step 1 overflows. The gradients have few bits, so that their mean over ranks is exact."""
+    model, opt = run
+    for number in steps:
+        for i, p in enumerate(model.w):
+            values = (noise(p.shape, 100 * number + i) * 16).round() / 16
+            grad = (values * (INF if number == 1 else opt.loss_scale)).to(p.device, p.dtype)
+            is_split = isinstance(p, DTensor)
+            p.grad = distribute_tensor(grad, p.device_mesh, p.placements) if is_split else grad
+        step(opt)
+        opt.zero_grad()
+    return run
+
+
+def bits(tensor):
+    whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    flat = torch.empty(whole.numel(), dtype=whole.dtype, device="cpu")
+    flat.copy_(whole.detach().reshape(-1))
+    return tuple(whole.shape), flat.view(torch.uint8).numpy().tobytes()
+
+
+def everything(run):
+    """Collective. The weights, moments, masters, step counts and loss scale."""
+    model, opt = run
+    saved = opt.consolidated_state_dict()
+    state = {(i, key): bits(t) for i, entry in saved["state"].items() for key, t in entry.items()}
+    state |= {name: bits(p) for name, p in model.named_parameters()}
+    return state | {"run": saved["param_groups"][0]["halfstep"], "lr": opt.get_lr()}
+
+
+def assert_same(run, other):
+    ours, theirs = everything(run), everything(other)
+    differing = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+    assert not differing, differing
+
+
+def as_dict(run, form):
+    if form == "itself":
+        return dict(zip(("model", "opt"), run, strict=True))
+    return both_dicts(*run, FORMS[form])
+
+
+def save(run, folder, form="nested"):
+    dcp.save(as_dict(run, form), checkpoint_id=folder)
+
+
+def load(run, folder, form="nested", **options):
+    state = as_dict(run, form)
+    dcp.load(state, checkpoint_id=folder, **options)
+    if form != "itself":
+        restore(*run, state, FORMS[form])
+    return run
+
+
+CASES = (
+    (BF16, "nested", FORMATS["exact"]),
+    (FP16, "itself", {"amsgrad": True}),
+    (BF16, "flat", FORMATS["8bit"]),
+    (BF16, "itself", FORMATS["bf16_no_master"]),
+    (BF16, "nested", {"rule": halfstep.SGD, "momentum": 0.9}),
+    (torch.complex64, "nested", {}),
+)
+
+
+def go_on(folder, stage, first, last):
+    for number, (dtype, form, options) in enumerate(CASES):
+        if first:
+            run = start(weights(dtype, seed=1), stage, lr=0.5, **options)
+            load(run, folder / f"{number}-{first}", form)
+        else:
+            run = start(weights(dtype), stage, **options)
+        unbroken = train(start(weights(dtype), **options), range(last))
+        assert_same(train(run, range(first, last)), unbroken)
+        save(run, folder / f"{number}-{last}", form)
+
+
+@on_ranks(lambda size, **_: size)
+def stretch(size, folder, first, last):
+    go_on(folder, size - 1, first, last)
+
+
+@on_ranks(1)
+def stretch_alone(folder, first, last):
+    go_on(folder, 0, first, last)
+
+
+def test_a_run_goes_on_exactly_at_another_size_and_without_zero(tmp_path):
+    stretch_alone(folder=tmp_path, first=0, last=1)
+    stretch(size=3, folder=tmp_path, first=1, last=3)
+    stretch(size=2, folder=tmp_path, first=3, last=4)
+    stretch_alone(folder=tmp_path, first=4, last=5)
+
+
+@on_ranks(2)
+def test_a_run_moves_between_zero_fsdp2_and_no_sharding(tmp_path):
+    def build(layout, seed):
+        model = weights(shapes=MATRICES, seed=seed)
+        return start(fsdp(model)) if layout == "fsdp" else start(model, layout)
+
+    run = train(build(2, 0), [0])
+    for number, layout in enumerate(("fsdp", 1, 0, "fsdp", 0), 1):
+        save(run, tmp_path / str(number))
+        run = train(load(build(layout, 1), tmp_path / str(number)), [number])
+        assert_same(run, train(build(0, 0), range(number + 1)))
+
+
+@on_ranks(4)
+def test_zero_over_tensor_parallelism_loads_into_replicated_shard_groups(tmp_path):
+    shapes, mesh = ((130, 140), (200, 96)), square_mesh()
+    model = weights(shapes=shapes)
+    for dim, p in enumerate(model.w):
+        model.w[dim] = torch.nn.Parameter(distribute_tensor(p.data, mesh["inner"], [Shard(dim)]))
+    run = start(model, 1, parallel=Parallel(data=mesh["outer"].get_group()))
+    save(train(run, range(3)), tmp_path / "split")
+    grouped = load(start(weights(shapes=shapes, seed=1), 2, group_size=2), tmp_path / "split")
+    save(train(grouped, [3]), tmp_path / "grouped")
+    train(load(run, tmp_path / "grouped"), [4])
+    assert_same(run, train(start(weights(shapes=shapes)), range(5)))
+
+
+@on_ranks(2)
+def test_a_rank_shows_dcp_its_own_memory_and_no_more():
+    model, opt = train(start(weights(), 2), [0])
+    saved = get_optimizer_state_dict(model, opt)["state"]["w.3"]["exp_avg"]
+    assert saved.shape == model.w[3].shape
+    assert saved.flat.data_ptr() == opt.state[model.w[3]]["exp_avg"].data_ptr()
+    assert sum(from_all(saved.flat.numel())) == saved.numel()
+    for use in (torch.sum, through_a_file):
+        with pytest.raises(RuntimeError, match="one rank's part"):
+            use(saved)
+
+
+@on_ranks(2, CPU)
+def test_a_save_in_the_background_keeps_the_state_of_its_step(tmp_path):
+    run = train(start(weights(shapes=MATRICES), 1), [0])
+    targets = (
+        {"checkpoint_id": tmp_path / "0"},
+        {"storage_writer": dcp.FileSystemWriter(tmp_path / "1")},
+    )
+    for number, target in enumerate(targets):
+        before = everything(run)
+        group = torch.distributed.new_group()
+        saving = dcp.async_save(as_dict(run, "itself"), process_group=group, **target)
+        train(run, [number + 2])
+        saving.result()
+        resumed = start(weights(shapes=MATRICES, seed=1), 2)
+        assert everything(load(resumed, tmp_path / str(number), "itself")) == before
+
+
+@on_ranks(2)
+def test_a_full_state_dict_is_gathered_and_loads_under_zero():
+    for name, broadcast in (("exact", True), ("8bit", False)):
+        run = train(start(weights(), 2, **FORMATS[name]), range(3))
+        state = both_dicts(*run, StateDictOptions(full_state_dict=True))
+        state["opt"] = {} if broadcast and rank() else through_a_file(state["opt"])
+        resumed = start(weights(seed=1), 1, **FORMATS[name])
+        set_model_state_dict(resumed[0], state["model"])
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
+        set_optimizer_state_dict(*resumed, state["opt"], options=options)
+        assert_same(resumed, run)
+
+
+@on_ranks(2)
+def test_files_with_int16_remainders_load_in_any_layout(tmp_path):
+    run = train(start(weights(shapes=MATRICES)), range(3))
+    dcp.save({"model": run[0], "opt": run[1].state_dict()}, checkpoint_id=tmp_path)
+    models = [weights(shapes=MATRICES, seed=1) for _ in range(3)]
+    for resumed in (start(models[0]), start(models[1], 1), start(fsdp(models[2]))):
+        assert_same(load(resumed, tmp_path, "itself"), run)
+
+
+@on_ranks(2)
+def test_what_would_lose_a_part_is_refused(tmp_path):
+    run = train(start(weights(), 1), [0])
+    with pytest.raises(CheckpointException, match="One rank alone is saving"):
+        dcp.save({"opt": run[1]}, checkpoint_id=tmp_path / f"alone{rank()}", no_dist=True)
+
+    plain = train(start(weights()), [2])
+    before = everything(plain)
+    with pytest.raises(ArgumentError, match="another part of 'exp_avg'"):
+        set_optimizer_state_dict(*plain, copy.deepcopy(get_optimizer_state_dict(*run)))
+    assert everything(plain) == before
+
+    model = weights(shapes=MATRICES)
+    halfstep.place(model.w[1], name="tied")
+    with pytest.raises(ArgumentError, match=r"cannot tell which part.*Use halfstep\.save"):
+        get_optimizer_state_dict(*start(model, 1))
+
+    class WithAHole(dcp.FileSystemReader):
+        def read_metadata(self):
+            metadata = super().read_metadata()
+            metadata.state_dict_metadata["opt.state.w.3.exp_avg"].chunks.pop()
+            return metadata
+
+    save(run, tmp_path / "whole")
+    with pytest.raises(CheckpointException, match="lacks some of this rank's"):
+        dcp.load(as_dict(run, "nested"), storage_reader=WithAHole(tmp_path / "whole"))
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (3, 4), (2, 1, 3), (2, 3, 2, 2)])
+def test_boxes_hold_exactly_their_range_in_order(shape):
+    numbers = torch.arange(math.prod(shape)).view(shape)
+    for begin, end in itertools.combinations_with_replacement(range(numbers.numel() + 1), 2):
+        cuts = [
+            tuple(slice(at, at + size) for at, size in zip(*box, strict=True))
+            for box in boxes_of(shape, begin, end)
+        ]
+        assert [n for cut in cuts for n in numbers[cut].flatten().tolist()] == [*range(begin, end)]
+        assert len(cuts) <= max(1, 2 * len(shape) - 1)
