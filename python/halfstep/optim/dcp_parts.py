@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from halfstep._native import CODES_PER_SCALE
-from halfstep._torch import fsdp, local_tensors
+from halfstep._torch import dcp_calls, fsdp, local_tensors
 from halfstep._torch.dcp_calls import DCP
 from halfstep._torch.dcp_tensors import CARRIER, Box, Index, Layout, PartialTensor
 from halfstep.distributed import param_attributes
@@ -34,8 +34,18 @@ def check_layout(engine: Engine, under_zero: bool) -> None:
         _refuse("cannot store a wrapped optimizer under ZeRO")
     for index, param in enumerate(engine.params):
         name, is_dtensor = engine.native.name(index), local_tensors.is_dtensor(param)
-        if engine.format_at(index).moments == "8bit" and (is_dtensor or fsdp.is_fsdp1(param)):
-            _refuse("cannot cut the scales of 8-bit moments")
+        moments = engine.format_at(index).moments
+        if is_dtensor and param.is_complex() and moments != "fp32":
+            _refuse(f"cannot cut the low-precision moments of '{name}', which is complex")
+        if moments == "8bit" and (is_dtensor or fsdp.is_fsdp1(param)):
+            if not (is_dtensor and _is_cut_between_scales(param)):
+                _refuse(
+                    f"cannot cut the 8-bit moments of '{name}', whose shards are not whole rows "
+                    f"in multiples of {CODES_PER_SCALE} elements"
+                )
+            # DCP asks for the state while it sets one only under `full_state_dict`.
+            if dcp_calls.wants_whole_state() or dcp_calls.is_setting_state():
+                _refuse("cannot gather or scatter the scales of 8-bit moments")
         if under_zero and not _is_one_box(param):
             _refuse(f"cannot tell which part of the model '{name}' is under ZeRO")
 
@@ -54,13 +64,26 @@ def _is_one_box(param: Tensor) -> bool:
     return not (is_flat or param_attributes.is_split(param))
 
 
+def _is_cut_between_scales(param: Any) -> bool:
+    """Whether every rank's codes of a DTensor are one range, with scales of the uncut tensor."""
+    cuts = [(axis, d) for axis, d in enumerate(local_tensors.shard_dims(param)) if d is not None]
+    if any(dim % param.dim() != 0 for _, dim in cuts) or not _is_one_box(param):
+        return False
+    if not cuts:
+        return True
+    rows = -(-param.shape[0] // param.device_mesh.size(cuts[0][0])) if len(cuts) == 1 else 1
+    return bool(rows >= param.shape[0] or rows * math.prod(param.shape[1:]) % CODES_PER_SCALE == 0)
+
+
 def describe(engine: Engine, index: int, entry: dict[str, Any]) -> dict[str, Any]:
     """A parameter's entry for DCP, on the same memory."""
+    param, partial = engine.params[index], _ARRAYS
     if engine.native.shard(index) is None:
-        # FSDP1 converts the entry itself.
-        return entry if fsdp.is_fsdp1(engine.params[index]) else with_carrier(entry)
+        # FSDP1 converts the entry itself, and a DTensor's other state becomes DTensors.
+        entry = entry if fsdp.is_fsdp1(param) else with_carrier(entry)
+        partial = _SCALES if local_tensors.is_dtensor(param) else frozenset()
     return {
-        key: _as_partial(engine, index, key, value) if key in _ARRAYS else value
+        key: _as_partial(engine, index, key, value) if key in partial else value
         for key, value in entry.items()
     }
 
@@ -108,9 +131,10 @@ def _as_plain(engine: Engine, index: int, key: str, value: Any) -> Any:
 
 def _layout(engine: Engine, index: int, key: str, is_complex: bool) -> Layout | None:
     """Where this rank's shard of `key` lies in the whole tensor. None if there is no shard."""
-    if (shard := engine.native.shard(index)) is None:
+    param, shard = engine.params[index], engine.native.shard(index)
+    if shard is None and not (key in _SCALES and local_tensors.is_dtensor(param)):
         return None
-    param, (begin, end, strides) = engine.params[index], shard
+    begin, end, strides = shard or (0, local_tensors.weight_of(param).numel(), [])
     whole, local = tuple(param.shape), tuple(local_tensors.weight_of(param).shape)
     origin = (0,) * len(whole)
     if local_tensors.is_dtensor(param):
@@ -120,7 +144,8 @@ def _layout(engine: Engine, index: int, key: str, is_complex: bool) -> Layout | 
     elif param.is_complex():
         whole, local, origin = (*whole, 2), (*local, 2), (*origin, 0)
     if key in _SCALES:
-        return _scales_layout(math.prod(whole), begin, end)
+        before = origin[0] * math.prod(whole[1:]) if whole else 0
+        return _scales_layout(math.prod(whole), before + begin, before + end)
     order = tuple(sorted(range(len(local)), key=lambda dim: -strides[dim]))
     back = [order.index(dim) for dim in range(len(order))]
     boxes = (

@@ -161,6 +161,40 @@ def test_a_run_moves_between_zero_fsdp2_and_no_sharding(tmp_path):
         assert_same(run, train(build(0, 0), range(number + 1)))
 
 
+@on_ranks(3)
+def test_8bit_moments_move_between_fsdp2_and_zero_where_no_scale_is_cut(tmp_path):
+    def build(layout, seed, shapes=((95,), (67, 160), (1, 5), (2, 64))):
+        """The last shard of the first weight ends within a scale, and some shards are empty."""
+        model = weights(shapes=shapes, seed=seed)
+        return start(*((fsdp(model),) if layout == "fsdp" else (model, layout)), moments="8bit")
+
+    source = train(build("fsdp", 0), [0, 2])
+    save(source, tmp_path / "fsdp", "flat")
+    zero = load(build(2, 1), tmp_path / "fsdp", "flat")
+    whole = load(build(0, 1), tmp_path / "fsdp", "flat")
+    save(zero, tmp_path / "zero", "itself")
+    resumed = load(build("fsdp", 1), tmp_path / "zero", "itself")
+    assert_same(zero, whole)
+    for p, twin in zip(source[0].w, whole[0].w, strict=True):
+        for key, moment in source[1].moments(p).items():
+            rows = torch.cat([part.reshape(-1, *p.shape[1:]) for part in from_all(moment)])
+            assert bits(rows) == bits(whole[1].moments(twin)[key])
+    for run in (source, resumed):
+        train(run, [3])
+    for p, twin in zip(source[0].w, resumed[0].w, strict=True):
+        assert bits(p) == bits(twin)
+        for key, value in source[1].state[p].items():
+            assert bits(value) == bits(resumed[1].state[twin][key])
+
+    with pytest.raises(ArgumentError, match=r"'w\.0', whose shards are not whole rows"):
+        get_optimizer_state_dict(*build("fsdp", 0, [(45,)]))
+    full = StateDictOptions(full_state_dict=True)
+    with pytest.raises(ArgumentError, match="cannot gather or scatter"):
+        get_optimizer_state_dict(*source, options=full)
+    with pytest.raises(ArgumentError, match="cannot gather or scatter"):
+        set_optimizer_state_dict(*source, get_optimizer_state_dict(*whole), options=full)
+
+
 @on_ranks(4)
 def test_zero_over_tensor_parallelism_loads_into_replicated_shard_groups(tmp_path):
     shapes, mesh = ((130, 140), (200, 96)), square_mesh()
@@ -173,6 +207,17 @@ def test_zero_over_tensor_parallelism_loads_into_replicated_shard_groups(tmp_pat
     save(train(grouped, [3]), tmp_path / "grouped")
     train(load(run, tmp_path / "grouped"), [4])
     assert_same(run, train(start(weights(shapes=shapes)), range(5)))
+
+    with pytest.raises(ArgumentError, match=r"'w\.0', whose shards are not whole rows"):
+        save(start(model, moments="8bit"), tmp_path / "refused")
+    rows = torch.nn.Parameter(distribute_tensor(noise((130, 160), 0), mesh["inner"], [Shard(0)]))
+    model.w = torch.nn.ParameterList([rows])
+    run = start(model, 1, moments="8bit", parallel=Parallel(data=mesh["outer"].get_group()))
+    save(train(run, [0]), tmp_path / "coded")
+    whole = load(start(weights(rows.dtype, [rows.shape]), moments="8bit"), tmp_path / "coded")
+    own = run[1].owners(rows)[rank()]
+    expected = whole[1].moments(whole[0].w[0])["exp_avg"].chunk(2)[mesh["inner"].get_local_rank()]
+    assert bits(run[1].moments(rows)["exp_avg"]) == bits(expected.flatten()[own.start : own.stop])
 
 
 @on_ranks(2)
