@@ -27,8 +27,13 @@ def is_setting_state() -> bool:
 
 def is_setting_flattened_state() -> bool:
     """Whether DCP is setting a flattened dict, of which it passes on only keys that exist."""
-    given = _setting().get("state_dict")
-    return bool(given) and "state" not in (given or ())
+    return bool(flattened_state())
+
+
+def flattened_state() -> dict[str, Any]:
+    """The flattened dict that DCP is setting. Empty if there is none."""
+    given = _setting().get("state_dict") or {}
+    return {} if "state" in given else given
 
 
 def is_reading_files() -> bool:

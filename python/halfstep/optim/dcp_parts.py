@@ -30,8 +30,10 @@ _ARRAYS = _SCALES | {*MASTERS, *MOMENTS, *(f"{moment}_codes" for moment in MOMEN
 
 def check_layout(engine: Engine, under_zero: bool) -> None:
     """Raises if DCP would keep only one rank's part of some state."""
-    if under_zero and not RULES[engine.rule].is_fused:
-        _refuse("cannot store a wrapped optimizer under ZeRO")
+    # DCP asks for the state while it sets one only under `full_state_dict`.
+    is_whole = dcp_calls.wants_whole_state() or dcp_calls.is_setting_state()
+    if under_zero and is_whole and not RULES[engine.rule].is_fused:
+        _refuse("cannot gather or scatter a wrapped optimizer's state under ZeRO")
     for index, param in enumerate(engine.params):
         name, is_dtensor = engine.native.name(index), local_tensors.is_dtensor(param)
         moments = engine.format_at(index).moments
@@ -43,8 +45,7 @@ def check_layout(engine: Engine, under_zero: bool) -> None:
                     f"cannot cut the 8-bit moments of '{name}', whose shards are not whole rows "
                     f"in multiples of {CODES_PER_SCALE} elements"
                 )
-            # DCP asks for the state while it sets one only under `full_state_dict`.
-            if dcp_calls.wants_whole_state() or dcp_calls.is_setting_state():
+            if is_whole:
                 _refuse("cannot gather or scatter the scales of 8-bit moments")
         if under_zero and not _is_one_box(param):
             _refuse(f"cannot tell which part of the model '{name}' is under ZeRO")
@@ -77,6 +78,8 @@ def _is_cut_between_scales(param: Any) -> bool:
 
 def describe(engine: Engine, index: int, entry: dict[str, Any]) -> dict[str, Any]:
     """A parameter's entry for DCP, on the same memory."""
+    if not RULES[engine.rule].is_fused:
+        return entry  # A wrapped optimizer's state is whole, or on another rank.
     param, partial = engine.params[index], _ARRAYS
     if engine.native.shard(index) is None:
         # FSDP1 converts the entry itself, and a DTensor's other state becomes DTensors.

@@ -529,15 +529,18 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """As in torch, with masters and the loss scale. Its tensors view the live state.
 
-        It never communicates. Under ZeRO it is this rank's shard, which loads on this rank alone.
-        torch.distributed.checkpoint gets a dict that it can reshard, or gathered if it asks so.
+        It is local. Under ZeRO it is this rank's shard, which loads on this rank alone.
+        torch.distributed.checkpoint gets a dict that it can reshard, and must ask on all ranks.
         """
         self._sync()
         engine = self._engine
         if for_dcp := dcp_calls.is_calling():
             dcp_parts.check_layout(engine, bool(self._mark()))
             # DCP loads only the keys that it finds here, and makes none if a gradient is left over.
-            self._update.prime(engine, self.param_groups, self._held)
+            if self._mark():
+                self._update.prime_shards(engine, self.param_groups, self._held, self._world())
+            else:
+                self._update.prime(engine, self.param_groups, self._held)
             dcp.reserve_run_key(self.param_groups)
             if self._mark() and dcp_calls.wants_whole_state():
                 return self.consolidated_state_dict()

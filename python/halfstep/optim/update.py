@@ -56,6 +56,12 @@ class Update:
         if not any(state.values()) or self.without_state(groups, state):
             make_state(engine, groups, state)
 
+    def prime_shards(
+        self, engine: Engine, groups: list[Group], state: State, world: _native.Communicator
+    ) -> None:
+        """`prime` under ZeRO, for a dict that DCP gets. It may be collective."""
+        self.prime(engine, groups, state)
+
     def entries(self, engine: Engine, state: State) -> tuple[list[Entry], dict[str, Any]]:
         """Each parameter's entry in a state dict, and that dict's further keys."""
         return [dict(state.get(param) or {}) for param in engine.params], {}

@@ -5,7 +5,7 @@ Its step also makes the state that torch.distributed.checkpoint needs to load in
 
 import copy
 from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -112,10 +112,13 @@ class PretendedState:
         return [(value, _versions(value)) for values in entries for value in values]
 
 
-def would_get_state(inner: Inner) -> list[Tensor]:
-    """The trainable parameters of `inner` that have no state, and would after a step."""
+def would_get_state(inner: Inner, but: Container[int] = ()) -> list[Tensor]:
+    """The trainable parameters of `inner` that have no state, and would after a step.
+
+    `but` has the ids of parameters to leave out.
+    """
     pairs = []
-    for param in _params.listed(inner.param_groups):
+    for param in (p for p in _params.listed(inner.param_groups) if id(p) not in but):
         if param.requires_grad and param.numel() and not inner.state.get(param):
             weight = local_tensors.weight_of(param).detach()
             master = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 from halfstep import _native, _params
 from halfstep._params import Group
 from halfstep._torch import dcp_calls, local_tensors, optimizer_internals
+from halfstep._torch.dcp_calls import DCP
 from halfstep._values import fields
 from halfstep.distributed import communicator
 from halfstep.distributed.parallel import Parallel, raise_on_all_ranks
@@ -20,7 +21,7 @@ from halfstep.optim.engine import Engine, State
 from halfstep.optim.run_state import RUN_KEY
 from halfstep.optim.state_entries import MASTERS
 from halfstep.optim.update import Entry, Update, make_state, with_fitted_masters
-from halfstep.optim.wrap import inner_dicts, probe, standins
+from halfstep.optim.wrap import dcp_dicts, inner_dicts, probe, standins
 from halfstep.optim.wrap.joint_groups import JointGroups
 from halfstep.optim.wrap.standins import Inner
 from halfstep.optim.wrap.twin import PretendedState, would_get_state
@@ -37,6 +38,8 @@ class WrappedUpdate(Update):
         # ZeRO's shard of each parameter, by index. A shard has all of the elements, or none.
         self._shards: dict[int, tuple[int, int, list[int]]] = {}
         self.is_sharded = self._may_be_partial = False
+        # Under ZeRO, whether any rank had real state when DCP last asked.
+        self._has_started = False
 
     # The optimizers' own calls replace their groups and state, so no copy is kept.
 
@@ -182,6 +185,27 @@ class WrappedUpdate(Update):
             self._pretended = [old for old in self._pretended if old.inner is not inner]
             self._pretended.append(PretendedState(inner, pairs))
 
+    def prime_shards(
+        self, engine: Engine, groups: list[Group], state: State, world: _native.Communicator
+    ) -> None:
+        """Collective. DCP keeps one rank's tag of pretended state, so all or none must be real."""
+        self.drop_pretended_state()
+        has_state = any(any(_entries_of(inner)) for inner in self.optimizers)
+        self._has_started = any(_native.gather(world, b"1" if has_state else b""))
+        absent = {id(p) for index, p in enumerate(engine.params) if not self.is_here(index)}
+        with raise_on_all_ranks(world):
+            if self._has_started and any(would_get_state(o, absent) for o in self.optimizers):
+                raise ArgumentError(
+                    f"Under ZeRO, {DCP} needs a wrapped optimizer with state for all of its "
+                    "trainable parameters, or for none. Use halfstep.save and halfstep.load."
+                )
+            self.prime(engine, groups, state)
+            if any(inner_dicts.read(inner)[1] for inner in self.optimizers):
+                raise ArgumentError(
+                    f"The wrapped optimizer has state that is no parameter's, of which {DCP} "
+                    "would keep only one ZeRO rank's. Use halfstep.save and halfstep.load."
+                )
+
     def entries(self, engine: Engine, state: State) -> tuple[list[Entry], dict[str, Any]]:
         """Each parameter's entry with its master, and a further key for all other state."""
         if not dcp_calls.is_calling():
@@ -210,10 +234,17 @@ class WrappedUpdate(Update):
     def finish_dict(self, saved: dict[str, Any]) -> None:
         pretending = {id(state.inner) for state in self._pretended if state.is_untouched()}
         with_state = {id(inner) for inner in self.optimizers if any(_entries_of(inner))}
-        if with_state and with_state <= pretending:
+        is_pretended = bool(with_state) and with_state <= pretending
+        if self._shards and dcp_calls.is_calling():
+            is_pretended = not self._has_started
+            for index in self._shards:
+                entry = {} if self.is_here(index) else dcp_dicts.entry_elsewhere()
+                saved["state"].setdefault(index, entry)
+        if is_pretended:
             inner_dicts.mark_as_pretended(saved["param_groups"][0][RUN_KEY])
 
     def start_load(self, saved: dict[str, Any]) -> dict[str, Any]:
+        saved = dcp_dicts.with_flattened_masters(saved)
         without = inner_dicts.without_pretended_state(saved)
         self._may_be_partial = without is saved and dcp_calls.is_setting_state()
         return without
@@ -234,6 +265,7 @@ class WrappedUpdate(Update):
             if entry is None or not self.is_here(index):
                 continue
             fields(f"The state of '{engine.native.name(index)}'", entry)
+            dcp_dicts.check_not_elsewhere(engine.native.name(index), entry)
             # Even with no master the engine must know of it, so that ZeRO keeps it on this rank.
             masters[param] = {"step": 0} | {key: entry.pop(key) for key in MASTERS if key in entry}
             if entry:
