@@ -42,8 +42,11 @@ def is_reading_files() -> bool:
 
 def wants_whole_state() -> bool:
     """Whether DCP is getting optimizers' state under `full_state_dict`."""
-    info = _variables("state_dict", "_get_optim_state_dict").get("info")
-    return bool(getattr(info, "full_state_dict", False))
+    return _is_getting_with("full_state_dict")
+
+
+def wants_flattened_state() -> bool:
+    return _is_getting_with("flatten_optimizer_state_dict")
 
 
 def is_saving_alone() -> bool:
@@ -63,6 +66,11 @@ def broadcast_sets_model() -> bool | None:
     info = _setting().get("info")
     broadcasts = getattr(info, "broadcast_from_rank0", False)
     return bool(getattr(info, "handle_model", False)) if broadcasts else None
+
+
+def _is_getting_with(option: str) -> bool:
+    info = _variables("state_dict", "_get_optim_state_dict").get("info")
+    return bool(getattr(info, option, False))
 
 
 def _setting() -> dict[str, Any]:

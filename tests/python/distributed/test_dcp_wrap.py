@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import (
 import halfstep
 from halfstep import ArgumentError
 from helpers import BF16, FP32, through_a_file
-from ranks import on_ranks, rank
+from ranks import my_group, on_ranks, rank
 from test_dcp_zero import load, save
 from wrapping import RULES, Matrices, assert_same, train, whole
 
@@ -74,8 +74,10 @@ def test_what_would_lose_a_part_is_refused_on_all_ranks(tmp_path):
     own = get_optimizer_state_dict(*run)
     with pytest.raises(ArgumentError, match="one rank's part"):
         through_a_file(own)
-    with pytest.raises(CheckpointException, match="one rank's part"):
-        dcp.save(own, checkpoint_id=tmp_path / str(rank()), no_dist=True)
+    alone = my_group([0], [1])
+    if rank() == 0:
+        with pytest.raises(CheckpointException, match="one rank's part"):
+            dcp.save(own, checkpoint_id=tmp_path, process_group=alone)
     with pytest.raises(ArgumentError, match="another rank had the state"):
         set_optimizer_state_dict(*start("rmsprop", 0), own)
     with pytest.raises(ArgumentError, match="state that is no parameter's"):

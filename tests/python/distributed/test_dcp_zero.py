@@ -19,12 +19,13 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import halfstep
+from checkpoints import Run, Small
 from halfstep import ArgumentError, Parallel, Zero
 from halfstep.optim.dcp_parts import boxes_of
 from helpers import BF16, FP16, INF, noise, step, through_a_file
 from layouts import square_mesh
 from low_precision import FORMATS
-from ranks import CPU, device_type, from_all, on_ranks, rank, world_size
+from ranks import CPU, device_type, from_all, my_group, on_ranks, rank, world_size
 from sharded import BUCKET, Weights
 from test_checkpoint_dcp import FORMS, both_dicts, restore
 
@@ -119,7 +120,9 @@ CASES = (
 )
 
 
-def go_on(folder, stage, first, last):
+@on_ranks(lambda size, **_: size)
+def stretch(size, folder, first, last):
+    stage = size - 1
     for number, (dtype, form, options) in enumerate(CASES):
         if first:
             run = start(weights(dtype, seed=1), stage, lr=0.5, **options)
@@ -131,21 +134,10 @@ def go_on(folder, stage, first, last):
         save(run, folder / f"{number}-{last}", form)
 
 
-@on_ranks(lambda size, **_: size)
-def stretch(size, folder, first, last):
-    go_on(folder, size - 1, first, last)
-
-
-@on_ranks(1)
-def stretch_alone(folder, first, last):
-    go_on(folder, 0, first, last)
-
-
 def test_a_run_goes_on_exactly_at_another_size_and_without_zero(tmp_path):
-    stretch_alone(folder=tmp_path, first=0, last=1)
-    stretch(size=3, folder=tmp_path, first=1, last=3)
-    stretch(size=2, folder=tmp_path, first=3, last=4)
-    stretch_alone(folder=tmp_path, first=4, last=5)
+    stretch(size=3, folder=tmp_path, first=0, last=2)
+    stretch(size=2, folder=tmp_path, first=2, last=3)
+    stretch(size=1, folder=tmp_path, first=3, last=4)
 
 
 @on_ranks(2)
@@ -221,6 +213,18 @@ def test_zero_over_tensor_parallelism_loads_into_replicated_shard_groups(tmp_pat
 
 
 @on_ranks(2)
+def test_tied_and_frozen_weights_load_with_a_gradient_left_over(tmp_path):
+    source = Run(zero=2).train(range(2))
+    save((source.model, source.opt), tmp_path)
+    target = Run(Small(seed=1), zero=Zero(2, overlap_gather=True))
+    target.opt.backward(target.model.conv.weight.sum())
+    load((target.model, target.opt), tmp_path)
+    target.opt.zero_grad()
+    ours, theirs = (run.train([2]).state() | {"groups": None} for run in (target, source))
+    assert ours == theirs
+
+
+@on_ranks(2)
 def test_a_rank_shows_dcp_its_own_memory_and_no_more():
     model, opt = train(start(weights(), 2), [0])
     saved = get_optimizer_state_dict(model, opt)["state"]["w.3"]["exp_avg"]
@@ -239,11 +243,14 @@ def test_a_save_in_the_background_keeps_the_state_of_its_step(tmp_path):
         {"checkpoint_id": tmp_path / "0"},
         {"storage_writer": dcp.FileSystemWriter(tmp_path / "1")},
     )
+    # An older DCP does not copy tensors that are on the CPU, so a run must wait for its save.
+    probe = torch.ones(1)
+    copies = targets[1]["storage_writer"].stage({"probe": probe})["probe"] is not probe
     for number, target in enumerate(targets):
         before = everything(run)
         group = torch.distributed.new_group()
         saving = dcp.async_save(as_dict(run, "itself"), process_group=group, **target)
-        train(run, [number + 2])
+        train(run, [number + 2] if copies else [])
         saving.result()
         resumed = start(weights(shapes=MATRICES, seed=1), 2)
         assert everything(load(resumed, tmp_path / str(number), "itself")) == before
@@ -274,8 +281,10 @@ def test_files_with_int16_remainders_load_in_any_layout(tmp_path):
 @on_ranks(2)
 def test_what_would_lose_a_part_is_refused(tmp_path):
     run = train(start(weights(), 1), [0])
-    with pytest.raises(CheckpointException, match="One rank alone is saving"):
-        dcp.save({"opt": run[1]}, checkpoint_id=tmp_path / f"alone{rank()}", no_dist=True)
+    alone = my_group([0], [1])
+    if rank() == 0:
+        with pytest.raises(CheckpointException, match="One rank alone is saving"):
+            dcp.save({"opt": run[1]}, checkpoint_id=tmp_path / "alone", process_group=alone)
 
     plain = train(start(weights()), [2])
     before = everything(plain)

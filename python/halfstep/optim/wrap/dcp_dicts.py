@@ -38,7 +38,8 @@ class _NotHere(dict[str, Any]):
 
 def entry_elsewhere() -> dict[str, Any]:
     """The entry of a parameter whose state another rank has. DCP wants one for each parameter."""
-    return {_ELSEWHERE: _NotHere()}
+    # Flattening leaves nothing of an empty dict, and an older DCP refuses one.
+    return {} if dcp_calls.wants_flattened_state() else {_ELSEWHERE: _NotHere()}
 
 
 def check_not_elsewhere(name: str, entry: Mapping[str, Any]) -> None:
