@@ -27,12 +27,38 @@ def is_setting_state() -> bool:
 
 def is_setting_flattened_state() -> bool:
     """Whether DCP is setting a flattened dict, of which it passes on only keys that exist."""
-    given = _setting().get("state_dict")
-    return bool(given) and "state" not in (given or ())
+    return bool(flattened_state())
+
+
+def flattened_state() -> dict[str, Any]:
+    """The flattened dict that DCP is setting. Empty if there is none."""
+    given = _setting().get("state_dict") or {}
+    return {} if "state" in given else given
 
 
 def is_reading_files() -> bool:
     return _caller("state_dict_loader", "load") is not None
+
+
+def wants_whole_state() -> bool:
+    """Whether DCP is getting optimizers' state under `full_state_dict`."""
+    return _is_getting_with("full_state_dict")
+
+
+def wants_flattened_state() -> bool:
+    return _is_getting_with("flatten_optimizer_state_dict")
+
+
+def is_saving_alone() -> bool:
+    """Whether DCP is saving with no other rank."""
+    ranks = _variables("state_dict_saver", "_save_state_dict").get("distW")
+    return ranks is not None and ranks.get_world_size() == 1
+
+
+def stored_boxes() -> list[tuple[tuple[int, ...], tuple[int, ...]]] | None:
+    """The offsets and sizes that the files have of the tensor whose reads DCP is planning."""
+    stored = _variables("planner_helpers", "_create_read_items").get("md")
+    return None if stored is None else [(tuple(c.offsets), tuple(c.sizes)) for c in stored.chunks]
 
 
 def broadcast_sets_model() -> bool | None:
@@ -42,9 +68,18 @@ def broadcast_sets_model() -> bool | None:
     return bool(getattr(info, "handle_model", False)) if broadcasts else None
 
 
+def _is_getting_with(option: str) -> bool:
+    info = _variables("state_dict", "_get_optim_state_dict").get("info")
+    return bool(getattr(info, option, False))
+
+
 def _setting() -> dict[str, Any]:
     """The variables of the function by which DCP sets optimizers' state, if it is a caller."""
-    frame = _caller("state_dict", "_load_optim_state_dict")
+    return _variables("state_dict", "_load_optim_state_dict")
+
+
+def _variables(module: str, function: str) -> dict[str, Any]:
+    frame = _caller(module, function)
     return {} if frame is None else dict(frame.f_locals)
 
 
