@@ -40,6 +40,11 @@ def is_reading_files() -> bool:
     return _caller("state_dict_loader", "load") is not None
 
 
+def is_getting_state() -> bool:
+    """Whether DCP is getting optimizers' state, which it then keys by the parameters' names."""
+    return _caller("state_dict", "_get_optim_state_dict") is not None
+
+
 def wants_whole_state() -> bool:
     """Whether DCP is getting optimizers' state under `full_state_dict`."""
     return _is_getting_with("full_state_dict")

@@ -38,7 +38,7 @@ def _keeping_class(method: Any) -> Any:
 
 
 class Bits(Tensor):
-    """int16 bits in a `CARRIER`. Files have either type, and DCP's copy would convert values.
+    """A remainder, as int16 or a `CARRIER`. Files have either, and DCP would convert values.
 
     Only the methods on DCP's way to that copy keep the class. All others give plain tensors.
     """
@@ -52,8 +52,8 @@ class Bits(Tensor):
     view_as = _keeping_class(Tensor.view_as)
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
-        if other.dtype == torch.int16 and self.dtype == CARRIER:
-            other = other.view(CARRIER)
+        if {other.dtype, self.dtype} == {torch.int16, CARRIER}:
+            other = other.view(self.dtype)
         return super().copy_(other, non_blocking)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

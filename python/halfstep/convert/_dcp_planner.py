@@ -3,7 +3,7 @@
 Such files have no masters and no loss scale, and DCP refuses a key that its files lack.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +22,7 @@ from halfstep.optim.dcp import REMAINDER
 from halfstep.optim.formats import STATE_KEYS
 from halfstep.optim.optimizer import Optimizer
 from halfstep.optim.run_state import RUN_KEY
-from halfstep.optim.state_entries import MASTERS
+from halfstep.optim.state_entries import MASTERS, MOMENTS
 
 # The keys of a group that keep their values if the files lack them. An older AdamW lacks the last.
 _OWN_SETTINGS = frozenset((RUN_KEY, *STATE_KEYS, "name", "param_names", "decoupled_weight_decay"))
@@ -54,6 +54,7 @@ class Planner(DefaultLoadPlanner):
         left_out = {*masters, *filter(_is_own_setting, lacking)}
         self.state_dict = {key: value for key, value in wanted.items() if key not in left_out}
         plan = super().create_local_plan()
+        _check_all_state_is_read(wanted, stored)
         self.state_dict |= {key: wanted[key] for key in masters}
         return replace(plan, items=[*plan.items, *self._read_masters(masters)])
 
@@ -72,6 +73,11 @@ class Planner(DefaultLoadPlanner):
         for key, value in self.state_dict.items():
             keys_at.setdefault(_address(value), []).append(key)
         self._remainders, self._weights, items = set(), set(), []
+        # Also where this rank has none of the remainder, so that all replicas round alike.
+        for opt in self._optimizers if any(key.endswith(REMAINDER) for key in masters) else ():
+            for param, entry in opt.state.items():
+                if REMAINDER in entry and (at := _address(local_tensors.weight_of(param))):
+                    self._weights.update(keys_at.get(at, ()))
         for key in masters:
             master = self.state_dict[key]
             if (address := _address(master)) is None:
@@ -85,7 +91,6 @@ class Planner(DefaultLoadPlanner):
             sources = keys_at[weight]
             if key.endswith(REMAINDER):
                 self._remainders.add(key)
-                self._weights.update(sources)
             reads = create_default_local_load_plan({sources[0]: master}, self.metadata).items
             items += [replace(read, dest_index=replace(read.dest_index, fqn=key)) for read in reads]
         return items
@@ -106,6 +111,17 @@ class Planner(DefaultLoadPlanner):
     def _is_split(self, read_item: ReadItem) -> bool:
         key = read_item.dest_index.fqn
         return key in self._remainders or key in self._weights
+
+
+def _check_all_state_is_read(wanted: Collection[str], stored: Collection[str]) -> None:
+    """A loaded setting such as `amsgrad` would otherwise start its moment afresh."""
+    for key in stored:
+        parameter, _, name = key.rpartition(".")
+        if name in MOMENTS and key not in wanted and f"{parameter}.step" in wanted:
+            raise CheckpointError(
+                f"The files have '{key}', which this optimizer would not load. Build it with the "
+                "settings of the run that saved them."
+            )
 
 
 def _is_own_setting(key: str) -> bool:

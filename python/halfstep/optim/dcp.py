@@ -103,13 +103,14 @@ def as_local(param: Any, entry: Any) -> Any:
             )
         local[key] = local_tensors.weight_of(value)
     bits: Any = local.get(REMAINDER)
-    if type(bits) in (Tensor, Bits) and bits.dtype == CARRIER:
+    if type(bits) in (Tensor, Bits) and bits.dtype in (CARRIER, torch.int16):
         local[REMAINDER] = bits.as_subclass(Tensor).view(torch.int16)
     return local
 
 
 def with_carrier(entry: dict[str, Any]) -> dict[str, Any]:
     """`entry` with its remainder in the type that DCP can gather."""
-    if isinstance(value := entry.get(REMAINDER), Tensor) and value.dtype == torch.int16:
+    value: Any = entry.get(REMAINDER)
+    if type(value) in (Tensor, Bits) and value.dtype == torch.int16:
         return entry | {REMAINDER: value.view(CARRIER).as_subclass(Bits)}
     return entry

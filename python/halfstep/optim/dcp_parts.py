@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from halfstep._native import CODES_PER_SCALE
+from halfstep._params import Group
 from halfstep._torch import dcp_calls, fsdp, local_tensors
 from halfstep._torch.dcp_calls import DCP
-from halfstep._torch.dcp_tensors import CARRIER, Box, Index, Layout, PartialTensor
-from halfstep.distributed import param_attributes
+from halfstep._torch.dcp_tensors import Bits, Box, Index, Layout, PartialTensor
+from halfstep.distributed import communicator, param_attributes
+from halfstep.distributed.parallel import Parallel
 from halfstep.distributed.placement import placed
 from halfstep.distributed.torch_sharding import dtensor_part
 from halfstep.errors import ArgumentError
@@ -28,10 +30,34 @@ _SCALES = frozenset(f"{moment}_scales" for moment in MOMENTS)
 _ARRAYS = _SCALES | {*MASTERS, *MOMENTS, *(f"{moment}_codes" for moment in MOMENTS)}
 
 
+def _moves_whole_state() -> bool:
+    # DCP asks for the state while it sets one only under `full_state_dict`.
+    return dcp_calls.wants_whole_state() or dcp_calls.is_setting_state()
+
+
+def check_data_groups(groups: list[Group], parallel: Parallel | None) -> None:
+    """Under ZeRO, raises if DCP could take different parameters' state for replicas."""
+    if parallel is None:
+        return
+    ranks = communicator.as_group(parallel.group).size()
+    for group in groups:
+        own = group.get("data_group")
+        data = parallel.data if own is None else own
+        is_plain = not all(map(local_tensors.is_dtensor, group["params"]))
+        if data is None or communicator.as_group(data).size() == ranks:
+            continue
+        if own is not None and is_plain:
+            _refuse("cannot tell experts in a data_group from replicas under ZeRO")
+        if not (dcp_calls.is_getting_state() or dcp_calls.is_setting_state()):
+            raise ArgumentError(
+                f"{DCP} would match the state of different data groups by position. Give it the "
+                "result of get_state_dict(), which has names, or use halfstep.save."
+            )
+
+
 def check_layout(engine: Engine, under_zero: bool) -> None:
     """Raises if DCP would keep only one rank's part of some state."""
-    # DCP asks for the state while it sets one only under `full_state_dict`.
-    is_whole = dcp_calls.wants_whole_state() or dcp_calls.is_setting_state()
+    is_whole = _moves_whole_state()
     if under_zero and is_whole and not RULES[engine.rule].is_fused:
         _refuse("cannot gather or scatter a wrapped optimizer's state under ZeRO")
     for index, param in enumerate(engine.params):
@@ -83,7 +109,10 @@ def describe(engine: Engine, index: int, entry: dict[str, Any]) -> dict[str, Any
     param, partial = engine.params[index], _ARRAYS
     if engine.native.shard(index) is None:
         # FSDP1 converts the entry itself, and a DTensor's other state becomes DTensors.
-        entry = entry if fsdp.is_fsdp1(param) else with_carrier(entry)
+        if REMAINDER in entry and not fsdp.is_fsdp1(param):
+            # Files get int16 where they can, which a plain `state_dict()` can take too.
+            bits = entry | {REMAINDER: entry[REMAINDER].as_subclass(Bits)}
+            entry = with_carrier(entry) if _moves_whole_state() else bits
         partial = _SCALES if local_tensors.is_dtensor(param) else frozenset()
     return {
         key: _as_partial(engine, index, key, value) if key in partial else value
@@ -100,8 +129,6 @@ def describe_whole(entry: dict[str, Any]) -> dict[str, Any]:
 def _as_partial(engine: Engine, index: int, key: str, flat: Tensor | None) -> Tensor | None:
     if flat is None:
         return None
-    if key == REMAINDER:
-        flat = flat.view(CARRIER)
     # With no sharding, float32 and float64 state of a complex weight is complex too.
     if engine.params[index].is_complex() and flat.dtype in (torch.float32, torch.float64):
         flat = flat.view(flat.dtype.to_complex())

@@ -538,6 +538,7 @@ class Optimizer(torch.optim.Optimizer):
             dcp_parts.check_layout(engine, bool(self._mark()))
             # DCP loads only the keys that it finds here, and makes none if a gradient is left over.
             if self._mark():
+                dcp_parts.check_data_groups(self.param_groups, self._parallel)
                 self._update.prime_shards(engine, self.param_groups, self._held, self._world())
             else:
                 self._update.prime(engine, self.param_groups, self._held)

@@ -8,16 +8,16 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import halfstep
 from halfstep.convert import dcp_planner
-from helpers import BF16, FP16, FP32, noise
+from helpers import BF16, FP16, FP32, noise, rounded
 from ranks import on_ranks
 from test_dcp_zero import MATRICES, assert_same, bits, fsdp, load, save, start, train, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
-def torch_run(dtype=FP32):
+def torch_run(dtype=FP32, **settings):
     model = weights(dtype, MATRICES)
-    opt = torch.optim.AdamW(model.parameters(), lr=0.03, betas=(0.8, 0.9))
+    opt = torch.optim.AdamW(model.parameters(), lr=0.03, betas=(0.8, 0.9), **settings)
     for number in range(2):
         for i, p in enumerate(model.w):
             p.grad = noise(p.shape, 10 * number + i).to(p)
@@ -25,6 +25,7 @@ def torch_run(dtype=FP32):
         opt.zero_grad()
     # Halfway between two bfloat16 values, where torch rounds down and a master's weight rounds up.
     model.w[1].data[0, :2] = torch.tensor([1 + 2**-8, -1 - 2**-8])
+    model.w[0].data[0] = model.w[2].data[0, 0] = 1 + 2**-8
     return model, opt
 
 
@@ -33,6 +34,7 @@ def assert_took_over(run, source):
     for index, (p, old) in enumerate(zip(model.w, source[0].w, strict=True)):
         entry, theirs = saved["state"][index], source[1].state[old]
         assert bits(opt.master(p)) == bits(old.float())
+        assert bits(p) == bits(rounded(old.detach().float(), p.dtype))
         assert entry["step"] == 2
         for key in ("exp_avg", "exp_avg_sq"):
             assert bits(entry[key]) == bits(theirs[key].float())
@@ -82,6 +84,9 @@ def test_a_load_that_would_lose_the_masters_is_refused_before_it_reads(tmp_path)
         load(run, tmp_path / "torch", planner=dcp_planner())
     with pytest.raises(CheckpointException, match=r"Missing key.*master_remainder"):
         load(run, tmp_path / "fp16", planner=planner)
+    save(torch_run(amsgrad=True), tmp_path / "amsgrad")
+    with pytest.raises(CheckpointException, match=r"max_exp_avg_sq.*would not load"):
+        load(run, tmp_path / "amsgrad", planner=planner)
     assert_same(run, twin)
 
     inner = torch.optim.AdamW(weights().parameters())

@@ -318,3 +318,33 @@ def test_boxes_hold_exactly_their_range_in_order(shape):
         ]
         assert [n for cut in cuts for n in numbers[cut].flatten().tolist()] == [*range(begin, end)]
         assert len(cuts) <= max(1, 2 * len(shape) - 1)
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+@on_ranks(2)
+def test_files_load_into_a_plain_state_dict(stage, tmp_path):
+    run, other = train(start(weights(), stage), range(3)), train(start(weights(seed=1)), [0])
+    dcp.save({"model": run[0], "opt": run[1]}, checkpoint_id=tmp_path)
+    plain = {"model": other[0], "opt": other[1].state_dict()}
+    dcp.load(plain, checkpoint_id=tmp_path)
+    other[1].load_state_dict(plain["opt"])
+    assert_same(other, run)
+
+
+@on_ranks(2)
+def test_state_that_would_pass_for_another_ranks_is_refused(tmp_path):
+    alone, dense, expert = my_group([0], [1]), weights(), weights(seed=1 + rank())
+    groups = [
+        {"params": [*dense.named_parameters("dense")]},
+        {"params": [*expert.named_parameters(f"expert{rank()}")], "data_group": alone},
+    ]
+    with pytest.raises(ArgumentError, match="experts in a data_group"):
+        dcp.save({"opt": halfstep.AdamW(groups, zero=1)}, checkpoint_id=tmp_path)
+
+
+@on_ranks(4)
+def test_stages_are_not_matched_by_position(tmp_path):
+    named = [*weights(shapes=MATRICES).named_parameters(f"stage{rank() // 2}")]
+    opt = halfstep.AdamW(named, zero=1, parallel=Parallel(data=my_group([0, 1], [2, 3])))
+    with pytest.raises(ArgumentError, match="by position"):
+        dcp.save({"opt": opt}, checkpoint_id=tmp_path)
