@@ -71,7 +71,7 @@ def train(run, steps):
 
 
 def bits(tensor):
-    whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    whole = tensor.to(device_type()).full_tensor() if isinstance(tensor, DTensor) else tensor
     flat = torch.empty(whole.numel(), dtype=whole.dtype, device="cpu")
     flat.copy_(whole.detach().reshape(-1))
     return tuple(whole.shape), flat.view(torch.uint8).numpy().tobytes()
