@@ -155,7 +155,9 @@ def test_in_swap_mode_masters_and_placements_outlast_moves_and_loads(tmp_path):
     for _ in range(2):
         step(model, opt)
         step(still, still_opt)
-        model.cpu().load_state_dict({k: v.clone() for k, v in model.state_dict().items()})
+        model.to(device_type()).load_state_dict(
+            {k: v.clone() for k, v in model.state_dict().items()}
+        )
     halfstep.save(tmp_path / "swapped", opt)
     halfstep.load(tmp_path / "swapped", back_opt)
     for p, q in zip(back.parameters(), still.parameters(), strict=True):
