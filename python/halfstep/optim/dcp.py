@@ -109,8 +109,8 @@ def as_local(param: Any, entry: Any) -> Any:
 
 
 def with_carrier(entry: dict[str, Any]) -> dict[str, Any]:
-    """`entry` with its remainder in the type that DCP can gather."""
+    """`entry` with its remainder in the type that DCP can gather, unless that is `Bits` already."""
     value: Any = entry.get(REMAINDER)
-    if type(value) in (Tensor, Bits) and value.dtype == torch.int16:
+    if type(value) is Tensor and value.dtype == torch.int16:
         return entry | {REMAINDER: value.view(CARRIER).as_subclass(Bits)}
     return entry

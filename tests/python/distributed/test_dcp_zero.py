@@ -320,10 +320,12 @@ def test_boxes_hold_exactly_their_range_in_order(shape):
         assert len(cuts) <= max(1, 2 * len(shape) - 1)
 
 
-@pytest.mark.parametrize("stage", [0, 1])
+@pytest.mark.parametrize("layout", [0, 1, "fsdp"])
 @on_ranks(2)
-def test_files_load_into_a_plain_state_dict(stage, tmp_path):
-    run, other = train(start(weights(), stage), range(3)), train(start(weights(seed=1)), [0])
+def test_files_load_into_a_plain_state_dict(layout, tmp_path):
+    model = weights(shapes=MATRICES)
+    run = train(start(fsdp(model)) if layout == "fsdp" else start(model, layout), range(3))
+    other = train(start(weights(shapes=MATRICES, seed=1)), [0])
     dcp.save({"model": run[0], "opt": run[1]}, checkpoint_id=tmp_path)
     plain = {"model": other[0], "opt": other[1].state_dict()}
     dcp.load(plain, checkpoint_id=tmp_path)
