@@ -41,6 +41,7 @@ halfstep_batch(halfstep layout
   src/layout/directory.cpp
   src/layout/layout.cpp
   src/layout/part.cpp
+  src/layout/part_index.cpp
   src/layout/partition.cpp)
 halfstep_batch(halfstep monitor
   src/monitor/gradient_monitor.cpp
@@ -96,10 +97,16 @@ halfstep_batch(halfstep format
   src/checkpoint/inspect.cpp
   src/checkpoint/manifest.cpp
   src/checkpoint/host_stager.cpp
+  src/checkpoint/pieces.cpp
   src/checkpoint/safetensors.cpp
+  src/checkpoint/settings.cpp
+  src/checkpoint/version_1.cpp
+  src/checkpoint/volume.cpp
   src/monitor/log_lines.cpp)  # This batch already includes the slow nlohmann-json header.
 halfstep_batch(halfstep checkpoint
+  src/checkpoint/catalog.cpp
   src/checkpoint/coded.cpp
+  src/checkpoint/file_bytes.cpp
   src/checkpoint/folder.cpp
   src/checkpoint/load.cpp
   src/checkpoint/matching.cpp
@@ -108,7 +115,8 @@ halfstep_batch(halfstep checkpoint
   src/checkpoint/rank_file.cpp
   src/checkpoint/save.cpp
   src/checkpoint/save_plan.cpp
-  src/checkpoint/series.cpp)
+  src/checkpoint/series.cpp
+  src/checkpoint/shared_settings.cpp)
 add_library(halfstep::halfstep ALIAS halfstep)
 halfstep_internal(halfstep)
 halfstep_use_json(halfstep)

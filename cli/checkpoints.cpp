@@ -1,7 +1,7 @@
 // The inspect, verify and export commands.
 #include <halfstep/checkpoint.h>
 
-#include "checkpoint/manifest.h"
+#include "checkpoint/settings.h"
 #include "commands.h"
 #include "core/paths.h"
 #include "core/text.h"
@@ -39,8 +39,12 @@ void add_groups(const std::string& rule, const std::vector<SavedGroup>& groups, 
         group, [&](const std::string& key, const auto& value) { json[key] = value; });
     result.json["groups"].push_back(json);
     const Hyperparameters& h = group.hyperparameters;
-    rows.push_back({cat(group.index, group.name.empty() ? "" : " ", group.name), cat(h.lr),
-                    cat(h.weight_decay), group.rule, math::rule_named(group.rule).describe(h, 2)});
+    const std::string name = cat(group.index, group.name.empty() ? "" : " ", group.name);
+    if (const math::RuleInfo* known = math::find_rule(group.rule)) {
+      rows.push_back({name, cat(h.lr), cat(h.weight_decay), group.rule, known->describe(h, 2)});
+    } else {
+      rows.push_back({name, "", "", group.rule, "known only to a newer halfstep"});
+    }
   }
   if (!groups.empty()) result.text += "\n" + table(rows);
 }
@@ -61,9 +65,9 @@ void add_tensors(const std::vector<TensorSummary>& tensors, Result& result) {
                                       {"slots", t.slots}});
     std::string slots;
     for (const std::string& slot : t.slots) slots += cat(slots.empty() ? "" : ", ", slot);
-    rows.push_back({t.name, cat(t.kind, t.rank ? cat(" of rank ", *t.rank) : ""), t.dtype,
+    rows.push_back({t.name, cat(t.kind, t.rank ? " per rank" : ""), t.dtype,
                     cat(t.shape), t.kind == TensorKind::parameter ? cat(t.step) : "", cat(t.pieces),
-                    in_bytes(t.bytes), slots});
+                    in_bytes(t.bytes), slots.empty() ? "nothing: it is frozen" : slots});
   }
   result.text += "\n" + table(rows);
 }

@@ -1,8 +1,9 @@
 // Checkpoints that survive a crash and load in any layout. docs/format.md gives the format.
-// In a path, a leading ~ is the home folder, and a URL is refused.
+// In a path, a leading ~ is the home folder. A URL needs a Store.
 #pragma once
 
 #include <halfstep/optimizer.h>
+#include <halfstep/store.h>
 
 #include <cstdint>
 #include <filesystem>
@@ -34,6 +35,10 @@ struct NamedTensor {
   std::string stored_as{};
   std::vector<std::string> aliases{};  ///< The other names of a tied weight.
   bool per_rank = false;
+  bool frozen = false;  ///< A weight that is not trained. See `SaveOptions::frozen`.
+  std::string notes{};  ///< Text about a state, which `load` hands back.
+  /// For `load` of an unsplit state: ignores `tensor`, and returns what was saved in `Loaded::extra`.
+  bool hand_back = false;
 };
 
 /// Where an optimizer's parameter, or a range of it, lies in the unsplit model.
@@ -42,6 +47,8 @@ struct Location {
   Placement placement{};
   std::optional<Range> elements{};  ///< A range of the local tensor, read row-major.
   std::vector<std::string> aliases{};
+  bool frozen = false;
+  bool complex = false;  ///< Whether the last dimension holds real and imaginary parts.
 };
 
 /// The tensors that a rank saves, or loads into.
@@ -56,12 +63,16 @@ struct Contents {
   std::shared_ptr<Communicator> group{};
   void* stream = nullptr;  ///< The cudaStream_t on which GPU memory is read and written.
   int threads = 0;
+  std::shared_ptr<Store> store{};  ///< Where the folder is, if not on a mounted file system.
 };
 
 struct SaveOptions {
   bool moments = true;
   /// For each parameter group, text that `load` hands back.
   std::vector<std::string> group_notes{};
+  /// If false, frozen weights for which the optimizer has no state are left out. A load checks
+  /// their names and shapes, and leaves their values alone.
+  bool frozen = true;
 };
 
 /// Collective. Once it returns the checkpoint is on disk. If it throws, or a process dies, the
@@ -109,6 +120,9 @@ struct ExtraTensor {
   std::string stored_as;
   bool per_rank = false;
   int rank = 0;  ///< The rank that saved it.
+  TensorKind kind = TensorKind::extra;
+  std::string notes{};
+  std::int64_t instance = 0;  ///< For a state, that of the placement that asked for it.
 };
 
 struct Loaded {
@@ -119,55 +133,18 @@ struct Loaded {
   std::string unmatched{};  ///< Without `strict`, what was left out.
 };
 
-struct LoadOptions {
-  /// If false, only the masters and the loss scale are loaded.
-  bool moments = true;
-  /// If false, tensors that are missing, unexpected or of another shape are left out.
-  bool strict = true;
-  /// Called when all is verified and nothing has changed yet. May throw an Error.
-  std::function<void(const Loaded&)> accept{};
-  /// If true, each rank gets the per-rank extras of all ranks that saved.
-  bool all_ranks_extra = false;
-};
-
-/// Collective. Matches tensors by name, and sets the weights from their masters. Throws
-/// CheckpointError or ArgumentError on all ranks, before it changes anything.
-Loaded load(const std::filesystem::path& folder, const Contents& contents,
-            const LoadOptions& options = {});
-
-// The functions below need no model and no ranks.
-
-/// A run's checkpoints: the folder `step-N` of `root` for each step, and no index. All calls are
-/// local.
-class CheckpointSeries {
- public:
-  /// Throws ArgumentError unless `keep` is at least 1.
-  CheckpointSeries(const std::filesystem::path& root, std::int64_t keep);
-
-  /// The folder to save `step` to. Throws ArgumentError if a later step has a checkpoint, since
-  /// `latest` would go on returning that.
-  [[nodiscard]] std::filesystem::path folder_for(std::int64_t step) const;
-  /// The checkpoint of the highest step, even if it is damaged. A save that was cut short is none.
-  [[nodiscard]] std::optional<std::filesystem::path> latest() const;
-  /// Call once `step` is saved. Removes earlier checkpoints, until `keep` whole ones are left, and
-  /// what earlier saves left when cut short. It removes only files that halfstep wrote.
-  void remove_old(std::int64_t step) const;
-
- private:
-  std::filesystem::path root_;
-  std::int64_t keep_;
-};
-
 struct TensorSummary {
   std::string name;
   TensorKind kind = TensorKind::parameter;
-  std::optional<int> rank;  ///< Set for a tensor that belongs to one rank.
+  /// Set if ranks each saved a copy of their own: the lowest of them, whose copy is described.
+  std::optional<int> rank;
   std::vector<std::int64_t> shape;
   std::string dtype;               ///< The dtype in the model, by its safetensors name.
-  std::vector<std::string> slots;  ///< Such as "master" and "exp_avg".
+  std::vector<std::string> slots;  ///< Such as "master" and "exp_avg". None if it was left out.
   std::size_t pieces = 0;
   std::int64_t step = 0;  ///< The highest step count of the tensor's pieces.
   std::uint64_t bytes = 0;
+  std::string notes{};
 };
 
 struct FileSummary {
@@ -183,6 +160,49 @@ struct CheckpointSummary {
   std::vector<SavedGroup> groups;
   std::vector<FileSummary> files;
   std::vector<TensorSummary> tensors;
+};
+
+struct LoadOptions {
+  /// If false, only the masters and the loss scale are loaded.
+  bool moments = true;
+  /// If false, tensors that are missing, unexpected or of another shape are left out.
+  bool strict = true;
+  /// Called when all is verified and nothing has changed yet. May throw an Error.
+  std::function<void(const Loaded&)> accept{};
+  /// If true, each rank gets the per-rank extras of all ranks that saved.
+  bool all_ranks_extra = false;
+  /// Returns further tensors to load, for state that only the checkpoint can tell of.
+  std::function<std::vector<NamedTensor>(const CheckpointSummary&)> more_tensors{};
+};
+
+/// Collective. Matches tensors by name, and sets the weights from their masters. Throws
+/// CheckpointError or ArgumentError on all ranks, before it changes anything.
+Loaded load(const std::filesystem::path& folder, const Contents& contents,
+            const LoadOptions& options = {});
+
+// The functions below need no model and no ranks.
+
+/// A run's checkpoints: the folder `step-N` of `root` for each step, and no index. All calls are
+/// local.
+class CheckpointSeries {
+ public:
+  /// Throws ArgumentError unless `keep` is at least 1.
+  CheckpointSeries(const std::filesystem::path& root, std::int64_t keep,
+ std::shared_ptr<Store> store = {});
+
+  /// The folder to save `step` to. Throws ArgumentError if a later step has a checkpoint, since
+  /// `latest` would go on returning that.
+  [[nodiscard]] std::filesystem::path folder_for(std::int64_t step) const;
+  /// The checkpoint of the highest step, even if it is damaged. A save that was cut short is none.
+  [[nodiscard]] std::optional<std::filesystem::path> latest() const;
+  /// Call once `step` is saved. Removes earlier checkpoints, until `keep` whole ones are left, and
+  /// what earlier saves left when cut short. It removes only files that halfstep wrote.
+  void remove_old(std::int64_t step) const;
+
+ private:
+  std::filesystem::path root_;
+  std::int64_t keep_;
+  std::shared_ptr<Store> store_;
 };
 
 /// Receives the bytes done so far, and the total.

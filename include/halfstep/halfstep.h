@@ -12,6 +12,7 @@
 #include <halfstep/placement.h>
 #include <halfstep/replicas.h>
 #include <halfstep/report.h>
+#include <halfstep/store.h>
 #include <halfstep/stragglers.h>
 #include <halfstep/tensor.h>
 #include <halfstep/zero.h>

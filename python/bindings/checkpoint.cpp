@@ -1,4 +1,5 @@
 #include <halfstep/checkpoint.h>
+#include <nanobind/stl/unique_ptr.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -6,6 +7,7 @@
 #include "backend/cpu/threads.h"
 #include "bindings.h"
 #include "engine.h"
+#include "store.h"
 
 namespace halfstep::python {
 namespace {
@@ -21,20 +23,42 @@ void call_with(const nb::callable& accept, const Loaded& loaded) {
   nb::list groups;
   for (const auto& group : loaded.groups) groups.append(as_pair(group));
   nb::list extra;
-  for (const auto& [name, tensor, stored_as, per_rank, rank] : loaded.extra) {
-    const auto saver = per_rank ? std::optional(rank) : std::nullopt;
-    extra.append(nb::make_tuple(name, to_torch(tensor), stored_as, saver));
+  nb::list state;
+  for (const ExtraTensor& e : loaded.extra) {
+    if (e.kind == TensorKind::state) {
+      state.append(nb::make_tuple(e.name, e.instance, to_torch(e.tensor), e.stored_as, e.notes));
+    } else {
+      const auto saver = e.per_rank ? std::optional(e.rank) : std::nullopt;
+      extra.append(nb::make_tuple(e.name, to_torch(e.tensor), e.stored_as, saver));
+    }
   }
-  accept(loaded.ranks, groups, extra, loaded.unmatched);
+  accept(loaded.ranks, groups, extra, state, loaded.unmatched);
 }
 
-/// The names, shapes and types of what a wrapped optimizer has saved.
-nb::list saved_state(const nb::bytes& path) {
-  auto tensors = inspect_checkpoint(as_text(path)).tensors;
-  std::erase_if(tensors, [](const auto& tensor) { return tensor.kind != TensorKind::state; });
-  return as_tuples(tensors, &TensorSummary::name, &TensorSummary::rank, &TensorSummary::shape,
-                   &TensorSummary::dtype);
+/// Runs `call` under the GIL, and turns an ordinary exception into one that all ranks can hear.
+template <class Call>
+void call_back(const Call& call) {
+  const nb::gil_scoped_acquire gil;
+  try {
+    call();
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    throw CheckpointError(nb::cast<std::string>(nb::str(error.value())));
+  }
 }
+
+/// Its thread may be waiting for the GIL, to call a store.
+struct PythonSave {
+  std::unique_ptr<BackgroundSave> save;
+
+  explicit PythonSave(std::unique_ptr<BackgroundSave> started) : save(std::move(started)) {}
+  PythonSave(const PythonSave&) = delete;
+  PythonSave& operator=(const PythonSave&) = delete;
+  ~PythonSave() {
+    const nb::gil_scoped_release release;
+    save.reset();
+  }
+};
 
 nb::bytes path_as_bytes(const std::filesystem::path& path) { return nb::bytes(path.c_str()); }
 
@@ -57,50 +81,65 @@ class TorchContents {
                   .threads = cpu::step_threads(pool)} {}
 
   void add_location(std::size_t parameter, Placement placement,
-                    std::optional<std::pair<i64, i64>> elements, std::vector<std::string> aliases) {
-    contents_.locations.push_back({parameter, std::move(placement), {}, std::move(aliases)});
+                    std::optional<std::pair<i64, i64>> elements, std::vector<std::string> aliases,
+                    bool frozen, bool complex) {
+    contents_.locations.push_back({parameter, std::move(placement), {}, std::move(aliases), frozen, complex});
     if (elements) contents_.locations.back().elements = Range{elements->first, elements->second};
   }
 
   void add_tensor(const Placement& placement, nb::handle tensor, const std::string& kind,
-                  std::string stored_as, std::vector<std::string> aliases, bool per_rank) {
+                  std::string stored_as, std::vector<std::string> aliases, bool per_rank,
+                  bool frozen, std::string notes) {
     kept_.push_back(nb::borrow(tensor));
     contents_.tensors.push_back({placement, reader_.view_of(tensor, "'", placement.name, "'"),
                                  kind == "weight"   ? TensorKind::weight
                                  : kind == "buffer" ? TensorKind::buffer
                                  : kind == "state"  ? TensorKind::state
                                                     : TensorKind::extra,
-                                 std::move(stored_as), std::move(aliases), per_rank});
+                                 std::move(stored_as), std::move(aliases), per_rank, frozen, std::move(notes)});
+  }
+
+  /// Returns the name and instance under which the load hands the state back.
+  std::pair<std::string, i64> ask_for_state(const Placement& placement) {
+    contents_.tensors.push_back({.placement = placement, .tensor = {}, .kind = TensorKind::state, .hand_back = true});
+    return {placement.name, placement.instance};
   }
 
   void set_stream(const nb::int_& stream) { contents_.stream = as_stream(stream); }
 
-  std::optional<BackgroundSave> save(const nb::bytes& path, bool moments,
-                                     std::vector<std::string> notes, bool wait) {
-    const SaveOptions options{moments, std::move(notes)};
+  std::unique_ptr<PythonSave> save(const nb::bytes& path, nb::handle store, bool moments, bool frozen,
+                                   std::vector<std::string> notes, bool wait) {
+    const SaveOptions options{moments, std::move(notes), frozen};
     const std::string folder = as_text(path);
-    std::optional<BackgroundSave> started;
+    contents_.store = as_store(store);
+    std::unique_ptr<BackgroundSave> started;
     without_gil([&] {
       if (wait) halfstep::save(folder, contents_, options);
-      if (!wait) started.emplace(folder, contents_, options);
+      if (!wait) started = std::make_unique<BackgroundSave>(folder, contents_, options);
     });
-    return started;
+    return wait ? nullptr : std::make_unique<PythonSave>(std::move(started));
   }
 
-  void load(const nb::bytes& path, bool moments, bool strict, bool all_ranks_extra,
-            const nb::callable& accept) {
-    const auto ask = [&](const Loaded& loaded) {
-      const nb::gil_scoped_acquire gil;
-      try {
-        call_with(accept, loaded);
-      } catch (const nb::python_error& error) {
-        if (!error.matches(PyExc_Exception)) throw;
-        throw CheckpointError(nb::cast<std::string>(nb::str(error.value())));
-      }
+  /// `add_state(version, states)` may add tensors for what a wrapped optimizer has saved.
+  void load(const nb::bytes& path, nb::handle store, bool moments, bool strict, bool all_ranks_extra,
+            const std::optional<nb::callable>& add_state, const nb::callable& accept) {
+    LoadOptions options{.moments = moments, .strict = strict, .all_ranks_extra = all_ranks_extra};
+    options.accept = [&](const Loaded& loaded) { call_back([&] { call_with(accept, loaded); }); };
+    const auto more_tensors = [&](const CheckpointSummary& summary) {
+      auto states = summary.tensors;
+      std::erase_if(states, [](const auto& tensor) { return tensor.kind != TensorKind::state; });
+      contents_.tensors.clear();  // The load has listed them.
+      call_back([&] {
+        add_state.value()(summary.format_version,
+                          as_tuples(states, &TensorSummary::name, &TensorSummary::rank,
+                                    &TensorSummary::dtype, &TensorSummary::notes));
+      });
+      return contents_.tensors;
     };
+    if (add_state) options.more_tensors = more_tensors;
     const std::string folder = as_text(path);
-    without_gil(
-        [&] { halfstep::load(folder, contents_, {moments, strict, ask, all_ranks_extra}); });
+    contents_.store = as_store(store);
+    without_gil([&] { halfstep::load(folder, contents_, options); });
     has_loaded = true;
   }
 
@@ -123,28 +162,31 @@ class TorchContents {
 }  // namespace
 
 void bind_checkpoint(nb::module_& module) {
-  module.def("saved_state", &saved_state);
+  const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
   module.def("fail_at_exit", &fail_at_exit);
   nb::class_<CheckpointSeries>(module, "CheckpointSeries")
-      .def("__init__", [](CheckpointSeries* self, const nb::bytes& root,
-                          i64 keep) { new (self) CheckpointSeries(as_text(root), keep); })
+      .def("__init__", [](CheckpointSeries* self, const nb::bytes& root, i64 keep, nb::handle store) {
+             new (self) CheckpointSeries(as_text(root), keep, as_store(store)); },
+           "root"_a, "keep"_a, "store"_a.none())
       .def("folder_for", [](const CheckpointSeries& self,
                             i64 step) { return path_as_bytes(self.folder_for(step)); })
       .def("latest",
            [](const CheckpointSeries& self) { return path_as_bytes(self.latest().value_or("")); })
-      .def("remove_old", &CheckpointSeries::remove_old, nb::call_guard<nb::gil_scoped_release>());
-  nb::class_<BackgroundSave>(module, "BackgroundSave")
-      .def("done", &BackgroundSave::done)
-      .def("wait", &BackgroundSave::wait, nb::call_guard<nb::gil_scoped_release>())
-      .def("finish", &BackgroundSave::finish, nb::call_guard<nb::gil_scoped_release>());
+      .def("remove_old", &CheckpointSeries::remove_old, unlocked);
+  nb::class_<PythonSave>(module, "BackgroundSave")
+      .def("done", [](const PythonSave& self) { return self.save->done(); })
+      .def("wait", [](const PythonSave& self) { self.save->wait(); }, unlocked)
+      .def("finish", [](const PythonSave& self) { self.save->finish(); }, unlocked);
   nb::class_<TorchContents>(module, "Contents")
       .def(nb::init<Engine*, bool, std::shared_ptr<Communicator>, int>(), "engine"_a.none(),
            "has_model"_a, "group"_a, "threads"_a)
       .def("add_location", &TorchContents::add_location)
       .def("add_tensor", &TorchContents::add_tensor)
       .def("set_stream", &TorchContents::set_stream)
-      .def("save", &TorchContents::save)
-      .def("load", &TorchContents::load)
+      .def("ask_for_state", &TorchContents::ask_for_state)
+      .def("save", &TorchContents::save, "path"_a, "store"_a.none(), "moments"_a, "frozen"_a, "notes"_a, "wait"_a)
+      .def("load", &TorchContents::load, "path"_a, "store"_a.none(), "moments"_a, "strict"_a,
+           "all_ranks_extra"_a, "add_state"_a.none(), "accept"_a)
       .def_ro("has_loaded", &TorchContents::has_loaded);
 }
 

@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "comm/wire.h"
-#include "core/paths.h"
+#include "math/low_precision.h"
 
 namespace halfstep::checkpoint {
 namespace {
@@ -99,10 +98,10 @@ u64 fingerprint_moves(const std::vector<Move>& moves, const ElementType& type,
 /// Calls `visit` on consecutive ranges of a part, short enough that their runs take little memory,
 /// also once they are cut at those of `pieces`.
 template <class Visit>
-void for_each_stretch(const Part& part, std::span<const StoredPiece> pieces, const Visit& visit) {
+void for_each_stretch(const Part& part, std::span<const Piece> pieces, const Visit& visit) {
   constexpr i64 kMostRuns = i64{1} << 18;
   i64 shortest = std::min(shortest_run(part), i64{64});
-  for (const StoredPiece& piece : pieces) {
+  for (const Piece& piece : pieces) {
     const i64 run = shortest_run(piece.part);
     const bool many = piece.part.elements() / run > 1 + kMostRuns / std::ssize(pieces);
     if (many) shortest = std::min(shortest, run);
@@ -111,6 +110,11 @@ void for_each_stretch(const Part& part, std::span<const StoredPiece> pieces, con
   for (i64 first = 0; first < part.elements(); first += length) {
     visit(first, flat_range_of(part, {first, std::min(first + length, part.elements())}));
   }
+}
+
+ByteRange scales_range(const Piece& piece, std::size_t slot) {
+  const i64 groups = divide_up(piece.phase + piece.part.elements(), math::kGroup);
+  return {piece.scales[slot].offset, groups * sizeof(u16)};
 }
 
 }  // namespace
@@ -123,149 +127,121 @@ bool overlap(const Part& a, const Part& b) {
   return found;
 }
 
-Archive::Archive(const Path& folder) : folder_(local_path(folder)) {
-  const std::string text = read_manifest(folder_);
-  manifest_ = parse_manifest(text, folder_ / kManifestName);
-  identity_ = hash_of(text);
+void Archive::damaged(const Record& record, const std::string& array, const Piece& piece) const {
+  throw CheckpointError(cat("'", volume_.path(manifest_.files[piece.file].name), "' is damaged: the ",
+                            array, " of '", record.name, "' does not match its fingerprint."));
 }
 
-std::string Archive::path_of(std::size_t file) const {
-  return folder_ / manifest_.files[file].name;
+void Archive::will_read(const StoredTensor& tensor, std::size_t slot, const Part& part) {
+  if (!bytes_.needs_download()) return;
+  // A request of its own takes longer than reading across a gap of this size.
+  constexpr u64 kMostGap = u64{1} << 20;
+  const u64 size = tensor.record.slots[slot].type.size();
+  for_each_stretch(part, tensor.pieces, [&](i64 /*first*/, const Part& stretch) {
+    const std::vector<Move> wanted = runs_of(stretch);
+    for (const Piece& piece : tensor.pieces) {
+      ByteRange hull;
+      intersect(wanted, piece.part, [&](i64 /*local*/, i64 /*global*/, i64 count, i64 place) {
+        const u64 offset = piece.arrays[slot].offset + place * size;
+        if (hull.bytes == 0 || offset > hull.offset + hull.bytes + kMostGap) {
+          bytes_.want(piece.file, std::exchange(hull, {offset, 0}));
+        }
+        hull.bytes = offset + count * size - hull.offset;
+      });
+      bytes_.want(piece.file, hull);
+      if (hull.bytes > 0 && tensor.record.slots[slot].coded()) {
+        bytes_.want(piece.file, scales_range(piece, slot));
+      }
+    }
+  });
 }
 
-void Archive::check_sizes() const {
-  for (std::size_t file = 0; file < manifest_.files.size(); ++file) {
-    const u64 bytes = open_to_read(path_of(file)).size();
-    const u64 expected = manifest_.files[file].bytes;
-    require<CheckpointError>(bytes == expected, "'", path_of(file), "' has ", bytes,
-                             " bytes, and was saved with ", expected,
-                             ". It is cut short, or from another save.");
+void Archive::will_verify(const StoredTensor& tensor, std::size_t slot) {
+  const Slot& stored = tensor.record.slots[slot];
+  for (const Piece& piece : tensor.pieces) {
+    bytes_.want(piece.file, {piece.arrays[slot].offset, piece.part.elements() * stored.type.size()});
+    if (stored.coded()) bytes_.want(piece.file, scales_range(piece, slot));
   }
 }
 
-const Archive::OpenFile& Archive::open(std::size_t file) {
-  if (const auto found = files_.find(file); found != files_.end()) return found->second;
-  const Descriptor opened = open_to_read(path_of(file));
-  const std::string header = read_header(opened);
-  require<CheckpointError>(hash_of(header) == manifest_.files[file].header, "'", path_of(file),
-                           "' is from another save, or its header is damaged.");
-  OpenFile made{parse_header(header, opened.size(), path_of(file)), header.size(),
-                std::make_unique<MappedFile>(opened)};
-  return files_.emplace(file, std::move(made)).first->second;
-}
-
-const char* Archive::find_array(std::size_t file, const std::string& key, const ElementType& type,
-                                i64 elements) {
-  const OpenFile& opened = open(file);
-  const auto found = opened.header.arrays.find(key);
-  if (found == opened.header.arrays.end() || found->second.type != type ||
-      found->second.elements() != elements) {
-    throw CheckpointError(cat("'", path_of(file), "' lacks '", key, "', of ", elements,
-                              " elements of ", type.name, "."));
-  }
-  return opened.mapped->data() + opened.start + found->second.offset;
-}
-
-const char* Archive::array_of(const Record& record, const Slot& slot, const StoredPiece& piece) {
-  return find_array(piece.file, key_of(record.name, slot.name, piece.id), slot.type,
-                    piece.part.elements());
-}
-
-const u16* Archive::scales_of(const Record& record, const Slot& slot, const StoredPiece& piece) {
-  const std::string key = key_of(record.name, slot.scales_name(), piece.id);
-  const ElementType type = element_type(DType::bfloat16);
-  const i64 groups = divide_up(piece.phase + piece.part.elements(), math::kGroup);
-  const char* scales = find_array(piece.file, key, type, groups);
+const u16* Archive::scales_of(const Record& record, std::size_t slot, const Piece& piece) {
+  const ByteRange range = scales_range(piece, slot);
+  const MappedRange mapped = bytes_.around(piece.file, range);
+  const char* scales = mapped.data + (range.offset - mapped.begin);
   if (!sound_scales_.contains(scales)) {
-    const std::string path = path_of(piece.file);
-    require<CheckpointError>(fingerprint_of(scales, type, groups, 0) ==
-                                 fingerprint_in(open(piece.file).header, key, path),
-                             "'", path, "' is damaged: the ", slot.scales_name(), " of '",
-                             record.name, "' do not match their fingerprint.");
+    mapped.mapping->fetch(scales, scales + range.bytes);
+    const auto groups = static_cast<i64>(range.bytes / sizeof(u16));
+    if (fingerprint_of(scales, element_type(DType::bfloat16), groups, 0) != piece.scales[slot].fingerprint) {
+      damaged(record, record.slots[slot].scales_name(), piece);
+    }
     sound_scales_.insert(scales);
   }
   return reinterpret_cast<const u16*>(scales);
 }
 
-void Archive::check_arrays(const Record& record) {
-  for (const Slot& slot : record.slots) {
-    for (const StoredPiece& piece : record.pieces) array_of(record, slot, piece);
-  }
-}
-
-std::vector<Move> Archive::moves_into(const Record& record, const Slot& slot, const Part& part) {
+std::vector<Move> Archive::moves_into(const StoredTensor& tensor, std::size_t slot, const Part& part) {
+  const Record& record = tensor.record;
+  const u64 size = record.slots[slot].type.size();
   const std::vector<Move> wanted = runs_of(part);
   std::vector<Move> moves;
   i64 found = 0;
-  for (const StoredPiece& piece : record.pieces) {
-    const char* array = nullptr;
-    const MappedFile* file = nullptr;
+  for (const Piece& piece : tensor.pieces) {
+    MappedRange mapped;
     const u16* scales = nullptr;
     intersect(wanted, piece.part, [&](i64 local, i64 global, i64 count, i64 place) {
-      if (array == nullptr) {
-        array = array_of(record, slot, piece);
-        file = open(piece.file).mapped.get();
-        if (slot.coded()) scales = scales_of(record, slot, piece);
-      }
+      const ByteRange range{piece.arrays[slot].offset + place * size, count * size};
+      if (!mapped.holds(range)) mapped = bytes_.around(piece.file, range);
+      if (scales == nullptr && record.slots[slot].coded()) scales = scales_of(record, slot, piece);
       found += count;
       if (found <= part.elements()) {
-        moves.push_back({local, global, count, array + place * slot.type.size(), file, scales,
-                         piece.phase + place});
+        moves.push_back({local, global, count, mapped.data + (range.offset - mapped.begin),
+                         mapped.mapping, scales, piece.phase + place});
       }
     });
   }
   std::ranges::sort(moves, {}, &Move::local);
   i64 filled = 0;
   for (const Move& move : moves) filled += move.local == filled ? move.count : 0;
-  require<CheckpointError>(filled == part.elements() && found == filled, "In '",
-                           (folder_ / kManifestName).native(), "', the pieces of '", record.name,
-                           "' overlap, or leave a gap.");
+  require<CheckpointError>(filled == part.elements() && found == filled, "In '", volume_.folder(),
+                           "', the pieces of '", record.name, "' overlap, or leave a gap.");
   return moves;
 }
 
-void Archive::read(const Record& record, const Slot& slot, const Part& part, StagerPool& stagers,
-                   const std::function<void(const Batch&, HostStager&)>& visit) {
-  for_each_stretch(part, record.pieces, [&](i64 first, const Part& stretch) {
-    auto moves = moves_into(record, slot, stretch);
+void Archive::read(const StoredTensor& tensor, std::size_t slot, const Part& part,
+                   StagerPool& stagers, const std::function<void(const Batch&, HostStager&)>& visit) {
+  for_each_stretch(part, tensor.pieces, [&](i64 first, const Part& stretch) {
+    auto moves = moves_into(tensor, slot, stretch);
     for (Move& move : moves) move.local += first;
-    visit_moves(moves, slot.type.size(), stagers, visit);
+    visit_moves(moves, tensor.record.slots[slot].type.size(), stagers, visit);
   });
 }
 
-u64 Archive::fingerprint(const Record& record, const Slot& slot, const Part& part,
+u64 Archive::fingerprint(const StoredTensor& tensor, std::size_t slot, const Part& part,
                          StagerPool& stagers) {
   u64 sum = 0;
-  for_each_stretch(part, record.pieces, [&](i64 /*first*/, const Part& stretch) {
-    sum += fingerprint_moves(moves_into(record, slot, stretch), slot.type, stagers);
+  for_each_stretch(part, tensor.pieces, [&](i64 /*first*/, const Part& stretch) {
+    sum += fingerprint_moves(moves_into(tensor, slot, stretch), tensor.record.slots[slot].type, stagers);
   });
   return sum;
 }
 
-u64 Archive::verify(const Record& record, const Slot& slot, const StoredPiece& piece,
-                    StagerPool& stagers) {
-  const char* array = array_of(record, slot, piece);
-  const OpenFile& file = open(piece.file);
-  u64 sum = 0;
-  for_each_stretch(piece.part, {}, [&](i64 first, const Part& stretch) {
-    auto moves = runs_of(stretch);
-    for (Move& move : moves) {
-      move.source = array + (first + move.local) * slot.type.size();
-      move.file = file.mapped.get();
+void Archive::verify(const StoredTensor& tensor, std::size_t slot, StagerPool& stagers) {
+  StoredTensor alone{.record = tensor.record};
+  for (const Piece& piece : tensor.pieces) {
+    alone.pieces = {piece};
+    if (fingerprint(alone, slot, piece.part, stagers) != piece.arrays[slot].fingerprint) {
+      damaged(tensor.record, tensor.record.slots[slot].name, piece);
     }
-    sum += fingerprint_moves(moves, slot.type, stagers);
-  });
-  const std::string path = path_of(piece.file);
-  require<CheckpointError>(
-      sum == fingerprint_in(file.header, key_of(record.name, slot.name, piece.id), path), "'", path,
-      "' is damaged: the ", slot.name, " of '", record.name, "' does not match its fingerprint.");
-  return sum;
+  }
 }
 
-void Archive::blame(const Record& record, const Slot& slot, StagerPool& stagers) {
-  for (const StoredPiece& piece : record.pieces) verify(record, slot, piece, stagers);
-  throw CheckpointError(cat("The ", slot.name, " of '", record.name, "' does not match its ",
-                            "fingerprint in '", (folder_ / kManifestName).native(),
-                            "', though its files are sound."));
+void Archive::blame(const StoredTensor& tensor, std::size_t slot, StagerPool& stagers) {
+  will_verify(tensor, slot);
+  download();
+  verify(tensor, slot, stagers);
+  throw CheckpointError(cat("The ", tensor.record.slots[slot].name, " of '", tensor.record.name,
+                            "' in '", volume_.folder(), "' did not match its fingerprint at first, ",
+                            "and does now. The storage gives other bytes from one read to the next."));
 }
 
 }  // namespace halfstep::checkpoint

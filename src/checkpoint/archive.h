@@ -1,13 +1,11 @@
-// A checkpoint, open for reading. A file is checked and mapped when it is first needed.
+// Reads parts of tensors from the pieces that hold them.
 #pragma once
 
-#include <map>
-#include <memory>
 #include <set>
 
+#include "checkpoint/catalog.h"
+#include "checkpoint/file_bytes.h"
 #include "checkpoint/host_stager.h"
-#include "checkpoint/manifest.h"
-#include "checkpoint/safetensors.h"
 
 namespace halfstep::checkpoint {
 
@@ -32,50 +30,34 @@ struct Batch {
 
 class Archive {
  public:
-  explicit Archive(const Path& folder);
+  Archive(const Volume& volume, const Manifest& manifest)
+      : volume_(volume), manifest_(manifest), bytes_(volume, manifest) {}
 
-  [[nodiscard]] const Manifest& manifest() const { return manifest_; }
-  [[nodiscard]] const Path& folder() const { return folder_; }
-  /// A hash that tells one manifest from another.
-  [[nodiscard]] u64 identity() const { return identity_; }
-
-  /// Throws unless every file is there, with its size.
-  void check_sizes() const;
-  /// Throws unless the file and its header are the ones that the manifest describes.
-  void check_file(std::size_t file) { open(file); }
-  /// Throws unless the files have the arrays of these pieces, so that their size can be trusted.
-  void check_arrays(const Record& record);
+  /// From a store, a part can be read only after `will_read` and `download`.
+  void will_read(const StoredTensor& tensor, std::size_t slot, const Part& part);
+  /// The same for `verify`.
+  void will_verify(const StoredTensor& tensor, std::size_t slot);
+  void download() { bytes_.download(); }
 
   /// Calls `visit` on batches that together fill `part`, on all threads. The mapped pages are
   /// resident only during the visit.
-  void read(const Record& record, const Slot& slot, const Part& part, StagerPool& stagers,
+  void read(const StoredTensor& tensor, std::size_t slot, const Part& part, StagerPool& stagers,
             const std::function<void(const Batch&, HostStager&)>& visit);
-  u64 fingerprint(const Record& record, const Slot& slot, const Part& part, StagerPool& stagers);
-  /// Reads the whole piece, and names its file if it is damaged. Returns its fingerprint.
-  u64 verify(const Record& record, const Slot& slot, const StoredPiece& piece, StagerPool& stagers);
+  u64 fingerprint(const StoredTensor& tensor, std::size_t slot, const Part& part, StagerPool& stagers);
+  /// Reads each of the pieces whole, and names the file of a damaged one.
+  void verify(const StoredTensor& tensor, std::size_t slot, StagerPool& stagers);
   /// Throws for a tensor whose fingerprint is wrong, naming the damaged file if there is one.
-  [[noreturn]] void blame(const Record& record, const Slot& slot, StagerPool& stagers);
+  [[noreturn]] void blame(const StoredTensor& tensor, std::size_t slot, StagerPool& stagers);
 
  private:
-  struct OpenFile {
-    Header header;
-    u64 start;
-    std::unique_ptr<MappedFile> mapped;
-  };
-
-  const OpenFile& open(std::size_t file);
-  const char* array_of(const Record& record, const Slot& slot, const StoredPiece& piece);
   /// A piece's 8-bit scales, verified on first use.
-  const u16* scales_of(const Record& record, const Slot& slot, const StoredPiece& piece);
-  const char* find_array(std::size_t file, const std::string& key, const ElementType& type,
-                         i64 elements);
-  std::vector<Move> moves_into(const Record& record, const Slot& slot, const Part& part);
-  [[nodiscard]] std::string path_of(std::size_t file) const;
+  const u16* scales_of(const Record& record, std::size_t slot, const Piece& piece);
+  std::vector<Move> moves_into(const StoredTensor& tensor, std::size_t slot, const Part& part);
+  [[noreturn]] void damaged(const Record& record, const std::string& array, const Piece& piece) const;
 
-  Path folder_;
-  Manifest manifest_;
-  u64 identity_;
-  std::map<std::size_t, OpenFile> files_;
+  const Volume& volume_;
+  const Manifest& manifest_;
+  FileBytes bytes_;
   std::set<const char*> sound_scales_;
 };
 

@@ -75,7 +75,7 @@ void decode_move(const Move& move, bool square, void* values, DType dtype) {
 void fill_codes(Archive& archive, const Contents& contents, std::span<const Target* const> targets,
                 std::size_t moment, StagerPool& stagers) {
   const Entry& entry =
-      StateView(*contents.optimizer).entry(targets[0]->local_part->parameter.value());
+      StateView(*contents.optimizer).entry(targets[0]->local.parameter.value());
   const ParameterState& state = entry.state.value();
   const ElementView codes{state.moments[moment], 0};
   const ElementView scales{state.scales[moment], 0};
@@ -84,17 +84,18 @@ void fill_codes(Archive& archive, const Contents& contents, std::span<const Targ
     const i64 count = std::min(kSpan, entry.range().size() - first);
     Arrived arrived(count);
     for (const Target* target : targets) {
-      const i64 start = target->local_part->value.first - entry.range().begin - first;
+      const i64 start = target->local.value.first - entry.range().begin - first;
       const Range wanted{std::max<i64>(-start, 0),
-                         std::min(count - start, target->part.elements())};
+                         std::min(count - start, target->local.part.elements())};
       if (wanted.size() <= 0) continue;
       const i64 at = start + wanted.begin;
-      if (moment + 1 >= target->record->slots.size()) {
+      const auto index = target->stored.record.slot_named(entry.rule->state[moment].name);
+      if (!index) {
         std::fill_n(&arrived.scales[at], wanted.size(), kPlainValue);
         continue;
       }
-      const Slot& slot = target->record->slots[moment + 1];
-      archive.read(*target->record, slot, flat_range_of(target->part, wanted), stagers,
+      const Slot& slot = target->stored.record.slots[*index];
+      archive.read(target->stored, *index, flat_range_of(target->local.part, wanted), stagers,
                    [&](const Batch& batch, HostStager& /*stager*/) {
                      for (const Move& move : batch.moves) arrived.take(move, slot, at + move.local);
                    });

@@ -64,10 +64,6 @@ u64 fingerprint_of(const void* data, const ElementType& type, i64 count, i64 ind
 
 Rest Rest::from(i64 element) const { return {cpu::advanced(data, element, size_of(dtype)), dtype}; }
 
-Rest rounding_of(const math::RuleInfo& rule) {
-  return {nullptr, rule.update.whole_master ? DType::float32 : DType::int16};
-}
-
 void convert(const void* source, DType from, i64 count, void* target, DType to, const Rest& rest) {
   if (from == to && rest.data == nullptr) {
     std::memcpy(target, source, count * size_of(to));

@@ -35,9 +35,6 @@ struct Rest {
   [[nodiscard]] Rest from(i64 element) const;
 };
 
-/// An empty Rest that makes `convert` break bfloat16's ties as this rule's steps do.
-Rest rounding_of(const math::RuleInfo& rule);
-
 /// Rounds as a step does. For a 16-bit `to`, the bits that are lost go to `rest`.
 void convert(const void* source, DType from, i64 count, void* target, DType to, const Rest& rest);
 

@@ -6,6 +6,8 @@
 #include <random>
 
 #include "checkpoint/archive.h"
+#include "checkpoint/pieces.h"
+#include "comm/collectives.h"
 #include "core/cursor.h"
 #include "core/paths.h"
 #include "core/text.h"
@@ -14,42 +16,43 @@ namespace halfstep {
 namespace checkpoint {
 namespace {
 
-/// The model's records by name. For a buffer that differed between ranks, the lowest rank's.
-std::map<std::string, const Record*> model_of(const Manifest& manifest) {
-  std::map<std::string, const Record*> records;
-  for (const Record& record : manifest.records) {
-    if (record.kind >= TensorKind::state) continue;
-    const Record*& kept = records[record.name];
-    if (kept == nullptr || record.rank < kept->rank) kept = &record;
+/// The array that a tensor is exported as. A complex one keeps its type.
+Array exported_array(const Record& record, std::optional<DType> dtype) {
+  if (!record.complex) {
+    return {dtype && record.type.converts ? element_type(*dtype) : record.type, record.shape};
   }
-  return records;
+  require<CheckpointError>(record.type.carrier == DType::float32, "'", record.name,
+                           "' is complex with parts of ", record.type.name,
+                           ", and safetensors has only complex64.");
+  return {element_type("C64").value(), {record.shape.begin(), record.shape.end() - 1}};
 }
 
 std::optional<Header> header_if_safetensors(const Path& path) {
-  const Descriptor file = open_to_read(path);
+  const u64 bytes = open_to_read(path).size();
   try {
-    return parse_header(read_header(file), file.size(), path);
+    const auto folder = Volume::at(absolute(path).parent_path());
+    return parse_header(read_header(*folder, path.filename(), bytes), bytes, path);
   } catch (const CheckpointError&) {
     return std::nullopt;
   }
 }
 
-/// A rank's file has a fingerprint under the name of each array.
+/// A rank's file has the id of its save, or in version 1 a fingerprint under each array's name.
 bool is_rank_file(const Header& header) {
   return std::ranges::any_of(header.metadata, [&](const auto& note) {
-    return header.arrays.contains(note.first) && from_hex(note.second);
+    return (note.first == kSaveKey || header.arrays.contains(note.first)) && from_hex(note.second);
   });
 }
 
-void check_target(const Archive& archive, const Path& file) {
+void check_target(const Volume& volume, const Manifest& manifest, const Path& file) {
   std::error_code error;
   require(file.has_filename() && !is_directory(file, error), "'", file.native(),
           "' is a folder. Name the file to write.");
   const auto is_it = [&](const std::string& name) {
-    return equivalent(archive.folder() / name, file, error);
+    return equivalent(Path(volume.path(name)), file, error);
   };
   require(!is_it(kManifestName) &&
-              std::ranges::none_of(archive.manifest().files, is_it, &StoredFile::name),
+              std::ranges::none_of(manifest.files, is_it, &StoredFile::name),
           "'", file.native(), "' is a part of the checkpoint.");
   if (!would_replace_data(file)) return;
   const auto old = header_if_safetensors(file);
@@ -60,23 +63,23 @@ void check_target(const Archive& archive, const Path& file) {
           ". Name another file, or remove that one.");
 }
 
-void write_array(Archive& archive, const Record& record, const Array& array, const NewFile& out,
-                 u64 start, StagerPool& stagers) {
-  const Slot& slot = record.slots[0];
-  const std::size_t size = array.type.size();
+void write_array(Archive& archive, const StoredTensor& tensor, const Array& array,
+                 const NewFile& out, u64 start, StagerPool& stagers) {
+  const Record& record = tensor.record;
+  const ElementType& from = record.slots[0].type;
+  const ElementType& to = record.complex ? record.type : array.type;
   std::atomic<u64> fingerprint = 0;
-  archive.read(record, slot, whole_part(record.shape), stagers,
-               [&](const Batch& batch, HostStager& stager) {
-                 void* values = stager.room(batch.count * size, 0);
-                 for (const Move& move : batch.moves) {
-                   fingerprint += fingerprint_of(move.source, slot.type, move.count, move.global);
-                   convert(move.source, slot.type.carrier, move.count,
-                           at_offset<char>(values, (move.local - batch.first) * size),
-                           array.type.carrier, rounding_of(*record.rule));
-                 }
-                 out.write(start + array.offset + batch.first * size, values, batch.count * size);
-               });
-  if (fingerprint != slot.fingerprint) archive.blame(record, slot, stagers);
+  archive.read(tensor, 0, whole_part(record.shape), stagers, [&](const Batch& batch, HostStager& stager) {
+    void* values = stager.room(batch.count * to.size(), 0);
+    for (const Move& move : batch.moves) {
+      fingerprint += fingerprint_of(move.source, from, move.count, move.global);
+      convert(move.source, from.carrier, move.count,
+              at_offset<char>(values, (move.local - batch.first) * to.size()), to.carrier,
+              record.rounding());
+    }
+    out.write(start + array.offset + batch.first * to.size(), values, batch.count * to.size());
+  });
+  if (fingerprint != tensor.fingerprints[0]) archive.blame(tensor, 0, stagers);
 }
 
 }  // namespace
@@ -88,21 +91,27 @@ u64 export_model(const std::filesystem::path& folder, const std::filesystem::pat
   require(dtype.value_or(DType::float32) <= DType::float64, "A model cannot be exported as ",
           dtype.value_or(DType::float32), ".");
   const Path file = local_path(target);
-  Archive archive(folder);
-  archive.check_sizes();
-  check_target(archive, file);
-  const auto records = model_of(archive.manifest());
+  const auto volume = Volume::at(folder);
+  Alone alone;
+  const Catalog catalog(alone, *volume);
+  const Manifest& manifest = catalog.manifest();
+  check_target(*volume, manifest, file);
+  std::map<std::string, std::size_t> records;
+  for (std::size_t index = 0; index < manifest.records.size(); ++index) {
+    const Record& record = manifest.records[index];
+    if (record.kind < TensorKind::state && !record.slots.empty()) records.emplace(record.name, index);
+  }
   Header header;
   u64 alias_bytes = 0;
-  for (const auto& [name, record] : records) {
-    archive.check_arrays(*record);
-    header.arrays[name] = {dtype && record->type.converts ? element_type(*dtype) : record->type,
-                           record->shape};
-    alias_bytes += record->aliases.size() * name.size();
+  for (const auto& [name, index] : records) {
+    // Of a buffer that differed between ranks, this is the lowest rank's.
+    const Record record = catalog.whole(index)[0].record;
+    header.arrays[name] = exported_array(record, dtype);
+    alias_bytes += record.aliases.size() * name.size();
     require<CheckpointError>(alias_bytes <= kMostHeaderBytes, "The aliases in '", folder.native(),
                              "' do not fit a header of at most ", kMostHeaderBytes, " bytes.");
     // Record tied weights as safetensors.torch.save_model does.
-    for (const std::string& alias : record->aliases) header.metadata[alias] = name;
+    for (const std::string& alias : record.aliases) header.metadata[alias] = name;
   }
   header.metadata["format"] = "pt";
   const u64 total = header.lay_out();
@@ -114,10 +123,11 @@ u64 export_model(const std::filesystem::path& folder, const std::filesystem::pat
               start.size() + total);
   out.write(0, start.data(), start.size());
   StagerPool stagers(0, nullptr);
+  Archive archive(*volume, manifest);
   u64 done = 0;
-  for (const auto& [name, record] : records) {
+  for (const auto& [name, index] : records) {
     const Array& array = header.arrays[name];
-    write_array(archive, *record, array, out, start.size(), stagers);
+    write_array(archive, catalog.whole(index)[0], array, out, start.size(), stagers);
     done += array.bytes();
     if (progress) progress(done, total);
   }

@@ -1,5 +1,6 @@
 #include "checkpoint/files.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -7,6 +8,7 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <random>
 #include <system_error>
 
 #include "core/text.h"
@@ -18,8 +20,28 @@ constexpr int kPopulateRead = 22;     // MADV_POPULATE_READ, which older headers
 constexpr std::size_t kPage = 65536;  // A multiple of every page size; a fault maps this much.
 
 [[noreturn]] void fail(const char* verb, const Path& path, int code = errno) {
+  // Mounts of object stores refuse renames, writes out of order or maps in these ways.
+  const bool lacks_call = code == ENOSYS || code == ENOTSUP || code == EPERM || code == EXDEV ||
+                          code == EINVAL || code == ESPIPE || code == ENODEV;
   throw CheckpointError(
-      cat("Cannot ", verb, " '", path.native(), "': ", std::generic_category().message(code), "."));
+      cat("Cannot ", verb, " '", path.native(), "': ", std::generic_category().message(code), ".",
+          lacks_call ? " If this is a mounted object store, give its URL, such as s3://bucket/run."
+                     : ""));
+}
+
+/// An NFS client remembers that a name was missing until it next opens the folder.
+void forget_missing_names(const Path& file) {
+  Path folder;
+  for (const Path& name : file.parent_path()) {
+    if (DIR* opened = ::opendir((folder /= name).c_str())) ::closedir(opened);
+  }
+}
+
+Path temporary_name() {
+  std::error_code error;
+  const Path folder = std::filesystem::temp_directory_path(error);
+  if (error) fail("use the folder for temporary files,", "TMPDIR", error.value());
+  return folder / cat("halfstep-download-", std::random_device()());
 }
 
 /// Repeats a call that a signal has cut short.
@@ -34,10 +56,10 @@ auto checked(const char* verb, const Path& path, Call call) {
 
 }  // namespace
 
-Descriptor::Descriptor(Path path, int flags)
+Descriptor::Descriptor(Path path, int flags, unsigned mode)
     : path_(std::move(path)),
       number_(checked((flags & O_CREAT) != 0 ? "create" : "open", path_,
-                      [&] { return ::open(path_.c_str(), flags | O_CLOEXEC, 0666); })) {}
+                      [&] { return ::open(path_.c_str(), flags | O_CLOEXEC, mode); })) {}
 
 Descriptor::~Descriptor() { ::close(number_); }
 
@@ -60,17 +82,32 @@ std::string Descriptor::read(u64 offset, std::size_t bytes) const {
   return text;
 }
 
+void Descriptor::write(u64 offset, const void* data, std::size_t bytes) const {
+  for (std::size_t done = 0; done < bytes;) {
+    done += checked("write", path_, [&] {
+      return ::pwrite(number_, static_cast<const char*>(data) + done, bytes - done,
+                      static_cast<off_t>(offset + done));
+    });
+  }
+}
+
+void Descriptor::reserve(u64 bytes) const {
+  if (::fallocate(number_, 0, 0, static_cast<off_t>(bytes)) != 0 &&
+      (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) {
+    fail("write", path_);
+  }
+}
+
 // Opening a pipe would otherwise wait for its other end.
 Descriptor open_to_read(const Path& path) { return {path, O_RDONLY | O_NONBLOCK}; }
 
 NewFile::NewFile(Path path, Path draft, u64 bytes)
     : path_(std::move(path)), draft_(std::move(draft), O_WRONLY | O_CREAT | O_EXCL) {
-  // Preallocate, so that a full disk shows at once. Not every file system supports it.
-  if (::fallocate(draft_.number(), 0, 0, static_cast<off_t>(bytes)) != 0 &&
-      (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) {
-    const int code = errno;
+  try {
+    draft_.reserve(bytes);
+  } catch (const CheckpointError&) {
     try_remove(draft_.path());
-    fail("write", draft_.path(), code);
+    throw;
   }
 }
 
@@ -79,12 +116,7 @@ NewFile::~NewFile() {
 }
 
 void NewFile::write(u64 offset, const void* data, std::size_t bytes) const {
-  for (std::size_t done = 0; done < bytes;) {
-    done += checked("write", draft_.path(), [&] {
-      return ::pwrite(draft_.number(), static_cast<const char*>(data) + done, bytes - done,
-                      static_cast<off_t>(offset + done));
-    });
-  }
+  draft_.write(offset, data, bytes);
   // The disk can start on the whole pages now. Errors show in `publish`.
   const u64 begin = (offset + kPage - 1) / kPage * kPage;
   const u64 end = (offset + bytes) / kPage * kPage;
@@ -96,8 +128,13 @@ void NewFile::write(u64 offset, const void* data, std::size_t bytes) const {
 
 void NewFile::publish() {
   checked("write", draft_.path(), [&] { return ::fsync(draft_.number()); });
-  checked("create", path_, [&] { return ::rename(draft_.path().c_str(), path_.c_str()); });
+  rename_file(draft_.path(), path_);
   published_ = true;
+}
+
+TemporaryFile::TemporaryFile(u64 bytes) : file_(temporary_name(), O_RDWR | O_CREAT | O_EXCL, 0600) {
+  try_remove(file_.path());
+  file_.reserve(bytes);
 }
 
 MappedFile::MappedFile(const Descriptor& file) : path_(file.path()), bytes_(file.size()) {
@@ -137,6 +174,7 @@ void make_folder(const Path& folder) {
   if (parent != folder) make_folder(parent);  // The working folder may be closed to this user.
   if (::mkdir(folder.c_str(), 0777) != 0) {
     const int code = errno;
+    forget_missing_names(folder);
     if (!is_directory(folder, ignored)) fail("make the folder", folder, code);
   }
   sync_folder(parent);
@@ -146,7 +184,9 @@ void sync_folder(const Path& folder) {
   const Descriptor opened(folder, O_RDONLY | O_DIRECTORY);
   // Some network file systems cannot sync a folder, and have no need to.
   checked("write", folder,
-          [&] { return ::fsync(opened.number()) == 0 || errno == EINVAL ? 0 : -1; });
+          [&] {
+    const bool done = ::fsync(opened.number()) == 0;
+    return done || errno == EINVAL || errno == ENOTSUP || errno == ENOSYS ? 0 : -1; });
 }
 
 std::vector<std::string> names_in(const Path& folder) {
@@ -160,8 +200,25 @@ std::vector<std::string> names_in(const Path& folder) {
   return names;
 }
 
-void remove_file(const Path& file) {
-  checked("remove", file, [&] { return ::unlink(file.c_str()) == 0 || errno == ENOENT ? 0 : -1; });
+std::optional<u64> size_of_file(const Path& file) {
+  struct stat status{};
+  const auto exists = [&] { return ::stat(file.c_str(), &status) == 0; };
+  if (!exists() && (forget_missing_names(file), !exists())) {
+    if (errno == ENOENT || errno == ENOTDIR) return std::nullopt;
+    fail("examine", file);
+  }
+  require<CheckpointError>(S_ISREG(status.st_mode), "'", file.native(), "' is not a plain file.");
+  return status.st_size;
+}
+
+void rename_file(const Path& from, const Path& to) {
+  checked("rename a draft to", to, [&] { return ::rename(from.c_str(), to.c_str()); });
+}
+
+bool remove_file(const Path& file) {
+  return checked("remove", file, [&] {
+           return ::unlink(file.c_str()) == 0 ? 1 : errno == ENOENT ? 0 : -1;
+         }) == 1;
 }
 
 void try_remove(const Path& file) { ::unlink(file.c_str()); }

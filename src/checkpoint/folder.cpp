@@ -1,46 +1,25 @@
 #include "checkpoint/folder.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <random>
 
-#include "checkpoint/safetensors.h"
-#include "comm/wire.h"
+#include "core/text.h"
 
 namespace halfstep::checkpoint {
 namespace {
 
 constexpr std::string_view kPrefix = "halfstep-";
+constexpr std::string_view kDraft = ".draft";
+constexpr std::string_view kTensors = ".safetensors";
 
-/// The save that a file belongs to. Empty for one that halfstep did not write.
-std::optional<u64> save_of(std::string_view name) {
-  if (!name.starts_with(kPrefix) || !(name.ends_with(".safetensors") || name.ends_with(".draft"))) {
-    return std::nullopt;
-  }
-  return from_hex(name.substr(kPrefix.size(), 16));
+/// Whether a manifest names the save. A text search, so a damaged or newer one keeps its files.
+bool uses(const std::string& manifest, SaveId id) {
+  return manifest.find(id.text()) != std::string::npos;
 }
 
-/// The text of the folder's manifest. Empty if there is none.
-std::string manifest_in(const Path& folder) {
-  std::error_code error;
-  return exists(folder / kManifestName, error) || error ? read_manifest(folder) : "";
-}
-
-/// Whether a manifest names save `id`. A text search, so a damaged or newer one keeps its files.
-bool uses(const std::string& manifest, u64 id) {
-  return manifest.find(to_hex(id)) != std::string::npos;
-}
-
-std::vector<Path> files_of_saves(const Path& folder, const std::function<bool(u64)>& wanted) {
-  std::vector<Path> files;
-  for (const std::string& name : names_in(folder)) {
-    if (const auto id = save_of(name); id && wanted(*id)) files.push_back(folder / name);
-  }
-  return files;
-}
+/// The name of a manifest's draft while it is written.
+std::string unfinished_draft(SaveId id) { return cat(kPrefix, id.text(), "-unfinished", kDraft); }
 
 void try_to_tidy(const std::function<void()>& work) {
   try {
@@ -51,94 +30,108 @@ void try_to_tidy(const std::function<void()>& work) {
 
 }  // namespace
 
-Path SaveNames::file(int rank) const {
-  return folder / cat(kPrefix, to_hex(id), "-", rank, ".safetensors");
+SaveId SaveId::random() {
+  std::random_device source;
+  return {u64{source()} << 32 | source()};
 }
 
-Path SaveNames::draft(int rank) const { return file(rank).replace_extension(".draft"); }
+std::optional<SaveId> SaveId::of(std::string_view file) {
+  if (!file.starts_with(kPrefix) || !(file.ends_with(kTensors) || file.ends_with(kDraft))) {
+    return std::nullopt;
+  }
+  const auto number = from_hex(file.substr(kPrefix.size(), 16));
+  return number ? std::optional(SaveId{*number}) : std::nullopt;
+}
 
-Folder::Folder(const Path& path) {
-  std::random_device source;
-  names_ = {path, u64{source()} << 32 | source()};
-  make_folder(path);
-  lock_ = std::make_unique<Descriptor>(path, O_RDONLY | O_DIRECTORY);
-  // Where the file system has no locks, saves must keep out of each other's way themselves.
-  require<CheckpointError>(::flock(lock_->number(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK,
-                           "Another save is writing to '", path.native(), "'.");
-  const std::string old = manifest_in(path);
+std::string SaveId::draft_of(const std::string& file) {
+  return cat(file.substr(0, file.size() - kTensors.size()), kDraft);
+}
+
+std::string SaveId::text() const { return to_hex(number); }
+
+std::string SaveId::file(int rank, int count_before) const {
+  return cat(kPrefix, text(), "-", rank, count_before == 0 ? "" : cat(".", count_before), kTensors);
+}
+
+std::string SaveId::manifest_draft() const { return cat(kPrefix, text(), "-manifest", kDraft); }
+
+Folder::Folder(const Volume& volume) : volume_(volume), lock_(volume.lock()) {
+  const std::string old = manifest_in(volume).value_or("");
   const auto has = [&old](const char* text) { return old.find(text) != std::string::npos; };
   require<CheckpointError>(old.empty() || (has("\"halfstep\"") && has("\"format_version\"")), "'",
-                           path.native(), "' has a manifest.json that is not halfstep's. Save to ",
+                           volume.folder(), "' has a manifest.json that is not halfstep's. Save to ",
                            "another folder.");
-  // The caller, or a killed save, may have made the folder a moment ago.
-  if (old.empty() && ::access((path / "..").c_str(), R_OK) == 0) sync_folder(path / "..");
-  // Files left by killed saves may be what fills the disk.
-  const auto stale = files_of_saves(path, [&](u64 id) { return !uses(old, id); });
-  // A killed save's manifest rename may be unsynced, so a power cut could restore the old one.
-  if (!stale.empty()) sync_folder(path);
-  std::ranges::for_each(stale, try_remove);
+  stop_other_saves();
+}
+
+void Folder::stop_other_saves() {
+  std::set<SaveId> others;
+  for (const std::string& name : volume_.names()) {
+    if (const auto id = SaveId::of(name)) others.insert(*id);
+  }
+  std::set<SaveId> stopped;
+  for (const SaveId id : others) {
+    // In this order, since the one is renamed to the other.
+    if (volume_.is_mounted()) volume_.remove(unfinished_draft(id));
+    if (volume_.remove(id.manifest_draft())) stopped.insert(id);
+    over_.insert(id);
+  }
+  if (stopped.empty()) return;
+  // Files left by killed saves may be what fills the disk. Some mounts rename by a copy and a
+  // removal, which may leave the draft of a save that took effect.
+  const std::string current = manifest_in(volume_).value_or("");
+  std::erase_if(stopped, [&](SaveId id) { return uses(current, id); });
+  try_to_tidy([&] { remove_files_of(stopped); });
+}
+
+void Folder::remove_files_of(const std::set<SaveId>& saves) const {
+  if (saves.empty()) return;
+  for (const std::string& name : volume_.names()) {
+    if (const auto id = SaveId::of(name); id && saves.contains(*id)) volume_.remove(name);
+  }
+}
+
+void Folder::begin(SaveId id, const std::string& manifest) {
+  own_ = id;
+  const auto draft = volume_.create(id.manifest_draft(), unfinished_draft(id), manifest.size());
+  draft->write(0, manifest.data(), manifest.size());
+  draft->publish();
+}
+
+void Folder::commit() {
+  const std::string draft = own_.value().manifest_draft();
+  volume_.sync();  // The files' names must be on disk before the manifest's.
+  require<CheckpointError>(volume_.size(draft).has_value(), "Another save has begun in '",
+                           volume_.folder(), "', and stopped this one. Give each run a folder of its own.");
+  may_have_taken_effect_ = true;
+  volume_.rename(draft, kManifestName);
+  own_.reset();
+  volume_.sync();
+  try_to_tidy([this] {
+    // A store's copy of another save's draft may have been under way when that was removed.
+    const std::string current = volume_.is_mounted() || over_.empty() ? "" : read_manifest(volume_);
+    std::erase_if(over_, [&](SaveId id) { return uses(current, id); });
+    remove_files_of(over_);
+  });
 }
 
 Folder::~Folder() {
-  // A forked child, such as a data loader's, may still have the folder open.
-  ::flock(lock_->number(), LOCK_UN);
-}
-
-bool Folder::has_all_files(int ranks) const {
-  const auto is_ours = [this](const std::string& name) {
-    return save_of(name) == names_.id && name.ends_with(".safetensors");
-  };
-  return std::ranges::count_if(names_in(names_.folder), is_ours) == ranks;
-}
-
-void Folder::commit(Manifest manifest) {
-  require<CheckpointError>(has_all_files(manifest.ranks), "Rank 0 does not find all ranks' files ",
-                           "in '", names_.folder.native(), "'. All ranks must save to one folder, ",
-                           "on a file system that they share.");
-  std::vector<Header> headers;
-  for (int rank = 0; rank < manifest.ranks; ++rank) {
-    const Descriptor file = open_to_read(names_.file(rank));
-    const std::string header = read_header(file);
-    manifest.files.push_back({file.path().filename(), file.size(), hash_of(header)});
-    headers.push_back({{}, parse_header(header, file.size(), file.path()).metadata});
-  }
-  for (Record& record : manifest.records) {
-    for (Slot& slot : record.slots) {
-      for (const StoredPiece& piece : record.pieces) {
-        slot.fingerprint +=
-            fingerprint_in(headers[piece.file], key_of(record.name, slot.name, piece.id),
-                           manifest.files[piece.file].name);
-      }
+  if (!own_) return;
+  try_to_tidy([id = *own_, this] {
+    // Over a network, a rename may report an error and yet have happened.
+    const bool was_draft = volume_.remove(id.manifest_draft());
+    if (!may_have_taken_effect_ || (was_draft && !uses(manifest_in(volume_).value_or(""), id))) {
+      remove_files_of({id});
     }
-  }
-  const std::string text = print_manifest(manifest);
-  NewFile file(names_.folder / kManifestName,
-               names_.folder / cat(kPrefix, to_hex(names_.id), "-manifest.draft"), text.size());
-  file.write(0, text.data(), text.size());
-  sync_folder(names_.folder);  // The files' names must be on disk before the manifest's.
-  file.publish();
-  sync_folder(names_.folder);
-  try_to_tidy([this] {
-    const auto replaced = files_of_saves(names_.folder, [this](u64 id) { return id != names_.id; });
-    std::ranges::for_each(replaced, try_remove);
   });
 }
 
 void Folder::remove() const {
   // The manifest goes first, so that a crash leaves no checkpoint that lacks files.
-  remove_file(names_.folder / kManifestName);
-  sync_folder(names_.folder);
-  std::ranges::for_each(files_of_saves(names_.folder, [](u64) { return true; }), remove_file);
-  ::rmdir(names_.folder.c_str());
-}
-
-void Folder::abandon() const {
-  try_to_tidy([this] {
-    // Over a network, a rename may report an error and yet have happened.
-    if (uses(manifest_in(names_.folder), names_.id)) return;
-    const auto own = files_of_saves(names_.folder, [this](u64 id) { return id == names_.id; });
-    std::ranges::for_each(own, try_remove);
-  });
+  volume_.remove(kManifestName);
+  volume_.sync();
+  remove_files_of(over_);
+  if (volume_.is_mounted()) ::rmdir(volume_.folder().c_str());
 }
 
 }  // namespace halfstep::checkpoint

@@ -1,43 +1,57 @@
 // Commits a save atomically. Each save's files have unique names, beside the previous checkpoint's.
-// Renaming the manifest is the single step that switches from old to new.
+// A save begins by writing its manifest as a draft, and takes effect when it renames that.
+//
+// No lock holds across hosts, and listings may be stale. So a save removes another's files only after
+// it has removed that one's draft, which ends its chance to take effect.
 #pragma once
 
-#include <memory>
+#include <set>
 
 #include "checkpoint/manifest.h"
 
 namespace halfstep::checkpoint {
 
-/// The names of one save's files.
-struct SaveNames {
-  Path folder;
-  u64 id = 0;
+/// Names one save's files.
+struct SaveId {
+  u64 number = 0;
 
-  [[nodiscard]] Path file(int rank) const;
-  [[nodiscard]] Path draft(int rank) const;
+  static SaveId random();
+  /// The save that a file belongs to. Empty for one that halfstep did not write.
+  static std::optional<SaveId> of(std::string_view file);
+  static std::string draft_of(const std::string& file);
+
+  [[nodiscard]] std::string text() const;
+  [[nodiscard]] std::string file(int rank, int count_before) const;
+  [[nodiscard]] std::string manifest_draft() const;
+  auto operator<=>(const SaveId&) const = default;
 };
 
-/// Rank 0's lock on a folder, for one save or removal.
+/// Rank 0's hold on a folder, for one save or removal.
 class Folder {
  public:
-  /// Makes the folder. Throws if another save is writing to it, or its manifest is not halfstep's.
-  explicit Folder(const Path& path);
+  /// Makes the folder, and stops any other save to it. Throws if one of this host's is under way,
+  /// or if the manifest is not halfstep's.
+  explicit Folder(const Volume& volume);
+  /// Removes the files of a save that has begun and can no longer take effect.
   ~Folder();
   Folder(const Folder&) = delete;
   Folder& operator=(const Folder&) = delete;
 
-  [[nodiscard]] const SaveNames& names() const { return names_; }
-  [[nodiscard]] bool has_all_files(int ranks) const;
-  /// Completes the manifest from the ranks' files, puts it in place, and removes what it replaces.
-  void commit(Manifest manifest);
-  /// Removes this save's files, unless it has taken effect.
-  void abandon() const;
+  void begin(SaveId id, const std::string& manifest);
+  /// Call once all files are written. Puts the manifest in place, and removes what it replaces.
+  void commit();
   /// Removes the checkpoint, and the folder if nothing else is in it.
   void remove() const;
 
  private:
-  SaveNames names_;
-  std::unique_ptr<Descriptor> lock_;
+  void stop_other_saves();
+  void remove_files_of(const std::set<SaveId>& saves) const;
+
+  const Volume& volume_;
+  std::shared_ptr<void> lock_;
+  std::set<SaveId> over_;  // The saves that have taken effect by now, or never will.
+  std::optional<SaveId> own_;
+  bool may_have_taken_effect_ = false;
 };
 
 }  // namespace halfstep::checkpoint

@@ -1,62 +1,41 @@
 // Inspects and verifies a checkpoint without a model.
 #include <halfstep/checkpoint.h>
 
-#include <algorithm>
-
 #include "checkpoint/archive.h"
+#include "comm/collectives.h"
 
 namespace halfstep {
 
-using checkpoint::Archive;
-using checkpoint::Record;
-
 CheckpointSummary inspect_checkpoint(const std::filesystem::path& folder) {
-  const Archive archive(folder);
-  const checkpoint::Manifest& manifest = archive.manifest();
-  CheckpointSummary summary{manifest.format_version,
-                            manifest.ranks,
-                            manifest.rule(),
-                            manifest.run,
-                            manifest.groups,
-                            {},
-                            {}};
-  for (const auto& file : manifest.files) summary.files.push_back({file.name, file.bytes});
-  for (const Record& record : manifest.records) {
-    TensorSummary tensor{
-        record.name, record.kind,         record.rank, record.shape, std::string(record.type.name),
-        {},          record.pieces.size()};
-    for (const auto& slot : record.slots) {
-      tensor.slots.push_back(slot.name);
-      tensor.bytes += record.elements() * slot.type.size();
-    }
-    for (const auto& piece : record.pieces) tensor.step = std::max(tensor.step, piece.step);
-    summary.tensors.push_back(std::move(tensor));
-  }
-  return summary;
+  using namespace checkpoint;
+  const auto volume = Volume::at(folder);
+  return summary_of(parse_manifest(read_manifest(*volume), volume->path(kManifestName)));
 }
 
 void verify_checkpoint(const std::filesystem::path& folder, const Progress& progress) {
-  Archive archive(folder);
-  const checkpoint::Manifest& manifest = archive.manifest();
-  archive.check_sizes();
-  for (std::size_t file = 0; file < manifest.files.size(); ++file) archive.check_file(file);
+  using namespace checkpoint;
+  const auto volume = Volume::at(folder);
+  Alone alone;
+  const Catalog catalog(alone, *volume);
+  const Manifest& manifest = catalog.manifest();
+  const auto tensors = summary_of(manifest).tensors;
   u64 total = 0;
-  for (const Record& record : manifest.records) {
-    archive.check_arrays(record);
-    for (const auto& slot : record.slots) total += record.elements() * slot.type.size();
-  }
-  checkpoint::StagerPool stagers(0, nullptr);
+  for (const TensorSummary& tensor : tensors) total += tensor.bytes;
+  Archive archive(*volume, manifest);
+  StagerPool stagers(0, nullptr);
   u64 done = 0;
-  for (const Record& record : manifest.records) {
-    for (const auto& slot : record.slots) {
-      // Read as one tensor, which also reveals pieces that overlap.
-      if (archive.fingerprint(record, slot, whole_part(record.shape), stagers) !=
-          slot.fingerprint) {
-        archive.blame(record, slot, stagers);
+  for (std::size_t record = 0; record < tensors.size(); ++record) {
+    for (const StoredTensor& tensor : catalog.whole(record)) {
+      for (std::size_t slot = 0; slot < tensor.record.slots.size(); ++slot) {
+        // Read as one tensor, which also reveals pieces that overlap.
+        const Part all = whole_part(tensor.record.shape);
+        if (archive.fingerprint(tensor, slot, all, stagers) != tensor.fingerprints[slot]) {
+          archive.blame(tensor, slot, stagers);
+        }
       }
-      done += record.elements() * slot.type.size();
-      if (progress) progress(done, total);
     }
+    done += tensors[record].bytes;
+    if (progress) progress(done, total);
   }
 }
 

@@ -14,6 +14,7 @@ namespace halfstep::checkpoint {
 using Json = nlohmann::json;
 
 inline constexpr int kMostNesting = 16;
+inline constexpr std::size_t kMostItems = std::size_t{1} << 22;  ///< The limit for any list.
 
 /// `file` names the source in errors.
 inline Json parse_json(std::string_view text, const std::string& file) {
@@ -89,6 +90,8 @@ class Field {
     expect(value_->is_boolean(), "true or false");
     return value_->get<bool>();
   }
+  /// False if the object lacks the key.
+  [[nodiscard]] bool flag(const std::string& key) const { return has(key) && (*this)[key].flag(); }
   [[nodiscard]] double number() const {
     expect(value_->is_number(), "a number");
     return value_->get<double>();

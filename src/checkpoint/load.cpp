@@ -25,21 +25,17 @@ struct History {
   std::size_t moments = 0;
 };
 
-void add_history(const Target& target, History& history) {
+void add_history(const Target& target, const math::RuleInfo& rule, History& history) {
   history.targets.push_back(&target);
-  const auto& pieces = target.record->pieces;
-  const bool alike = std::ranges::all_of(pieces, [&](const StoredPiece& piece) {
-    return piece.step == pieces[0].step && piece.group == pieces[0].group;
-  });
-  history.moments = std::max(history.moments, target.record->slots.size() - 1);
-  // Layers that share a name may have taken different numbers of steps.
-  for (const StoredPiece& piece : pieces) {
-    if (!alike && !overlap(target.uncut, piece.part)) continue;
-    history.steps.insert(piece.step);
-    if (piece.group) history.groups.insert(*piece.group);
-    const bool has_master = target.record->slots[0].name == "master";
-    history.trained = history.trained || (has_master && (alike || piece.step > 0));
-    if (alike) break;
+  const StoredTensor& stored = target.stored;
+  for (std::size_t k = 0; k < rule.state.size(); ++k) {
+    if (stored.record.slot_named(rule.state[k].name)) history.moments = std::max(history.moments, k + 1);
+  }
+  const bool has_master = stored.record.slots[0].name == kMaster;
+  for (const auto& [step, group] : stored.histories) {
+    history.steps.insert(step);
+    if (group) history.groups.insert(*group);
+    history.trained = history.trained || (has_master && (stored.one_history || step > 0));
   }
 }
 
@@ -48,20 +44,32 @@ class Loader {
   /// Collective. Verifies everything, and changes nothing.
   Loader(const Path& folder, const Contents& contents, const LoadOptions& options)
       : contents_(contents), options_(options), group_(ranks_of(contents)) {
+    std::vector<LocalPart> local_parts;
     raise_on_all_ranks(*group_, [&] {
-      local_parts_ = local_parts_of(contents);
-      require(std::ranges::count(local_parts_, TensorKind::extra, &LocalPart::kind) == 0,
-              "load hands back the extra tensors, and takes none.");
-      stagers_ = std::make_unique<StagerPool>(stagers_for(contents, local_parts_));
-      archive_ = std::make_unique<Archive>(folder);
-      if (group_->rank() == 0) archive_->check_sizes();
+      volume_ = Volume::at(folder, contents.store);
+      local_parts = local_parts_of(contents);
     });
     check_agreement();
-    find_targets();
+    catalog_ = std::make_unique<Catalog>(*group_, *volume_);
+    archive_ = std::make_unique<Archive>(*volume_, manifest());
+    raise_on_all_ranks(*group_, [&] {
+      if (options.more_tensors) {
+        for (const NamedTensor& named : options.more_tensors(summary_of(manifest()))) {
+          local_parts.push_back(local_part_of(named));
+        }
+      }
+      require(std::ranges::count(local_parts, TensorKind::extra, &LocalPart::kind) == 0,
+              "load hands back the extra tensors, and takes none.");
+      stagers_ = std::make_unique<StagerPool>(stagers_for(contents, local_parts));
+    });
+    find_targets(std::move(local_parts));
+    find_extra();
     raise_on_all_ranks(*group_, [&] { find_histories(); });
     prove(*group_, *archive_, targets_, options.moments, *stagers_);
     raise_on_all_ranks(*group_, [&] {
-      read_extra();
+      for (const Target& target : targets_) {
+        if (target.local.hand_back) hand_back(target);
+      }
       if (options.accept) options.accept(loaded_);
     });
   }
@@ -84,22 +92,19 @@ class Loader {
   }
 
  private:
-  [[nodiscard]] const Manifest& manifest() const { return archive_->manifest(); }
-  [[nodiscard]] const std::string& path() const { return archive_->folder().native(); }
+  [[nodiscard]] const Manifest& manifest() const { return catalog_->manifest(); }
+  [[nodiscard]] const std::string& path() const { return volume_->folder(); }
 
   void check_agreement() {
-    const std::array<u64, 2> own{archive_->identity(),
-                                 (options_.moments ? 1U : 0U) + (options_.strict ? 2U : 0U)};
+    const std::array own{options_.moments, options_.strict, options_.all_ranks_extra};
     const auto all = gather_values(*group_, own);
     for (std::size_t rank = 1; rank < all.size(); ++rank) {
-      require<CheckpointError>(all[rank][0] == all[0][0], "Ranks 0 and ", rank,
-                               " found different checkpoints. All must load the same folder.");
-      require(all[rank][1] == all[0][1], "Ranks 0 and ", rank, " differ in `moments` or `strict`.");
+      require(all[rank] == all[0], "Ranks 0 and ", rank, " differ in `moments`, `strict` or `per_rank`.");
     }
   }
 
-  void find_targets() {
-    Matches matches = match(*group_, manifest(), local_parts_, contents_.has_model);
+  void find_targets(std::vector<LocalPart> local_parts) {
+    Matches matches = match(*group_, *catalog_, std::move(local_parts), contents_.has_model);
     require<CheckpointError>(matches.unmatched.empty() || !options_.strict, "The checkpoint '",
                              path(), "' does not fit. ", matches.unmatched,
                              " To load what matches, turn `strict` off.");
@@ -108,27 +113,63 @@ class Loader {
     targets_ = std::move(matches.targets);
   }
 
+  void find_extra() {
+    const auto is_per_rank = [](const Record& record) { return record.kind == TensorKind::extra && record.first_rank; };
+    const bool wants_own = manifest().ranks == group_->size() && !options_.all_ranks_extra;
+    std::vector<Query> queries;
+    for (std::size_t index = 0; index < manifest().records.size(); ++index) {
+      const Record& record = manifest().records[index];
+      if (record.kind == TensorKind::extra && (wants_own || !record.first_rank)) queries.push_back({index});
+    }
+    auto found = catalog_->find(queries);
+    std::erase_if(found, [rank = group_->rank()](const StoredTensor& tensor) {
+      return tensor.record.first_rank.value_or(rank) != rank;
+    });
+    if (options_.all_ranks_extra) std::ranges::move(catalog_->all_copies(is_per_rank), std::back_inserter(found));
+    for (StoredTensor& tensor : found) {
+      const Record& record = tensor.record;
+      targets_.push_back({{.name = record.name, .kind = record.kind, .part = whole_part(record.shape), .hand_back = true},
+                          std::move(tensor)});
+    }
+  }
+
+  /// Throws unless the optimizer can go on from all the state that the target has.
+  void check_state(const Target& target, const Entry& entry) const {
+    const Record& record = target.stored.record;
+    const char* way_out = " To load the weights and the loss scale, turn `moments` off.";
+    require<CheckpointError>(record.rule.empty() || record.rule == entry.rule->name, "The checkpoint '",
+                             path(), "' has the state of the rule ", record.rule, " for '", entry.name,
+                             "', and this optimizer's is ", entry.rule->name, ".", way_out);
+    for (const Slot& slot : std::span(record.slots).subspan(1)) {
+      const auto known = std::ranges::find_if(entry.rule->state, [&](const auto& state) { return slot.name == state.name; });
+      require<CheckpointError>(
+          known != entry.rule->state.end() &&
+              (!slot.coded() || slot.square == entry.rule->is_square(known - entry.rule->state.begin())),
+          "The checkpoint '", path(), "' has the state '", slot.name, "' for '", entry.name,
+          "', which only a newer halfstep knows.", way_out);
+    }
+  }
+
   void find_histories() {
     if (contents_.optimizer == nullptr) return;
     const StateView view(*contents_.optimizer);
     for (const Target& target : targets_) {
-      if (const auto index = target.local_part->parameter) add_history(target, histories_[*index]);
+      if (const auto index = target.local.parameter) {
+        add_history(target, *view.entry(*index).rule, histories_[*index]);
+      }
     }
     loaded_.groups.resize(view.groups().size());
     if (!options_.moments) return;
     require<CheckpointError>(manifest().moments && manifest().run, "The checkpoint '", path(),
                              "' was saved without ", manifest().run ? "moments" : "an optimizer",
                              ". To load the weights and the loss scale, turn `moments` off.");
+    require<CheckpointError>(manifest().unknown.empty(), "The checkpoint '", path(), "' has ",
+                             manifest().unknown, ", which only a newer halfstep knows. To load the ",
+                             "weights and the loss scale, turn `moments` off.");
     std::vector<std::set<std::size_t>> sources(loaded_.groups.size());
     for (const auto& [index, history] : histories_) {
       const Entry& entry = view.entry(index);
-      for (const Target* target : history.targets) {
-        const math::RuleInfo* saved = target->record->rule;
-        require<CheckpointError>(saved == entry.rule || history.groups.empty(), "The checkpoint '",
-                                 path(), "' has the state of the rule ", saved->name, " for '",
-                                 entry.name, "', and this optimizer's is ", entry.rule->name,
-                                 ". To load the weights and the loss scale, turn `moments` off.");
-      }
+      for (const Target* target : history.targets) check_state(*target, entry);
       require<CheckpointError>(
           history.steps.size() <= 1, "The parts of '", entry.name, "' have ",
           "taken different numbers of steps, and one parameter has one count. ",
@@ -170,25 +211,16 @@ class Loader {
     loaded_.unmatched += cat(loaded_.unmatched.empty() ? "" : " ", flaw);
   }
 
-  void read_extra() {
-    for (const Record& record : manifest().records) {
-      const bool own = manifest().ranks == group_->size() && record.rank == group_->rank();
-      const bool wanted = !record.rank || own || options_.all_ranks_extra;
-      if (record.kind != TensorKind::extra || !wanted) continue;
-      archive_->check_arrays(record);
-      const Slot& slot = record.slots[0];
-      const auto memory =
-          cpu::allocate_host(record.elements() * slot.type.size(), Paging::on_write, 0);
-      const Tensor tensor{{memory.get(), slot.type.carrier, record.shape,
-                           dense_strides(record.shape, row_major(record.shape.size()))},
-                          memory};
-      copy(record, slot, whole_part(record.shape), {tensor, 0}, std::nullopt);
-      if (fingerprint_of(tensor.data, slot.type, record.elements(), 0) != slot.fingerprint) {
-        archive_->blame(record, slot, *stagers_);
-      }
-      loaded_.extra.push_back({record.name, tensor, std::string(slot.type.name),
-                               record.rank.has_value(), record.rank.value_or(0)});
-    }
+  void hand_back(const Target& target) {
+    const Record& record = target.stored.record;
+    const ElementType& type = record.slots[0].type;
+    const auto memory = cpu::allocate_host(record.elements() * type.size(), Paging::on_write, 0);
+    const Tensor tensor{{memory.get(), type.carrier, record.shape,
+                         dense_strides(record.shape, row_major(record.shape.size()))},
+                        memory};
+    copy(target, 0, {tensor, 0}, std::nullopt);
+    loaded_.extra.push_back({target.local.name, tensor, std::string(type.name), record.first_rank.has_value(),
+                             record.first_rank.value_or(0), record.kind, record.notes, target.local.instance});
   }
 
   /// Allocates state for all saved moments, including those that the settings now leave unused.
@@ -211,19 +243,20 @@ class Loader {
     }
   }
 
-  void copy(const Record& record, const Slot& slot, const Part& part, const ElementView& window,
+  void copy(const Target& target, std::size_t index, const ElementView& window,
             const std::optional<ElementView>& extra) {
     const DType dtype = window.view.dtype;
-    archive_->read(record, slot, part, *stagers_, [&](const Batch& batch, HostStager& stager) {
+    const Slot& slot = target.stored.record.slots[index];
+    const Rest rounding = target.stored.record.rounding();
+    archive_->read(target.stored, index, target.local.part, *stagers_, [&](const Batch& batch, HostStager& stager) {
       void* values = stager.begin_write(window, batch.first, batch.count, 0);
-      Rest rest = rounding_of(*record.rule);
+      Rest rest = rounding;
       if (extra)
         rest = {stager.begin_write(*extra, batch.first, batch.count, 1), extra->view.dtype};
       for (const Move& move : batch.moves) {
         const i64 at = move.local - batch.first;
         if (slot.coded()) {
-          const auto moment = static_cast<std::size_t>(&slot - record.slots.data()) - 1;
-          decode_move(move, record.rule->is_square(moment),
+          decode_move(move, slot.square,
                       cpu::advanced(values, at, size_of(dtype)), dtype);
           continue;
         }
@@ -246,20 +279,20 @@ class Loader {
   }
 
   void fill(const Target& target) {
-    const auto& [local_part, record, part, uncut] = target;
-    const auto state = state_of(*local_part, contents_);
-    copy(*record, record->slots[0], part, local_part->value, state ? state->extra : std::nullopt);
+    const LocalPart& local = target.local;
+    if (local.hand_back) return;
+    const auto state = state_of(local, contents_);
+    copy(target, 0, local.value, state ? state->extra : std::nullopt);
     if (!state || !options_.moments) return;
-    std::size_t slot = 1;
-    for (const ElementView& moment : state->moments) {
-      if (!state->scales.empty()) break;
-      if (slot < record->slots.size()) {
-        copy(*record, record->slots[slot++], part, moment, std::nullopt);
+    const math::RuleInfo& rule = *StateView(*contents_.optimizer).entry(local.parameter.value()).rule;
+    for (std::size_t k = 0; state->scales.empty() && k < state->moments.size(); ++k) {
+      if (const auto slot = target.stored.record.slot_named(rule.state[k].name)) {
+        copy(target, *slot, state->moments[k], std::nullopt);
       } else {
-        zero(moment, part.elements());
+        zero(state->moments[k], local.part.elements());
       }
     }
-    const History& history = histories_[local_part->parameter.value()];
+    const History& history = histories_[local.parameter.value()];
     // A step count starts with the first moment, and these are new.
     const bool fresh = history.steps.empty() || (history.moments == 0 && !state->moments.empty());
     HostStager& stager = stagers_->stager();
@@ -300,7 +333,8 @@ class Loader {
   const Contents& contents_;
   const LoadOptions& options_;
   std::shared_ptr<Communicator> group_;
-  std::vector<LocalPart> local_parts_;
+  std::shared_ptr<const Volume> volume_;
+  std::unique_ptr<Catalog> catalog_;
   std::unique_ptr<StagerPool> stagers_;
   std::unique_ptr<Archive> archive_;
   std::vector<Target> targets_;

@@ -7,12 +7,15 @@
 
 namespace halfstep::checkpoint {
 
-/// A local part, and the record that it is loaded from.
+/// A local part, and the tensor that it is loaded from.
 struct Target {
-  const LocalPart* local_part;
-  const Record* record;
-  Part part;  ///< The local `part` and `uncut`, with any unknown shape filled in.
-  Part uncut;
+  LocalPart local;  ///< With any unknown shape filled in.
+  StoredTensor stored{};
+
+  /// The slots that are loaded: the first, and with `moments` those of a parameter's state.
+  [[nodiscard]] std::size_t slots(bool moments) const {
+    return moments && local.parameter ? stored.record.slots.size() : 1;
+  }
 };
 
 struct Matches {
@@ -22,11 +25,10 @@ struct Matches {
 };
 
 /// Collective.
-Matches match(Communicator& group, const Manifest& manifest,
-              const std::vector<LocalPart>& local_parts, bool has_model);
+Matches match(Communicator& group, Catalog& catalog, std::vector<LocalPart> local_parts, bool has_model);
 
 /// Collective. Each rank reads only its own part: fingerprints add up, so if the parts' give the
-/// manifest's, the files are sound and every element was found in the right place. Throws
+/// pieces', the files are sound and every element was found in the right place. Throws
 /// CheckpointError on all ranks, naming a damaged file. `moments` says whether those load too.
 void prove(Communicator& group, Archive& archive, std::span<const Target> targets, bool moments,
            StagerPool& stagers);

@@ -52,7 +52,8 @@ void add_parameter(const Entry& entry, Location location, std::vector<LocalPart>
                        .aliases = location.aliases,
                        .type = element_type(entry.weight.dtype),
                        .value = {entry.weight, held.begin},
-                       .parameter = location.parameter};
+                       .parameter = location.parameter,
+ .frozen = location.frozen && !entry.state, .complex = location.complex};
   local_part.part = local_part.uncut =
       part_of(placement, location.elements ? TensorView{.shape = {held.size()}} : entry.weight);
 
@@ -81,8 +82,15 @@ void add_parameter(const Entry& entry, Location location, std::vector<LocalPart>
   }
 }
 
+}  // namespace
+
 LocalPart local_part_of(const NamedTensor& named) {
   const std::string& name = named.placement.name;
+  if (named.hand_back) {
+    require(named.kind == TensorKind::state, "'", name, "' is no state, and cannot be handed back.");
+    return {.name = name, .instance = named.placement.instance, .kind = named.kind, .aliases = named.aliases,
+            .type = element_type(DType::uint8), .hand_back = true};
+  }
   const auto type =
       named.stored_as.empty() ? element_type(named.tensor.dtype) : element_type(named.stored_as);
   if (!type || type->size() != size_of(named.tensor.dtype)) {
@@ -98,14 +106,13 @@ LocalPart local_part_of(const NamedTensor& named) {
   const auto flaw = flaw_of(view, true);
   require(flaw.empty(), "'", name, "' ", flaw, ".");
   const Part part = part_of(named.placement, view);
-  return {name,          named.placement.instance,
-          named.kind,    named.per_rank,
-          named.aliases, *type,
-          part,          part,
-          {view, 0}};
+  LocalPart local_part{.name = name, .instance = named.placement.instance, .kind = named.kind,
+                       .per_rank = named.per_rank, .aliases = named.aliases, .type = *type, .part = part,
+                       .uncut = part, .value = {view, 0},
+                       .frozen = named.frozen && named.kind == TensorKind::weight, .notes = named.notes};
+  check(local_part);
+  return local_part;
 }
-
-}  // namespace
 
 std::vector<LocalPart> local_parts_of(const Contents& contents) {
   std::vector<LocalPart> local_parts;
@@ -121,8 +128,8 @@ std::vector<LocalPart> local_parts_of(const Contents& contents) {
       add_parameter(view.entry(location.parameter), location, local_parts);
     }
   }
-  for (const NamedTensor& named : contents.tensors) local_parts.push_back(local_part_of(named));
   std::ranges::for_each(local_parts, check);
+  for (const NamedTensor& named : contents.tensors) local_parts.push_back(local_part_of(named));
   return local_parts;
 }
 

@@ -21,6 +21,10 @@ struct LocalPart {
   ElementView value{};
   std::optional<std::size_t> parameter{};
   Ranges box{};  ///< The box of the local tensor that `value` views. Empty for all of it.
+  bool frozen = false;
+  bool complex = false;
+  bool hand_back = false;
+  std::string notes{};
 };
 
 /// The elements of a parameter's state that belong to one local part.
@@ -34,6 +38,7 @@ struct PartState {
 
 /// Waits for the optimizer's work, then lists this rank's parts. Throws ArgumentError.
 std::vector<LocalPart> local_parts_of(const Contents& contents);
+LocalPart local_part_of(const NamedTensor& named);
 std::optional<PartState> state_of(const LocalPart& local_part, const Contents& contents);
 std::shared_ptr<Communicator> ranks_of(const Contents& contents);
 /// Uses one thread if any part is on a GPU, since the bus is then the bottleneck.

@@ -5,11 +5,10 @@
 #include <array>
 #include <set>
 
-#include "checkpoint/json.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/fields.h"
+#include "checkpoint/settings.h"
 #include "comm/wire.h"
 #include "core/float_mode.h"
-#include "math/low_precision.h"
 
 std::string halfstep::to_string(TensorKind kind) {
   constexpr std::array kNames{"parameter", "weight", "buffer", "state", "extra"};
@@ -52,164 +51,21 @@ u64 checksum_of(const Json& manifest) {
   return hash_of(values);
 }
 
-template <class T>
-Json or_null(const std::optional<T>& value) {
-  return value ? Json(*value) : Json();
-}
-
-Json json_of(const RunState& run) {
-  Json json{{"steps", run.steps},
-            {"hopeless_skips", run.hopeless_skips},
-            {"loss_scale_override", or_null(run.loss_scale_override)},
-            {"loss_scale", nullptr}};
-  if (!run.recent_norms.empty()) json["recent_norms"] = run.recent_norms;
-  if (run.spikes_in_a_row > 0) json["spikes_in_a_row"] = run.spikes_in_a_row;
-  if (run.seed) json["seed"] = to_hex(*run.seed);
-  if (!run.loss_scale) return json;
-  const LossScaleSettings& s = run.loss_scale->settings();
-  const LossScaleState& state = run.loss_scale->state();
-  json["loss_scale"] = {{"policy", to_string(s.policy)},
-                        {"init_scale", or_null(s.init_scale)},
-                        {"growth_factor", or_null(s.growth_factor)},
-                        {"backoff_factor", or_null(s.backoff_factor)},
-                        {"growth_interval", or_null(s.growth_interval)},
-                        {"hysteresis", or_null(s.hysteresis)},
-                        {"consecutive_hysteresis", s.consecutive_hysteresis},
-                        {"min_scale", or_null(s.min_scale)},
-                        {"max_scale", or_null(s.max_scale)},
-                        {"raise_error_at_min_scale", or_null(s.raise_error_at_min_scale)},
-                        {"scale", state.scale},
-                        {"clean_steps", state.clean_steps},
-                        {"hysteresis_left", state.hysteresis_left}};
-  return json;
-}
-
-Json json_of(const SavedGroup& group, bool with_rule) {
-  Json json{{"index", group.index}, {"name", group.name}, {"notes", group.notes}};
-  if (with_rule) json["rule"] = group.rule;
-  for_each_setting(group, [&]<class T>(const std::string& key, const T& value) {
-    if (is_always_stored(key) || value != T{}) json[key] = value;
-  });
-  return json;
-}
-
-Json json_of(const StoredPiece& piece) {
-  Json json{{"file", piece.file}, {"id", piece.id}};
-  if (piece.step > 0) json["step"] = piece.step;
-  if (piece.phase > 0) json["phase"] = piece.phase;
-  if (piece.group) json["group"] = *piece.group;
-  const Part& part = piece.part;
-  if (part.flat) json["flat"] = {part.flat->begin, part.flat->end};
-  if (part.indices == whole_part(part.shape).indices) return json;
-  for (const Ranges& ranges : part.indices) {
-    Json list = Json::array();
-    for (const Range& range : ranges) list.push_back({range.begin, range.end});
-    json["indices"].push_back(list);
-  }
-  return json;
-}
-
-Json json_of(const Record& record) {
+Json json_of_record(const Record& record) {
   Json json{{"name", record.name},    {"kind", to_string(record.kind)},
             {"shape", record.shape},  {"dtype", record.type.name},
-            {"slots", Json::array()}, {"pieces", Json::array()}};
-  if (record.rank) json["rank"] = *record.rank;
+            {"slots", Json::array()}, {"pieces", record.pieces}};
+  if (record.first_rank) json["first_rank"] = *record.first_rank;
+  if (record.complex) json["complex"] = true;
   if (!record.aliases.empty()) json["aliases"] = record.aliases;
+  if (!record.notes.empty()) json["notes"] = record.notes;
+  if (!record.rule.empty()) json["rule"] = record.rule;
+  if (record.step > 0) json["step"] = record.step;
   for (const Slot& slot : record.slots) {
-    json["slots"].push_back({{"name", slot.name},
-                             {"dtype", slot.type.name},
-                             {"fingerprint", to_hex(slot.fingerprint)}});
+    json["slots"].push_back({{"name", slot.name}, {"dtype", slot.type.name}});
+    if (slot.coded() && slot.square) json["slots"].back()["square"] = true;
   }
-  for (const StoredPiece& piece : record.pieces) json["pieces"].push_back(json_of(piece));
   return json;
-}
-
-std::optional<double> number_in(const Field& field, const std::string& key) {
-  return field.has(key) ? std::optional(field[key].number()) : std::nullopt;
-}
-
-RunState run_of(const Field& field) {
-  constexpr i64 kAny = std::numeric_limits<i64>::max();
-  RunState run{field["steps"].count(), field["hopeless_skips"].count(), std::nullopt,
-               number_in(field, "loss_scale_override")};
-  if (field.has("loss_scale")) {
-    const Field s = field["loss_scale"];
-    run.loss_scale.emplace(
-        LossScaleSettings{scale_policy(shortened(s["policy"].text())), s["init_scale"].number(),
-                          s["growth_factor"].number(), s["backoff_factor"].number(),
-                          s["growth_interval"].count(kAny), s["hysteresis"].count(kAny),
-                          s["consecutive_hysteresis"].flag(), number_in(s, "min_scale"),
-                          number_in(s, "max_scale"), s["raise_error_at_min_scale"].flag()},
-        LossScaleState{s["scale"].number(), s["clean_steps"].count(),
-                       s["hysteresis_left"].count(kAny)});
-  }
-  if (field.has("recent_norms")) {
-    for (const Field& norm : field["recent_norms"].items(kMostItems)) {
-      run.recent_norms.push_back(norm.number());
-    }
-  }
-  if (field.has("spikes_in_a_row")) run.spikes_in_a_row = field["spikes_in_a_row"].count();
-  if (field.has("seed")) run.seed = field["seed"].hex();
-  validate(run);
-  return run;
-}
-
-SavedGroup group_of(const Field& field, const std::string& common_rule) {
-  SavedGroup group{static_cast<std::size_t>(field["index"].count()),
-                   field["name"].text(),
-                   {},
-                   field["notes"].text(),
-                   common_rule == math::kMixedRules ? field["rule"].text() : common_rule};
-  for (const math::SettingKey& key : math::keys_of(math::rule_named(group.rule), true)) {
-    if (!is_always_stored(key.name) && !field.has(key.name)) {
-      set_value(*key.settings[0], group.hyperparameters, 0);
-      continue;
-    }
-    const Field stored = field[key.name];
-    const auto items = key.is_list() ? stored.items(key.settings.size()) : std::vector{stored};
-    if (items.size() < key.settings.size())
-      stored.fail(cat("must be ", key.settings.size(), " numbers"));
-    for (std::size_t i = 0; i < items.size(); ++i) {
-      const double value = key.is_flag() ? static_cast<double>(items[i].flag()) : items[i].number();
-      set_value(*key.settings[i], group.hyperparameters, value);
-    }
-  }
-  validate(group.hyperparameters);
-  return group;
-}
-
-Range range_of(const Field& field) {
-  const auto [begin, end] = field.pair();
-  return {begin.count(), end.count()};
-}
-
-StoredPiece piece_of(const Field& field, const Record& record, const Manifest& manifest) {
-  Placement placement{.name = record.name, .global_shape = record.shape};
-  if (field.has("flat")) placement.flat = range_of(field["flat"]);
-  if (field.has("indices")) {
-    for (const Field& list : field["indices"].items(kMostDims)) {
-      Ranges& ranges = placement.indices.emplace_back();
-      for (const Field& range : list.items(kMostItems)) ranges.push_back(range_of(range));
-    }
-  }
-  StoredPiece piece{static_cast<std::size_t>(field["file"].count(std::ssize(manifest.files) - 1)),
-                    field["id"].count(), part_of(placement)};
-  if (field.has("step")) piece.step = field["step"].count();
-  if (field.has("phase")) piece.phase = field["phase"].count(math::kGroup - 1);
-  if (field.has("group")) piece.group = field["group"].count(std::ssize(manifest.groups) - 1);
-  return piece;
-}
-
-const std::string& name_of(const Field& field) {
-  field.expect(!field.text().empty() && field.text().size() <= kMostNameBytes,
-               "a name of 1 to 4096 bytes");
-  return field.text();
-}
-
-ElementType type_of(const Field& field) {
-  const auto type = element_type(field.text());
-  if (!type) field.fail("is no known type");
-  return *type;
 }
 
 TensorKind kind_of(const Field& field) {
@@ -220,93 +76,22 @@ TensorKind kind_of(const Field& field) {
   field.fail("is no known kind");
 }
 
-/// The rule of the groups that a tensor's pieces were in. Without any, only its rounding matters.
-const math::RuleInfo& rule_of(const std::vector<Field>& pieces, const Manifest& manifest) {
-  const std::string* rule = nullptr;
-  for (const Field& piece : pieces) {
-    if (!piece.has("group")) continue;
-    const SavedGroup& group =
-        manifest.groups[piece["group"].count(std::ssize(manifest.groups) - 1)];
-    piece.expect(rule == nullptr || *rule == group.rule, "of the same rule as the other pieces");
-    rule = &group.rule;
-  }
-  if (rule == nullptr && !manifest.groups.empty()) rule = &manifest.groups[0].rule;
-  return math::rule_named(rule == nullptr ? "adamw" : *rule);
-}
-
-void read_slots(const Field& field, const Manifest& manifest, Record& record) {
-  const auto moments = record.rule->state;
-  for (const Field& slot : field.items(1 + moments.size())) {
-    const ElementType type = type_of(slot["dtype"]);
-    record.slots.push_back({name_of(slot["name"]), type, slot["fingerprint"].hex()});
-    slot["dtype"].expect(
-        record.slots[0].name == "value"
-            ? type == record.type
-            : (type.converts || (record.slots.size() > 1 && record.slots.back().coded())) &&
-                  record.type.converts,
-        "of a type that suits the tensor");
-  }
-  const auto& slots = record.slots;
-  const std::size_t least = manifest.moments ? record.rule->least_moments : 0;
-  const bool trained = slots.size() > least && (manifest.moments || slots.size() == 1) &&
-                       slots[0].name == "master" && record.kind == TensorKind::parameter &&
-                       std::equal(slots.begin() + 1, slots.end(), moments.begin(),
-                                  [](const Slot& slot, const math::StateSlot& known) {
-                                    return slot.name == known.name;
-                                  });
-  field.expect(trained || (slots.size() == 1 && slots[0].name == "value"),
-               "a value, or a parameter's master and the moments that were saved");
-}
-
-/// The budget left for further pieces, which bounds a reader's work by the size of the files.
-struct Room {
-  std::vector<u64> bytes;  // The bytes left in each file.
-  std::size_t dims = kMostPieceDims;
-
-  void take(const Field& field, const Record& record, const StoredPiece& piece,
-            const Manifest& manifest) {
-    u64 needed = 0;
-    for (const Slot& slot : record.slots) needed += piece.part.elements() * slot.type.size();
-    if (needed > bytes[piece.file]) {
-      const StoredFile& file = manifest.files[piece.file];
-      field.fail(cat("does not fit in the ", file.bytes, " bytes of '", file.name, "'"));
-    }
-    if (record.shape.size() > dims) field.fail("brings all pieces' dimensions to more than 2^23");
-    bytes[piece.file] -= needed;
-    dims -= record.shape.size();
-  }
-};
-
-Record record_of(const Field& field, const Manifest& manifest, Room& room) {
-  Record record{name_of(field["name"]), kind_of(field["kind"])};
-  if (field.has("rank")) {
-    record.rank = static_cast<int>(field["rank"].count(manifest.ranks - 1));
+Record record_of(const Field& field, const Manifest& manifest) {
+  Record record = described_record(field);
+  if (field.has("first_rank")) {
+    record.first_rank = static_cast<int>(field["first_rank"].count(manifest.ranks - 1));
     field.expect(record.kind >= TensorKind::buffer, "a buffer, a state or an extra to have a rank");
   }
-  for (const Field& size : field["shape"].items(kMostDims)) record.shape.push_back(size.count());
-  field["shape"].expect(is_within_limits(record.shape), "of at most 2^48 elements");
-  record.type = type_of(field["dtype"]);
-  if (field.has("aliases")) {
-    for (const Field& alias : field["aliases"].items(kMostItems)) {
-      record.aliases.push_back(name_of(alias));
-    }
-  }
-  const auto items = field["pieces"].items(kMostItems);
-  record.rule = &rule_of(items, manifest);
-  read_slots(field["slots"], manifest, record);
-
-  std::set<std::pair<std::size_t, i64>> seen;
-  i64 left = record.elements();
-  for (const Field& item : items) {
-    const StoredPiece& piece = record.pieces.emplace_back(piece_of(item, record, manifest));
-    item.expect(seen.emplace(piece.file, piece.id).second, "the only one with its file and id");
-    item.expect(piece.part.elements() > 0 || (record.elements() == 0 && seen.size() == 1),
-                "of at least one element, or an empty tensor's only piece");
-    left -= piece.part.elements();
-    if (left < 0) break;
-    room.take(item, record, piece, manifest);
-  }
-  field["pieces"].expect(left == 0 && !record.pieces.empty(), "as large together as the tensor");
+  record.complex = field.flag("complex");
+  field.expect(!record.complex || (record.type.converts && record.shape.size() > 0 && record.shape.back() == 2),
+               "pairs of floating-point numbers to be complex");
+  if (field.has("notes")) record.notes = field["notes"].text();
+  if (field.has("rule")) record.rule = name_of(field["rule"]);
+  if (field.has("step")) record.step = field["step"].count();
+  record.pieces = field["pieces"].count();
+  const bool left_out = record.pieces == 0 && record.kind <= TensorKind::weight &&
+                        field["slots"].items(kMostSlots).empty();
+  if (!left_out) read_slots(field["slots"], manifest, record);
   return record;
 }
 
@@ -338,55 +123,140 @@ void check_identity(Json& json, const std::string& file) {
 Manifest manifest_of(const Field& top) {
   Manifest manifest;
   manifest.format_version = static_cast<int>(top["format_version"].count(kFormatVersion));
-  const std::string& rule = top["rule"].text();
-  if (rule != math::kMixedRules) math::rule_named(rule);
+  const bool is_version_1 = manifest.format_version == 1;
   manifest.ranks = static_cast<int>(top["ranks"].count(kMostItems));
   manifest.moments = top["moments"].flag();
   if (top.has("run")) manifest.run = run_of(top["run"]);
-  for (const Field& group : top["groups"].items(kMostItems)) {
-    manifest.groups.push_back(group_of(group, rule));
+  const std::string common_rule = is_version_1 ? top["rule"].text() : math::kMixedRules;
+  if (common_rule != math::kMixedRules) math::rule_named(common_rule);
+  for (const Field& field : top["groups"].items(kMostItems)) {
+    const std::string& rule = common_rule == math::kMixedRules ? name_of(field["rule"]) : common_rule;
+    const SavedGroup& group = manifest.groups.emplace_back(group_of(field, rule));
+    if (manifest.unknown.empty()) manifest.unknown = unknown_in(field, group);
   }
   std::set<std::string> files;
-  Room room;
-  for (const Field& file : top["files"].items(kMostItems)) {
-    file.expect(files.insert(manifest.files.emplace_back(file_of(file)).name).second,
-                "listed once");
-    room.bytes.push_back(manifest.files.back().bytes);
+  for (const Field& field : top["files"].items(kMostItems)) {
+    StoredFile& file = manifest.files.emplace_back(file_of(field));
+    field.expect(files.insert(file.name).second, "listed once");
+    file.rank = static_cast<int>(is_version_1 ? files.size() - 1 : field["rank"].count(manifest.ranks - 1));
   }
-  std::set<std::tuple<bool, std::string, std::optional<int>>> names;
-  for (const Field& item : top["tensors"].items(kMostItems)) {
-    const Record& record = manifest.records.emplace_back(record_of(item, manifest, room));
-    item.expect(names.emplace(record.kind == TensorKind::extra, record.name, record.rank).second,
-                "the only one of its name");
+  if (is_version_1) {
+    read_version_1_tensors(top["tensors"], manifest);
+    return manifest;
+  }
+  const auto tensors = top["tensors"].items(kMostItems);
+  manifest.records.reserve(tensors.size());  // The keys point into the records.
+  std::set<Record::Key> keys;
+  for (const Field& field : tensors) {
+    const Record& record = manifest.records.emplace_back(record_of(field, manifest));
+    field.expect(keys.insert(record.key()).second, "the only one of its name");
   }
   return manifest;
 }
 
+void check_manifest_size(u64 bytes, const std::string& file) {
+  require<CheckpointError>(bytes <= kMostManifestBytes, "'", file, "' has ", bytes,
+                           " bytes, and a manifest has at most ", kMostManifestBytes, ".");
+}
+
 }  // namespace
 
-std::string key_of(std::string_view tensor, std::string_view slot, i64 id) {
-  return cat(tensor, ":", slot, ":", id);
+std::optional<std::size_t> Record::slot_named(std::string_view slot) const {
+  const auto found = std::ranges::find(slots, slot, &Slot::name);
+  return found == slots.end() ? std::nullopt : std::optional(found - slots.begin());
+}
+
+Rest Record::rounding() const {
+  const math::RuleInfo* known = math::find_rule(rule);
+  return {nullptr, known != nullptr && known->update.whole_master ? DType::float32 : DType::int16};
+}
+
+std::vector<StoreEntry> Manifest::entries() const {
+  std::vector<StoreEntry> all;
+  all.reserve(files.size());
+  for (const StoredFile& file : files) all.push_back({file.name, file.bytes});
+  return all;
+}
+
+Record described_record(const Field& field) {
+  Record record{.name = name_of(field["name"]),
+                .kind = kind_of(field["kind"]),
+                .shape = shape_of(field["shape"]),
+                .type = type_of(field["dtype"])};
+  if (field.has("aliases")) {
+    for (const Field& alias : field["aliases"].items(kMostItems)) {
+      record.aliases.push_back(name_of(alias));
+    }
+  }
+  return record;
+}
+
+void read_slots(const Field& field, const Manifest& manifest, Record& record) {
+  auto& slots = record.slots;
+  for (const Field& item : field.items(kMostSlots)) {
+    const Slot slot{name_of(item["name"]), type_of(item["dtype"]), item.flag("square")};
+    item.expect(!record.slot_named(slot.name) && slot.name.find(':') == std::string::npos,
+                "the only slot of its name, which has no colon");
+    const bool floats = slot.type.converts || (!slots.empty() && slot.coded());
+    item["dtype"].expect(slot.name == kValue ? slot.type == record.type && slots.empty()
+                                             : floats && record.type.converts,
+                         "of a type that suits the tensor");
+    slots.push_back(slot);
+  }
+  bool sound = !slots.empty() && (slots[0].name == kValue ||
+                                  (slots[0].name == kMaster && record.kind == TensorKind::parameter));
+  const math::RuleInfo* rule = math::find_rule(record.rule);
+  if (sound && slots[0].name == kMaster && manifest.moments && rule != nullptr) {
+    sound = std::ranges::all_of(rule->state.first(rule->least_moments), [&](const auto& state) {
+      return record.slot_named(state.name).has_value();
+    });
+  }
+  field.expect(sound && (!record.first_rank || slots.size() == 1),
+               "a value, or a parameter's master and the moments that were saved");
+}
+
+CheckpointSummary summary_of(const Manifest& manifest) {
+  const auto& groups = manifest.groups;
+  CheckpointSummary summary{
+      manifest.format_version,
+      manifest.ranks,
+      groups.empty() ? "adamw" : math::common_rule(groups, [](auto& group) { return group.rule; }),
+      manifest.run,
+      groups,
+      {},
+      {}};
+  for (const StoredFile& file : manifest.files) summary.files.push_back({file.name, file.bytes});
+  for (const Record& record : manifest.records) {
+    TensorSummary tensor{record.name, record.kind, record.first_rank, record.shape,
+                         std::string(record.type.name), {}, static_cast<std::size_t>(record.pieces),
+                         record.step, 0, record.notes};
+    const u64 copies = record.first_rank ? record.pieces : 1;
+    for (const Slot& slot : record.slots) {
+      tensor.slots.push_back(slot.name);
+      tensor.bytes += copies * record.elements() * slot.type.size();
+    }
+    summary.tensors.push_back(std::move(tensor));
+  }
+  return summary;
 }
 
 std::string print_manifest(const Manifest& manifest) {
   const DefaultFloatMode mode;
-  Json json{{"format", kFormat},           {"format_version", manifest.format_version},
-            {"rule", manifest.rule()},     {"ranks", manifest.ranks},
+  Json json{{"format", kFormat},           {"format_version", kFormatVersion},
+            {"ranks", manifest.ranks},
             {"moments", manifest.moments}, {"run", manifest.run ? json_of(*manifest.run) : Json()},
             {"groups", Json::array()},     {"files", Json::array()},
             {"tensors", Json::array()}};
-  const bool is_mixed = manifest.rule() == math::kMixedRules;
-  for (const SavedGroup& group : manifest.groups)
-    json["groups"].push_back(json_of(group, is_mixed));
-  for (const auto& [name, bytes, header] : manifest.files) {
-    json["files"].push_back({{"name", name}, {"bytes", bytes}, {"header", to_hex(header)}});
+  for (const SavedGroup& group : manifest.groups) json["groups"].push_back(json_of(group));
+  for (const StoredFile& file : manifest.files) {
+    json["files"].push_back({{"name", file.name}, {"bytes", file.bytes}, {"header", to_hex(file.header)}, {"rank", file.rank}});
   }
-  for (const Record& record : manifest.records) json["tensors"].push_back(json_of(record));
+  for (const Record& record : manifest.records) json["tensors"].push_back(json_of_record(record));
   json["checksum"] = to_hex(checksum_of(json));
 
   // Put each item of a list on its own line.
   std::string text;
-  for (const char* key : {"format", "format_version", "checksum", "rule", "ranks", "moments", "run",
+  for (const char* key : {"format", "format_version", "checksum", "ranks", "moments", "run",
                           "groups", "files", "tensors"}) {
     const Json& value = json[key];
     text += cat(text.empty() ? "{" : ",", "\n \"", key, "\": ");
@@ -399,6 +269,7 @@ std::string print_manifest(const Manifest& manifest) {
     text += "\n ]";
   }
   text += "\n}\n";
+  json = nullptr;
   try {
     parse_manifest(text, kManifestName);
   } catch (const CheckpointError& error) {
@@ -408,8 +279,7 @@ std::string print_manifest(const Manifest& manifest) {
 }
 
 Manifest parse_manifest(std::string_view text, const std::string& file) {
-  require<CheckpointError>(text.size() <= kMostManifestBytes, "'", file, "' has ", text.size(),
-                           " bytes, and a manifest has at most ", kMostManifestBytes, ".");
+  check_manifest_size(text.size(), file);
   const DefaultFloatMode mode;  // Reading a decimal number follows the rounding mode.
   Json json = parse_json(text, file);
   check_identity(json, file);
@@ -420,19 +290,28 @@ Manifest parse_manifest(std::string_view text, const std::string& file) {
   }
 }
 
-std::string read_manifest(const Path& folder) {
+std::optional<std::string> manifest_in(const Volume& volume) {
+  if (volume.is_mounted()) {  // One descriptor, since a save may replace the file at any time.
+    if (!volume.size(kManifestName)) return std::nullopt;
+    const Descriptor file = open_to_read(volume.path(kManifestName));
+    const u64 bytes = file.size();
+    check_manifest_size(bytes, file.path());
+    return file.read(0, bytes);
+  }
+  const auto bytes = volume.size(kManifestName);
+  if (!bytes) return std::nullopt;
+  check_manifest_size(*bytes, volume.path(kManifestName));
+  return *bytes == 0 ? "" : volume.read_range(kManifestName, {0, *bytes});
+}
+
+std::string read_manifest(const Volume& volume) {
+  if (auto text = manifest_in(volume)) return std::move(*text);
   std::error_code error;
-  require<CheckpointError>(exists(folder / kManifestName, error) || error,
-                           "There is no checkpoint at '", folder.native(), "': it ",
-                           !exists(folder, error) ? "does not exist."
-                           : is_directory(folder, error)
-                               ? "has no manifest.json."
-                               : "is a file, and a checkpoint is a folder.");
-  const Descriptor file = open_to_read(folder / kManifestName);
-  const u64 bytes = file.size();
-  require<CheckpointError>(bytes <= kMostManifestBytes, "'", file.path().native(), "' has ", bytes,
-                           " bytes, and a manifest has at most ", kMostManifestBytes, ".");
-  return file.read(0, bytes);
+  const Path folder = volume.folder();
+  throw CheckpointError(cat("There is no checkpoint at '", volume.folder(), "': it ",
+                            !volume.is_mounted() || is_directory(folder, error) ? "has no manifest.json."
+                            : exists(folder, error) ? "is a file, and a checkpoint is a folder."
+                                                    : "does not exist."));
 }
 
 }  // namespace halfstep::checkpoint

@@ -4,59 +4,87 @@
 #include <halfstep/checkpoint.h>
 
 #include "checkpoint/elements.h"
-#include "checkpoint/files.h"
+#include "checkpoint/volume.h"
 #include "layout/part.h"
 
 namespace halfstep::checkpoint {
 
 inline constexpr const char* kFormat = "halfstep";
-inline constexpr int kFormatVersion = 1;
+inline constexpr int kFormatVersion = 2;
 inline constexpr const char* kManifestName = "manifest.json";
-inline constexpr u64 kMostManifestBytes = u64{128} << 20;
-inline constexpr std::size_t kMostItems = std::size_t{1} << 20;  ///< The limit for any list.
+inline constexpr u64 kMostManifestBytes = u64{512} << 20;
 inline constexpr std::size_t kMostNameBytes = 4096;
-/// A limit on the dimensions of all pieces together: each takes memory, however short its text.
-inline constexpr std::size_t kMostPieceDims = std::size_t{1} << 23;
+inline constexpr std::size_t kMostSlots = 64;
+inline constexpr const char* kValue = "value";
+inline constexpr const char* kMaster = "master";
 
-/// One of the arrays that a tensor has. The first is its value.
+/// One of the arrays that a tensor has. The first is its value or its master.
 struct Slot {
   std::string name;
   ElementType type;
-  u64 fingerprint = 0;
+  bool square = false;  ///< Whether 8-bit codes are those of a square, and have no sign.
+  std::optional<u64> fingerprint{};  ///< Version 1 gives the whole tensor's.
 
-  /// Whether this is an 8-bit moment. Each piece then has an array of scales too.
-  [[nodiscard]] bool coded() const { return type.name == "U8" && name != "value"; }
+  /// Whether this is 8-bit state. Each piece then has an array of scales too.
+  [[nodiscard]] bool coded() const { return type.name == "U8" && name != kValue; }
   [[nodiscard]] std::string scales_name() const { return name + "_scales"; }
 };
 
-/// A part of a tensor, of which one file has an array for each slot.
-struct StoredPiece {
-  std::size_t file = 0;
-  i64 id = 0;
-  Part part;
-  i64 step = 0;
-  std::optional<std::size_t> group{};
-  i64 phase = 0;  ///< The first element's place among those that share an 8-bit scale.
-};
-
+/// A tensor of the unsplit model.
 struct Record {
   std::string name;
   TensorKind kind = TensorKind::parameter;
-  std::optional<int> rank{};
+  /// Set if ranks each saved a copy: the lowest of them, whose shape, type and notes these are.
+  std::optional<int> first_rank{};
   std::vector<i64> shape{};
   ElementType type{};  ///< The dtype in the model.
+  bool complex = false;
   std::vector<std::string> aliases{};
-  std::vector<Slot> slots{};
-  std::vector<StoredPiece> pieces{};
-  const math::RuleInfo* rule = &math::rule_named("adamw");  ///< The rule of the pieces' groups.
+  std::string notes{};
+  std::string rule{};         ///< That of the pieces' groups, if they were in any.
+  std::vector<Slot> slots{};  ///< None for a frozen weight that was left out.
+  i64 pieces = 0;
+  i64 step = 0;  ///< The highest step count of the pieces.
 
   [[nodiscard]] i64 elements() const { return TensorView{.shape = shape}.elements(); }
+  [[nodiscard]] std::optional<std::size_t> slot_named(std::string_view slot) const;
+  /// Makes `convert` round the master as the rule's steps do.
+  [[nodiscard]] Rest rounding() const;
+
+  /// What tells one record from all others.
+  using Key = std::tuple<bool, std::string_view, bool>;
+  [[nodiscard]] Key key() const { return {kind == TensorKind::extra, name, first_rank.has_value()}; }
+};
+
+struct StoredArray {
+  u64 offset = 0;  ///< Counted from the file's start.
+  u64 fingerprint = 0;
+};
+
+/// A part of a tensor, of which one file has an array for each slot.
+struct Piece {
+  std::size_t record = 0;
+  i64 id = 0;
+  Part part{};
+  i64 step = 0;
+  std::optional<std::size_t> group{};
+  i64 phase = 0;  ///< The first element's place among those that share an 8-bit scale.
+  // A rank's own copy has its own type and notes, and the shape of `part`.
+  int rank = 0;
+  ElementType type{};
+  std::string notes{};
+
+  std::size_t file = 0;
+  std::vector<StoredArray> arrays{};  ///< One for each slot.
+  std::vector<StoredArray> scales{};  ///< One for each slot, set if that is coded.
 };
 
 struct StoredFile {
   std::string name;
   u64 bytes = 0;
   u64 header = 0;  ///< The hash of the file's header.
+  int rank = 0;
+  std::vector<Piece> pieces{};  ///< Only version 1 lists them in the manifest.
 };
 
 struct Manifest {
@@ -67,40 +95,19 @@ struct Manifest {
   std::vector<SavedGroup> groups{};
   std::vector<StoredFile> files{};
   std::vector<Record> records{};
+  std::string unknown{};  ///< A rule or a setting that only a later release knows.
 
-  /// The name of the rule that all groups share, or else math::kMixedRules.
-  [[nodiscard]] std::string rule() const {
-    return groups.empty() ? "adamw" : math::common_rule(groups, [](auto& g) { return g.rule; });
-  }
+  [[nodiscard]] std::vector<StoreEntry> entries() const;
 };
 
-/// Calls `take(key, value)` for each setting of the group, and for the other fields of
-/// Hyperparameters. A value is a bool, a double or a vector of them.
-template <class Take>
-void for_each_setting(const SavedGroup& group, const Take& take) {
-  for (const math::SettingKey& key : math::keys_of(math::rule_named(group.rule), true)) {
-    std::vector<double> values;
-    values.reserve(key.settings.size());
-    for (const auto* setting : key.settings)
-      values.push_back(value_of(*setting, group.hyperparameters));
-    key.is_list()   ? take(key.name, values)
-    : key.is_flag() ? take(key.name, values[0] != 0)
-                    : take(key.name, values[0]);
-  }
-}
+CheckpointSummary summary_of(const Manifest& manifest);
 
-/// Whether a manifest has this setting even where it is 0 or false.
-inline bool is_always_stored(std::string_view key) {
-  return key == "lr" || key == "betas" || key == "eps" || key == "weight_decay" ||
-         key == "maximize";
-}
-
-/// The array's name in its file.
-std::string key_of(std::string_view tensor, std::string_view slot, i64 id);
-
-/// Throws ArgumentError for what `parse_manifest` would refuse.
+/// Prints the current version. Throws ArgumentError for what `parse_manifest` would refuse.
 std::string print_manifest(const Manifest& manifest);
 Manifest parse_manifest(std::string_view text, const std::string& file);
-std::string read_manifest(const Path& folder);
+/// Empty if the folder has no manifest.
+std::optional<std::string> manifest_in(const Volume& volume);
+/// Throws if the folder has no manifest.
+std::string read_manifest(const Volume& volume);
 
 }  // namespace halfstep::checkpoint

@@ -4,11 +4,18 @@
 #include <cstring>
 
 #include "backend/cpu/cpu_backend.h"
+#include "checkpoint/pieces.h"
+#include "comm/wire.h"
 #include "core/cursor.h"
 #include "core/text.h"
 
 namespace halfstep::checkpoint {
 namespace {
+
+// Well within what safetensors allows a header, and what S3 allows an upload in parts of 50 MB.
+constexpr u64 kHeaderBytesOfFile = 32'000'000;
+constexpr u64 kDataBytesOfFile = u64{64} << 30;
+constexpr u64 kHeaderBytesOfArray = 128;  // Apart from its key.
 
 std::vector<i64> stored_shape(const Part& part) {
   if (part.flat) return {part.flat->size()};
@@ -22,47 +29,63 @@ std::vector<i64> stored_shape(const Part& part) {
 
 }  // namespace
 
-RankFile::RankFile(const std::vector<Assignment>& assignments,
+RankFile::RankFile(const SaveId& id, int rank, int number, std::span<const Assignment>& assignments,
                    const std::vector<LocalPart>& local_parts, const Contents& contents) {
-  header_.metadata["format"] = "pt";
-  for (const auto& [index, name, part, slots] : assignments) {
-    const LocalPart& local_part = local_parts.at(index);
-    const auto state = state_of(local_part, contents);
-    for (std::size_t s = 0; s < slots.size(); ++s) {
-      const Slot& slot = slots[s];
-      Source source{key_of(name, slot.name, static_cast<i64>(index)), part, {}, {}};
-      if (s == 0) source.window = local_part.value;
-      if (state && s == 0) source.extra = state->extra;
-      if (state && s > 0 && s <= state->moments.size()) source.window = state->moments[s - 1];
-      header_.arrays[source.key] = {slot.type, stored_shape(part)};
-      sources_.push_back(std::move(source));
-      if (!slot.coded()) continue;
-      const i64 groups = divide_up((state ? state->phase : 0) + part.elements(), math::kGroup);
-      Source scales{
-          key_of(name, slot.scales_name(), static_cast<i64>(index)), whole_part({groups}), {}, {}};
-      if (state && s <= state->scales.size()) scales.window = state->scales[s - 1];
-      header_.arrays[scales.key] = {element_type(DType::bfloat16), {groups}};
-      sources_.push_back(std::move(scales));
-    }
+  Header header{.arrays = {}, .metadata = {{"format", "pt"}, {kSaveKey, id.text()}}};
+  for (u64 text = 0, data = 0; !assignments.empty() && text < kHeaderBytesOfFile && data < kDataBytesOfFile;
+       assignments = assignments.subspan(1)) {
+    const auto& [record, piece] = assignments.front();
+    const std::size_t before = sources_.size();
+    add(assignments.front(), local_parts.at(piece.id), contents);
+    const auto& [key, note] = *header.metadata.insert(describe(record, piece)).first;
+    text += key.size() + note.size() + (sources_.size() - before) * (key.size() + kHeaderBytesOfArray);
+    for (const Slot& slot : record.slots) data += piece.part.elements() * slot.type.size();
   }
-  data_bytes_ = header_.lay_out();
-  for (std::size_t s = 0; s < sources_.size(); ++s) {
-    header_.metadata[sources_[s].key] = to_hex(0);
-    const Array& array = header_.arrays[sources_[s].key];
+  for (const auto& [key, source] : sources_) header.arrays[key] = source.array;
+  data_bytes_ = header.lay_out();
+  for (auto& [key, source] : sources_) {
+    const Array& array = header.arrays[key];
     for (i64 first = 0; first < array.elements(); first += kBatch) {
-      batches_.push_back({s, &array, first, std::min(kBatch, array.elements() - first),
+      batches_.push_back({&source, first, std::min(kBatch, array.elements() - first),
                           array.offset + first * array.type.size()});
     }
   }
   std::ranges::sort(batches_, {}, &Batch::offset);
+  // The fingerprints come last, so that a file can be sent in one pass.
+  const Array fingerprints{element_type(DType::uint8), {std::ssize(sources_), sizeof(u64)}, data_bytes_};
+  header.arrays[kFingerprints] = fingerprints;
+  header_ = header.print();
+  entry_ = {id.file(rank, number), header_.size() + data_bytes_ + fingerprints.bytes(), hash_of(header_), rank};
+}
+
+void RankFile::add(const Assignment& assignment, const LocalPart& local_part, const Contents& contents) {
+  const auto& [record, piece] = assignment;
+  const auto state = state_of(local_part, contents);
+  const math::RuleInfo* rule = math::find_rule(record.rule);
+  const auto shape = stored_shape(piece.part);
+  const Slot& first = record.slots[0];
+  sources_[key_of(record.name, first.name, piece.id)] = {
+      {record.first_rank ? piece.type : first.type, shape}, piece.part, local_part.value,
+      state ? state->extra : std::nullopt};
+  for (const Slot& slot : std::span(record.slots).subspan(1)) {
+    std::size_t k = 0;
+    while (slot.name != rule->state[k].name) ++k;
+    Source& moment = sources_[key_of(record.name, slot.name, piece.id)] = {{slot.type, shape}, piece.part};
+    if (state && k < state->moments.size()) moment.window = state->moments[k];
+    if (!slot.coded()) continue;
+    const i64 groups = divide_up(piece.phase + piece.part.elements(), math::kGroup);
+    Source& scales = sources_[key_of(record.name, slot.scales_name(), piece.id)] = {
+        {element_type(DType::bfloat16), {groups}}, whole_part({groups})};
+    if (state && k < state->scales.size()) scales.window = state->scales[k];
+  }
 }
 
 const void* RankFile::produce(const Batch& batch, HostStager& stager, void* room) const {
   if (snapshot_) return at_offset<char>(snapshot_.get(), batch.offset);
-  const auto& [key, part, window, extra] = sources_[batch.source];
-  if (!window) return std::memset(room, 0, batch.count * batch.array->type.size());
+  const auto& [array, part, window, extra, fingerprint] = *batch.source;
+  if (!window) return std::memset(room, 0, batch.count * array.type.size());
   const void* values = stager.read(*window, batch.first, batch.count, 0);
-  if (size_of(window->view.dtype) == batch.array->type.size()) return values;
+  if (size_of(window->view.dtype) == array.type.size()) return values;
   const void* rest = extra ? stager.read(*extra, batch.first, batch.count, 1) : nullptr;
   const bool whole_master = extra && extra->view.dtype == DType::float32;
   cpu::chosen_kernels().join({values, batch.count, window->view.dtype}, rest, whole_master,
@@ -76,37 +99,38 @@ void RankFile::snapshot(StagerPool& stagers) {
     const Batch& batch = batches_[job];
     void* place = at_offset<char>(copy.get(), batch.offset);
     const void* made = produce(batch, stager, place);
-    if (made != place) std::memcpy(place, made, batch.count * batch.array->type.size());
+    if (made != place) std::memcpy(place, made, batch.count * batch.source->array.type.size());
   });
   snapshot_ = std::move(copy);
 }
 
-void RankFile::write(const Path& path, const Path& draft, StagerPool& stagers) {
-  // The fingerprints have a fixed width, so the header can come last.
-  const u64 start = header_.print().size();
-  NewFile file(path, draft, start + data_bytes_);
-  std::vector<u64> fingerprints(sources_.size());
-  stagers.run(batches_.size(), [&](std::size_t job, HostStager& stager) {
+void RankFile::write(const Volume& volume, StagerPool& stagers) {
+  const auto file = volume.create(entry_.name, SaveId::draft_of(entry_.name), entry_.bytes);
+  file->write(0, header_.data(), header_.size());
+  const auto write_batch = [&](std::size_t job, HostStager& stager) {
     const Batch& batch = batches_[job];
-    const ElementType& type = batch.array->type;
+    const ElementType& type = batch.source->array.type;
     const std::size_t bytes = batch.count * type.size();
     const auto* data = static_cast<const char*>(produce(batch, stager, stager.room(bytes, 2)));
     u64 sum = 0;
-    for_each_run(
-        flat_range_of(sources_[batch.source].part, {batch.first, batch.first + batch.count}),
-        [&](i64 local, i64 global, i64 count) {
-          sum += fingerprint_of(data + local * type.size(), type, count, global);
-        });
-    __atomic_fetch_add(&fingerprints[batch.source], sum, __ATOMIC_RELAXED);
-    file.write(start + batch.offset, data, bytes);
-  });
-  snapshot_.reset();
-  for (std::size_t s = 0; s < sources_.size(); ++s) {
-    header_.metadata[sources_[s].key] = to_hex(fingerprints[s]);
+    for_each_run(flat_range_of(batch.source->part, {batch.first, batch.first + batch.count}),
+                 [&](i64 local, i64 global, i64 count) {
+                   sum += fingerprint_of(data + local * type.size(), type, count, global);
+                 });
+    __atomic_fetch_add(&batch.source->fingerprint, sum, __ATOMIC_RELAXED);
+    file->write(header_.size() + batch.offset, data, bytes);
+  };
+  if (volume.is_mounted()) {
+    stagers.run(batches_.size(), write_batch);
+  } else {
+    for (std::size_t job = 0; job < batches_.size(); ++job) write_batch(job, stagers.stager());
   }
-  const std::string header = header_.print();
-  file.write(0, header.data(), header.size());
-  file.publish();
+  snapshot_.reset();
+  std::vector<u64> fingerprints;
+  fingerprints.reserve(sources_.size());
+  for (const auto& [key, source] : sources_) fingerprints.push_back(source.fingerprint);
+  file->write(header_.size() + data_bytes_, fingerprints.data(), fingerprints.size() * sizeof(u64));
+  file->publish();
 }
 
 }  // namespace halfstep::checkpoint

@@ -1,6 +1,7 @@
-// The file that one rank writes.
+// The files that one rank writes: one, unless that would be too large.
 #pragma once
 
+#include "checkpoint/folder.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/save_plan.h"
 
@@ -8,35 +9,39 @@ namespace halfstep::checkpoint {
 
 class RankFile {
  public:
-  RankFile(const std::vector<Assignment>& assignments, const std::vector<LocalPart>& local_parts,
-           const Contents& contents);
+  /// Lays out a file for as many of the assignments as it has room for, and drops those.
+  RankFile(const SaveId& id, int rank, int number, std::span<const Assignment>& assignments,
+           const std::vector<LocalPart>& local_parts, const Contents& contents);
 
+  /// The manifest's entry, all of which is known before anything is written.
+  [[nodiscard]] const StoredFile& entry() const { return entry_; }
   /// Copies all the data to be written, after which the caller's tensors may change.
   void snapshot(StagerPool& stagers);
-  /// The header gives each array's fingerprint under the array's key.
-  void write(const Path& path, const Path& draft, StagerPool& stagers);
+  void write(const Volume& volume, StagerPool& stagers);
 
  private:
   struct Source {
-    std::string key;
+    Array array;
     Part part;
-    std::optional<ElementView> window;  // Empty means zeros.
-    std::optional<ElementView> extra;
+    std::optional<ElementView> window{};  // Empty means zeros.
+    std::optional<ElementView> extra{};
+    u64 fingerprint = 0;
   };
   struct Batch {
-    std::size_t source;
-    const Array* array;
+    Source* source;
     i64 first;
     i64 count;
     u64 offset;
   };
 
+  void add(const Assignment& assignment, const LocalPart& local_part, const Contents& contents);
   /// Returns the batch's bytes as the file stores them: in place if possible, else in `room`.
   const void* produce(const Batch& batch, HostStager& stager, void* room) const;
 
-  Header header_;
+  StoredFile entry_;
+  std::string header_;
   u64 data_bytes_ = 0;
-  std::vector<Source> sources_;
+  std::map<std::string, Source> sources_;
   std::vector<Batch> batches_;
   std::shared_ptr<void> snapshot_;
 };

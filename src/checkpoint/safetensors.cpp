@@ -5,7 +5,7 @@
 #include <cstring>
 #include <tuple>
 
-#include "checkpoint/json.h"
+#include "checkpoint/fields.h"
 
 namespace halfstep::checkpoint {
 namespace {
@@ -27,16 +27,12 @@ u64 length_in(std::string_view bytes, u64 file_bytes, const std::string& file) {
 }
 
 Array array_of(const Field& field, u64 start) {
-  const auto type = element_type(field["dtype"].text());
-  if (!type) field["dtype"].fail("is no known type");
-  Array array{*type, {}};
-  for (const Field& size : field["shape"].items(kMostDims)) array.shape.push_back(size.count());
-  field["shape"].expect(is_within_limits(array.shape), "of at most 2^48 elements");
+  Array array{type_of(field["dtype"]), shape_of(field["shape"])};
   const auto [begin, end] = field["data_offsets"].pair();
   array.offset = begin.count();
   field["data_offsets"].expect(array.offset + array.bytes() == static_cast<u64>(end.count()),
                                "as far apart as the shape and dtype say");
-  field.expect((start + array.offset) % type->size() == 0, "aligned to its elements");
+  field.expect((start + array.offset) % array.type.size() == 0, "aligned to its elements");
   return array;
 }
 
@@ -81,16 +77,14 @@ std::string Header::print() const {
   return bytes;
 }
 
-u64 fingerprint_in(const Header& header, const std::string& key, const std::string& file) {
-  const auto found = header.metadata.find(key);
-  const auto value = found == header.metadata.end() ? std::nullopt : from_hex(found->second);
-  require<CheckpointError>(value.has_value(), "'", file, "' has no fingerprint of '", key, "'.");
-  return value.value_or(0);
-}
-
-std::string read_header(const Descriptor& file) {
-  const u64 size = file.size();
-  return file.read(0, kLengthBytes + length_in(file.read(0, kLengthBytes), size, file.path()));
+std::string read_header(const Volume& volume, const std::string& name, u64 file_bytes) {
+  // Most headers need only one request.
+  constexpr u64 kFirstBytes = 4096;
+  std::string bytes = volume.read_range(name, {0, std::min(file_bytes, kFirstBytes)});
+  const u64 end = kLengthBytes + length_in(bytes, file_bytes, volume.path(name));
+  if (end > bytes.size()) bytes += volume.read_range(name, {bytes.size(), end - bytes.size()});
+  bytes.resize(end);
+  return bytes;
 }
 
 Header parse_header(std::string_view bytes, u64 file_bytes, const std::string& file) {

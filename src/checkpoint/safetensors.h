@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "checkpoint/elements.h"
-#include "checkpoint/files.h"
+#include "checkpoint/volume.h"
 
 namespace halfstep::checkpoint {
 
@@ -35,12 +35,9 @@ struct Header {
 };
 
 /// Reads the bytes before the arrays.
-std::string read_header(const Descriptor& file);
+std::string read_header(const Volume& volume, const std::string& name, u64 file_bytes);
 /// Refuses arrays that do not fill the rest of a file of `file_bytes`, each byte once.
 Header parse_header(std::string_view bytes, u64 file_bytes, const std::string& file);
-
-/// The fingerprint that halfstep's own files give in their metadata.
-u64 fingerprint_in(const Header& header, const std::string& key, const std::string& file);
 
 /// Whether no size is negative, and the sizes other than 0 multiply to at most kMostElements.
 bool is_within_limits(const std::vector<i64>& shape);

@@ -11,7 +11,6 @@
 #include "checkpoint/folder.h"
 #include "checkpoint/rank_file.h"
 #include "comm/collectives.h"
-#include "core/paths.h"
 #include "core/text.h"
 
 namespace halfstep {
@@ -36,40 +35,49 @@ std::optional<Failure> attempt(const std::function<void()>& work) {
 /// One rank's part in a save.
 class Saver {
  public:
-  /// Collective. Nothing is written yet.
+  /// Collective. Checks everything, and then writes only the manifest's draft.
   Saver(const Path& path, const Contents& contents, const SaveOptions& options, bool snapshot)
-      : group_(ranks_of(contents)), rank_(group_->rank()) {
+      : group_(ranks_of(contents)) {
     std::vector<LocalPart> local_parts;
     raise_on_all_ranks(*group_, [&] {
-      require(!path.empty(), "A checkpoint needs a path.");
+      volume_ = Volume::at(path, contents.store);
       local_parts = local_parts_of(contents);
       stagers_.emplace(stagers_for(contents, local_parts));
     });
     SavePlan plan = plan_save(*group_, contents, options, local_parts, stagers_.value().stager());
-    manifest_ = std::move(plan.manifest);
+    const SaveId id = gather_values(*group_, SaveId::random())[0];
     agree(*group_, attempt([&] {
-      file_.emplace(plan.assignments, local_parts, contents);
-      names_.folder = absolute(Path(local_path(path)));  // The working folder may change.
-      if (rank_ == 0) folder_.emplace(names_.folder);
-      if (!snapshot) return;
-      file_->snapshot(*stagers_);
-      stagers_.emplace(1, nullptr);  // Training uses the thread pool.
+      std::span<const Assignment> left = plan.assignments;
+      while (files_.empty() || !left.empty()) {
+        files_.push_back(std::make_unique<RankFile>(id, group_->rank(), files_.size(), left, local_parts, contents));
+        if (snapshot) files_.back()->snapshot(*stagers_);
+      }
+      if (snapshot) stagers_.emplace(1, nullptr);  // Training uses the thread pool.
     }));
-    names_.id = gather_values(*group_, folder_ ? folder_->names().id : 0)[0];
+    const auto listed = texts_on_rank_0(*group_, list_files(plan));
+    agree(*group_, attempt([&] {
+      if (group_->rank() == 0) begin(id, std::move(plan.manifest), listed);
+    }));
+    agree(*group_, attempt([&] {
+      require<CheckpointError>(
+          volume_->size(id.manifest_draft()).has_value(), "'", volume_->folder(), "' lacks the file ",
+          "that rank 0 has just written. All ranks must save to one folder, on a file system that ",
+          "they share or at a URL, and no other run may.");
+    }));
   }
 
   void write() {
-    failure_ =
-        attempt([&] { file_.value().write(names_.file(rank_), names_.draft(rank_), *stagers_); });
-    file_.reset();
+    failure_ = attempt([&] {
+      for (const auto& file : files_) file->write(*volume_, *stagers_);
+    });
+    files_.clear();
   }
 
   /// Local. Whether the save is over for this rank: rank 0 commits once all files are there.
   bool try_to_commit() {
     if (folder_ && !failure_) {
-      bool ready = false;
-      failure_ = attempt([&] { ready = folder_->has_all_files(manifest_.ranks); });
-      if (ready) commit();
+      failure_ = attempt([&] { seen_ += volume_->count_present(std::span(awaited_).subspan(seen_)); });
+      if (seen_ == awaited_.size()) commit();
     }
     return !folder_ || failure_;
   }
@@ -81,7 +89,7 @@ class Saver {
       if (folder_) commit();
       agree(*group_, failure_);
     } catch (...) {
-      give_up();
+      folder_.reset();
       throw;
     }
   }
@@ -89,33 +97,55 @@ class Saver {
   /// Local, after `write`.
   void conclude_alone() {
     if (!try_to_commit()) {
-      failure_.emplace(
-          CheckpointError(cat("The save to '", names_.folder.native(), "' did not take ",
-                              "effect: another rank never wrote its file.")));
+      failure_.emplace(CheckpointError(cat("The save to '", volume_->folder(), "' did not take ",
+                                           "effect: '", awaited_[seen_].name, "' never came.")));
     }
-    give_up();
+    folder_.reset();
     if (failure_) failure_->raise();
   }
 
  private:
+  [[nodiscard]] std::string list_files(const SavePlan& plan) const {
+    Writer out;
+    out.number(std::ssize(plan.assignments));
+    for (const auto& file : files_) {
+      out.text(file->entry().name);
+      out.number(static_cast<i64>(file->entry().bytes));
+      out.number(static_cast<i64>(file->entry().header));
+    }
+    return out.bytes();
+  }
+
+  void begin(SaveId id, Manifest manifest, const std::vector<std::string>& listed) {
+    i64 unassigned = 0;
+    for (const Record& record : manifest.records) unassigned += record.pieces;
+    for (int rank = 0; rank < manifest.ranks; ++rank) {
+      Reader in(listed[rank]);
+      for (unassigned -= in.number(); !in.done();) {
+        manifest.files.push_back({std::string(in.text()), static_cast<u64>(in.number()),
+                                  static_cast<u64>(in.number()), rank});
+      }
+    }
+    require<CheckpointError>(unassigned == 0, "The ranks do not agree on who writes what.");
+    const std::string text = print_manifest(manifest);
+    awaited_ = manifest.entries();
+    folder_.emplace(*volume_).begin(id, text);
+  }
+
   void commit() {
-    failure_ = attempt([&] { folder_.value().commit(std::move(manifest_)); });
+    failure_ = attempt([&] { folder_.value().commit(); });
     if (!failure_) folder_.reset();
   }
 
-  void give_up() {
-    if (folder_) folder_->abandon();
-    folder_.reset();
-  }
-
   std::shared_ptr<Communicator> group_;
-  int rank_;
+  std::shared_ptr<const Volume> volume_;
   std::optional<StagerPool> stagers_;
-  Manifest manifest_;
-  std::optional<RankFile> file_;
-  std::optional<Folder> folder_;  // Set on rank 0, until the save is over.
-  SaveNames names_;
+  std::vector<std::unique_ptr<RankFile>> files_;
   std::optional<Failure> failure_;
+  // Rank 0's, until the save is over.
+  std::optional<Folder> folder_;
+  std::vector<StoreEntry> awaited_;
+  std::size_t seen_ = 0;
 };
 
 }  // namespace checkpoint

@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <map>
+#include <queue>
 #include <set>
 
+#include "checkpoint/shared_settings.h"
 #include "comm/collectives.h"
-#include "comm/wire.h"
 #include "layout/directory.h"
 #include "step/state_view.h"
 
@@ -14,22 +15,54 @@ namespace {
 
 constexpr i64 kSampleElements = 4096;
 
-/// One rank's local part, as rank 0 receives it.
+/// One rank's local part, as the rank in charge of its name receives it.
 struct Offer {
   int rank;
-  std::size_t local_part;
-  TensorKind kind;
-  ElementType type;
-  std::vector<std::string> aliases{};
-  Part part{};
-  i64 step = 0;  // Negative without state.
-  std::optional<std::size_t> group{};
-  u64 sample = 0;
-  std::size_t moments = 0;
-  DType moment_dtype = DType::float32;
-  bool has_master = false;
-  i64 phase = 0;
+  i64 local_part;
+  const Record* record;  // As that rank sees the tensor, without its shape. Most ranks share one.
+  Part part;
+  i64 step;  // Negative without state.
+  u64 sample;
 };
+
+void write_record(Writer& out, const Record& record) {
+  out.text(record.name);
+  out.number(static_cast<i64>(record.kind));
+  out.number(record.first_rank.value_or(-1) + 1);
+  out.number(std::ssize(record.shape));
+  for (const i64 size : record.shape) out.number(size);
+  out.text(record.type.name);
+  out.flag(record.complex);
+  out.number(std::ssize(record.aliases));
+  for (const std::string& alias : record.aliases) out.text(alias);
+  out.text(record.notes);
+  out.text(record.rule);
+  out.number(std::ssize(record.slots));
+  for (const Slot& slot : record.slots) {
+    out.text(slot.name);
+    out.text(slot.type.name);
+    out.flag(slot.square);
+  }
+  out.number(record.pieces);
+  out.number(record.step);
+}
+
+Record read_record(Reader& in) {
+  Record record{std::string(in.text()), static_cast<TensorKind>(in.number())};
+  if (const i64 rank = in.number() - 1; rank >= 0) record.first_rank = static_cast<int>(rank);
+  for (i64 count = in.number(); count > 0; --count) record.shape.push_back(in.number());
+  record.type = element_type(in.text()).value();
+  record.complex = in.flag();
+  for (i64 count = in.number(); count > 0; --count) record.aliases.emplace_back(in.text());
+  record.notes = in.text();
+  record.rule = in.text();
+  for (i64 count = in.number(); count > 0; --count) {
+    record.slots.push_back({std::string(in.text()), element_type(in.text()).value(), in.flag()});
+  }
+  record.pieces = in.number();
+  record.step = in.number();
+  return record;
+}
 
 /// A fingerprint to compare replicas by. An optimizer that spans all ranks has checked its own.
 u64 sample_of(const LocalPart& local_part, const Contents& contents, int ranks,
@@ -38,7 +71,8 @@ u64 sample_of(const LocalPart& local_part, const Contents& contents, int ranks,
   if (local_part.parameter && StateView(*contents.optimizer).ranks()->size() == ranks) return 0;
   const i64 all = local_part.part.elements();
   // The first elements tell large state apart, and reading all would take as long as saving it.
-  const i64 count = local_part.kind == TensorKind::buffer ? all : std::min(all, kSampleElements);
+  const bool is_small = local_part.kind == TensorKind::buffer || !local_part.notes.empty();
+  const i64 count = is_small ? all : std::min(all, kSampleElements);
   u64 sum = 0;
   for (i64 first = 0; first < count; first += kBatch) {
     const i64 length = std::min(kBatch, count - first);
@@ -48,156 +82,78 @@ u64 sample_of(const LocalPart& local_part, const Contents& contents, int ranks,
   return sum;
 }
 
-/// The optimizer's settings travel as a manifest that has nothing else.
-std::string settings_of(const Contents& contents, const SaveOptions& options) {
-  Manifest settings;
-  settings.moments = options.moments;
-  if (contents.optimizer == nullptr) return print_manifest(settings);
-  settings.run = contents.optimizer->run_state();
-  for (const auto& [name, rule, hyperparameters] : StateView(*contents.optimizer).groups()) {
-    const std::size_t g = settings.groups.size();
-    const std::string notes = g < options.group_notes.size() ? options.group_notes[g] : "";
-    settings.groups.push_back({g, name, hyperparameters, notes, rule->name});
+/// The tensor as this rank has it.
+Record offered_record(const LocalPart& local_part, const Contents& contents, const SaveOptions& options) {
+  Record record{.name = local_part.name,
+                .kind = local_part.kind,
+                .first_rank = local_part.per_rank ? std::optional(0) : std::nullopt,
+                .type = local_part.type,
+                .complex = local_part.complex,
+                .aliases = local_part.aliases,
+                .notes = local_part.notes};
+  if (options.frozen || !local_part.frozen) record.slots = {{kValue, record.type}};
+  if (!local_part.parameter) return record;
+  const Entry& entry = StateView(*contents.optimizer).entry(*local_part.parameter);
+  record.rule = entry.rule->name;
+  if (!entry.state) return record;
+  record.slots = {{kMaster, entry.state->master ? element_type(DType::float32) : record.type}};
+  for (std::size_t k = 0; options.moments && k < entry.state->moments.size(); ++k) {
+    record.slots.push_back({entry.rule->state[k].name, element_type(entry.state->moments[k].dtype),
+                            entry.rule->is_square(k)});
   }
-  return print_manifest(settings);
+  return record;
 }
 
-std::string offers_of(const Communicator& group, const Contents& contents,
-                      const SaveOptions& options, const std::vector<LocalPart>& local_parts,
-                      HostStager& stager) {
-  Writer out;
-  out.text(settings_of(contents, options));
-  for (std::size_t i = 0; i < local_parts.size(); ++i) {
-    const LocalPart& local_part = local_parts[i];
-    if (local_part.kind == TensorKind::extra && !local_part.per_rank && group.rank() != 0) continue;
-    out.text(local_part.name);
-    out.number(local_part.instance);
-    out.number(local_part.per_rank ? 1 : 0);
-    out.number(static_cast<i64>(i));
-    out.number(static_cast<i64>(local_part.kind));
-    out.text(local_part.type.name);
-    out.number(std::ssize(local_part.aliases));
-    for (const std::string& alias : local_part.aliases) out.text(alias);
-    out.text(encode(local_part.part));
-    const auto state = state_of(local_part, contents);
-    out.number(
-        state ? static_cast<i64>(*static_cast<const double*>(stager.read(state->step, 0, 1, 0)))
-              : -1);
-    out.number(local_part.parameter
-                   ? StateView(*contents.optimizer).entry(*local_part.parameter).group
-                   : -1);
-    out.number(static_cast<i64>(sample_of(local_part, contents, group.size(), stager)));
-    out.number(state && options.moments ? std::ssize(state->moments) : 0);
-    out.number(state && !state->moments.empty() ? static_cast<i64>(state->moments[0].view.dtype)
-                                                : 0);
-    out.number(state && state->extra ? 1 : 0);
-    out.number(state ? state->phase : 0);
-  }
-  return out.bytes();
-}
-
+/// Plans the tensors whose names this rank is in charge of.
 class Planner {
  public:
-  explicit Planner(const std::vector<std::string>& messages)
-      : replies_(messages.size()), loads_(messages.size()) {
-    manifest_.ranks = static_cast<int>(messages.size());
-    for (int rank = 0; rank < manifest_.ranks; ++rank) hear(rank, Reader(messages[rank]));
-    for (auto& [key, instances] : tensors_) {
-      const auto& [extra, name, rank] = key;
-      std::size_t ordinal = 0;
-      for (auto& [instance, offers] : instances) {
-        add_tensor(instance_name(name, ordinal++, instances.size()), rank, offers);
+  Planner(const std::vector<std::string>& messages, std::vector<Writer>& replies) : replies_(replies) {
+    std::map<Record::Key, std::map<i64, std::vector<Offer>>> tensors;
+    std::map<std::string_view, Record> records;
+    for (int rank = 0; rank < std::ssize(messages); ++rank) {
+      for (Reader in(messages[rank]); !in.done();) {
+        const auto [known, fresh] = records.try_emplace(in.text());
+        if (Reader text(known->first); fresh) known->second = read_record(text);
+        auto& offers = tensors[known->second.key()][in.number()];
+        offers.push_back({rank, in.number(), &known->second, decode_part(in.text()), in.number(),
+                          static_cast<u64>(in.number())});
       }
     }
-    // Assign the largest parts first, each to the replica that has least to write.
-    std::ranges::stable_sort(duties_, std::greater{}, &Duty::bytes);
-    for (const Duty& duty : duties_) assign(duty);
+    for (auto& [key, instances] : tensors) {
+      std::size_t ordinal = 0;
+      for (auto& [instance, offers] : instances) {
+        add_tensor(instance_name(offers[0].record->name, ordinal++, instances.size()), offers);
+      }
+    }
   }
 
-  Manifest take_manifest() { return std::move(manifest_); }
-  [[nodiscard]] std::vector<std::string> replies() const {
-    std::vector<std::string> texts(replies_.size());
-    std::ranges::transform(replies_, texts.begin(), &Writer::bytes);
-    return texts;
-  }
+  [[nodiscard]] const std::string& records() const { return records_.bytes(); }
 
  private:
   using Replicas = std::vector<const Offer*>;
-  struct Duty {
-    std::size_t record;
-    Replicas replicas;
-    u64 bytes;
-  };
-
-  /// The seed shared by this run and those received before. A manifest holds only one, so if the
-  /// ranks' seeds differ it stores none, and each rank keeps its own at a load.
-  std::optional<u64> common_seed(const RunState& run) {
-    if (run.seed) seeds_.insert(*run.seed);
-    return seeds_.size() == 1 ? std::optional(*seeds_.begin()) : std::nullopt;
-  }
-
-  /// Returns where each of the rank's groups is in the manifest. Equal ones are stored once.
-  std::vector<std::size_t> hear_settings(int rank, std::string_view text) {
-    const auto known = heard_.find(text);
-    if (known != heard_.end()) return known->second;
-    Manifest settings = parse_manifest(text, kManifestName);
-    if (rank == 0) manifest_.moments = settings.moments;
-    require(settings.moments == manifest_.moments, "Ranks 0 and ", rank, " differ in `moments`.");
-    if (!manifest_.run) manifest_.run = settings.run;
-    if (settings.run) settings.run->seed = manifest_.run.value().seed = common_seed(*settings.run);
-    require(!settings.run ||
-                print_manifest({.run = settings.run}) == print_manifest({.run = manifest_.run}),
-            "The optimizer of rank ", rank,
-            " differs from an earlier rank's in its count of steps ",
-            "or its loss scale. To save optimizers that do not step together, give each a group.");
-    std::vector<std::size_t> places;
-    for (const SavedGroup& group : settings.groups) {
-      const auto [place, fresh] =
-          groups_.emplace(print_manifest({.groups = {group}}), groups_.size());
-      if (fresh) manifest_.groups.push_back(group);
-      places.push_back(place->second);
-    }
-    return heard_[text] = places;
-  }
-
-  void hear(int rank, Reader in) {
-    const auto groups = hear_settings(rank, in.text());
-    while (!in.done()) {
-      const std::string name(in.text());
-      const i64 instance = in.number();
-      const auto own = in.number() != 0 ? std::optional(rank) : std::nullopt;
-      Offer offer{rank, static_cast<std::size_t>(in.number()), static_cast<TensorKind>(in.number()),
-                  element_type(in.text()).value()};
-      for (i64 count = in.number(); count > 0; --count) offer.aliases.emplace_back(in.text());
-      offer.part = decode_part(in.text());
-      offer.step = in.number();
-      if (const i64 group = in.number(); group >= 0) offer.group = groups.at(group);
-      offer.sample = static_cast<u64>(in.number());
-      offer.moments = static_cast<std::size_t>(in.number());
-      offer.moment_dtype = static_cast<DType>(in.number());
-      offer.has_master = in.number() != 0;
-      offer.phase = in.number();
-      tensors_[{offer.kind == TensorKind::extra, name, own}][instance].push_back(std::move(offer));
-    }
-  }
 
   /// The holders of each part that has elements, or else of the empty tensor.
-  static std::vector<Replicas> parts_of(const std::string& name, std::vector<Offer>& offers) {
+  static std::vector<Replicas> parts_of(const std::string& name, std::span<Offer> offers) {
     std::vector<Part> parts(offers.size());
     std::ranges::transform(offers, parts.begin(), &Offer::part);
     const Part known = known_part(parts);
+    const Part whole = whole_part(known.shape);
+    const ElementType& type = offers[0].record->type;
     std::map<std::string, Replicas> by_part;
     for (Offer& offer : offers) {
       if (!offer.part.shape_known()) offer.part = with_product_of(offer.part, known);
-      require(offer.part.shape == known.shape && offer.type == offers[0].type, "'", name, "' is ",
-              offers[0].type.name, " ", known.shape, " on one rank, but ", offer.type.name, " ",
+      require(offer.part.shape == known.shape && offer.record->type == type, "'", name, "' is ",
+              type.name, " ", known.shape, " on one rank, but ", offer.record->type.name, " ",
               offer.part.shape, " on rank ", offer.rank, ".", kHowToName);
-      if (whole_part(known.shape).elements() == 0) {
-        offer.part = whole_part(known.shape);
+      if (whole.elements() == 0) {
+        offer.part = whole;
       } else if (offer.part.elements() == 0) {
         continue;
       }
-      by_part[encode(offer.part)].push_back(&offer);
+      Replicas& replicas = by_part[encode(offer.part)];
+      require(replicas.empty() || replicas.back()->rank != offer.rank, "Rank ", offer.rank,
+              " has two tensors named '", name, "'. Give each a name of its own.");
+      replicas.push_back(&offer);
     }
     parts.clear();
     std::vector<int> ranks;
@@ -211,141 +167,209 @@ class Planner {
     return all;
   }
 
-  void add_tensor(const std::string& name, std::optional<int> rank, std::vector<Offer>& offers) {
-    const auto parts = parts_of(name, offers);
+  /// Whether the ranks' state is unsplit, and of different shapes, types or notes.
+  static bool is_unlike_state(const std::vector<Offer>& offers) {
+    const Offer& first = offers[0];
+    const auto is_alike = [&](const Offer& offer) {
+      return offer.part.shape == first.part.shape && offer.record->type == first.record->type &&
+             offer.record->notes == first.record->notes;
+    };
+    const auto is_unsplit_state = [](const Offer& offer) {
+      return offer.record->kind == TensorKind::state && offer.part.shape_known() &&
+             offer.part == whole_part(offer.part.shape);
+    };
+    return !std::ranges::all_of(offers, is_alike) && std::ranges::all_of(offers, is_unsplit_state);
+  }
+
+  void add_tensor(const std::string& name, std::vector<Offer>& offers) {
+    if (offers[0].record->first_rank || is_unlike_state(offers)) return add_copies(name, offers);
+    auto parts = parts_of(name, offers);
     for (const Replicas& replicas : parts) {
-      for (std::size_t i = 1; i < replicas.size(); ++i) {
-        require(replicas[i]->rank != replicas[i - 1]->rank, "Rank ", replicas[i]->rank,
-                " has two tensors named '", name, "'. Give each a name of its own.");
-      }
       const Offer& first = *replicas[0];
       const auto odd = std::ranges::find_if(replicas, [&](const Offer* offer) {
-        return offer->kind == first.kind && offer->sample != first.sample;
+        return offer->record->kind == first.record->kind && offer->sample != first.sample &&
+               offer->record->slots.empty() == first.record->slots.empty();
       });
       if (odd == replicas.end()) continue;
-      require(first.kind >= TensorKind::buffer && parts.size() == 1, "Ranks ", first.rank, " and ",
-              (*odd)->rank, " both hold '", name, "', with different values, and a checkpoint ",
-              "would keep one. If each rank trains a model of its own, give each a group.",
+      require(first.record->kind >= TensorKind::buffer && parts.size() == 1, "Ranks ", first.rank,
+              " and ", (*odd)->rank, " both hold '", name, "', with different values, and a ",
+              "checkpoint would keep one. If each rank trains a model of its own, give each a group.",
               kHowToName);
-      for (const Offer* offer : replicas) add_record(name, offer->rank, {{offer}});
-      return;
+      std::erase_if(offers, [size = first.part.elements()](const Offer& offer) { return offer.part.elements() != size; });
+      return add_copies(name, offers);
     }
-    add_record(name, rank, parts);
+    Record record = merged_record(name, parts);
+    add_record(record, record.slots.empty() ? std::vector<Replicas>{} : parts);
   }
 
-  /// The slots of a parameter for which some rank has state.
-  static std::vector<Slot> slots_of(const Record& record, const std::vector<Replicas>& parts) {
-    std::vector<Slot> slots{{"master", record.type}};
-    const Offer* most = nullptr;
-    for (const Replicas& replicas : parts) {
-      for (const Offer* offer : replicas) {
-        if (offer->has_master) slots[0].type = element_type(DType::float32);
-        if (offer->moments == 0) continue;
-        require(most == nullptr || most->moment_dtype == offer->moment_dtype, "The parts of '",
-                record.name, "' have moments of different formats, and a checkpoint gives it one.");
-        if (most == nullptr || offer->moments > most->moments) most = offer;
-      }
+  /// Each rank stores its own.
+  void add_copies(const std::string& name, std::span<Offer> offers) {
+    std::vector<Replicas> parts;
+    for (auto own = offers.begin(); own != offers.end();) {
+      const auto end = std::ranges::upper_bound(own, offers.end(), own->rank, {}, &Offer::rank);
+      std::ranges::move(parts_of(name, {own, end}), std::back_inserter(parts));
+      own = end;
     }
-    for (std::size_t k = 0; most != nullptr && k < most->moments; ++k) {
-      slots.push_back({record.rule->state[k].name, element_type(most->moment_dtype)});
-    }
-    return slots;
+    Record record = *offers[0].record;
+    record.name = name;
+    record.first_rank = offers[0].rank;
+    record.shape = offers[0].part.shape;
+    add_record(record, parts);
   }
 
-  [[nodiscard]] const math::RuleInfo& rule_of(const std::string& name,
-                                              const std::vector<Replicas>& parts) const {
-    std::set<std::string> rules;
-    for (const Replicas& replicas : parts) {
-      for (const Offer* offer : replicas) {
-        if (offer->group) rules.insert(manifest_.groups[*offer->group].rule);
-      }
+  /// Adds the slots that one more holder has. A master takes the place of a plain value.
+  static void add_slots(Record& record, const std::vector<Slot>& slots) {
+    if (slots.empty()) return;
+    if (record.slots.empty() || (record.slots[0].name == kValue && slots[0].name == kMaster) ||
+        slots[0].type.size() > record.slots[0].type.size()) {
+      record.slots.resize(std::max<std::size_t>(record.slots.size(), 1));
+      record.slots[0] = slots[0];
     }
-    if (rules.empty()) return math::rule_named("adamw");
-    require(rules.size() == 1, "'", name, "' has the rule ", *rules.begin(), " on one rank, and ",
-            *rules.rbegin(), " on another.");
-    return math::rule_named(*rules.begin());
+    for (const Slot& slot : std::span(slots).subspan(1)) {
+      const auto known = record.slot_named(slot.name);
+      require(!known || record.slots[*known].type == slot.type, "The parts of '", record.name,
+              "' have moments of different formats, and a checkpoint gives it one.");
+      if (!known) record.slots.push_back(slot);
+    }
   }
 
-  void add_record(const std::string& name, std::optional<int> rank, std::vector<Replicas> parts) {
+  /// Also drops the replicas that are behind: a tied copy may be frozen, or in no optimizer.
+  static Record merged_record(const std::string& name, std::vector<Replicas>& parts) {
     const Offer& first = *parts.at(0).at(0);
-    Record record{name, first.kind, rank, first.part.shape, first.type};
+    Record record{.name = name, .kind = first.record->kind, .shape = first.part.shape,
+                  .type = first.record->type, .notes = first.record->notes};
     std::set<std::string> aliases;
-    bool trained = false;
     for (Replicas& replicas : parts) {
-      i64 step = -1;
+      const i64 step = std::ranges::max(replicas, {}, &Offer::step)->step;
+      record.step = std::max(record.step, step);
       for (const Offer* offer : replicas) {
-        record.kind = std::min(record.kind, offer->kind);
-        aliases.insert(offer->aliases.begin(), offer->aliases.end());
-        step = std::max(step, offer->step);
+        const Record& own = *offer->record;
+        record.kind = std::min(record.kind, own.kind);
+        record.complex = record.complex || own.complex;
+        aliases.insert(own.aliases.begin(), own.aliases.end());
+        if (offer->step < step) continue;
+        if (record.rule.empty()) record.rule = own.rule;
+        require(own.rule.empty() || own.rule == record.rule, "'", name, "' has the rule ",
+                record.rule, " on one rank, and ", own.rule, " on another.");
+        add_slots(record, own.slots);
       }
-      // A tied copy may be frozen, or in no optimizer.
       std::erase_if(replicas, [step](const Offer* offer) { return offer->step < step; });
-      trained = trained || step >= 0;
     }
-    record.rule = &rule_of(name, parts);
     record.aliases.assign(aliases.begin(), aliases.end());
-    record.slots = trained ? slots_of(record, parts) : std::vector<Slot>{{"value", record.type}};
-    for (Replicas& replicas : parts) {
-      const u64 bytes = replicas[0]->part.elements() * record.slots[0].type.size();
-      duties_.push_back(
-          {manifest_.records.size(), std::move(replicas), bytes * record.slots.size()});
-    }
-    manifest_.records.push_back(std::move(record));
+    return record;
   }
 
-  void assign(const Duty& duty) {
-    const Offer& offer =
-        *std::ranges::min(duty.replicas, {}, [&](const Offer* o) { return loads_[o->rank]; });
-    loads_[offer.rank] += duty.bytes;
-    Record& record = manifest_.records[duty.record];
-    record.pieces.push_back({static_cast<std::size_t>(offer.rank),
-                             static_cast<i64>(offer.local_part), offer.part,
-                             std::max<i64>(offer.step, 0), offer.group, offer.phase});
-    Writer& reply = replies_[offer.rank];
-    reply.number(static_cast<i64>(offer.local_part));
-    reply.text(record.name);
-    reply.text(encode(offer.part));
-    reply.number(std::ssize(record.slots));
-    for (const Slot& slot : record.slots) {
-      reply.text(slot.name);
-      reply.text(slot.type.name);
+  void add_record(Record& record, const std::vector<Replicas>& parts) {
+    record.pieces = std::ssize(parts);
+    write_record(records_, record);
+    Writer described;
+    write_record(described, record);
+    for (const Replicas& replicas : parts) {
+      Writer ranks;
+      for (const Offer* offer : replicas) ranks.number(offer->rank);
+      const u64 holders = hash_of(ranks.bytes());
+      for (i64 ordinal = 0; const Offer* offer : replicas) {
+        Writer& reply = replies_[offer->rank];
+        reply.text(described.bytes());
+        reply.number(offer->local_part);
+        reply.text(encode(offer->part));
+        reply.number(static_cast<i64>(holders));
+        reply.number(std::ssize(replicas));
+        reply.number(ordinal++);
+      }
     }
   }
 
-  Manifest manifest_;
-  std::map<std::string_view, std::vector<std::size_t>> heard_;
-  std::map<std::string, std::size_t> groups_;
-  std::map<std::tuple<bool, std::string, std::optional<int>>, std::map<i64, std::vector<Offer>>>
-      tensors_;
-  std::set<u64> seeds_;
-  std::vector<Duty> duties_;
-  std::vector<Writer> replies_;
-  std::vector<u64> loads_;
+  std::vector<Writer>& replies_;
+  Writer records_;
+};
+
+/// The parts that one set of ranks all hold, and this rank's place among those ranks.
+struct SharedParts {
+  std::vector<Assignment> parts;
+  i64 holders = 1;
+  i64 own = 0;
+
+  /// Every holder deals the parts alike: the largest first, each to the one with least to write.
+  void take_own(std::vector<Assignment>& taken) {
+    const auto bytes_of = [](const Assignment& part) {
+      return part.piece.part.elements() * part.record.slots[0].type.size() * part.record.slots.size();
+    };
+    if (holders > 1) {
+      std::ranges::sort(parts, [&](const Assignment& a, const Assignment& b) {
+        if (bytes_of(a) != bytes_of(b)) return bytes_of(a) > bytes_of(b);
+        if (a.record.key() != b.record.key()) return a.record.key() < b.record.key();
+        return encode(a.piece.part) < encode(b.piece.part);
+      });
+    }
+    std::priority_queue<std::pair<u64, i64>, std::vector<std::pair<u64, i64>>, std::greater<>> loads;
+    for (i64 holder = 0; holder < std::min(holders, std::ssize(parts)); ++holder) loads.emplace(0, holder);
+    for (Assignment& part : parts) {
+      const auto [load, holder] = loads.top();
+      loads.pop();
+      loads.emplace(load + bytes_of(part), holder);
+      if (holder == own) taken.push_back(std::move(part));
+    }
+  }
 };
 
 }  // namespace
 
 SavePlan plan_save(Communicator& group, const Contents& contents, const SaveOptions& options,
                    const std::vector<LocalPart>& local_parts, HostStager& stager) {
-  std::string offers;
-  raise_on_all_ranks(group,
-                     [&] { offers = offers_of(group, contents, options, local_parts, stager); });
-  SavePlan plan;
-  const std::string reply = ask_rank_0(group, offers, [&](const auto& messages) {
-    Planner planner(messages);
-    plan.manifest = planner.take_manifest();
-    return planner.replies();
+  SavePlan plan{{.ranks = group.size()}, {}};
+  const auto groups = share_settings(group, contents.optimizer, options, plan.manifest);
+
+  std::vector<Writer> offers(group.size());
+  std::vector<Piece> pieces(local_parts.size());
+  raise_on_all_ranks(group, [&] {
+    for (i64 i = 0; i < std::ssize(local_parts); ++i) {
+      const LocalPart& local_part = local_parts[i];
+      require(!local_part.hand_back, "Only a load can hand back '", local_part.name, "'.");
+      if (local_part.kind == TensorKind::extra && !local_part.per_rank && group.rank() != 0) continue;
+      const Record record = offered_record(local_part, contents, options);
+      const auto state = state_of(local_part, contents);
+      Piece& piece = pieces[i] = {.id = i, .type = local_part.type, .notes = local_part.notes};
+      if (state) {
+        piece.step = static_cast<i64>(*static_cast<const double*>(stager.read(state->step, 0, 1, 0)));
+        piece.phase = state->phase;
+      }
+      if (const auto parameter = local_part.parameter) {
+        piece.group = groups.at(StateView(*contents.optimizer).entry(*parameter).group);
+      }
+      Writer described;
+      write_record(described, record);
+      Writer& out = offers[hash_of(record.name) % offers.size()];
+      out.text(described.bytes());
+      out.number(local_part.instance);
+      out.number(i);
+      out.text(encode(local_part.part));
+      out.number(state ? piece.step : -1);
+      out.number(record.slots.empty() ? 0 : static_cast<i64>(sample_of(local_part, contents, group.size(), stager)));
+    }
   });
-  for (Reader in(reply); !in.done();) {
-    plan.assignments.push_back({static_cast<std::size_t>(in.number()),
-                                std::string(in.text()),
-                                decode_part(in.text()),
-                                {}});
-    for (i64 count = in.number(); count > 0; --count) {
-      plan.assignments.back().slots.push_back(
-          {std::string(in.text()), element_type(in.text()).value()});
+
+  std::string records;
+  const auto answer = [&](const auto& messages, auto& replies) { records = Planner(messages, replies).records(); };
+  std::map<i64, SharedParts> by_holders;
+  for (const std::string& reply : ask_ranks(group, offers, answer)) {
+    for (Reader in(reply); !in.done();) {
+      Reader described(in.text());
+      Assignment part{read_record(described), std::move(pieces.at(in.number()))};
+      part.piece.part = decode_part(in.text());
+      SharedParts& shared = by_holders[in.number()];
+      shared.holders = in.number();
+      shared.own = in.number();
+      shared.parts.push_back(std::move(part));
     }
   }
+  for (auto& [holders, shared] : by_holders) shared.take_own(plan.assignments);
+  std::ranges::sort(plan.assignments, {}, [](const Assignment& part) { return part.piece.id; });
+
+  for (const std::string& text : texts_on_rank_0(group, std::move(records))) {
+    for (Reader in(text); !in.done();) plan.manifest.records.push_back(read_record(in));
+  }
+  std::ranges::sort(plan.manifest.records, {}, &Record::key);
   return plan;
 }
 

@@ -1,4 +1,5 @@
-// Plans a save: rank 0 collects what all ranks hold, and decides who writes what.
+// Plans a save. Each tensor's name has one rank in charge, which hears who holds which part, checks
+// that they make one tensor, and describes it to rank 0. Replicas then share out the writing.
 #pragma once
 
 #include "checkpoint/local_parts.h"
@@ -8,15 +9,12 @@ namespace halfstep::checkpoint {
 
 /// A local part that this rank writes. Its index among the rank's local parts is the piece's id.
 struct Assignment {
-  std::size_t local_part;
-  std::string name;
-  Part part;
-  std::vector<Slot> slots;  ///< The fingerprints are not filled in.
+  Record record;
+  Piece piece;
 };
 
 struct SavePlan {
-  /// Set on rank 0, without the files and the fingerprints.
-  Manifest manifest;
+  Manifest manifest;  ///< Without the files. Only rank 0 has the records.
   std::vector<Assignment> assignments;
 };
 

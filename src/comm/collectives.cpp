@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <numeric>
 
-#include "comm/wire.h"
 #include "core/text.h"
 
 namespace halfstep {
@@ -27,8 +27,63 @@ std::vector<std::string> gather_cut(Communicator& group, std::string_view own, s
 }
 
 std::vector<std::string> gather_texts(Communicator& group, std::string_view own) {
-  const u64 longest = std::ranges::max(gather_values<u64>(group, own.size()));
-  return longest == 0 ? std::vector<std::string>(group.size()) : gather_cut(group, own, longest);
+  constexpr u64 kMostPadding = u64{1} << 20;
+  const auto sizes = gather_values<u64>(group, own.size());
+  const u64 longest = std::ranges::max(sizes);
+  const u64 total = std::reduce(sizes.begin(), sizes.end());
+  if (longest == 0) return std::vector<std::string>(group.size());
+  if (longest * sizes.size() <= 2 * total + kMostPadding) return gather_cut(group, own, longest);
+
+  std::string joined;
+  for (const std::string& text : texts_on_rank_0(group, std::string(own))) joined += text;
+  joined = broadcast_text(group, joined);
+  std::vector<std::string> texts;
+  for (u64 start = 0; const u64 size : sizes) {
+    texts.push_back(joined.substr(start, size));
+    start += size;
+  }
+  return texts;
+}
+
+std::vector<std::string> texts_on_rank_0(Communicator& group, std::string own) {
+  std::vector<std::string> texts(group.size());
+  texts[0] = std::move(own);
+  return exchange_texts(group, texts);
+}
+
+std::string broadcast_text(Communicator& group, std::string_view text) {
+  const auto ranks = static_cast<std::size_t>(group.size());
+  const u64 size = gather_values<u64>(group, text.size())[0];
+  if (size == 0) return {};
+  // Rank 0 deals the text out in shares, and all ranks then gather those.
+  const std::size_t share = (size + ranks - 1) / ranks;
+  std::string dealt(group.rank() == 0 ? text : "");
+  dealt.resize(group.rank() == 0 ? share * ranks : 0);
+  const std::vector<std::size_t> send_bytes(ranks, dealt.size() / ranks);
+  std::vector<std::size_t> receive_bytes(ranks);
+  receive_bytes[0] = share;
+  std::string all(share * ranks, '\0');
+  group.all_to_all({dealt.data(), send_bytes, &all[share * group.rank()], receive_bytes});
+  group.all_gather({all.data(), share});
+  all.resize(size);
+  return all;
+}
+
+DistinctTexts distinct_texts(Communicator& group, std::string_view own) {
+  const auto hashes = gather_values(group, hash_of(own));
+  DistinctTexts distinct;
+  std::map<u64, std::size_t> places;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (places.emplace(hashes[rank], places.size()).second) distinct.first_ranks.push_back(rank);
+  }
+  distinct.own = places[hashes[group.rank()]];
+  if (places.size() == 1) {
+    distinct.texts = {std::string(own)};
+    return distinct;
+  }
+  auto all = gather_texts(group, distinct.first_ranks[distinct.own] == group.rank() ? own : "");
+  for (const int rank : distinct.first_ranks) distinct.texts.push_back(std::move(all[rank]));
+  return distinct;
 }
 
 std::vector<std::string> exchange_texts(Communicator& group, const std::vector<std::string>& out) {
@@ -53,6 +108,12 @@ std::vector<std::string> exchange_texts(Communicator& group, const std::vector<s
     start += size;
   }
   return texts;
+}
+
+std::vector<std::string> exchange_texts(Communicator& group, const std::vector<Writer>& out) {
+  std::vector<std::string> texts(out.size());
+  std::ranges::transform(out, texts.begin(), &Writer::bytes);
+  return exchange_texts(group, texts);
 }
 
 std::optional<Difference> first_difference(Communicator& group, const std::string& list) {
@@ -118,17 +179,12 @@ void raise_on_all_ranks(Communicator& group, const std::function<void()>& work, 
   agree(group, failure, located);
 }
 
-std::string ask_rank_0(Communicator& group, std::string question, const Answer& answer) {
-  std::vector<std::string> texts(group.size());
-  texts[0] = std::move(question);
-  texts = exchange_texts(group, texts);
-  raise_on_all_ranks(
-      group,
-      [&] {
-        if (group.rank() == 0) texts = answer(texts);
-      },
-      false);
-  return exchange_texts(group, texts)[0];
+std::vector<std::string> ask_ranks(Communicator& group, const std::vector<Writer>& questions,
+                                   const Answer& answer) {
+  const auto heard = exchange_texts(group, questions);
+  std::vector<Writer> replies(heard.size());
+  raise_on_all_ranks(group, [&] { answer(heard, replies); }, false);
+  return exchange_texts(group, replies);
 }
 
 }  // namespace halfstep

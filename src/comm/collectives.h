@@ -11,6 +11,8 @@
 #include <string_view>
 #include <vector>
 
+#include "comm/wire.h"
+
 namespace halfstep {
 
 /// Gathers every rank's trivially copyable value, in one collective.
@@ -23,10 +25,23 @@ std::vector<T> gather_values(Communicator& group, const T& own) {
 
 /// Gathers every rank's text, cut to `limit` bytes, in one collective.
 std::vector<std::string> gather_cut(Communicator& group, std::string_view own, std::size_t limit);
-/// Gathers every rank's whole text. Takes a second collective unless all are empty.
+/// Gathers every rank's whole text. Takes one collective if all are empty.
 std::vector<std::string> gather_texts(Communicator& group, std::string_view own);
 /// Sends `out[r]` to rank r, and returns what each rank sent here.
 std::vector<std::string> exchange_texts(Communicator& group, const std::vector<std::string>& out);
+std::vector<std::string> exchange_texts(Communicator& group, const std::vector<Writer>& out);
+/// Every rank's text on rank 0. The others get empty ones.
+std::vector<std::string> texts_on_rank_0(Communicator& group, std::string own);
+/// Rank 0's text on all ranks. No rank sends more than its length, however many there are.
+std::string broadcast_text(Communicator& group, std::string_view text);
+
+struct DistinctTexts {
+  std::vector<std::string> texts;
+  std::vector<int> first_ranks;  ///< The lowest rank that has each text.
+  std::size_t own = 0;           ///< The index of this rank's text.
+};
+/// Gathers each different text once, for texts that most ranks have in common.
+DistinctTexts distinct_texts(Communicator& group, std::string_view own);
 
 struct Difference {
   std::string first;  ///< Rank 0's item.
@@ -56,10 +71,11 @@ void agree(Communicator& group, const std::optional<Failure>& own, bool located 
 void raise_on_all_ranks(Communicator& group, const std::function<void()>& work,
                         bool located = true);
 
-/// Maps each rank's question to that rank's reply.
-using Answer = std::function<std::vector<std::string>(const std::vector<std::string>&)>;
-/// Rank 0 calls `answer`. If that throws, all ranks do.
-std::string ask_rank_0(Communicator& group, std::string question, const Answer& answer);
+/// Is given each rank's question, and writes each rank's reply.
+using Answer = std::function<void(const std::vector<std::string>&, std::vector<Writer>&)>;
+/// Sends `questions[r]` to rank r, and returns its reply. If `answer` throws on any rank, all do.
+std::vector<std::string> ask_ranks(Communicator& group, const std::vector<Writer>& questions,
+                                   const Answer& answer);
 
 /// The communicator of a process that steps by itself.
 class Alone final : public Communicator {

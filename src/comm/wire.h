@@ -17,6 +17,7 @@ class Writer {
     for (; rest >= 0x80; rest >>= 7) bytes_ += static_cast<char>(rest | 0x80);
     bytes_ += static_cast<char>(rest);
   }
+  void flag(bool value) { number(value ? 1 : 0); }
   void text(std::string_view value) {
     number(std::ssize(value));
     bytes_ += value;
@@ -40,6 +41,7 @@ class Reader {
     }
     return static_cast<i64>(value);
   }
+  bool flag() { return number() != 0; }
   std::string_view text() { return take(static_cast<std::size_t>(number())); }
   [[nodiscard]] bool done() const { return rest_.empty(); }
 

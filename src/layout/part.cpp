@@ -294,6 +294,24 @@ i64 shortest_run(const Part& part) {
   return shortest.size() * elements_from(part.indices, split);
 }
 
+Ranges bounds_of(const Part& part) {
+  Ranges bounds(part.shape.size() + 1, {std::numeric_limits<i64>::max(), 0});
+  const auto include = [&bounds](std::size_t axis, i64 begin, i64 end) {
+    bounds[axis] = {std::min(bounds[axis].begin, begin), std::max(bounds[axis].end, end)};
+  };
+  for (const Product& product : products_of(part)) {
+    i64 first = 0;
+    i64 last = 0;
+    for (std::size_t d = 0; d < product.size(); ++d) {
+      include(d, product[d].front().begin, product[d].back().end);
+      first = first * part.shape[d] + product[d].front().begin;
+      last = last * part.shape[d] + product[d].back().end - 1;
+    }
+    include(product.size(), first, last + 1);
+  }
+  return bounds;
+}
+
 // The parts cover the whole once exactly if all their corners cancel against its origin. At the
 // first corner that is left over, its count is by how much the cover is off.
 std::optional<Miscovered> find_miscovered(const std::vector<i64>& shape,

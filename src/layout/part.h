@@ -51,6 +51,10 @@ void for_each_run(const Part& part, Range span, const std::function<void(i64, i6
 /// A lower bound on the length of every run but the first and the last.
 i64 shortest_run(const Part& part);
 
+/// The range of each dimension that a part with elements reaches, and last that of its elements'
+/// row-major indices.
+Ranges bounds_of(const Part& part);
+
 /// An element that the parts, all of one shape, do not cover exactly once.
 struct Miscovered {
   std::vector<i64> index;

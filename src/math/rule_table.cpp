@@ -53,13 +53,16 @@ std::span<const RuleInfo> rules() {
   return kAll;
 }
 
-const RuleInfo& rule_named(std::string_view name) {
+const RuleInfo* find_rule(std::string_view name) {
   const auto all = rules();
-  if (const auto found = std::ranges::find(all, name, &RuleInfo::name); found != all.end()) {
-    return *found;
-  }
+  const auto found = std::ranges::find(all, name, &RuleInfo::name);
+  return found == all.end() ? nullptr : &*found;
+}
+
+const RuleInfo& rule_named(std::string_view name) {
+  if (const RuleInfo* found = find_rule(name)) return *found;
   std::string known;
-  for (const RuleInfo& rule : all) known += cat(known.empty() ? "" : ", ", rule.name);
+  for (const RuleInfo& rule : rules()) known += cat(known.empty() ? "" : ", ", rule.name);
   throw ArgumentError(cat("There is no rule '", name.substr(0, 40), "'. There are: ", known, "."));
 }
 

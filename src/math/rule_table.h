@@ -40,6 +40,8 @@ struct RuleInfo {
 };
 
 std::span<const RuleInfo> rules();
+/// Null for an unknown name.
+const RuleInfo* find_rule(std::string_view name);
 /// Throws ArgumentError for an unknown name.
 const RuleInfo& rule_named(std::string_view name);
 

@@ -41,6 +41,11 @@ if hasattr(torch, "float8_e8m0fnu"):  # From PyTorch 2.7.
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.float32, 8: torch.float64}
 
 
+def typed(carrier: Tensor, stored_as: str) -> Tensor:
+    """A tensor from the core, in the type that it was saved with."""
+    return next((carrier.view(t) for t, name in STORED_AS.items() if name == stored_as), carrier)
+
+
 # A tensor of the unsplit model, and which of a local tensor's elements belong to it, if not all.
 Piece: TypeAlias = tuple[Named, _native.Placement, tuple[int, int] | None]
 
@@ -61,13 +66,15 @@ class Contents:
         placement: _native.Placement | None = None,
         aliases: Sequence[str] = (),
         per_rank: bool = False,
+        frozen: bool = False,
+        notes: str = "",
     ) -> None:
         if tensor.dtype not in STORED_AS and tensor.dtype not in local_tensors.FLOATS:
             raise ArgumentTypeError(f"'{name}' is {tensor.dtype}, which safetensors cannot hold.")
         stored_as = STORED_AS.get(tensor.dtype, "")
         view = tensor.detach().view(_CARRIERS[tensor.itemsize]) if stored_as else tensor.detach()
         placement = placement or Part().native(name)
-        self.native.add_tensor(placement, view, kind, stored_as, aliases, per_rank)
+        self.native.add_tensor(placement, view, kind, stored_as, aliases, per_rank, frozen, notes)
         self.follow(tensor)
 
     def follow(self, tensor: Tensor) -> None:
@@ -118,12 +125,15 @@ def contents_of(
                     pieces.append((original, part.native(name), span))
             if index < len(trained):
                 contents.pieces.append(pieces)
+            frozen = not named.tensor.requires_grad
             for piece, placement, elements in pieces:
                 if index < len(trained):
-                    contents.native.add_location(index, placement, elements, piece.aliases)
+                    contents.native.add_location(
+                        index, placement, elements, piece.aliases, frozen, local.is_complex()
+                    )
                 else:
                     tensor = local if elements is None else local[slice(*elements)]
-                    contents.add(piece.name, tensor, piece.kind, placement, piece.aliases)
+                    contents.add(piece.name, tensor, piece.kind, placement, piece.aliases, frozen=frozen)
     return contents
 
 
@@ -150,7 +160,7 @@ def _add_inner_tensors(contents: Contents, named: Named, placement: _native.Plac
             # The core takes single bytes only in their order in memory.
             plain = plain.permute(sorted(range(plain.dim()), key=plain.stride, reverse=True))
         name, aliases = named.name + path, [alias + path for alias in named.aliases]
-        contents.add(name, plain, named.kind, placement.renamed(name, whole), aliases)
+        contents.add(name, plain, named.kind, placement.renamed(name, whole), aliases, frozen=not tensor.requires_grad)
 
 
 def _ready(optimizer: Optimizer) -> _native.Engine:

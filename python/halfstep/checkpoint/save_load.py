@@ -3,10 +3,13 @@
 import atexit
 import logging
 import os
+import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
+from importlib import import_module
 from typing import Any, Literal, TypeAlias, overload
 
 import torch
@@ -15,9 +18,10 @@ from torch import Tensor, nn
 
 from halfstep import _native, _params
 from halfstep._params import Group, Models
-from halfstep._values import PathLike, local_path, printable
+from halfstep._values import PathLike, printable
 from halfstep.checkpoint import extra_values, group_notes, module_states, wrapped_state
-from halfstep.checkpoint.contents import STORED_AS, Contents, contents_of
+from halfstep.checkpoint.contents import Contents, contents_of, typed
+from halfstep.checkpoint.storage import Place, place_of
 from halfstep.distributed import communicator
 from halfstep.distributed.parallel import Parallel, raise_on_all_ranks
 from halfstep.errors import ArgumentError, ArgumentTypeError, CheckpointError, Error
@@ -36,11 +40,14 @@ _log = logging.getLogger("halfstep")
 class BackgroundSave:
     """A save that is under way. It takes effect as soon as all ranks have written."""
 
-    def __init__(self, native: _native.BackgroundSave, ranks: object) -> None:
+    def __init__(self, native: _native.BackgroundSave, place: Place, ranks: object) -> None:
         self._native = native
+        self._place = place
         self._ranks = ranks
         self._once_saved: list[Callable[[], None]] = []
         _unfinished.append(self)
+        if place.store is not None:
+            _finish_before_thread_pools()
 
     def done(self) -> bool:
         """Whether this rank's part is over, or has failed. On rank 0, whether the whole save is.
@@ -53,7 +60,8 @@ class BackgroundSave:
         """Collective. Returns once the checkpoint is on disk, or raises on all ranks."""
         with suppress(ValueError):
             _unfinished.remove(self)
-        self._native.wait()
+        with self._place.interruptible():
+            self._native.wait()
         self._conclude()
 
     def _conclude(self) -> None:
@@ -75,6 +83,13 @@ def _finish_before_exit() -> None:
             _native.fail_at_exit()
 
 
+@cache
+def _finish_before_thread_pools() -> None:
+    """A store's client needs thread pools, which Python shuts down before it runs `atexit`."""
+    import_module("concurrent.futures.thread")  # The hook that is registered last runs first.
+    threading._register_atexit(_finish_before_exit)  # type: ignore[attr-defined]
+
+
 @overload
 def save(
     path: PathLike,
@@ -85,6 +100,8 @@ def save(
     group: Ranks = None,
     *,
     moments: bool = True,
+    frozen: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> None: ...
 @overload
 def save(
@@ -96,6 +113,8 @@ def save(
     wait: Literal[False],
     group: Ranks = None,
     moments: bool = True,
+    frozen: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> BackgroundSave: ...
 def save(
     path: PathLike,
@@ -106,8 +125,10 @@ def save(
     group: Ranks = None,
     *,
     moments: bool = True,
+    frozen: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> BackgroundSave | None:
-    """Saves to the folder `path`, whole or not at all, also over an earlier checkpoint.
+    """Saves to the folder or fsspec URL `path`, whole or not at all, also over an earlier checkpoint.
 
     Args:
         opt: its masters, moments, step counts, settings and loss scale are saved.
@@ -116,8 +137,10 @@ def save(
         wait: False returns once the state is copied, with a handle that has `wait()`.
         group: the ranks that make this call together. None is the world.
         moments: False leaves them out.
+        frozen: False leaves out the weights that need no gradient and have no optimizer state.
+        storage_options: passed on to fsspec.
     """
-    folder, contents, modules, ranks = _prepare(path, opt, model, group)
+    place, contents, modules, ranks = _prepare(path, storage_options, opt, model, group)
     world = communicator.connect(ranks)
     # A rank that waits would meet the others' training in its next collective.
     if len(set(_native.gather(world, b"1" if wait else b""))) > 1:
@@ -134,8 +157,11 @@ def save(
         notes = [] if opt is None else [*map(group_notes.encode, _described(opt))]
         if isinstance(opt, Wrapped) and moments:
             wrapped_state.add_for_save(opt, contents)
-    started = contents.native.save(folder, bool(moments), notes, bool(wait))
-    return None if started is None else BackgroundSave(started, ranks)
+    with place.interruptible():
+        started = contents.native.save(
+            place.folder, place.store, bool(moments), bool(frozen), notes, bool(wait)
+        )
+    return None if wait else BackgroundSave(started, place, ranks)
 
 
 def load(
@@ -147,6 +173,7 @@ def load(
     moments: bool = True,
     strict: bool = True,
     per_rank: Literal["own", "all"] = "own",
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
     """Loads a checkpoint from any layout, and returns its `extra`, with tensors on the host.
 
@@ -159,8 +186,9 @@ def load(
         moments: False loads only masters and the loss scale, and leaves the rest of `opt` alone.
         strict: False loads what matches, and logs what does not.
         per_rank: "all" gives each `PerRank` value as the list of all saving ranks' values.
+        storage_options: passed on to fsspec, if `path` is a URL.
     """
-    folder, contents, modules, ranks = _prepare(path, opt, model, group)
+    place, contents, modules, ranks = _prepare(path, storage_options, opt, model, group)
     world = communicator.connect(ranks)
     states = module_states.ModuleStates(world, modules)
     accepted: dict[str, Any] = {}
@@ -169,24 +197,24 @@ def load(
         if per_rank not in ("own", "all"):
             raise ArgumentError(f"per_rank must be 'own' or 'all', not {per_rank!r}.")
         if isinstance(opt, Wrapped) and moments:
-            arrivals = wrapped_state.Arrivals(opt, contents, folder)
+            arrivals = wrapped_state.Arrivals(opt, contents)
 
-    def accept(saved_ranks: int, groups: list[Any], extra: list[Any], unmatched: str) -> None:
+    def accept(saved_ranks: int, groups: list[Any], extra: list[Any], state: list[Any], unmatched: str) -> None:
         by_saver: defaultdict[int | None, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor, code, saver in extra:
-            by_saver[saver][name] = _typed(tensor, code)
+            by_saver[saver][name] = typed(tensor, code)
         shared, own = by_saver[None], by_saver[world.rank] if saved_ranks == world.size else {}
         users = {name: t for name, t in shared.items() if not module_states.is_module_state(name)}
         wanted = [by_saver[rank] for rank in range(saved_ranks)] if per_rank == "all" else own
         accepted["extra"], accepted["lacks_own"] = extra_values.unpack(users, wanted)
         if (unfit := states.read(shared, own)) and strict:
             raise CheckpointError(
-                f"The checkpoint '{printable(os.fsdecode(folder))}' does not fit. {unfit} To "
+                f"The checkpoint '{printable(os.fsdecode(place.folder))}' does not fit. {unfit} To "
                 "load what matches, turn `strict` off."
             )
         accepted["groups"] = [] if opt is None else _settings_of(opt, groups)
         if arrivals is not None:
-            arrivals.check(saved_ranks)
+            arrivals.accept(saved_ranks, state)
         accepted.update(unmatched=f"{unmatched} {unfit}".strip(), ranks=saved_ranks)
 
     def follow() -> None:
@@ -195,7 +223,10 @@ def load(
             arrivals.install(accepted["unmatched"])
 
     try:
-        contents.native.load(folder, bool(moments), bool(strict), per_rank == "all", accept)
+        options = bool(moments), bool(strict), per_rank == "all"
+        with place.interruptible():
+            add_state = None if arrivals is None else arrivals.expect
+            contents.native.load(place.folder, place.store, *options, add_state, accept)
     except KeyboardInterrupt:
         # Ctrl-C is raised only in Python: before the load changes anything, or after all of it.
         if contents.native.has_loaded:
@@ -228,11 +259,11 @@ def meet(opt: Optimizer | None, group: Ranks) -> tuple[Parallel, "dist.ProcessGr
 
 
 def _prepare(
-    path: PathLike, opt: Optimizer | None, model: Models | None, group: Ranks
-) -> tuple[bytes, Contents, list[nn.Module] | None, "dist.ProcessGroup | None"]:
+    path: PathLike, storage_options: Mapping[str, Any] | None, opt: Optimizer | None, model: Models | None, group: Ranks
+) -> tuple[Place, Contents, list[nn.Module] | None, "dist.ProcessGroup | None"]:
     parallel, ranks = meet(opt, group)
     with raise_on_all_ranks(communicator.connect(ranks)):
-        folder = local_path(path)
+        place = place_of(path, storage_options)
         if opt is not None and not isinstance(opt, Optimizer):
             raise ArgumentTypeError(
                 f"opt must be a halfstep optimizer or None, not a {torch.typename(opt)}."
@@ -240,7 +271,7 @@ def _prepare(
         modules = None if model is None else _params.as_modules(model)
     if opt is not None:
         opt._follow_device()
-    return folder, contents_of(opt, modules, parallel), modules, ranks
+    return place, contents_of(opt, modules, parallel), modules, ranks
 
 
 def _described(opt: Optimizer) -> list[Group]:
@@ -273,10 +304,6 @@ def _settings_of(opt: Optimizer, groups: list[tuple[Group, str] | None]) -> list
             opt._check_group(current | settings)
         found.append(settings)
     return found
-
-
-def _typed(carrier: Tensor, stored_as: str) -> Tensor:
-    return next((carrier.view(t) for t, name in STORED_AS.items() if name == stored_as), carrier)
 
 
 def _follow(opt: Optimizer | None, contents: Contents, settings: list[Group | None]) -> None:

@@ -1,32 +1,33 @@
 """A wrapped optimizer's state in a checkpoint.
 
-A tensor that is laid out like its parameter `w` is saved as `w/key`, and is cut anew at a load. All
-else is JSON in `w//json`, with its tensors beside it, and stays whole. So does what belongs to no
-parameter, under the name of the optimizer's place in the list.
+The state `key` of a parameter `w` is the tensor `w/key`. If that is laid out like `w`, it is cut
+anew at a load. All else stays whole. What belongs to no parameter is named after the optimizer's
+place in the list.
 """
 
+import json
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from halfstep import _native, _params
+from halfstep import _params
 from halfstep._torch import local_tensors
-from halfstep.checkpoint import extra_values
-from halfstep.checkpoint.contents import STORED_AS, Contents, Piece
+from halfstep.checkpoint import extra_values, named_values
+from halfstep.checkpoint.contents import STORED_AS, Contents, Piece, typed
+from halfstep.checkpoint.named_values import Notes
+from halfstep.distributed.placement import Part
 from halfstep.errors import CheckpointError
 from halfstep.optim.wrap import inner_dicts
 from halfstep.optim.wrap.standins import Inner
 from halfstep.optim.wrap.wrapped import Wrapped
 
-_JSON = "/json"
 _FLOATS = dict(zip(("F16", "BF16", "F32", "F64"), local_tensors.FLOATS, strict=True))
 _DTYPES = _FLOATS | {name: dtype for dtype, name in STORED_AS.items()}
-# Experts of one name are loaded by one description, so their texts get one length.
-_TEXT_STEP = 256
 
 
 def _held(opt: Wrapped, contents: Contents) -> list[tuple[Inner, Tensor, list[Piece]]]:
@@ -38,157 +39,200 @@ def _held(opt: Wrapped, contents: Contents) -> list[tuple[Inner, Tensor, list[Pi
     ]
 
 
-def _add(contents: Contents, piece: Piece, name: str, key: str, tensor: Tensor) -> None:
-    _, placement, elements = piece
-    whole = key.startswith("/")
-    part = tensor if whole or elements is None else tensor[slice(*elements)]
-    contents.add(f"{name}/{key}", part, "state", placement.renamed(f"{name}/{key}", whole))
-
-
 def _name_of(position: int) -> str:
     return f"optimizers[{position}]"
 
 
 def _is_cut_like(param: Any, value: Any) -> bool:
-    if not torch.is_tensor(value) or value.dim() == 0:
+    if param is None or not torch.is_tensor(value) or value.dim() == 0:
         return False
     if local_tensors.is_dtensor(value):
         return local_tensors.is_sharded_like(value, param)
     return value.shape == local_tensors.weight_of(param).shape
 
 
-def _encode(name: str, value: Any) -> dict[str, Tensor]:
-    """`value` as a JSON tensor and the tensors that it refers to, by key."""
-    encoder = extra_values.Encoder()
-    try:
-        encoded = encoder.encode(value, "state")
-    except TypeError as error:
-        raise type(error)(f"For '{name}', {error}") from None
-    on_device = [key for key, tensor in encoder.tensors.items() if not tensor.is_cpu]
-    text = extra_values.as_tensor(["list", ["list", *on_device], encoded], _TEXT_STEP)
-    return {f"/{key}": tensor for key, tensor in encoder.tensors.items()} | {_JSON: text}
+def _flatten(owner: str, param: Any, entry: dict[Any, Any]) -> Iterator[tuple[str, Tensor, Notes]]:
+    """Yields the entry's tensors, named from the slash on. Only whole ones have a "type"."""
+    for key, value in entry.items():
+        name = named_values.name_of_key(key)
+        notes: Notes = {} if name == key else {"key": named_values.as_text(key, f"'{owner}'")}
+        # The optimizer works on this rank's shard with these, and expects no DTensors back.
+        if local_tensors.is_dtensor(param) and type(value) is Tensor and value.dim() > 0:
+            notes["local"] = True
+        if _is_cut_like(param, value):
+            yield f"/{name}", local_tensors.weight_of(value), notes
+            continue
+        if is_spread := local_tensors.is_dtensor(value):
+            notes["shard_dims"] = local_tensors.shard_dims(value)
+        whole = value.full_tensor() if is_spread else value
+        for full, tensor, typed_as in named_values.flatten(f"{owner}/{name}", whole):
+            yield full.removeprefix(owner), tensor, typed_as | notes
+            notes = {}
 
 
-def _decode(tensors: dict[str, Tensor], device: torch.device) -> Any:
-    text = extra_values.as_text(tensors[_JSON])
-    whole = {key[1:]: value for key, value in tensors.items() if key.startswith("/")}
-    on_device = extra_values.decode(text, whole, {})[0]
-    whole |= {key: whole[key].to(device) for key in on_device}
-    return extra_values.decode(text, whole, {})[1]
+def _add(contents: Contents, piece: Piece, name: str, tensor: Tensor, notes: Notes) -> None:
+    _, placement, elements = piece
+    whole = "type" in notes
+    part = tensor if whole or elements is None else tensor[slice(*elements)]
+    text = json.dumps(notes) if notes else ""
+    contents.add(name, part, "state", placement.renamed(name, whole), notes=text)
 
 
 def add_for_save(opt: Wrapped, contents: Contents) -> None:
     """Adds the wrapped state. Collective if a state DTensor is sharded unlike its parameter."""
     opt._update.drop_pretended_state()
     for inner, param, pieces in _held(opt, contents):
-        if not (entry := inner.state.get(param)):
-            continue
-        tensors = {
-            key: local_tensors.weight_of(value)
-            for key, value in entry.items()
-            if isinstance(key, str) and "/" not in key and _is_cut_like(param, value)
-        }
-        rest = {
-            key: value.full_tensor() if local_tensors.is_dtensor(value) else value
-            for key, value in entry.items()
-            if key not in tensors
-        }
-        # The optimizer works on this rank's shard with these, and expects no DTensors back.
-        plain = [
-            k for k, v in entry.items() if local_tensors.is_dtensor(param) and type(v) is Tensor
-        ]
-        spread = (key for key in rest if local_tensors.is_dtensor(entry[key]))
-        dims = {key: local_tensors.shard_dims(entry[key]) for key in spread}
-        tensors |= _encode(pieces[0][0].name, [rest, plain, dims])
-        for piece in pieces:
-            for key, tensor in tensors.items():
-                _add(contents, piece, piece[0].name, key, tensor)
+        for suffix, tensor, notes in _flatten(pieces[0][0].name, param, inner.state.get(param, {})):
+            for piece in pieces:
+                _add(contents, piece, piece[0].name + suffix, tensor, notes)
     for position, inner in enumerate(opt.optimizers):
-        name, rest = _name_of(position), inner_dicts.read(inner)[1]
-        for key, tensor in _encode(name, rest).items() if rest else ():
-            contents.add(f"{name}/{key}", tensor, "state")
+        owner = _name_of(position)
+        for suffix, tensor, notes in _flatten(owner, None, inner_dicts.read(inner)[1]):
+            contents.add(owner + suffix, tensor, "state", notes=json.dumps(notes))
 
 
 @dataclass
 class _Arrival:
+    """One parameter's saved state, or that of no parameter. Tensors are named from the slash on."""
+
     inner: Inner
-    param: Tensor
+    param: Tensor | None
     names: list[str]
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    cut: dict[str, tuple[Tensor, Notes]] = field(default_factory=dict)
+    asked: dict[str, tuple[str, int]] = field(default_factory=dict)
+    entry: dict[Any, Any] = field(default_factory=dict)
+    notes: dict[Any, Notes] = field(default_factory=dict)
 
 
 class Arrivals:
-    """Buffers that a load fills with wrapped state, which is then handed to the optimizers."""
+    """Receives wrapped state from a load, and then hands it to the optimizers."""
 
-    def __init__(self, opt: Wrapped, contents: Contents, folder: bytes) -> None:
+    def __init__(self, opt: Wrapped, contents: Contents) -> None:
         opt._update.drop_pretended_state()
         self._opt = opt
+        self._contents = contents
         self._size = opt._world().size
-        self._per_rank: list[str] = []
-        saved: dict[str, dict[str, tuple[list[int], torch.dtype]]] = defaultdict(dict)
-        for full, rank, shape, code in _native.saved_state(folder):
-            full = re.sub(r"\[\d+ of \d+\]$", "", full)
-            name, double, key = full.partition("//")
-            name, key = (name, "/" + key) if double else full.rpartition("/")[::2]
-            if key not in saved[name] or rank == opt._world().rank:
-                saved[name][key] = (shape, _DTYPES[code])
-            self._per_rank += [] if rank is None else [full]
         self._device = next(_params.listed(opt.param_groups), torch.empty(0)).device
-        self._rests: list[tuple[Inner, dict[str, Tensor]]] = []
-        for position, inner in enumerate(opt.optimizers):
-            found = saved.get(_name_of(position), {})
-            rooms = {key: torch.empty(shape, dtype=dtype) for key, (shape, dtype) in found.items()}
-            for key, room in rooms.items():
-                contents.add(f"{_name_of(position)}/{key}", room, "state")
-            self._rests.append((inner, rooms))
-        self._arrivals = []
-        for inner, param, pieces in _held(opt, contents):
-            arrival = _Arrival(inner, param, [piece[0].name for piece in pieces])
-            self._arrivals.append(arrival)
+        self._version = 0
+        self._per_rank: list[str] = []
+        self._saved: dict[str, dict[str, tuple[str, Notes]]] = defaultdict(dict)
+        self._arrivals: list[_Arrival] = []
+
+    def expect(self, version: int, states: list[tuple[str, int | None, str, str]]) -> None:
+        """Asks the load for those of the checkpoint's state tensors that are this rank's."""
+        self._version = version
+        for listed, rank, dtype, notes in states:
+            name = re.sub(r"\[\d+ of \d+\]$", "", listed)
+            if version == 1 and "//" in name:
+                self._saved[name.partition("//")[0]][name] = dtype, {"type": "tensor"}
+            else:
+                self._saved[name.rpartition("/")[0]][name] = dtype, json.loads(notes or "{}")
+            self._per_rank += [] if rank is None else [name]
+        for position, inner in enumerate(self._opt.optimizers):
+            self._arrivals.append(arrival := _Arrival(inner, None, []))
+            for name, _, _ in self._below(owner := _name_of(position)):
+                asked = self._contents.native.ask_for_state(Part().native(name))
+                arrival.asked[name.removeprefix(owner)] = asked
+        for inner, param, pieces in _held(self._opt, self._contents):
+            self._arrivals.append(arrival := _Arrival(inner, param, [p[0].name for p in pieces]))
             for piece in pieces:
-                name = next((n for n in (piece[0].name, *piece[0].aliases) if n in saved), "")
-                for key, (shape, dtype) in saved.get(name, {}).items():
-                    if key.startswith("/") and key in arrival.tensors:
-                        continue
-                    if key not in arrival.tensors:
-                        arrival.tensors[key] = self._room(arrival, key, shape, dtype)
-                    arrival.names.append(f"{name}/{key}")
-                    _add(contents, piece, name, key, arrival.tensors[key])
+                self._expect_piece(arrival, param, piece)
 
-    @staticmethod
-    def _room(arrival: _Arrival, key: str, shape: list[int], dtype: torch.dtype) -> Tensor:
-        if key.startswith("/"):
-            return torch.empty(shape, dtype=dtype)
-        weight = local_tensors.weight_of(arrival.param)
-        # A load writes only once all is verified, so what is there already can be used again.
-        old = local_tensors.weight_of((arrival.inner.state.get(arrival.param) or {}).get(key))
-        if torch.is_tensor(old) and (old.shape, old.dtype) == (weight.shape, dtype):
-            return old
-        return torch.zeros_like(weight, dtype=dtype, requires_grad=False)
+    def _below(self, owner: str) -> Iterator[tuple[str, str, Notes]]:
+        for name, (dtype, notes) in self._saved.get(owner, {}).items():
+            yield name, dtype, notes
+            yield from self._below(name) if "type" in notes else ()
 
-    def check(self, ranks: int) -> None:
+    def _expect_piece(self, arrival: _Arrival, param: Tensor, piece: Piece) -> None:
+        named, placement, _ = piece
+        owner = next((n for n in (named.name, *named.aliases) if n in self._saved), named.name)
+        for name, dtype, notes in self._below(owner):
+            suffix = name.removeprefix(owner)
+            arrival.names.append(name)
+            if "type" not in notes:
+                if suffix not in arrival.cut:
+                    arrival.cut[suffix] = _room(arrival.inner, param, suffix, dtype), notes
+                _add(self._contents, piece, name, arrival.cut[suffix][0], {})
+            elif suffix not in arrival.asked:
+                whole = placement.renamed(name, True)
+                arrival.asked[suffix] = self._contents.native.ask_for_state(whole)
+
+    def accept(self, ranks: int, states: list[tuple[str, int, Tensor, str, str]]) -> None:
+        """Decodes the whole tensors, and changes nothing."""
         if self._per_rank and ranks != self._size:
             raise CheckpointError(
                 f"Each of the {ranks} ranks that saved had its own '{self._per_rank[0]}', which "
                 f"cannot be split among {self._size}. To load without it, turn `moments` off."
             )
+        given = {(name, i): (typed(t, code), notes) for name, i, t, code, notes in states}
+        for arrival in self._arrivals:
+            device = self._device if arrival.param is None else arrival.param.device
+            try:
+                whole = {
+                    suffix: (given[asked][0], json.loads(given[asked][1] or "{}"))
+                    for suffix, asked in arrival.asked.items()
+                    if asked in given
+                }
+                (_decode_version_1 if self._version == 1 else _decode)(arrival, whole, device)
+            except (ValueError, TypeError, LookupError, RuntimeError) as error:
+                raise CheckpointError(f"The wrapped state cannot be read: {error!r}.") from None
 
     def install(self, unmatched: str) -> None:
         for arrival in self._arrivals:
-            if any(f"'{name}'" in unmatched for name in arrival.names):
+            if (param := arrival.param) is None:
                 continue
-            param, tensors = arrival.param, arrival.tensors
+            if unmatched and any(f"'{name}'" in unmatched for name in arrival.names):
+                continue
             arrival.inner.state.pop(param, None)
-            if _JSON not in tensors:
-                continue
-            entry, plain, dims = _decode(tensors, param.device)
-            for key, value in entry.items():
-                if torch.is_tensor(value) and value.dim() > 0 and key not in plain:
-                    entry[key] = local_tensors.spread_like(param, value, dims.get(key, ()))
-            for key, value in tensors.items():
-                if not key.startswith("/"):
-                    entry[key] = value if key in plain else local_tensors.like(param, value)
-            arrival.inner.state[param] = entry
-        for inner, tensors in self._rests:
-            inner_dicts.write_rest(inner, _decode(tensors, self._device) if tensors else {})
+            for key, value in arrival.entry.items():
+                notes = arrival.notes[key]
+                if not torch.is_tensor(value) or notes.get("local"):
+                    continue
+                if "type" not in notes:
+                    arrival.entry[key] = local_tensors.like(param, value)
+                elif value.dim() > 0:
+                    dims = notes.get("shard_dims", ())
+                    arrival.entry[key] = local_tensors.spread_like(param, value, dims)
+            if arrival.entry:
+                arrival.inner.state[param] = arrival.entry
+        for arrival in self._arrivals:
+            if arrival.param is None:
+                inner_dicts.write_rest(arrival.inner, arrival.entry)
         self._opt._update.note_narrow_state()
+
+
+def _room(inner: Inner, param: Tensor, suffix: str, stored_as: str) -> Tensor:
+    weight, dtype = local_tensors.weight_of(param), _DTYPES[stored_as]
+    # A load writes only once all is verified, so what is there already can be used again.
+    old = local_tensors.weight_of((inner.state.get(param) or {}).get(suffix[1:]))
+    if torch.is_tensor(old) and (old.shape, old.dtype) == (weight.shape, dtype):
+        return old
+    return torch.zeros_like(weight, dtype=dtype, requires_grad=False)
+
+
+def _decode(arrival: _Arrival, whole: dict[str, tuple[Tensor, Notes]], device: torch.device) -> None:
+    for suffix, (tensor, notes) in (whole | arrival.cut).items():
+        if suffix.count("/") == 1:
+            key = named_values.from_text(notes["key"]) if "key" in notes else suffix[1:]
+            is_cut = suffix in arrival.cut
+            arrival.entry[key] = tensor if is_cut else named_values.unflatten(suffix, whole, device)
+            arrival.notes[key] = notes
+
+
+def _decode_version_1(
+    arrival: _Arrival, whole: dict[str, tuple[Tensor, Notes]], device: torch.device
+) -> None:
+    """All but the cut tensors is one JSON text, `w//json`, with its tensors as `w//<name>`."""
+    tensors = {suffix[2:]: tensor for suffix, (tensor, _) in whole.items()}
+    if "json" not in tensors:
+        return
+    text = extra_values.as_text(tensors["json"])
+    on_device = extra_values.decode(text, tensors, {})[0]
+    tensors |= {key: tensors[key].to(device) for key in on_device}
+    value = extra_values.decode(text, tensors, {})[1]
+    arrival.entry, local, dims = (value, (), {}) if arrival.param is None else value
+    for key in arrival.entry:
+        arrival.notes[key] = {"type": "", "local": key in local, "shard_dims": dims.get(key, ())}
+    for suffix, (tensor, _) in arrival.cut.items():
+        arrival.entry[suffix[1:]] = tensor
+        arrival.notes[suffix[1:]] = {"local": suffix[1:] in local}
