@@ -21,6 +21,21 @@ def is_calling() -> bool:
     return next(_callers(), None) is not None
 
 
+def is_fsdp1_calling() -> bool:
+    """Whether `FSDP.optim_state_dict` or one of its kin is among the callers."""
+    return next(_callers("torch.distributed.fsdp"), None) is not None
+
+
+def load_planner() -> Any:
+    """The planner that is flattening a dict to load into, if any."""
+    planner: Any = _variables("default_planner", "set_up_planner").get("self")
+    return planner if hasattr(planner, "load_bytes") and planner.flatten_state_dict else None
+
+
+def is_setting_whole_state() -> bool:
+    return bool(getattr(_setting().get("info"), "full_state_dict", False))
+
+
 def is_setting_state() -> bool:
     return bool(_setting())
 
@@ -93,10 +108,10 @@ def _caller(module: str, function: str) -> FrameType | None:
     return next((f for f in named if f.f_globals["__name__"] == f"{DCP}.{module}"), None)
 
 
-def _callers() -> Iterator[FrameType]:
-    """The frames of DCP's functions on this thread's stack."""
+def _callers(package: str = DCP) -> Iterator[FrameType]:
+    """The frames of a package's functions on this thread's stack."""
     frame = inspect.currentframe()
     while frame is not None:
-        if str(frame.f_globals.get("__name__")).startswith(DCP):
+        if str(frame.f_globals.get("__name__")).startswith(package):
             yield frame
         frame = frame.f_back

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from halfstep._torch import dcp_calls, subclasses
+from halfstep._torch import dcp_calls, local_tensors, subclasses
 from halfstep._torch.dcp_calls import DCP
 
 Index = tuple[int, ...]
@@ -28,6 +28,17 @@ _ONLY_A_PART = (
     f"This tensor is one rank's part of halfstep's state, which only {DCP} can store. For whole "
     "tensors, use consolidated_state_dict() or halfstep.save on all ranks."
 )
+
+
+def remainder_as(remainder: Tensor, dtype: torch.dtype) -> Tensor:
+    """A `CARRIER` holds a remainder's bits, and any other type its value."""
+    value = remainder.view(torch.int16) if remainder.dtype == CARRIER else remainder
+    return value.to(torch.int16).view(CARRIER) if dtype == CARRIER else value.to(dtype)
+
+
+def own_elements(tensor: Any) -> Tensor:
+    """The plain tensor that has this rank's elements."""
+    return tensor.flat if isinstance(tensor, PartialTensor) else local_tensors.local_of(tensor)
 
 
 def _keeping_class(method: Any) -> Any:
@@ -52,8 +63,8 @@ class Bits(Tensor):
     view_as = _keeping_class(Tensor.view_as)
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
-        if {other.dtype, self.dtype} == {torch.int16, CARRIER}:
-            other = other.view(self.dtype)
+        if isinstance(other, Tensor) and self.dtype in (torch.int16, CARRIER):
+            other = remainder_as(other, self.dtype)
         return super().copy_(other, non_blocking)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

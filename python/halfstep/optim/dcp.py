@@ -14,12 +14,17 @@ from halfstep._torch.dcp_tensors import CARRIER, Bits
 from halfstep.distributed import communicator
 from halfstep.errors import ArgumentError
 from halfstep.optim.run_state import RUN_KEY
+from halfstep.optim.state_entries import SCALES
 
 REMAINDER = "master_remainder"
 
 PARTIAL_STATE = (
     f"This optimizer has state for only some of its parameters, and {DCP} loads none for the "
     "others. Load into a new optimizer, or use halfstep.save and halfstep.load."
+)
+ONLY_A_PART = (
+    f"This dict has one rank's part of the state, which only {DCP} can store, on all ranks. "
+    "For all of it, use consolidated_state_dict() or halfstep.save."
 )
 
 
@@ -79,13 +84,14 @@ def reserve_run_key(groups: list[Group]) -> None:
 def as_sharded(param: Tensor, entry: dict[str, Any]) -> dict[str, Any]:
     """A DTensor's state as DTensors on the same memory. DCP takes plain ones for replicas."""
     if not local_tensors.is_dtensor(param):
-        return entry
+        return with_bits(entry)
     entry = with_carrier(entry)
     shape = local_tensors.weight_of(param).shape
     return entry | {
         key: local_tensors.like(param, value)
         for key, value in entry.items()
-        if key != "step" and type(value) in (Tensor, Bits) and value.shape == shape
+        if key != "step" and key not in SCALES
+        if type(value) in (Tensor, Bits) and value.shape == shape
     }
 
 
@@ -105,7 +111,17 @@ def as_local(param: Any, entry: Any) -> Any:
     bits: Any = local.get(REMAINDER)
     if type(bits) in (Tensor, Bits) and bits.dtype in (CARRIER, torch.int16):
         local[REMAINDER] = bits.as_subclass(Tensor).view(torch.int16)
+    elif type(bits) is Bits:
+        local[REMAINDER] = bits.as_subclass(Tensor)
     return local
+
+
+def with_bits(entry: dict[str, Any]) -> dict[str, Any]:
+    """`entry` with a remainder into which DCP can load files that have it in another type."""
+    value: Any = entry.get(REMAINDER)
+    if type(value) is Tensor and value.dtype == torch.int16:
+        return entry | {REMAINDER: value.as_subclass(Bits)}
+    return entry
 
 
 def with_carrier(entry: dict[str, Any]) -> dict[str, Any]:

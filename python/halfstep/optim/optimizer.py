@@ -39,7 +39,7 @@ from halfstep.optim.model_watch import ModelWatch
 from halfstep.optim.options import Keywords, Options
 from halfstep.optim.ranks import Ranks
 from halfstep.optim.run_state import load_run, save_run
-from halfstep.optim.state_dict import pack, unpack
+from halfstep.optim.state_dict import own_dict, pack, unpack
 from halfstep.optim.step import Step, answering_scaler
 from halfstep.optim.update import Update
 from halfstep.report import Mismatch, Report, make_report
@@ -533,30 +533,18 @@ class Optimizer(torch.optim.Optimizer):
         torch.distributed.checkpoint gets a dict that it can reshard, and must ask on all ranks.
         """
         self._sync()
-        engine = self._engine
-        if for_dcp := dcp_calls.is_calling():
-            dcp_parts.check_layout(engine, bool(self._mark()))
-            # DCP loads only the keys that it finds here, and makes none if a gradient is left over.
-            if self._mark():
-                dcp_parts.check_data_groups(self.param_groups, self._parallel)
-                self._update.prime_shards(engine, self.param_groups, self._held, self._world())
-            else:
-                self._update.prime(engine, self.param_groups, self._held)
-            dcp.reserve_run_key(self.param_groups)
-            if self._mark() and dcp_calls.wants_whole_state():
+        if dcp_calls.is_calling():
+            world = self._world() if self._mark() else None
+            dcp_parts.prepare(*self._dict_parts(), self._parallel, world)
+            if world is not None and dcp_calls.wants_whole_state():
                 return self.consolidated_state_dict()
+        if dcp_parts.is_asking(self._engine):
+            return self._with_hooks(lambda: dcp_parts.own_dict(*self._dict_parts()))
+        return self._with_hooks(lambda: own_dict(*self._dict_parts(), self._mark()))
 
-        def own_dict() -> dict[str, Any]:
-            self._sync()
-            entries, further = self._update.entries(engine, self._held)
-            if for_dcp:
-                entries = [dcp_parts.describe(engine, *item) for item in enumerate(entries)]
-            mark = None if for_dcp else self._mark()
-            saved = pack(engine, self.param_groups, entries, further, mark, for_dcp)
-            self._update.finish_dict(saved)
-            return saved
-
-        return self._with_hooks(own_dict)
+    def _dict_parts(self) -> tuple[Engine, Update, list[Group], State]:
+        self._sync()
+        return self._engine, self._update, self.param_groups, self._held
 
     def consolidated_state_dict(self, rank: int | None = None) -> dict[str, Any]:
         """Collective. The state dict that this optimizer would have without ZeRO.
@@ -576,9 +564,9 @@ class Optimizer(torch.optim.Optimizer):
             whole: Iterable[dict[str, Any]] = entries
             if self._zero:
                 whole = self._update.consolidate(self._engine, world, entries, rank)
-            if dcp_calls.is_calling():
-                whole = map(dcp_parts.describe_whole, whole)
             kept = (entry if rank in (None, world.rank) else {} for entry in whole)
+            if dcp_calls.is_calling():
+                return dcp_parts.whole_dict(self._engine, self.param_groups, kept, further)
             return pack(self._engine, self.param_groups, kept, further, None)
 
         return self._with_hooks(whole_dict)

@@ -18,14 +18,24 @@ from halfstep._values import fields
 from halfstep.distributed.zero.shard_saves import Part, Receipt
 from halfstep.errors import ArgumentError
 from halfstep.optim import dcp
-from halfstep.optim.engine import Engine
+from halfstep.optim.engine import Engine, State
 from halfstep.optim.formats import RULES, STATE_KEYS, rule_of, with_own_defaults
 from halfstep.optim.groups import OWN_KEYS
 from halfstep.optim.run_state import RUN_KEY, load_run, save_run
+from halfstep.optim.update import Update
 
 # Under ZeRO, the tag that says whose shard a state dict is, and the tag's key.
 Mark = dict[str, Any] | None
 _MARK = "zero"
+
+
+def own_dict(
+    engine: Engine, update: Update, groups: list[Group], state: State, mark: Mark
+) -> dict[str, Any]:
+    """This rank's state dict."""
+    saved = pack(engine, groups, *update.entries(engine, state), mark)
+    update.finish_dict(saved)
+    return saved
 
 
 def pack(
@@ -155,6 +165,12 @@ def _check_mark(run: Mapping[str, Any], own: Mark) -> None:
     )
 
 
+def pickled_as_str(text: str) -> Any:
+    """What `__reduce_ex__` of a str subclass returns, to load as a plain str."""
+    # Of the functions that `weights_only=True` accepts, this one can return one.
+    return codecs.encode, (codecs.encode(text, "rot13"), "rot13")
+
+
 class GuardedKey(str):
     """A str key that refuses torch.distributed.checkpoint, and reports copying and pickling."""
 
@@ -184,8 +200,7 @@ class GuardedKey(str):
         text = str(self)
         if self._receipt is not None:
             self._receipt.note_pickled(self._part)
-        # Of the functions that `weights_only=True` accepts, this one can return a plain str.
-        return codecs.encode, (codecs.encode(text, "rot13"), "rot13")
+        return pickled_as_str(text)
 
     def __copy__(self) -> "GuardedKey":
         return self

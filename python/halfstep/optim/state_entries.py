@@ -19,6 +19,7 @@ from halfstep.optim.formats import RULES
 _PLAIN = (Tensor, torch.nn.Parameter)
 MASTERS = ("master", "master_remainder")
 MOMENTS = tuple(dict.fromkeys(moment for rule in RULES.values() for moment in rule.moments))
+SCALES = frozenset(f"{moment}_scales" for moment in MOMENTS)
 _MOMENT_KEYS = frozenset(MOMENTS)
 
 # A ZeRO shard: its begin and end, and the strides that give the order of the elements.

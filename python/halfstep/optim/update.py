@@ -78,6 +78,10 @@ class Update:
                 parts = engine.native.whole_state(index)
                 yield parts and entry | {k: v.to("cpu", copy=k == "step") for k, v in parts.items()}
 
+    def lacks_entries(self) -> bool:
+        """Whether some parameter's state is on other ranks alone."""
+        return False
+
     def finish_dict(self, saved: dict[str, Any]) -> None:
         """May add to a rank's own state dict."""
 

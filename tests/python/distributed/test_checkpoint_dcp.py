@@ -13,7 +13,12 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import (
+    FullOptimStateDictConfig,
+    FullyShardedDataParallel,
+    StateDictType,
+    fully_shard,
+)
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -21,7 +26,7 @@ import halfstep
 from checkpoints import raw
 from helpers import BF16, FP16, INF, noise, step
 from layouts import square_mesh
-from ranks import device_type, on_ranks, rank, world_size
+from ranks import device_type, on_ranks, rank, this_device, world_size
 
 FORMS = {
     "nested": StateDictOptions(),
@@ -128,6 +133,42 @@ def test_full_state_dicts_and_halfsteps_own_checkpoints_are_exact_too(tmp_path):
         for each in (resumed, again):
             train(*each, range(3, 5))
             assert whole_state(*each) == unbroken(dtype, 5), (dtype, broadcast)
+
+
+@on_ranks(2)
+def test_fsdp1_gathers_and_loads_state_of_several_types(tmp_path):
+    def start(originals, moments):
+        plain = build(BF16, sharded=False)[0]
+        model = FullyShardedDataParallel(plain, device_id=this_device(), use_orig_params=originals)
+        return model, halfstep.AdamW(model, lr=0.01, moments=moments)
+
+    def go(model, opt, number):
+        opt.backward(model(noise((4, 6), number).to(BF16)).float().square().mean())
+        opt.step()
+        opt.zero_grad()
+        held = [p for p in model.parameters() if p.numel()]
+        return [raw(t) for p in held for t in (opt.master(p), *opt.moments(p).values())]
+
+    for options in ((True, "fp32"), (False, "fp32"), (True, "8bit"), (False, "bf16")):
+        run, folder = start(*options), tmp_path / "-".join(map(str, options))
+        resumed, direct = start(*options), start(*options)
+        go(*run, 0)
+        form = StateDictOptions(full_state_dict=options[1] != "fp32")
+        dcp.save(both_dicts(*run, form), checkpoint_id=folder)
+        state = both_dicts(*resumed, form)
+        dcp.load(state, checkpoint_id=folder)
+        restore(*resumed, state, form)
+        direct[0].load_state_dict(run[0].state_dict())
+        # On a CPU, torch's offloading would leave all of a parameter's state in one buffer.
+        config = FullOptimStateDictConfig(offload_to_cpu=False)
+        FullyShardedDataParallel.set_state_dict_type(
+            run[0], StateDictType.FULL_STATE_DICT, None, config
+        )
+        gathered = FullyShardedDataParallel.optim_state_dict(*run)
+        direct[1].load_state_dict(
+            FullyShardedDataParallel.optim_state_dict_to_load(*direct, gathered)
+        )
+        assert go(*run, 1) == go(*resumed, 1) == go(*direct, 1), options
 
 
 @on_ranks(2)

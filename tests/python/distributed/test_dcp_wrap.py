@@ -1,5 +1,7 @@
 """torch.distributed.checkpoint saves, loads and reshards a wrapped optimizer under ZeRO."""
 
+import itertools
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -60,6 +62,34 @@ class Counting(torch.optim.SGD):
         self.state["calls"] = self.state.get("calls", 0) + 1
 
 
+class Remembering(torch.optim.Adam):
+    """Has state that is no parameter's: in `state`, and beside it from the first step on."""
+
+    def step(self):
+        super().step()
+        self.state["calls"] = self.state.get("calls", 0) + 1
+        self.notes = {f"step {self.state['calls']}": torch.ones(2)}
+
+    def state_dict(self):
+        return super().state_dict() | {"notes": getattr(self, "notes", {})}
+
+    def load_state_dict(self, saved):
+        super().load_state_dict(saved)
+        self.notes = saved["notes"]
+
+
+@on_ranks(1)
+def test_state_that_is_no_parameters_comes_back_through_get_state_dict(tmp_path):
+    for rule, form, steps in itertools.product((Counting, Remembering), ("nested", "flat"), (0, 2)):
+        source, folder = start(rule, 0), tmp_path / f"{rule.__name__}-{form}-{steps}"
+        train(*source, range(steps))
+        save(source, folder, form)
+        (inner,) = load(start(rule, 0, seed=1), folder, form)[1].optimizers
+        assert inner.state.get("calls", 0) == steps
+        if rule is Remembering:
+            assert_same(inner.notes, {"step 2": torch.ones(2)} if steps else {})
+
+
 @on_ranks(2)
 def test_what_would_lose_a_part_is_refused_on_all_ranks(tmp_path):
     run = start("rmsprop", 1)
@@ -72,12 +102,15 @@ def test_what_would_lose_a_part_is_refused_on_all_ranks(tmp_path):
     with pytest.raises(ArgumentError, match="cannot gather or scatter"):
         get_optimizer_state_dict(*run, options=StateDictOptions(full_state_dict=True))
     own = get_optimizer_state_dict(*run)
-    with pytest.raises(ArgumentError, match="one rank's part"):
-        through_a_file(own)
+    flat = StateDictOptions(flatten_optimizer_state_dict=True, cpu_offload=True)
+    parts = own, get_optimizer_state_dict(*run, options=flat)
     alone = my_group([0], [1])
-    if rank() == 0:
-        with pytest.raises(CheckpointException, match="one rank's part"):
-            dcp.save(own, checkpoint_id=tmp_path, process_group=alone)
+    for part in parts:
+        with pytest.raises(ArgumentError, match="one rank's part"):
+            through_a_file(part)
+        if rank() == 0:
+            with pytest.raises(CheckpointException, match="one rank's part"):
+                dcp.save(part, checkpoint_id=tmp_path, process_group=alone)
     with pytest.raises(ArgumentError, match="another rank had the state"):
         set_optimizer_state_dict(*start("rmsprop", 0), own)
     with pytest.raises(ArgumentError, match="state that is no parameter's"):

@@ -178,13 +178,70 @@ def test_8bit_moments_move_between_fsdp2_and_zero_where_no_scale_is_cut(tmp_path
         for key, value in source[1].state[p].items():
             assert bits(value) == bits(resumed[1].state[twin][key])
 
-    with pytest.raises(ArgumentError, match=r"'w\.0', whose shards are not whole rows"):
-        get_optimizer_state_dict(*build("fsdp", 0, [(45,)]))
+
+def coded_run(layout, seed=0):
+    """Only the last weight's shards end where a scale does."""
+    model = weights(shapes=((45,), (67, 131), (1,), (4, 64)), seed=seed)
+    return start(*((fsdp(model),) if layout == "fsdp" else (model, layout)), moments="8bit")
+
+
+def own_bits(run):
+    model, opt = run
+    entries = ({"weight": p, **opt.state[p]} for p in model.w)
+    return {(i, key): bits(t) for i, entry in enumerate(entries) for key, t in entry.items()}
+
+
+def whole_moments(run):
+    """Collective. Not for ZeRO."""
+    for p in run[0].w:
+        for moment in run[1].moments(p).values():
+            if isinstance(p, DTensor):
+                shape = {"shape": p.shape, "stride": p.stride()}
+                moment = DTensor.from_local(moment, p.device_mesh, p.placements, **shape)
+                moment = moment.full_tensor()
+            yield moment
+
+
+def assert_regrouped(run, source):
+    """Other neighbours move only what is under a code's range: 2^-15 of the largest."""
+    for ours, theirs in zip(whole_moments(run), whole_moments(source), strict=True):
+        assert ((ours == theirs) | (theirs.abs() < theirs.abs().max() / 2**15)).all()
+        assert (ours - theirs).abs().max() <= theirs.abs().max() / 2**15
+
+
+@on_ranks(2)
+def test_8bit_moments_resume_exactly_where_fsdp2_cuts_within_a_scale(tmp_path):
+    source, runs = train(coded_run("fsdp"), [0, 2]), []
+    for form in ("flat", "itself", "nested"):
+        save(source, tmp_path / form, form)
+        runs.append(load(coded_run("fsdp", 1), tmp_path / form, form))
+    in_place = coded_run("fsdp", 1)
+    dcp.load(as_dict(in_place, "nested"), checkpoint_id=tmp_path / "nested")
+    assert own_bits(in_place) == own_bits(source)
+
+    whole = load(coded_run(0, 1), tmp_path / "nested")
+    assert_regrouped(whole, source)
+    assert_same(load(coded_run(2, 1), tmp_path / "flat", "flat"), whole)
+    save(whole, tmp_path / "whole")
+    assert_regrouped(load(coded_run("fsdp", 1), tmp_path / "whole"), whole)
+
     full = StateDictOptions(full_state_dict=True)
-    with pytest.raises(ArgumentError, match="cannot gather or scatter"):
-        get_optimizer_state_dict(*source, options=full)
-    with pytest.raises(ArgumentError, match="cannot gather or scatter"):
-        set_optimizer_state_dict(*source, get_optimizer_state_dict(*whole), options=full)
+    state = through_a_file(both_dicts(*source, full))
+    for broadcast in (False, True):
+        runs.append(resumed := coded_run("fsdp", 1))
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
+        set_model_state_dict(resumed[0], dict(state["model"]), options=full)
+        given = {} if broadcast and rank() else state["opt"]
+        set_optimizer_state_dict(*resumed, given, options=options)
+    set_optimizer_state_dict(*(plain := coded_run(0, 1)), state["opt"])
+    assert_regrouped(plain, source)
+    set_optimizer_state_dict(
+        *in_place, get_optimizer_state_dict(*whole, options=full), options=full
+    )
+    assert_regrouped(in_place, whole)
+
+    expected = own_bits(train(source, [3]))
+    assert [own_bits(train(run, [3])) == expected for run in runs] == [True] * len(runs)
 
 
 @on_ranks(4)
@@ -200,8 +257,21 @@ def test_zero_over_tensor_parallelism_loads_into_replicated_shard_groups(tmp_pat
     train(load(run, tmp_path / "grouped"), [4])
     assert_same(run, train(start(weights(shapes=shapes)), range(5)))
 
-    with pytest.raises(ArgumentError, match=r"'w\.0', whose shards are not whole rows"):
-        save(start(model, moments="8bit"), tmp_path / "refused")
+    def coded(stage):
+        return start(
+            model, stage, moments="8bit", parallel=Parallel(data=mesh["outer"].get_group())
+        )
+
+    save(source := train(coded(1), [0]), tmp_path / "columns")
+    ours, theirs = own_bits(load(coded(1), tmp_path / "columns")), own_bits(source)
+    assert ours == theirs, [(key, ours[key][0]) for key in ours if ours[key] != theirs[key]]
+    split = load(start(model, moments="8bit"), tmp_path / "columns")
+    whole = load(start(weights(shapes=shapes), moments="8bit"), tmp_path / "columns")
+    assert_regrouped(whole, split)
+    save(whole, tmp_path / "uncut")
+    save(load(coded(1), tmp_path / "uncut"), tmp_path / "again")
+    assert_regrouped(load(split, tmp_path / "again"), whole)
+
     rows = torch.nn.Parameter(distribute_tensor(noise((130, 160), 0), mesh["inner"], [Shard(0)]))
     model.w = torch.nn.ParameterList([rows])
     run = start(model, 1, moments="8bit", parallel=Parallel(data=mesh["outer"].get_group()))
@@ -320,16 +390,27 @@ def test_boxes_hold_exactly_their_range_in_order(shape):
         assert len(cuts) <= max(1, 2 * len(shape) - 1)
 
 
-@pytest.mark.parametrize("layout", [0, 1, "fsdp"])
 @on_ranks(2)
-def test_files_load_into_a_plain_state_dict(layout, tmp_path):
-    model = weights(shapes=MATRICES)
-    run = train(start(fsdp(model)) if layout == "fsdp" else start(model, layout), range(3))
-    other = train(start(weights(shapes=MATRICES, seed=1)), [0])
-    dcp.save({"model": run[0], "opt": run[1]}, checkpoint_id=tmp_path)
-    plain = {"model": other[0], "opt": other[1].state_dict()}
-    dcp.load(plain, checkpoint_id=tmp_path)
-    other[1].load_state_dict(plain["opt"])
+def test_files_with_a_remainder_of_either_type_load_into_any_dict(tmp_path):
+    def build(layout, seed):
+        model = weights(shapes=MATRICES, seed=seed)
+        return start(fsdp(model)) if layout == "fsdp" else start(model, layout)
+
+    full = StateDictOptions(full_state_dict=True)
+    run = train(build("fsdp", 0), range(3))
+    dcp.save({"model": run[0], "opt": run[1].state_dict()}, checkpoint_id=tmp_path / "float16")
+    save(train(build(1, 0), range(3)), tmp_path / "int16", "itself")
+    for folder, layout in itertools.product(("float16", "int16"), (0, "fsdp")):
+        other = train(build(layout, 1), [0])
+        plain = {"model": other[0], "opt": other[1].state_dict()}
+        dcp.load(plain, checkpoint_id=tmp_path / folder)
+        other[1].load_state_dict(plain["opt"])
+        assert_same(other, run)
+
+    save(train(build(0, 0), range(3)), tmp_path / "named")
+    state = both_dicts(*(other := build("fsdp", 1)), full)
+    dcp.load(state, checkpoint_id=tmp_path / "named")
+    restore(*other, state, full)
     assert_same(other, run)
 
 

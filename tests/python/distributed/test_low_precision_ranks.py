@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import halfstep
 from checkpoints import Run, program, raw
@@ -208,7 +207,7 @@ def test_low_precision_moments_load_into_a_layout_resume_there_and_come_back(tmp
 
 @needs_fsdp2
 @on_ranks(2)
-def test_torchs_distributed_checkpoint_takes_bf16_moments_and_refuses_codes(tmp_path):
+def test_torchs_distributed_checkpoint_takes_bf16_moments(tmp_path):
     def build(**keys):
         mesh = torch.distributed.device_mesh.init_device_mesh(device_type(), (2,))
         model = torch.distributed.fsdp.fully_shard(make_model(BF16, device_type()), mesh=mesh)
@@ -228,8 +227,3 @@ def test_torchs_distributed_checkpoint_takes_bf16_moments_and_refuses_codes(tmp_
         dcp.load(state, checkpoint_id=tmp_path / form)
         restore(*resumed, state, options)
         assert go(*run, 1) == go(*resumed, 1)
-
-    flat = make_share("fsdp1-flat")
-    for run in (build(moments="8bit"), (flat.model, flat.optimizer(moments="8bit"))):
-        with pytest.raises(halfstep.ArgumentError, match=r"Use halfstep\.save"):
-            get_optimizer_state_dict(*run)

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils._pytree import tree_map_only
 
 import halfstep
-from halfstep import ArgumentError, StepError
+from halfstep import StepError
 from helpers import FP32, differences, through_a_file
 from ranks import device_type, on_ranks, rank
 from sharded import Pair, Weights, sharded, whole_run
@@ -115,8 +115,6 @@ def test_reading_alone_and_saving_late_or_by_one_set_are_harmless():
 def test_dcp_is_refused_before_it_writes_one_ranks_state_as_everyones(tmp_path):
     model = fully_shard(Matrices(), mesh=init_device_mesh(device_type(), (2,)))
     coded = halfstep.AdamW(model, moments="8bit")
-    with pytest.raises(ArgumentError, match=r"Use halfstep\.save"):
-        dcp.save({"opt": coded}, checkpoint_id=tmp_path)
     for opt in (sharded(Weights(), 1), coded):
         with pytest.raises(CheckpointException, match=r"Use halfstep\.save"):
             dcp.save({"opt": cloned(opt.state_dict())}, checkpoint_id=tmp_path)

@@ -10,12 +10,9 @@ from halfstep import _params
 from halfstep._torch import dcp_calls
 from halfstep._torch.dcp_calls import DCP
 from halfstep.errors import ArgumentError
+from halfstep.optim.dcp import ONLY_A_PART
 
 _ELSEWHERE = "zero_elsewhere"
-_ONLY_A_PART = (
-    f"This dict has one rank's part of the state, which only {DCP} can store, on all ranks. "
-    "For all of it, use consolidated_state_dict() or halfstep.save."
-)
 
 
 class _NotHere(dict[str, Any]):
@@ -24,12 +21,12 @@ class _NotHere(dict[str, Any]):
     def items(self) -> Any:
         """DCP calls this to list what it will write."""
         if dcp_calls.is_saving_alone():
-            raise ArgumentError(_ONLY_A_PART)
+            raise ArgumentError(ONLY_A_PART)
         return super().items()
 
     def __reduce_ex__(self, protocol: object) -> Any:
         if not dcp_calls.is_calling():
-            raise ArgumentError(_ONLY_A_PART)
+            raise ArgumentError(ONLY_A_PART)
         return dict, ()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_NotHere":

@@ -1,5 +1,6 @@
 """The wrapped optimizers' state dicts, made and loaded by their own methods."""
 
+import copy
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,9 @@ from torch import Tensor
 
 from halfstep import _native, _params
 from halfstep._params import Group
-from halfstep._torch.subclasses import tree_map_only
+from halfstep._torch import local_tensors
+from halfstep._torch.dcp_calls import DCP
+from halfstep._torch.subclasses import tree_leaves, tree_map_only
 from halfstep.distributed.parallel import raise_on_all_ranks
 from halfstep.errors import ArgumentError
 from halfstep.optim.groups import OWN_KEYS
@@ -45,26 +48,47 @@ def rests_in(saved: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
     return [first | {"state": shared}, *({} for _ in range(count - 1))]
 
 
-def mark_as_pretended(run: dict[str, Any]) -> None:
-    """Tags placeholder state inside "steps", since DCP needs equal keys on both sides."""
-    run["steps"] = [run["steps"], _PRETENDED]
+def tag(run: dict[str, Any], is_pretended: bool, rests: list[dict[str, Any]] | None) -> None:
+    """Marks placeholder state, and keeps `rests` where `get_state_dict` does not drop them.
+
+    Both go inside "steps", since DCP needs equal keys on both sides and takes a list as one value.
+    """
+    tags: list[Any] = [_PRETENDED] if is_pretended else []
+    if rests is not None:
+        if any(map(local_tensors.is_dtensor, tree_leaves(rests))):
+            raise ArgumentError(
+                f"The wrapped optimizer has a DTensor that is no parameter's state, of which {DCP} "
+                "would keep only one rank's part. Give DCP the optimizer itself, after a step."
+            )
+        tags.append((RESTS, copy.deepcopy(_copied(rests, "cpu"))))
+    if tags:
+        run["steps"] = [run["steps"], *tags]
 
 
-def without_pretended_state(saved: dict[str, Any]) -> dict[str, Any]:
-    """`saved` without the state that was made only for DCP, if it is tagged as having such."""
+def untagged(saved: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """`saved` as it was before `tag`, less any placeholder state, and whether it had such."""
     groups = saved.get("param_groups")
     first = groups[0] if isinstance(groups, list) and groups else None
     run = first.get(RUN_KEY) if isinstance(first, Mapping) else None
     steps = run.get("steps") if isinstance(run, Mapping) else None
-    if run is None or not isinstance(steps, list) or steps[1:] != [_PRETENDED]:
-        return saved
-    state = {
-        key: {"master": entry["master"]}
-        for key, entry in saved["state"].items()
-        if isinstance(entry, Mapping) and "master" in entry
-    }
+    if run is None or not isinstance(steps, list) or len(steps) < 2:
+        return saved, False
     unmarked = {**saved["param_groups"][0], RUN_KEY: {**run, "steps": steps[0]}}
-    return saved | {"state": state, "param_groups": [unmarked, *saved["param_groups"][1:]]}
+    plain, is_pretended = saved | {"param_groups": [unmarked, *saved["param_groups"][1:]]}, False
+    for found in steps[1:]:
+        match found:
+            case str() if found == _PRETENDED:
+                is_pretended = True
+                plain["state"] = {
+                    key: {"master": entry["master"]}
+                    for key, entry in saved["state"].items()
+                    if isinstance(entry, Mapping) and "master" in entry
+                }
+            case [str(key), rests] if key == RESTS:
+                plain[RESTS] = rests
+            case _:
+                return saved, False  # The check of the step count refuses it.
+    return plain, is_pretended
 
 
 def write_rest(inner: Inner, rest: Mapping[str, Any]) -> None:

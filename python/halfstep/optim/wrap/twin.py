@@ -82,7 +82,7 @@ class PretendedState:
         twin = make_twin(inner, pairs)
         step_twin(twin)
         self.inner = inner
-        self._shared = standins.shared_state(inner)
+        self.shared = standins.shared_state(inner)
         inner.state.update(standins.shared_state(twin))
         inner.state.update((p, twin.state[copy]) for p, copy in pairs if twin.state.get(copy))
         self._new_settings = []
@@ -103,7 +103,7 @@ class PretendedState:
     def drop(self) -> None:
         if self.is_untouched():
             self.inner.state.clear()
-            self.inner.state.update(self._shared)
+            self.inner.state.update(self.shared)
             for group, key in self._new_settings:
                 group.pop(key, None)
 

@@ -175,6 +175,9 @@ class WrappedUpdate(Update):
         for inner in self.optimizers:
             if any(_entries_of(inner)):
                 continue
+            # An optimizer whose only state is shared would otherwise count two pretended steps.
+            for old in (old for old in self._pretended if old.inner is inner):
+                old.drop()
             own, pairs = set(map(id, _params.listed(inner.param_groups))), []
             for index, param in enumerate(params):
                 if param.requires_grad and self.is_here(index) and id(param) in own:
@@ -231,23 +234,30 @@ class WrappedUpdate(Update):
     ) -> Iterable[Entry]:
         return inner_dicts.consolidate(world, engine.native, entries, rank)
 
+    def lacks_entries(self) -> bool:
+        return not all(map(self.is_here, self._shards))
+
     def finish_dict(self, saved: dict[str, Any]) -> None:
-        pretending = {id(state.inner) for state in self._pretended if state.is_untouched()}
+        pretending = {id(made.inner): made for made in self._pretended if made.is_untouched()}
         with_state = {id(inner) for inner in self.optimizers if any(_entries_of(inner))}
-        is_pretended = bool(with_state) and with_state <= pretending
+        is_pretended = bool(with_state) and with_state <= pretending.keys()
         if self._shards and dcp_calls.is_calling():
             is_pretended = not self._has_started
             for index in self._shards:
                 entry = {} if self.is_here(index) else dcp_dicts.entry_elsewhere()
                 saved["state"].setdefault(index, entry)
-        if is_pretended:
-            inner_dicts.mark_as_pretended(saved["param_groups"][0][RUN_KEY])
+        rests = None
+        if inner_dicts.RESTS in saved and (pretending or dcp_calls.is_getting_state()):
+            rests = [dict(rest) for rest in saved[inner_dicts.RESTS]]
+            for inner, rest in zip(self.optimizers, rests, strict=True):
+                if id(inner) in pretending:
+                    rest["state"] = pretending[id(inner)].shared
+        inner_dicts.tag(saved["param_groups"][0][RUN_KEY], is_pretended, rests)
 
     def start_load(self, saved: dict[str, Any]) -> dict[str, Any]:
-        saved = dcp_dicts.with_flattened_masters(saved)
-        without = inner_dicts.without_pretended_state(saved)
-        self._may_be_partial = without is saved and dcp_calls.is_setting_state()
-        return without
+        saved, was_pretended = inner_dicts.untagged(dcp_dicts.with_flattened_masters(saved))
+        self._may_be_partial = not was_pretended and dcp_calls.is_setting_state()
+        return saved
 
     def load(
         self, engine: Engine, groups: list[Group], state: dict[Tensor, Any], saved: dict[str, Any]
