@@ -4,11 +4,11 @@
 PYTHON ?= python3
 export PYTHON
 
-.PHONY: help run bench bench-zero bench-patch bench-checkpoint test check release-check gpu-stage gpu-check format install clean
+.PHONY: help run bench bench-zero bench-patch bench-checkpoint bench-checkpoint-scale test check release-check gpu-stage gpu-check format install clean
 .NOTPARALLEL:
 
 help: ## List these commands
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-22s %s\n", $$1, $$2 }' Makefile
 
 run: install ## Train a small GPT and draw the run. ARGS="--dtype fp16" or ARGS="--text FILE"
 	@.venv/bin/python examples/train_gpt.py $(ARGS)
@@ -24,6 +24,10 @@ bench-patch: install ## Time DeepSpeed's and Megatron's steps, patched and not. 
 
 bench-checkpoint: install ## Time saving and loading beside PyTorch's. ARGS="--folder DIR" picks the disk
 	@.venv/bin/python -m benchmarks.checkpoint $(ARGS)
+
+bench-checkpoint-scale: ## Work out what a checkpoint costs each of 16,384 ranks, with ranks as threads
+	@scripts/create_venv.sh
+	@scripts/bench_checkpoint_scale.sh $(ARGS)
 
 test: install ## Run the C++ and Python tests. ONLY="python" picks from scripts/test/
 	@scripts/run_suite.sh test $(ONLY)

@@ -65,8 +65,8 @@ void add_tensors(const std::vector<TensorSummary>& tensors, Result& result) {
                                       {"slots", t.slots}});
     std::string slots;
     for (const std::string& slot : t.slots) slots += cat(slots.empty() ? "" : ", ", slot);
-    rows.push_back({t.name, cat(t.kind, t.rank ? " per rank" : ""), t.dtype,
-                    cat(t.shape), t.kind == TensorKind::parameter ? cat(t.step) : "", cat(t.pieces),
+    rows.push_back({t.name, cat(t.kind, t.rank ? " per rank" : ""), t.dtype, cat(t.shape),
+                    t.kind == TensorKind::parameter ? cat(t.step) : "", cat(t.pieces),
                     in_bytes(t.bytes), slots.empty() ? "nothing: it is frozen" : slots});
   }
   result.text += "\n" + table(rows);

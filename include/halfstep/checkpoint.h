@@ -37,7 +37,8 @@ struct NamedTensor {
   bool per_rank = false;
   bool frozen = false;  ///< A weight that is not trained. See `SaveOptions::frozen`.
   std::string notes{};  ///< Text about a state, which `load` hands back.
-  /// For `load` of an unsplit state: ignores `tensor`, and returns what was saved in `Loaded::extra`.
+  /// For `load` of an unsplit state: ignores `tensor`, and returns what was saved in
+  /// `Loaded::extra`.
   bool hand_back = false;
 };
 
@@ -188,7 +189,7 @@ class CheckpointSeries {
  public:
   /// Throws ArgumentError unless `keep` is at least 1.
   CheckpointSeries(const std::filesystem::path& root, std::int64_t keep,
- std::shared_ptr<Store> store = {});
+                   std::shared_ptr<Store> store = {});
 
   /// The folder to save `step` to. Throws ArgumentError if a later step has a checkpoint, since
   /// `latest` would go on returning that.

@@ -83,7 +83,8 @@ class TorchContents {
   void add_location(std::size_t parameter, Placement placement,
                     std::optional<std::pair<i64, i64>> elements, std::vector<std::string> aliases,
                     bool frozen, bool complex) {
-    contents_.locations.push_back({parameter, std::move(placement), {}, std::move(aliases), frozen, complex});
+    contents_.locations.push_back(
+        {parameter, std::move(placement), {}, std::move(aliases), frozen, complex});
     if (elements) contents_.locations.back().elements = Range{elements->first, elements->second};
   }
 
@@ -96,19 +97,21 @@ class TorchContents {
                                  : kind == "buffer" ? TensorKind::buffer
                                  : kind == "state"  ? TensorKind::state
                                                     : TensorKind::extra,
-                                 std::move(stored_as), std::move(aliases), per_rank, frozen, std::move(notes)});
+                                 std::move(stored_as), std::move(aliases), per_rank, frozen,
+                                 std::move(notes)});
   }
 
   /// Returns the name and instance under which the load hands the state back.
   std::pair<std::string, i64> ask_for_state(const Placement& placement) {
-    contents_.tensors.push_back({.placement = placement, .tensor = {}, .kind = TensorKind::state, .hand_back = true});
+    contents_.tensors.push_back(
+        {.placement = placement, .tensor = {}, .kind = TensorKind::state, .hand_back = true});
     return {placement.name, placement.instance};
   }
 
   void set_stream(const nb::int_& stream) { contents_.stream = as_stream(stream); }
 
-  std::unique_ptr<PythonSave> save(const nb::bytes& path, nb::handle store, bool moments, bool frozen,
-                                   std::vector<std::string> notes, bool wait) {
+  std::unique_ptr<PythonSave> save(const nb::bytes& path, nb::handle store, bool moments,
+                                   bool frozen, std::vector<std::string> notes, bool wait) {
     const SaveOptions options{moments, std::move(notes), frozen};
     const std::string folder = as_text(path);
     contents_.store = as_store(store);
@@ -121,8 +124,9 @@ class TorchContents {
   }
 
   /// `add_state(version, states)` may add tensors for what a wrapped optimizer has saved.
-  void load(const nb::bytes& path, nb::handle store, bool moments, bool strict, bool all_ranks_extra,
-            const std::optional<nb::callable>& add_state, const nb::callable& accept) {
+  void load(const nb::bytes& path, nb::handle store, bool moments, bool strict,
+            bool all_ranks_extra, const std::optional<nb::callable>& add_state,
+            const nb::callable& accept) {
     LoadOptions options{.moments = moments, .strict = strict, .all_ranks_extra = all_ranks_extra};
     options.accept = [&](const Loaded& loaded) { call_back([&] { call_with(accept, loaded); }); };
     const auto more_tensors = [&](const CheckpointSummary& summary) {
@@ -165,9 +169,12 @@ void bind_checkpoint(nb::module_& module) {
   const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
   module.def("fail_at_exit", &fail_at_exit);
   nb::class_<CheckpointSeries>(module, "CheckpointSeries")
-      .def("__init__", [](CheckpointSeries* self, const nb::bytes& root, i64 keep, nb::handle store) {
-             new (self) CheckpointSeries(as_text(root), keep, as_store(store)); },
-           "root"_a, "keep"_a, "store"_a.none())
+      .def(
+          "__init__",
+          [](CheckpointSeries* self, const nb::bytes& root, i64 keep, nb::handle store) {
+            new (self) CheckpointSeries(as_text(root), keep, as_store(store));
+          },
+          "root"_a, "keep"_a, "store"_a.none())
       .def("folder_for", [](const CheckpointSeries& self,
                             i64 step) { return path_as_bytes(self.folder_for(step)); })
       .def("latest",
@@ -175,7 +182,8 @@ void bind_checkpoint(nb::module_& module) {
       .def("remove_old", &CheckpointSeries::remove_old, unlocked);
   nb::class_<PythonSave>(module, "BackgroundSave")
       .def("done", [](const PythonSave& self) { return self.save->done(); })
-      .def("wait", [](const PythonSave& self) { self.save->wait(); }, unlocked)
+      .def(
+          "wait", [](const PythonSave& self) { self.save->wait(); }, unlocked)
       .def("finish", [](const PythonSave& self) { self.save->finish(); }, unlocked);
   nb::class_<TorchContents>(module, "Contents")
       .def(nb::init<Engine*, bool, std::shared_ptr<Communicator>, int>(), "engine"_a.none(),
@@ -184,7 +192,8 @@ void bind_checkpoint(nb::module_& module) {
       .def("add_tensor", &TorchContents::add_tensor)
       .def("set_stream", &TorchContents::set_stream)
       .def("ask_for_state", &TorchContents::ask_for_state)
-      .def("save", &TorchContents::save, "path"_a, "store"_a.none(), "moments"_a, "frozen"_a, "notes"_a, "wait"_a)
+      .def("save", &TorchContents::save, "path"_a, "store"_a.none(), "moments"_a, "frozen"_a,
+           "notes"_a, "wait"_a)
       .def("load", &TorchContents::load, "path"_a, "store"_a.none(), "moments"_a, "strict"_a,
            "all_ranks_extra"_a, "add_state"_a.none(), "accept"_a)
       .def_ro("has_loaded", &TorchContents::has_loaded);

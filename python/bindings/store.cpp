@@ -56,7 +56,9 @@ class PythonStore final : public Store {
   explicit PythonStore(nb::handle store) : store_(kept(nb::borrow(store))) {}
 
   std::optional<std::uint64_t> size(const std::string& file) override {
-    return in_python(*store_, [&] { return nb::cast<std::optional<std::uint64_t>>(store_->attr("size")(file)); });
+    return in_python(*store_, [&] {
+      return nb::cast<std::optional<std::uint64_t>>(store_->attr("size")(file));
+    });
   }
   std::vector<StoreEntry> list(const std::string& folder) override {
     return in_python(*store_, [&] {
@@ -67,7 +69,8 @@ class PythonStore final : public Store {
       return entries;
     });
   }
-  std::vector<std::string> read(const std::string& file, std::span<const ByteRange> ranges) override {
+  std::vector<std::string> read(const std::string& file,
+                                std::span<const ByteRange> ranges) override {
     return in_python(*store_, [&] {
       nb::list starts;
       nb::list ends;
@@ -83,7 +86,9 @@ class PythonStore final : public Store {
     });
   }
   std::unique_ptr<Upload> create(const std::string& file, std::uint64_t /*bytes*/) override {
-    return in_python(*store_, [&] { return std::make_unique<PythonUpload>(store_, store_->attr("create")(file)); });
+    return in_python(*store_, [&] {
+      return std::make_unique<PythonUpload>(store_, store_->attr("create")(file));
+    });
   }
   void rename(const std::string& from, const std::string& to) override {
     in_python(*store_, [&] { store_->attr("rename")(from, to); });

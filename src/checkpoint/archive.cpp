@@ -128,8 +128,9 @@ bool overlap(const Part& a, const Part& b) {
 }
 
 void Archive::damaged(const Record& record, const std::string& array, const Piece& piece) const {
-  throw CheckpointError(cat("'", volume_.path(manifest_.files[piece.file].name), "' is damaged: the ",
-                            array, " of '", record.name, "' does not match its fingerprint."));
+  throw CheckpointError(cat("'", volume_.path(manifest_.files[piece.file].name),
+                            "' is damaged: the ", array, " of '", record.name,
+                            "' does not match its fingerprint."));
 }
 
 void Archive::will_read(const StoredTensor& tensor, std::size_t slot, const Part& part) {
@@ -159,7 +160,8 @@ void Archive::will_read(const StoredTensor& tensor, std::size_t slot, const Part
 void Archive::will_verify(const StoredTensor& tensor, std::size_t slot) {
   const Slot& stored = tensor.record.slots[slot];
   for (const Piece& piece : tensor.pieces) {
-    bytes_.want(piece.file, {piece.arrays[slot].offset, piece.part.elements() * stored.type.size()});
+    bytes_.want(piece.file,
+                {piece.arrays[slot].offset, piece.part.elements() * stored.type.size()});
     if (stored.coded()) bytes_.want(piece.file, scales_range(piece, slot));
   }
 }
@@ -171,7 +173,8 @@ const u16* Archive::scales_of(const Record& record, std::size_t slot, const Piec
   if (!sound_scales_.contains(scales)) {
     mapped.mapping->fetch(scales, scales + range.bytes);
     const auto groups = static_cast<i64>(range.bytes / sizeof(u16));
-    if (fingerprint_of(scales, element_type(DType::bfloat16), groups, 0) != piece.scales[slot].fingerprint) {
+    if (fingerprint_of(scales, element_type(DType::bfloat16), groups, 0) !=
+        piece.scales[slot].fingerprint) {
       damaged(record, record.slots[slot].scales_name(), piece);
     }
     sound_scales_.insert(scales);
@@ -179,7 +182,8 @@ const u16* Archive::scales_of(const Record& record, std::size_t slot, const Piec
   return reinterpret_cast<const u16*>(scales);
 }
 
-std::vector<Move> Archive::moves_into(const StoredTensor& tensor, std::size_t slot, const Part& part) {
+std::vector<Move> Archive::moves_into(const StoredTensor& tensor, std::size_t slot,
+                                      const Part& part) {
   const Record& record = tensor.record;
   const u64 size = record.slots[slot].type.size();
   const std::vector<Move> wanted = runs_of(part);
@@ -208,7 +212,8 @@ std::vector<Move> Archive::moves_into(const StoredTensor& tensor, std::size_t sl
 }
 
 void Archive::read(const StoredTensor& tensor, std::size_t slot, const Part& part,
-                   StagerPool& stagers, const std::function<void(const Batch&, HostStager&)>& visit) {
+                   StagerPool& stagers,
+                   const std::function<void(const Batch&, HostStager&)>& visit) {
   for_each_stretch(part, tensor.pieces, [&](i64 first, const Part& stretch) {
     auto moves = moves_into(tensor, slot, stretch);
     for (Move& move : moves) move.local += first;
@@ -220,7 +225,8 @@ u64 Archive::fingerprint(const StoredTensor& tensor, std::size_t slot, const Par
                          StagerPool& stagers) {
   u64 sum = 0;
   for_each_stretch(part, tensor.pieces, [&](i64 /*first*/, const Part& stretch) {
-    sum += fingerprint_moves(moves_into(tensor, slot, stretch), tensor.record.slots[slot].type, stagers);
+    sum += fingerprint_moves(moves_into(tensor, slot, stretch), tensor.record.slots[slot].type,
+                             stagers);
   });
   return sum;
 }
@@ -239,9 +245,10 @@ void Archive::blame(const StoredTensor& tensor, std::size_t slot, StagerPool& st
   will_verify(tensor, slot);
   download();
   verify(tensor, slot, stagers);
-  throw CheckpointError(cat("The ", tensor.record.slots[slot].name, " of '", tensor.record.name,
-                            "' in '", volume_.folder(), "' did not match its fingerprint at first, ",
-                            "and does now. The storage gives other bytes from one read to the next."));
+  throw CheckpointError(
+      cat("The ", tensor.record.slots[slot].name, " of '", tensor.record.name, "' in '",
+          volume_.folder(), "' did not match its fingerprint at first, ",
+          "and does now. The storage gives other bytes from one read to the next."));
 }
 
 }  // namespace halfstep::checkpoint

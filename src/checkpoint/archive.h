@@ -43,7 +43,8 @@ class Archive {
   /// resident only during the visit.
   void read(const StoredTensor& tensor, std::size_t slot, const Part& part, StagerPool& stagers,
             const std::function<void(const Batch&, HostStager&)>& visit);
-  u64 fingerprint(const StoredTensor& tensor, std::size_t slot, const Part& part, StagerPool& stagers);
+  u64 fingerprint(const StoredTensor& tensor, std::size_t slot, const Part& part,
+                  StagerPool& stagers);
   /// Reads each of the pieces whole, and names the file of a damaged one.
   void verify(const StoredTensor& tensor, std::size_t slot, StagerPool& stagers);
   /// Throws for a tensor whose fingerprint is wrong, naming the damaged file if there is one.
@@ -53,7 +54,8 @@ class Archive {
   /// A piece's 8-bit scales, verified on first use.
   const u16* scales_of(const Record& record, std::size_t slot, const Piece& piece);
   std::vector<Move> moves_into(const StoredTensor& tensor, std::size_t slot, const Part& part);
-  [[noreturn]] void damaged(const Record& record, const std::string& array, const Piece& piece) const;
+  [[noreturn]] void damaged(const Record& record, const std::string& array,
+                            const Piece& piece) const;
 
   const Volume& volume_;
   const Manifest& manifest_;

@@ -110,7 +110,8 @@ class PieceFinder {
 
   void write(Writer& out, std::string_view part, std::string_view uncut) {
     const auto chosen = near(decode_part(part));
-    write_tensor(out, tensor_, &chosen, tensor_.one_history ? tensor_.histories : histories_of(uncut));
+    write_tensor(out, tensor_, &chosen,
+                 tensor_.one_history ? tensor_.histories : histories_of(uncut));
   }
 
  private:
@@ -133,7 +134,8 @@ class PieceFinder {
     for (const std::size_t i : near(part)) {
       const Piece& piece = tensor_.pieces[i];
       const std::pair history{piece.step, piece.group};
-      if (!known->second.contains(history) && overlap(piece.part, part)) known->second.insert(history);
+      if (!known->second.contains(history) && overlap(piece.part, part))
+        known->second.insert(history);
     }
     return known->second;
   }
@@ -225,7 +227,8 @@ std::vector<StoredTensor> Catalog::whole(std::size_t record) const {
   return tensors;
 }
 
-void Catalog::answer(const std::vector<std::string>& questions, std::vector<Writer>& replies) const {
+void Catalog::answer(const std::vector<std::string>& questions,
+                     std::vector<Writer>& replies) const {
   struct Asked {
     int rank;
     i64 query;
@@ -254,7 +257,8 @@ void Catalog::answer(const std::vector<std::string>& questions, std::vector<Writ
       }
       const auto rank_of = [](const StoredTensor& copy) { return copy.record.first_rank; };
       const auto own = std::ranges::lower_bound(copies, std::optional(asked.rank), {}, rank_of);
-      const bool has_own = manifest_.ranks == group_.size() && own != copies.end() && rank_of(*own) == asked.rank;
+      const bool has_own =
+          manifest_.ranks == group_.size() && own != copies.end() && rank_of(*own) == asked.rank;
       const StoredTensor& copy = has_own ? *own : copies[0];
       write_tensor(out, copy, nullptr, copy.histories);
     }
@@ -272,7 +276,8 @@ std::vector<StoredTensor> Catalog::find(std::span<const Query> queries) {
     out.text(part ? encode(uncut) : "");
   }
   std::vector<StoredTensor> found(queries.size());
-  for (const std::string& reply : ask_ranks(group_, questions, std::bind_front(&Catalog::answer, this))) {
+  for (const std::string& reply :
+       ask_ranks(group_, questions, std::bind_front(&Catalog::answer, this))) {
     for (Reader in(reply); !in.done();) {
       StoredTensor& tensor = found.at(in.number());
       tensor = read_tensor(in, manifest_);
@@ -283,12 +288,15 @@ std::vector<StoredTensor> Catalog::find(std::span<const Query> queries) {
 
 std::vector<StoredTensor> Catalog::all_copies(const std::function<bool(const Record&)>& wanted) {
   Writer out;
-  raise_on_all_ranks(group_, [&] {
-    for (std::size_t r = group_.rank(); r < manifest_.records.size(); r += group_.size()) {
-      if (!wanted(manifest_.records[r])) continue;
-      for (const StoredTensor& copy : whole(r)) write_tensor(out, copy, nullptr, {});
-    }
-  }, false);
+  raise_on_all_ranks(
+      group_,
+      [&] {
+        for (std::size_t r = group_.rank(); r < manifest_.records.size(); r += group_.size()) {
+          if (!wanted(manifest_.records[r])) continue;
+          for (const StoredTensor& copy : whole(r)) write_tensor(out, copy, nullptr, {});
+        }
+      },
+      false);
   std::vector<StoredTensor> copies;
   for (const std::string& text : gather_texts(group_, out.bytes())) {
     for (Reader in(text); !in.done();) copies.push_back(read_tensor(in, manifest_));

@@ -14,7 +14,7 @@ namespace halfstep::checkpoint {
 /// A tensor, or one rank's copy of it, with some or all of its pieces.
 struct StoredTensor {
   std::size_t index = 0;  ///< The record's place in the manifest.
-  Record record{};        ///< For a copy, with its shape, type and notes, and its rank as the first.
+  Record record{};  ///< For a copy, with its shape, type and notes, and its rank as the first.
   std::vector<Piece> pieces{};
   std::vector<u64> fingerprints{};  ///< The whole tensor's, for each slot.
   /// The step counts and groups of the pieces in question.

@@ -74,8 +74,7 @@ void decode_move(const Move& move, bool square, void* values, DType dtype) {
 
 void fill_codes(Archive& archive, const Contents& contents, std::span<const Target* const> targets,
                 std::size_t moment, StagerPool& stagers) {
-  const Entry& entry =
-      StateView(*contents.optimizer).entry(targets[0]->local.parameter.value());
+  const Entry& entry = StateView(*contents.optimizer).entry(targets[0]->local.parameter.value());
   const ParameterState& state = entry.state.value();
   const ElementView codes{state.moments[moment], 0};
   const ElementView scales{state.scales[moment], 0};

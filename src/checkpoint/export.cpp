@@ -51,8 +51,7 @@ void check_target(const Volume& volume, const Manifest& manifest, const Path& fi
   const auto is_it = [&](const std::string& name) {
     return equivalent(Path(volume.path(name)), file, error);
   };
-  require(!is_it(kManifestName) &&
-              std::ranges::none_of(manifest.files, is_it, &StoredFile::name),
+  require(!is_it(kManifestName) && std::ranges::none_of(manifest.files, is_it, &StoredFile::name),
           "'", file.native(), "' is a part of the checkpoint.");
   if (!would_replace_data(file)) return;
   const auto old = header_if_safetensors(file);
@@ -69,16 +68,17 @@ void write_array(Archive& archive, const StoredTensor& tensor, const Array& arra
   const ElementType& from = record.slots[0].type;
   const ElementType& to = record.complex ? record.type : array.type;
   std::atomic<u64> fingerprint = 0;
-  archive.read(tensor, 0, whole_part(record.shape), stagers, [&](const Batch& batch, HostStager& stager) {
-    void* values = stager.room(batch.count * to.size(), 0);
-    for (const Move& move : batch.moves) {
-      fingerprint += fingerprint_of(move.source, from, move.count, move.global);
-      convert(move.source, from.carrier, move.count,
-              at_offset<char>(values, (move.local - batch.first) * to.size()), to.carrier,
-              record.rounding());
-    }
-    out.write(start + array.offset + batch.first * to.size(), values, batch.count * to.size());
-  });
+  archive.read(
+      tensor, 0, whole_part(record.shape), stagers, [&](const Batch& batch, HostStager& stager) {
+        void* values = stager.room(batch.count * to.size(), 0);
+        for (const Move& move : batch.moves) {
+          fingerprint += fingerprint_of(move.source, from, move.count, move.global);
+          convert(move.source, from.carrier, move.count,
+                  at_offset<char>(values, (move.local - batch.first) * to.size()), to.carrier,
+                  record.rounding());
+        }
+        out.write(start + array.offset + batch.first * to.size(), values, batch.count * to.size());
+      });
   if (fingerprint != tensor.fingerprints[0]) archive.blame(tensor, 0, stagers);
 }
 
@@ -99,7 +99,8 @@ u64 export_model(const std::filesystem::path& folder, const std::filesystem::pat
   std::map<std::string, std::size_t> records;
   for (std::size_t index = 0; index < manifest.records.size(); ++index) {
     const Record& record = manifest.records[index];
-    if (record.kind < TensorKind::state && !record.slots.empty()) records.emplace(record.name, index);
+    if (record.kind < TensorKind::state && !record.slots.empty())
+      records.emplace(record.name, index);
   }
   Header header;
   u64 alias_bytes = 0;

@@ -1,4 +1,5 @@
-// The values that a manifest and a file's header have in common, read from JSON that may be damaged.
+// The values that a manifest and a file's header have in common, read from JSON that may be
+// damaged.
 #pragma once
 
 #include "checkpoint/json.h"

@@ -58,7 +58,8 @@ u64 copy_ranges(const Volume& volume, const std::string& name, std::span<const M
 }  // namespace
 
 void FileBytes::want(std::size_t file, ByteRange range) {
-  if (needs_download() && range.bytes > 0 && find(file, range) == nullptr) wanted_[file].push_back(range);
+  if (needs_download() && range.bytes > 0 && find(file, range) == nullptr)
+    wanted_[file].push_back(range);
 }
 
 void FileBytes::download() {
@@ -93,7 +94,8 @@ const MappedRange* FileBytes::find(std::size_t file, ByteRange range) const {
   for (const Source& source : std::views::reverse(downloads_)) {
     const auto ranges = source.ranges.find(file);
     if (ranges == source.ranges.end()) continue;
-    const auto found = std::ranges::upper_bound(ranges->second, range.offset, {}, &MappedRange::end);
+    const auto found =
+        std::ranges::upper_bound(ranges->second, range.offset, {}, &MappedRange::end);
     if (found != ranges->second.end() && found->holds(range)) return &*found;
   }
   return nullptr;
@@ -103,7 +105,8 @@ MappedRange FileBytes::around(std::size_t file, ByteRange range) {
   const StoredFile& stored = manifest_.files[file];
   if (needs_download()) {
     const MappedRange* found = find(file, range);
-    if (found == nullptr) throw CheckpointError(cat("A range of '", stored.name, "' was not fetched."));
+    if (found == nullptr)
+      throw CheckpointError(cat("A range of '", stored.name, "' was not fetched."));
     return *found;
   }
   std::unique_ptr<MappedFile>& mapping = mounted_[file];

@@ -1,5 +1,5 @@
-// A checkpoint's files as memory. Mounted files are mapped. From a store, the ranges that are needed
-// are downloaded once to a temporary file, so that what was verified is what is then loaded.
+// A checkpoint's files as memory. Mounted files are mapped. From a store, the ranges that are
+// needed are downloaded once to a temporary file, so that what was verified is what is then loaded.
 #pragma once
 
 #include <map>
@@ -22,7 +22,8 @@ struct MappedRange {
 
 class FileBytes {
  public:
-  FileBytes(const Volume& volume, const Manifest& manifest) : volume_(volume), manifest_(manifest) {}
+  FileBytes(const Volume& volume, const Manifest& manifest)
+      : volume_(volume), manifest_(manifest) {}
 
   [[nodiscard]] bool needs_download() const { return !volume_.is_mounted(); }
   void want(std::size_t file, ByteRange range);

@@ -183,10 +183,10 @@ void make_folder(const Path& folder) {
 void sync_folder(const Path& folder) {
   const Descriptor opened(folder, O_RDONLY | O_DIRECTORY);
   // Some network file systems cannot sync a folder, and have no need to.
-  checked("write", folder,
-          [&] {
+  checked("write", folder, [&] {
     const bool done = ::fsync(opened.number()) == 0;
-    return done || errno == EINVAL || errno == ENOTSUP || errno == ENOSYS ? 0 : -1; });
+    return done || errno == EINVAL || errno == ENOTSUP || errno == ENOSYS ? 0 : -1;
+  });
 }
 
 std::vector<std::string> names_in(const Path& folder) {

@@ -70,7 +70,9 @@ class TemporaryFile {
   /// Reserves the space.
   explicit TemporaryFile(u64 bytes);
 
-  void write(u64 offset, std::string_view bytes) const { file_.write(offset, bytes.data(), bytes.size()); }
+  void write(u64 offset, std::string_view bytes) const {
+    file_.write(offset, bytes.data(), bytes.size());
+  }
   [[nodiscard]] const Descriptor& descriptor() const { return file_; }
 
  private:

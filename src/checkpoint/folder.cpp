@@ -58,9 +58,9 @@ std::string SaveId::manifest_draft() const { return cat(kPrefix, text(), "-manif
 Folder::Folder(const Volume& volume) : volume_(volume), lock_(volume.lock()) {
   const std::string old = manifest_in(volume).value_or("");
   const auto has = [&old](const char* text) { return old.find(text) != std::string::npos; };
-  require<CheckpointError>(old.empty() || (has("\"halfstep\"") && has("\"format_version\"")), "'",
-                           volume.folder(), "' has a manifest.json that is not halfstep's. Save to ",
-                           "another folder.");
+  require<CheckpointError>(
+      old.empty() || (has("\"halfstep\"") && has("\"format_version\"")), "'", volume.folder(),
+      "' has a manifest.json that is not halfstep's. Save to ", "another folder.");
   stop_other_saves();
 }
 
@@ -102,7 +102,8 @@ void Folder::commit() {
   const std::string draft = own_.value().manifest_draft();
   volume_.sync();  // The files' names must be on disk before the manifest's.
   require<CheckpointError>(volume_.size(draft).has_value(), "Another save has begun in '",
-                           volume_.folder(), "', and stopped this one. Give each run a folder of its own.");
+                           volume_.folder(),
+                           "', and stopped this one. Give each run a folder of its own.");
   may_have_taken_effect_ = true;
   volume_.rename(draft, kManifestName);
   own_.reset();

@@ -1,8 +1,8 @@
 // Commits a save atomically. Each save's files have unique names, beside the previous checkpoint's.
 // A save begins by writing its manifest as a draft, and takes effect when it renames that.
 //
-// No lock holds across hosts, and listings may be stale. So a save removes another's files only after
-// it has removed that one's draft, which ends its chance to take effect.
+// No lock holds across hosts, and listings may be stale. So a save removes another's files only
+// after it has removed that one's draft, which ends its chance to take effect.
 #pragma once
 
 #include <set>

@@ -29,7 +29,8 @@ void add_history(const Target& target, const math::RuleInfo& rule, History& hist
   history.targets.push_back(&target);
   const StoredTensor& stored = target.stored;
   for (std::size_t k = 0; k < rule.state.size(); ++k) {
-    if (stored.record.slot_named(rule.state[k].name)) history.moments = std::max(history.moments, k + 1);
+    if (stored.record.slot_named(rule.state[k].name))
+      history.moments = std::max(history.moments, k + 1);
   }
   const bool has_master = stored.record.slots[0].name == kMaster;
   for (const auto& [step, group] : stored.histories) {
@@ -99,7 +100,8 @@ class Loader {
     const std::array own{options_.moments, options_.strict, options_.all_ranks_extra};
     const auto all = gather_values(*group_, own);
     for (std::size_t rank = 1; rank < all.size(); ++rank) {
-      require(all[rank] == all[0], "Ranks 0 and ", rank, " differ in `moments`, `strict` or `per_rank`.");
+      require(all[rank] == all[0], "Ranks 0 and ", rank,
+              " differ in `moments`, `strict` or `per_rank`.");
     }
   }
 
@@ -114,21 +116,28 @@ class Loader {
   }
 
   void find_extra() {
-    const auto is_per_rank = [](const Record& record) { return record.kind == TensorKind::extra && record.first_rank; };
+    const auto is_per_rank = [](const Record& record) {
+      return record.kind == TensorKind::extra && record.first_rank;
+    };
     const bool wants_own = manifest().ranks == group_->size() && !options_.all_ranks_extra;
     std::vector<Query> queries;
     for (std::size_t index = 0; index < manifest().records.size(); ++index) {
       const Record& record = manifest().records[index];
-      if (record.kind == TensorKind::extra && (wants_own || !record.first_rank)) queries.push_back({index});
+      if (record.kind == TensorKind::extra && (wants_own || !record.first_rank))
+        queries.push_back({index});
     }
     auto found = catalog_->find(queries);
     std::erase_if(found, [rank = group_->rank()](const StoredTensor& tensor) {
       return tensor.record.first_rank.value_or(rank) != rank;
     });
-    if (options_.all_ranks_extra) std::ranges::move(catalog_->all_copies(is_per_rank), std::back_inserter(found));
+    if (options_.all_ranks_extra)
+      std::ranges::move(catalog_->all_copies(is_per_rank), std::back_inserter(found));
     for (StoredTensor& tensor : found) {
       const Record& record = tensor.record;
-      targets_.push_back({{.name = record.name, .kind = record.kind, .part = whole_part(record.shape), .hand_back = true},
+      targets_.push_back({{.name = record.name,
+                           .kind = record.kind,
+                           .part = whole_part(record.shape),
+                           .hand_back = true},
                           std::move(tensor)});
     }
   }
@@ -137,14 +146,17 @@ class Loader {
   void check_state(const Target& target, const Entry& entry) const {
     const Record& record = target.stored.record;
     const char* way_out = " To load the weights and the loss scale, turn `moments` off.";
-    require<CheckpointError>(record.rule.empty() || record.rule == entry.rule->name, "The checkpoint '",
-                             path(), "' has the state of the rule ", record.rule, " for '", entry.name,
-                             "', and this optimizer's is ", entry.rule->name, ".", way_out);
+    require<CheckpointError>(record.rule.empty() || record.rule == entry.rule->name,
+                             "The checkpoint '", path(), "' has the state of the rule ",
+                             record.rule, " for '", entry.name, "', and this optimizer's is ",
+                             entry.rule->name, ".", way_out);
     for (const Slot& slot : std::span(record.slots).subspan(1)) {
-      const auto known = std::ranges::find_if(entry.rule->state, [&](const auto& state) { return slot.name == state.name; });
+      const auto known = std::ranges::find_if(
+          entry.rule->state, [&](const auto& state) { return slot.name == state.name; });
       require<CheckpointError>(
           known != entry.rule->state.end() &&
-              (!slot.coded() || slot.square == entry.rule->is_square(known - entry.rule->state.begin())),
+              (!slot.coded() ||
+               slot.square == entry.rule->is_square(known - entry.rule->state.begin())),
           "The checkpoint '", path(), "' has the state '", slot.name, "' for '", entry.name,
           "', which only a newer halfstep knows.", way_out);
     }
@@ -164,7 +176,8 @@ class Loader {
                              "' was saved without ", manifest().run ? "moments" : "an optimizer",
                              ". To load the weights and the loss scale, turn `moments` off.");
     require<CheckpointError>(manifest().unknown.empty(), "The checkpoint '", path(), "' has ",
-                             manifest().unknown, ", which only a newer halfstep knows. To load the ",
+                             manifest().unknown,
+                             ", which only a newer halfstep knows. To load the ",
                              "weights and the loss scale, turn `moments` off.");
     std::vector<std::set<std::size_t>> sources(loaded_.groups.size());
     for (const auto& [index, history] : histories_) {
@@ -219,8 +232,9 @@ class Loader {
                          dense_strides(record.shape, row_major(record.shape.size()))},
                         memory};
     copy(target, 0, {tensor, 0}, std::nullopt);
-    loaded_.extra.push_back({target.local.name, tensor, std::string(type.name), record.first_rank.has_value(),
-                             record.first_rank.value_or(0), record.kind, record.notes, target.local.instance});
+    loaded_.extra.push_back({target.local.name, tensor, std::string(type.name),
+                             record.first_rank.has_value(), record.first_rank.value_or(0),
+                             record.kind, record.notes, target.local.instance});
   }
 
   /// Allocates state for all saved moments, including those that the settings now leave unused.
@@ -248,24 +262,25 @@ class Loader {
     const DType dtype = window.view.dtype;
     const Slot& slot = target.stored.record.slots[index];
     const Rest rounding = target.stored.record.rounding();
-    archive_->read(target.stored, index, target.local.part, *stagers_, [&](const Batch& batch, HostStager& stager) {
-      void* values = stager.begin_write(window, batch.first, batch.count, 0);
-      Rest rest = rounding;
-      if (extra)
-        rest = {stager.begin_write(*extra, batch.first, batch.count, 1), extra->view.dtype};
-      for (const Move& move : batch.moves) {
-        const i64 at = move.local - batch.first;
-        if (slot.coded()) {
-          decode_move(move, slot.square,
-                      cpu::advanced(values, at, size_of(dtype)), dtype);
-          continue;
-        }
-        convert(move.source, slot.type.carrier, move.count,
-                cpu::advanced(values, at, size_of(dtype)), dtype, rest.from(at));
-      }
-      stager.end_write(window, batch.first, batch.count, 0);
-      if (extra) stager.end_write(*extra, batch.first, batch.count, 1);
-    });
+    archive_->read(
+        target.stored, index, target.local.part, *stagers_,
+        [&](const Batch& batch, HostStager& stager) {
+          void* values = stager.begin_write(window, batch.first, batch.count, 0);
+          Rest rest = rounding;
+          if (extra)
+            rest = {stager.begin_write(*extra, batch.first, batch.count, 1), extra->view.dtype};
+          for (const Move& move : batch.moves) {
+            const i64 at = move.local - batch.first;
+            if (slot.coded()) {
+              decode_move(move, slot.square, cpu::advanced(values, at, size_of(dtype)), dtype);
+              continue;
+            }
+            convert(move.source, slot.type.carrier, move.count,
+                    cpu::advanced(values, at, size_of(dtype)), dtype, rest.from(at));
+          }
+          stager.end_write(window, batch.first, batch.count, 0);
+          if (extra) stager.end_write(*extra, batch.first, batch.count, 1);
+        });
   }
 
   void zero(const ElementView& window, i64 elements) {
@@ -284,7 +299,8 @@ class Loader {
     const auto state = state_of(local, contents_);
     copy(target, 0, local.value, state ? state->extra : std::nullopt);
     if (!state || !options_.moments) return;
-    const math::RuleInfo& rule = *StateView(*contents_.optimizer).entry(local.parameter.value()).rule;
+    const math::RuleInfo& rule =
+        *StateView(*contents_.optimizer).entry(local.parameter.value()).rule;
     for (std::size_t k = 0; state->scales.empty() && k < state->moments.size(); ++k) {
       if (const auto slot = target.stored.record.slot_named(rule.state[k].name)) {
         copy(target, *slot, state->moments[k], std::nullopt);

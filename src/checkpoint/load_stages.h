@@ -25,7 +25,8 @@ struct Matches {
 };
 
 /// Collective.
-Matches match(Communicator& group, Catalog& catalog, std::vector<LocalPart> local_parts, bool has_model);
+Matches match(Communicator& group, Catalog& catalog, std::vector<LocalPart> local_parts,
+              bool has_model);
 
 /// Collective. Each rank reads only its own part: fingerprints add up, so if the parts' give the
 /// pieces', the files are sound and every element was found in the right place. Throws

@@ -53,7 +53,8 @@ void add_parameter(const Entry& entry, Location location, std::vector<LocalPart>
                        .type = element_type(entry.weight.dtype),
                        .value = {entry.weight, held.begin},
                        .parameter = location.parameter,
- .frozen = location.frozen && !entry.state, .complex = location.complex};
+                       .frozen = location.frozen && !entry.state,
+                       .complex = location.complex};
   local_part.part = local_part.uncut =
       part_of(placement, location.elements ? TensorView{.shape = {held.size()}} : entry.weight);
 
@@ -87,9 +88,14 @@ void add_parameter(const Entry& entry, Location location, std::vector<LocalPart>
 LocalPart local_part_of(const NamedTensor& named) {
   const std::string& name = named.placement.name;
   if (named.hand_back) {
-    require(named.kind == TensorKind::state, "'", name, "' is no state, and cannot be handed back.");
-    return {.name = name, .instance = named.placement.instance, .kind = named.kind, .aliases = named.aliases,
-            .type = element_type(DType::uint8), .hand_back = true};
+    require(named.kind == TensorKind::state, "'", name,
+            "' is no state, and cannot be handed back.");
+    return {.name = name,
+            .instance = named.placement.instance,
+            .kind = named.kind,
+            .aliases = named.aliases,
+            .type = element_type(DType::uint8),
+            .hand_back = true};
   }
   const auto type =
       named.stored_as.empty() ? element_type(named.tensor.dtype) : element_type(named.stored_as);
@@ -106,10 +112,17 @@ LocalPart local_part_of(const NamedTensor& named) {
   const auto flaw = flaw_of(view, true);
   require(flaw.empty(), "'", name, "' ", flaw, ".");
   const Part part = part_of(named.placement, view);
-  LocalPart local_part{.name = name, .instance = named.placement.instance, .kind = named.kind,
-                       .per_rank = named.per_rank, .aliases = named.aliases, .type = *type, .part = part,
-                       .uncut = part, .value = {view, 0},
-                       .frozen = named.frozen && named.kind == TensorKind::weight, .notes = named.notes};
+  LocalPart local_part{.name = name,
+                       .instance = named.placement.instance,
+                       .kind = named.kind,
+                       .per_rank = named.per_rank,
+                       .aliases = named.aliases,
+                       .type = *type,
+                       .part = part,
+                       .uncut = part,
+                       .value = {view, 0},
+                       .frozen = named.frozen && named.kind == TensorKind::weight,
+                       .notes = named.notes};
   check(local_part);
   return local_part;
 }

@@ -83,7 +83,8 @@ Record record_of(const Field& field, const Manifest& manifest) {
     field.expect(record.kind >= TensorKind::buffer, "a buffer, a state or an extra to have a rank");
   }
   record.complex = field.flag("complex");
-  field.expect(!record.complex || (record.type.converts && record.shape.size() > 0 && record.shape.back() == 2),
+  field.expect(!record.complex ||
+                   (record.type.converts && record.shape.size() > 0 && record.shape.back() == 2),
                "pairs of floating-point numbers to be complex");
   if (field.has("notes")) record.notes = field["notes"].text();
   if (field.has("rule")) record.rule = name_of(field["rule"]);
@@ -130,7 +131,8 @@ Manifest manifest_of(const Field& top) {
   const std::string common_rule = is_version_1 ? top["rule"].text() : math::kMixedRules;
   if (common_rule != math::kMixedRules) math::rule_named(common_rule);
   for (const Field& field : top["groups"].items(kMostItems)) {
-    const std::string& rule = common_rule == math::kMixedRules ? name_of(field["rule"]) : common_rule;
+    const std::string& rule =
+        common_rule == math::kMixedRules ? name_of(field["rule"]) : common_rule;
     const SavedGroup& group = manifest.groups.emplace_back(group_of(field, rule));
     if (manifest.unknown.empty()) manifest.unknown = unknown_in(field, group);
   }
@@ -138,7 +140,8 @@ Manifest manifest_of(const Field& top) {
   for (const Field& field : top["files"].items(kMostItems)) {
     StoredFile& file = manifest.files.emplace_back(file_of(field));
     field.expect(files.insert(file.name).second, "listed once");
-    file.rank = static_cast<int>(is_version_1 ? files.size() - 1 : field["rank"].count(manifest.ranks - 1));
+    file.rank =
+        static_cast<int>(is_version_1 ? files.size() - 1 : field["rank"].count(manifest.ranks - 1));
   }
   if (is_version_1) {
     read_version_1_tensors(top["tensors"], manifest);
@@ -203,8 +206,9 @@ void read_slots(const Field& field, const Manifest& manifest, Record& record) {
                          "of a type that suits the tensor");
     slots.push_back(slot);
   }
-  bool sound = !slots.empty() && (slots[0].name == kValue ||
-                                  (slots[0].name == kMaster && record.kind == TensorKind::parameter));
+  bool sound =
+      !slots.empty() && (slots[0].name == kValue ||
+                         (slots[0].name == kMaster && record.kind == TensorKind::parameter));
   const math::RuleInfo* rule = math::find_rule(record.rule);
   if (sound && slots[0].name == kMaster && manifest.moments && rule != nullptr) {
     sound = std::ranges::all_of(rule->state.first(rule->least_moments), [&](const auto& state) {
@@ -227,9 +231,16 @@ CheckpointSummary summary_of(const Manifest& manifest) {
       {}};
   for (const StoredFile& file : manifest.files) summary.files.push_back({file.name, file.bytes});
   for (const Record& record : manifest.records) {
-    TensorSummary tensor{record.name, record.kind, record.first_rank, record.shape,
-                         std::string(record.type.name), {}, static_cast<std::size_t>(record.pieces),
-                         record.step, 0, record.notes};
+    TensorSummary tensor{record.name,
+                         record.kind,
+                         record.first_rank,
+                         record.shape,
+                         std::string(record.type.name),
+                         {},
+                         static_cast<std::size_t>(record.pieces),
+                         record.step,
+                         0,
+                         record.notes};
     const u64 copies = record.first_rank ? record.pieces : 1;
     for (const Slot& slot : record.slots) {
       tensor.slots.push_back(slot.name);
@@ -242,14 +253,20 @@ CheckpointSummary summary_of(const Manifest& manifest) {
 
 std::string print_manifest(const Manifest& manifest) {
   const DefaultFloatMode mode;
-  Json json{{"format", kFormat},           {"format_version", kFormatVersion},
+  Json json{{"format", kFormat},
+            {"format_version", kFormatVersion},
             {"ranks", manifest.ranks},
-            {"moments", manifest.moments}, {"run", manifest.run ? json_of(*manifest.run) : Json()},
-            {"groups", Json::array()},     {"files", Json::array()},
+            {"moments", manifest.moments},
+            {"run", manifest.run ? json_of(*manifest.run) : Json()},
+            {"groups", Json::array()},
+            {"files", Json::array()},
             {"tensors", Json::array()}};
   for (const SavedGroup& group : manifest.groups) json["groups"].push_back(json_of(group));
   for (const StoredFile& file : manifest.files) {
-    json["files"].push_back({{"name", file.name}, {"bytes", file.bytes}, {"header", to_hex(file.header)}, {"rank", file.rank}});
+    json["files"].push_back({{"name", file.name},
+                             {"bytes", file.bytes},
+                             {"header", to_hex(file.header)},
+                             {"rank", file.rank}});
   }
   for (const Record& record : manifest.records) json["tensors"].push_back(json_of_record(record));
   json["checksum"] = to_hex(checksum_of(json));
@@ -309,7 +326,8 @@ std::string read_manifest(const Volume& volume) {
   std::error_code error;
   const Path folder = volume.folder();
   throw CheckpointError(cat("There is no checkpoint at '", volume.folder(), "': it ",
-                            !volume.is_mounted() || is_directory(folder, error) ? "has no manifest.json."
+                            !volume.is_mounted() || is_directory(folder, error)
+                                ? "has no manifest.json."
                             : exists(folder, error) ? "is a file, and a checkpoint is a folder."
                                                     : "does not exist."));
 }

@@ -53,7 +53,9 @@ struct Record {
 
   /// What tells one record from all others.
   using Key = std::tuple<bool, std::string_view, bool>;
-  [[nodiscard]] Key key() const { return {kind == TensorKind::extra, name, first_rank.has_value()}; }
+  [[nodiscard]] Key key() const {
+    return {kind == TensorKind::extra, name, first_rank.has_value()};
+  }
 };
 
 struct StoredArray {

@@ -43,7 +43,8 @@ void view_as_pairs(LocalPart& local) {
 
 class Matcher {
  public:
-  Matcher(const Manifest& manifest, const std::vector<std::string>& messages, std::vector<Writer>& replies)
+  Matcher(const Manifest& manifest, const std::vector<std::string>& messages,
+          std::vector<Writer>& replies)
       : manifest_(manifest) {
     std::map<std::string_view, std::map<i64, std::vector<Want>>> wants;
     for (int rank = 0; rank < std::ssize(messages); ++rank) {
@@ -152,7 +153,8 @@ class Matcher {
   std::set<std::pair<Note, std::string>> notes_;
 };
 
-std::string describe_mismatches(const Manifest& manifest, const std::vector<std::string>& messages, bool has_model) {
+std::string describe_mismatches(const Manifest& manifest, const std::vector<std::string>& messages,
+                                bool has_model) {
   std::map<Note, std::set<std::string>> notes;
   for (const std::string& message : messages) {
     for (Reader in(message); !in.done();) {
@@ -162,7 +164,8 @@ std::string describe_mismatches(const Manifest& manifest, const std::vector<std:
   }
   std::set<std::string> unexpected;
   for (const Record& record : manifest.records) {
-    const bool counts = record.kind == TensorKind::parameter || (has_model && record.kind < TensorKind::state);
+    const bool counts =
+        record.kind == TensorKind::parameter || (has_model && record.kind < TensorKind::state);
     if (counts && !record.slots.empty() && !notes[Note::claimed].contains(record.name)) {
       unexpected.insert(cat("'", record.name, "'"));
     }
@@ -198,10 +201,13 @@ std::vector<Writer> wants_of(const std::vector<LocalPart>& local_parts, int rank
 
 }  // namespace
 
-Matches match(Communicator& group, Catalog& catalog, std::vector<LocalPart> local_parts, bool has_model) {
+Matches match(Communicator& group, Catalog& catalog, std::vector<LocalPart> local_parts,
+              bool has_model) {
   const Manifest& manifest = catalog.manifest();
   std::string notes;
-  const auto answer = [&](const auto& messages, auto& replies) { notes = Matcher(manifest, messages, replies).notes(); };
+  const auto answer = [&](const auto& messages, auto& replies) {
+    notes = Matcher(manifest, messages, replies).notes();
+  };
   std::vector<std::optional<std::size_t>> records(local_parts.size());
   for (const std::string& reply : ask_ranks(group, wants_of(local_parts, group.size()), answer)) {
     for (Reader in(reply); !in.done();) {
@@ -216,15 +222,20 @@ Matches match(Communicator& group, Catalog& catalog, std::vector<LocalPart> loca
   }
   has_model = std::ranges::max(gather_values<char>(group, has_model ? 1 : 0)) != 0;
   const auto all_notes = texts_on_rank_0(group, std::move(notes));
-  Matches matches{{}, broadcast_text(group, group.rank() == 0 ? describe_mismatches(manifest, all_notes, has_model) : "")};
+  Matches matches{
+      {},
+      broadcast_text(group,
+                     group.rank() == 0 ? describe_mismatches(manifest, all_notes, has_model) : "")};
 
   std::vector<Query> queries;
   for (std::size_t i = 0; i < records.size(); ++i) {
     const auto record = records[i];
     if (!record) continue;
     LocalPart& local = matches.targets.emplace_back(Target{std::move(local_parts[i])}).local;
-    if (is_stored_as_pairs(local.type, local.part.shape, manifest.records[*record])) view_as_pairs(local);
-    queries.push_back({*record, local.hand_back ? std::nullopt : std::optional(local.part), local.uncut});
+    if (is_stored_as_pairs(local.type, local.part.shape, manifest.records[*record]))
+      view_as_pairs(local);
+    queries.push_back(
+        {*record, local.hand_back ? std::nullopt : std::optional(local.part), local.uncut});
   }
   auto found = catalog.find(queries);
   raise_on_all_ranks(group, [&] {
@@ -234,7 +245,8 @@ Matches match(Communicator& group, Catalog& catalog, std::vector<LocalPart> loca
       const Record& own = stored.record;
       if (local.hand_back) local.part = whole_part(own.shape);
       require<CheckpointError>(
-          local.hand_back || (own.shape == local.part.shape && own.type == manifest.records[stored.index].type),
+          local.hand_back ||
+              (own.shape == local.part.shape && own.type == manifest.records[stored.index].type),
           "This rank saved '", own.name, "' as ", own.type.name, " ", own.shape, ", and has it as ",
           local.type.name, " ", local.part.shape, ".");
     }

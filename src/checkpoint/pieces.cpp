@@ -77,7 +77,8 @@ Piece described_piece(const Field& field, const Record& record, const Manifest& 
   if (field.has("phase")) piece.phase = field["phase"].count(math::kGroup - 1);
   if (field.has("group")) {
     piece.group = field["group"].count(std::ssize(manifest.groups) - 1);
-    field["group"].expect(manifest.groups[*piece.group].rule == record.rule, "of the tensor's rule");
+    field["group"].expect(manifest.groups[*piece.group].rule == record.rule,
+                          "of the tensor's rule");
   }
   return piece;
 }
@@ -107,7 +108,8 @@ std::vector<Piece> PieceReader::read(const Volume& volume, std::size_t file) con
   std::string fingerprints;
   if (const auto last = header.arrays.find(kFingerprints); last != header.arrays.end()) {
     const u64 bytes = std::min<u64>(last->second.bytes(), (header.arrays.size() - 1) * sizeof(u64));
-    if (bytes > 0) fingerprints = volume.read_range(stored.name, {text.size() + last->second.offset, bytes});
+    if (bytes > 0)
+      fingerprints = volume.read_range(stored.name, {text.size() + last->second.offset, bytes});
   }
   return parse(file, header, text.size(), fingerprints, path);
 }
@@ -123,14 +125,16 @@ std::vector<Piece> PieceReader::described(std::size_t file, const Header& header
     const Field field(json, where);
     i64 id = -1;
     std::from_chars(&key[colon + 1], key.data() + key.size(), id);
-    const auto found =
-        records_.find({field.flag("extra"), std::string_view(key).substr(0, colon), field.has("own")});
+    const auto found = records_.find(
+        {field.flag("extra"), std::string_view(key).substr(0, colon), field.has("own")});
     require<CheckpointError>(found != records_.end() && key.substr(colon + 1) == cat(id), "In '",
                              where, "' is of no tensor that the manifest lists.");
     const Record* record = &manifest_.records[found->second];
     Record own;
     if (record->first_rank) {
-      own = {.name = record->name, .shape = shape_of(field["own"]["shape"]), .type = type_of(field["own"]["dtype"])};
+      own = {.name = record->name,
+             .shape = shape_of(field["own"]["shape"]),
+             .type = type_of(field["own"]["dtype"])};
       if (field["own"].has("notes")) own.notes = field["own"]["notes"].text();
       record = &own;
     }
@@ -150,7 +154,8 @@ std::vector<Piece> PieceReader::described(std::size_t file, const Header& header
 }
 
 std::vector<Piece> PieceReader::parse(std::size_t file, const Header& header, u64 start,
-                                      std::string_view fingerprints, const std::string& path) const {
+                                      std::string_view fingerprints,
+                                      const std::string& path) const {
   const bool is_version_1 = manifest_.format_version == 1;
   auto pieces = is_version_1 ? manifest_.files[file].pieces : described(file, header, path);
   auto unused = fingerprints_of(header, fingerprints, is_version_1, path);

@@ -49,7 +49,8 @@ void prove(Communicator& group, Archive& archive, std::span<const Target> target
   std::vector<std::pair<i64, i64>> doubts;
   raise_on_all_ranks(group, [&] {
     for (const Target& target : targets) {
-      for (std::size_t s = 0; s < target.slots(moments); ++s) archive.will_read(target.stored, s, target.local.part);
+      for (std::size_t s = 0; s < target.slots(moments); ++s)
+        archive.will_read(target.stored, s, target.local.part);
     }
     archive.download();
     for (i64 t = 0; t < std::ssize(targets); ++t) {
@@ -80,13 +81,19 @@ void prove(Communicator& group, Archive& archive, std::span<const Target> target
     }
   });
   for (const std::string& reply : ask_ranks(group, questions, find_doubts)) {
-    for (Reader in(reply); !in.done();) doubts.push_back({in.number(), in.number()});  // NOLINT(modernize-use-emplace): braces fix the order.
+    for (Reader in(reply); !in.done();)
+      doubts.push_back(
+          {in.number(), in.number()});  // NOLINT(modernize-use-emplace): braces fix the order.
   }
-  raise_on_all_ranks(group, [&] {
-    for (const auto& [target, slot] : doubts) archive.will_verify(targets[target].stored, slot);
-    archive.download();
-    for (const auto& [target, slot] : doubts) archive.verify(targets[target].stored, slot, stagers);
-  }, false);
+  raise_on_all_ranks(
+      group,
+      [&] {
+        for (const auto& [target, slot] : doubts) archive.will_verify(targets[target].stored, slot);
+        archive.download();
+        for (const auto& [target, slot] : doubts)
+          archive.verify(targets[target].stored, slot, stagers);
+      },
+      false);
 }
 
 }  // namespace halfstep::checkpoint

@@ -32,13 +32,15 @@ std::vector<i64> stored_shape(const Part& part) {
 RankFile::RankFile(const SaveId& id, int rank, int number, std::span<const Assignment>& assignments,
                    const std::vector<LocalPart>& local_parts, const Contents& contents) {
   Header header{.arrays = {}, .metadata = {{"format", "pt"}, {kSaveKey, id.text()}}};
-  for (u64 text = 0, data = 0; !assignments.empty() && text < kHeaderBytesOfFile && data < kDataBytesOfFile;
+  for (u64 text = 0, data = 0;
+       !assignments.empty() && text < kHeaderBytesOfFile && data < kDataBytesOfFile;
        assignments = assignments.subspan(1)) {
     const auto& [record, piece] = assignments.front();
     const std::size_t before = sources_.size();
     add(assignments.front(), local_parts.at(piece.id), contents);
     const auto& [key, note] = *header.metadata.insert(describe(record, piece)).first;
-    text += key.size() + note.size() + (sources_.size() - before) * (key.size() + kHeaderBytesOfArray);
+    text +=
+        key.size() + note.size() + (sources_.size() - before) * (key.size() + kHeaderBytesOfArray);
     for (const Slot& slot : record.slots) data += piece.part.elements() * slot.type.size();
   }
   for (const auto& [key, source] : sources_) header.arrays[key] = source.array;
@@ -52,30 +54,41 @@ RankFile::RankFile(const SaveId& id, int rank, int number, std::span<const Assig
   }
   std::ranges::sort(batches_, {}, &Batch::offset);
   // The fingerprints come last, so that a file can be sent in one pass.
-  const Array fingerprints{element_type(DType::uint8), {std::ssize(sources_), sizeof(u64)}, data_bytes_};
+  const Array fingerprints{
+      element_type(DType::uint8), {std::ssize(sources_), sizeof(u64)}, data_bytes_};
   header.arrays[kFingerprints] = fingerprints;
   header_ = header.print();
-  entry_ = {id.file(rank, number), header_.size() + data_bytes_ + fingerprints.bytes(), hash_of(header_), rank};
+  entry_ = {id.file(rank, number), header_.size() + data_bytes_ + fingerprints.bytes(),
+            hash_of(header_), rank};
 }
 
-void RankFile::add(const Assignment& assignment, const LocalPart& local_part, const Contents& contents) {
-  const auto& [record, piece] = assignment;
+void RankFile::add(const Assignment& assignment, const LocalPart& local_part,
+                   const Contents& contents) {
+  const Record& record = assignment.record;
+  const Piece& piece = assignment.piece;
   const auto state = state_of(local_part, contents);
   const math::RuleInfo* rule = math::find_rule(record.rule);
   const auto shape = stored_shape(piece.part);
-  const Slot& first = record.slots[0];
-  sources_[key_of(record.name, first.name, piece.id)] = {
-      {record.first_rank ? piece.type : first.type, shape}, piece.part, local_part.value,
-      state ? state->extra : std::nullopt};
+  const auto add_source = [&](const std::string& slot, const ElementType& type) -> Source& {
+    Source& source = sources_[key_of(record.name, slot, piece.id)];
+    source.array.type = type;
+    source.array.shape = shape;
+    source.part = piece.part;
+    return source;
+  };
+  Source& value =
+      add_source(record.slots[0].name, record.first_rank ? piece.type : record.slots[0].type);
+  value.window = local_part.value;
+  if (state) value.extra = state->extra;
   for (const Slot& slot : std::span(record.slots).subspan(1)) {
     std::size_t k = 0;
     while (slot.name != rule->state[k].name) ++k;
-    Source& moment = sources_[key_of(record.name, slot.name, piece.id)] = {{slot.type, shape}, piece.part};
+    Source& moment = add_source(slot.name, slot.type);
     if (state && k < state->moments.size()) moment.window = state->moments[k];
     if (!slot.coded()) continue;
-    const i64 groups = divide_up(piece.phase + piece.part.elements(), math::kGroup);
-    Source& scales = sources_[key_of(record.name, slot.scales_name(), piece.id)] = {
-        {element_type(DType::bfloat16), {groups}}, whole_part({groups})};
+    Source& scales = add_source(slot.scales_name(), element_type(DType::bfloat16));
+    scales.array.shape = {divide_up(piece.phase + piece.part.elements(), math::kGroup)};
+    scales.part = whole_part(scales.array.shape);
     if (state && k < state->scales.size()) scales.window = state->scales[k];
   }
 }

@@ -49,7 +49,8 @@ class Saver {
     agree(*group_, attempt([&] {
       std::span<const Assignment> left = plan.assignments;
       while (files_.empty() || !left.empty()) {
-        files_.push_back(std::make_unique<RankFile>(id, group_->rank(), files_.size(), left, local_parts, contents));
+        files_.push_back(std::make_unique<RankFile>(id, group_->rank(), files_.size(), left,
+                                                    local_parts, contents));
         if (snapshot) files_.back()->snapshot(*stagers_);
       }
       if (snapshot) stagers_.emplace(1, nullptr);  // Training uses the thread pool.
@@ -60,7 +61,8 @@ class Saver {
     }));
     agree(*group_, attempt([&] {
       require<CheckpointError>(
-          volume_->size(id.manifest_draft()).has_value(), "'", volume_->folder(), "' lacks the file ",
+          volume_->size(id.manifest_draft()).has_value(), "'", volume_->folder(),
+          "' lacks the file ",
           "that rank 0 has just written. All ranks must save to one folder, on a file system that ",
           "they share or at a URL, and no other run may.");
     }));
@@ -76,7 +78,8 @@ class Saver {
   /// Local. Whether the save is over for this rank: rank 0 commits once all files are there.
   bool try_to_commit() {
     if (folder_ && !failure_) {
-      failure_ = attempt([&] { seen_ += volume_->count_present(std::span(awaited_).subspan(seen_)); });
+      failure_ =
+          attempt([&] { seen_ += volume_->count_present(std::span(awaited_).subspan(seen_)); });
       if (seen_ == awaited_.size()) commit();
     }
     return !folder_ || failure_;

@@ -83,7 +83,8 @@ u64 sample_of(const LocalPart& local_part, const Contents& contents, int ranks,
 }
 
 /// The tensor as this rank has it.
-Record offered_record(const LocalPart& local_part, const Contents& contents, const SaveOptions& options) {
+Record offered_record(const LocalPart& local_part, const Contents& contents,
+                      const SaveOptions& options) {
   Record record{.name = local_part.name,
                 .kind = local_part.kind,
                 .first_rank = local_part.per_rank ? std::optional(0) : std::nullopt,
@@ -107,7 +108,8 @@ Record offered_record(const LocalPart& local_part, const Contents& contents, con
 /// Plans the tensors whose names this rank is in charge of.
 class Planner {
  public:
-  Planner(const std::vector<std::string>& messages, std::vector<Writer>& replies) : replies_(replies) {
+  Planner(const std::vector<std::string>& messages, std::vector<Writer>& replies)
+      : replies_(replies) {
     std::map<Record::Key, std::map<i64, std::vector<Offer>>> tensors;
     std::map<std::string_view, Record> records;
     for (int rank = 0; rank < std::ssize(messages); ++rank) {
@@ -191,11 +193,14 @@ class Planner {
                offer->record->slots.empty() == first.record->slots.empty();
       });
       if (odd == replicas.end()) continue;
-      require(first.record->kind >= TensorKind::buffer && parts.size() == 1, "Ranks ", first.rank,
-              " and ", (*odd)->rank, " both hold '", name, "', with different values, and a ",
-              "checkpoint would keep one. If each rank trains a model of its own, give each a group.",
-              kHowToName);
-      std::erase_if(offers, [size = first.part.elements()](const Offer& offer) { return offer.part.elements() != size; });
+      require(
+          first.record->kind >= TensorKind::buffer && parts.size() == 1, "Ranks ", first.rank,
+          " and ", (*odd)->rank, " both hold '", name, "', with different values, and a ",
+          "checkpoint would keep one. If each rank trains a model of its own, give each a group.",
+          kHowToName);
+      std::erase_if(offers, [size = first.part.elements()](const Offer& offer) {
+        return offer.part.elements() != size;
+      });
       return add_copies(name, offers);
     }
     Record record = merged_record(name, parts);
@@ -236,8 +241,11 @@ class Planner {
   /// Also drops the replicas that are behind: a tied copy may be frozen, or in no optimizer.
   static Record merged_record(const std::string& name, std::vector<Replicas>& parts) {
     const Offer& first = *parts.at(0).at(0);
-    Record record{.name = name, .kind = first.record->kind, .shape = first.part.shape,
-                  .type = first.record->type, .notes = first.record->notes};
+    Record record{.name = name,
+                  .kind = first.record->kind,
+                  .shape = first.part.shape,
+                  .type = first.record->type,
+                  .notes = first.record->notes};
     std::set<std::string> aliases;
     for (Replicas& replicas : parts) {
       const i64 step = std::ranges::max(replicas, {}, &Offer::step)->step;
@@ -293,7 +301,8 @@ struct SharedParts {
   /// Every holder deals the parts alike: the largest first, each to the one with least to write.
   void take_own(std::vector<Assignment>& taken) {
     const auto bytes_of = [](const Assignment& part) {
-      return part.piece.part.elements() * part.record.slots[0].type.size() * part.record.slots.size();
+      return part.piece.part.elements() * part.record.slots[0].type.size() *
+             part.record.slots.size();
     };
     if (holders > 1) {
       std::ranges::sort(parts, [&](const Assignment& a, const Assignment& b) {
@@ -302,8 +311,10 @@ struct SharedParts {
         return encode(a.piece.part) < encode(b.piece.part);
       });
     }
-    std::priority_queue<std::pair<u64, i64>, std::vector<std::pair<u64, i64>>, std::greater<>> loads;
-    for (i64 holder = 0; holder < std::min(holders, std::ssize(parts)); ++holder) loads.emplace(0, holder);
+    std::priority_queue<std::pair<u64, i64>, std::vector<std::pair<u64, i64>>, std::greater<>>
+        loads;
+    for (i64 holder = 0; holder < std::min(holders, std::ssize(parts)); ++holder)
+      loads.emplace(0, holder);
     for (Assignment& part : parts) {
       const auto [load, holder] = loads.top();
       loads.pop();
@@ -326,12 +337,14 @@ SavePlan plan_save(Communicator& group, const Contents& contents, const SaveOpti
     for (i64 i = 0; i < std::ssize(local_parts); ++i) {
       const LocalPart& local_part = local_parts[i];
       require(!local_part.hand_back, "Only a load can hand back '", local_part.name, "'.");
-      if (local_part.kind == TensorKind::extra && !local_part.per_rank && group.rank() != 0) continue;
+      if (local_part.kind == TensorKind::extra && !local_part.per_rank && group.rank() != 0)
+        continue;
       const Record record = offered_record(local_part, contents, options);
       const auto state = state_of(local_part, contents);
       Piece& piece = pieces[i] = {.id = i, .type = local_part.type, .notes = local_part.notes};
       if (state) {
-        piece.step = static_cast<i64>(*static_cast<const double*>(stager.read(state->step, 0, 1, 0)));
+        piece.step =
+            static_cast<i64>(*static_cast<const double*>(stager.read(state->step, 0, 1, 0)));
         piece.phase = state->phase;
       }
       if (const auto parameter = local_part.parameter) {
@@ -345,12 +358,16 @@ SavePlan plan_save(Communicator& group, const Contents& contents, const SaveOpti
       out.number(i);
       out.text(encode(local_part.part));
       out.number(state ? piece.step : -1);
-      out.number(record.slots.empty() ? 0 : static_cast<i64>(sample_of(local_part, contents, group.size(), stager)));
+      out.number(record.slots.empty()
+                     ? 0
+                     : static_cast<i64>(sample_of(local_part, contents, group.size(), stager)));
     }
   });
 
   std::string records;
-  const auto answer = [&](const auto& messages, auto& replies) { records = Planner(messages, replies).records(); };
+  const auto answer = [&](const auto& messages, auto& replies) {
+    records = Planner(messages, replies).records();
+  };
   std::map<i64, SharedParts> by_holders;
   for (const std::string& reply : ask_ranks(group, offers, answer)) {
     for (Reader in(reply); !in.done();) {

@@ -50,7 +50,8 @@ Json json_of(const RunState& run) {
 }
 
 Json json_of(const SavedGroup& group) {
-  Json json{{"index", group.index}, {"name", group.name}, {"notes", group.notes}, {"rule", group.rule}};
+  Json json{
+      {"index", group.index}, {"name", group.name}, {"notes", group.notes}, {"rule", group.rule}};
   for_each_setting(group, [&]<class T>(const std::string& key, const T& value) {
     if (is_always_stored(key) || value != T{}) json[key] = value;
   });
@@ -111,7 +112,8 @@ SavedGroup group_of(const Field& field, const std::string& rule) {
 std::string unknown_in(const Field& field, const SavedGroup& group) {
   if (math::find_rule(group.rule) == nullptr) return cat("the rule '", shortened(group.rule), "'");
   std::set<std::string> known{"index", "name", "notes", "rule"};
-  for_each_setting(group, [&](const std::string& key, const auto& /*value*/) { known.insert(key); });
+  for_each_setting(group,
+                   [&](const std::string& key, const auto& /*value*/) { known.insert(key); });
   for (const auto& item : field.json().items()) {
     if (!known.contains(item.key())) return cat("the setting '", shortened(item.key()), "'");
   }

@@ -13,7 +13,8 @@ struct Seed {
   u64 value;
 };
 
-/// A manifest holds one seed. If the ranks' differ it stores none, and each keeps its own at a load.
+/// A manifest holds one seed. If the ranks' differ it stores none, and each keeps its own at a
+/// load.
 std::optional<u64> common_seed(Communicator& group, std::optional<u64> own) {
   std::optional<u64> common;
   for (const auto [is_set, value] : gather_values(group, Seed{own ? 1U : 0U, own.value_or(0)})) {
@@ -55,11 +56,13 @@ std::vector<std::size_t> share_settings(Communicator& group, Optimizer* optimize
     if (i == 0) manifest.moments = heard.moments;
     require(heard.moments == manifest.moments, "Ranks 0 and ", rank, " differ in `moments`.");
     if (!manifest.run) manifest.run = heard.run;
-    require(!heard.run || print_manifest({.run = heard.run}) == print_manifest({.run = manifest.run}),
-            "The optimizer of rank ", rank, " differs from an earlier rank's in its count of steps ",
-            "or its loss scale. To save optimizers that do not step together, give each a group.");
+    require(
+        !heard.run || print_manifest({.run = heard.run}) == print_manifest({.run = manifest.run}),
+        "The optimizer of rank ", rank, " differs from an earlier rank's in its count of steps ",
+        "or its loss scale. To save optimizers that do not step together, give each a group.");
     for (const SavedGroup& saved : heard.groups) {
-      const auto [place, fresh] = places.emplace(print_manifest({.groups = {saved}}), places.size());
+      const auto [place, fresh] =
+          places.emplace(print_manifest({.groups = {saved}}), places.size());
       if (fresh) manifest.groups.push_back(saved);
       if (i == distinct.own) own_places.push_back(place->second);
     }

@@ -22,7 +22,8 @@ std::pair<Record, std::vector<Piece>> listed_tensor(const Field& field, const Ma
   std::vector<Piece> pieces;
   std::set<std::pair<std::size_t, i64>> seen;
   for (const Field& item : field["pieces"].items(kMostItems)) {
-    if (record.shape.size() > dims_left) item.fail("brings all pieces' dimensions to more than 2^23");
+    if (record.shape.size() > dims_left)
+      item.fail("brings all pieces' dimensions to more than 2^23");
     dims_left -= record.shape.size();
     if (record.rule.empty() && item.has("group")) {
       record.rule = manifest.groups[item["group"].count(std::ssize(manifest.groups) - 1)].rule;
@@ -40,7 +41,8 @@ std::pair<Record, std::vector<Piece>> listed_tensor(const Field& field, const Ma
   for (std::size_t s = 0; s < slots.size(); ++s) {
     if (!record.first_rank) record.slots[s].fingerprint = slots[s]["fingerprint"].hex();
     if (s == 0) continue;
-    slots[s].expect(rule != nullptr && s <= rule->state.size() && record.slots[s].name == rule->state[s - 1].name,
+    slots[s].expect(rule != nullptr && s <= rule->state.size() &&
+                        record.slots[s].name == rule->state[s - 1].name,
                     "the next of the rule's moments");
     record.slots[s].square = rule->is_square(s - 1);
   }
@@ -56,7 +58,8 @@ void read_version_1_tensors(const Field& tensors, Manifest& manifest) {
   for (const Field& field : tensors.items(kMostItems)) {
     auto [record, pieces] = listed_tensor(field, manifest, dims_left);
     const auto [place, fresh] = places.emplace(record.key(), places.size());
-    field.expect(copies.emplace(place->second, record.first_rank).second, "the only one of its name");
+    field.expect(copies.emplace(place->second, record.first_rank).second,
+                 "the only one of its name");
     if (fresh) manifest.records.push_back(record);
     Record& kept = manifest.records[place->second];
     record.pieces = kept.pieces += std::ssize(pieces);

@@ -43,8 +43,9 @@ class MountedVolume final : public Volume {
     // The caller, or a killed save, may have made the folder a moment ago.
     if (::access(path("..").c_str(), R_OK) == 0 && !size("manifest.json")) sync_folder(path(".."));
     auto opened = std::make_shared<Descriptor>(folder(), O_RDONLY | O_DIRECTORY);
-    require<CheckpointError>(::flock(opened->number(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK,
-                             "Another save is writing to '", folder(), "'.");
+    require<CheckpointError>(
+        ::flock(opened->number(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK,
+        "Another save is writing to '", folder(), "'.");
     // A forked child, such as a data loader's, may still have the folder open.
     return {opened.get(), [opened](void* /*file*/) { ::flock(opened->number(), LOCK_UN); }};
   }
@@ -117,7 +118,8 @@ class StoreVolume final : public Volume {
   }
 
   [[nodiscard]] std::shared_ptr<void> lock() const override { return {}; }
-  [[nodiscard]] std::unique_ptr<Output> create(const std::string& name, const std::string& /*draft*/,
+  [[nodiscard]] std::unique_ptr<Output> create(const std::string& name,
+                                               const std::string& /*draft*/,
                                                u64 bytes) const override {
     return std::make_unique<UploadedFile>(*store_, path(name), bytes);
   }

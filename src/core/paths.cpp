@@ -32,9 +32,10 @@ std::string local_path(const std::string& path) {
   const std::string first = path.substr(0, path.find('/'));
   const std::string rest = path.substr(first.size());
   // One slash is enough, since Python's pathlib turns "s3://bucket" into "s3:/bucket".
-  require(!first.ends_with(':') || rest.empty(), "'", path, "' is a URL. Give a local or mounted ",
-          "path: only Python's save, load and Checkpoints take a URL, as a str. For a folder named '", first,
-          "', start the path with './'.");
+  require(
+      !first.ends_with(':') || rest.empty(), "'", path, "' is a URL. Give a local or mounted ",
+      "path: only Python's save, load and Checkpoints take a URL, as a str. For a folder named '",
+      first, "', start the path with './'.");
   if (!first.starts_with('~')) return path;
   const std::string home = home_of(first.substr(1));
   require(!home.empty(), "'", path, "' starts with '", first, "', and no such home folder is ",

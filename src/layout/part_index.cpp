@@ -9,7 +9,8 @@ namespace {
 constexpr std::size_t kPartsInLeaf = 8;
 
 bool meet(const Ranges& a, const Ranges& b) {
-  return std::ranges::equal(a, b, [](Range x, Range y) { return x.begin < y.end && y.begin < x.end; });
+  return std::ranges::equal(a, b,
+                            [](Range x, Range y) { return x.begin < y.end && y.begin < x.end; });
 }
 
 }  // namespace

@@ -133,7 +133,9 @@ def contents_of(
                     )
                 else:
                     tensor = local if elements is None else local[slice(*elements)]
-                    contents.add(piece.name, tensor, piece.kind, placement, piece.aliases, frozen=frozen)
+                    contents.add(
+                        piece.name, tensor, piece.kind, placement, piece.aliases, frozen=frozen
+                    )
     return contents
 
 
@@ -160,7 +162,14 @@ def _add_inner_tensors(contents: Contents, named: Named, placement: _native.Plac
             # The core takes single bytes only in their order in memory.
             plain = plain.permute(sorted(range(plain.dim()), key=plain.stride, reverse=True))
         name, aliases = named.name + path, [alias + path for alias in named.aliases]
-        contents.add(name, plain, named.kind, placement.renamed(name, whole), aliases, frozen=not tensor.requires_grad)
+        contents.add(
+            name,
+            plain,
+            named.kind,
+            placement.renamed(name, whole),
+            aliases,
+            frozen=not tensor.requires_grad,
+        )
 
 
 def _ready(optimizer: Optimizer) -> _native.Engine:

@@ -199,7 +199,9 @@ def load(
         if isinstance(opt, Wrapped) and moments:
             arrivals = wrapped_state.Arrivals(opt, contents)
 
-    def accept(saved_ranks: int, groups: list[Any], extra: list[Any], state: list[Any], unmatched: str) -> None:
+    def accept(
+        saved_ranks: int, groups: list[Any], extra: list[Any], state: list[Any], unmatched: str
+    ) -> None:
         by_saver: defaultdict[int | None, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor, code, saver in extra:
             by_saver[saver][name] = typed(tensor, code)
@@ -259,7 +261,11 @@ def meet(opt: Optimizer | None, group: Ranks) -> tuple[Parallel, "dist.ProcessGr
 
 
 def _prepare(
-    path: PathLike, storage_options: Mapping[str, Any] | None, opt: Optimizer | None, model: Models | None, group: Ranks
+    path: PathLike,
+    storage_options: Mapping[str, Any] | None,
+    opt: Optimizer | None,
+    model: Models | None,
+    group: Ranks,
 ) -> tuple[Place, Contents, list[nn.Module] | None, "dist.ProcessGroup | None"]:
     parallel, ranks = meet(opt, group)
     with raise_on_all_ranks(communicator.connect(ranks)):

@@ -210,7 +210,9 @@ def _room(inner: Inner, param: Tensor, suffix: str, stored_as: str) -> Tensor:
     return torch.zeros_like(weight, dtype=dtype, requires_grad=False)
 
 
-def _decode(arrival: _Arrival, whole: dict[str, tuple[Tensor, Notes]], device: torch.device) -> None:
+def _decode(
+    arrival: _Arrival, whole: dict[str, tuple[Tensor, Notes]], device: torch.device
+) -> None:
     for suffix, (tensor, notes) in (whole | arrival.cut).items():
         if suffix.count("/") == 1:
             key = named_values.from_text(notes["key"]) if "key" in notes else suffix[1:]

@@ -60,7 +60,9 @@ inline std::set<std::string> listing(const Path& folder) {
 /// One array of a safetensors file.
 inline Values array_in(const Path& file, const std::string& key) {
   const std::string bytes = read_file(file);
-  const std::size_t start = checkpoint::read_header(checkpoint::open_to_read(file)).size();
+  const std::size_t start = checkpoint::read_header(*checkpoint::Volume::at(file.parent_path()),
+                                                    file.filename(), bytes.size())
+                                .size();
   const auto array = checkpoint::parse_header(bytes, bytes.size(), file).arrays.at(key);
   const auto* data = reinterpret_cast<const std::byte*>(bytes.data()) + start + array.offset;
   return decode(array.type.carrier, {data, data + array.bytes()});

@@ -17,6 +17,18 @@ class Damage : public testing::Test {
  protected:
   void SetUp() override {
     save_weights(folder, 1, 2);
+    look();
+  }
+
+  /// The same weights, as version 1 stored them.
+  void use_version_1() {
+    for (const std::string& name : listing(folder)) remove(folder / name);
+    std::filesystem::copy(Path(HALFSTEP_TEST_DATA) / "checkpoint_v1" / "halves", folder);
+    look();
+    ASSERT_EQ(saved_value(folder), 1);
+  }
+
+  void look() {
     manifest = read_file(folder / "manifest.json");
     second = inspect_checkpoint(folder).files.at(1).name;
   }
@@ -48,8 +60,9 @@ class Damage : public testing::Test {
 
 TEST_F(Damage, ABadFileIsNamed) {
   const std::string sound = read_file(folder / second);
-  for (const std::size_t at : {std::size_t{0}, std::size_t{7}, std::size_t{40}, std::size_t{4000},
-                               sound.size() - 16, sound.size() - 1}) {
+  for (const std::size_t at :
+       {std::size_t{0}, std::size_t{7}, std::size_t{40}, std::size_t{4000}, sound.size() - 32,
+        sound.size() - 17, sound.size() - 16, sound.size() - 1}) {
     std::string flipped = sound;
     flipped[at] ^= 1;
     write_file(folder / second, flipped);
@@ -81,12 +94,10 @@ TEST_F(Damage, NoFlippedBitChangesWhatAManifestSays) {
 }
 
 TEST_F(Damage, AManifestMustMakeSense) {
-  const std::string half = "[[[2,4]]]";
   const std::string shape = "\"shape\":[4]";
   const std::vector<std::array<std::string, 3>> cases{
-      {"\"format_version\": 1", "\"format_version\": 2", "newer halfstep"},
+      {"\"format_version\": 2", "\"format_version\": 3", "newer halfstep"},
       {"\"halfstep\"", "\"other\"", "not the manifest"},
-      {"adamw", "adagrad", "no rule 'adagrad'"},
       {"\"run\": null", "\"run\": " + std::string(100000, '['), "nests more than 16"},
       {"\"run\": null", std::string("\0", 1), "zero byte"},
       {second, "../" + second, "in the folder itself"},
@@ -96,17 +107,14 @@ TEST_F(Damage, AManifestMustMakeSense) {
       {"-1.safetensors", "-0.safetensors", "listed once"},
       {"\"name\":\"b\"", "\"name\":\"a\"", "only one of its name"},
       {"\"name\":\"b\"", "\"name\":\"" + std::string(4097, 'b') + "\"", "4096 bytes"},
-      {"\"file\":1", "\"file\":2", "from 0 to 1"},
-      {"\"file\":1", "\"file\":0", "only one with its file and id"},
-      {"\"file\":1,\"id\":0", "\"file\":1,\"id\":9", "lacks 'a:value:9'"},
-      {"\"bytes\":4112", "\"bytes\":15", "does not fit in the 15 bytes"},
+      {"\"bytes\":4128", "\"bytes\":15", "was saved with 15"},
+      {"\"rank\":1", "\"rank\":2", "from 0 to 1"},
+      {"\"pieces\":2", "\"pieces\":3", "lists 3 pieces"},
+      {"\"name\":\"b\"", "\"name\":\"c\"", "no tensor that the manifest lists"},
+      {shape, "\"shape\":[3]", "lie inside"},
+      {shape, "\"shape\":[4],\"complex\":true", "pairs"},
       {shape, "\"shape\":[-4]", "whole number"},
       {shape, "\"shape\":[4294967296,4294967296]", "2^48"},
-      {shape, "\"shape\":[5]", "as large together"},
-      {half, "[[[2,5]]]", "lie inside"},
-      {half, "[[[2,18446744073709551615]]]", "whole number"},
-      {half, "[[[2,2]]]", "at least one element"},
-      {half, "[[[1,3]]]", "overlap"},
       {"\"name\":\"value\"", "\"name\":\"master\"", "a value, or"},
       {"\"dtype\":\"F32\"", "\"dtype\":\"F33\"", "no known type"},
   };
@@ -117,12 +125,33 @@ TEST_F(Damage, AManifestMustMakeSense) {
   write_file(folder / "manifest.json", replaced(manifest, "\"ranks\": 2", "\"ranks\": 3"));
   expect_refusal({"checksum"});
   resize_file(folder / "manifest.json", checkpoint::kMostManifestBytes + 1);
-  expect_refusal({"at most 134217728"});
+  expect_refusal({"at most 536870912"});
 }
 
-TEST_F(Damage, PiecesThatChangedPlacesAreNoticed) {
-  run_ranks(2, [&](const Rank& rank) { save(folder, Weights(rank->rank(), rank).contents); });
-  manifest = read_file(folder / "manifest.json");
+TEST_F(Damage, PiecesMustMakeTheTensor) {
+  edit("\"shape\":[4]", "\"shape\":[5]");
+  EXPECT_TRUE(contains(error_from<CheckpointError>([&] { verify_checkpoint(folder); }),
+                       {"as large together"}));
+}
+
+TEST_F(Damage, AManifestOfVersion1MustMakeSense) {
+  use_version_1();
+  const std::string half = "[[[2,4]]]";
+  const std::vector<std::array<std::string, 3>> cases{
+      {"adamw", "adagrad", "no rule 'adagrad'"},
+      {"\"file\":1", "\"file\":2", "from 0 to 1"},
+      {"\"file\":1", "\"file\":0", "only one with its file and id"},
+      {"\"file\":1,\"id\":0", "\"file\":1,\"id\":9", "lacks 'a:value:9'"},
+      {half, "[[[2,5]]]", "lie inside"},
+      {half, "[[[2,18446744073709551615]]]", "whole number"},
+      {half, "[[[2,2]]]", "at least one element"},
+      {half, "[[[1,3]]]", "overlap"},
+      {"81e9", "81e8", "do not match its fingerprint"},
+  };
+  for (const auto& [old, with, words] : cases) {
+    edit(old, with);
+    expect_refusal({words});
+  }
   edit(R"([[[0,2]]]},{"file":1,"id":0,"indices":[[[2,4]]])",
        R"([[[2,4]]]},{"file":1,"id":0,"indices":[[[0,2]]])");
   expect_refusal({"'a'", "fingerprint"});

@@ -1,5 +1,6 @@
 #include "disk.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 
@@ -10,10 +11,26 @@ namespace {
 
 std::mutex disk_mutex;
 std::atomic<Disk*> the_disk = nullptr;
+std::atomic<Mount*> the_mount = nullptr;
+thread_local bool has_opened_folder = false;
+
+void before_call() {
+  if (const Mount* mount = the_mount; mount != nullptr && mount->before_each_call)
+    mount->before_each_call();
+}
+
+int fail_with(int code) {
+  errno = code;
+  return -1;
+}
 
 Path normal(const Path& path) { return (path / "").lexically_normal().parent_path(); }
 
 }  // namespace
+
+Mount::Mount() { the_mount = this; }
+
+Mount::~Mount() { the_mount = nullptr; }
 
 Disk::Disk(Path root, Path folder) : root_(std::move(root)), folder_(std::move(folder)) {
   the_disk = this;
@@ -29,6 +46,7 @@ void Disk::arm(const Fault& fault) {
 
 long Disk::on_path(const std::string& call, const Path& path, const std::function<long()>& real,
                    const Path& target) {
+  before_call();
   Disk* disk = the_disk;
   if (disk == nullptr) return real();
   const std::scoped_lock lock(disk_mutex);
@@ -39,6 +57,7 @@ long Disk::on_path(const std::string& call, const Path& path, const std::functio
 }
 
 long Disk::on_file(const std::string& call, int file, const std::function<long()>& real) {
+  before_call();
   Disk* disk = the_disk;
   if (disk == nullptr) return real();
   const std::scoped_lock lock(disk_mutex);
@@ -114,12 +133,15 @@ std::set<Image> Disk::take_power_cuts() {
 
 }  // namespace halfstep::test
 
-using halfstep::test::Disk;
+using namespace halfstep::test;
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker chooses these names.
 extern "C" {
 
 int __real_open(const char*, int, ...);
+int __real_flock(int, int);
+int __real_stat(const char*, struct stat*);
+DIR* __real_opendir(const char*);
 int __real_mkdir(const char*, mode_t);
 int __real_rename(const char*, const char*);
 int __real_unlink(const char*);
@@ -135,10 +157,24 @@ int __wrap_open(const char* path, int flags, ...) {
   va_end(rest);
   return Disk::on_path("open", path, [&] { return __real_open(path, flags, mode); });
 }
+// On a mount, each caller stands for another host.
+int __wrap_flock(int file, int how) { return the_mount != nullptr ? 0 : __real_flock(file, how); }
+DIR* __wrap_opendir(const char* path) {
+  has_opened_folder = true;
+  return __real_opendir(path);
+}
+int __wrap_stat(const char* path, struct stat* status) {
+  const Mount* mount = the_mount;
+  const bool is_fresh = std::exchange(has_opened_folder, false);
+  if (mount != nullptr && mount->caches_missing_names && !is_fresh) return fail_with(ENOENT);
+  return __real_stat(path, status);
+}
 int __wrap_mkdir(const char* path, mode_t mode) {
   return Disk::on_path("mkdir", path, [&] { return __real_mkdir(path, mode); });
 }
 int __wrap_rename(const char* from, const char* to) {
+  if (const Mount* mount = the_mount; mount != nullptr && mount->rename_error != 0)
+    return fail_with(mount->rename_error);
   return Disk::on_path("rename", from, [&] { return __real_rename(from, to); }, to);
 }
 int __wrap_unlink(const char* path) {
@@ -148,6 +184,12 @@ int __wrap_fstat(int file, struct stat* status) {
   return Disk::on_file("fstat", file, [&] { return __real_fstat(file, status); });
 }
 int __wrap_fsync(int file) {
+  struct stat status{};
+  const Mount* mount = the_mount;
+  if (mount != nullptr && mount->folder_sync_error != 0 && __real_fstat(file, &status) == 0 &&
+      S_ISDIR(status.st_mode)) {
+    return fail_with(mount->folder_sync_error);
+  }
   return Disk::on_file("fsync", file, [] { return 0; });
 }
 int __wrap_fallocate(int file, int mode, off_t at, off_t bytes) {

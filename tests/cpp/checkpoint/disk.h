@@ -23,6 +23,19 @@ struct Fault {
   int code = EIO;
 };
 
+/// How a network file system differs from a local one, for as long as this lives.
+struct Mount {
+  Mount();
+  ~Mount();
+  Mount(const Mount&) = delete;
+  Mount& operator=(const Mount&) = delete;
+
+  bool caches_missing_names = false;  ///< `stat` finds nothing until a folder has been opened.
+  int folder_sync_error = 0;
+  int rename_error = 0;
+  std::function<void()> before_each_call{};
+};
+
 /// A manifest and the files that it names, with their contents.
 using Image = std::map<std::string, std::string>;
 

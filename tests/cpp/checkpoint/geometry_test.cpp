@@ -1,6 +1,7 @@
 // The geometry of parts, against lists of their elements.
 #include "checkpoint/archive.h"
 #include "common.h"
+#include "layout/part_index.h"
 #include "support/tilings.h"
 
 namespace halfstep::test {
@@ -40,6 +41,41 @@ TEST(Geometry, ASpanPicksTheRunsThatReachIntoIt) {
           << seed;
     }
   }
+}
+
+TEST(Geometry, TheIndexFindsEveryPartThatOverlaps) {
+  for (int seed = 0; seed < 100; ++seed) {
+    Random random(seed);
+    const Sizes shape{1 + below(random, 9), 1 + below(random, 9), 1 + below(random, 9)};
+    std::vector<Tile> tiles;
+    std::vector<Ranges> bounds;
+    while (tiles.size() < 40) {
+      for (const Tile& tile : Tiling(random, 6, shape).tiles) {
+        if (tile.elements.empty()) continue;
+        tiles.push_back(tile);
+        bounds.push_back(bounds_of(part_of(tile.placement)));
+        ASSERT_EQ(bounds.back().back(), (Range{tile.elements.front(), tile.elements.back() + 1}));
+      }
+    }
+    const PartIndex index(bounds);
+    for (std::size_t i = 0; i < tiles.size(); i += 8) {
+      const auto found = index.near(bounds[i]);
+      for (std::size_t j = 0; j < tiles.size(); ++j) {
+        const auto& own = tiles[i].elements;
+        const bool overlaps = std::ranges::find_first_of(own, tiles[j].elements) != own.end();
+        ASSERT_TRUE(!overlaps || std::ranges::binary_search(found, j)) << seed;
+      }
+    }
+  }
+}
+
+TEST(Geometry, TheIndexLeavesOutColumnsThatLieApart) {
+  const auto column = [](i64 at) {
+    return bounds_of(part_of({"w", Sizes{5, 100}, {{}, {{at, at + 1}}}}));
+  };
+  std::vector<Ranges> bounds(100);
+  for (i64 at = 0; at < 100; ++at) bounds[at] = column(at);
+  EXPECT_EQ(PartIndex(bounds).near(column(37)), std::vector<std::size_t>{37});
 }
 
 TEST(Geometry, BoxesMakeUpARangeInAnyOrder) {

@@ -1,6 +1,7 @@
 """The files of a checkpoint: what others can do with them, and what damage does."""
 
 import json
+import math
 import os
 import shutil
 
@@ -9,8 +10,20 @@ import torch
 from safetensors.torch import load_file
 
 import halfstep
-from checkpoints import DAMAGES, Run, Small, contents_of, damage, files_of, manifest_of, raw
+from checkpoints import (
+    DAMAGES,
+    Run,
+    Small,
+    contents_of,
+    damage,
+    files_of,
+    header_of,
+    manifest_of,
+    program,
+    raw,
+)
 from helpers import FP16
+from ranks import CPU, on_ranks
 
 
 @pytest.fixture
@@ -36,7 +49,7 @@ def test_the_safetensors_package_reads_the_same_values(tmp_path, dtype):
         )
         for key in ("exp_avg", "exp_avg_sq") if p.requires_grad else ():
             expected[f"{name}:{key}"] = run.opt.state[p][key]
-    found = {key.rpartition(":")[0]: raw(t) for key, t in load_file(file).items()}
+    found = {key.rpartition(":")[0]: raw(t) for key, t in load_file(file).items() if ":" in key}
     assert found == {key: raw(t) for key, t in expected.items()}
 
 
@@ -95,9 +108,79 @@ def test_a_manifest_that_an_editor_saved_again_still_loads(saved, editor):
 
 def test_a_newer_version_is_refused(saved):
     _, folder = saved
-    (folder / "manifest.json").write_text(json.dumps(manifest_of(folder) | {"format_version": 2}))
-    with pytest.raises(halfstep.CheckpointError, match="version 2"):
+    (folder / "manifest.json").write_text(json.dumps(manifest_of(folder) | {"format_version": 3}))
+    with pytest.raises(halfstep.CheckpointError, match="version 3"):
         other_run().load(folder)
+
+
+def edited(folder, edit):
+    manifest = manifest_of(folder) | {"checksum": None}
+    edit(manifest)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+@pytest.mark.parametrize("news", ["the rule 'soap'", "the setting 'warmup'"])
+def test_of_a_later_releases_rule_the_masters_load_and_the_rest_is_refused(saved, news):
+    def edit(manifest):
+        for item in (*manifest["groups"], *manifest["tensors"]):
+            if "rule" in item:
+                item |= {"rule": "soap"} if "rule" in news else {"warmup": 3}
+
+    run, folder = saved
+    edited(folder, edit)
+    resumed = other_run()
+    with pytest.raises(halfstep.CheckpointError, match=f"{news}.*newer halfstep"):
+        resumed.load(folder)
+    resumed.load(folder, moments=False)
+    assert raw(resumed.opt.master(resumed.model.conv.bias)) == raw(
+        run.opt.master(run.model.conv.bias)
+    )
+    for command in ("inspect", "verify"):
+        program(command, folder)
+
+
+def read_by_the_manual(folder):
+    """Follows docs/format.md, with nothing of halfstep's. Returns each tensor's slots."""
+    manifest, found = manifest_of(folder), {}
+    listed = {t["name"]: t for t in manifest["tensors"] if t["kind"] != "extra"}
+    for file in files_of(folder):
+        arrays, metadata = load_file(file), header_of(file)[1]["__metadata__"]
+        sums = arrays.pop("fingerprints").view(torch.uint64).flatten().tolist()
+        sums = dict(zip(sorted(arrays), sums, strict=True))
+        for key, text in metadata.items():
+            name, colon, number = key.rpartition(":")
+            if not colon or "extra" in (piece := json.loads(text)):
+                continue
+            shape = listed[name]["shape"]
+            places = torch.arange(math.prod(shape)).reshape(shape)
+            for dim, ranges in enumerate(piece.get("indices", ())):
+                places = places.index_select(dim, torch.cat([torch.arange(*r) for r in ranges]))
+            places = places.flatten()[slice(*piece.get("flat", (None,)))]
+            for slot in (slot["name"] for slot in listed[name]["slots"]):
+                values = arrays[f"{name}:{slot}:{number}"].flatten()
+                found.setdefault((name, slot), values.new_zeros(shape)).view(-1)[places] = values
+                if values.dtype == torch.float32:
+                    bits = values.view(torch.uint32).tolist()
+                    total = sum(map(fingerprint_term, bits, places.tolist())) % 2**64
+                    assert total == sums[f"{name}:{slot}:{number}"]
+    return found
+
+
+def fingerprint_term(b, i):
+    s = (i * 0x9E3779B1 + (i >> 32) * 0xC2B2AE35 + 1) % 2**32
+    return (b ^ s) * ((s ^ (s >> 15)) * 0x85EBCA6B % 2**32 | 1)
+
+
+@on_ranks(2, CPU)
+def test_the_page_on_the_format_is_enough_to_read_a_sharded_checkpoint(tmp_path):
+    run = Run(Small(channels=401), zero=2).train([0])
+    run.save(tmp_path, extra=1)
+    found, state = read_by_the_manual(tmp_path), run.opt.consolidated_state_dict()["state"]
+    assert max(t["pieces"] for t in manifest_of(tmp_path)["tensors"]) > 1
+    for index, (name, p) in enumerate(run.model.named_parameters()):
+        if p.requires_grad:
+            assert raw(found[name, "master"]) == raw(run.opt.master(p))
+            assert raw(found[name, "exp_avg"]) == raw(state[index]["exp_avg"])
 
 
 def test_a_checkpoint_may_be_moved_and_a_load_keeps_nothing_of_its_files(tmp_path, saved):

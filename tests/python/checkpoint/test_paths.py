@@ -52,12 +52,10 @@ def test_a_tilde_is_the_home_folder(home):
 def test_a_url_or_an_unknown_home_is_refused_and_makes_no_folder(home, path, cause):
     run = Run(log_path=home / "log").train([0])
     run.save(home / "saved")
-    for call in (
-        lambda: run.save(path),
-        lambda: run.load(path),
-        lambda: Run(log_path=path),
-        lambda: convert.megatron(path, run.opt),
-    ):
+    calls = [lambda: Run(log_path=path), lambda: convert.megatron(path, run.opt)]
+    if "://" not in str(path):  # A checkpoint may be at a URL, but pathlib spoils one.
+        calls += [lambda: run.save(path), lambda: run.load(path)]
+    for call in calls:
         with pytest.raises(halfstep.Error, match=cause):
             call()
     for words in (["inspect"], ["report"], ["export", home / "saved"], ["report", home / "log"]):

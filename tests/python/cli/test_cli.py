@@ -65,7 +65,7 @@ def test_a_missing_checkpoint_exits_with_1(tmp_path, command):
 def test_inspect_lists_the_run(saved):
     run, folder = saved
     found = as_json("inspect", folder)
-    assert [found[key] for key in ("format_version", "ranks", "steps")] == [1, 1, 2]
+    assert [found[key] for key in ("format_version", "ranks", "steps")] == [2, 1, 2]
     assert (found["loss_scale"], found["groups"][0]["lr"]) == (256, 0.01)
     assert found["parameters"] == sum(p.numel() for p in run.model.parameters())
     assert found["bytes"] == files_of(folder)[0].stat().st_size

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import halfstep
@@ -189,7 +190,7 @@ def test_the_manifest_names_the_rule_its_settings_and_its_slots(tmp_path):
     halfstep.save(tmp_path, opt)
     manifest = manifest_of(tmp_path)
     group, slots = manifest["groups"][0], manifest["tensors"][0]["slots"]
-    assert (manifest["rule"], group["momentum"], group["nesterov"]) == ("sgd", 0.9, True)
+    assert (group["rule"], group["momentum"], group["nesterov"]) == ("sgd", 0.9, True)
     assert [slot["name"] for slot in slots] == ["master", "momentum_buffer"]
     assert "momentum 0.9, dampening 0, nesterov" in program("inspect", tmp_path).stdout
 
@@ -214,9 +215,16 @@ def test_complex_parameters_resume_bit_for_bit(device, tmp_path, rule, dtype, ca
         torch.testing.assert_close(target.state[p], source.state[twin], rtol=0, atol=0)
 
 
-def test_a_complex_parameter_is_stored_as_pairs_and_loads_only_with_an_optimizer(tmp_path):
-    model = complex_model(torch.complex64, "cpu", 0)
-    halfstep.save(tmp_path, ours("adam", model), model)
+def test_a_complex_parameter_loads_without_an_optimizer_and_is_exported_as_complex(tmp_path):
+    model, other = (complex_model(torch.complex64, "cpu", seed) for seed in range(2))
+    train(opt := ours("adam", model), [0])
+    halfstep.save(tmp_path, opt, model)
     assert [t["shape"] for t in manifest_of(tmp_path)["tensors"]] == [[2], [3, 2], [7, 9, 2]]
-    with pytest.raises(halfstep.CheckpointError, match="another shape or type"):
-        halfstep.load(tmp_path, None, model)
+    halfstep.load(tmp_path, None, other)
+    program("export", tmp_path, tmp_path)
+    for found in (other.state_dict(), load_file(tmp_path / "model.safetensors")):
+        torch.testing.assert_close(found, model.state_dict(), rtol=0, atol=0)
+
+    wide = complex_model(torch.complex128, "cpu", 0)
+    halfstep.save(tmp_path, ours("adam", wide), wide)
+    assert "only complex64" in program("export", tmp_path, tmp_path, code=1).stderr

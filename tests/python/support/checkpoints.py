@@ -116,7 +116,7 @@ def header_of(file):
 
 def stored_bytes(folder):
     """Of the tensors alone, by rank."""
-    return [file.stat().st_size - header_of(file)[0] for file in files_of(folder)]
+    return [header_of(file)[1]["fingerprints"]["data_offsets"][0] for file in files_of(folder)]
 
 
 def flip(file, position):
@@ -133,6 +133,8 @@ def damage(how, folder, other_save):
         case "first bit of data":
             flip(file, header_of(file)[0])
         case "last bit of data":
+            flip(file, header_of(file)[0] + stored_bytes(folder)[-1] - 1)
+        case "bit of fingerprint":
             flip(file, -1)
         case "bit of header":
             flip(file, data.index(b'"shape"') + 9)
@@ -154,6 +156,7 @@ def damage(how, folder, other_save):
 DAMAGES = (
     "first bit of data",
     "last bit of data",
+    "bit of fingerprint",
     "bit of header",
     "bit of header's length",
     "bit of manifest",

@@ -45,6 +45,29 @@ class Orthogonal(torch.optim.Optimizer):
                 p -= group["lr"] * (1.5 * x - 0.5 * x @ x.T @ x)
 
 
+class Counting(torch.optim.Optimizer):
+    """Keeps one count in its state, and another in its state dict."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1})
+        self.calls = 0
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.calls += 1
+        self.state["k"] = self.state.get("k", torch.zeros(1)) + 1
+        for p in self.param_groups[0]["params"]:
+            self.state[p].setdefault("sums", []).append(p.grad.sum(0))
+            p -= p.grad * self.calls / self.state["k"] ** 2 + sum(self.state[p]["sums"])
+
+    def state_dict(self):
+        return super().state_dict() | {"calls": self.calls}
+
+    def load_state_dict(self, saved):
+        super().load_state_dict(saved)
+        self.calls = saved["calls"]
+
+
 Muon = getattr(torch.optim, "Muon", Orthogonal)  # An older torch has none.
 
 RULES = {

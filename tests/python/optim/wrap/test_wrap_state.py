@@ -6,37 +6,15 @@ import pickle
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import optim
 from torch.distributed.checkpoint import state_dict as dcp
 
 import halfstep
+from checkpoints import files_of
 from halfstep import ArgumentError, CheckpointError
 from helpers import BF16, FP16, FP32, NAN
-from wrapping import RULES, ByHand, Matrices, assert_same, train, whole
-
-
-class Counting(optim.Optimizer):
-    """Keeps one count in its state, and another in its state dict."""
-
-    def __init__(self, params):
-        super().__init__(params, {"lr": 0.1})
-        self.calls = 0
-
-    @torch.no_grad()
-    def step(self, closure=None):
-        self.calls += 1
-        self.state["k"] = self.state.get("k", torch.zeros(1)) + 1
-        for p in self.param_groups[0]["params"]:
-            self.state[p].setdefault("sums", []).append(p.grad.sum(0))
-            p -= p.grad * self.calls / self.state["k"] ** 2 + sum(self.state[p]["sums"])
-
-    def state_dict(self):
-        return super().state_dict() | {"calls": self.calls}
-
-    def load_state_dict(self, saved):
-        super().load_state_dict(saved)
-        self.calls = saved["calls"]
-
+from wrapping import RULES, ByHand, Counting, Matrices, assert_same, train, whole
 
 BUILDS = RULES | {"counting": Counting}
 
@@ -215,3 +193,23 @@ def test_an_inner_optimizers_own_masters_are_refused():
     opt.state[model.w[0]]["master"] = model.w[0].float()
     with pytest.raises(ArgumentError, match="masters of its own"):
         opt.state_dict()
+
+
+def test_any_state_is_stored_as_named_tensors_and_comes_back_as_it_was(tmp_path):
+    (model, opt), (other, resumed) = start("rmsprop"), start("rmsprop", seed=1)
+    train(model, opt, [0])
+    odd = {"n": 3, "x": 0.1, "on": True, "big": 2**70, "none": None, "text": "a/b", "empty": []}
+    odd |= {"pair": (torch.ones(2), {7: 1.5, "a/b": {}}), 5: torch.ones(9, 7), "a/b": 1, "": 2}
+    opt.optimizers[0].state[model.w[0]].update(odd)
+    halfstep.save(tmp_path, opt, model)
+    halfstep.load(tmp_path, resumed, other)
+    found = resumed.optimizers[0].state[other.w[0]]
+    assert repr([found[key] for key in odd]) == repr([*odd.values()])
+    stored = {key.split(":")[0]: t for key, t in load_file(files_of(tmp_path)[0]).items()}
+    assert [stored[f"w.0/{key}"].tolist() for key in ("n", "x", "step", "pair/0")] == [
+        3,
+        0.1,
+        1,
+        [1, 1],
+    ]
+    assert torch.equal(stored["w.0/square_avg"], found["square_avg"].cpu())
