@@ -1,6 +1,8 @@
 // The inspect, verify and export commands.
 #include <halfstep/checkpoint.h>
 
+#include <algorithm>
+
 #include "checkpoint/settings.h"
 #include "commands.h"
 #include "core/paths.h"
@@ -119,8 +121,13 @@ Result export_weights(const Arguments& arguments) {
   if (!file.has_filename() || is_directory(file, error)) file /= "model.safetensors";
   Meter meter("Exporting");
   const std::uint64_t bytes = export_model(arguments.operands[0], file, dtype, std::ref(meter));
-  return {{{"ok", true}, {"file", file.native()}, {"bytes", bytes}},
-          cat("Wrote ", printable(file.native()), ", ", in_bytes(bytes), ".\n")};
+  const auto tensors = inspect_checkpoint(arguments.operands[0]).tensors;
+  const auto frozen = std::ranges::count_if(tensors, [](const auto& t) { return t.slots.empty(); });
+  return {{{"ok", true}, {"file", file.native()}, {"bytes", bytes}, {"left_out", frozen}},
+          cat("Wrote ", printable(file.native()), ", ", in_bytes(bytes), ".\n",
+              frozen == 0 ? ""
+                          : cat("It lacks ", counted(frozen, "frozen weight"),
+                                " that the save left out.\n"))};
 }
 
 }  // namespace halfstep::cli

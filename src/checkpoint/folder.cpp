@@ -65,16 +65,18 @@ Folder::Folder(const Volume& volume) : volume_(volume), lock_(volume.lock()) {
 }
 
 void Folder::stop_other_saves() {
-  std::set<SaveId> others;
   for (const std::string& name : volume_.names()) {
-    if (const auto id = SaveId::of(name)) others.insert(*id);
+    const auto id = SaveId::of(name);
+    if (!id) continue;
+    others_.insert(*id);
+    // A store may be copying that draft to the manifest at this moment.
+    if (!volume_.is_mounted() && name == id->manifest_draft()) undecided_.insert(*id);
   }
   std::set<SaveId> stopped;
-  for (const SaveId id : others) {
+  for (const SaveId id : others_) {
     // In this order, since the one is renamed to the other.
     if (volume_.is_mounted()) volume_.remove(unfinished_draft(id));
     if (volume_.remove(id.manifest_draft())) stopped.insert(id);
-    over_.insert(id);
   }
   if (stopped.empty()) return;
   // Files left by killed saves may be what fills the disk. Some mounts rename by a copy and a
@@ -98,22 +100,19 @@ void Folder::begin(SaveId id, const std::string& manifest) {
   draft->publish();
 }
 
+bool Folder::is_stopped() const { return !volume_.size(own_.value().manifest_draft()); }
+
 void Folder::commit() {
   const std::string draft = own_.value().manifest_draft();
   volume_.sync();  // The files' names must be on disk before the manifest's.
-  require<CheckpointError>(volume_.size(draft).has_value(), "Another save has begun in '",
-                           volume_.folder(),
+  require<CheckpointError>(!is_stopped(), "Another save has begun in '", volume_.folder(),
                            "', and stopped this one. Give each run a folder of its own.");
   may_have_taken_effect_ = true;
   volume_.rename(draft, kManifestName);
   own_.reset();
   volume_.sync();
-  try_to_tidy([this] {
-    // A store's copy of another save's draft may have been under way when that was removed.
-    const std::string current = volume_.is_mounted() || over_.empty() ? "" : read_manifest(volume_);
-    std::erase_if(over_, [&](SaveId id) { return uses(current, id); });
-    remove_files_of(over_);
-  });
+  for (const SaveId id : undecided_) others_.erase(id);
+  try_to_tidy([this] { remove_files_of(others_); });
 }
 
 Folder::~Folder() {
@@ -131,7 +130,7 @@ void Folder::remove() const {
   // The manifest goes first, so that a crash leaves no checkpoint that lacks files.
   volume_.remove(kManifestName);
   volume_.sync();
-  remove_files_of(over_);
+  remove_files_of(others_);
   if (volume_.is_mounted()) ::rmdir(volume_.folder().c_str());
 }
 

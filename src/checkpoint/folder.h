@@ -38,6 +38,8 @@ class Folder {
   Folder& operator=(const Folder&) = delete;
 
   void begin(SaveId id, const std::string& manifest);
+  /// Whether the draft is gone, so that this save cannot take effect.
+  [[nodiscard]] bool is_stopped() const;
   /// Call once all files are written. Puts the manifest in place, and removes what it replaces.
   void commit();
   /// Removes the checkpoint, and the folder if nothing else is in it.
@@ -49,7 +51,8 @@ class Folder {
 
   const Volume& volume_;
   std::shared_ptr<void> lock_;
-  std::set<SaveId> over_;  // The saves that have taken effect by now, or never will.
+  std::set<SaveId> others_;  // Their drafts are gone: they have taken effect by now, or never will.
+  std::set<SaveId> undecided_;  // Those of them for which only the next save can be sure of that.
   std::optional<SaveId> own_;
   bool may_have_taken_effect_ = false;
 };

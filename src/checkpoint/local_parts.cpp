@@ -53,6 +53,7 @@ void add_parameter(const Entry& entry, Location location, std::vector<LocalPart>
                        .type = element_type(entry.weight.dtype),
                        .value = {entry.weight, held.begin},
                        .parameter = location.parameter,
+                       .has_state = entry.state.has_value(),
                        .frozen = location.frozen && !entry.state,
                        .complex = location.complex};
   local_part.part = local_part.uncut =

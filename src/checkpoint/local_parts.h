@@ -21,6 +21,7 @@ struct LocalPart {
   ElementView value{};
   std::optional<std::size_t> parameter{};
   Ranges box{};  ///< The box of the local tensor that `value` views. Empty for all of it.
+  bool has_state = false;
   bool frozen = false;
   bool complex = false;
   bool hand_back = false;

@@ -15,6 +15,7 @@ struct Want {
   i64 local_part;
   std::vector<std::string_view> aliases{};
   bool hand_back = false;
+  bool has_state = false;
   ElementType type{};
   Part part{};
 };
@@ -54,6 +55,7 @@ class Matcher {
         Want& want = all.emplace_back(Want{rank, in.number()});
         for (i64 count = in.number(); count > 0; --count) want.aliases.push_back(in.text());
         want.hand_back = in.flag();
+        want.has_state = in.flag();
         want.type = element_type(in.text()).value();
         want.part = decode_part(in.text());
       }
@@ -119,7 +121,8 @@ class Matcher {
     }
     for (const Want& want : wants) {
       const auto index = find(name, want, named);
-      if (!index) {
+      // A weight that was left out, and has been trained since, is no longer what it was.
+      if (!index || (want.has_state && manifest_.records[*index].slots.empty())) {
         notes_.emplace(Note::missing, cat("'", name, "'"));
         continue;
       }
@@ -164,9 +167,9 @@ std::string describe_mismatches(const Manifest& manifest, const std::vector<std:
   }
   std::set<std::string> unexpected;
   for (const Record& record : manifest.records) {
-    const bool counts =
-        record.kind == TensorKind::parameter || (has_model && record.kind < TensorKind::state);
-    if (counts && !record.slots.empty() && !notes[Note::claimed].contains(record.name)) {
+    const bool counts = (record.kind == TensorKind::parameter && !record.slots.empty()) ||
+                        (has_model && record.kind < TensorKind::state);
+    if (counts && !notes[Note::claimed].contains(record.name)) {
       unexpected.insert(cat("'", record.name, "'"));
     }
   }
@@ -193,6 +196,7 @@ std::vector<Writer> wants_of(const std::vector<LocalPart>& local_parts, int rank
     out.number(std::ssize(local.aliases));
     for (const std::string& alias : local.aliases) out.text(alias);
     out.flag(local.hand_back);
+    out.flag(local.has_state);
     out.text(local.type.name);
     out.text(encode(local.part));
   }

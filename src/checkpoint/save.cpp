@@ -45,7 +45,7 @@ class Saver {
       stagers_.emplace(stagers_for(contents, local_parts));
     });
     SavePlan plan = plan_save(*group_, contents, options, local_parts, stagers_.value().stager());
-    const SaveId id = gather_values(*group_, SaveId::random())[0];
+    const SaveId id = id_ = gather_values(*group_, SaveId::random())[0];
     agree(*group_, attempt([&] {
       std::span<const Assignment> left = plan.assignments;
       while (files_.empty() || !left.empty()) {
@@ -77,12 +77,19 @@ class Saver {
 
   /// Local. Whether the save is over for this rank: rank 0 commits once all files are there.
   bool try_to_commit() {
-    if (folder_ && !failure_) {
-      failure_ =
-          attempt([&] { seen_ += volume_->count_present(std::span(awaited_).subspan(seen_)); });
-      if (seen_ == awaited_.size()) commit();
-    }
-    return !folder_ || failure_;
+    if (!folder_ || failure_) return true;
+    bool is_stopped = false;
+    failure_ = attempt([&] {
+      seen_ += volume_->count_present(std::span(awaited_).subspan(seen_));
+      is_stopped = seen_ < awaited_.size() && folder_->is_stopped();
+    });
+    if (!failure_ && seen_ == awaited_.size()) commit();
+    return !folder_ || failure_ || is_stopped;
+  }
+
+  /// Local, after `write`. Without the draft, rank 0 stops waiting for this rank's files.
+  void signal_failure() const {
+    if (failure_ && !folder_) attempt([this] { volume_->remove(id_.manifest_draft()); });
   }
 
   /// Collective, after `write`.
@@ -99,9 +106,11 @@ class Saver {
 
   /// Local, after `write`.
   void conclude_alone() {
-    if (!try_to_commit()) {
-      failure_.emplace(CheckpointError(cat("The save to '", volume_->folder(), "' did not take ",
-                                           "effect: '", awaited_[seen_].name, "' never came.")));
+    try_to_commit();
+    if (folder_ && !failure_) {
+      failure_.emplace(
+          CheckpointError(cat("The save to '", volume_->folder(), "' did not take ", "effect: '",
+                              awaited_[seen_].name, "' never came, or another save began.")));
     }
     folder_.reset();
     if (failure_) failure_->raise();
@@ -142,6 +151,7 @@ class Saver {
 
   std::shared_ptr<Communicator> group_;
   std::shared_ptr<const Volume> volume_;
+  SaveId id_;
   std::optional<StagerPool> stagers_;
   std::vector<std::unique_ptr<RankFile>> files_;
   std::optional<Failure> failure_;
@@ -182,6 +192,7 @@ struct BackgroundSave::Parts {
   void run() {
     const auto start = Clock::now();
     saver.write();
+    saver.signal_failure();
     const auto patience = Clock::now() - start + std::chrono::minutes(1);
     for (std::chrono::milliseconds pause{2}; !saver.try_to_commit();) {
       std::unique_lock lock(mutex);

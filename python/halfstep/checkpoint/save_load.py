@@ -92,7 +92,7 @@ def _finish_before_thread_pools() -> None:
 
 @overload
 def save(
-    path: PathLike,
+    path: "PathLike | Place",
     opt: Optimizer | None,
     model: Models | None = None,
     extra: Any = None,
@@ -105,7 +105,7 @@ def save(
 ) -> None: ...
 @overload
 def save(
-    path: PathLike,
+    path: "PathLike | Place",
     opt: Optimizer | None,
     model: Models | None = None,
     extra: Any = None,
@@ -117,7 +117,7 @@ def save(
     storage_options: Mapping[str, Any] | None = None,
 ) -> BackgroundSave: ...
 def save(
-    path: PathLike,
+    path: "PathLike | Place",
     opt: Optimizer | None,
     model: Models | None = None,
     extra: Any = None,
@@ -165,7 +165,7 @@ def save(
 
 
 def load(
-    path: PathLike,
+    path: "PathLike | Place",
     opt: Optimizer | None,
     model: Models | None = None,
     group: Ranks = None,
@@ -261,7 +261,7 @@ def meet(opt: Optimizer | None, group: Ranks) -> tuple[Parallel, "dist.ProcessGr
 
 
 def _prepare(
-    path: PathLike,
+    path: "PathLike | Place",
     storage_options: Mapping[str, Any] | None,
     opt: Optimizer | None,
     model: Models | None,

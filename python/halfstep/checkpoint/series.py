@@ -11,7 +11,7 @@ from halfstep import _native
 from halfstep._params import Models
 from halfstep._values import PathLike, integer
 from halfstep.checkpoint.save_load import BackgroundSave, Ranks, load, meet, save
-from halfstep.checkpoint.storage import place_of, url_of
+from halfstep.checkpoint.storage import Place, place_of
 from halfstep.distributed import communicator
 from halfstep.distributed.parallel import check_same, raise_on_all_ranks
 from halfstep.errors import CheckpointError
@@ -27,8 +27,6 @@ class Checkpoints:
         self, root: PathLike, keep: int = 3, storage_options: Mapping[str, Any] | None = None
     ) -> None:
         self._place = place_of(root, storage_options)
-        self._url = self._place.store and url_of(root)
-        self._options = {"storage_options": storage_options} if self._url else {}
         self._series = _native.CheckpointSeries(
             self._place.folder, integer("keep", keep), self._place.store
         )
@@ -36,7 +34,10 @@ class Checkpoints:
     def latest(self) -> Path | str | None:
         """Local. The checkpoint of the highest step, as a path or a URL, or None."""
         with self._place.interruptible():
-            return self._path_of(found) if (found := self._series.latest()) else None
+            if not (found := self._series.latest()):
+                return None
+        path, store = Path(os.fsdecode(found)), self._place.store
+        return path if store is None else store.url_of(path.name)
 
     def save(
         self,
@@ -53,8 +54,7 @@ class Checkpoints:
         with raise_on_all_ranks(world):
             step = integer("step", step)
         check_same(world, [f"step {step}"])
-        folder = self._path_of(self._from_rank_0(world, partial(self._series.folder_for, step)))
-        options = self._options | options
+        folder = self._place_of(self._from_rank_0(world, partial(self._series.folder_for, step)))
         if not wait:
             started = save(folder, opt, model, extra, wait=False, group=group, **options)
             if world.rank == 0:
@@ -76,14 +76,13 @@ class Checkpoints:
         world = communicator.connect(meet(opt, group)[1])
         if not (folder := self._from_rank_0(world, self._series.latest)):
             return None
-        return load(self._path_of(folder), opt, model, group, **self._options | options)
+        return load(self._place_of(folder), opt, model, group, **options)
 
-    def _path_of(self, folder: bytes) -> Path | str:
-        path = Path(os.fsdecode(folder))
-        if not self._url:
-            return path
-        base, mark, query = self._url.partition("?")
-        return f"{base.rstrip('/')}/{path.name}{mark}{query}"
+    def _place_of(self, folder: bytes) -> Place:
+        """This rank's own way to the folder that rank 0 has named."""
+        if (store := self._place.store) is None:
+            return Place(folder)
+        return Place(os.path.join(self._place.folder, os.path.basename(folder)), store)
 
     def _remove_old(self, step: int) -> None:
         try:

@@ -11,7 +11,14 @@ from halfstep._values import PathLike, local_path, printable
 from halfstep.errors import ArgumentError, UnavailableError
 
 _URL = re.compile(r"([\w+.-]+::)*[a-zA-Z][\w+.-]*://")
-_SECRETS = re.compile(r"(://[^/:@]*):[^/]*(?=@)|\?.*")
+_PASSWORD = re.compile(r"://[^/:@]*(:(?:(?!::).)*)@")
+_QUERY = re.compile(r"\?(?:(?!::).)+")
+
+
+def _without_secrets(text: str, url: str) -> str:
+    for secret in (*_PASSWORD.findall(url), *_QUERY.findall(url)):
+        text = text.replace(secret, "")
+    return printable(text)
 
 
 class Store:
@@ -20,10 +27,11 @@ class Store:
     The core knows the folder by `name`, which has no password, and so neither do its errors.
     """
 
-    def __init__(self, files: Any, root: str, name: str) -> None:
+    def __init__(self, files: Any, root: str, url: str) -> None:
         self._files = files
         self._root = root.rstrip("/")
-        self.name = name
+        self._url = url
+        self.name = _without_secrets(url, url).rstrip("/")
         self.interrupt: BaseException | None = None
 
     def _path(self, path: str) -> str:
@@ -64,7 +72,7 @@ class Store:
 
     @staticmethod
     def discard(upload: Any) -> None:
-        from fsspec.spec import AbstractBufferedFile  # noqa: PLC0415
+        from fsspec.spec import AbstractBufferedFile
 
         if not isinstance(upload, AbstractBufferedFile):
             upload.close()
@@ -73,7 +81,7 @@ class Store:
         upload.discard()
 
     def rename(self, source: str, target: str) -> None:
-        from fsspec import AbstractFileSystem  # noqa: PLC0415
+        from fsspec import AbstractFileSystem
 
         source, target = self._path(source), self._path(target)
         if type(self._files).mv is not AbstractFileSystem.mv:
@@ -90,7 +98,20 @@ class Store:
     def explain(self, error: BaseException) -> str:
         if not isinstance(error, Exception):
             self.interrupt = error
-        return printable(f"{type(error).__name__}: {error}")
+        return _without_secrets(f"{type(error).__name__}: {error}", self._url)
+
+    def url_of(self, child: str) -> str:
+        """The URL of a folder in this one."""
+        links = self._url.split("::")
+        first = next(
+            i for i, link in enumerate(links) if link.partition("://")[2] or i + 1 == len(links)
+        )
+        # Some schemes take a question mark for a part of the path.
+        base, mark, query = (
+            (links[first], "", "") if "?" in self._root else links[first].partition("?")
+        )
+        links[first] = f"{base.removesuffix('/')}/{child}{mark}{query}"
+        return "::".join(links)
 
 
 @dataclass(frozen=True)
@@ -111,28 +132,31 @@ class Place:
                 raise interrupt
 
 
-def url_of(path: object) -> str | None:
-    text = os.fsdecode(path) if isinstance(path, bytes) else str(path)
-    return text.rstrip("/") if _URL.match(text) else None
-
-
-def place_of(path: PathLike, storage_options: Mapping[str, Any] | None) -> Place:
-    if (url := url_of(path)) is None:
+def place_of(path: "PathLike | Place", storage_options: Mapping[str, Any] | None) -> Place:
+    if isinstance(path, Place):
+        return path
+    if not _URL.match(url := os.fsdecode(path) if isinstance(path, bytes) else str(path)):
         if storage_options:
             raise ArgumentError(f"storage_options are for a URL, and {path!r} is a local path.")
         return Place(local_path(path))
-    name = printable(_SECRETS.sub(lambda secret: secret[1] or "", url)).rstrip("/")
     try:
-        import fsspec  # noqa: PLC0415
-        from fsspec.implementations.local import LocalFileSystem  # noqa: PLC0415
+        import fsspec
+        from fsspec.implementations.cached import CachingFileSystem
+        from fsspec.implementations.local import LocalFileSystem
 
         files, root = fsspec.core.url_to_fs(url, **(storage_options or {}))
     except ImportError as error:
-        raise UnavailableError(
-            f"'{name}' needs fsspec and the package for its scheme, such as s3fs: {error}"
-        ) from error
+        text = f"'{url}' needs fsspec and the package for its scheme, such as s3fs: {error}"
+        raise UnavailableError(_without_secrets(text, url)) from None
     except Exception as error:
-        raise ArgumentError(f"fsspec cannot open '{name}': {error}") from error
+        raise ArgumentError(_without_secrets(f"fsspec cannot open '{url}': {error}", url)) from None
     if type(files) is LocalFileSystem:
         return Place(local_path(root))
-    return Place(name.encode(), Store(files, root, name))
+    inner = files
+    while inner is not None:
+        if isinstance(inner, CachingFileSystem):
+            text = f"'{url}' has a cache, which would go on giving an old manifest. Leave it out."
+            raise ArgumentError(_without_secrets(text, url))
+        inner = getattr(inner, "fs", None)
+    store = Store(files, root, url)
+    return Place(store.name.encode(), store)

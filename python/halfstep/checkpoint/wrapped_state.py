@@ -121,12 +121,20 @@ class Arrivals:
     def expect(self, version: int, states: list[tuple[str, int | None, str, str]]) -> None:
         """Asks the load for those of the checkpoint's state tensors that are this rank's."""
         self._version = version
+        owners = {_name_of(position) for position in range(len(self._opt.optimizers))}
+        for pieces in self._contents.pieces:
+            owners.update(name for named, _, _ in pieces for name in (named.name, *named.aliases))
         for listed, rank, dtype, notes in states:
             name = re.sub(r"\[\d+ of \d+\]$", "", listed)
-            if version == 1 and "//" in name:
-                self._saved[name.partition("//")[0]][name] = dtype, {"type": "tensor"}
+            owner = name.rpartition("/")[0]
+            if version == 1 and owner not in owners and "//" in name:
+                heads = (name[: slashes.start()] for slashes in re.finditer("(?=//)", name))
+                self._saved[next((h for h in heads if h in owners), "")][name] = (
+                    dtype,
+                    {"type": "tensor"},
+                )
             else:
-                self._saved[name.rpartition("/")[0]][name] = dtype, json.loads(notes or "{}")
+                self._saved[owner][name] = dtype, json.loads(notes or "{}")
             self._per_rank += [] if rank is None else [name]
         for position, inner in enumerate(self._opt.optimizers):
             self._arrivals.append(arrival := _Arrival(inner, None, []))

@@ -307,6 +307,10 @@ class _Plan:
                 "cpu_offload."
             )
         if models:
+            logging.getLogger("halfstep").warning(
+                "This load has no model, so the masters' low bits are taken from '%s' and the like.",
+                models[0] + name,
+            )
             return {key: models[0] + name for key, name in names.items()}
         logging.getLogger("halfstep").warning(
             "The files have neither masters nor weights, so the model's weights stand in for them."

@@ -144,6 +144,7 @@ TEST(Background, AnUnfinishedSaveKeepsOthersOutAndItsFailureLasts) {
   disk.arm({Fault::refusal, 1, 0, ENOSPC});
   run_ranks(2, [&](const Rank& rank) {
     BackgroundSave pending(folder, Weights(2, rank).contents);
+    while (!pending.done()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
     EXPECT_TRUE(
         contains(error_from<CheckpointError>([&] { save_weights(folder, 3); }), {"Another save"}));
     for (int again = 0; again < 2; ++again) {

@@ -152,9 +152,13 @@ TEST_F(Damage, AManifestOfVersion1MustMakeSense) {
     edit(old, with);
     expect_refusal({words});
   }
+  // Pieces that changed places.
   edit(R"([[[0,2]]]},{"file":1,"id":0,"indices":[[[2,4]]])",
        R"([[[2,4]]]},{"file":1,"id":0,"indices":[[[0,2]]])");
-  expect_refusal({"'a'", "fingerprint"});
+  run_ranks(2, [&](const Rank& rank) {
+    const auto call = [&] { load(folder, Weights(5, rank).contents); };
+    EXPECT_TRUE(contains(error_from<CheckpointError>(call), {"'a'", "fingerprint"}));
+  });
 }
 
 TEST_F(Damage, AManifestThatAnEditorSavedStillLoads) {

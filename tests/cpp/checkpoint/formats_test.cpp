@@ -117,7 +117,9 @@ TEST(LowPrecisionCheckpoints, ADamagedScaleIsFoundBeforeAnythingChanges) {
 
   const Path file = folder / inspect_checkpoint(folder).files.at(0).name;
   std::string bytes = read_file(file);
-  const std::size_t start = checkpoint::read_header(checkpoint::open_to_read(file)).size();
+  const std::size_t start =
+      checkpoint::read_header(*checkpoint::Volume::at(folder), file.filename(), bytes.size())
+          .size();
   for (const auto& [key, array] : checkpoint::parse_header(bytes, bytes.size(), file).arrays) {
     if (contains(key, {"gapped", "exp_avg_sq_scales"})) bytes[start + array.offset] ^= 16;
   }

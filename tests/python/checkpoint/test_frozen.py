@@ -43,7 +43,7 @@ def test_a_weight_that_was_trained_before_it_was_frozen_stays(tmp_path):
     run.model.requires_grad_(False)
     run.save(tmp_path, frozen=False)
     program("verify", tmp_path)
-    program("export", tmp_path, tmp_path)
+    assert "lacks 2 frozen weights" in program("export", tmp_path, tmp_path).stdout
     exported = load_file(tmp_path / "model.safetensors")
     assert exported.keys() == {key for key in run.model.state_dict() if "base" not in key}
 
@@ -56,3 +56,17 @@ def test_a_base_of_another_shape_and_a_missing_weight_are_still_refused(tmp_path
         halfstep.CheckpointError, match=r"Missing.*'more.weight'.*shape.*'base.weight'"
     ):
         halfstep.load(tmp_path, None, other)
+
+
+def test_a_base_that_is_absent_or_has_been_trained_since_is_refused(tmp_path):
+    run, lacking = Run(adapted(1)), adapted(1)
+    run.save(tmp_path, frozen=False)
+    del lacking["base"]
+    with pytest.raises(halfstep.CheckpointError, match=r"Only in the checkpoint: 'base\.bias'"):
+        Run(lacking).load(tmp_path)
+    run.model.requires_grad_(True)
+    run.load(tmp_path)
+    with pytest.raises(
+        halfstep.CheckpointError, match=r"Missing from the checkpoint: 'base\.bias'"
+    ):
+        run.train([0]).load(tmp_path)

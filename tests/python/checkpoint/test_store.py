@@ -53,7 +53,9 @@ class Flaky(AbstractFileSystem):
         return self.files[path]
 
     def info(self, path, **_):
-        return self.request(path, lambda: {"type": "file", "size": len(self._get(path))})
+        return self.request(
+            path, lambda: {"name": path, "type": "file", "size": len(self._get(path))}
+        )
 
     def ls(self, path, **_):
         below = {
@@ -102,7 +104,8 @@ def test_a_save_loses_nothing_whichever_request_fails_and_names_the_file(how, wa
     runs = [Run().train(range(steps)) for steps in (1, 2)]
     states = [run.state() for run in runs]
     for number in itertools.count():
-        runs[0].save(URL, extra=0)
+        for _ in range(2):
+            runs[0].save(URL, extra=0)
         assert len(Flaky.files) == 2  # What the last attempt left is gone.
         arm(number, how, OSError("no luck"))
         try:
@@ -186,6 +189,26 @@ def test_of_two_saves_at_once_the_later_stops_the_earlier(monkeypatch):
     assert (loaded()[0], len(Flaky.files)) == ("later", 2)
 
 
+def test_a_copy_of_the_manifest_that_lands_after_another_save_still_has_its_files(monkeypatch):
+    def late_copy(self, source, target, **_):
+        monkeypatch.undo()
+        text = self.files[source]
+        Run().save(URL, extra="later")
+        self.files[target] = text
+
+    Run().save(URL, extra="old")
+    monkeypatch.setattr(Flaky, "cp_file", late_copy)
+    Run().save(URL, extra="earlier")
+    assert loaded()[0] == "earlier"
+
+
+@pytest.mark.parametrize("url", ["dir://run::flaky://bucket/d", "flaky://bucket/run?x=1"])
+def test_a_series_at_a_chained_url_or_one_with_a_query_resumes(url):
+    run, series = Run(), halfstep.Checkpoints(url)
+    series.save(1, run.opt, run.model, "found")
+    assert series.load(run.opt, run.model) == run.load(series.latest()) == "found"
+
+
 def test_ctrl_c_during_a_request_is_raised_and_leaves_the_old_checkpoint():
     Run().save(URL, extra="old")
     arm(6, "refuses", KeyboardInterrupt())
@@ -207,9 +230,12 @@ def test_a_series_keeps_the_latest_and_only_removes_its_own_files():
 
 
 def test_a_url_that_cannot_be_used_is_explained_without_its_password(tmp_path, monkeypatch):
-    with pytest.raises(halfstep.CheckpointError, match="flaky://me@bucket/none'") as raised:
-        Run().load("flaky://me:secret@bucket/none?token=secret")
-    assert "secret" not in str(raised.value)
+    arm(0, "refuses", OSError("no bucket me:se/cret@bucket?token=secret"))
+    for scheme in ("flaky", "nonsense", "simplecache::flaky"):
+        with pytest.raises(halfstep.Error, match=f"{scheme}://me@bucket/none") as raised:
+            Run().load(f"{scheme}://me:se/cret@bucket/none?token=secret")
+        assert "cret" not in str(raised.value)
+    assert "has a cache" in str(raised.value)
     with pytest.raises(halfstep.ArgumentError, match="Protocol not known"):
         Run().save("nonsense://bucket/run")
     with pytest.raises(halfstep.ArgumentError, match="are for a URL"):

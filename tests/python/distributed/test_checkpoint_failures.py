@@ -82,7 +82,7 @@ def test_a_mistake_on_one_rank_raises_on_all(tmp_path):
         "moments": lambda: run.save(folder, moments=odd),
         "`wait`": lambda: run.save(folder, wait=odd),
         "one folder|missing|No such": lambda: run.save(tmp_path / f"of-{rank()}"),
-        "different checkpoints": lambda: run.load(tmp_path / "other" if odd else folder),
+        "another folder than rank 0": lambda: run.load(tmp_path / "other" if odd else folder),
         "strict": lambda: run.load(folder, strict=odd),
         "added.weight": lambda: halfstep.load(folder, run.opt, [run.model, larger]),
         "give each a group": lambda: Run(Small(seed=rank())).save(folder),

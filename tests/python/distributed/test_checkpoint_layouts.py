@@ -218,7 +218,7 @@ def test_replicas_share_the_writing_and_keep_their_own_buffers(tmp_path):
     save_under_ddp(folder=tmp_path)
     assert min(stored_bytes(tmp_path)) > 0.9 * max(stored_bytes(tmp_path))
     parameters = [t for t in manifest_of(tmp_path)["tensors"] if t["kind"] == "parameter"]
-    assert {len(tensor["pieces"]) for tensor in parameters} == {1}
+    assert {tensor["pieces"] for tensor in parameters} == {1}
     run = Run(nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)), Small()))
     run.load(tmp_path)
     assert run.model[4].norm.running_mean.tolist() == 5 * [0]
