@@ -23,8 +23,8 @@ from halfstep.errors import (
     UnavailableError,
 )
 from halfstep.loss_scale import DynamicLossScale
+from halfstep.optim.keywords import SpikeGuard
 from halfstep.optim.optimizer import Optimizer
-from halfstep.optim.options import SpikeGuard
 from halfstep.optim.replicas import check_replicas
 from halfstep.optim.rules import SGD, Adam, AdamW, AdEMAMix, Lion
 from halfstep.optim.wrap.wrapped import Wrapped, wrap

@@ -128,7 +128,7 @@ def save(
     frozen: bool = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> BackgroundSave | None:
-    """Saves to the folder or fsspec URL `path`, whole or not at all, also over an earlier checkpoint.
+    """Saves to the folder or fsspec URL `path`, whole or not at all, also over an earlier one.
 
     Args:
         opt: its masters, moments, step counts, settings and loss scale are saved.

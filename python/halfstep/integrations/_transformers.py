@@ -13,8 +13,8 @@ from halfstep.distributed.parallel import Parallel
 from halfstep.errors import ArgumentError, ArgumentTypeError
 from halfstep.integrations import MissingPackageError, _common
 from halfstep.integrations._accelerate import Accelerator, PreparedOptimizer
+from halfstep.optim.keywords import Keywords
 from halfstep.optim.optimizer import Optimizer
-from halfstep.optim.options import Keywords
 from halfstep.optim.rules import AdamW
 from halfstep.optim.wrap.wrapped import Wrapped, wrap
 

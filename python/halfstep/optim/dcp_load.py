@@ -308,7 +308,7 @@ class _Plan:
             )
         if models:
             logging.getLogger("halfstep").warning(
-                "This load has no model, so the masters' low bits are taken from '%s' and the like.",
+                "This load has no model, so the masters' low bits come from '%s' and the like.",
                 models[0] + name,
             )
             return {key: models[0] + name for key, name in names.items()}

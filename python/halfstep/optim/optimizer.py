@@ -32,11 +32,12 @@ from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
 from halfstep.loss_scale import DynamicLossScale
 from halfstep.optim import dcp, dcp_parts, run_log, state_entries
 from halfstep.optim.engine import Engine, State, read_settings
-from halfstep.optim.formats import Format, with_own_defaults
+from halfstep.optim.formats import Format, rule_of, with_own_defaults
 from halfstep.optim.gradients.gradients import Gradients
 from halfstep.optim.groups import complete_group, complete_groups, split_groups
+from halfstep.optim.keywords import Keywords, check_group_keys, check_keywords, with_keywords
 from halfstep.optim.model_watch import ModelWatch
-from halfstep.optim.options import Keywords, Options
+from halfstep.optim.options import Options
 from halfstep.optim.ranks import Ranks
 from halfstep.optim.run_state import load_run, save_run
 from halfstep.optim.state_dict import own_dict, pack, unpack
@@ -47,33 +48,13 @@ from halfstep.report import Mismatch, Report, make_report
 Loss = TypeVar("Loss")
 
 
+@with_keywords
 class Optimizer(torch.optim.Optimizer):
-    """The base class of halfstep's optimizers, which share these arguments.
+    """The base class of halfstep's optimizers.
 
     Args:
         params: a module, a list of modules, or parameters, named parameters or groups. A group
             may name another update rule as "rule".
-        max_grad_norm: clip the gradients to this norm.
-        norm_type: any p >= 1, or inf.
-        clip_per_group: clip each group by its own norm.
-        loss_scale: "auto" is dynamic if any parameter is float16 or the loss comes from float16
-            autocast, and else none. Or "dynamic", None, a number, or a DynamicLossScale.
-        max_skipped_steps: raise NonFiniteError after this many skips in a row that a lower loss
-            scale cannot cure. None never raises.
-        accumulate_in_fp32: sum the 16-bit gradients of micro-batches in float32, as each
-            parameter's `main_grad`. A step uses the sums up.
-        moments: "fp32", or "bf16" or "8bit". A group may have its own.
-        master_weights: False updates bfloat16 weights directly. A group may have its own.
-        seed: of stochastic rounding, which low-precision state uses.
-        offload: keep the state of GPU parameters in pinned host memory, and update it there.
-        parallel: the ranks that step together. None finds out from the parameters, and False
-            keeps the step local.
-        zero: in place of DDP, 1 shards the state and 2 the gradients too. Or a Zero.
-        model: gives the parameters' names when `params` does not.
-        skip_spikes: skip a step whose norm is far above recent ones. True, or a SpikeGuard.
-        log_path: append each step to this file as JSON Lines, from one rank.
-        log_tensors_every: how often the log gets figures for each tensor. 0 is never.
-        check_replicas_every: run `check_replicas` after so many steps, and report what it finds.
     """
 
     _RULE: str
@@ -99,6 +80,7 @@ class Optimizer(torch.optim.Optimizer):
             ddp = find_ddp(_params.as_modules(model) or modules)
             self._use_ranks(ranks_for_sums(choice, self._parallel, ddp))
         with raise_on_all_ranks(self._world()):
+            check_keywords(keywords, defaults)
             self._check_group(defaults)
             stored_as = Format(
                 keywords.get("moments", "fp32"), keywords.get("master_weights", True)
@@ -136,7 +118,11 @@ class Optimizer(torch.optim.Optimizer):
         given = (with_own_defaults(group, self._RULE) for group in groups)
         self.param_groups = complete_groups(given, self.defaults)
         for group in self.param_groups:
-            self._check_kind(group)
+            self._check_new_group(group)
+
+    def _check_new_group(self, group: Group) -> None:
+        check_group_keys(group, {*self.defaults, *rule_of(group, self._RULE).defaults})
+        self._check_kind(group)
 
     def _check_group(self, group: Group) -> None:
         self._check_kind(group)
@@ -236,7 +222,7 @@ class Optimizer(torch.optim.Optimizer):
         with self._adding_group():
             with raise_on_all_ranks(self._world()):
                 group = complete_group(with_own_defaults(param_group, self._RULE), self.defaults)
-                self._check_kind(group)
+                self._check_new_group(group)
                 waits = self._parallel is None and self._engine.put_off(group, self._take_groups)
                 if not waits:
                     self._engine.regroup([*self.param_groups, group], self._held)
@@ -603,6 +589,14 @@ class Optimizer(torch.optim.Optimizer):
         self._sync()
         for post_hook in optimizer_internals.load_post_hooks(self).values():
             post_hook(self)
+
+    def __repr__(self) -> str:
+        if not hasattr(self, "_ranks"):  # A traceback may show one that is half built.
+            return f"{type(self).__name__} ()"
+        shown = self._options.describe() | self._update.describe(self.param_groups)
+        shown["zero"] = 0 if self._zero is None else self._zero.stage
+        head, _, groups = super().__repr__().partition("\n")
+        return "\n".join([head, *(f"{key}: {value}" for key, value in shown.items()), groups])
 
     def __getstate__(self) -> dict[str, Any]:
         if self._mark():

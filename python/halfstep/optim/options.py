@@ -1,98 +1,61 @@
-"""The keywords that all optimizers share."""
+"""The values of the keywords that all optimizers share, checked."""
 
 import copy
 import os
-from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any
 
 import torch.distributed as dist
 
-from halfstep import _native
-from halfstep._params import Models
 from halfstep._values import checked_seed, integer, local_path, norm_order, number, optional
 from halfstep.distributed import communicator
 from halfstep.distributed.parallel import Choice, Parallel
-from halfstep.distributed.zero.settings import Zero
 from halfstep.errors import ArgumentError, ArgumentTypeError
 from halfstep.loss_scale import DynamicLossScale
-
-
-@dataclass(frozen=True)
-class SpikeGuard:
-    """Skips a step whose gradient norm is far above those of the last steps that were taken.
-
-    Args:
-        sigmas: a spike is more than this many standard deviations over their mean,
-        min_ratio: and more than this many times the mean.
-        window: how many norms count. At most 1024.
-        armed_after: no step is skipped until this many are known.
-        patience: after this many skips in a row, the new level is accepted.
-    """
-
-    sigmas: float = 6.0
-    min_ratio: float = 2.5
-    window: int = 128
-    armed_after: int = 64
-    patience: int = 3
-
-    def native(self) -> _native.SpikeGuard:
-        return _native.SpikeGuard(
-            number("sigmas", self.sigmas),
-            number("min_ratio", self.min_ratio),
-            integer("window", self.window),
-            integer("armed_after", self.armed_after),
-            integer("patience", self.patience),
-        )
-
-
-class Keywords(TypedDict, total=False):
-    max_grad_norm: float | None
-    norm_type: float | str
-    clip_per_group: bool
-    loss_scale: float | str | DynamicLossScale | None
-    max_skipped_steps: int | None
-    accumulate_in_fp32: bool
-    moments: str
-    master_weights: bool
-    seed: int
-    offload: bool
-    parallel: Choice
-    zero: int | Zero
-    model: Models | None
-    skip_spikes: bool | SpikeGuard
-    log_path: str | os.PathLike[str] | None
-    log_tensors_every: int
-    check_replicas_every: int | None
+from halfstep.optim.keywords import DEFAULTS, Keywords, SpikeGuard
 
 
 class Options:
     """The checked keywords that an optimizer keeps."""
 
     def __init__(self, given: Keywords, choice: Choice, chosen: Parallel | None) -> None:
-        if unknown := sorted(given.keys() - Keywords.__annotations__.keys()):
-            raise ArgumentTypeError(
-                f"The optimizer got an unexpected keyword argument {unknown[0]!r}."
-            )
-        self.max_grad_norm = optional(number, "max_grad_norm", given.get("max_grad_norm"))
-        self.norm_type = norm_order(given.get("norm_type", 2.0))
-        self.clip_per_group = bool(given.get("clip_per_group"))
-        self.scale = _choose_scale(given.get("loss_scale", "auto"))  # None stands for "auto".
-        most_skips = given.get("max_skipped_steps", 100)
+        given = DEFAULTS | given
+        self.max_grad_norm = optional(number, "max_grad_norm", given["max_grad_norm"])
+        self.norm_type = norm_order(given["norm_type"])
+        self.clip_per_group = bool(given["clip_per_group"])
+        self.scale = _choose_scale(given["loss_scale"])  # None stands for "auto".
+        most_skips = given["max_skipped_steps"]
         self.max_skipped_steps = optional(integer, "max_skipped_steps", most_skips)
-        self.sums_in_fp32 = bool(given.get("accumulate_in_fp32"))
-        self.seed = checked_seed(given.get("seed", 0))
-        self.offload = bool(given.get("offload"))
+        self.sums_in_fp32 = bool(given["accumulate_in_fp32"])
+        self.seed = checked_seed(given["seed"])
+        self.offload = bool(given["offload"])
         self.parallel = choice  # As the user gave it, and not as chosen from the parameters.
-        self.guard = _choose_guard(given.get("skip_spikes"))
-        self.log_path = _choose_path(given.get("log_path"), chosen)
-        self.log_tensors_every = integer("log_tensors_every", given.get("log_tensors_every", 100))
-        self.check_replicas_every = _choose_period(given.get("check_replicas_every"), choice)
+        self.guard = _choose_guard(given["skip_spikes"])
+        self.log_path = _choose_path(given["log_path"], chosen)
+        self.log_tensors_every = integer("log_tensors_every", given["log_tensors_every"])
+        self.check_replicas_every = _choose_period(given["check_replicas_every"], choice)
 
     def for_copy(self) -> "Options":
         """The options for a copied optimizer, which writes no log and compares no replicas."""
         copied = copy.copy(self)
         copied.log_path, copied.check_replicas_every = b"", None
         return copied
+
+    def describe(self) -> dict[str, object]:
+        """The options that `repr` shows. It waits for no GPU, so a dynamic scale has no value."""
+        scale = self.scale
+        if isinstance(scale, DynamicLossScale):
+            shown = f"dynamic ({scale.policy})"
+        else:
+            shown = "auto" if scale is None else "None" if scale == 1 else str(scale)
+        others = {
+            "norm_type": self.norm_type != 2 and self.norm_type,
+            "clip_per_group": self.clip_per_group,
+            "accumulate_in_fp32": self.sums_in_fp32,
+            "offload": self.offload,
+            "skip_spikes": self.guard,
+        }
+        always = {"max_grad_norm": self.max_grad_norm, "loss_scale": shown}
+        return always | {name: value for name, value in others.items() if value}
 
     def for_engine(self) -> dict[str, Any]:
         same = (

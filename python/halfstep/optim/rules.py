@@ -11,8 +11,8 @@ from typing_extensions import Unpack
 from halfstep._params import Group, Params
 from halfstep.errors import ArgumentError
 from halfstep.optim.conventions import check_adam, checked_params
+from halfstep.optim.keywords import Keywords, with_keywords
 from halfstep.optim.optimizer import Optimizer
-from halfstep.optim.options import Keywords
 
 Betas = tuple[float | Tensor, float | Tensor]
 
@@ -22,6 +22,7 @@ def _defaults(arguments: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in arguments.items() if key not in others}
 
 
+@with_keywords
 class Adam(Optimizer):
     """torch.optim.Adam with float32 masters, loss scaling, an overflow check and clipping.
 
@@ -59,6 +60,7 @@ class Adam(Optimizer):
         super().__init__(checked_params(params), defaults, **keywords)
 
 
+@with_keywords
 class AdamW(Optimizer):
     """torch.optim.AdamW with float32 masters, loss scaling, an overflow check and clipping.
 
@@ -103,6 +105,7 @@ class AdamW(Optimizer):
             )
 
 
+@with_keywords
 class SGD(Optimizer):
     """torch.optim.SGD with float32 masters, loss scaling, an overflow check and clipping.
 
@@ -134,6 +137,7 @@ class SGD(Optimizer):
         super().__init__(checked_params(params), _defaults(locals()), **keywords)
 
 
+@with_keywords
 class Lion(Optimizer):
     """Lion (Chen et al., 2023) with float32 masters, loss scaling, an overflow check and clipping.
 
@@ -158,6 +162,7 @@ class Lion(Optimizer):
         super().__init__(checked_params(params), _defaults(locals()), **keywords)
 
 
+@with_keywords
 class AdEMAMix(Optimizer):
     """AdEMAMix (Pagliardini et al., 2024), with the arguments that pytorch-optimizer gives it.
 

@@ -14,7 +14,7 @@ from halfstep._params import Group
 from halfstep.distributed.parallel import Parallel
 from halfstep.optim import dcp
 from halfstep.optim.engine import Engine, State
-from halfstep.optim.formats import RULES
+from halfstep.optim.formats import RULES, Format, format_of
 from halfstep.optim.state_entries import with_fitted_master
 
 Entry: TypeAlias = dict[str, Any]
@@ -28,6 +28,11 @@ class Update:
     def other_state(self, param: Tensor) -> list[tuple[str, Tensor]]:
         """The tensors of state, shaped like the weight, that the engine does not hold."""
         return []
+
+    def describe(self, groups: list[Group]) -> dict[str, object]:
+        """What `repr` shows of the state's format. Groups may differ in it."""
+        columns = zip(Format._fields, zip(*map(format_of, groups), strict=True), strict=False)
+        return {key: ", ".join(map(str, dict.fromkeys(values))) for key, values in columns}
 
     # Set-up, on all ranks.
 

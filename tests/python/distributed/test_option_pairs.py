@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import halfstep
-from halfstep.optim.options import Keywords
+from halfstep.optim.keywords import Keywords
 from helpers import (
     BF16,
     FP16,

@@ -56,6 +56,9 @@ class WrappedUpdate(Update):
         shard = self._shards.get(index)
         return shard is None or shard[1] > shard[0]
 
+    def describe(self, groups: list[Group]) -> dict[str, object]:
+        return {"wraps": ", ".join(type(inner).__name__ for inner in self.optimizers)}
+
     def engine_state(self, state: State) -> State:
         return self._masters
 

@@ -12,19 +12,20 @@ from halfstep._torch import local_tensors
 from halfstep.distributed.parallel import raise_on_all_ranks
 from halfstep.errors import ArgumentError
 from halfstep.optim.engine import State
+from halfstep.optim.keywords import Keywords, with_keywords
 from halfstep.optim.optimizer import Optimizer
-from halfstep.optim.options import Keywords
 from halfstep.optim.wrap import checks
 from halfstep.optim.wrap.joint_groups import assign_groups
 from halfstep.optim.wrap.standins import Inner, JointState
 from halfstep.optim.wrap.update import WrappedUpdate
 
 
+@with_keywords
 def wrap(optimizer: Inner | Sequence[Inner], **keywords: Unpack[Keywords]) -> "Wrapped":
     """Gives a torch optimizer float32 masters, the loss scale, the overflow check and clipping.
 
     Build it as usual, on the model's own parameters, and from then on step only the result.
-    Several optimizers share one norm and one decision. The keywords are `halfstep.Optimizer`'s.
+    Several optimizers share one norm and one decision.
     """
     return Wrapped(optimizer, **keywords)
 

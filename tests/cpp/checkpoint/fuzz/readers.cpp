@@ -7,6 +7,8 @@
 #include "checkpoint/safetensors.cpp"
 #include "checkpoint/settings.cpp"
 #include "checkpoint/version_1.cpp"
+#include "checkpoint/volume.cpp"
+#include "core/paths.cpp"
 #include "core/tensor.cpp"
 #include "core/text.cpp"
 #include "layout/part.cpp"

@@ -7,7 +7,6 @@ import pickle
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch import optim
 from torch.distributed.checkpoint import state_dict as dcp
 
 import halfstep
