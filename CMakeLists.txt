@@ -71,6 +71,12 @@ halfstep_batch(halfstep zero
   src/zero/nodes.cpp
   src/zero/reducer.cpp
   src/zero/shard_plan.cpp)
+halfstep_batch(halfstep muon
+  src/muon/deal.cpp
+  src/muon/matrix_shape.cpp
+  src/muon/newton_schulz.cpp
+  src/muon/schedule.cpp
+  src/step/matrix_update.cpp)
 halfstep_batch(halfstep step
   src/step/all_reduce_sync.cpp
   src/step/device_context.cpp

@@ -20,6 +20,7 @@ from .init import time_init
 from .iteration import time_iteration
 from .loop_clip import time_loop_clip
 from .low_precision import compare_formats
+from .muon import time_muon
 from .replicas import time_replica_check
 from .scale import time_sizes
 from .workloads import WORKLOADS
@@ -30,6 +31,7 @@ PARTS = (
     "iteration",
     "idle",
     "formats",
+    "muon",
     "health",
     "init",
     "replicas",
@@ -68,7 +70,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def usual_parts(args: argparse.Namespace) -> list[str]:
-    in_bf16 = [] if args.dtype == "fp16" else ["iteration", "formats", "health", "init"]
+    in_bf16 = [] if args.dtype == "fp16" else ["iteration", "formats", "muon", "health", "init"]
     return [
         "step",
         *in_bf16,
@@ -129,6 +131,7 @@ def main() -> int:
         "iteration": lambda: time_iteration(workload, device, min(rounds, 11), args.threads),
         "idle": time_idle,
         "formats": lambda: compare_formats(workload, device, rounds),
+        "muon": lambda: time_muon(workload, device, min(rounds, 5)),
         "health": lambda: time_health(workload, device),
         "init": lambda: time_init(workload, device, min(rounds, 5)),
         "replicas": lambda: time_replica_check(workload, rounds, args.threads),

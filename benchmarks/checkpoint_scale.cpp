@@ -114,7 +114,7 @@ void run(int ranks) {
   }
   print_row(names.size(), kLargeJob, large, " the line through those two");
   const auto more = llama_names(11111);
-  print_row(more.size(), ranks / 4, measure(more, ranks / 4), "");
+  print_row(more.size(), 2, measure(more, 2), "");  // Ranks are threads, so their memory adds up.
 }
 
 }  // namespace

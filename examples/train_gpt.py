@@ -8,6 +8,8 @@ import subprocess
 import sys
 import sysconfig
 import textwrap
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,21 +22,23 @@ import halfstep
 from gpt import GPT, Config
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+OPTIMIZERS: dict[str, Callable[..., halfstep.Optimizer]] = {
+    "adamw": partial(halfstep.AdamW, lr=3e-3, betas=(0.9, 0.95)),
+    "muon": partial(halfstep.Muon, lr=1e-2, adamw={"betas": (0.9, 0.95)}),
+}
 BATCH_ROWS = 16
 ROOT = Path(__file__).resolve().parents[1]
 LOG = ROOT / "build" / "run.jsonl"
 
 
-def make_optimizer(model: GPT, dtype: torch.dtype, log: Path) -> halfstep.AdamW:
+def make_optimizer(model: GPT, name: str, dtype: torch.dtype, log: Path) -> halfstep.Optimizer:
     loss_scale = None
     if dtype == torch.float16:
         # The default scale would do. This one starts too high and grows often, so that a short
         # run shows it finding its level.
         loss_scale = halfstep.DynamicLossScale(init_scale=2.0**20, growth_interval=100)
-    return halfstep.AdamW(
+    return OPTIMIZERS[name](
         model,
-        lr=3e-3,
-        betas=(0.9, 0.95),
         weight_decay=0.1,
         max_grad_norm=1.0,
         loss_scale=loss_scale,
@@ -49,7 +53,7 @@ def warmup_then_cosine(step: int, steps: int) -> float:
     return warmup * (0.55 + 0.45 * math.cos(math.pi * step / steps))
 
 
-def train(model: GPT, optimizer: halfstep.AdamW, tokens: Tensor, steps: int) -> None:
+def train(model: GPT, optimizer: halfstep.Optimizer, tokens: Tensor, steps: int) -> None:
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: warmup_then_cosine(i, steps))
     losses, scales, skipped = [], [], 0
     # A log file should not get ten lines a second.
@@ -100,6 +104,7 @@ def show_report(log: Path) -> int:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=DTYPES, default="bf16", help="default: %(default)s")
+    parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw", help="default: adamw")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
     parser.add_argument(
         "--text", type=Path, metavar="FILE", help="default: Python's language reference"
@@ -131,7 +136,7 @@ def main() -> int:
     if args.log is LOG:
         LOG.unlink(missing_ok=True)  # The last run's.
     try:
-        optimizer = make_optimizer(model, DTYPES[args.dtype], args.log)
+        optimizer = make_optimizer(model, args.optimizer, DTYPES[args.dtype], args.log)
     except halfstep.Error as error:
         sys.exit(f"error: {error}")
     size = sum(parameter.numel() for parameter in model.parameters())

@@ -6,6 +6,7 @@
 #include <halfstep/communicator.h>
 #include <halfstep/error.h>
 #include <halfstep/loss_scale.h>
+#include <halfstep/muon.h>
 #include <halfstep/ops.h>
 #include <halfstep/optimizer.h>
 #include <halfstep/options.h>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <halfstep/loss_scale.h>
+#include <halfstep/muon.h>
 #include <halfstep/tensor.h>
 
 #include <cstdint>
@@ -79,7 +80,8 @@ struct Group {
   Hyperparameters hyperparameters{};
   std::vector<Parameter> parameters{};
   Format format{};
-  std::string rule{};  ///< Empty means `Options::rule`.
+  std::string rule{};   ///< Empty means `Options::rule`.
+  Matrices matrices{};  ///< For the rule "muon".
 };
 
 /// A dynamic scale if any parameter is float16, and otherwise none.
@@ -126,6 +128,7 @@ struct Options {
   std::string log_path{};
   /// The steps between per-tensor statistics in the log. 0 means never.
   std::int64_t log_tensors_every = 100;
+  MatrixLibrary matrix_library{};  ///< The rule "muon" needs one.
 };
 
 struct StepOptions {

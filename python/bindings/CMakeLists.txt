@@ -6,7 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE)
 halfstep_batch(_native engine dlpack.cpp engine.cpp engine_api.cpp settings.cpp state_tracker.cpp
                tensor_binder.cpp tensor_memory.cpp)
-halfstep_batch(_native rest checkpoint.cpp loss_scale.cpp module.cpp ops.cpp parallel.cpp
+halfstep_batch(_native rest checkpoint.cpp loss_scale.cpp module.cpp muon.cpp ops.cpp parallel.cpp
                store.cpp torch_communicator.cpp)
 halfstep_batch(_native stragglers stragglers.cpp)
 halfstep_internal(_native)

@@ -51,8 +51,9 @@ Optimizer& Engine::on_stream() {
 
 std::vector<Group> Engine::read_groups(const std::vector<GroupSpec>& specs) {
   std::vector<Group> groups;
-  for (const auto& [group_name, rule, hyperparameters, format, params, keys] : specs) {
-    Group& group = groups.emplace_back(Group{group_name, hyperparameters, {}, format, rule});
+  for (const auto& [group_name, rule, hyperparameters, format, params, keys, matrices] : specs) {
+    Group& group = groups.emplace_back(
+        Group{group_name, hyperparameters, {}, format, rule, matrices.value_or(Matrices{})});
     for (const auto& [name, param, gradient_dtype] : params) {
       const nb::object weight = host_.weight_of(param);
       group.parameters.push_back({.name = name,
@@ -67,7 +68,7 @@ std::vector<Group> Engine::read_groups(const std::vector<GroupSpec>& specs) {
 void Engine::remember(const std::vector<GroupSpec>& specs) {
   groups_.clear();
   std::vector<const math::RuleInfo*> rules;
-  for (const auto& [name, rule, hyperparameters, format, params, keys] : specs) {
+  for (const auto& [name, rule, hyperparameters, format, params, keys, matrices] : specs) {
     groups_.push_back({&math::rule_named(rule), params.size(), keys});
     rules.resize(rules.size() + params.size(), groups_.back().rule);
   }

@@ -13,10 +13,10 @@ namespace halfstep::python {
 
 /// A parameter's name, its tensor, and the expected dtype of its gradients.
 using ParamSpec = std::tuple<std::string, TorchTensor, int>;
-/// A group's name, rule, settings, format and parameters, and the keys of its dict that the rule
-/// and the format came from.
-using GroupSpec =
-    std::tuple<std::string, std::string, Hyperparameters, Format, std::vector<ParamSpec>, nb::dict>;
+/// A group's name, rule, settings, format and parameters, the keys of its dict whose change needs a
+/// regrouping, and Muon's matrices.
+using GroupSpec = std::tuple<std::string, std::string, Hyperparameters, Format,
+                             std::vector<ParamSpec>, nb::dict, std::optional<Matrices>>;
 using Ranks = std::shared_ptr<Communicator>;
 /// The gradients for TensorBinder::bind, then the arguments of Optimizer::set_gradient_factors.
 using GivenGradients = std::tuple<nb::list, std::vector<double>, double>;

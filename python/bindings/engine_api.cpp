@@ -7,6 +7,7 @@
 #include "bindings.h"
 #include "engine.h"
 #include "math/low_precision.h"
+#include "muon.h"
 
 namespace halfstep::python {
 namespace {
@@ -29,7 +30,8 @@ void construct(Engine* self, nb::handle host, const std::vector<GroupSpec>& grou
                   .allocator = allocate_from_torch,
                   .skip_spikes = skip_spikes,
                   .log_path = as_text(log_path),
-                  .log_tensors_every = log_tensors_every};
+                  .log_tensors_every = log_tensors_every,
+                  .matrix_library = torch_matrix_library()};
   if (loss_scale) std::visit([&](const auto& scale) { options.loss_scale = scale; }, *loss_scale);
   new (self) Engine(host, groups, std::move(options));
 }

@@ -4,6 +4,7 @@
 #include "core/paths.h"
 #include "core/text.h"
 #include "dlpack.h"
+#include "muon.h"
 
 namespace halfstep::python {
 namespace {
@@ -73,6 +74,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_parallel(module);
   bind_stragglers(module);
   bind_rules(module);
+  bind_muon(module);
   bind_engine(module);
   bind_ops(module);
   bind_checkpoint(module);

@@ -62,7 +62,7 @@ Hyperparameters read_settings(const math::RuleInfo& rule, nb::handle group,
         take(first, value);
       }
     }
-    validate(read);
+    validate(read, rule);
   } catch (const ArgumentError& error) {
     throw ArgumentError(where() + error.what());
   }
@@ -97,6 +97,7 @@ void bind_rules(nb::module_& module) {
   nb::class_<RuleInfo>(module, "Rule")
       .def_ro("name", &RuleInfo::name)
       .def_prop_ro("is_fused", [](const RuleInfo& rule) { return rule.update.fused; })
+      .def_prop_ro("has_matrices", [](const RuleInfo& rule) { return rule.update.matrices; })
       .def_ro("least_moments", &RuleInfo::least_moments,
               "How many of `moments` every setting keeps.")
       .def_prop_ro("moments",

@@ -24,6 +24,7 @@ from halfstep.errors import (
 )
 from halfstep.loss_scale import DynamicLossScale
 from halfstep.optim.keywords import SpikeGuard
+from halfstep.optim.muon import Muon
 from halfstep.optim.optimizer import Optimizer
 from halfstep.optim.replicas import check_replicas
 from halfstep.optim.rules import SGD, Adam, AdamW, AdEMAMix, Lion
@@ -49,6 +50,7 @@ __all__ = [
     "Growth",
     "Lion",
     "Mismatch",
+    "Muon",
     "NonFinite",
     "NonFiniteError",
     "Optimizer",

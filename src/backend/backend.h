@@ -17,6 +17,8 @@ namespace halfstep {
 struct StepRecord {
   math::Decision decision{};
   std::vector<math::GroupDecision> groups;
+  /// From a GPU, each group's settings, with a learning rate that it read from a tensor.
+  std::vector<math::Settings> settings;
   std::vector<math::Faults> faults;             ///< One for each segment, if the step was skipped.
   std::vector<math::TensorStats> tensor_stats;  ///< One for each segment, if `math::wants_stats`.
   Timings timings;
@@ -51,6 +53,10 @@ class Backend {
   /// `update_segments` must then update, each once. False if `update` is to be called after all.
   virtual bool begin_update(const Work& /*work*/) { return false; }
   virtual void update_segments(const Work& /*work*/, std::span<const std::size_t> /*segments*/) {}
+  /// After `update`, for its deferred segments.
+  virtual void run_pass(const Pass& pass) = 0;
+  /// Adds the passes' time and stats to the step's record.
+  virtual void end_passes() = 0;
   /// How many later steps may be queued before the host needs a step's record.
   [[nodiscard]] virtual int lag() const { return 0; }
   /// Waits for the record of the step `age` steps before the last. `age` is at most `lag`.

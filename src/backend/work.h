@@ -62,6 +62,7 @@ struct Segment {
   /// Whether the moments have a low-precision `format`, or the weight is bfloat16 with no `extra`.
   bool low_precision = false;
   Moments format = Moments::fp32;
+  bool deferred = false;  ///< The step only measures it and counts it. Passes then update it.
   void* scales[math::kMostMoments] = {};
   u64 key = 0;
 
@@ -115,6 +116,17 @@ struct Work {
   math::RankHeader header{};  ///< The back end adds what only the device knows.
   int threads = 0;
   math::StatsDepth stats = math::StatsDepth::none;
+};
+
+/// An update of segments that are made for it, after a step's decision to update.
+struct Pass {
+  std::vector<Segment> segments{};
+  std::vector<Operand> gradients{};
+  std::vector<StridedLayout> layouts{};
+  /// Empty, or for each segment the step's segment to whose weight stats it adds.
+  std::vector<std::size_t> stats{};
+  std::span<const math::Settings> settings{};  ///< For each group, as is `groups`.
+  std::span<const math::GroupDecision> groups{};
 };
 
 /// The most elements in a chunk.

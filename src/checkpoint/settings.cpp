@@ -105,7 +105,7 @@ SavedGroup group_of(const Field& field, const std::string& rule) {
       set_value(*key.settings[i], group.hyperparameters, value);
     }
   }
-  validate(group.hyperparameters);
+  validate(group.hyperparameters, math::rule_named(rule));
   return group;
 }
 

@@ -37,7 +37,7 @@ std::vector<std::size_t> share_settings(Communicator& group, Optimizer* optimize
     if (optimizer != nullptr) {
       own.run = optimizer->run_state();
       std::swap(seed, own.run->seed);
-      for (const auto& [name, rule, hyperparameters] : StateView(*optimizer).groups()) {
+      for (const auto& [name, rule, hyperparameters, matrices] : StateView(*optimizer).groups()) {
         const std::size_t g = own.groups.size();
         const std::string notes = g < options.group_notes.size() ? options.group_notes[g] : "";
         own.groups.push_back({g, name, hyperparameters, notes, rule->name});

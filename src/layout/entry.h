@@ -18,6 +18,7 @@ struct Entry : Parameter {
   const math::RuleInfo* rule = nullptr;  ///< The group's rule; `formula` is the group's too.
   const math::FormulaInfo* formula = nullptr;
   Format format{};
+  double cost = 0;      ///< Under Muon, the work of orthogonalising the local tensor.
   u64 key = 0;          ///< The stochastic-rounding key, equal on all replicas.
   bool counted = true;  ///< Whether this rank counts the gradient in the norm.
   /// Under ZeRO, the elements whose state is here. `mean` then takes the gradient's place.

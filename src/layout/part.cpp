@@ -206,6 +206,30 @@ Part with_product_of(const Part& part, const Part& known) {
   return without_needless_flat({known.shape, known.indices, part.flat});
 }
 
+std::vector<Slice> slices_of(const Part& part, std::size_t leading_dims) {
+  if (part.elements() == 0) return {};
+  const auto cut = static_cast<std::ptrdiff_t>(leading_dims);
+  const Part leading{{part.shape.begin(), part.shape.begin() + cut},
+                     {part.indices.begin(), part.indices.begin() + cut},
+                     {}};
+  const Part rest{{part.shape.begin() + cut, part.shape.end()},
+                  {part.indices.begin() + cut, part.indices.end()},
+                  {}};
+  const Range held = part.flat.value_or(Range{0, part.elements()});
+  std::vector<Slice> slices;
+  for_each_run(leading, [&](i64 local, i64 global, i64 count) {
+    for (i64 i = 0; i < count; ++i) {
+      const i64 start = (local + i) * rest.elements();
+      const Range own{std::max(start, held.begin), std::min(start + rest.elements(), held.end)};
+      if (own.size() <= 0) continue;
+      slices.push_back({global + i,
+                        flat_range_of(rest, {own.begin - start, own.end - start}),
+                        {own.begin - held.begin, own.end - held.begin}});
+    }
+  });
+  return slices;
+}
+
 std::string encode(const Part& part) {
   Writer writer;
   const auto write = [&writer](const Ranges& ranges) {

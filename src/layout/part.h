@@ -40,6 +40,14 @@ std::optional<Part> box_of(Part part, const std::vector<i64>& local_shape, const
 /// `part`'s flat range over `known`'s shape and indices, which only another rank knew.
 Part with_product_of(const Part& part, const Part& known);
 
+/// A part's share of one slice of its tensor, which is one index of each leading dimension.
+struct Slice {
+  i64 index;    ///< Among the tensor's slices, row-major.
+  Part part;    ///< Of the other dimensions.
+  Range local;  ///< Where its elements are among the part's.
+};
+std::vector<Slice> slices_of(const Part& part, std::size_t leading_dims);
+
 std::string encode(const Part& part);
 Part decode_part(std::string_view bytes);
 

@@ -18,9 +18,9 @@ int Partitioner::load(i64 elements) {
   return position;
 }
 
-std::vector<OwnedShard> Partitioner::assign_whole(i64 elements) {
+std::vector<OwnedShard> Partitioner::assign_whole(i64 elements, i64 weight) {
   if (elements == 0) return {};
-  return {{load(elements), {0, elements}}};
+  return {{load(weight), {0, elements}}};
 }
 
 std::vector<OwnedShard> Partitioner::assign(i64 elements) {

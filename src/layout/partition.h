@@ -23,8 +23,8 @@ class Partitioner {
 
   /// One range for each position that gets any elements, in the elements' order.
   std::vector<OwnedShard> assign(i64 elements);
-  /// Assigns all elements to one position.
-  std::vector<OwnedShard> assign_whole(i64 elements);
+  /// Assigns all elements to one position, whose load grows by `weight`.
+  std::vector<OwnedShard> assign_whole(i64 elements, i64 weight);
 
  private:
   /// Adds `elements` to the least loaded position, and returns that position.

@@ -4,6 +4,7 @@
 #include "math/rules/adam.h"
 #include "math/rules/ademamix.h"
 #include "math/rules/lion.h"
+#include "math/rules/muon.h"
 #include "math/rules/sgd.h"
 
 namespace halfstep::math {
@@ -38,6 +39,7 @@ using Formulas = FormulaList<Adam<false, false>,  //
                              Sgd<true>,           //
                              Lion,                //
                              AdEMAMix,            //
+                             Muon,                //
                              External>;
 
 }  // namespace halfstep::math

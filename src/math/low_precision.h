@@ -68,6 +68,9 @@ HALFSTEP_INLINE U noise_in_group(U noise, U factor) {
 /// The noise that rounds a moment to nearest.
 inline constexpr u32 kNoNoise = 0x80000000U;
 
+/// The noise that rounds a weight to nearest.
+inline constexpr u32 kNoWeightNoise = 0x8000U;
+
 /// Rounds stochastically to bfloat16, in the upper 16 bits.
 template <class F, class U>
 HALFSTEP_INLINE U round_weight(F weight, U noise) {

@@ -75,6 +75,9 @@ struct UpdateTraits {
   bool fused = true;           ///< Otherwise the caller updates, from a float32 gradient.
   bool whole_tensors = false;  ///< ZeRO may not split a parameter.
   bool whole_master = false;   ///< A bfloat16 weight has a float32 master, and no remainder.
+  /// The formula is only a first pass: it writes its direction in place of a weight, rounded to
+  /// nearest, and has no `decay` or `step_size`.
+  bool matrices = false;
 };
 
 // The formula.
@@ -147,6 +150,9 @@ struct Formula {
 
 template <class Rule>
 inline constexpr bool kIsFused = Rule::kUpdate.fused;
+
+template <class Rule>
+inline constexpr bool kWritesDirection = Rule::kUpdate.matrices;
 
 template <class Rule, int kMoments = Rule::kMoments>
 inline constexpr bool kCanBeLowPrecision = Rule::kState[kMoments - 1].quantise != Quantise::never &&

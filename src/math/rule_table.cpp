@@ -124,12 +124,18 @@ std::vector<SettingKey> keys_of(const RuleInfo& rule, bool with_all_fields) {
 }  // namespace math
 
 void validate(const Hyperparameters& hyperparameters) {
+  math::validate(hyperparameters, math::rules().front());
+}
+
+void math::validate(const Hyperparameters& hyperparameters, const RuleInfo& own) {
   for (const math::RuleInfo& rule : math::rules()) {
     int betas = 0;
     for (const math::Setting& setting : rule.settings) {
       math::check_range(setting, math::value_of(setting, hyperparameters), betas);
       betas += setting.values == math::Values::beta ? 1 : 0;
     }
+    // SGD and Muon give the same fields other meanings.
+    if (rule.update.matrices != own.update.matrices) continue;
     if (const char* objection = rule.objection(rule.values(hyperparameters))) {
       throw ArgumentError(cat(objection, ", not ", rule.describe(hyperparameters), "."));
     }

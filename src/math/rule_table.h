@@ -45,6 +45,9 @@ const RuleInfo* find_rule(std::string_view name);
 /// Throws ArgumentError for an unknown name.
 const RuleInfo& rule_named(std::string_view name);
 
+/// Throws ArgumentError unless a group of the rule `own` can have these.
+void validate(const Hyperparameters& hyperparameters, const RuleInfo& own);
+
 double value_of(const Setting& setting, const Hyperparameters& from);
 void set_value(const Setting& setting, Hyperparameters& in, double value);
 

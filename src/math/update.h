@@ -47,9 +47,13 @@ HALFSTEP_INLINE ElementUpdate<F> advance(const Coefficients<Rule, Real, Multipli
 }
 
 /// The last stage of every kernel: the new master weight.
-template <class F, class Real>
-HALFSTEP_INLINE F apply(F weight, F direction, Real decay, Real step_size) {
-  return multiply_add(direction, -step_size, weight * decay);
+template <class Rule, class Real, class Multiplier, class F>
+HALFSTEP_INLINE F apply(const Coefficients<Rule, Real, Multiplier>& c, F weight, F direction) {
+  if constexpr (kWritesDirection<Rule>) {
+    return direction;
+  } else {
+    return multiply_add(direction, -c.terms.step_size, weight * c.terms.decay);
+  }
 }
 
 /// The usual gradients have kernels of their own. Others are first made `Real`, which spares
@@ -92,7 +96,7 @@ HALFSTEP_INLINE void move_at(const Coefficients<Rule, Real, Multiplier>& c,
                              const Operands<Weight, Gradient>& x, i64 i, F direction) {
   using M = Master<Weight>;
   M::store(x.weight + i, M::kHasExtra ? x.extra + i : nullptr,
-           math::apply(weight_at<F>(x, i), direction, c.terms.decay, c.terms.step_size));
+           math::apply(c, weight_at<F>(x, i), direction));
 }
 
 template <class F, class Rule, class Real, class Multiplier, class... Types>

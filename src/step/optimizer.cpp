@@ -25,7 +25,7 @@ struct Optimizer::Impl {
         parameters(std::move(groups), options),
         device(parameters.device(), options.allocator, options.offload),
         scaling(options.loss_scale),
-        update(parameters, parallel, device),
+        update(options, parameters, parallel, device),
         monitor(make_monitor(options, parameters, parallel, device)) {
     if (parameters.any_float16()) scaling.notice_float16();
     scaling.apply(backend());
@@ -82,6 +82,9 @@ struct Optimizer::Impl {
     require<StepError>(
         parameters.all_fused() || !backend().capturing(), "A wrapped optimizer's ",
         "step cannot be captured in a CUDA graph, since the host must see the decision.");
+    require<StepError>(!parameters.any_matrices() || !backend().capturing(),
+                       "Muon's step cannot be ",
+                       "captured in a CUDA graph, since the host must see the decision.");
     if (parameters.device().type == DeviceType::cpu) parameters.read_lr_sources();
     scaling.apply(backend());
     // Among several ranks, one that scaled the loss is enough, and the decision finds out.
@@ -119,6 +122,10 @@ struct Optimizer::Impl {
     replicas.validate(parallel, scope, factor.value, notes.failure.has_value());
     // Only now is it known which gradients the other ranks have.
     if (parameters.needs_plan()) attempt(notes.failure, [&] { make_plan(scope.threads); });
+    if (parallel.alone() ? parameters.any_matrices() : parallel.has_matrices()) {
+      update.matrices().deal(notes.failure.has_value());
+      attempt(notes.failure, [&] { update.matrices().prepare(scope.threads); });
+    }
     return factor;
   }
 
@@ -234,6 +241,8 @@ struct Optimizer::Impl {
     monitor->fetch_all();
     if (parallel.last_sync().sharding().is_sharded())
       backend().release_work();  // Queued work reads the means.
+    if (parameters.any_matrices()) device.release_work();
+    update.matrices().forget();
     parallel = std::move(next);
     parallel.assign(parameters);
     replicas = {};
@@ -248,6 +257,7 @@ struct Optimizer::Impl {
     parallel.sync().take_sent(parameters);
     monitor->fetch_all();
     device.release_work();
+    update.matrices().forget();
     if (next.device() != parameters.device()) {
       DeviceContext moved(next.device(), options.allocator, options.offload);
       moved.backend().set_control(backend().control());
@@ -616,7 +626,8 @@ void Optimizer::refresh_masters() {
 }
 
 MemoryUse Optimizer::memory() const {
-  MemoryUse use{.buffers = impl_->plan.bytes() + impl_->backend().buffer_bytes()};
+  MemoryUse use{.buffers = impl_->plan.bytes() + impl_->update.matrices().bytes() +
+                           impl_->backend().buffer_bytes()};
   impl_->parallel.last_sync().add_memory(use);
   add_memory(impl_->parameters, use);
   return use;

@@ -6,6 +6,7 @@
 #include "comm/device_link.h"
 #include "comm/wire.h"
 #include "layout/part.h"
+#include "muon/matrix_shape.h"
 #include "step/options.h"
 #include "zero/async_collective.h"
 
@@ -13,9 +14,11 @@ namespace halfstep {
 namespace {
 
 /// The traits that a parameter's replicas must share.
-std::string traits_of(const Entry& entry, const Hyperparameters& given, const Options& options) {
+std::string traits_of(const Entry& entry, const GroupInfo& group, const Options& options) {
   return cat(
-      entry.weight.dtype, " with ", entry.rule->name, " and ", entry.rule->describe(given),
+      entry.weight.dtype, " with ", entry.rule->name, " and ",
+      entry.rule->describe(group.hyperparameters),
+      entry.rule->update.matrices ? muon::describe(group.matrices) : "",
       entry.format.moments != Moments::fp32 ? cat(", ", entry.format.moments, " moments") : "",
       entry.format.master_weights ? "" : ", no master",
       options.clip_per_group ? cat(", clipped in group ", entry.group) : "");
@@ -175,7 +178,9 @@ class ThroughHost final : public Communicator {
 ParallelContext::ParallelContext(const Parallel& given, std::vector<Placement> placements,
                                  const Parameters& parameters, const Options& options,
                                  LossScaling& scaling, DeviceContext& device)
-    : outline_(parameters.outline()), groups_(parameters.groups().size()) {
+    : outline_(parameters.outline()),
+      groups_(parameters.groups().size()),
+      has_matrices_(parameters.any_matrices()) {
   Parallel parallel = given;
   const Zero& zero = parallel.zero;
   const bool data_assumed = zero.stage > 0 && !parallel.data;
@@ -199,9 +204,13 @@ ParallelContext::ParallelContext(const Parallel& given, std::vector<Placement> p
           !(placements[i].duplicate && is_low_precision(entries[i])), "'", entries[i].name,
           "' is marked as a copy of a weight that may have another name, and so would be rounded ",
           "differently. Give both one name with place() in place of the mark, or keep them exact.");
+      const GroupInfo& group = parameters.group(entries[i].group);
+      if (group.rule->update.matrices) {
+        muon::matrix_shape(entries[i].name, part_of(placements[i], entries[i].weight).shape,
+                           entries[i].weight.shape.size(), group.matrices);
+      }
       holdings.push_back(
-          {placements[i], &entries[i].weight,
-           traits_of(entries[i], parameters.group(entries[i].group).hyperparameters, options)});
+          {placements[i], &entries[i].weight, traits_of(entries[i], group, options)});
     }
     data_groups = data_groups_of(parallel, parameters, placements);
     require(data_groups.empty() || !alone(), "The parallel group has one rank, but must have all ",

@@ -39,6 +39,8 @@ class ParallelContext {
   [[nodiscard]] int lag(const Backend& own) const { return lag_.value_or(own.lag()); }
   /// How many parameter groups the ranks compared.
   [[nodiscard]] std::size_t groups() const { return groups_; }
+  /// Whether any of those has the rule Muon.
+  [[nodiscard]] bool has_matrices() const { return has_matrices_; }
   /// Each parameter's placement, with its name filled in. Empty before `distribute`.
   [[nodiscard]] const std::vector<Placement>& placements() const { return placements_; }
   /// A parameter's name in the unsplit model.
@@ -67,6 +69,7 @@ class ParallelContext {
   std::set<std::string> broadcast_;  // The names of the weights already broadcast.
   std::string outline_;
   std::size_t groups_ = 0;
+  bool has_matrices_ = false;
   std::optional<int> lag_;
   bool knows_layout_ = true;
 };

@@ -6,6 +6,7 @@
 #include "comm/wire.h"
 #include "core/text.h"
 #include "math/low_precision.h"
+#include "muon/matrix_shape.h"
 #include "step/options.h"
 
 namespace halfstep {
@@ -19,10 +20,19 @@ void check_weight(const std::string& name, const TensorView& weight) {
              " and strides ", weight.strides, ", so its elements share memory. Clone it.");
 }
 
-/// Which elements share an 8-bit scale must not depend on the weight's strides.
+/// Which elements share an 8-bit scale, or make a matrix, must not depend on the weight's strides.
 DimOrder order_for(const Entry& entry) {
-  return entry.format.moments == Moments::eight_bit ? row_major(entry.weight.shape.size())
-                                                    : memory_order(entry.weight);
+  const bool is_fixed = entry.format.moments == Moments::eight_bit || entry.rule->update.matrices;
+  return is_fixed ? row_major(entry.weight.shape.size()) : memory_order(entry.weight);
+}
+
+/// Throws for a tensor that holds no matrices. Its blocks are left out, since it may be a shard.
+double matrix_cost(const Entry& entry, Matrices matrices) {
+  matrices.blocks.clear();
+  const auto& shape = entry.weight.shape;
+  const auto one = muon::matrix_shape(entry.name, shape, shape.size(), matrices);
+  const i64 count = entry.weight.elements() / std::max<i64>(one.elements(), 1);
+  return one.cost(matrices.steps.size()) * static_cast<double>(count);
 }
 
 void check_same_kind(const Entry& entry, const TensorView& weight) {
@@ -33,9 +43,11 @@ void check_same_kind(const Entry& entry, const TensorView& weight) {
                       " and load this one's state into it if you need it."));
 }
 
-void validate_group(std::size_t group, const Hyperparameters& hyperparameters) {
+void validate_group(std::size_t group, const math::RuleInfo& rule,
+                    const Hyperparameters& hyperparameters, const Matrices* matrices = nullptr) {
   try {
-    validate(hyperparameters);
+    validate(hyperparameters, rule);
+    if (matrices != nullptr && rule.update.matrices) muon::validate(*matrices);
   } catch (const ArgumentError& error) {
     throw ArgumentError(cat("In parameter group ", group, ", ", error.what()));
   }
@@ -49,8 +61,10 @@ Parameters::Parameters(std::vector<Group> groups, const Options& options) : seed
     const math::RuleInfo& rule = math::rule_named(group.rule.empty() ? options.rule : group.rule);
     require(rule.update.fused || !options.offload,
             "offload works with the built-in rules, not with an optimizer that is wrapped.");
-    validate_group(index, group.hyperparameters);
-    groups_.push_back({std::move(group.name), &rule, group.hyperparameters});
+    require(!rule.update.matrices || options.matrix_library.multiply, "The rule ", rule.name,
+            " needs Options::matrix_library.");
+    validate_group(index, rule, group.hyperparameters, &group.matrices);
+    groups_.push_back({std::move(group.name), &rule, group.hyperparameters, group.matrices});
     settings_.push_back(rule.values(group.hyperparameters));
     lr_sources_.emplace_back();
     std::size_t position = 0;
@@ -73,6 +87,7 @@ Parameters::Parameters(std::vector<Group> groups, const Options& options) : seed
       e.formula = &rule.formula(settings_.back());
       e.format = group.format;
       e.order = order_for(e);
+      if (rule.update.matrices) e.cost = matrix_cost(e, group.matrices);
       check_format(e, e.formula->moments);
       gradient_addresses_.emplace_back();
       name_hashes_.emplace_back();
@@ -198,6 +213,9 @@ std::string Parameters::outline() const {
   for (const Entry& e : entries_) {
     text += cat("\n", e.name, e.group, e.rule->update.whole_tensors, e.weight.dtype, e.weight.shape,
                 dense_strides(e.weight.shape, e.order));
+    // The ranks have checked these against the unsplit shape.
+    const Matrices& matrices = groups_[e.group].matrices;
+    if (e.rule->update.matrices) text += cat(matrices.blocks, matrices.stacked.value_or(false));
   }
   return text;
 }
@@ -210,7 +228,7 @@ void Parameters::set_state(std::size_t index, std::optional<ParameterState> stat
 
 bool Parameters::set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters) {
   const math::RuleInfo& rule = *this->group(group).rule;
-  validate_group(group, hyperparameters);
+  validate_group(group, rule, hyperparameters);
   const math::Settings settings = rule.values(hyperparameters);
   const math::FormulaInfo* formula = &rule.formula(settings);
   const bool changes = formula != &rule.formula(settings_[group]);
@@ -262,6 +280,10 @@ std::string Parameters::rule() const {
 
 bool Parameters::all_fused() const {
   return std::ranges::all_of(groups_, [](const GroupInfo& g) { return g.rule->update.fused; });
+}
+
+bool Parameters::any_matrices() const {
+  return std::ranges::any_of(groups_, [](const GroupInfo& g) { return g.rule->update.matrices; });
 }
 
 const Entry& Parameters::at(std::size_t index) const {

@@ -16,6 +16,7 @@ struct GroupInfo {
   std::string name;
   const math::RuleInfo* rule;
   Hyperparameters hyperparameters;
+  Matrices matrices;
 };
 
 class Parameters {
@@ -58,6 +59,8 @@ class Parameters {
   [[nodiscard]] std::string rule() const;
   /// False if the caller updates any group.
   [[nodiscard]] bool all_fused() const;
+  /// Whether any group's rule is Muon.
+  [[nodiscard]] bool any_matrices() const;
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] bool any_float16() const;
   /// The names, groups, shapes, dtypes and device, to tell whether any has changed.

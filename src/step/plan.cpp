@@ -6,6 +6,16 @@
 #include "step/options.h"
 
 namespace halfstep {
+namespace {
+
+/// Leaves the segment to later passes, by the formula that changes nothing.
+void defer(Segment& segment) {
+  segment.formula = static_cast<std::uint8_t>(math::rule_named("external").formulas[0].number);
+  segment.low_precision = false;
+  segment.deferred = true;
+}
+
+}  // namespace
 
 Segment segment_of(const Entry& entry, std::vector<StridedLayout>& layouts) {
   Segment segment{.begin = entry.range().begin,
@@ -59,6 +69,7 @@ void Plan::refresh(Parameters& parameters) {
     for (const Entry& entry : parameters.entries()) {
       if (entry.gradient && !entry.shard) unsharded.push_back(segments.size());
       segments.push_back(entry.state ? segment_of(entry, layouts) : Segment{.group = entry.group});
+      if (entry.rule->update.matrices) defer(segments.back());
       gradients.push_back(gradient_of(entry, layouts));
     }
     // Gradients that come and go leave the back end's tables as they are.

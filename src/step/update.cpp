@@ -16,17 +16,19 @@ math::Verdict Update::run(const Work& work) {
   Backend& backend = device_.backend();
   // The weights' stats are collected before the gather, and so need the whole update first.
   weights_are_due_ = parallel_.sync().sharding().is_sharded() && parameters_.all_fused() &&
-                     work.stats != math::StatsDepth::weights && backend.begin_update(work);
+                     !parameters_.any_matrices() && work.stats != math::StatsDepth::weights &&
+                     backend.begin_update(work);
   if (weights_are_due_) return math::Verdict::update;
   backend.update(work);
   const bool hands_over = !parameters_.all_fused();
-  const bool learns_late = backend.lag() > 0 && parallel_.lag(backend) > 0 && !hands_over;
+  const bool learns_late =
+      backend.lag() > 0 && parallel_.lag(backend) > 0 && !hands_over && !parameters_.any_matrices();
   if (learns_late || backend.capturing()) return math::Verdict::update;
   const StepRecord& record = backend.record(0);
-  if (hands_over && record.decision.verdict == math::Verdict::update) {
-    hand_over(record.groups, work.threads);
-  }
-  return record.decision.verdict;
+  if (record.decision.verdict != math::Verdict::update) return record.decision.verdict;
+  if (hands_over) hand_over(record.groups, work.threads);
+  if (parameters_.any_matrices()) matrices_.run(work, record);
+  return math::Verdict::update;
 }
 
 void Update::gather(const Work& work) {

@@ -1,17 +1,24 @@
-// Updates the groups once a step is decided. Groups with a fused rule take one back-end pass. The
-// others are handed to the caller in float32, and rounded into the weights afterwards.
+// Updates the groups once a step is decided. Groups with a fused rule take one back-end pass, and
+// Muon's take two. The others are handed to the caller in float32, and rounded into the weights
+// afterwards.
 #pragma once
 
 #include <vector>
 
-#include "step/parallel_context.h"
+#include "step/matrix_update.h"
 
 namespace halfstep {
 
 class Update {
  public:
-  Update(const Parameters& parameters, const ParallelContext& parallel, DeviceContext& device)
-      : parameters_(parameters), parallel_(parallel), device_(device) {}
+  Update(const Options& options, const Parameters& parameters, const ParallelContext& parallel,
+         DeviceContext& device)
+      : parameters_(parameters),
+        parallel_(parallel),
+        device_(device),
+        matrices_(options, parameters, parallel, device) {}
+
+  [[nodiscard]] MatrixUpdate& matrices() { return matrices_; }
 
   /// Returns the verdict, or `update` if the host need not wait for the GPU's verdict. Under ZeRO
   /// the host leaves the weights to `gather`, which must follow.
@@ -37,6 +44,7 @@ class Update {
   const Parameters& parameters_;
   const ParallelContext& parallel_;
   DeviceContext& device_;
+  MatrixUpdate matrices_;
   std::vector<std::size_t> pending_;
   std::vector<std::size_t> to_gather_;
   bool weights_are_due_ = false;

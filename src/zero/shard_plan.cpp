@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <numeric>
 
 #include "comm/collectives.h"
@@ -86,11 +87,17 @@ void ShardPlan::assign(const DataGroup& data_group, Entries entries) {
             shard_group.set_size, " cuts one of ", size, " ranks. Leave out one of the two.");
   }
   Partitioner partitioner(shard_group.set_size);
+  // Muon's matrices are balanced by their work, which dwarfs that of all other parameters.
+  Partitioner of_matrices(shard_group.set_size);
+  const auto load_of = [](const Entry& entry) {
+    return entry.rule->update.matrices ? static_cast<i64>(std::ceil(entry.cost / 1024))
+                                       : entry.weight.elements();
+  };
   // Largest first balances whole tensors best. Sorting by group keeps earlier groups' shards fixed.
   auto order = data_group.parameters;
   std::ranges::stable_sort(order, {}, [&](std::size_t i) {
     const Entry& entry = entries[i];
-    return std::pair(entry.group, entry.rule->update.whole_tensors ? -entry.weight.elements() : 0);
+    return std::pair(entry.group, entry.rule->update.whole_tensors ? -load_of(entry) : 0);
   });
   for (const std::size_t index : order) {
     const Entry& entry = entries[index];
@@ -101,8 +108,10 @@ void ShardPlan::assign(const DataGroup& data_group, Entries entries) {
     require(member.gradient_dtype <= DType::float64, "The gradient_dtype of '", entry.name, "' is ",
             member.gradient_dtype, ", not a floating type.");
     member.elements = entry.weight.elements();
-    member.shares = entry.rule->update.whole_tensors ? partitioner.assign_whole(member.elements)
-                                                     : partitioner.assign(member.elements);
+    Partitioner& chosen = entry.rule->update.matrices ? of_matrices : partitioner;
+    member.shares = entry.rule->update.whole_tensors
+                        ? chosen.assign_whole(member.elements, load_of(entry))
+                        : chosen.assign(member.elements);
     const auto own =
         std::ranges::find(member.shares, shard_group.position(), &OwnedShard::position);
     if (own != member.shares.end()) member.own = own->elements;

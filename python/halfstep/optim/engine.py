@@ -24,7 +24,7 @@ from halfstep.distributed.names import Names
 from halfstep.distributed.parallel import Parallel
 from halfstep.distributed.zero.shard_saves import ShardSaves
 from halfstep.errors import ArgumentError, ArgumentTypeError, Error, StepError
-from halfstep.optim import dcp, state_entries
+from halfstep.optim import dcp, matrices, state_entries
 from halfstep.optim.formats import RULES, STATE_KEYS, Format, check_change, format_of, rule_of
 from halfstep.optim.gradients import deferred_work
 from halfstep.optim.gradients.slot import sum_dtype
@@ -77,7 +77,8 @@ class _Spec(NamedTuple):
     settings: _native.Hyperparameters
     format: _native.Format
     params: list[tuple[str, Tensor, int]]
-    state_keys: dict[str, Any]
+    watched_keys: dict[str, Any]
+    matrices: _native.Matrices | None
 
 
 class Engine:
@@ -312,6 +313,7 @@ class Engine:
     def _remember(self, groups: list[Group], specs: list[_Spec]) -> None:
         self.generation += 1
         self._specs, self._kinds = specs, self._kinds_of(groups)
+        self.has_matrices = any(spec.matrices for spec in specs)
         self._sizes = [len(spec.params) for spec in specs]
         self._params = [param for spec in specs for _, param, _ in spec.params]
         self.indirect_params = [*filter(local_tensors.is_indirect, self._params)]
@@ -330,16 +332,27 @@ class Engine:
         check_params(pair for pairs in named for pair in pairs)
         _params.check_norm_type(self._options.get("norm_type", 2), _params.listed(groups))
         return [
-            _Spec(
-                checked_name("The parameter group", str(group.get("name") or "")),
-                rule_of(group, self.rule).name,
-                read_settings(group, self.rule, index),
-                self.format_of(group).native(),
-                [(checked_name("The parameter", n), p, self._gradient_dtype(p)) for n, p in pairs],
-                {key: group.get(key, ...) for key in STATE_KEYS if RULES[self.rule].is_fused},
-            )
+            self._spec_of(index, group, pairs)
             for index, (group, pairs) in enumerate(zip(groups, named, strict=True))
         ]
+
+    def _spec_of(self, index: int, group: Group, pairs: list[tuple[str, Tensor]]) -> _Spec:
+        rule = rule_of(group, self.rule)
+        watched = {key: group.get(key, ...) for key in STATE_KEYS if RULES[self.rule].is_fused}
+        shapes = None
+        if rule.has_matrices:
+            shapes, watched = matrices.matrices_of(group), watched | matrices.watched_keys(group)
+            for name, param in pairs:
+                matrices.check_param(name, param, shapes)
+        return _Spec(
+            checked_name("The parameter group", str(group.get("name") or "")),
+            rule.name,
+            read_settings(group, self.rule, index),
+            self.format_of(group).native(),
+            [(checked_name("The parameter", n), p, self._gradient_dtype(p)) for n, p in pairs],
+            watched,
+            shapes,
+        )
 
     def _gradient_dtype(self, param: Tensor) -> int:
         """The expected dtype of the parameter's gradients, as an index into `FLOATS`."""

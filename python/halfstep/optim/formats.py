@@ -11,8 +11,8 @@ from halfstep.distributed import param_attributes
 from halfstep.errors import ArgumentError, ArgumentTypeError
 
 RULES = {name: _native.rule_named(name) for name in _native.rule_names()}
-# These group keys decide what state a parameter has, so a load leaves them as they are.
-STATE_KEYS = ("rule", "moments", "master_weights")
+# These group keys say what a parameter is and what state it has, so a load leaves them as they are.
+STATE_KEYS = ("rule", "moments", "master_weights", "stacked", "blocks")
 
 
 class Format(NamedTuple):

@@ -30,7 +30,7 @@ from halfstep.distributed.zero.settings import Zero, choose_zero
 from halfstep.distributed.zero.shards import Shards
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
 from halfstep.loss_scale import DynamicLossScale
-from halfstep.optim import dcp, dcp_parts, run_log, state_entries
+from halfstep.optim import dcp, dcp_parts, matrices, run_log, state_entries
 from halfstep.optim.engine import Engine, State, read_settings
 from halfstep.optim.formats import Format, rule_of, with_own_defaults
 from halfstep.optim.gradients.gradients import Gradients
@@ -121,7 +121,10 @@ class Optimizer(torch.optim.Optimizer):
             self._check_new_group(group)
 
     def _check_new_group(self, group: Group) -> None:
-        check_group_keys(group, {*self.defaults, *rule_of(group, self._RULE).defaults})
+        rule = rule_of(group, self._RULE)
+        check_group_keys(
+            group, {*self.defaults, *rule.defaults, *(matrices.KEYS if rule.has_matrices else ())}
+        )
         self._check_kind(group)
 
     def _check_group(self, group: Group) -> None:
@@ -293,7 +296,11 @@ class Optimizer(torch.optim.Optimizer):
         if not self.state and dcp_calls.is_priming():
             self._update.prime(self._engine, self.param_groups, self._held)
             return
-        with nullcontext() if self._parallel is None else Uninterrupted():
+        # Python may run between a step's messages, and between Muon's products.
+        is_one_call = (
+            self._parallel is None and self._engine.native and not self._engine.has_matrices
+        )
+        with nullcontext() if is_one_call else Uninterrupted():
             with answering_scaler(self) as outer_scale:
                 self._ranks.before_step(self)
                 self._finalize_gradients()
@@ -593,10 +600,13 @@ class Optimizer(torch.optim.Optimizer):
     def __repr__(self) -> str:
         if not hasattr(self, "_ranks"):  # A traceback may show one that is half built.
             return f"{type(self).__name__} ()"
-        shown = self._options.describe() | self._update.describe(self.param_groups)
-        shown["zero"] = 0 if self._zero is None else self._zero.stage
         head, _, groups = super().__repr__().partition("\n")
-        return "\n".join([head, *(f"{key}: {value}" for key, value in shown.items()), groups])
+        lines = (f"{key}: {value}" for key, value in self._describe().items())
+        return "\n".join([head, *lines, groups])
+
+    def _describe(self) -> dict[str, object]:
+        stage = 0 if self._zero is None else self._zero.stage
+        return self._options.describe() | self._update.describe(self.param_groups) | {"zero": stage}
 
     def __getstate__(self) -> dict[str, Any]:
         if self._mark():

@@ -142,6 +142,20 @@ class CpuBackend final : public Backend {
     update_weights(work, chosen_);
   }
 
+  void run_pass(const Pass& pass) override {
+    const Work work{.group_settings = pass.settings,
+                    .segments = pass.segments,
+                    .layouts = pass.layouts,
+                    .gradients = pass.gradients};
+    const auto update_piece = [&](const Visited& piece) {
+      update_run_of(
+          work, piece, pass.groups[piece.group],
+          pass.stats.empty() ? nullptr : &record_.tensor_stats[pass.stats[piece.segment_index]]);
+    };
+    for_each_run(work, cut_into_chunks(pass.segments), update_piece, true);
+  }
+  void end_passes() override { record_.timings.update += timer_.lap(); }
+
   const StepRecord& record(int /*age*/) override { return record_; }
   const void* tensor_stats() override { return record_.tensor_stats.data(); }
 
@@ -191,7 +205,7 @@ class CpuBackend final : public Backend {
       const Chunk& chunk = chunks[index];
       const Segment& segment = work.segments[chunk.segment];
       const Operand& gradient = work.gradients[chunk.segment];
-      if (!gradient.present) return;
+      if (!gradient.present || (with_weights && segment.deferred)) return;
       if (const auto next = static_cast<std::size_t>(chunk.segment) + 1;
           chunk.first + chunk.count == segment.count && next < work.segments.size()) {
         prefetch_start(work.gradients[next], work.segments[next]);
@@ -282,14 +296,19 @@ class CpuBackend final : public Backend {
   void update_weights(const Work& work, std::span<const Chunk> chunks) {
     const bool with_stats = work.stats == math::StatsDepth::weights;
     const auto update_piece = [&](const Visited& piece) {
-      const Segment& segment = piece.segment;
-      Staged weight(segment.weight, work.layouts, segment.begin + piece.first, piece.run.count);
-      update_part(kernels_, segment, piece.first, piece.run, weight.data(),
-                  work.group_settings[piece.group], record_.groups[piece.group],
-                  with_stats ? &record_.tensor_stats[piece.segment_index] : nullptr);
-      weight.write_back();
+      update_run_of(work, piece, record_.groups[piece.group],
+                    with_stats ? &record_.tensor_stats[piece.segment_index] : nullptr);
     };
     for_each_run(work, chunks, update_piece, true);
+  }
+
+  void update_run_of(const Work& work, const Visited& piece, const math::GroupDecision& group,
+                     math::TensorStats* stats) const {
+    const Segment& segment = piece.segment;
+    Staged weight(segment.weight, work.layouts, segment.begin + piece.first, piece.run.count);
+    update_part(kernels_, segment, piece.first, piece.run, weight.data(),
+                work.group_settings[piece.group], group, stats);
+    weight.write_back();
   }
 
   const Kernels& kernels_;

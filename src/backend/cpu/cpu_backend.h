@@ -25,6 +25,8 @@ std::vector<const Kernels*> available_kernels();
 
 /// The set that HALFSTEP_ISA names, or else the fastest. Throws ArgumentError if it is unavailable.
 const Kernels& chosen_kernels();
+/// Whether the processor multiplies bfloat16 matrices faster than float32 ones.
+bool has_bfloat16_products();
 
 /// Whether the update should prefetch into the first-level cache. That gains up to 10 % on Zen 5
 /// and Sapphire Rapids, while Zen 4 needs the second level to reach full memory bandwidth.

@@ -31,6 +31,14 @@ std::vector<const Kernels*> available_kernels() {
   return found;
 }
 
+bool has_bfloat16_products() {
+#ifdef __x86_64__
+  return &chosen_kernels() == &kernels_avx512 && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 bool prefers_near_prefetch() {
 #ifdef __x86_64__
   static const bool kPrefers = [] {

@@ -168,11 +168,11 @@ HALFSTEP_INLINE void move_group(const math::AfterShift<Rule, float>& c, const Ti
     const i64 i = group * kGroup + pair * kPair;
     Pair<Floats> masters = load_masters<kMasters>(s, i);
     for (int h = 0; h < 2; ++h) {
-      masters.at[h] = math::apply(masters.at[h], pending.directions[2 * pair + h], c.terms.decay,
-                                  c.terms.step_size);
+      masters.at[h] = math::apply(c, masters.at[h], pending.directions[2 * pair + h]);
     }
     Pair<Words> noise{};
     if (kMasters == Masters::none) noise = {pending.noise[2 * pair], pending.noise[2 * pair + 1]};
+    if (math::kWritesDirection<Rule>) noise.at[0] = noise.at[1] = Words{} + math::kNoWeightNoise;
     store_masters<kMasters>(s, i, masters, noise, kFormat == Moments::fp32);
   }
 }

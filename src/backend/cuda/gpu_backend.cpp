@@ -1,5 +1,9 @@
 #include "backend/cuda/gpu_backend.h"
 
+#include <algorithm>
+
+#include "core/cursor.h"
+
 namespace halfstep::cuda {
 namespace {
 
@@ -8,6 +12,13 @@ constexpr i64 kChunksAtOnce = 512;
 
 StridedLayout strided_of(const Segment& segment, std::span<const StridedLayout> layouts) {
   return segment.weight.strided == kContiguous ? StridedLayout{} : layouts[segment.weight.strided];
+}
+
+/// Notes which kernels the segment needs.
+void add_formula(StepArgs& args, const Segment& segment, const Operand& gradient) {
+  (segment.low_precision                ? args.low_precision_formulas
+   : is_plain(segment.weight, gradient) ? args.plain_formulas
+                                        : args.other_formulas) |= 1U << segment.formula;
 }
 
 }  // namespace
@@ -36,7 +47,8 @@ std::shared_ptr<void> GpuBackend::allocate(std::size_t bytes, Paging /*paging*/,
 }
 
 std::size_t GpuBackend::buffer_bytes() const {
-  std::size_t bytes = sizeof(Resident) + copies_bytes_ + (tables_ ? tables_->bytes : 0);
+  std::size_t bytes =
+      sizeof(Resident) + copies_bytes_ + pass_table_bytes_ + (tables_ ? tables_->bytes : 0);
   for (const InFlightStep& in_flight : in_flight_steps_) bytes += in_flight.capacity;
   return bytes;
 }
@@ -117,18 +129,19 @@ Slots GpuBackend::measure(const Work& work) {
   args_.settings = work.settings;
   args_.header = work.header;
   args_.all_plain = true;
+  bool defers = false;
   for (std::size_t s = 0; s < work.segments.size(); ++s) {
     const Operand& gradient = work.gradients[s];
     if (!gradient.present) continue;
     const Segment& segment = work.segments[s];
     args_.all_plain = args_.all_plain && is_plain(gradient);
-    (segment.low_precision                ? args_.low_precision_formulas
-     : is_plain(segment.weight, gradient) ? args_.plain_formulas
-                                          : args_.other_formulas) |= 1U << segment.formula;
+    add_formula(args_, segment, gradient);
+    defers = defers || segment.deferred;
   }
   args_.state_on_device = state_device().type == DeviceType::cuda;
   args_.stats = work.stats;
-  if (takes_weight_stats()) make_room_for_copies(work);
+  if (takes_weight_stats() || (defers && work.stats == math::StatsDepth::weights))
+    make_room_for_copies(work);
   args_.epoch = epoch_;
   args_.resident = resident();
   if (capturing_step_) {
@@ -153,34 +166,100 @@ void GpuBackend::decide(const Work& /*work*/) {
   note(&InFlightStep::decided);
 }
 
-void GpuBackend::queue_update() {
+void GpuBackend::queue_update(const StepArgs& args, bool with_stats) {
   cudaStream_t stream = queue_.stream();
-  const i64 at_once = takes_weight_stats() ? kChunksAtOnce : args_.chunk_count;
-  for (i64 first = 0; first < args_.chunk_count; first += at_once) {
-    StepArgs part = args_;
+  const i64 at_once = with_stats ? kChunksAtOnce : args.chunk_count;
+  for (i64 first = 0; first < args.chunk_count; first += at_once) {
+    StepArgs part = args;
     part.chunks += first;
-    part.chunk_count = smaller(at_once, args_.chunk_count - first);
-    if (takes_weight_stats()) launch_weight_stats(part, copies_.get(), slot_bytes_, false, stream);
+    part.chunk_count = smaller(at_once, args.chunk_count - first);
+    if (with_stats) launch_weight_stats(part, copies_.get(), slot_bytes_, false, stream);
     launch_update(part, stream);
     launch_low_precision_update(part, stream);
-    if (takes_weight_stats()) launch_weight_stats(part, copies_.get(), slot_bytes_, true, stream);
+    if (with_stats) launch_weight_stats(part, copies_.get(), slot_bytes_, true, stream);
   }
+}
+
+void GpuBackend::queue_result(InFlightStep& in_flight) {
+  const bool may_stats = args_.stats != math::StatsDepth::none || args_.settings.skips_spikes;
+  const Packing& packing = in_flight.packing;
+  HALFSTEP_CUDA(cudaMemcpyAsync(in_flight.result(), tables_->args.decision,
+                                may_stats ? packing.result_bytes : packing.tensor_stats_at,
+                                cudaMemcpyDeviceToHost, queue_.stream()));
+  in_flight.finished.record(queue_.stream());
+  queue_.mark();
 }
 
 void GpuBackend::update(const Work& work) {
   const auto scope = queue_.enter();
   const bool may_stats = work.stats != math::StatsDepth::none || work.settings.skips_spikes;
   if (may_stats) launch_stats(args_, queue_.multiprocessors(), queue_.stream());
-  queue_update();
+  queue_update(args_, takes_weight_stats());
   if (capturing_step_) return;
-  InFlightStep& in_flight = next_in_flight();
-  const Packing& packing = in_flight.packing;
-  HALFSTEP_CUDA(cudaMemcpyAsync(in_flight.result(), tables_->args.decision,
-                                may_stats ? packing.result_bytes : packing.tensor_stats_at,
-                                cudaMemcpyDeviceToHost, queue_.stream()));
-  note(&InFlightStep::finished);
-  queue_.mark();
+  queue_result(next_in_flight());
   ++launched_;
+}
+
+StepArgs GpuBackend::upload(const Pass& pass, std::span<const Chunk> chunks) {
+  std::vector<Segment> segments = pass.segments;
+  for (Segment& segment : segments) segment = reachable(segment);
+  std::vector<char> image;
+  Cursor cursor;
+  const auto place = [&](const auto& table) {
+    const auto bytes = std::as_bytes(std::span(table));
+    const std::size_t at = cursor.take(bytes.size());
+    image.resize(cursor.end());
+    std::ranges::copy(bytes, at_offset<std::byte>(image.data(), at));
+    return at;
+  };
+  const std::array at{place(segments),       place(chunks),        place(pass.layouts),
+                      place(pass.gradients), place(pass.settings), place(pass.groups)};
+  if (image.size() > pass_table_bytes_) {
+    queue_.wait_idle();  // The last pass may still read the old tables.
+    pass_tables_ = queue_.allocate(2 * image.size());
+    pass_table_bytes_ = 2 * image.size();
+  }
+  void* base = pass_tables_.get();
+  queue_.upload(base, image.data(), image.size());
+
+  StepArgs args{};
+  args.state_on_device = true;
+  args.decision = args_.decision;
+  args.segment_count = std::ssize(segments);
+  args.chunk_count = std::ssize(chunks);
+  args.segments = at_offset<Segment>(base, at[0]);
+  args.chunks = at_offset<Chunk>(base, at[1]);
+  args.layouts = at_offset<StridedLayout>(base, at[2]);
+  args.gradients = at_offset<Operand>(base, at[3]);
+  args.resolved = at_offset<math::Settings>(base, at[4]);
+  args.groups = at_offset<math::GroupDecision>(base, at[5]);
+  for (std::size_t s = 0; s < segments.size(); ++s)
+    add_formula(args, segments[s], pass.gradients[s]);
+  args.eight_bit_formulas = args.wider_formulas = args.low_precision_formulas;
+  return args;
+}
+
+void GpuBackend::run_pass(const Pass& pass) {
+  const auto scope = queue_.enter();
+  const std::vector<Chunk> chunks = cut_into_chunks(pass.segments);
+  const StepArgs args = upload(pass, chunks);
+  if (pass.stats.empty()) queue_update(args, false);
+  for (std::size_t s = 0; s < pass.stats.size(); ++s) {
+    const auto own = std::ranges::equal_range(chunks, static_cast<i32>(s), {}, &Chunk::segment);
+    StepArgs part = args;
+    part.chunks += own.begin() - chunks.begin();
+    part.chunk_count = std::ssize(own);
+    // The kernel adds the segment's place in the pass.
+    part.tensor_stats =
+        args_.tensor_stats + (static_cast<i64>(pass.stats[s]) - static_cast<i64>(s));
+    queue_update(part, true);
+  }
+  queue_.mark();
+}
+
+void GpuBackend::end_passes() {
+  const auto scope = queue_.enter();
+  queue_result(in_flight_steps_[in_flight_index(0)]);
 }
 
 const StepRecord& GpuBackend::record(int age) {

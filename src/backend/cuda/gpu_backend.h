@@ -34,6 +34,8 @@ class GpuBackend : public Backend {
   Slots measure(const Work& work) override;
   void decide(const Work& work) override;
   void update(const Work& work) override;
+  void run_pass(const Pass& pass) override;
+  void end_passes() override;
   [[nodiscard]] int lag() const override { return kLag; }
   const StepRecord& record(int age) override;
   const void* tensor_stats() override { return args_.tensor_stats; }
@@ -49,6 +51,8 @@ class GpuBackend : public Backend {
   void release_work() override;
 
  protected:
+  /// The segment with the addresses at which a kernel finds its state.
+  [[nodiscard]] virtual Segment reachable(const Segment& segment) const { return segment; }
   Queue& queue() { return queue_; }
   /// The arguments of the step in progress.
   [[nodiscard]] const StepArgs& args() const { return args_; }
@@ -95,7 +99,10 @@ class GpuBackend : public Backend {
   void capture_input(const Work& work);
   [[nodiscard]] bool takes_weight_stats() const;
   void make_room_for_copies(const Work& work);
-  void queue_update();
+  void queue_update(const StepArgs& args, bool with_stats);
+  void queue_result(InFlightStep& in_flight);
+  /// Waits for the stream.
+  StepArgs upload(const Pass& pass, std::span<const Chunk> chunks);
 
   Queue queue_;
   std::shared_ptr<void> resident_;
@@ -109,6 +116,8 @@ class GpuBackend : public Backend {
   std::shared_ptr<void> copies_;
   i64 copies_bytes_ = 0;
   i64 slot_bytes_ = 0;
+  std::shared_ptr<void> pass_tables_;
+  std::size_t pass_table_bytes_ = 0;
 
   bool capturing_step_ = false;
   bool tables_captured_ = false;

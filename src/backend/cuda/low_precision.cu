@@ -194,8 +194,7 @@ struct ThreadUpdate {
     // Divisions take many registers, so they wait until the gradients and codes are done with.
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
-      masters[k] = math::apply(masters[k], Rule::direction(c.terms, updates[k]), c.terms.decay,
-                               c.terms.step_size);
+      masters[k] = math::apply(c, masters[k], Rule::direction(c.terms, updates[k]));
     }
 
     const u32 of_group = math::noise_of(x.counter + group() * math::kCounterStep);
@@ -340,7 +339,10 @@ struct ThreadUpdate {
     using Extra = typename Master::Extra;
     const auto store = [](Weight* to, Extra* rest, float master, u32 own_noise) {
       if constexpr (std::is_same_v<Master, Stochastic>) {
-        to->bits = static_cast<u16>(math::round_weight(master, own_noise) >> 16);
+        to->bits = static_cast<u16>(math::round_weight(master, math::kWritesDirection<Rule>
+                                                                   ? math::kNoWeightNoise
+                                                                   : own_noise) >>
+                                    16);
       } else {
         Master::store(to, rest, master);
       }

@@ -78,6 +78,17 @@ class OffloadBackend final : public GpuBackend {
     record_.timings.update += timer.lap();
   }
 
+  // In a pass the GPU reaches into the pinned state: that moves no more bytes than batches would.
+  void end_passes() override {
+    GpuBackend::end_passes();
+    const StepRecord& passes = GpuBackend::record(0);  // It waits, since the host owns the state.
+    for (std::size_t s = 0; s < passes.tensor_stats.size(); ++s) {
+      record_.tensor_stats[s].weight_squares += passes.tensor_stats[s].weight_squares;
+      record_.tensor_stats[s].update_squares += passes.tensor_stats[s].update_squares;
+    }
+    record_.timings.update = passes.timings.update;
+  }
+
   const StepRecord& record(int /*age*/) override { return record_; }
   const void* tensor_stats() override { return record_.tensor_stats.data(); }
 
@@ -86,7 +97,7 @@ class OffloadBackend final : public GpuBackend {
   std::shared_ptr<void> copy_master(const Segment& segment,
                                     std::span<const StridedLayout> layouts) override {
     const auto scope = queue().enter();
-    auto copy = GpuBackend::copy_master(mapped(segment), layouts);
+    auto copy = GpuBackend::copy_master(reachable(segment), layouts);
     queue().wait_idle();
     return copy;
   }
@@ -94,17 +105,24 @@ class OffloadBackend final : public GpuBackend {
   void reset_master(const Segment& segment, std::span<const StridedLayout> layouts) override {
     if (segment.weight.dtype != DType::float16) return cpu::reset_master(segment, layouts);
     const auto scope = queue().enter();
-    GpuBackend::reset_master(mapped(segment), layouts);
+    GpuBackend::reset_master(reachable(segment), layouts);
     queue().wait_idle();
   }
 
  private:
   static constexpr i64 kPage = 65536;  // The largest base page that Linux has.
 
-  static Segment mapped(Segment segment) {
-    if (segment.extra != nullptr) {
-      HALFSTEP_CUDA(cudaHostGetDevicePointer(&segment.extra, segment.extra, 0));
-    }
+  [[nodiscard]] Segment reachable(const Segment& given) const override {
+    const auto map = []<class T>(T*& state) {
+      void* mapped = state;
+      if (state != nullptr) HALFSTEP_CUDA(cudaHostGetDevicePointer(&mapped, state, 0));
+      state = static_cast<T*>(mapped);
+    };
+    Segment segment = given;
+    map(segment.extra);
+    map(segment.step);
+    std::ranges::for_each(segment.moments, map);
+    std::ranges::for_each(segment.scales, map);
     return segment;
   }
 
@@ -126,7 +144,7 @@ class OffloadBackend final : public GpuBackend {
     };
     for (const Chunk& chunk : tables().chunks) {
       const Operand& gradient = work.gradients[chunk.segment];
-      if (!gradient.present) continue;
+      if (!gradient.present || work.segments[chunk.segment].deferred) continue;
       const DType dtype = work.segments[chunk.segment].weight.dtype;
       transfers_.push_back(
           {chunk, static_cast<i64>(weights.take(chunk.count * size_of(dtype))),

@@ -41,6 +41,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (args.decision->verdict != math::Verdict::update) return;
   if (!args.gradients[chunk.segment].present) return;
   const Segment& segment = args.segments[chunk.segment];
+  if (segment.deferred) return;
   char* slot = copies + blockIdx.x * slot_bytes;
   if (!after) return copy_masters(segment, args.layouts, chunk.first, chunk.count, slot, 0);
 

@@ -50,6 +50,7 @@ void Packing::read_result(void* result, math::StatsDepth stats, StepRecord& reco
   const math::Verdict verdict = record.decision.verdict;
   record.groups.assign(parts.groups,
                        parts.groups + (verdict == math::Verdict::refused ? 0 : groups));
+  record.settings.assign(parts.resolved, parts.resolved + record.groups.size());
   record.faults.assign(parts.faults,
                        parts.faults + (verdict == math::Verdict::non_finite ? segments : 0));
   record.tensor_stats.assign(

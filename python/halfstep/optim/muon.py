@@ -1,0 +1,149 @@
+"""`Muon`."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from typing_extensions import Unpack
+
+from halfstep import _native, _params
+from halfstep._params import Group, Params
+from halfstep.distributed import communicator
+from halfstep.distributed.parallel import Parallel, find_ddp, raise_on_all_ranks
+from halfstep.errors import ArgumentError, ArgumentTypeError
+from halfstep.optim import matrices
+from halfstep.optim.conventions import checked_params
+from halfstep.optim.formats import RULES
+from halfstep.optim.groups import split_groups
+from halfstep.optim.keywords import Keywords, check_keywords, with_keywords
+from halfstep.optim.optimizer import Optimizer
+from halfstep.optim.routing import Head, route
+
+Quintic = tuple[float, float, float]
+
+
+@with_keywords
+class Muon(Optimizer):
+    """torch.optim.Muon with float32 masters, for a whole model and in any parallel layout.
+
+    With the gradient g, and NS the Newton-Schulz steps on a matrix divided by its norm::
+
+        m = momentum * m + (1 - momentum) * g
+        u = momentum * m + (1 - momentum) * g  # With nesterov. Otherwise, u = m.
+        w = w * (1 - lr * weight_decay) - lr * scale * NS(u)
+
+    Given a module, it sends hidden matrices, convolution kernels and stacked experts to Muon, and
+    embeddings, output heads, routers and vectors to AdamW. `repr` shows which went where.
+
+    Args:
+        ns_coefficients: one step's three, a list of each step's, or "polar_express".
+        ns_steps: by default 5, or as many as the list has. A short list repeats its last step.
+        adjust_lr_fn: the scale: "original", "match_rms_adamw" or "spectral_unclamped". By default
+            the second for a module, so that one `lr` serves both rules, and else the first.
+        adamw: with a module, the settings of the AdamW group, such as {"betas": (0.9, 0.95)}.
+        head: with a module, its output layers, or None if it has none. "auto" looks for them.
+        blocks: with a module, the sizes of blocks to orthogonalise apart, by the end of their
+            parameters' names or a pattern, such as {"qkv.weight": (512, 128, 128)}.
+    """
+
+    _RULE = "muon"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Quintic | Sequence[Quintic] | str = matrices.QUINTIC,
+        eps: float = 1e-7,
+        ns_steps: int | None = None,
+        adjust_lr_fn: str | None = None,
+        *,
+        maximize: bool = False,
+        adamw: Mapping[str, Any] | None = None,
+        head: Head = "auto",
+        blocks: Mapping[str, Sequence[int]] | None = None,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        params = checked_params(params)
+        modules = split_groups(params)[1]
+        ddp = find_ddp(modules or _params.as_modules(keywords.get("model")))
+        if ddp is not None and keywords.get("parallel") is None and not keywords.get("zero"):
+            keywords["parallel"] = Parallel(
+                ddp.process_group
+            )  # So that the replicas share the work.
+        if modules:
+            params = _groups_of(modules, adamw or {}, head, blocks or {}, keywords.get("parallel"))
+            keywords["model"] = keywords.get("model") or modules
+        elif adamw or blocks or not isinstance(head, str):
+            raise ArgumentError(
+                "adamw, head and blocks are for a module. With groups, give one the rule 'adamw', "
+                "and another its 'blocks'."
+            )
+        if ns_steps is None and not matrices.is_list_of_steps(ns_coefficients):
+            ns_steps = 5
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "ns_coefficients": ns_coefficients,
+            "eps": eps,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn or ("match_rms_adamw" if modules else None),
+            "maximize": maximize,
+        }
+        super().__init__(params, defaults, **keywords)
+
+    def _describe(self) -> dict[str, object]:
+        names, lines = map(self._engine.native.name, range(len(self._engine.params))), {}
+        for index, group in enumerate(self.param_groups):
+            own = [next(names, "") for _ in group["params"]]
+            patterns = dict.fromkeys(re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name in own)
+            lines[f"group {index}, {group.get('rule', 'muon')}"] = ", ".join(patterns)
+        return super()._describe() | lines
+
+
+def _groups_of(
+    modules: list[nn.Module],
+    adamw: Mapping[str, Any],
+    head: Head,
+    blocks: Mapping[str, Sequence[int]],
+    parallel: object,
+) -> list[Group]:
+    """Collective over a given `parallel`, whose ranks may each have a part of the model."""
+    communicator.note_device(param for module in modules for param in module.parameters())
+    world = (
+        communicator.connect(parallel.group) if isinstance(parallel, Parallel) else _native.Alone()
+    )
+    with raise_on_all_ranks(world):
+        if not isinstance(adamw, Mapping) or not isinstance(blocks, Mapping):
+            raise ArgumentTypeError(
+                "adamw must be a dict of settings, and blocks one of sizes by name."
+            )
+        check_keywords(adamw.keys() - {"name", *RULES["adamw"].defaults}, RULES["adamw"].defaults)
+        routes = route(modules, head, blocks)
+    groups: list[Group] = [
+        {"params": routes.matrices, "name": "muon", "stacked": True},
+        {"params": routes.kernels, "name": "muon kernels", "stacked": False},
+        *(
+            {"params": routes.split[p], "name": f"muon {p}", "stacked": True, "blocks": blocks[p]}
+            for p in blocks
+        ),
+        {"params": routes.others, "name": "adamw", **adamw, "rule": "adamw"},
+    ]
+    own = [routes.has_embedding, routes.has_head, *(bool(group["params"]) for group in groups)]
+    told = map(json.loads, _native.gather(world, json.dumps(own).encode()))
+    has_embedding, has_head, *is_used = map(any, zip(*told, strict=False))
+    if has_embedding and not has_head:
+        raise ArgumentError(
+            "This model has an embedding, and Muon cannot find its output head, which would train "
+            "badly with Muon. Name it, as in head=model.last_layer, or pass head=None."
+        )
+    for pattern, used in zip(blocks, is_used[2:], strict=False):
+        if not used:
+            raise ArgumentError(f"blocks has {pattern!r}, which names none of Muon's matrices.")
+    return [group for group, used in zip(groups, is_used, strict=True) if used]
