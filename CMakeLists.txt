@@ -115,6 +115,7 @@ halfstep_batch(halfstep checkpoint
   src/checkpoint/file_bytes.cpp
   src/checkpoint/folder.cpp
   src/checkpoint/load.cpp
+  src/checkpoint/masters.cpp
   src/checkpoint/matching.cpp
   src/checkpoint/local_parts.cpp
   src/checkpoint/proof.cpp

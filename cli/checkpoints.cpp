@@ -120,7 +120,8 @@ Result export_weights(const Arguments& arguments) {
   std::error_code error;
   if (!file.has_filename() || is_directory(file, error)) file /= "model.safetensors";
   Meter meter("Exporting");
-  const std::uint64_t bytes = export_model(arguments.operands[0], file, dtype, std::ref(meter));
+  const std::uint64_t bytes = export_model(arguments.operands[0], file, dtype, std::ref(meter),
+                                           arguments.options.contains("ema"));
   const auto tensors = inspect_checkpoint(arguments.operands[0]).tensors;
   const auto frozen = std::ranges::count_if(tensors, [](const auto& t) { return t.slots.empty(); });
   return {{{"ok", true}, {"file", file.native()}, {"bytes", bytes}, {"left_out", frozen}},

@@ -58,7 +58,8 @@ std::vector<Command> commands() {
        1,
        2,
        "Write the unsplit model to FILE, or to model.safetensors.",
-       {{"dtype", "TYPE", "fp16, bf16, fp32 or fp64. By default, each tensor's in the model."}},
+       {{"dtype", "TYPE", "fp16, bf16, fp32 or fp64. By default, each tensor's in the model."},
+        {"ema", "", "Write the moving average in place of the weights."}},
        export_weights},
       {"report",
        "LOG [PAGE]",
@@ -100,7 +101,8 @@ std::string help(const Command& command) {
 /// `words` starts with the command's name.
 Arguments parse(const Command& command, std::span<char*> words) {
   std::vector<option> known{{"help", no_argument, nullptr, 'h'}, {"json", no_argument, nullptr, 0}};
-  for (const Option& o : command.options) known.push_back({o.name, required_argument, nullptr, 0});
+  for (const Option& o : command.options)
+    known.push_back({o.name, *o.value == 0 ? no_argument : required_argument, nullptr, 0});
   known.push_back({});
   Arguments arguments;
   while (true) {

@@ -31,6 +31,10 @@ struct Setup {
     require<UsageError>(format.master_weights || dtype != DType::float16, "fp16 needs a master.");
     require<UsageError>(format.moments == Moments::fp32 || dtype != DType::float64,
                         "fp64 has no low-precision moments.");
+    const math::RuleInfo& info = math::rule_named(rule);
+    require<UsageError>(
+        format == Format{} || info.formula(info.values(hyperparameters)).can_be_low_precision, rule,
+        " needs fp32 moments and a master.");
   }
 
   [[nodiscard]] double weight() const { return static_cast<double>(size_of(dtype)); }
@@ -124,6 +128,8 @@ Result plan(const Arguments& arguments) {
 
 Result bench(const Arguments& arguments) {
   const Setup setup(arguments);
+  require<UsageError>(!math::rule_named(setup.rule).update.matrices, setup.rule,
+                      " needs a matrix library, which this program lacks. Use `make bench`.");
   const i64 elements = setup.parameters;
   const DType dtype = setup.dtype;
   const double traffic = setup.traffic(setup.weight());

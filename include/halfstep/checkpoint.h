@@ -10,6 +10,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -181,6 +182,30 @@ struct LoadOptions {
 Loaded load(const std::filesystem::path& folder, const Contents& contents,
             const LoadOptions& options = {});
 
+/// A tensor of the unsplit model, row-major in host memory.
+struct WholeTensor {
+  std::string name;
+  Tensor tensor;
+  std::string stored_as{};  ///< As in NamedTensor.
+  std::vector<std::string> aliases{};
+  bool complex = false;  ///< As in Location.
+};
+
+struct GatherOptions {
+  bool averages = false;      ///< Averages in place of masters.
+  std::optional<int> rank{};  ///< The only rank that gets the tensors.
+};
+
+/// Collective. The unsplit model, with masters in place of the weights that are trained. The
+/// tensors travel one at a time.
+std::vector<WholeTensor> gather_masters(const Contents& contents,
+                                        const GatherOptions& options = {});
+/// Collective. Sets the weights and masters to the `given` tensors, of which each rank needs those
+/// that it has a part of. Returns what does not match, for which `strict` throws ArgumentError
+/// before anything changes.
+std::string set_masters(const Contents& contents, std::span<const WholeTensor> given,
+                        bool strict = true);
+
 // The functions below need no model and no ranks.
 
 /// A run's checkpoints: the folder `step-N` of `root` for each step, and no index. All calls are
@@ -216,8 +241,9 @@ void verify_checkpoint(const std::filesystem::path& folder, const Progress& prog
 /// Writes the unsplit model's weights and buffers as one safetensors file, whole or not at all,
 /// in a few megabytes of memory. Floating tensors get `dtype`, or else the one that they had in
 /// the model. It replaces only a safetensors file that is no part of a checkpoint. Returns the
-/// file's size.
+/// file's size. With `averages`, it writes the EMA in place of the masters.
 std::uint64_t export_model(const std::filesystem::path& folder, const std::filesystem::path& file,
-                           std::optional<DType> dtype = {}, const Progress& progress = {});
+                           std::optional<DType> dtype = {}, const Progress& progress = {},
+                           bool averages = false);
 
 }  // namespace halfstep

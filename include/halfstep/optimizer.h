@@ -209,6 +209,11 @@ class Optimizer {
   /// Gives these parameters new state, all zero, for instance to copy a saved one into.
   /// `all_moments` includes those that the present settings leave unused.
   void make_state(std::span<const std::size_t> parameters, bool all_moments = false);
+  /// Gives these parameters' state the moments that the present settings leave unused, or frees
+  /// those.
+  void keep_spare_moments(std::span<const std::size_t> parameters, bool keep);
+  /// With `Options::ema`, starts the averages that these parameters' state lacks, as a step would.
+  void start_averages(std::span<const std::size_t> parameters);
   /// A counter that changes whenever a parameter gets or loses state.
   [[nodiscard]] std::uint64_t state_version() const;
   [[nodiscard]] RunState run_state();
@@ -216,6 +221,11 @@ class Optimizer {
   void set_run_state(const RunState& state);
   /// A copy of the master weight: float32, or float64 for a float64 weight. Collective under ZeRO.
   [[nodiscard]] Tensor master(std::size_t parameter);
+  /// The whole average. Empty while it equals the master. Collective under ZeRO, and else live.
+  [[nodiscard]] std::optional<Tensor> average(std::size_t parameter);
+  /// How far the last step moved the averages toward the masters, as a live float64 scalar: 0 if it
+  /// did not. With it the caller can average other tensors, and need not wait for a GPU.
+  [[nodiscard]] Tensor ema_rate_on_device();
   /// Sets every master to its weight.
   void refresh_masters();
   [[nodiscard]] MemoryUse memory() const;

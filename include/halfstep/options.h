@@ -36,6 +36,7 @@ struct Hyperparameters {
   double momentum = 0;
   double dampening = 0;
   bool nesterov = false;
+  bool cautious_decay = false;  ///< Decoupled decay only where it points the way the update does.
   std::vector<NamedSetting> named{};  ///< A setting left out has its rule's default.
 
   bool operator==(const Hyperparameters&) const = default;
@@ -108,6 +109,16 @@ struct SpikeGuard {
 /// Throws ArgumentError for a value out of range.
 void validate(const SpikeGuard& guard);
 
+/// An exponential moving average of the masters: e += (1 - decay) * (master - e).
+struct Ema {
+  double decay = 0.999;
+  bool warmup = false;     ///< Update number t has a decay of at most (1 + t) / (10 + t).
+  std::int64_t every = 1;  ///< The average is updated in every so many steps that are not skipped.
+};
+
+/// Throws ArgumentError for a value out of range.
+void validate(const Ema& ema);
+
 struct Options {
   /// The rule of groups that name none, such as "adamw", "sgd" or "lion". With "external" the
   /// caller updates: see `Optimizer::finish_step`.
@@ -129,6 +140,7 @@ struct Options {
   /// The steps between per-tensor statistics in the log. 0 means never.
   std::int64_t log_tensors_every = 100;
   MatrixLibrary matrix_library{};  ///< The rule "muon" needs one.
+  std::optional<Ema> ema{};
 };
 
 struct StepOptions {

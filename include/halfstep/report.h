@@ -71,6 +71,7 @@ struct MemoryUse {
   std::size_t masters = 0;
   std::size_t moments = 0;
   std::size_t buffers = 0;  ///< Work tables, buckets and step counts.
+  std::size_t averages = 0;
 };
 
 }  // namespace halfstep

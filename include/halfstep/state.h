@@ -23,8 +23,10 @@ struct ParameterState {
   /// The float32 master of a float16 weight, or the int16 remainder of a bfloat16 one. Otherwise,
   /// or without `master_weights`, absent. With the rule "external", bfloat16 has a float32 master.
   std::optional<Tensor> master;
-  /// With the rule "external", the unscaled and clipped gradient, in the master's type.
+  /// While the parameter is `pending`, the unscaled and clipped gradient, in the master's type.
   std::optional<Tensor> gradient;
+  /// With `Options::ema`, in the master's type. While it is absent, it equals the master.
+  std::optional<Tensor> average;
 };
 
 /// The state that a resumed run needs beside hyperparameters and each parameter's state.
@@ -38,6 +40,7 @@ struct RunState {
   /// The stochastic-rounding seed. Absent if it is 0 and all groups have the exact format. If it is
   /// absent, `set_run_state` keeps the optimizer's own.
   std::optional<std::uint64_t> seed{};
+  std::int64_t ema_steps = 0;  ///< The steps that were taken with an average.
 };
 
 }  // namespace halfstep

@@ -123,7 +123,7 @@ class TorchContents {
     return wait ? nullptr : std::make_unique<PythonSave>(std::move(started));
   }
 
-  /// `add_state(version, states)` may add tensors for what a wrapped optimizer has saved.
+  /// `add_state(version, states)` may add tensors for state that only the checkpoint tells of.
   void load(const nb::bytes& path, nb::handle store, bool moments, bool strict,
             bool all_ranks_extra, const std::optional<nb::callable>& add_state,
             const nb::callable& accept) {
@@ -145,6 +145,29 @@ class TorchContents {
     contents_.store = as_store(store);
     without_gil([&] { halfstep::load(folder, contents_, options); });
     has_loaded = true;
+  }
+
+  nb::list gather_masters(bool averages, std::optional<int> rank) {
+    std::vector<WholeTensor> found;
+    without_gil([&] { found = halfstep::gather_masters(contents_, {averages, rank}); });
+    nb::list tensors;
+    for (const auto& [name, tensor, stored_as, aliases, complex] : found) {
+      tensors.append(nb::make_tuple(name, aliases, to_torch(tensor), stored_as, complex));
+    }
+    return tensors;
+  }
+
+  std::string set_masters(
+      const std::vector<std::tuple<std::string, nb::object, std::string>>& given, bool strict) {
+    std::vector<WholeTensor> tensors;
+    tensors.reserve(given.size());
+    for (const auto& [name, tensor, stored_as] : given) {
+      tensors.push_back({name, {reader_.view_of(tensor, "'", name, "'"), nullptr}, stored_as});
+    }
+    std::string unmatched;
+    without_gil([&] { unmatched = halfstep::set_masters(contents_, tensors, strict); });
+    has_loaded = true;
+    return unmatched;
   }
 
   bool has_loaded = false;
@@ -196,6 +219,8 @@ void bind_checkpoint(nb::module_& module) {
            "notes"_a, "wait"_a)
       .def("load", &TorchContents::load, "path"_a, "store"_a.none(), "moments"_a, "strict"_a,
            "all_ranks_extra"_a, "add_state"_a.none(), "accept"_a)
+      .def("gather_masters", &TorchContents::gather_masters, "averages"_a, "rank"_a.none())
+      .def("set_masters", &TorchContents::set_masters)
       .def_ro("has_loaded", &TorchContents::has_loaded);
 }
 

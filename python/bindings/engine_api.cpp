@@ -5,6 +5,7 @@
 
 #include "backend/cpu/threads.h"
 #include "bindings.h"
+#include "core/text.h"
 #include "engine.h"
 #include "math/low_precision.h"
 #include "muon.h"
@@ -20,7 +21,8 @@ void construct(Engine* self, nb::handle host, const std::vector<GroupSpec>& grou
                const optional<GivenScale>& loss_scale, optional<double> max_grad_norm,
                double norm_type, bool clip_per_group, optional<std::int64_t> max_skipped_steps,
                bool offload, std::int64_t seed, const optional<SpikeGuard>& skip_spikes,
-               const nb::bytes& log_path, std::int64_t log_tensors_every) {
+               const nb::bytes& log_path, std::int64_t log_tensors_every,
+               const optional<Ema>& ema) {
   Options options{.max_grad_norm = max_grad_norm,
                   .norm_type = norm_type,
                   .clip_per_group = clip_per_group,
@@ -31,7 +33,8 @@ void construct(Engine* self, nb::handle host, const std::vector<GroupSpec>& grou
                   .skip_spikes = skip_spikes,
                   .log_path = as_text(log_path),
                   .log_tensors_every = log_tensors_every,
-                  .matrix_library = torch_matrix_library()};
+                  .matrix_library = torch_matrix_library(),
+                  .ema = ema};
   if (loss_scale) std::visit([&](const auto& scale) { options.loss_scale = scale; }, *loss_scale);
   new (self) Engine(host, groups, std::move(options));
 }
@@ -85,18 +88,28 @@ void bind_values(nb::module_& module) {
         validate(*new (self) SpikeGuard{sigmas, min_ratio, window, armed_after, patience});
       });
 
+  module.attr("AVERAGE") = math::kAverage;
+  nb::class_<Ema>(module, "Ema")
+      .def("__init__", [](Ema* self, double decay, bool warmup, std::int64_t every) {
+        validate(*new (self) Ema{decay, warmup, every});
+      });
+
   nb::class_<RunState>(module, "RunState")
       .def(
           "__init__",
           [](RunState* self, std::int64_t steps, std::int64_t hopeless_skips,
              const optional<DynamicLossScale>& scale, optional<double> pinned,
-             std::vector<double> norms, std::int64_t spikes, optional<std::uint64_t> seed) {
-            RunState state{steps, hopeless_skips, scale, pinned, std::move(norms), spikes, seed};
+             std::vector<double> norms, std::int64_t spikes, optional<std::uint64_t> seed,
+             std::int64_t ema_steps) {
+            RunState state{steps,  hopeless_skips, scale,    pinned, std::move(norms),
+                           spikes, seed,           ema_steps};
             validate(state);
             new (self) RunState(std::move(state));
           },
           "steps"_a, "hopeless_skips"_a, "loss_scale"_a, "loss_scale_override"_a,
-          "recent_norms"_a = std::vector<double>(), "spikes_in_a_row"_a = 0, "seed"_a = nb::none())
+          "recent_norms"_a = std::vector<double>(), "spikes_in_a_row"_a = 0, "seed"_a = nb::none(),
+          "ema_steps"_a = 0)
+      .def_ro("ema_steps", &RunState::ema_steps)
       .def_ro("seed", &RunState::seed)
       .def_ro("recent_norms", &RunState::recent_norms)
       .def_ro("spikes_in_a_row", &RunState::spikes_in_a_row)
@@ -109,6 +122,7 @@ void bind_values(nb::module_& module) {
       .def_ro("mean_gradients", &MemoryUse::mean_gradients)
       .def_ro("masters", &MemoryUse::masters)
       .def_ro("moments", &MemoryUse::moments)
+      .def_ro("averages", &MemoryUse::averages)
       .def_ro("buffers", &MemoryUse::buffers);
 }
 
@@ -131,7 +145,8 @@ void bind_groups(nb::class_<Engine>& engine) {
       .def("__init__", &construct, "host"_a, "groups"_a, "loss_scale"_a,
            "max_grad_norm"_a = nb::none(), "norm_type"_a = 2.0, "clip_per_group"_a = false,
            "max_skipped_steps"_a = nb::none(), "offload"_a = false, "seed"_a = 0,
-           "skip_spikes"_a = nb::none(), "log_path"_a = nb::bytes(""), "log_tensors_every"_a = 0)
+           "skip_spikes"_a = nb::none(), "log_path"_a = nb::bytes(""), "log_tensors_every"_a = 0,
+           "ema"_a = nb::none())
       .def("regroup", &Engine::regroup)
       .def("matches", [](Engine& self, const nb::list& groups,
                          const nb::dict& state) { return self.matches(groups, state, 1); })
@@ -213,12 +228,36 @@ void bind_state(nb::class_<Engine>& engine) {
              const auto state = self.on_stream().whole_state(i);
              return self.states().as_entry(i, state ? &*state : nullptr);
            })
-      .def(
-          "make_state",
-          [](Engine& self, const std::vector<size_t>& indices, bool all_moments) {
-            self.on_stream().make_state(indices, all_moments);
-          },
-          "indices"_a, "all_moments"_a = false)
+      .def("make_state",
+           [](Engine& self, const std::vector<size_t>& indices) {
+             self.on_stream().make_state(indices);
+           })
+      .def("keep_spare_moments",
+           [](Engine& self, const std::vector<size_t>& indices, bool keep) {
+             self.on_stream().keep_spare_moments(indices, keep);
+           })
+      .def("start_averages",
+           [](Engine& self, const std::vector<size_t>& indices) {
+             self.on_stream().start_averages(indices);
+           })
+      .def("average",
+           [](Engine& self, size_t i) {
+             const auto average = self.on_stream().average(i);
+             return average ? self.states().as_array(i, *average, false) : nb::none();
+           })
+      .def("ema_rate", [](Engine& self) { return to_torch(self.on_stream().ema_rate_on_device()); })
+      .def("pending_gradient",
+           [](Engine& self, size_t i) {
+             const ParameterState* state = self.optimizer().state(i);
+             require(state != nullptr && state->gradient, "Parameter ", i, " is not pending.");
+             return self.states().as_array(i, *state->gradient,
+                                           self.optimizer().shard(i).has_value());
+           })
+      .def("group",
+           [](Engine& self, size_t g) {
+             const Optimizer& core = self.optimizer();
+             return as_group(math::rule_named(core.rule(g)), core.hyperparameters(g));
+           })
       .def("run_state", forward(&Optimizer::run_state))
       .def("set_run_state", forward(&Optimizer::set_run_state))
       .def("master", [](Engine& self, size_t i) { return to_torch(self.on_stream().master(i)); })

@@ -1,3 +1,4 @@
+#include <algorithm>
 
 #include "bindings.h"
 #include "core/text.h"
@@ -75,6 +76,8 @@ nb::dict as_group(const math::RuleInfo& rule, const Hyperparameters& hyperparame
   for (const math::SettingKey& key : keys_of(rule)) {
     const math::Setting& first = *key.settings[0];
     const double value = value_of(first, hyperparameters);
+    // torch's groups lack this key, and DCP needs the same keys on both sides.
+    if (value == 0 && first.flag == math::kCautiousDecay.flag) continue;
     if (key.is_list()) {
       nb::list values;
       for (const auto* setting : key.settings) values.append(value_of(*setting, hyperparameters));
@@ -98,6 +101,11 @@ void bind_rules(nb::module_& module) {
       .def_ro("name", &RuleInfo::name)
       .def_prop_ro("is_fused", [](const RuleInfo& rule) { return rule.update.fused; })
       .def_prop_ro("has_matrices", [](const RuleInfo& rule) { return rule.update.matrices; })
+      .def_prop_ro("may_be_cautious",
+                   [](const RuleInfo& rule) {
+                     return std::ranges::count(rule.settings, math::kCautiousDecay.flag,
+                                               &math::Setting::flag) > 0;
+                   })
       .def_ro("least_moments", &RuleInfo::least_moments,
               "How many of `moments` every setting keeps.")
       .def_prop_ro("moments",

@@ -37,7 +37,14 @@ void StateTracker::for_each_tensor(std::size_t index, const ParameterState& stat
   }
   if (const auto& master = state.master)
     visit(master->dtype == DType::int16 ? "master_remainder" : "master", *master);
-  if (state.gradient) visit("gradient", *state.gradient);
+  if (state.average) visit(math::kAverage, *state.average);
+}
+
+nb::object StateTracker::as_array(std::size_t index, const Tensor& tensor, bool is_flat) const {
+  const bool pairs = tensors_.is_complex(index) && !is_flat &&
+                     (tensor.dtype == DType::float32 || tensor.dtype == DType::float64);
+  const nb::object real = to_torch(tensor);
+  return pairs ? host_.torch.attr("view_as_complex")(real) : real;
 }
 
 nb::dict StateTracker::as_entry(std::size_t index, const ParameterState* state) const {
@@ -45,10 +52,7 @@ nb::dict StateTracker::as_entry(std::size_t index, const ParameterState* state) 
   if (state == nullptr) return entry;
   const bool is_flat = state == core_.state(index) && core_.shard(index);
   for_each_tensor(index, *state, [&](const std::string& key, const Tensor& tensor) {
-    const bool pairs = tensors_.is_complex(index) && !is_flat && key != "step" &&
-                       (tensor.dtype == DType::float32 || tensor.dtype == DType::float64);
-    const nb::object real = to_torch(tensor);
-    entry[intern(key.c_str())] = pairs ? host_.torch.attr("view_as_complex")(real) : real;
+    entry[intern(key.c_str())] = as_array(index, tensor, is_flat || key == "step");
   });
   return entry;
 }
@@ -75,12 +79,15 @@ bool StateTracker::owns(std::size_t index, nb::handle entry) {
   };
   bool all = true;
   for_each_tensor(index, *state, [&](const std::string& key, const Tensor& tensor) {
-    all = all && (key == "gradient" || views(get(key.c_str()), tensor));
+    all = all && views(get(key.c_str()), tensor);
   });
   // Values that were assigned to an 8-bit moment take the place of its codes.
   for (std::size_t k = 0; k < state->scales.size(); ++k)
     all = all && !get(rules_[index]->state[k].name);
-  return all;
+  // A spare moment may have been dropped. SGD's state may hold None in its place.
+  for (const math::StateSlot& slot : rules_[index]->state.subspan(state->moments.size()))
+    all = all && !(get(slot.name) && is_tensor(get(slot.name)));
+  return all && (state->average || !get(math::kAverage));
 }
 
 // Iterating over the dict avoids a call of the tensors' __hash__, which is written in Python.
@@ -154,7 +161,7 @@ bool StateTracker::matches(const nb::dict& state, int threads) {
   if (std::exchange(seen_at_, core_.state_version()) != core_.state_version()) {
     seen_.assign(size, 0);
     with_state_ = 0;
-    for (std::size_t i = 0; i < size; ++i) with_state_ += moments_of(i) >= 0 ? 1 : 0;
+    for (std::size_t i = 0; i < size; ++i) with_state_ += arrays_of(i) >= 0 ? 1 : 0;
   }
   list_entries(state);
   if (!list_values()) return false;
@@ -180,22 +187,22 @@ bool StateTracker::matches(const nb::dict& state, int threads) {
   return owned == with_state_;
 }
 
-int StateTracker::moments_of(std::size_t index) const {
+int StateTracker::arrays_of(std::size_t index) const {
   const ParameterState* state = core_.state(index);
-  return state == nullptr ? -1 : static_cast<int>(state->moments.size());
+  return state == nullptr ? -1 : static_cast<int>(state->moments.size()) + (state->average ? 1 : 0);
 }
 
 void StateTracker::note_shown() {
   if (std::exchange(shown_at_, core_.state_version()) == core_.state_version()) return;
   shown_.resize(rules_.size());
-  for (std::size_t i = 0; i < shown_.size(); ++i) shown_[i] = moments_of(i);
+  for (std::size_t i = 0; i < shown_.size(); ++i) shown_[i] = arrays_of(i);
 }
 
 nb::dict StateTracker::take_fresh() {
   nb::dict fresh;
   for (std::size_t i = 0; shown_at_ && shown_at_ != core_.state_version() && i < shown_.size();
        ++i) {
-    if (shown_[i] != moments_of(i)) fresh[nb::int_(i)] = as_entry(i, core_.state(i));
+    if (shown_[i] != arrays_of(i)) fresh[nb::int_(i)] = as_entry(i, core_.state(i));
   }
   note_shown();
   return fresh;

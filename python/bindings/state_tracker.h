@@ -13,6 +13,8 @@ class StateTracker {
 
   /// Sets the rule of each parameter.
   void follow(std::vector<const math::RuleInfo*> rules);
+  /// An array of the parameter's state as a tensor, which is complex where the weight is.
+  [[nodiscard]] nb::object as_array(std::size_t index, const Tensor& tensor, bool is_flat) const;
   /// The state as an entry of `optimizer.state`. Empty if `state` is null.
   [[nodiscard]] nb::dict as_entry(std::size_t index, const ParameterState* state) const;
   /// Whether `entry` still views this parameter's state.
@@ -43,7 +45,7 @@ class StateTracker {
   void digest_values(std::span<Listed> entries) const;
   std::uint64_t ask_for_digest(nb::handle entry);
   [[nodiscard]] bool is_tensor(nb::handle value) const;
-  [[nodiscard]] int moments_of(std::size_t index) const;
+  [[nodiscard]] int arrays_of(std::size_t index) const;
 
   const Host& host_;
   const Optimizer& core_;

@@ -106,6 +106,8 @@ std::optional<TensorBinder::Bound> TensorBinder::bind(Optimizer& core, const nb:
         bound.weights.append(params_[i]);
         if (seen_[i].is_indirect) bound.weights.append(weight_of(i));
       }
+    } else if (core.state(i) != nullptr && !bind_weight(core, i)) {
+      return std::nullopt;  // An EMA reads this weight too.
     }
     if (averages) {
       if (is_as_announced(i, gradient)) continue;

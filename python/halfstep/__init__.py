@@ -6,6 +6,7 @@ from typing import Any
 import torch  # noqa: F401
 
 from halfstep import _native, convert, integrations, nn, ops, utils
+from halfstep.casting import cast
 from halfstep.checkpoint import BackgroundSave, Checkpoints, PerRank, load, save
 from halfstep.clip import clip_grad_norm_
 from halfstep.distributed.parallel import Parallel
@@ -23,11 +24,12 @@ from halfstep.errors import (
     UnavailableError,
 )
 from halfstep.loss_scale import DynamicLossScale
-from halfstep.optim.keywords import SpikeGuard
+from halfstep.optim.keywords import EMA, SpikeGuard
 from halfstep.optim.muon import Muon
 from halfstep.optim.optimizer import Optimizer
 from halfstep.optim.replicas import check_replicas
 from halfstep.optim.rules import SGD, Adam, AdamW, AdEMAMix, Lion
+from halfstep.optim.schedule_free import ScheduleFreeAdamW
 from halfstep.optim.wrap.wrapped import Wrapped, wrap
 from halfstep.patching import patch, unpatch
 from halfstep.report import Growth, Mismatch, NonFinite, Report
@@ -35,6 +37,7 @@ from halfstep.report import Growth, Mismatch, NonFinite, Report
 __version__ = _native.version()
 
 __all__ = [
+    "EMA",
     "SGD",
     "AdEMAMix",
     "Adam",
@@ -57,6 +60,7 @@ __all__ = [
     "Parallel",
     "PerRank",
     "Report",
+    "ScheduleFreeAdamW",
     "SpikeGuard",
     "StepError",
     "StragglerReport",
@@ -65,6 +69,7 @@ __all__ = [
     "Wrapped",
     "Zero",
     "backends",
+    "cast",
     "check_replicas",
     "clip_grad_norm_",
     "convert",

@@ -44,7 +44,7 @@ DEMANDS = (
     Demands("move_kernel|transfer_kernel<.*", loops=1),
     Demands("copy_kernel", loops=11),
     Demands("mean_kernel|wide_mean_kernel", loops=3),
-    Demands("read_master_kernel|stats_weights_kernel", loops=4),
+    Demands("average_kernel|read_master_kernel|stats_weights_kernel", loops=4),
     Demands("fingerprint_kernel|stats_gradients_kernel", loops=3, stores=False),
     Demands("decide_kernel|write_kernel|normal_kernel", loops=0),  # These read no tensor.
 )

@@ -67,6 +67,8 @@ class Backend {
   /// A copy of the segment's masters, on the weight's device. With no `extra`, of its weights.
   virtual std::shared_ptr<void> copy_master(const Segment& segment,
                                             std::span<const StridedLayout> layouts) = 0;
+  /// Sets the segment's average to its masters.
+  virtual void start_average(const Segment& segment, std::span<const StridedLayout> layouts) = 0;
   /// Sets the segment's masters to its weights.
   virtual void reset_master(const Segment& segment, std::span<const StridedLayout> layouts) = 0;
 

@@ -11,8 +11,8 @@
 #include "core/portable.h"
 #include "core/strides.h"
 #include "math/decision.h"
+#include "math/formulas.h"
 #include "math/low_precision.h"
-#include "math/rule.h"
 
 namespace halfstep {
 
@@ -65,9 +65,16 @@ struct Segment {
   bool deferred = false;  ///< The step only measures it and counts it. Passes then update it.
   void* scales[math::kMostMoments] = {};
   u64 key = 0;
+  void* average = nullptr;
 
   bool operator==(const Segment&) const = default;
 };
+
+/// Whether a pass moves the segment's average. It does not if a later one changes the weight.
+HALFSTEP_INLINE bool is_averaged(const Segment& segment, const Operand& gradient) {
+  return segment.average != nullptr &&
+         !(gradient.present && segment.formula == math::kExternalFormula);
+}
 
 /// The type of a weight's moments and master.
 inline DType real_dtype(DType weight) {
@@ -118,7 +125,8 @@ struct Work {
   math::StatsDepth stats = math::StatsDepth::none;
 };
 
-/// An update of segments that are made for it, after a step's decision to update.
+/// An update of segments that are made for it, after a step's decision to update. Those without a
+/// gradient only move their averages.
 struct Pass {
   std::vector<Segment> segments{};
   std::vector<Operand> gradients{};

@@ -62,14 +62,29 @@ void check_target(const Volume& volume, const Manifest& manifest, const Path& fi
           ". Name another file, or remove that one.");
 }
 
-void write_array(Archive& archive, const StoredTensor& tensor, const Array& array,
+/// The tensor that holds the average of `plain`. A buffer's is a tensor of its own.
+StoredTensor with_average(const Catalog& catalog, StoredTensor plain) {
+  if (plain.record.kind != TensorKind::buffer) return plain;
+  const auto& records = catalog.manifest().records;
+  const auto found =
+      std::ranges::find(records, cat(plain.record.name, "/", math::kAverage), &Record::name);
+  if (found == records.end()) return plain;
+  StoredTensor average = catalog.whole(found - records.begin())[0];
+  require<CheckpointError>(average.record.shape == plain.record.shape &&
+                               !average.record.slots.empty() && average.record.type.converts &&
+                               plain.record.type.converts,
+                           "The average of '", plain.record.name, "' is not of the whole buffer.");
+  return average;
+}
+
+void write_array(Archive& archive, const StoredTensor& tensor, std::size_t slot, const Array& array,
                  const NewFile& out, u64 start, StagerPool& stagers) {
   const Record& record = tensor.record;
-  const ElementType& from = record.slots[0].type;
+  const ElementType& from = record.slots[slot].type;
   const ElementType& to = record.complex ? record.type : array.type;
   std::atomic<u64> fingerprint = 0;
   archive.read(
-      tensor, 0, whole_part(record.shape), stagers, [&](const Batch& batch, HostStager& stager) {
+      tensor, slot, whole_part(record.shape), stagers, [&](const Batch& batch, HostStager& stager) {
         void* values = stager.room(batch.count * to.size(), 0);
         for (const Move& move : batch.moves) {
           fingerprint += fingerprint_of(move.source, from, move.count, move.global);
@@ -79,14 +94,14 @@ void write_array(Archive& archive, const StoredTensor& tensor, const Array& arra
         }
         out.write(start + array.offset + batch.first * to.size(), values, batch.count * to.size());
       });
-  if (fingerprint != tensor.fingerprints[0]) archive.blame(tensor, 0, stagers);
+  if (fingerprint != tensor.fingerprints[slot]) archive.blame(tensor, slot, stagers);
 }
 
 }  // namespace
 }  // namespace checkpoint
 
 u64 export_model(const std::filesystem::path& folder, const std::filesystem::path& target,
-                 std::optional<DType> dtype, const Progress& progress) {
+                 std::optional<DType> dtype, const Progress& progress, bool averages) {
   using namespace checkpoint;
   require(dtype.value_or(DType::float32) <= DType::float64, "A model cannot be exported as ",
           dtype.value_or(DType::float32), ".");
@@ -96,6 +111,12 @@ u64 export_model(const std::filesystem::path& folder, const std::filesystem::pat
   const Catalog catalog(alone, *volume);
   const Manifest& manifest = catalog.manifest();
   check_target(*volume, manifest, file);
+  const auto has_average = [](const Record& record) {
+    const auto slot = record.slot_named(math::kAverage);
+    return slot && !record.slots[*slot].coded();
+  };
+  require<CheckpointError>(!averages || std::ranges::any_of(manifest.records, has_average),
+                           "The checkpoint '", folder.native(), "' has no EMA.");
   std::map<std::string, std::size_t> records;
   for (std::size_t index = 0; index < manifest.records.size(); ++index) {
     const Record& record = manifest.records[index];
@@ -128,7 +149,11 @@ u64 export_model(const std::filesystem::path& folder, const std::filesystem::pat
   u64 done = 0;
   for (const auto& [name, index] : records) {
     const Array& array = header.arrays[name];
-    write_array(archive, catalog.whole(index)[0], array, out, start.size(), stagers);
+    StoredTensor tensor = catalog.whole(index)[0];
+    if (averages) tensor = with_average(catalog, std::move(tensor));
+    const bool is_averaged = averages && has_average(tensor.record);
+    write_array(archive, tensor, is_averaged ? tensor.record.slot_named(math::kAverage).value() : 0,
+                array, out, start.size(), stagers);
     done += array.bytes();
     if (progress) progress(done, total);
   }

@@ -21,6 +21,7 @@ struct History {
   std::set<i64> steps;
   std::set<std::size_t> groups;
   bool trained = false;
+  bool averaged = false;
   std::vector<const Target*> targets;
   std::size_t moments = 0;
 };
@@ -32,6 +33,7 @@ void add_history(const Target& target, const math::RuleInfo& rule, History& hist
     if (stored.record.slot_named(rule.state[k].name))
       history.moments = std::max(history.moments, k + 1);
   }
+  history.averaged = history.averaged || stored.record.slot_named(math::kAverage).has_value();
   const bool has_master = stored.record.slots[0].name == kMaster;
   for (const auto& [step, group] : stored.histories) {
     history.steps.insert(step);
@@ -151,6 +153,7 @@ class Loader {
                              record.rule, " for '", entry.name, "', and this optimizer's is ",
                              entry.rule->name, ".", way_out);
     for (const Slot& slot : std::span(record.slots).subspan(1)) {
+      if (slot.name == math::kAverage && !slot.coded()) continue;
       const auto known = std::ranges::find_if(
           entry.rule->state, [&](const auto& state) { return slot.name == state.name; });
       require<CheckpointError>(
@@ -243,7 +246,10 @@ class Loader {
     const StateView view(*contents_.optimizer);
     std::vector<std::size_t> lacking;
     std::vector<std::size_t> moments;
+    std::vector<std::size_t> averaged;
+    std::vector<std::size_t> restarted;
     for (const auto& [index, history] : histories_) {
+      (options_.moments && history.averaged ? averaged : restarted).push_back(index);
       const auto& state = view.entry(index).state;
       const bool enough = state && (!options_.moments || state->moments.size() >= history.moments);
       if (!history.trained || enough) continue;
@@ -252,6 +258,7 @@ class Loader {
     }
     try {
       view.add_state(lacking, moments);
+      view.choose_averages(averaged, restarted);
     } catch (const std::bad_alloc&) {
       throw CheckpointError("There is no memory for the optimizer's state.");
     }
@@ -299,6 +306,10 @@ class Loader {
     const auto state = state_of(local, contents_);
     copy(target, 0, local.value, state ? state->extra : std::nullopt);
     if (!state || !options_.moments) return;
+    if (const auto& average = state->average) {
+      copy(target, target.stored.record.slot_named(math::kAverage).value_or(0), *average,
+           std::nullopt);
+    }
     const math::RuleInfo& rule =
         *StateView(*contents_.optimizer).entry(local.parameter.value()).rule;
     for (std::size_t k = 0; state->scales.empty() && k < state->moments.size(); ++k) {
@@ -342,6 +353,7 @@ class Loader {
       run.recent_norms = own.recent_norms;
       run.spikes_in_a_row = own.spikes_in_a_row;
       run.seed = own.seed;
+      run.ema_steps = 0;
     }
     optimizer.set_run_state(run);
   }

@@ -161,6 +161,7 @@ std::optional<PartState> state_of(const LocalPart& local_part, const Contents& c
   PartState windows{{state.step, 0}, {}, {}};
   for (const Tensor& moment : state.moments) windows.moments.push_back(window_of(moment));
   if (state.master) windows.extra = window_of(*state.master);
+  if (state.average) windows.average = window_of(*state.average);
   if (state.scales.empty()) return windows;
   const i64 first = larger<i64>(local_part.value.first - entry.range().begin, 0);
   for (const Tensor& scales : state.scales)

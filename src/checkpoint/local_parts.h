@@ -35,6 +35,7 @@ struct PartState {
   std::optional<ElementView> extra;
   std::vector<ElementView> scales{};  ///< 8-bit scales, from the first element's group on.
   i64 phase = 0;                      ///< The first element's place in its group.
+  std::optional<ElementView> average{};
 };
 
 /// Waits for the optimizer's work, then lists this rank's parts. Throws ArgumentError.

@@ -81,6 +81,13 @@ void RankFile::add(const Assignment& assignment, const LocalPart& local_part,
   value.window = local_part.value;
   if (state) value.extra = state->extra;
   for (const Slot& slot : std::span(record.slots).subspan(1)) {
+    if (slot.name == math::kAverage) {
+      Source& average = add_source(slot.name, slot.type);
+      const bool has_started = state && state->average;
+      average.window = has_started ? state->average : value.window;
+      if (!has_started) average.extra = value.extra;
+      continue;
+    }
     std::size_t k = 0;
     while (slot.name != rule->state[k].name) ++k;
     Source& moment = add_source(slot.name, slot.type);

@@ -102,6 +102,8 @@ Record offered_record(const LocalPart& local_part, const Contents& contents,
     record.slots.push_back({entry.rule->state[k].name, element_type(entry.state->moments[k].dtype),
                             entry.rule->is_square(k)});
   }
+  if (const auto& average = entry.state->average)
+    record.slots.push_back({math::kAverage, element_type(average->dtype)});
   return record;
 }
 

@@ -29,6 +29,7 @@ Json json_of(const RunState& run) {
             {"loss_scale", nullptr}};
   if (!run.recent_norms.empty()) json["recent_norms"] = run.recent_norms;
   if (run.spikes_in_a_row > 0) json["spikes_in_a_row"] = run.spikes_in_a_row;
+  if (run.ema_steps > 0) json["ema_steps"] = run.ema_steps;
   if (run.seed) json["seed"] = to_hex(*run.seed);
   if (!run.loss_scale) return json;
   const LossScaleSettings& s = run.loss_scale->settings();
@@ -79,6 +80,7 @@ RunState run_of(const Field& field) {
     }
   }
   if (field.has("spikes_in_a_row")) run.spikes_in_a_row = field["spikes_in_a_row"].count();
+  if (field.has("ema_steps")) run.ema_steps = field["ema_steps"].count();
   if (field.has("seed")) run.seed = field["seed"].hex();
   validate(run);
   return run;

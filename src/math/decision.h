@@ -5,6 +5,7 @@
 #include <halfstep/loss_scale.h>
 
 #include "core/portable.h"
+#include "math/ema.h"
 #include "math/norm.h"
 #include "math/scale_rule.h"
 #include "math/spike.h"
@@ -20,6 +21,8 @@ struct Control {
   ScaleRule rule{};
   i64 steps = 0;
   i64 hopeless_skips = 0;  ///< Consecutive skips that a lower scale cannot cure.
+  i64 ema_steps = 0;
+  double ema_rate = 0;  ///< That of the last step. 0 leaves the averages alone.
 };
 
 struct StepSettings {
@@ -34,6 +37,8 @@ struct StepSettings {
   double outer_scale = 0;  ///< Unless 0, the caller's loss scale, in place of the control block's.
   bool skips_spikes = false;
   SpikeGuard guard{};
+  bool averages = false;
+  Ema ema{};
 };
 
 HALFSTEP_INLINE double scale_carried(const StepSettings& settings, const Control& control) {
@@ -247,6 +252,8 @@ HALFSTEP_INLINE bool advance(Control& control, Verdict verdict, const StepSettin
   ++control.steps;
   const bool adapts = control.adapts && settings.outer_scale == 0;
   bool give_up = false;
+  if (verdict == Verdict::update && settings.averages)
+    control.ema_rate = ema_rate(settings.ema, ++control.ema_steps);
   if (verdict == Verdict::update || verdict == Verdict::spike) {
     control.hopeless_skips = 0;
     if (adapts && verdict == Verdict::update) after_clean_step(control.rule, control.dynamic);
@@ -267,6 +274,7 @@ HALFSTEP_INLINE Decision conclude(const StepSettings& settings, const Findings& 
   const HeaderSummary& headers = found.headers;
   // The report and the spike guard get the norm from before the caller's own clipping.
   const double norm = found.clipped_norm / headers.clipped_by;
+  control.ema_rate = 0;
   if (found.refusal != Refusal::none) {
     return {control, found.loss_scale, found.loss_scale, norm, Verdict::refused,
             false,   found.refusal,    found.refused_by};

@@ -5,6 +5,7 @@
 #include "math/rules/ademamix.h"
 #include "math/rules/lion.h"
 #include "math/rules/muon.h"
+#include "math/rules/schedule_free.h"
 #include "math/rules/sgd.h"
 
 namespace halfstep::math {
@@ -40,6 +41,10 @@ using Formulas = FormulaList<Adam<false, false>,  //
                              Lion,                //
                              AdEMAMix,            //
                              Muon,                //
+                             ScheduleFree,        //
                              External>;
+
+/// The formula of segments that the step's own pass does not update.
+inline constexpr int kExternalFormula = Formulas::kCount - 1;
 
 }  // namespace halfstep::math

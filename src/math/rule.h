@@ -46,9 +46,13 @@ constexpr Setting weight_decay(double fallback) {
   return {"weight_decay", fallback, Values::size, &Hyperparameters::weight_decay};
 }
 
+/// For a rule with decoupled decay, whose formulas then have `kMayBeCautious`.
+inline constexpr Setting kCautiousDecay{"cautious_decay", 0, Values::flag, nullptr,
+                                        &Hyperparameters::cautious_decay};
+
 /// One group's values, in the order of its rule's table. A flag is 0 or 1.
 struct Settings {
-  static constexpr int kMostOwn = 8;
+  static constexpr int kMostOwn = 9;
 
   double lr = 0;
   double weight_decay = 0;
@@ -78,6 +82,7 @@ struct UpdateTraits {
   /// The formula is only a first pass: it writes its direction in place of a weight, rounded to
   /// nearest, and has no `decay` or `step_size`.
   bool matrices = false;
+  bool progresses = false;  ///< Each step that is taken changes the settings, by `progress`.
 };
 
 // The formula.
@@ -108,6 +113,12 @@ HALFSTEP_INLINE F penalised(F gradient, F weight, Real penalty) {
   return penalty == 0 ? gradient : multiply_add(weight, penalty, gradient);
 }
 
+/// Cautious decay (Chen et al., 2025) acts only where the update too moves a weight toward zero.
+template <class Real, class F>
+HALFSTEP_INLINE F cautiously(F direction, F weight, F decayed, F plain) {
+  return direction * weight >= Real(0) ? decayed : plain;
+}
+
 /// A moving average's next value.
 template <class F, class Real>
 HALFSTEP_INLINE F averaged(F average, Real beta, F value, Real rest) {
@@ -135,10 +146,12 @@ struct Formula {
   /// Whether kernels should overlap `direction` with the rest. They then get the update from the
   /// stored moments, by the formula's `update_of`.
   static constexpr bool kSlow = false;
+  static constexpr bool kMayBeCautious = false;  ///< Whether the terms have the flag `cautious`.
 
   static constexpr bool suits(const Settings& /*settings*/) { return true; }
   /// Why these settings do not go together. Null if they do.
   static constexpr const char* objection(const Settings& /*settings*/) { return nullptr; }
+  static void progress(Settings& /*settings*/) {}
 
   template <class Terms, class F>
   HALFSTEP_INLINE F direction(const Terms& /*terms*/, ElementUpdate<F> update) {

@@ -41,10 +41,11 @@ std::span<const RuleInfo> rules() {
       static_assert(std::size(F::kSettings) <= kCommonSettings + Settings::kMostOwn);
       constexpr std::size_t kMoments = F::kMoments;
       if (all.empty() || all.back().name != F::kRule) {
-        all.push_back({F::kRule, F::kSettings, {}, kMoments, F::kUpdate, &F::objection});
+        const std::span state(F::kState, F::kUpdate.fused ? std::size(F::kState) : 0);
+        all.push_back(
+            {F::kRule, F::kSettings, state, kMoments, F::kUpdate, &F::objection, &F::progress});
       }
       RuleInfo& rule = all.back();
-      rule.state = {F::kState, std::max(rule.state.size(), kMoments)};
       rule.least_moments = std::min(rule.least_moments, kMoments);
       rule.formulas.push_back({number, kMoments, kCanBeLowPrecision<F>, &F::suits});
     });
@@ -76,7 +77,9 @@ double value_of(const Setting& setting, const Hyperparameters& from) {
 void set_value(const Setting& setting, Hyperparameters& in, double value) {
   if (setting.number != nullptr) in.*setting.number = value;
   if (setting.flag != nullptr) in.*setting.flag = value != 0;
-  if (!is_field(setting)) in.named.push_back({setting.name, value});
+  if (is_field(setting)) return;
+  const auto found = std::ranges::find(in.named, setting.name, &NamedSetting::name);
+  (found == in.named.end() ? in.named.emplace_back() : *found) = {setting.name, value};
 }
 
 Settings RuleInfo::values(const Hyperparameters& given) const {
@@ -84,6 +87,16 @@ Settings RuleInfo::values(const Hyperparameters& given) const {
   std::ranges::transform(settings.subspan(kCommonSettings), found.own,
                          [&](const Setting& setting) { return value_of(setting, given); });
   return found;
+}
+
+Hyperparameters RuleInfo::progressed(Hyperparameters given, double lr) const {
+  Settings after = values(given);
+  after.lr = lr;
+  progress(after);
+  for (std::size_t i = kCommonSettings; i < settings.size(); ++i) {
+    set_value(settings[i], given, after.own[i - kCommonSettings]);
+  }
+  return given;
 }
 
 const FormulaInfo& RuleInfo::formula(const Settings& values) const {

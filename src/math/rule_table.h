@@ -28,9 +28,12 @@ struct RuleInfo {
   std::size_t least_moments;         ///< The number of moments that every formula keeps.
   UpdateTraits update;
   const char* (*objection)(const Settings&);
+  void (*progress)(Settings&);
   std::vector<FormulaInfo> formulas{};
 
   [[nodiscard]] Settings values(const Hyperparameters& given) const;
+  /// `given` after a step that was taken with the learning rate `lr`.
+  [[nodiscard]] Hyperparameters progressed(Hyperparameters given, double lr) const;
   [[nodiscard]] const FormulaInfo& formula(const Settings& values) const;
   [[nodiscard]] bool is_square(std::size_t moment) const {
     return state[moment].quantise == Quantise::as_square;

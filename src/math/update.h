@@ -52,7 +52,11 @@ HALFSTEP_INLINE F apply(const Coefficients<Rule, Real, Multiplier>& c, F weight,
   if constexpr (kWritesDirection<Rule>) {
     return direction;
   } else {
-    return multiply_add(direction, -c.terms.step_size, weight * c.terms.decay);
+    F decayed = weight * c.terms.decay;
+    if constexpr (Rule::kMayBeCautious) {
+      if (c.terms.cautious) decayed = cautiously<Real>(direction, weight, decayed, weight);
+    }
+    return multiply_add(direction, -c.terms.step_size, decayed);
   }
 }
 

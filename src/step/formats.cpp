@@ -76,7 +76,10 @@ void check_format(const Entry& entry, std::size_t count) {
           " moments. Give it a group with fp32 moments.");
   for (const math::StateSlot& slot : entry.rule->state.first(count)) {
     require(slot.quantise != math::Quantise::never, "The state '", slot.name, "' of '", entry.name,
-            "' needs the exact format: turn off the setting that keeps it, such as amsgrad.");
+            "' needs the exact format.",
+            entry.rule->formulas.size() > 1
+                ? " Turn off the setting that keeps it, such as amsgrad."
+                : "");
   }
 }
 

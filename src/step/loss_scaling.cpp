@@ -91,7 +91,8 @@ RunState LossScaling::save(Backend& backend) const {
   RunState state{.steps = control.steps,
                  .hopeless_skips = control.hopeless_skips,
                  .loss_scale = loaded_,
-                 .loss_scale_override = override_};
+                 .loss_scale_override = override_,
+                 .ema_steps = control.ema_steps};
   if (dynamic_) {
     state.loss_scale = edited() ? *dynamic_ : DynamicLossScale(settings_, control.dynamic);
   }
@@ -102,6 +103,7 @@ void LossScaling::restore(const RunState& state, Backend& backend) {
   math::Control control = backend.control();
   control.steps = state.steps;
   control.hopeless_skips = state.hopeless_skips;
+  control.ema_steps = state.ema_steps;
   backend.set_control(control);
   if (dynamic_ && state.loss_scale) dynamic_->load(*state.loss_scale);
   if (undecided()) loaded_ = state.loss_scale;

@@ -31,6 +31,7 @@ Segment narrowed(Segment segment, Range range) {
   };
   advance(segment.extra, first * extra_size(segment.weight.dtype));
   advance(segment.moments[0], first * size_of(moment_dtype(segment.weight.dtype, segment.format)));
+  advance(segment.average, first * size_of(real_dtype(segment.weight.dtype)));
   advance(segment.scales[0], first / math::kGroup * sizeof(u16));
   segment.begin = range.begin;
   segment.count = range.size();
@@ -135,7 +136,7 @@ Pass MatrixUpdate::pass_of(std::span<const muon::Job> jobs, bool first, const Wo
         pass.segments.emplace_back(narrowed(segment_of(entry, pass.layouts), job.elements));
     if (first) {
       segment.weight = scratch;
-      segment.extra = nullptr;
+      segment.extra = segment.average = nullptr;
       segment.low_precision = held.dtype == DType::bfloat16;
       pass.gradients.push_back(gradient_of(entry, pass.layouts));
       continue;
@@ -205,6 +206,7 @@ void MatrixUpdate::run(const Work& work, const StepRecord& record) {
   for (const math::Settings& own :
        record.settings.empty() ? work.group_settings : std::span(record.settings)) {
     descent.push_back({own.lr, own.weight_decay});
+    descent.back().own[math::Sgd<false>::cautious] = own.own[math::Muon::cautious];
   }
   const auto run_pass = [&](std::span<const muon::Job> jobs, bool first) {
     if (jobs.empty()) return;

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <utility>
 
 #include "core/float_mode.h"
@@ -80,11 +81,9 @@ struct Optimizer::Impl {
     update.check_finished();
     monitor->open_log();
     require<StepError>(
-        parameters.all_fused() || !backend().capturing(), "A wrapped optimizer's ",
-        "step cannot be captured in a CUDA graph, since the host must see the decision.");
-    require<StepError>(!parameters.any_matrices() || !backend().capturing(),
-                       "Muon's step cannot be ",
-                       "captured in a CUDA graph, since the host must see the decision.");
+        !parameters.needs_verdict() || !backend().capturing(), "The step of ",
+        parameters.all_fused() ? "Muon or a schedule-free rule" : "a wrapped optimizer",
+        " cannot be captured in a CUDA graph, since the host must see the decision.");
     if (parameters.device().type == DeviceType::cpu) parameters.read_lr_sources();
     scaling.apply(backend());
     // Among several ranks, one that scaled the loss is enough, and the decision finds out.
@@ -110,7 +109,22 @@ struct Optimizer::Impl {
     }
     check_steppable(parameters);
     allocate_state(parameters, stateless, backend(), Paging::now, threads);
+    if (options.ema) {
+      std::vector<std::size_t> all(parameters.entries().size());
+      std::iota(all.begin(), all.end(), 0);
+      start_averages(all, threads);
+    }
     plan.refresh(parameters);
+  }
+
+  void start_averages(Indices indices, int threads) {
+    const auto lacks = [&](std::size_t index) {
+      const auto& state = parameters.at(index).state;
+      return state && !state->average;
+    };
+    if (!options.ema || std::ranges::none_of(indices, lacks)) return;
+    parallel.wait();
+    halfstep::start_averages(parameters, indices, backend(), threads);
   }
 
   /// Collective. Averages the gradients, and returns the factor that they still lack.
@@ -122,6 +136,7 @@ struct Optimizer::Impl {
     replicas.validate(parallel, scope, factor.value, notes.failure.has_value());
     // Only now is it known which gradients the other ranks have.
     if (parameters.needs_plan()) attempt(notes.failure, [&] { make_plan(scope.threads); });
+    if (!parameters.all_fused()) attempt(notes.failure, [&] { update.prepare(); });
     if (parallel.alone() ? parameters.any_matrices() : parallel.has_matrices()) {
       update.matrices().deal(notes.failure.has_value());
       attempt(notes.failure, [&] { update.matrices().prepare(scope.threads); });
@@ -180,7 +195,9 @@ struct Optimizer::Impl {
         .clip_per_group = options.clip_per_group,
         .outer_scale = given.outer_scale.value_or(0),
         .skips_spikes = options.skip_spikes.has_value(),
-        .guard = options.skip_spikes.value_or(SpikeGuard{})};
+        .guard = options.skip_spikes.value_or(SpikeGuard{}),
+        .averages = options.ema.has_value(),
+        .ema = options.ema.value_or(Ema{})};
     work.header.loss_was_scaled = given.outer_scale || scaling.accounted_for();
     work.header.overflowed = given.overflowed || factor.not_a_number;
     work.header.max_norm = work.settings.max_norm;
@@ -291,7 +308,8 @@ struct Optimizer::Impl {
 StateView::StateView(Optimizer& optimizer)
     : parameters_(optimizer.impl_->parameters),
       parallel_(optimizer.impl_->parallel),
-      backend_(optimizer.impl_->backend()) {}
+      backend_(optimizer.impl_->backend()),
+      averages_(optimizer.impl_->options.ema.has_value()) {}
 
 Optimizer::Optimizer(std::vector<Group> groups, Options options) {
   validate(options);
@@ -582,6 +600,15 @@ void Optimizer::make_state(std::span<const std::size_t> parameters, bool all_mom
   halfstep::make_state(impl_->parameters, parameters, all_moments, impl_->device);
 }
 
+void Optimizer::keep_spare_moments(std::span<const std::size_t> parameters, bool keep) {
+  impl_->update.check_finished();
+  halfstep::keep_spare_moments(impl_->parameters, parameters, keep, impl_->device);
+}
+
+void Optimizer::start_averages(std::span<const std::size_t> parameters) {
+  impl_->start_averages(parameters, 0);
+}
+
 std::uint64_t Optimizer::state_version() const { return impl_->parameters.state_changes(); }
 
 RunState Optimizer::run_state() {
@@ -602,7 +629,13 @@ RunState Optimizer::run_state() {
 void Optimizer::set_run_state(const RunState& state) {
   validate(state);
   impl_->monitor->restart(state.steps);
-  impl_->scaling.restore(state, impl_->backend());
+  RunState taken = state;
+  if (!impl_->options.ema && std::exchange(taken.ema_steps, 0) > 0 && impl_->options.log) {
+    impl_->options.log(
+        LogLevel::warning,
+        "The saved run has an EMA, which this optimizer drops since it has no `ema`.");
+  }
+  impl_->scaling.restore(taken, impl_->backend());
   if (state.seed && *state.seed != impl_->options.seed) {
     impl_->backend().release_work();  // A captured step would go on with the old noise.
     impl_->options.seed = *state.seed;
@@ -618,6 +651,16 @@ void Optimizer::set_run_state(const RunState& state) {
 
 Tensor Optimizer::master(std::size_t parameter) {
   return master_of(impl_->parameters, parameter, impl_->parallel, impl_->backend());
+}
+
+std::optional<Tensor> Optimizer::average(std::size_t parameter) {
+  return average_of(impl_->parameters, parameter, impl_->parallel, impl_->backend());
+}
+
+Tensor Optimizer::ema_rate_on_device() {
+  Tensor rate = impl_->backend().loss_scale();  // The control block's first field.
+  rate.data = static_cast<char*>(rate.data) + offsetof(math::Control, ema_rate);
+  return rate;
 }
 
 void Optimizer::refresh_masters() {

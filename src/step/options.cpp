@@ -27,7 +27,14 @@ void validate(const SpikeGuard& guard) {
           guard.patience, ".");
 }
 
+void validate(const Ema& ema) {
+  require(ema.decay >= 0 && ema.decay < 1, "The EMA's decay must be at least 0 and under 1, not ",
+          ema.decay, ".");
+  require(ema.every >= 1, "The EMA's `every` must be at least 1, not ", ema.every, ".");
+}
+
 void validate(const Options& options) {
+  if (options.ema) validate(*options.ema);
   if (options.skip_spikes) validate(*options.skip_spikes);
   require(options.log_tensors_every >= 0, "log_tensors_every must be at least 0, not ",
           options.log_tensors_every, ".");
@@ -56,7 +63,8 @@ void validate(const StepOptions& options) {
 }
 
 void validate(const RunState& state) {
-  for (const i64 count : {state.steps, state.hopeless_skips, state.spikes_in_a_row}) {
+  for (const i64 count :
+       {state.steps, state.hopeless_skips, state.spikes_in_a_row, state.ema_steps}) {
     require(count >= 0 && count < math::kLargestCount,
             "A saved count of steps must be between 0 and 2^62, not ", count, ".");
   }

@@ -39,6 +39,10 @@ std::string settings_of(const Options& options, const Parameters& parameters,
                         ", window ", guard->window, ", armed_after ", guard->armed_after,
                         " and patience ", guard->patience)
                   : "no skip_spikes");
+  const auto& ema = options.ema;
+  list.text(
+      ema ? cat("ema with decay ", ema->decay, ", warmup ", ema->warmup, " and every ", ema->every)
+          : "no ema");
   list.text(cat("seed ", options.seed));
   list.text(cat("offload ", options.offload));
   list.text(cat("zero ", zero.stage));

@@ -226,6 +226,10 @@ void Parameters::set_state(std::size_t index, std::optional<ParameterState> stat
   needs_plan_ = true;
 }
 
+void Parameters::set_pending_gradient(std::size_t index, std::optional<Tensor> gradient) {
+  if (auto& state = entry(index).state) state->gradient = std::move(gradient);
+}
+
 bool Parameters::set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters) {
   const math::RuleInfo& rule = *this->group(group).rule;
   validate_group(group, rule, hyperparameters);
@@ -284,6 +288,13 @@ bool Parameters::all_fused() const {
 
 bool Parameters::any_matrices() const {
   return std::ranges::any_of(groups_, [](const GroupInfo& g) { return g.rule->update.matrices; });
+}
+
+bool Parameters::needs_verdict() const {
+  return std::ranges::any_of(groups_, [](const GroupInfo& group) {
+    const math::UpdateTraits& update = group.rule->update;
+    return !update.fused || update.matrices || update.progresses;
+  });
 }
 
 const Entry& Parameters::at(std::size_t index) const {

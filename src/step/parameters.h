@@ -41,6 +41,8 @@ class Parameters {
   void set_seed(u64 seed);
   void set_mean(std::size_t index, const Operand& mean);
   void set_state(std::size_t index, std::optional<ParameterState> state);
+  /// Sets ParameterState::gradient, which is no change of state.
+  void set_pending_gradient(std::size_t index, std::optional<Tensor> gradient);
   /// Returns whether the new hyperparameters select a different formula.
   bool set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters);
   void set_lr_source(std::size_t group, const std::optional<TensorView>& lr);
@@ -61,6 +63,8 @@ class Parameters {
   [[nodiscard]] bool all_fused() const;
   /// Whether any group's rule is Muon.
   [[nodiscard]] bool any_matrices() const;
+  /// Whether the host must see each step's decision to finish that step.
+  [[nodiscard]] bool needs_verdict() const;
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] bool any_float16() const;
   /// The names, groups, shapes, dtypes and device, to tell whether any has changed.

@@ -10,7 +10,7 @@ namespace {
 
 /// Leaves the segment to later passes, by the formula that changes nothing.
 void defer(Segment& segment) {
-  segment.formula = static_cast<std::uint8_t>(math::rule_named("external").formulas[0].number);
+  segment.formula = math::kExternalFormula;
   segment.low_precision = false;
   segment.deferred = true;
 }
@@ -32,6 +32,7 @@ Segment segment_of(const Entry& entry, std::vector<StridedLayout>& layouts) {
     segment.low_precision = is_low_precision(entry);
     segment.format = entry.format.moments;
     segment.key = entry.key;
+    segment.average = state->average ? state->average->data : nullptr;
     segment.step = static_cast<double*>(state->step.data);
   }
   return segment;

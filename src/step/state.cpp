@@ -2,6 +2,7 @@
 
 #include <array>
 #include <map>
+#include <set>
 
 #include "core/cursor.h"
 #include "step/options.h"
@@ -22,11 +23,10 @@ struct Wanted {
 // Indices into Wants. The moments come first.
 constexpr std::size_t kScalesAt = math::kMostMoments;
 constexpr std::size_t kMasterAt = kScalesAt + math::kMostMoments;
-constexpr std::size_t kGradientAt = kMasterAt + 1;
-using Wants = std::array<Wanted, kGradientAt + 1>;
+constexpr std::size_t kAverageAt = kMasterAt + 1;
+using Wants = std::array<Wanted, kAverageAt + 1>;
 
 Wants wants_of(const Entry& entry, std::size_t moments) {
-  const DType real = real_dtype(entry.weight.dtype);
   Wants wants{};
   const std::size_t held = entry.state ? entry.state->moments.size() : 0;
   const i64 count = entry.range().size();
@@ -37,7 +37,6 @@ Wants wants_of(const Entry& entry, std::size_t moments) {
   }
   if (entry.state) return wants;
   wants[kMasterAt] = {master_dtype(entry.weight.dtype, entry.format, *entry.rule), count};
-  if (!entry.rule->update.fused) wants[kGradientAt] = {real, count};
   return wants;
 }
 
@@ -56,7 +55,7 @@ struct Allocation {
 std::size_t lay_out(std::span<Wants> all) {
   Cursor cursor;
   cursor.take(all.size() * sizeof(double));
-  for (std::size_t kind = 0; kind <= kGradientAt; ++kind) {
+  for (std::size_t kind = 0; kind <= kAverageAt; ++kind) {
     for (Wants& wants : all) {
       if (wants[kind].dtype) wants[kind].offset = cursor.take(wants[kind].bytes());
     }
@@ -69,26 +68,52 @@ void hand_out(const Allocation& allocation, Device device, Parameters& parameter
   for (std::size_t i = 0; i < indices.size(); ++i) {
     const Entry& entry = parameters.at(indices[i]);
     ParameterState state = entry.state.value_or(ParameterState{});
-    if (state.moments.empty()) {
+    if (state.moments.empty() && !wants[i][kAverageAt].dtype) {
       state.step = {{static_cast<double*>(memory.get()) + i, DType::float64, {}, {}, device},
                     memory};
     }
-    for (std::size_t kind = 0; kind <= kGradientAt; ++kind) {
+    for (std::size_t kind = 0; kind <= kAverageAt; ++kind) {
       const auto& [dtype, count, offset] = wants[i][kind];
       if (!dtype) continue;
       const bool is_scales = kind >= kScalesAt && kind < kMasterAt;
-      const Tensor tensor = entry.shard || is_scales
-                                ? flat_tensor(count, *dtype, device, memory, offset)
-                                : tensor_like(entry, *dtype, device, memory, offset);
+      const Tensor tensor = is_scales ? flat_tensor(count, *dtype, device, memory, offset)
+                                      : state_array(entry, *dtype, device, memory, offset);
       if (kind < kMasterAt) (is_scales ? state.scales : state.moments).push_back(tensor);
       if (kind == kMasterAt) state.master = tensor;
-      if (kind == kGradientAt) state.gradient = tensor;
+      if (kind == kAverageAt) state.average = tensor;
     }
     parameters.set_state(indices[i], std::move(state));
   }
 }
 
+void allocate(Parameters& parameters, Indices indices, std::span<const Wants> wants,
+              Backend& backend, Paging paging, int threads) {
+  const Device device = backend.state_device();
+  std::vector<Allocation> allocations;
+  std::size_t bytes = 0;
+  for (std::size_t i = 0; i < indices.size(); ++i) {
+    if (i == 0 || (device.type != DeviceType::cpu && bytes >= kGpuAllocationBytes)) {
+      allocations.emplace_back();
+      bytes = 0;
+    }
+    for (const Wanted& wanted : wants[i]) bytes += wanted.bytes();
+    allocations.back().indices.push_back(indices[i]);
+    allocations.back().wants.push_back(wants[i]);
+  }
+  // All memory first, so that running out of it changes nothing.
+  for (Allocation& each : allocations) {
+    each.memory = backend.allocate(lay_out(each.wants), paging, threads);
+  }
+  for (const Allocation& each : allocations) hand_out(each, device, parameters);
+}
+
 }  // namespace
+
+Tensor state_array(const Entry& entry, DType dtype, Device device,
+                   const std::shared_ptr<void>& memory, std::size_t offset) {
+  return entry.shard ? flat_tensor(entry.shard->size(), dtype, device, memory, offset)
+                     : tensor_like(entry, dtype, device, memory, offset);
+}
 
 Tensor flat_tensor(i64 count, DType dtype, Device device, const std::shared_ptr<void>& memory,
                    std::size_t offset) {
@@ -109,25 +134,69 @@ bool lacks_state(const Entry& entry) {
 
 void allocate_state(Parameters& parameters, Indices indices, Backend& backend, Paging paging,
                     int threads, Indices moments) {
-  const Device device = backend.state_device();
-  std::vector<Allocation> allocations;
-  std::size_t bytes = 0;
+  std::vector<Wants> wants;
   for (std::size_t i = 0; i < indices.size(); ++i) {
-    if (i == 0 || (device.type != DeviceType::cpu && bytes >= kGpuAllocationBytes)) {
-      allocations.emplace_back();
-      bytes = 0;
-    }
     const Entry& entry = parameters.at(indices[i]);
-    const Wants wants = wants_of(entry, moments.empty() ? entry.formula->moments : moments[i]);
-    for (const Wanted& wanted : wants) bytes += wanted.bytes();
-    allocations.back().indices.push_back(indices[i]);
-    allocations.back().wants.push_back(wants);
+    wants.push_back(wants_of(entry, moments.empty() ? entry.formula->moments : moments[i]));
   }
-  // All memory first, so that running out of it changes nothing.
-  for (Allocation& each : allocations) {
-    each.memory = backend.allocate(lay_out(each.wants), paging, threads);
+  allocate(parameters, indices, wants, backend, paging, threads);
+}
+
+void allocate_with_spares(Parameters& parameters, Indices indices, Backend& backend,
+                          Indices moments) {
+  std::vector<std::size_t> used(moments.begin(), moments.end());
+  std::vector<std::size_t> with_spares;
+  std::vector<std::size_t> all;
+  for (std::size_t i = 0; i < used.size(); ++i) {
+    used[i] = std::min(moments[i], parameters.at(indices[i]).formula->moments);
+    if (used[i] == moments[i]) continue;
+    with_spares.push_back(indices[i]);
+    all.push_back(moments[i]);
   }
-  for (const Allocation& each : allocations) hand_out(each, device, parameters);
+  allocate_state(parameters, indices, backend, Paging::on_write, 0, used);
+  allocate_state(parameters, with_spares, backend, Paging::on_write, 0, all);
+}
+
+void keep_spare_moments(Parameters& parameters, Indices indices, bool keep, DeviceContext& device) {
+  std::vector<std::size_t> changed;
+  std::vector<std::size_t> moments;
+  for (const std::size_t index : std::set(indices.begin(), indices.end())) {
+    const Entry& entry = parameters.at(index);
+    const std::size_t wanted = keep ? entry.rule->state.size() : entry.formula->moments;
+    if (!entry.state) continue;
+    if (keep ? entry.state->moments.size() >= wanted : entry.state->moments.size() <= wanted)
+      continue;
+    check_format(entry, wanted);
+    changed.push_back(index);
+    moments.push_back(wanted);
+  }
+  if (changed.empty()) return;
+  device.release_work();
+  if (keep)
+    return allocate_state(parameters, changed, device.backend(), Paging::on_write, 0, moments);
+  for (std::size_t i = 0; i < changed.size(); ++i) {
+    ParameterState state = parameters.at(changed[i]).state.value();
+    state.moments.resize(moments[i]);
+    state.scales.resize(std::min(state.scales.size(), moments[i]));
+    parameters.set_state(changed[i], std::move(state));
+  }
+}
+
+void start_averages(Parameters& parameters, Indices indices, Backend& backend, int threads) {
+  std::vector<std::size_t> lacking;
+  std::vector<Wants> wants;
+  for (const std::size_t index : std::set(indices.begin(), indices.end())) {
+    const Entry& entry = parameters.at(index);
+    if (!entry.state || entry.state->average) continue;
+    lacking.push_back(index);
+    wants.emplace_back()[kAverageAt] = {real_dtype(entry.weight.dtype), entry.range().size()};
+  }
+  allocate(parameters, lacking, wants, backend, Paging::on_write, threads);
+  for (const std::size_t index : lacking) {
+    std::vector<StridedLayout> layouts;
+    const Segment segment = segment_of(parameters.at(index), layouts);
+    backend.start_average(segment, layouts);
+  }
 }
 
 void make_state(Parameters& parameters, Indices indices, bool all_moments, DeviceContext& device) {
@@ -144,7 +213,7 @@ void make_state(Parameters& parameters, Indices indices, bool all_moments, Devic
   device.release_work();
   for (const std::size_t index : distinct) parameters.set_state(index, std::nullopt);
   try {
-    allocate_state(parameters, distinct, device.backend(), Paging::on_write, 0, moments);
+    allocate_with_spares(parameters, distinct, device.backend(), moments);
   } catch (...) {
     for (auto& [index, state] : before) parameters.set_state(index, std::move(state));
     throw;
@@ -176,6 +245,18 @@ Tensor master_of(const Parameters& parameters, std::size_t index, const Parallel
                            flat_tensor(segment.count, dtype, entry.weight.device, own, 0), 1);
 }
 
+std::optional<Tensor> average_of(const Parameters& parameters, std::size_t index,
+                                 const ParallelContext& parallel, Backend& backend) {
+  const Entry& entry = parameters.at(index);
+  const auto own = entry.state ? entry.state->average : std::nullopt;
+  std::ignore = backend.loss_scale();  // Orders the stream after the back end's work.
+  if (!entry.shard) return own;
+  parallel.check_layout();
+  Sharding& sharding = parallel.sync().sharding();
+  if (!sharding.on_all_ranks(index, own.has_value())) return std::nullopt;
+  return sharding.whole_of(entry, index, own.value(), 1);
+}
+
 std::optional<ParameterState> whole_state(const Parameters& parameters, std::size_t index,
                                           const ParallelContext& parallel, Backend& backend) {
   const Entry& entry = parameters.at(index);
@@ -190,6 +271,7 @@ std::optional<ParameterState> whole_state(const Parameters& parameters, std::siz
   for (Tensor& scales : whole.scales)
     scales = sharding.whole_of(entry, index, scales, math::kGroup);
   if (whole.master) whole.master = sharding.whole_of(entry, index, *whole.master, 1);
+  if (whole.average) whole.average = sharding.whole_of(entry, index, *whole.average, 1);
   return whole;
 }
 
@@ -201,6 +283,7 @@ void add_memory(const Parameters& parameters, MemoryUse& use) {
       use.masters += state->master ? state->master->bytes() : 0;
       for (const Tensor& moment : state->moments) use.moments += moment.bytes();
       for (const Tensor& scales : state->scales) use.moments += scales.bytes();
+      use.averages += state->average ? state->average->bytes() : 0;
       use.buffers += state->step.bytes() + (state->gradient ? state->gradient->bytes() : 0);
     }
   }

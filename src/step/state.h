@@ -13,6 +13,15 @@ bool lacks_state(const Entry& entry);
 void allocate_state(Parameters& parameters, Indices indices, Backend& backend, Paging paging,
                     int threads, Indices moments = {});
 
+/// Like `allocate_state` with `moments`. Those that the settings leave unused get memory of their
+/// own, so that they can be freed.
+void allocate_with_spares(Parameters& parameters, Indices indices, Backend& backend,
+                          Indices moments);
+
+/// An array for the elements that this rank steps: flat under ZeRO, and else like the weight.
+Tensor state_array(const Entry& entry, DType dtype, Device device,
+                   const std::shared_ptr<void>& memory, std::size_t offset);
+
 /// A tensor with the weight's shape in the state's order, at `offset` bytes into `memory`.
 Tensor tensor_like(const Entry& entry, DType dtype, Device device,
                    const std::shared_ptr<void>& memory, std::size_t offset);
@@ -20,9 +29,13 @@ Tensor tensor_like(const Entry& entry, DType dtype, Device device,
 Tensor flat_tensor(i64 count, DType dtype, Device device, const std::shared_ptr<void>& memory,
                    std::size_t offset);
 
-// See Optimizer's `make_state`, `refresh_masters`, `master`, `whole_state` and `memory`.
+// See Optimizer's methods of these or like names.
 
 void make_state(Parameters& parameters, Indices indices, bool all_moments, DeviceContext& device);
+void keep_spare_moments(Parameters& parameters, Indices indices, bool keep, DeviceContext& device);
+void start_averages(Parameters& parameters, Indices indices, Backend& backend, int threads);
+std::optional<Tensor> average_of(const Parameters& parameters, std::size_t index,
+                                 const ParallelContext& parallel, Backend& backend);
 void refresh_masters(const Parameters& parameters, Backend& backend);
 Tensor master_of(const Parameters& parameters, std::size_t index, const ParallelContext& parallel,
                  Backend& backend);

@@ -28,7 +28,23 @@ class StateView {
   /// Allocates zeroed missing state, with `moments[i]` moments for parameter `indices[i]`.
   void add_state(Indices indices, Indices moments) const {
     if (!indices.empty()) backend_.release_work();
-    allocate_state(parameters_, indices, backend_, Paging::on_write, 0, moments);
+    if (moments.empty()) allocate_state(parameters_, indices, backend_, Paging::on_write, 0);
+    if (!moments.empty()) allocate_with_spares(parameters_, indices, backend_, moments);
+    wait();
+  }
+
+  /// Gives the state of the parameters `with` an average, if the optimizer keeps any, and has that
+  /// of those `without` start again at the next step.
+  void choose_averages(Indices with, Indices without) const {
+    if (!averages_) return;
+    backend_.release_work();
+    for (const std::size_t index : without) {
+      if (auto state = parameters_.at(index).state; state && state->average) {
+        state->average.reset();
+        parameters_.set_state(index, std::move(state));
+      }
+    }
+    start_averages(parameters_, with, backend_, 0);
     wait();
   }
 
@@ -42,6 +58,7 @@ class StateView {
   Parameters& parameters_;
   const ParallelContext& parallel_;
   Backend& backend_;
+  bool averages_;
 };
 
 }  // namespace halfstep

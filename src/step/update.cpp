@@ -2,8 +2,10 @@
 
 #include <utility>
 
+#include "core/cursor.h"
 #include "core/text.h"
 #include "step/plan.h"
+#include "step/state.h"
 
 namespace halfstep {
 namespace {
@@ -11,6 +13,34 @@ namespace {
 Start start_of(const Tensor& state) { return {{state.data, kContiguous, state.dtype, true}, 0}; }
 
 }  // namespace
+
+void Update::prepare() {
+  free_gradients();
+  Cursor cursor;
+  std::vector<std::size_t> offsets;
+  for (std::size_t i = 0; i < parameters_.entries().size(); ++i) {
+    const Entry& entry = parameters_.at(i);
+    if (entry.rule->update.fused || !entry.stepped()) continue;
+    with_gradients_.push_back(i);
+    offsets.push_back(cursor.take(entry.range().size() * size_of(real_dtype(entry.weight.dtype))));
+  }
+  if (offsets.empty()) return;
+  const auto memory = device_.ops().allocate(cursor.end() + 1);
+  for (std::size_t k = 0; k < offsets.size(); ++k) {
+    const Entry& entry = parameters_.at(with_gradients_[k]);
+    parameters_.set_pending_gradient(
+        with_gradients_[k],
+        state_array(entry, real_dtype(entry.weight.dtype), device_.device(), memory, offsets[k]));
+  }
+}
+
+void Update::free_gradients() {
+  // The caller's allocator frees in the stream's order, and cudaFree need not.
+  if (!with_gradients_.empty() && !options_.allocator) device_.ops().finish();
+  for (const std::size_t index : std::exchange(with_gradients_, {})) {
+    if (index < parameters_.entries().size()) parameters_.set_pending_gradient(index, std::nullopt);
+  }
+}
 
 math::Verdict Update::run(const Work& work) {
   Backend& backend = device_.backend();
@@ -22,10 +52,13 @@ math::Verdict Update::run(const Work& work) {
   backend.update(work);
   const bool hands_over = !parameters_.all_fused();
   const bool learns_late =
-      backend.lag() > 0 && parallel_.lag(backend) > 0 && !hands_over && !parameters_.any_matrices();
+      backend.lag() > 0 && parallel_.lag(backend) > 0 && !parameters_.needs_verdict();
   if (learns_late || backend.capturing()) return math::Verdict::update;
   const StepRecord& record = backend.record(0);
-  if (record.decision.verdict != math::Verdict::update) return record.decision.verdict;
+  if (record.decision.verdict != math::Verdict::update) {
+    free_gradients();
+    return record.decision.verdict;
+  }
   if (hands_over) hand_over(record.groups, work.threads);
   if (parameters_.any_matrices()) matrices_.run(work, record);
   return math::Verdict::update;
@@ -36,8 +69,31 @@ void Update::gather(const Work& work) {
        i < parameters_.entries().size() && parallel_.sync().sharding().is_sharded(); ++i) {
     if (parameters_.at(i).shard && parameters_.at(i).stepped()) to_gather_.push_back(i);
   }
-  if (std::exchange(weights_are_due_, false)) return update_and_gather(work);
-  if (parameters_.all_fused()) finish(work.threads);
+  if (std::exchange(weights_are_due_, false)) {
+    update_and_gather(work);
+  } else if (parameters_.all_fused()) {
+    finish(work.threads);
+  }
+  if (parameters_.needs_verdict()) progress();
+}
+
+void Update::progress() {
+  for (std::size_t g = 0; g < parameters_.groups().size(); ++g) {
+    const GroupInfo& group = parameters_.group(g);
+    if (!group.rule->update.progresses) continue;
+    const auto& resolved = device_.backend().record(0).settings;
+    const double lr = resolved.empty() ? group.hyperparameters.lr : resolved[g].lr;
+    parameters_.set_hyperparameters(g, group.rule->progressed(group.hyperparameters, lr));
+  }
+}
+
+void Update::average(Indices indices) {
+  Pass pass;
+  for (const std::size_t index : indices) {
+    pass.segments.push_back(segment_of(parameters_.at(index), pass.layouts));
+  }
+  pass.gradients.resize(indices.size());
+  device_.backend().run_pass(pass);
 }
 
 void Update::update_and_gather(const Work& work) {
@@ -67,6 +123,8 @@ void Update::finish(int threads) {
   const auto updated = std::exchange(pending_, {});
   const auto sharded = std::exchange(to_gather_, {});
   if (!updated.empty()) copy_masters(updated, math::Copy::to_weights, threads);
+  if (!updated.empty() && options_.ema) average(updated);
+  free_gradients();
   if (sharded.empty()) return;
   parallel_.sync().sharding().start_gather(parameters_.entries(), sharded, {}, threads);
 }

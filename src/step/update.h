@@ -11,15 +11,18 @@ namespace halfstep {
 
 class Update {
  public:
-  Update(const Options& options, const Parameters& parameters, const ParallelContext& parallel,
+  Update(const Options& options, Parameters& parameters, const ParallelContext& parallel,
          DeviceContext& device)
-      : parameters_(parameters),
+      : options_(options),
+        parameters_(parameters),
         parallel_(parallel),
         device_(device),
         matrices_(options, parameters, parallel, device) {}
 
   [[nodiscard]] MatrixUpdate& matrices() { return matrices_; }
 
+  /// Before the decision. Allocates the gradients that are handed over, which last for one step.
+  void prepare();
   /// Returns the verdict, or `update` if the host need not wait for the GPU's verdict. Under ZeRO
   /// the host leaves the weights to `gather`, which must follow.
   math::Verdict run(const Work& work);
@@ -39,14 +42,20 @@ class Update {
   void update_and_gather(const Work& work);
   /// Unscales, clips and widens gradients into the state, and copies edited weights to masters.
   void hand_over(std::span<const math::GroupDecision> groups, int threads);
+  void free_gradients();
+  void average(Indices indices);
+  /// Moves on the settings that count steps.
+  void progress();
   void copy_masters(Indices indices, math::Copy how, int threads);
 
-  const Parameters& parameters_;
+  const Options& options_;
+  Parameters& parameters_;
   const ParallelContext& parallel_;
   DeviceContext& device_;
   MatrixUpdate matrices_;
   std::vector<std::size_t> pending_;
   std::vector<std::size_t> to_gather_;
+  std::vector<std::size_t> with_gradients_;
   bool weights_are_due_ = false;
 };
 

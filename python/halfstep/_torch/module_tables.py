@@ -1,8 +1,9 @@
 """The dicts in which a module keeps its own parameters, buffers and children."""
 
+from collections.abc import Callable
 from operator import attrgetter
 
-from torch import nn
+from torch import Tensor, nn
 
 parameters_of = attrgetter("_parameters")
 buffers_of = attrgetter("_buffers")
@@ -17,3 +18,8 @@ EXTRA_STATE = "_extra_state"
 
 def set_parameters(module: nn.Module, table: dict[str, nn.Parameter | None]) -> None:
     module._parameters = table
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """As `module.to` does, so that FSDP and recurrent layers follow."""
+    module._apply(convert)

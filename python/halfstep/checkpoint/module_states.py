@@ -17,24 +17,12 @@ from halfstep import _native
 from halfstep._torch import module_tables
 from halfstep.checkpoint import extra_values
 from halfstep.checkpoint.extra_values import Stored
-from halfstep.distributed.names import _plain_modules
+from halfstep.distributed.names import modules_with
 from halfstep.distributed.parallel import raise_on_all_ranks
 from halfstep.errors import CheckpointError
 
 # The name of the tensor that holds the JSON, and the start of the other tensors' names.
 _ROOT = "extra_state"
-
-
-def _modules_with(method: str, model: Sequence[nn.Module]) -> dict[str, nn.Module]:
-    """The modules that override `method`, by the key of their state in torch's state dict."""
-    found = [
-        (index, prefix + module_tables.EXTRA_STATE, module)
-        for index, root in enumerate(model)
-        for prefix, module in _plain_modules(root)
-        if getattr(type(module), method) is not getattr(nn.Module, method)
-    ]
-    repeats = len({name for _, name, _ in found}) < len(found)
-    return {f"{index}.{name}" if repeats else name: module for index, name, module in found}
 
 
 def _first_with_these(world: _native.Communicator, names: Sequence[str]) -> bool:
@@ -66,7 +54,7 @@ def pack(world: _native.Communicator, model: Sequence[nn.Module]) -> list[Stored
     """Collective. The extra tensors that this rank is to save."""
     file = io.BytesIO()
     with raise_on_all_ranks(world):
-        modules = _modules_with("get_extra_state", model)
+        modules = modules_with("get_extra_state", model)
         own = {name: _encode(name, module.get_extra_state()) for name, module in modules.items()}
         if own and world.size > 1:
             torch.save(own, file)
@@ -95,8 +83,8 @@ class ModuleStates:
     def __init__(self, world: _native.Communicator, model: Sequence[nn.Module] | None) -> None:
         """Collective. Finds the modules that have extra state, on any rank."""
         self._has_model = model is not None
-        self._modules = _modules_with("set_extra_state", model or ())
-        self._givers = _modules_with("get_extra_state", model or ())
+        self._modules = modules_with("set_extra_state", model or ())
+        self._givers = modules_with("get_extra_state", model or ())
         names = [*(self._givers | self._modules)]
         told = json.dumps(names).encode() if _first_with_these(world, names) else b""
         lists = map(json.loads, filter(None, _native.gather(world, told)))

@@ -20,11 +20,12 @@ from halfstep import _native, _params
 from halfstep._params import Group, Models
 from halfstep._values import PathLike, printable
 from halfstep.checkpoint import extra_values, group_notes, module_states, wrapped_state
-from halfstep.checkpoint.contents import Contents, contents_of, typed
 from halfstep.checkpoint.storage import Place, place_of
 from halfstep.distributed import communicator
 from halfstep.distributed.parallel import Parallel, raise_on_all_ranks
+from halfstep.distributed.placement import Part
 from halfstep.errors import ArgumentError, ArgumentTypeError, CheckpointError, Error
+from halfstep.optim.contents import Contents, contents_of, typed
 from halfstep.optim.formats import STATE_KEYS, rule_of
 from halfstep.optim.optimizer import Optimizer
 from halfstep.optim.wrap.wrapped import Wrapped
@@ -33,6 +34,9 @@ Ranks: TypeAlias = "dist.ProcessGroup | Parallel | None"
 
 # In a group's notes, the class of the optimizer that was wrapped.
 _INNER = "wrapped_optimizer"
+
+# A buffer's average is named after it. With notes, replicas are compared in full.
+_AVERAGE, _WHOLE = f"/{_native.AVERAGE}", '{"type": "tensor"}'
 
 _log = logging.getLogger("halfstep")
 
@@ -157,6 +161,8 @@ def save(
         notes = [] if opt is None else [*map(group_notes.encode, _described(opt))]
         if isinstance(opt, Wrapped) and moments:
             wrapped_state.add_for_save(opt, contents)
+        for name, average in opt._averages.of_buffers.items() if opt else ():
+            contents.add(name + _AVERAGE, average, "state", notes=_WHOLE)
     with place.interruptible():
         started = contents.native.save(
             place.folder, place.store, bool(moments), bool(frozen), notes, bool(wait)
@@ -199,6 +205,14 @@ def load(
         if isinstance(opt, Wrapped) and moments:
             arrivals = wrapped_state.Arrivals(opt, contents)
 
+    def add_state(version: int, listed: list[tuple[str, int | None, str, str]]) -> None:
+        averages = {name for name, *_ in listed if name.endswith(_AVERAGE)}
+        for name in opt._averages.buffers(opt._engine) if opt else ():
+            if name + _AVERAGE in averages:
+                contents.native.ask_for_state(Part().native(name + _AVERAGE))
+        if arrivals is not None:
+            arrivals.expect(version, [state for state in listed if state[0] not in averages])
+
     def accept(
         saved_ranks: int, groups: list[Any], extra: list[Any], state: list[Any], unmatched: str
     ) -> None:
@@ -215,20 +229,26 @@ def load(
                 "load what matches, turn `strict` off."
             )
         accepted["groups"] = [] if opt is None else _settings_of(opt, groups)
+        accepted["averages"] = {
+            name.removesuffix(_AVERAGE): t for name, _, t, *_ in state if name.endswith(_AVERAGE)
+        }
         if arrivals is not None:
             arrivals.accept(saved_ranks, state)
         accepted.update(unmatched=f"{unmatched} {unfit}".strip(), ranks=saved_ranks)
 
     def follow() -> None:
         _follow(opt, contents, accepted["groups"])
+        if opt is not None:
+            opt._averages.load(accepted["averages"])
         if arrivals is not None:
             arrivals.install(accepted["unmatched"])
 
     try:
         options = bool(moments), bool(strict), per_rank == "all"
         with place.interruptible():
-            add_state = None if arrivals is None else arrivals.expect
-            contents.native.load(place.folder, place.store, *options, add_state, accept)
+            has_more = arrivals or (opt and moments and opt._engine.keeps_averages)
+            asker = add_state if has_more else None
+            contents.native.load(place.folder, place.store, *options, asker, accept)
     except KeyboardInterrupt:
         # Ctrl-C is raised only in Python: before the load changes anything, or after all of it.
         if contents.native.has_loaded:
@@ -317,9 +337,7 @@ def _follow(opt: Optimizer | None, contents: Contents, settings: list[Group | No
     torch.autograd.graph.increment_version(contents.tensors)
     if opt is None:
         return
-    engine = opt._engine.native
-    unseen = (i for i, p in enumerate(engine.params()) if not engine.owns(i, opt._held.get(p)))
-    opt._engine.expose({i: views for i in unseen if (views := engine.state(i))}, opt._held)
+    opt._engine.show_changes(opt._held)
     opt._engine.note_scale()
     pairs = zip(opt.param_groups, settings, strict=True)
     group_notes.install((group, saved) for group, saved in pairs if saved)

@@ -18,10 +18,10 @@ from torch import Tensor
 from halfstep import _params
 from halfstep._torch import local_tensors
 from halfstep.checkpoint import extra_values, named_values
-from halfstep.checkpoint.contents import STORED_AS, Contents, Piece, typed
 from halfstep.checkpoint.named_values import Notes
 from halfstep.distributed.placement import Part
 from halfstep.errors import CheckpointError
+from halfstep.optim.contents import STORED_AS, Contents, Piece, typed
 from halfstep.optim.wrap import inner_dicts
 from halfstep.optim.wrap.standins import Inner
 from halfstep.optim.wrap.wrapped import Wrapped

@@ -26,6 +26,18 @@ def _plain_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, n
             yield from _plain_modules(child, prefix + word)
 
 
+def modules_with(method: str, model: Sequence[nn.Module]) -> dict[str, nn.Module]:
+    """The modules that override `method`, by the key of their state in torch's state dict."""
+    found = [
+        (index, prefix + module_tables.EXTRA_STATE, module)
+        for index, root in enumerate(model)
+        for prefix, module in _plain_modules(root)
+        if getattr(type(module), method) is not getattr(nn.Module, method)
+    ]
+    repeats = len({name for _, name, _ in found}) < len(found)
+    return {f"{index}.{name}" if repeats else name: module for index, name, module in found}
+
+
 @dataclass(frozen=True)
 class Named:
     name: str

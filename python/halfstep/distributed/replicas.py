@@ -44,7 +44,6 @@ def compare_replicas(
         kept = [
             (key, _digest(tensor) if key.endswith(("_codes", "_scales")) else tensor)
             for key, tensor in (engine.state(index) if engine else {}).items()
-            if key != "gradient"  # The gradient buffer does not last from step to step.
         ]
         kept += other_state(member.param) if other_state else []
         shard = _shard_of(engine, index, member.name, world.rank) if engine else None

@@ -32,11 +32,9 @@ from halfstep.errors import CheckpointError
 from halfstep.optim import dcp_codes
 from halfstep.optim.dcp import REMAINDER
 from halfstep.optim.engine import Engine
-from halfstep.optim.run_state import RUN_KEY
-from halfstep.optim.state_entries import MASTERS, MOMENTS
+from halfstep.optim.run_state import BUFFERS_KEY, RUN_KEY
+from halfstep.optim.state_entries import AVERAGE, MASTERS, MOMENTS, bfloat16_of, master_bits
 
-# The largest master whose bfloat16 weight is finite, as in src/math/master.h.
-_LARGEST = float.fromhex("0x1.fefffep127")
 _METHODS = ("set_up_planner", "create_local_plan", "finish_plan", "resolve_tensor", "commit_tensor")
 
 Address: TypeAlias = tuple[torch.device, int] | None
@@ -172,12 +170,28 @@ class _Plan:
                     self._plan_remainder(key)
                 elif key.endswith("_codes") and _last(key).removesuffix("_codes") in MOMENTS:
                     self._plan_codes(key.removesuffix("_codes"))
+            self._leave_out_new_averages(prefix)
             groups = _under(f"{prefix}param_groups.", self._stored)
             if groups and not any(RUN_KEY in key[len(prefix) :].split(".") for key in groups):
                 masters[prefix] = self._leave_out_own_keys(prefix)
         plan = make_base()
         reads = [read for item in masters.items() for read in self._read_masters(*item)]
         return replace(plan, items=[*plan.items, *reads]) if reads else plan
+
+    def _leave_out_new_averages(self, prefix: str) -> None:
+        """Files of a run that had no EMA say so in their counters, and it then starts afresh."""
+        own = [
+            key
+            for key in _under(prefix, self._wanted)
+            if _last(key) == AVERAGE or f".{RUN_KEY}.{BUFFERS_KEY}." in key
+        ]
+        if (
+            own
+            and self._stored.keys().isdisjoint(own)
+            and not any(_last(key) == AVERAGE for key in _under(f"{prefix}state.", self._stored))
+        ):
+            for key in own:
+                del self._wanted[key]
 
     def _plan_remainder(self, key: str) -> None:
         if key in self._stored:
@@ -362,21 +376,15 @@ def _covering_scales(codes: Tensor) -> Tensor:
     return PartialTensor(torch.empty(count, dtype=torch.bfloat16, device="cpu"), layout, False)
 
 
-def _bits_of(master: Tensor) -> Tensor:
-    kept = torch.where(master.isinf(), master, master.clamp(-_LARGEST, _LARGEST))
-    return kept.masked_fill(master.isnan(), torch.nan).view(torch.int32)
-
-
 def _weight_of(master: Tensor, dtype: torch.dtype) -> Tensor:
-    """A master's bfloat16 weight rounds half away from zero, where torch's cast rounds to even."""
-    return ((_bits_of(master) + 0x8000) >> 16).to(torch.int16).view(torch.bfloat16)
+    return bfloat16_of(master)
 
 
 def _remainder_of(master: Tensor, dtype: torch.dtype) -> Tensor:
-    return remainder_as(_bits_of(master).to(torch.int16), dtype)
+    return remainder_as(master_bits(master).to(torch.int16), dtype)
 
 
 def _remainder_of_cast(master: Tensor, dtype: torch.dtype) -> Tensor:
     """The remainder for a weight that torch casts. A tie that rounds down would need 2^15."""
-    bits = _bits_of(master)
+    bits = master_bits(master)
     return remainder_as((bits - (bits & 0x1FFFF == 0x8000).int()).to(torch.int16), dtype)

@@ -28,10 +28,10 @@ from halfstep.optim.engine import Engine, State
 from halfstep.optim.formats import RULES
 from halfstep.optim.run_state import RUN_KEY
 from halfstep.optim.state_dict import pack, pickled_as_str
-from halfstep.optim.state_entries import MASTERS, MOMENTS, SCALES, decoded
+from halfstep.optim.state_entries import AVERAGE, MASTERS, MOMENTS, SCALES, decoded
 from halfstep.optim.update import Entry, Update
 
-_ARRAYS = SCALES | {*MASTERS, *MOMENTS, *(f"{moment}_codes" for moment in MOMENTS)}
+_ARRAYS = SCALES | {AVERAGE, *MASTERS, *MOMENTS, *(f"{moment}_codes" for moment in MOMENTS)}
 
 
 def is_asking(engine: Engine) -> bool:
@@ -58,6 +58,7 @@ def prepare(
     else:
         _check_data_groups(groups, parallel)
         update.prime_shards(engine, groups, state, zero_world)
+    update.add_optional_state(engine, groups, state)
     dcp.reserve_run_key(groups)
 
 

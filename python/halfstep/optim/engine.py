@@ -29,6 +29,7 @@ from halfstep.optim.formats import RULES, STATE_KEYS, Format, check_change, form
 from halfstep.optim.gradients import deferred_work
 from halfstep.optim.gradients.slot import sum_dtype
 from halfstep.optim.groups import check_params
+from halfstep.optim.state_entries import AVERAGE
 from halfstep.optim.state_views import StateViews
 from halfstep.optim.subclasses import FrozenSubclasses
 
@@ -91,6 +92,9 @@ class Engine:
         """Whether the ranks have compared and placed the current parameters."""
         self.generation = 0
         """How many times the engine has been given its parameters."""
+        self.keeps_averages = options["ema"] is not None
+        self.is_lent = False
+        """Whether the model has the averages in place of its weights."""
         self.frozen_subclasses = FrozenSubclasses()
         self.shard_saves: ShardSaves | None = None
         self._sums_in_fp32, self._options = sums_in_fp32, options
@@ -181,6 +185,11 @@ class Engine:
         return self.native
 
     def check_usable(self, state: State) -> None:
+        if self.is_lent:
+            raise StepError(
+                "Inside ema_weights() the model has the average in place of its weights, so the "
+                "optimizer cannot step, save or load. Do that after the block."
+            )
         self.frozen_subclasses.check_no_gradients()
         if not isinstance(state, dict):
             raise ArgumentTypeError(f"opt.state must be a dict, not {type(state).__name__}.")
@@ -197,6 +206,7 @@ class Engine:
         to_copy = self.regroup(groups, state)
         native = self.native
         native.make_state(to_copy)
+        native.start_averages([i for i in to_copy if AVERAGE in state[self._params[i]]])
         uses = Counter(id(state[self._params[index]]) for index in to_copy)
         for index in to_copy:
             param, rule = self._params[index], self.rule_at(index)
@@ -204,7 +214,7 @@ class Engine:
             # A setting that is off for now may be turned on again, unless the format forbids it.
             if state_entries.has_no_room(live, saved, rule):
                 with suppress(ArgumentError):
-                    native.make_state([index], all_moments=True)
+                    native.keep_spare_moments([index], True)
                     live = native.state(index)
             if not self.format_at(index).master_weights:
                 saved = {key: value for key, value in saved.items() if key != "master_remainder"}
@@ -276,7 +286,14 @@ class Engine:
     def expose(self, fresh: Mapping[int, dict[str, Tensor]], state: State) -> None:
         """Puts state that the engine has just made, keyed by parameter index, into `state`."""
         for index, views in fresh.items():
-            self._show(index, views, {**(state.get(self._params[index]) or {}), **views}, state)
+            kept = state_entries.users_keys(state.get(self._params[index]) or {})
+            self._show(index, views, kept | views, state)
+
+    def show_changes(self, state: State) -> None:
+        """Puts into `state` what the engine has made or dropped outside a step."""
+        native = self.native
+        unseen = (i for i, p in enumerate(self._params) if not native.owns(i, state.get(p)))
+        self.expose({i: views for i in unseen if (views := native.state(i))}, state)
 
     def flush_log(self) -> None:
         self.native.flush_log()

@@ -46,6 +46,25 @@ class SpikeGuard:
         )
 
 
+@dataclass(frozen=True)
+class EMA:
+    """An exponential moving average of the masters: e += (1 - decay) * (master - e).
+
+    Args:
+        decay: at least 0, and under 1.
+        warmup: update number t has a decay of at most (1 + t) / (10 + t).
+        every: the average is updated in every so many steps that are not skipped.
+    """
+
+    decay: float
+    warmup: bool = False
+    every: int = 1
+
+    def native(self) -> _native.Ema:
+        decay, every = number("The EMA's decay", self.decay), integer("every", self.every)
+        return _native.Ema(decay, bool(self.warmup), every)
+
+
 class Keywords(TypedDict, total=False):
     """Keywords of every halfstep optimizer:
     max_grad_norm: clip the gradients to this norm.
@@ -59,6 +78,9 @@ class Keywords(TypedDict, total=False):
         parameter's `main_grad`. A step uses the sums up.
     moments: "fp32", or "bf16" or "8bit". A group may have its own.
     master_weights: False updates bfloat16 weights directly. A group may have its own.
+    cautious_decay: decay a weight only where the update too moves it toward zero. For rules with
+        decoupled decay. A group may have its own.
+    ema: keep a float32 moving average of the masters. Its decay, or an EMA.
     seed: of stochastic rounding, which low-precision state uses.
     offload: keep the state of GPU parameters in pinned host memory, and update it there.
     parallel: the ranks that step together. None finds out from the parameters, and False
@@ -79,6 +101,8 @@ class Keywords(TypedDict, total=False):
     accumulate_in_fp32: bool
     moments: str
     master_weights: bool
+    cautious_decay: bool
+    ema: float | EMA | None
     seed: int
     offload: bool
     parallel: Choice
@@ -99,6 +123,8 @@ DEFAULTS: Keywords = {
     "accumulate_in_fp32": False,
     "moments": "fp32",
     "master_weights": True,
+    "cautious_decay": False,
+    "ema": None,
     "seed": 0,
     "offload": False,
     "parallel": None,
@@ -110,11 +136,12 @@ DEFAULTS: Keywords = {
     "check_replicas_every": None,
 }
 
-_GROUP_KEYS = ("rule", "data_group", "moments", "master_weights")
+_GROUP_KEYS = ("rule", "data_group", "moments", "master_weights", "cautious_decay")
 # Other libraries' names.
 _SYNONYMS = {
     "learning_rate": "lr",
     "epsilon": "eps",
+    "ema_decay": "ema",
     "wd": "weight_decay",
     "clip": "max_grad_norm",
     "clip_grad": "max_grad_norm",

@@ -30,7 +30,8 @@ from halfstep.distributed.zero.settings import Zero, choose_zero
 from halfstep.distributed.zero.shards import Shards
 from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
 from halfstep.loss_scale import DynamicLossScale
-from halfstep.optim import dcp, dcp_parts, matrices, run_log, state_entries
+from halfstep.optim import dcp, dcp_parts, masters, matrices, run_log, state_entries
+from halfstep.optim.averages import Averages
 from halfstep.optim.engine import Engine, State, read_settings
 from halfstep.optim.formats import Format, rule_of, with_own_defaults
 from halfstep.optim.gradients.gradients import Gradients
@@ -39,7 +40,7 @@ from halfstep.optim.keywords import Keywords, check_group_keys, check_keywords, 
 from halfstep.optim.model_watch import ModelWatch
 from halfstep.optim.options import Options
 from halfstep.optim.ranks import Ranks
-from halfstep.optim.run_state import load_run, save_run
+from halfstep.optim.run_state import BUFFERS_KEY, RUN_KEY, load_run, save_run, saved_buffers
 from halfstep.optim.state_dict import own_dict, pack, unpack
 from halfstep.optim.step import Step, answering_scaler
 from halfstep.optim.update import Update
@@ -91,8 +92,10 @@ class Optimizer(torch.optim.Optimizer):
             sharding = choose_zero(zero, modules)
             if sharding is not None and self._parallel is None:
                 raise ArgumentError("zero needs the other ranks, and parallel=False forbids that.")
+            cautious = {"cautious_decay": True} if keywords.get("cautious_decay") else {}
+            self._averages = Averages(self._options.ema is not None)
             # torch's constructor hands each group to add_param_group.
-            super().__init__([{"params": []}], defaults | stored_as.as_keys())
+            super().__init__([{"params": []}], defaults | stored_as.as_keys() | cautious)
             self._complete(groups)
             if self._parallel is None and len(groups) == 1 and not self.param_groups[0]["params"]:
                 raise ArgumentError("The optimizer got an empty parameter list.")
@@ -125,6 +128,15 @@ class Optimizer(torch.optim.Optimizer):
         check_group_keys(
             group, {*self.defaults, *rule.defaults, *(matrices.KEYS if rule.has_matrices else ())}
         )
+        if group.get("cautious_decay") and not rule.may_be_cautious:
+            raise ArgumentError(
+                f"cautious_decay is for rules with decoupled decay, and {rule.name!r} has none. "
+                "Give it to the other groups alone."
+            )
+        if rule.name == "schedule_free" != self._RULE:
+            raise ArgumentError(
+                "The rule 'schedule_free' needs ScheduleFreeAdamW's train() and eval()."
+            )
         self._check_kind(group)
 
     def _check_group(self, group: Group) -> None:
@@ -310,6 +322,7 @@ class Optimizer(torch.optim.Optimizer):
                 Step(*parts, world, self._held).take(
                     self.param_groups, grad_multiplier, outer_scale
                 )
+            self._averages.follow_step(self._engine)
             self._ranks.after_step(self)
         self._steps_since_check += 1
         if self._steps_since_check == self._options.check_replicas_every:
@@ -461,6 +474,31 @@ class Optimizer(torch.optim.Optimizer):
             param, torch.view_as_complex(master) if param.is_complex() else master
         )
 
+    def master_state_dict(self, ema: bool = False, rank: int | None = None) -> dict[str, Any]:
+        """Collective. The unsplit model's state dict on the host, with masters in place of weights.
+
+        With `ema` it has the averages. Given a `rank`, the others get an empty dict. Without the
+        optimizer's `model`, it has only the optimizer's parameters.
+        """
+        return masters.gather(self, bool(ema), rank)
+
+    def load_master_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Collective. Loads the unsplit model's state dict, and keeps its bits in the masters."""
+        masters.load(self, state_dict, strict)
+
+    @contextmanager
+    def ema_weights(self) -> Iterator[None]:
+        """The model has the average inside the block, and its own bits back after it.
+
+        Under ZeRO it is collective.
+        """
+        self._follow_device()
+        self._averages.check_is_on()
+        self.wait()
+        self._sync()
+        with self._averages.lent(self._engine, self.param_groups, self._held):
+            yield
+
     def moments(self, param: Tensor) -> dict[str, Tensor]:
         """Copies of this rank's moments as float32 or wider, whatever their format, by name.
 
@@ -487,7 +525,7 @@ class Optimizer(torch.optim.Optimizer):
         self._engine.native.refresh_masters()
 
     def memory(self) -> dict[str, int]:
-        """Bytes of `weights`, `gradients`, `masters`, `moments` and `buffers`."""
+        """Bytes of `weights`, `gradients`, `masters`, `moments`, `buffers` and any `ema`."""
         use = self._sync().memory()
         return {
             "weights": sum(local_tensors.weight_of(p).nbytes for p in self._engine.params),
@@ -495,7 +533,7 @@ class Optimizer(torch.optim.Optimizer):
             "masters": use.masters,
             "moments": use.moments,
             "buffers": use.buffers,
-        }
+        } | ({"ema": use.averages} if self._options.ema else {})
 
     def owners(self, param: Tensor) -> dict[int, range]:
         """The ranks of `param`'s data group that have a part of its state, and which elements.
@@ -569,6 +607,8 @@ class Optimizer(torch.optim.Optimizer):
             pre_hook(self)
         self.wait()
         saved = make()
+        if buffers := self._averages.saved(self._engine, dcp_calls.is_calling()):
+            saved["param_groups"][0][RUN_KEY][BUFFERS_KEY] = buffers
         for post_hook in optimizer_internals.state_dict_post_hooks(self).values():
             saved = post_hook(self, saved) or saved
         return saved
@@ -580,16 +620,18 @@ class Optimizer(torch.optim.Optimizer):
         for pre_hook in optimizer_internals.load_pre_hooks(self).values():
             saved = pre_hook(self, saved) or saved
         engine, update = self._engine, self._update
+        engine.check_usable(self._held)
         dcp.check_load(saved, self.param_groups, self._held, update.without_state)
         self._follow_shards()
         saved = update.start_load(saved)
         groups, state, run = unpack(saved, engine, self.param_groups, self.defaults, self._mark())
-        state = dcp_parts.as_flat(engine, state)
+        state, buffers = dcp_parts.as_flat(engine, state), saved_buffers(saved["param_groups"])
         for group in groups:
             self._check_kind(group)
         # The load takes effect here, whole. Should the copying be interrupted, the next call
         # does it. New memory costs nothing until written, so the old state is gone by then.
         vars(self).update(update.load(engine, groups, state, saved))
+        self._averages.load(buffers)
         if run is not None:
             engine.native.set_run_state(run)
             engine.note_scale()
@@ -616,7 +658,11 @@ class Optimizer(torch.optim.Optimizer):
             )
         run, engine = save_run(self._sync().run_state()), self._engine
         parts = self._options.for_copy(), self._parallel, self._update, engine.names
-        return {**super().__getstate__(), "_parts": (*parts, engine.frozen_subclasses, run)}
+        return {
+            **super().__getstate__(),
+            "_averages": self._averages,
+            "_parts": (*parts, engine.frozen_subclasses, run),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)

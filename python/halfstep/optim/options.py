@@ -11,7 +11,7 @@ from halfstep.distributed import communicator
 from halfstep.distributed.parallel import Choice, Parallel
 from halfstep.errors import ArgumentError, ArgumentTypeError
 from halfstep.loss_scale import DynamicLossScale
-from halfstep.optim.keywords import DEFAULTS, Keywords, SpikeGuard
+from halfstep.optim.keywords import DEFAULTS, EMA, Keywords, SpikeGuard
 
 
 class Options:
@@ -30,6 +30,7 @@ class Options:
         self.offload = bool(given["offload"])
         self.parallel = choice  # As the user gave it, and not as chosen from the parameters.
         self.guard = _choose_guard(given["skip_spikes"])
+        self.ema = _choose_ema(given["ema"])
         self.log_path = _choose_path(given["log_path"], chosen)
         self.log_tensors_every = integer("log_tensors_every", given["log_tensors_every"])
         self.check_replicas_every = _choose_period(given["check_replicas_every"], choice)
@@ -53,6 +54,7 @@ class Options:
             "accumulate_in_fp32": self.sums_in_fp32,
             "offload": self.offload,
             "skip_spikes": self.guard,
+            "ema": self.ema,
         }
         always = {"max_grad_norm": self.max_grad_norm, "loss_scale": shown}
         return always | {name: value for name, value in others.items() if value}
@@ -64,7 +66,8 @@ class Options:
         )
         scale = self.scale._native if isinstance(self.scale, DynamicLossScale) else self.scale
         guard = self.guard and self.guard.native()
-        return {k: getattr(self, k) for k in same} | {"loss_scale": scale, "skip_spikes": guard}
+        others = {"loss_scale": scale, "skip_spikes": guard, "ema": self.ema and self.ema.native()}
+        return {k: getattr(self, k) for k in same} | others
 
 
 def _choose_scale(choice: float | str | DynamicLossScale | None) -> float | DynamicLossScale | None:
@@ -86,6 +89,12 @@ def _choose_guard(choice: bool | SpikeGuard | None) -> SpikeGuard | None:
     if choice not in (True, False, None):
         raise ArgumentTypeError(f"skip_spikes must be True, False or a SpikeGuard, not {choice!r}.")
     return SpikeGuard() if choice else None
+
+
+def _choose_ema(choice: float | EMA | None) -> EMA | None:
+    if isinstance(choice, bool):
+        raise ArgumentTypeError(f"ema must be a decay such as 0.999, an EMA or None, not {choice}.")
+    return choice if isinstance(choice, EMA | None) else EMA(number("ema", choice))
 
 
 def _choose_path(path: str | os.PathLike[str] | None, parallel: Parallel | None) -> bytes:

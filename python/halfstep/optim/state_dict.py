@@ -103,6 +103,10 @@ def unpack(
     run = load_run(runs[0]) if runs else None
     if runs:
         _check_mark(runs[0], mark)
+    # Averages that no step has moved may be of weights that were loaded since.
+    for entry in state.values() if run and not run.ema_steps else ():
+        if isinstance(entry, dict):
+            entry.pop(_native.AVERAGE, None)
     return groups, state, run
 
 

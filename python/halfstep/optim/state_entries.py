@@ -18,9 +18,13 @@ from halfstep.optim.formats import RULES
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 MASTERS = ("master", "master_remainder")
+AVERAGE: str = _native.AVERAGE
 MOMENTS = tuple(dict.fromkeys(moment for rule in RULES.values() for moment in rule.moments))
 SCALES = frozenset(f"{moment}_scales" for moment in MOMENTS)
 _MOMENT_KEYS = frozenset(MOMENTS)
+_ARRAYS = frozenset((*MOMENTS, *MASTERS, AVERAGE))
+# The largest master whose bfloat16 weight is finite, as in src/math/master.h.
+_LARGEST = float.fromhex("0x1.fefffep127")
 
 # A ZeRO shard: its begin and end, and the strides that give the order of the elements.
 Shard: TypeAlias = tuple[int, int, list[int]] | None
@@ -75,7 +79,7 @@ def check_entry(name: str, param: Tensor, entry: Any, shard: Shard, rule: _nativ
         raise ArgumentError(f"{what} has {foreign[0]!r}, so it is another update rule's.")
     if (step := integer(f"The step count of '{name}'", entry.get("step", 1))) < 0:
         raise ArgumentError(f"{what} has a negative step count, {step}.")
-    for key in (*moments, *MASTERS):
+    for key in (*moments, *MASTERS, AVERAGE):
         if (value := entry.get(key)) is None and (
             key not in entry or key in moments[len(needed) :]
         ):
@@ -88,7 +92,7 @@ def check_entry(name: str, param: Tensor, entry: Any, shard: Shard, rule: _nativ
                 f"{what} has '{key}' of shape {list(value.shape)}, but the parameter's is "
                 f"{list(param.shape)}."
             )
-        if key in moments and _as_real(value).dtype not in local_tensors.FLOATS:
+        if key not in MASTERS and _as_real(value).dtype not in local_tensors.FLOATS:
             raise ArgumentError(
                 f"{what} has '{key}' of {value.dtype}, not of a floating type of 16 bits or more."
             )
@@ -196,16 +200,16 @@ def fill_entry(
 
 
 def _fill_plain(live: dict[str, Tensor], saved: Mapping[str, Any], shard: Shard) -> dict[str, Any]:
-    moments = [key for key in live if key not in ("step", "gradient", *MASTERS)]
+    moments = [key for key in live if key not in ("step", AVERAGE, *MASTERS)]
     present = [key for key in moments if saved.get(key) is not None]
     # SGD starts a buffer at its step 1, so one that is yet to come leaves the count at 0.
     if present or not moments:
         live["step"].fill_(integer("step", saved.get("step", 1)))
-    for key in present:
-        _copy(live[key], saved[key], shard)
+    for key in (*present, *live.keys() & {AVERAGE}):
+        copy_array(live[key], saved[key], shard)
     for key in MASTERS:
         if key in live and key in saved and _as_real(saved[key]).dtype == _as_real(live[key]).dtype:
-            _copy(live[key], saved[key], shard)
+            copy_array(live[key], saved[key], shard)
             continue
         if key in live:
             live[key].zero_()  # The weight stands in for the master.
@@ -215,10 +219,39 @@ def _fill_plain(live: dict[str, Tensor], saved: Mapping[str, Any], shard: Shard)
                 key,
                 saved[key].dtype,
             )
-    return {key: value for key, value in saved.items() if key not in (*MOMENTS, *MASTERS)} | live
+    return users_keys(saved) | live
 
 
-def _copy(live: Tensor, saved: Tensor, shard: Shard) -> None:
+def users_keys(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """`entry` without the arrays that the engine may have dropped."""
+    return {key: value for key, value in entry.items() if key not in _ARRAYS}
+
+
+def master_bits(master: Tensor) -> Tensor:
+    """The bits that a bfloat16 weight and its remainder keep of a float32 master."""
+    kept = torch.where(master.isinf(), master, master.clamp(-_LARGEST, _LARGEST))
+    return kept.masked_fill(master.isnan(), torch.nan).view(torch.int32)
+
+
+def bfloat16_of(master: Tensor) -> Tensor:
+    """A master's bfloat16 weight rounds half away from zero, where torch's cast rounds to even."""
+    return ((master_bits(master) + 0x8000) >> 16).to(torch.int16).view(torch.bfloat16)
+
+
+def set_master(weight: Tensor, live: Mapping[str, Tensor], master: Tensor, shard: Shard) -> None:
+    """Sets the whole local weight, and this rank's part of the rest of its master."""
+    if "master_remainder" in live:
+        weight.copy_(bfloat16_of(master))
+        copy_array(live["master_remainder"], master_bits(master).to(torch.int16), shard)
+    elif "master" in live:
+        largest = torch.finfo(weight.dtype).max
+        weight.copy_(torch.where(master.isinf(), master, master.clamp(-largest, largest)))
+        copy_array(live["master"], master, shard)
+    else:
+        weight.copy_(master)
+
+
+def copy_array(live: Tensor, saved: Tensor, shard: Shard) -> None:
     live, saved = _as_real(live), _as_real(saved)
     if shard is not None and saved.shape != live.shape:
         begin, end, strides = shard

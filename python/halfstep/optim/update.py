@@ -67,6 +67,14 @@ class Update:
         """`prime` under ZeRO, for a dict that DCP gets. It may be collective."""
         self.prime(engine, groups, state)
 
+    def add_optional_state(self, engine: Engine, groups: list[Group], state: State) -> None:
+        """Makes the arrays that files may have, since DCP loads only those that it finds."""
+        if engine.keeps_averages:
+            for index in range(len(engine.params)):
+                engine.bind_weight(index, groups, state)
+            engine.native.start_averages(range(len(engine.params)))
+            engine.show_changes(state)
+
     def entries(self, engine: Engine, state: State) -> tuple[list[Entry], dict[str, Any]]:
         """Each parameter's entry in a state dict, and that dict's further keys."""
         return [dict(state.get(param) or {}) for param in engine.params], {}

@@ -119,6 +119,7 @@ class CpuBackend final : public Backend {
     if (record_.decision.verdict == math::Verdict::update) {
       count_steps(work);
       update_weights(work, chunks_);
+      average_idle(work, chunks_);
     }
     if (record_.decision.verdict == math::Verdict::non_finite) find_faults(work);
     record_.timings.update = timer_.lap();
@@ -127,6 +128,7 @@ class CpuBackend final : public Backend {
   bool begin_update(const Work& work) override {
     if (record_.decision.verdict != math::Verdict::update) return false;
     start_record(work);
+    average_idle(work, chunks_);
     record_.timings.update = timer_.lap();
     return true;
   }
@@ -152,7 +154,9 @@ class CpuBackend final : public Backend {
           work, piece, pass.groups[piece.group],
           pass.stats.empty() ? nullptr : &record_.tensor_stats[pass.stats[piece.segment_index]]);
     };
-    for_each_run(work, cut_into_chunks(pass.segments), update_piece, true);
+    const std::vector<Chunk> chunks = cut_into_chunks(pass.segments);
+    for_each_run(work, chunks, update_piece, true);
+    average_idle(work, chunks);
   }
   void end_passes() override { record_.timings.update += timer_.lap(); }
 
@@ -164,6 +168,10 @@ class CpuBackend final : public Backend {
     auto copy = allocate_host(master_bytes(segment), Paging::on_write, 0);
     read_master(segment, layouts, copy.get());
     return copy;
+  }
+
+  void start_average(const Segment& segment, std::span<const StridedLayout> layouts) override {
+    read_master(segment, layouts, segment.average);
   }
 
   void reset_master(const Segment& segment, std::span<const StridedLayout> layouts) override {
@@ -308,7 +316,27 @@ class CpuBackend final : public Backend {
     Staged weight(segment.weight, work.layouts, segment.begin + piece.first, piece.run.count);
     update_part(kernels_, segment, piece.first, piece.run, weight.data(),
                 work.group_settings[piece.group], group, stats);
+    if (is_averaged(segment, work.gradients[piece.segment_index])) {
+      average_part(kernels_, segment, piece.first, piece.run.count, weight.data(),
+                   control_->ema_rate);
+    }
     weight.write_back();
+  }
+
+  /// The averages of weights that have no gradient go on toward them.
+  void average_idle(const Work& work, std::span<const Chunk> chunks) const {
+    if (control_->ema_rate == 0) return;
+    parallel_for(std::ssize(chunks), workers_, [&](i64 index, int /*thread*/) {
+      const Chunk& chunk = chunks[index];
+      const Segment& segment = work.segments[chunk.segment];
+      if (work.gradients[chunk.segment].present || segment.average == nullptr) return;
+      const i64 end = chunk.first + chunk.count;
+      for (i64 first = chunk.first; first < end; first += math::kBlock) {
+        const i64 count = std::min(math::kBlock, end - first);
+        const Staged weight(segment.weight, work.layouts, segment.begin + first, count);
+        average_part(kernels_, segment, first, count, weight.data(), control_->ema_rate);
+      }
+    });
   }
 
   const Kernels& kernels_;
@@ -367,6 +395,16 @@ void update_part(const Kernels& kernels, const Segment& segment, i64 first,
     kernels.weight_stats({before, count, real_dtype(dtype)}, after, found);
   }
   add_shared(*stats, found);
+}
+
+void average_part(const Kernels& kernels, const Segment& segment, i64 first, i64 count,
+                  const void* weight, double rate) {
+  if (rate == 0) return;
+  const DType dtype = segment.weight.dtype;
+  kernels.average({weight, count, dtype},
+                  advanced(segment.extra, first, extra_size(dtype, segment.whole_master)),
+                  segment.whole_master,
+                  advanced(segment.average, first, size_of(real_dtype(dtype))), rate);
 }
 
 void read_master(const Segment& segment, std::span<const StridedLayout> layouts, void* out) {

@@ -42,6 +42,10 @@ void update_part(const Kernels& kernels, const Segment& segment, i64 first,
                  const ElementSpan& gradient, void* weight, const math::Settings& settings,
                  const math::GroupDecision& group, math::TensorStats* stats);
 
+/// Moves the averages of `count` elements from `first` on, whose weights are at hand.
+void average_part(const Kernels& kernels, const Segment& segment, i64 first, i64 count,
+                  const void* weight, double rate);
+
 /// The host versions of Backend::copy_master and Backend::reset_master.
 void read_master(const Segment& segment, std::span<const StridedLayout> layouts, void* out);
 void reset_master(const Segment& segment, std::span<const StridedLayout> layouts);

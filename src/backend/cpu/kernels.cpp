@@ -21,6 +21,39 @@ void update(const UpdateArgs& run) {
   (run.low_precision ? update_low_precision : update_exact)(run);
 }
 
+template <class Master, class Weight, class Real>
+void average_as(const Weight* weights, const typename Master::Extra* extra, i64 count,
+                Real* averages, Real rate) {
+  i64 i = 0;
+  if constexpr (std::is_same_v<Real, float>) {
+    for (; i + kStride <= count; i += kStride) {
+      // The weights are in the cache, so this is the only stream.
+      prefetch(averages + i, 2 * kAheadElements, kStride);
+#pragma GCC unroll 8
+      for (i64 v = i; v < i + kStride; v += kWidth) {
+        const Floats master = extra != nullptr
+                                  ? Master::template load<Floats>(weights + v, extra + v)
+                                  : Vector::load(weights + v);
+        Vector::store(averages + v, math::next_average(Vector::load(averages + v), master, rate));
+      }
+    }
+  }
+#pragma GCC unroll 1
+  for (; i < count; ++i) {
+    averages[i] =
+        math::next_average(averages[i], math::master_at<Master>(weights + i, extra, i), rate);
+  }
+}
+
+void average(const ElementSpan& run, const void* extra, bool whole, void* averages, double rate) {
+  math::with_master(run.dtype, whole, [&]<class T, class Master>(T, Master) {
+    using Real = typename Master::Real;
+    average_as<Master>(static_cast<const T*>(run.data),
+                       static_cast<const typename Master::Extra*>(extra), run.count,
+                       static_cast<Real*>(averages), static_cast<Real>(rate));
+  });
+}
+
 void join(const ElementSpan& run, const void* extra, bool whole, float* masters) {
   math::with_master(run.dtype, whole, [&]<class T, class Master>(T, Master) {
     if constexpr (sizeof(T) == 2) {
@@ -190,7 +223,8 @@ void fill_normal(void* to, i64 count, DType dtype, i64 index, math::Normal norma
 }  // namespace
 
 const Kernels HALFSTEP_TABLE{
-    HALFSTEP_TARGET, measure,     add_powers,  count_faults,   update,      join, split, copy, mean,
+    HALFSTEP_TARGET, measure,     add_powers,  count_faults,   update,
+    average,         join,        split,       copy,           mean,
     wide_mean,       fingerprint, fill_normal, gradient_stats, weight_stats};
 
 }  // namespace halfstep::cpu

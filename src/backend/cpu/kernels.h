@@ -57,6 +57,10 @@ struct Kernels {
   math::Faults (*count_faults)(const ElementSpan& run, double limit);
   void (*update)(const UpdateArgs& run);
 
+  /// Moves `averages` toward the masters of `weights`, whose extra state may be null.
+  void (*average)(const ElementSpan& weights, const void* extra, bool whole, void* averages,
+                  double rate);
+
   /// Joins 16-bit weights and their extra state, which may be null, into masters; and splits them.
   void (*join)(const ElementSpan& weights, const void* extra, bool whole, float* masters);
   void (*split)(const float* masters, i64 count, DType dtype, void* weights, void* extra,

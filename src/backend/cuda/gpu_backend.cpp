@@ -178,6 +178,8 @@ void GpuBackend::queue_update(const StepArgs& args, bool with_stats) {
     launch_low_precision_update(part, stream);
     if (with_stats) launch_weight_stats(part, copies_.get(), slot_bytes_, true, stream);
   }
+  if (args.settings.averages && args.state_on_device && args.chunk_count > 0)
+    launch_average(args, stream);
 }
 
 void GpuBackend::queue_result(InFlightStep& in_flight) {
@@ -224,6 +226,9 @@ StepArgs GpuBackend::upload(const Pass& pass, std::span<const Chunk> chunks) {
 
   StepArgs args{};
   args.state_on_device = true;
+  args.settings.averages = std::ranges::any_of(
+      segments, [](const Segment& segment) { return segment.average != nullptr; });
+  args.resident = resident();
   args.decision = args_.decision;
   args.segment_count = std::ssize(segments);
   args.chunk_count = std::ssize(chunks);
@@ -328,6 +333,14 @@ std::shared_ptr<void> GpuBackend::copy_master(const Segment& segment,
   launch_read_master(segment, strided_of(segment, layouts), copy.get(), queue_.stream());
   queue_.mark();
   return copy;
+}
+
+void GpuBackend::start_average(const Segment& segment, std::span<const StridedLayout> layouts) {
+  const auto scope = queue_.enter();
+  const Segment reached = reachable(segment);
+  launch_read_master(reached, strided_of(segment, layouts), reached.average, queue_.stream());
+  queue_.mark();
+  if (state_device().type == DeviceType::cpu) queue_.wait_idle();
 }
 
 void GpuBackend::reset_master(const Segment& segment, std::span<const StridedLayout> layouts) {

@@ -42,6 +42,7 @@ class GpuBackend : public Backend {
 
   std::shared_ptr<void> copy_master(const Segment& segment,
                                     std::span<const StridedLayout> layouts) override;
+  void start_average(const Segment& segment, std::span<const StridedLayout> layouts) override;
   void reset_master(const Segment& segment, std::span<const StridedLayout> layouts) override;
 
   void set_stream(void* stream) override { queue_.set_stream(stream); }

@@ -67,6 +67,7 @@ void launch_measure(const StepArgs& args, int multiprocessors, cudaStream_t stre
 void launch_decide(const StepArgs& args, cudaStream_t stream);
 void launch_update(const StepArgs& args, cudaStream_t stream);
 void launch_low_precision_update(const StepArgs& args, cudaStream_t stream);
+void launch_average(const StepArgs& args, cudaStream_t stream);
 
 /// Computes the gradients' tensor stats. Does nothing unless `math::wants_stats`.
 void launch_stats(const StepArgs& args, int multiprocessors, cudaStream_t stream);

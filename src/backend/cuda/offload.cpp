@@ -75,6 +75,7 @@ class OffloadBackend final : public GpuBackend {
     Stopwatch timer;
     const auto scope = queue().enter();
     run_batches(work);
+    average_idle(work);
     record_.timings.update += timer.lap();
   }
 
@@ -121,6 +122,7 @@ class OffloadBackend final : public GpuBackend {
     Segment segment = given;
     map(segment.extra);
     map(segment.step);
+    map(segment.average);
     std::ranges::for_each(segment.moments, map);
     std::ranges::for_each(segment.scales, map);
     return segment;
@@ -193,6 +195,20 @@ class OffloadBackend final : public GpuBackend {
     queue().mark();
   }
 
+  /// The weights that have no gradient do not pass through the host.
+  void average_idle(const Work& work) {
+    Pass pass;
+    for (std::size_t s = 0; s < work.segments.size(); ++s) {
+      if (work.segments[s].average != nullptr && !work.gradients[s].present)
+        pass.segments.push_back(work.segments[s]);
+    }
+    if (pass.segments.empty()) return;
+    pass.gradients.resize(pass.segments.size());
+    pass.layouts.assign(work.layouts.begin(), work.layouts.end());
+    run_pass(pass);
+    queue().wait_idle();
+  }
+
   StagingBuffer& staging_of(std::size_t batch) { return stagings_[batch % stagings_.size()]; }
 
   [[nodiscard]] const Transfer* on_device(const Batch& batch) const {
@@ -224,6 +240,9 @@ class OffloadBackend final : public GpuBackend {
       cpu::update_part(kernels_, segment, chunk.first, run, at_offset<char>(staged, weight),
                        result.resolved[segment.group], result.groups[segment.group],
                        with_stats ? &record_.tensor_stats[chunk.segment] : nullptr);
+      if (segment.average == nullptr) return;
+      cpu::average_part(kernels_, segment, chunk.first, chunk.count,
+                        at_offset<char>(staged, weight), record_.decision.control.ema_rate);
     });
   }
 

@@ -36,10 +36,11 @@ struct RootDivisor {
   }
 };
 
-template <bool kCoupled, bool kAmsgrad>
+/// Only the general formulas have coupled or cautious decay, so that plain AdamW pays nothing.
+template <bool kGeneral, bool kAmsgrad>
 struct Adam : Formula {
   static constexpr const char* kRule = "adamw";
-  enum Own : u8 { beta1, beta2, eps, amsgrad, coupled_decay };
+  enum Own : u8 { beta1, beta2, eps, amsgrad, coupled_decay, cautious };
   static constexpr Setting kSettings[] = {
       learning_rate(1e-3),
       weight_decay(1e-2),
@@ -49,24 +50,32 @@ struct Adam : Formula {
       kEps,
       {"amsgrad", 0, Values::flag, nullptr, &Hyperparameters::amsgrad},
       {"coupled_decay", 0, Values::flag, nullptr, &Hyperparameters::coupled_decay, nullptr,
-       "decoupled_weight_decay"}};
+       "decoupled_weight_decay"},
+      kCautiousDecay};
   // AMSGrad's maximum is never quantised, since it would keep every upward rounding error.
   static constexpr StateSlot kState[] = {
       {"exp_avg"}, {"exp_avg_sq", Quantise::as_square}, {"max_exp_avg_sq", Quantise::never}};
 
   static constexpr int kMoments = kAmsgrad ? 3 : 2;
-  static constexpr bool kReadsWeight = kCoupled;
+  static constexpr bool kReadsWeight = kGeneral;
+  static constexpr bool kMayBeCautious = kGeneral;
   static constexpr bool kSlow = true;
 
   static constexpr bool suits(const Settings& s) {
     return (s.own[amsgrad] != 0) == kAmsgrad &&
-           (kCoupled || s.own[coupled_decay] == 0 || s.weight_decay == 0);
+           (kGeneral || s.own[coupled_decay] + s.own[cautious] == 0 || s.weight_decay == 0);
+  }
+
+  static constexpr const char* objection(const Settings& s) {
+    const bool fits = s.own[coupled_decay] == 0 || s.own[cautious] == 0;
+    return fits ? nullptr : "cautious_decay needs decoupled weight decay";
   }
 
   template <class Real>
   struct Terms {
     Real beta1, rest1, beta2, rest2, penalty, decay, step_size;
     RootDivisor<Real> divisor;
+    bool cautious;
   };
 
   template <class Real>
@@ -79,12 +88,13 @@ struct Adam : Formula {
             Real(coupled ? s.weight_decay : 0),
             Real(coupled ? 1 : 1 - s.lr * s.weight_decay),
             Real(s.lr / (1 - integer_power(s.own[beta1], step))),
-            RootDivisor<Real>::of(s.own[beta2], s.own[eps], step)};
+            RootDivisor<Real>::of(s.own[beta2], s.own[eps], step),
+            s.own[cautious] != 0};
   }
 
   template <bool kFlush, class F, class Real>
   HALFSTEP_INLINE ElementUpdate<F> advance(const Terms<Real>& t, F g, F weight, F* moments) {
-    if constexpr (kCoupled) g = penalised(g, weight, t.penalty);
+    if constexpr (kGeneral) g = penalised(g, weight, t.penalty);
     moments[0] = flushed<kFlush, Real>(averaged(moments[0], t.beta1, g, t.rest1));
     moments[1] = flushed<kFlush, Real, true>(averaged_square(moments[1], t.beta2, g, t.rest2));
     if constexpr (kAmsgrad) moments[2] = larger(moments[2], moments[1]);

@@ -16,7 +16,7 @@ namespace halfstep::math {
 
 struct AdEMAMix : Formula {
   static constexpr const char* kRule = "ademamix";
-  enum Own : u8 { beta1, beta2, beta3, eps, alpha, warm_up };
+  enum Own : u8 { beta1, beta2, beta3, eps, alpha, warm_up, cautious };
   static constexpr Setting kSettings[] = {learning_rate(1e-3),
                                           weight_decay(0),
                                           kMaximize,
@@ -25,16 +25,19 @@ struct AdEMAMix : Formula {
                                           {"beta3", 0.9999, Values::beta},
                                           kEps,
                                           {"alpha", 5, Values::size},
-                                          {"t_alpha_beta3", 0, Values::size_or_none}};
+                                          {"t_alpha_beta3", 0, Values::size_or_none},
+                                          kCautiousDecay};
   static constexpr StateSlot kState[] = {
       {"exp_avg"}, {"exp_avg_sq", Quantise::as_square}, {"exp_avg_slow"}};
   static constexpr int kMoments = 3;
   static constexpr bool kSlow = true;
+  static constexpr bool kMayBeCautious = true;
 
   template <class Real>
   struct Terms {
     Real beta1, rest1, beta2, rest2, rest3, mix, decay, step_size;
     RootDivisor<Real> divisor;
+    bool cautious;
   };
 
   /// The number of steps in which a moment with this beta halves.
@@ -58,7 +61,8 @@ struct AdEMAMix : Formula {
             Real(warmed * s.own[alpha] * correction),
             Real(1 - s.lr * s.weight_decay),
             Real(s.lr / correction),
-            RootDivisor<Real>::of(s.own[beta2], s.own[eps], step)};
+            RootDivisor<Real>::of(s.own[beta2], s.own[eps], step),
+            s.own[cautious] != 0};
   }
 
   template <bool kFlush, class F, class Real>

@@ -10,24 +10,28 @@ namespace halfstep::math {
 
 struct Lion : Formula {
   static constexpr const char* kRule = "lion";
-  enum Own : u8 { beta1, beta2 };
+  enum Own : u8 { beta1, beta2, cautious };
   static constexpr Setting kSettings[] = {learning_rate(1e-4),
                                           weight_decay(0),
                                           kMaximize,
                                           {"beta1", 0.9, Values::beta, &Hyperparameters::beta1},
-                                          {"beta2", 0.99, Values::beta, &Hyperparameters::beta2}};
+                                          {"beta2", 0.99, Values::beta, &Hyperparameters::beta2},
+                                          kCautiousDecay};
   static constexpr StateSlot kState[] = {{"exp_avg"}};
   static constexpr int kMoments = 1;
+  static constexpr bool kMayBeCautious = true;
 
   template <class Real>
   struct Terms {
     Real beta1, rest1, beta2, rest2, decay, step_size;
+    bool cautious;
   };
 
   template <class Real>
   HALFSTEP_INLINE Terms<Real> terms(const Settings& s, i64 /*step*/) {
     return {Real(s.own[beta1]),     Real(1 - s.own[beta1]),          Real(s.own[beta2]),
-            Real(1 - s.own[beta2]), Real(1 - s.lr * s.weight_decay), Real(s.lr)};
+            Real(1 - s.own[beta2]), Real(1 - s.lr * s.weight_decay), Real(s.lr),
+            s.own[cautious] != 0};
   }
 
   template <bool kFlush, class F, class Real>

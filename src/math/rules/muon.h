@@ -13,14 +13,15 @@ namespace halfstep::math {
 
 struct Muon : Formula {
   static constexpr const char* kRule = "muon";
-  enum Own : u8 { momentum, nesterov, eps };
+  enum Own : u8 { momentum, nesterov, eps, cautious };
   static constexpr Setting kSettings[] = {
       learning_rate(1e-3),
       weight_decay(0.1),
       kMaximize,
       {"momentum", 0.95, Values::size, &Hyperparameters::momentum},
       {"nesterov", 1, Values::flag, nullptr, &Hyperparameters::nesterov},
-      {"eps", 1e-7, Values::size, &Hyperparameters::eps, nullptr, "epsilon value"}};
+      {"eps", 1e-7, Values::size, &Hyperparameters::eps, nullptr, "epsilon value"},
+      kCautiousDecay};
   static constexpr StateSlot kState[] = {{"momentum_buffer"}};
   static constexpr int kMoments = 1;
   static constexpr UpdateTraits kUpdate{.whole_tensors = true, .matrices = true};

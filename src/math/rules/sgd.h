@@ -13,7 +13,8 @@ namespace halfstep::math {
 template <bool kMomentum>
 struct Sgd : Formula {
   static constexpr const char* kRule = "sgd";
-  enum Own : u8 { momentum, dampening, nesterov };
+  /// Only Muon's second pass sets `cautious`.
+  enum Own : u8 { momentum, dampening, nesterov, cautious };
   static constexpr Setting kSettings[] = {
       learning_rate(1e-3),
       weight_decay(0),
@@ -36,7 +37,7 @@ struct Sgd : Formula {
   template <class Real>
   struct Terms {
     Real momentum, rest, penalty, decay, step_size;
-    bool nesterov;
+    bool nesterov, cautious;
   };
 
   template <class Real>
@@ -46,12 +47,14 @@ struct Sgd : Formula {
             Real(s.weight_decay),
             Real(1),
             Real(s.lr),
-            s.own[nesterov] != 0};
+            s.own[nesterov] != 0,
+            s.own[cautious] != 0};
   }
 
   template <bool kFlush, class F, class Real>
   HALFSTEP_INLINE ElementUpdate<F> advance(const Terms<Real>& t, F g, F weight, F* moments) {
-    g = penalised(g, weight, t.penalty);
+    const F decayed = penalised(g, weight, t.penalty);
+    g = !kMomentum && t.cautious ? cautiously<Real>(g, weight, decayed, g) : decayed;
     if constexpr (kMomentum) {
       moments[0] = flushed<kFlush, Real>(averaged(moments[0], t.momentum, g, t.rest));
       g = t.nesterov ? multiply_add(moments[0], t.momentum, g) : moments[0];

@@ -10,7 +10,7 @@ import torch
 
 import halfstep
 from checkpoints import Run, contents_of, program, raw
-from halfstep.checkpoint.contents import STORED_AS
+from halfstep.optim.contents import STORED_AS
 from helpers import DTYPES, INF, NAN
 
 

@@ -11,6 +11,7 @@ from halfstep._torch import dcp_calls
 from halfstep._torch.dcp_calls import DCP
 from halfstep.errors import ArgumentError
 from halfstep.optim.dcp import ONLY_A_PART
+from halfstep.optim.state_entries import AVERAGE
 
 _ELSEWHERE = "zero_elsewhere"
 
@@ -53,6 +54,7 @@ def with_flattened_masters(saved: dict[str, Any]) -> dict[str, Any]:
         return saved
     state = dict(saved["state"])
     for name in _params.listed(saved["param_groups"]):
-        if (master := flattened.get(f"state.{name}.master")) is not None:
-            state[name] = {**state.get(name, {}), "master": master}
+        for key in ("master", AVERAGE):
+            if (array := flattened.get(f"state.{name}.{key}")) is not None:
+                state[name] = {**state.get(name, {}), key: array}
     return saved | {"state": state}

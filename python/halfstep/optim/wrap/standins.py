@@ -119,7 +119,7 @@ def _placeholder(param: Tensor) -> Tensor:
 
 
 def copy_kept_gradient(entry: Any, gradient: Tensor) -> None:
-    """Clones state that aliases `gradient`, whose memory is reused, unlike autograd's."""
+    """Clones state that aliases `gradient`, which would keep all gradients' memory alive."""
     if not isinstance(entry, dict) or gradient.numel() == 0:
         return
     span = range(gradient.data_ptr(), gradient.data_ptr() + gradient.nbytes)

@@ -19,7 +19,7 @@ from halfstep.errors import ArgumentError
 from halfstep.optim import dcp
 from halfstep.optim.engine import Engine, State
 from halfstep.optim.run_state import RUN_KEY
-from halfstep.optim.state_entries import MASTERS
+from halfstep.optim.state_entries import AVERAGE, MASTERS
 from halfstep.optim.update import Entry, Update, make_state, with_fitted_masters
 from halfstep.optim.wrap import dcp_dicts, inner_dicts, probe, standins
 from halfstep.optim.wrap.joint_groups import JointGroups
@@ -76,6 +76,7 @@ class WrappedUpdate(Update):
         world = communicator.connect(parallel.group) if parallel else _native.Alone()
         with raise_on_all_ranks(world):
             for inner in self.optimizers:
+                _check_modes(inner, is_sharded)
                 probe.check_layout(inner, parallel, is_sharded)
 
     def follow_layout(self, engine: Engine) -> None:
@@ -104,7 +105,7 @@ class WrappedUpdate(Update):
         try:
             with raise_on_all_ranks(world) if world else nullcontext():
                 try:
-                    self._step_inner(engine.params, pending)
+                    self._step_inner(engine, pending)
                 except Exception as error:
                     own_error = error
                     raise
@@ -113,8 +114,19 @@ class WrappedUpdate(Update):
                 raise
             raise RuntimeError(f"A wrapped optimizer failed in its step. {error}") from None
 
-    def _step_inner(self, params: list[Tensor], pending: Sequence[int]) -> None:
-        arrays = [(params[i], *self._arrays(i, params[i])) for i in pending if self.is_here(i)]
+    def _step_inner(self, engine: Engine, pending: Sequence[int]) -> None:
+        try:
+            self._step_on_stand_ins(engine, pending)
+        finally:
+            for made in self._stand_ins.values():
+                made.grad = None  # The last views of the float32 gradients.
+
+    def _step_on_stand_ins(self, engine: Engine, pending: Sequence[int]) -> None:
+        params, gradient_of = engine.params, engine.native.pending_gradient
+        arrays = [
+            (params[i], self._master(i, params[i]), self._shaped(i, params[i], gradient_of(i)))
+            for i in filter(self.is_here, pending)
+        ]
         shown, state = {}, self.state()
         self.drop_pretended_state()
         for param, master, gradient in arrays:
@@ -136,13 +148,14 @@ class WrappedUpdate(Update):
             if updated.data_ptr() != master.data_ptr():  # The optimizer assigned to `data`.
                 master.copy_(updated)
 
-    def _arrays(self, index: int, param: Tensor) -> tuple[Tensor, Tensor]:
-        """The parameter's master and gradient, shaped like the weight."""
-        held, weight = self._masters[param], local_tensors.weight_of(param).detach()
-        master = self._shaped(index, weight, held["master"]) if "master" in held else weight
-        return master, self._shaped(index, weight, held["gradient"])
+    def _master(self, index: int, param: Tensor) -> Tensor:
+        if (master := self._masters[param].get("master")) is None:
+            return local_tensors.weight_of(param).detach()
+        return self._shaped(index, param, master)
 
-    def _shaped(self, index: int, weight: Tensor, array: Tensor) -> Tensor:
+    def _shaped(self, index: int, param: Tensor, array: Tensor) -> Tensor:
+        """An array of the engine's, shaped like the weight."""
+        weight = local_tensors.weight_of(param)
         if (shard := self._shards.get(index)) is None:
             return array
         if weight.is_complex():
@@ -173,7 +186,7 @@ class WrappedUpdate(Update):
         fresh = make_state(engine, groups, state)
         params = engine.params
         for index in filter(self.is_here, fresh):
-            master, _ = self._arrays(index, params[index])
+            master = self._master(index, params[index])
             master.copy_(local_tensors.weight_of(params[index]).detach())
         for inner in self.optimizers:
             if any(_entries_of(inner)):
@@ -184,9 +197,9 @@ class WrappedUpdate(Update):
             own, pairs = set(map(id, _params.listed(inner.param_groups))), []
             for index, param in enumerate(params):
                 if param.requires_grad and self.is_here(index) and id(param) in own:
-                    master, gradient = self._arrays(index, param)
+                    master = self._master(index, param)
                     made = standins.stand_in(param, master.clone())
-                    made.grad = local_tensors.like(param, torch.zeros_like(gradient))
+                    made.grad = local_tensors.like(param, torch.zeros_like(master))
                     pairs.append((param, made))
             self._pretended = [old for old in self._pretended if old.inner is not inner]
             self._pretended.append(PretendedState(inner, pairs))
@@ -225,10 +238,12 @@ class WrappedUpdate(Update):
             if not self.is_here(index):
                 entry.clear()
             elif "master" in self._masters.get(param, ()):
-                entry["master"] = self._arrays(index, param)[0]
+                entry["master"] = self._master(index, param)
             elif entry and param.itemsize == 2:
                 # torch.distributed.checkpoint loads only the keys that it finds here.
                 entry["master"] = local_tensors.weight_of(param).detach().float()
+            if self.is_here(index) and AVERAGE in self._masters.get(param, ()):
+                entry[AVERAGE] = self._shaped(index, param, self._masters[param][AVERAGE])
         rests = [rest for _, rest in read]
         return entries, {inner_dicts.RESTS: rests} if any(rests) else {}
 
@@ -269,7 +284,7 @@ class WrappedUpdate(Update):
         if self._may_be_partial:
             # A dict that DCP filled has what this optimizer offered, whatever the files have.
             lacking = self.without_state(groups, state)
-            if not all(state.get(param, {}).keys() - {"master"} for param in lacking):
+            if not all(state.get(param, {}).keys() - {"master", AVERAGE} for param in lacking):
                 raise ArgumentError(dcp.PARTIAL_STATE)
         rests = inner_dicts.rests_in(saved, len(self.optimizers))
         masters: State = {}
@@ -280,7 +295,9 @@ class WrappedUpdate(Update):
             fields(f"The state of '{engine.native.name(index)}'", entry)
             dcp_dicts.check_not_elsewhere(engine.native.name(index), entry)
             # Even with no master the engine must know of it, so that ZeRO keeps it on this rank.
-            masters[param] = {"step": 0} | {key: entry.pop(key) for key in MASTERS if key in entry}
+            masters[param] = {"step": 0} | {
+                key: entry.pop(key) for key in (*MASTERS, AVERAGE) if key in entry
+            }
             if entry:
                 state[param] = entry
         masters = defaultdict(dict, with_fitted_masters(engine, self.groups(), masters))
@@ -296,6 +313,21 @@ class WrappedUpdate(Update):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_stand_ins": {}}
+
+
+def has_modes(inner: Inner) -> bool:
+    """Whether the optimizer has `train` and `eval`, which change weights outside its step."""
+    return all(callable(getattr(inner, name, None)) for name in ("train", "eval"))
+
+
+def _check_modes(inner: Inner, is_sharded: bool) -> None:
+    has_masters = any(p.itemsize == 2 for p in _params.listed(inner.param_groups))
+    if has_modes(inner) and (has_masters or is_sharded):
+        raise ArgumentError(
+            f"{type(inner).__name__}'s train() and eval() change the weights outside a step, and "
+            f"would miss {'the float32 masters' if has_masters else 'the other ZeRO ranks'}. Use "
+            "halfstep.ScheduleFreeAdamW."
+        )
 
 
 def _entries_of(inner: Inner) -> Iterator[Any]:

@@ -1,6 +1,6 @@
 """halfstep's step around any torch optimizer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from halfstep.optim.optimizer import Optimizer
 from halfstep.optim.wrap import checks
 from halfstep.optim.wrap.joint_groups import assign_groups
 from halfstep.optim.wrap.standins import Inner, JointState
-from halfstep.optim.wrap.update import WrappedUpdate
+from halfstep.optim.wrap.update import WrappedUpdate, has_modes
 
 
 @with_keywords
@@ -48,6 +48,8 @@ class Wrapped(Optimizer):
 
     def _complete(self, groups: list[Group]) -> None:
         """Only validates, as the inner optimizers completed the groups. A format adds defaults."""
+        if "cautious_decay" in self.defaults:
+            raise ArgumentError("A wrapped optimizer does its own decay, which cannot be cautious.")
         if self.defaults:
             raise ArgumentError(
                 "A wrapped optimizer keeps its own state, in no low-precision format."
@@ -98,12 +100,19 @@ class Wrapped(Optimizer):
         raise ArgumentError("A wrapped optimizer keeps its own moments. Read its state[p].")
 
     def memory(self) -> dict[str, int]:
-        """`moments` are the inner optimizers' tensors. `buffers` has the float32 gradients."""
+        """`moments` are the inner optimizers' tensors."""
         entries = (entry for entry in self.state.values() if isinstance(entry, dict))
         tensors = (value for entry in entries for value in entry.values() if torch.is_tensor(value))
         return super().memory() | {
             "moments": sum(local_tensors.weight_of(t).nbytes for t in tensors)
         }
+
+    def __getattr__(self, name: str) -> Callable[[], object]:
+        """Trainers look for `train` and `eval`, so the wrapper has them if an inner one does."""
+        inners = vars(self).get("optimizers", ()) if name in ("train", "eval") else ()
+        if not (calls := [getattr(inner, name) for inner in inners if has_modes(inner)]):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return lambda: [call() for call in calls]
 
     def __getstate__(self) -> dict[str, Any]:
         self._update.drop_pretended_state()

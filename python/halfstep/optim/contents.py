@@ -1,8 +1,8 @@
 """Finds the tensors of an optimizer and a model for a checkpoint, and where each lies."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,9 @@ from halfstep.distributed.names import Named, model_tensors, without_wrappers
 from halfstep.distributed.parallel import Parallel, raise_on_all_ranks
 from halfstep.distributed.placement import Part, placed
 from halfstep.errors import ArgumentTypeError
-from halfstep.optim.optimizer import Optimizer
+
+if TYPE_CHECKING:
+    from halfstep.optim.optimizer import Optimizer
 
 # The dtypes that the core stores but cannot compute with, and their safetensors names.
 STORED_AS = {
@@ -39,6 +41,16 @@ STORED_AS = {
 if hasattr(torch, "float8_e8m0fnu"):  # From PyTorch 2.7.
     STORED_AS[torch.float8_e8m0fnu] = "F8_E8M0"
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.float32, 8: torch.float64}
+
+
+def carried(name: str, tensor: Tensor) -> tuple[Tensor, str]:
+    """A view of a type that the core has, and the name of the real type if that is another."""
+    if tensor.dtype not in STORED_AS and tensor.dtype not in local_tensors.FLOATS:
+        raise ArgumentTypeError(f"'{name}' is {tensor.dtype}, which safetensors cannot hold.")
+    stored_as = STORED_AS.get(tensor.dtype, "")
+    return tensor.detach().view(
+        _CARRIERS[tensor.itemsize]
+    ) if stored_as else tensor.detach(), stored_as
 
 
 def typed(carrier: Tensor, stored_as: str) -> Tensor:
@@ -69,10 +81,7 @@ class Contents:
         frozen: bool = False,
         notes: str = "",
     ) -> None:
-        if tensor.dtype not in STORED_AS and tensor.dtype not in local_tensors.FLOATS:
-            raise ArgumentTypeError(f"'{name}' is {tensor.dtype}, which safetensors cannot hold.")
-        stored_as = STORED_AS.get(tensor.dtype, "")
-        view = tensor.detach().view(_CARRIERS[tensor.itemsize]) if stored_as else tensor.detach()
+        view, stored_as = carried(name, tensor)
         placement = placement or Part().native(name)
         self.native.add_tensor(placement, view, kind, stored_as, aliases, per_rank, frozen, notes)
         self.follow(tensor)
@@ -84,10 +93,16 @@ class Contents:
 
 
 def contents_of(
-    optimizer: Optimizer | None, model: list[nn.Module] | None, parallel: Parallel
+    optimizer: "Optimizer | None",
+    model: list[nn.Module] | None,
+    parallel: Parallel | None,
+    stand_ins: Mapping[int, Tensor] | None = None,
 ) -> Contents:
-    """Collective over `parallel.group`. Lists the tensors to save or load."""
-    world = communicator.connect(parallel.group)
+    """Collective over `parallel.group`, if there is one. Lists the tensors to save or load.
+
+    `stand_ins` take the place of the local tensors of buffers, by those buffers' ids.
+    """
+    world = communicator.connect(parallel.group) if parallel else _native.Alone()
     with raise_on_all_ranks(world):
         modules = model or ([] if optimizer is None else optimizer._engine.names.modules())
         params = [] if optimizer is None else list(_params.listed(optimizer.param_groups))
@@ -102,13 +117,16 @@ def contents_of(
             for name in (named.name, *named.aliases):
                 checked_name("The tensor", name)
     members = [Member(named.name, named.tensor, data) for named, data in listed]
-    found = placements(world, parallel, members, modules)
+    if parallel is None:
+        found = [Part().native(member.name) for member in members]
+    else:
+        found = placements(world, parallel, members, modules)
 
     contents = Contents(_native.Contents(engine, model is not None, world, torch.get_num_threads()))
     with raise_on_all_ranks(world):
         originals = torch_sharding.fsdp1_originals([member.param for member in members], modules)
         for index, (named, _) in enumerate(listed):
-            local = local_tensors.weight_of(named.tensor)
+            local = (stand_ins or {}).get(id(named.tensor), local_tensors.weight_of(named.tensor))
             contents.follow(named.tensor)
             contents.follow(local)
             if is_wrapper(local_tensors.local_of(named.tensor)):
@@ -172,7 +190,7 @@ def _add_inner_tensors(contents: Contents, named: Named, placement: _native.Plac
         )
 
 
-def _ready(optimizer: Optimizer) -> _native.Engine:
+def _ready(optimizer: "Optimizer") -> _native.Engine:
     optimizer.wait()
     engine = optimizer._sync()
     for index in range(len(engine.params())):
@@ -182,7 +200,7 @@ def _ready(optimizer: Optimizer) -> _native.Engine:
 
 
 def _trained(
-    optimizer: Optimizer, in_model: dict[int, Named]
+    optimizer: "Optimizer", in_model: dict[int, Named]
 ) -> list[tuple[Named, "torch.distributed.ProcessGroup | None"]]:
     engine = optimizer._engine.native
     held = [
