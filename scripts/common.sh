@@ -72,6 +72,19 @@ install_requirements() {
   env "${hide[@]}" python -m pip install --quiet -r "$1" && cp "$1" "$installed"
 }
 
+# install_apart FILE: puts its packages, without their dependencies, into a folder of their own
+# and that on PYTHONPATH. It is for packages that would change the versions in .venv.
+install_apart() {
+  local folder="$VENV/apart-${1%.txt}"
+  export PYTHONPATH="$folder${PYTHONPATH:+:$PYTHONPATH}"
+  cmp -s "$1" "$folder/$1" && return
+  echo "Installing from PyPI: $1"
+  rm -rf "$folder"
+  python -m pip install --quiet --no-deps --no-compile --target "$folder" -r "$1" || return
+  rm -rf "$folder"/{scripts,tests} # Some wheels have these, which would hide this project's.
+  cp "$1" "$folder"
+}
+
 need_linters() {
   install_requirements requirements-lint.txt || skip "requirements-lint.txt could not be installed"
 }

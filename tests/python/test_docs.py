@@ -16,6 +16,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 # `make check ONLY=trainers` installs these.
 NEEDS = {"trainers.md": ("transformers", "accelerate", "lightning")}
+NEEDS["frameworks.md"] = ("timm", "torchtitan")  # And `ONLY=hosts` these.
 # What torchrun gives a single rank. Port 0 is any free one.
 ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
