@@ -92,8 +92,10 @@ class Placeholder(Tensor):
         if isinstance(other, Placeholder) and other.gradient is self.gradient and not other.views:
             return
         home = self.gradient.home
+        is_gone = isinstance(other, Placeholder) and other.gradient.gone is not None
         if (other.shape, other.device, other.dtype) == (self.shape, self.device, self.dtype):
-            self.detach().copy_(other)
+            if not (is_gone and self.gradient.gone is not None):
+                self.detach().copy_(other)
         elif self.gradient.memory is not None:
             values = other.true_values() if isinstance(other, Placeholder) else other
             made = Placeholder.copy_of(values.to(widened(other.dtype), copy=True), other.dtype)
@@ -101,7 +103,6 @@ class Placeholder(Tensor):
             vars(self).update(vars(made))
         elif home is not None and not self.views and other.dtype == home.param.dtype:
             # `Module.to` has converted the parameter.
-            is_gone = isinstance(other, Placeholder) and other.gradient.gone is not None
             home.param.grad = None if is_gone else other
         elif (other.shape, other.device) == (self.shape, self.device):
             self.detach().copy_(other)
@@ -410,7 +411,7 @@ def _to_copy(op: Any, tensor: Placeholder, **kwargs: Any) -> Any:
     if gradient.gone is None and not (needs_ranks and device != tensor.device):
         return NotImplemented
     unreadable = Gradient(_layout_of(tensor), kwargs.get("dtype") or tensor.dtype)
-    unreadable.device = device
+    unreadable.device = torch.empty(0, device=device).device  # A tensor on "cpu:0" says "cpu".
     unreadable.use_up()
     return Placeholder.of(unreadable)
 

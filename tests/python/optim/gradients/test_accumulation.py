@@ -246,3 +246,15 @@ def test_compiling_changes_nothing(compiled, kind):
             assert all(bad.name[0].isdigit() for bad in opt.report.non_finite)
         runs.append(whole(model, opt))
     assert_same(*runs)
+
+
+def test_a_model_with_used_up_sums_moves_to_a_numbered_cpu():
+    model = torch.nn.Linear(4, 4, device="cpu").bfloat16()
+    opt = halfstep.SGD(model, lr=0.5, accumulate_in_fp32=True)
+    start = model.bias.detach().float()
+    for _ in range(2):
+        opt.backward(model(torch.ones(4, dtype=torch.bfloat16, device="cpu")).sum())
+        opt.step()
+        model.to("cpu:0")
+        assert model.bias.grad.device == model.bias.device
+    assert torch.equal(opt.master(model.bias), start - 1)
