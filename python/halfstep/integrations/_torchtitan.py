@@ -95,7 +95,7 @@ class TitanOptimizers(titan.OptimizersContainer):
         self.optimizers, self.model_parts = [self.optimizer], model_parts
         # Models register hooks on the container, as for the balancing of experts.
         params = [param for group in groups for param in group["params"]]
-        torch.optim.Optimizer.__init__(self, [{"params": params}], {})  # type: ignore[arg-type]
+        torch.optim.Optimizer.__init__(self, [{"params": params}], {})
         if torch.cuda.is_available() and any(map(keywords.get, _FOLLOW_BACKWARD)):
             for part in model_parts:
                 part.register_forward_pre_hook(_refuse_capture)
@@ -163,7 +163,9 @@ def _groups(
 ) -> list[ParamGroup]:
     """Collective. The same groups on every rank, of which a pipeline stage may leave some empty."""
     parallel = keywords.get("parallel")
-    world = communicator.connect(parallel.group) if isinstance(parallel, Parallel) else _native.Alone()
+    world = (
+        communicator.connect(parallel.group) if isinstance(parallel, Parallel) else _native.Alone()
+    )
     groups, counts = [], []
     with raise_on_all_ranks(world):
         left = _trained(parts)
@@ -187,7 +189,9 @@ def _groups(
     told = [json.loads(text) for text in _native.gather(world, json.dumps(counts).encode())]
     for entry, *matches in zip(entries, *told, strict=False):
         if not any(matches):
-            raise ArgumentError(f"The pattern {entry.pattern!r} is the first match of no parameter.")
+            raise ArgumentError(
+                f"The pattern {entry.pattern!r} is the first match of no parameter."
+            )
     return groups
 
 

@@ -92,7 +92,9 @@ def assert_alike(run, reference, moments):
     moved = (reference.masters() - reference.start).norm()
     assert (run.masters() - reference.masters()).norm() < 1e-4 * moved
     for key in moments:
-        assert (run.moment(key) - reference.moment(key)).norm() < 1e-6 * reference.moment(key).norm()
+        assert (run.moment(key) - reference.moment(key)).norm() < 1e-6 * reference.moment(
+            key
+        ).norm()
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -6,8 +6,12 @@ import json
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from titan import MAX_NORM, PIPELINE, Run, adamw, ours, stock
 from torch import nn
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch_checkpointing.metadata_manager import DefaultMetadataManager
+from torchtitan.components.checkpointer import torch_checkpointing as backend
 from torchtitan.components.optim import Adam, AdamW, DistMuon
 
 import halfstep
@@ -31,7 +35,9 @@ def joined(state, kind):
 def distance(got, want, kind, start=None):
     """As a share of the reference's size, or of how far it has moved from `start`."""
     got, want = joined(got, kind), joined(want, kind)
-    return float((got - want).norm() / (want - (0 if start is None else joined(start, kind))).norm())
+    return float(
+        (got - want).norm() / (want - (0 if start is None else joined(start, kind))).norm()
+    )
 
 
 def assert_same_steps(run, reference, start):
@@ -51,7 +57,9 @@ def step_both(run, reference, steps):
         assert norm > 2 * MAX_NORM
         for name, param in reference.params.items():
             param.grad = run.params[name].grad.float().clone()
-        squares = sum(p.grad.full_tensor().double().square().sum() for p in reference.params.values())
+        squares = sum(
+            p.grad.full_tensor().double().square().sum() for p in reference.params.values()
+        )
         stages = from_all(squares) if run.context.pp_enabled else [squares]
         clipped = float(sum(stages).sqrt())
         # torchtitan clips in the gradients' dtype.
@@ -105,7 +113,9 @@ def test_a_pipeline_with_two_stages_on_each_rank(tmp_path):
     sharded = Run(ours(split), "bfloat16").load(tmp_path / "stages")
     opt, other = run.container.optimizer, sharded.container.optimizer
     masters = {name: other.master(p).full_tensor() for name, p in sharded.params.items()}
-    assert all(torch.equal(masters[name], opt.master(p).full_tensor()) for name, p in run.params.items())
+    assert all(
+        torch.equal(masters[name], opt.master(p).full_tensor()) for name, p in run.params.items()
+    )
     sharded.train(1)
     assert sharded.container.report.step == run.container.report.step + 1
 
@@ -142,11 +152,12 @@ def test_other_layouts(layout, tmp_path):
     assert_resumes(run, Run(ours(), "bfloat16", **layout), tmp_path / "halfstep")
 
 
+@slow
 @pytest.mark.parametrize(
     ("keywords", "mode"),
     [
         ({"moments": "8bit", "accumulate_in_fp32": True}, "async"),
-        pytest.param({"moments": "bf16", "master_weights": False}, "disabled", marks=slow),
+        ({"moments": "bf16", "master_weights": False}, "disabled"),
     ],
     ids=["8bit", "no masters"],
 )
@@ -155,6 +166,44 @@ def test_low_precision_state_resumes_exactly(keywords, mode, tmp_path):
     run = Run(ours(seed=3, **keywords), "bfloat16")
     run.train(1)
     assert_resumes(run, Run(ours(**keywords), "bfloat16"), tmp_path, async_mode=mode)
+
+
+@slow
+@pytest.mark.parametrize("moments", ["fp32", "8bit"])
+@on_ranks(2, CPU)
+def test_the_stager_of_the_pinned_memory_mode_keeps_the_state(moments, tmp_path):
+    # That mode itself needs a GPU. Its stager reuses buffers, so this saves twice.
+    options = StagingOptions(False, True, use_async_staging=False, use_non_blocking_copy=False)
+    run, stager = Run(ours(moments=moments), "bfloat16"), DefaultStager(options)
+    for _ in range(2):
+        run.train(1)
+        states = run.manager(tmp_path)._flattened_model_states_sd()
+        folder = tmp_path / "checkpoint" / f"step-{run.step}"
+        dcp.async_save(states, checkpoint_id=folder, async_stager=stager).result()
+    resumed = Run(ours(moments=moments), "bfloat16").load(tmp_path)
+    assert not differences(resumed.state(), run.state())
+
+
+@slow
+@pytest.mark.parametrize("moments", ["fp32", "8bit"])
+@on_ranks(2, CPU)
+def test_the_torch_checkpointing_manager_resumes_or_refuses(moments, tmp_path):
+    # Its own saver needs pinned memory and a child process, and its gather a GPU.
+    backend._async_save_config = backend._sync_save_config
+    DefaultMetadataManager._all_gather_pickled_data = lambda _, data, *__, **___: dict(
+        enumerate(from_all(data))
+    )
+    storage = backend.LocalFileSystemStorageConfig(use_direct_io=False)  # Not all disks have it.
+    run, fresh = (Run(ours(moments=moments), "bfloat16") for _ in range(2))
+    for one in (run, fresh):
+        one.manager_class = backend.TorchCheckpointingManager
+        one.manager_arguments = {"storage_config": storage}
+    run.train(1)
+    if moments == "fp32":
+        assert_resumes(run, fresh, tmp_path)
+        return
+    with pytest.raises(RuntimeError, match=r"only torch\.distributed\.checkpoint can store"):
+        run.save(tmp_path)
 
 
 @slow
@@ -220,7 +269,10 @@ def step(container, modules, seed):
 def test_adam_and_adamw_entries_step_as_torchtitans_after_its_state_dict():
     entries = [Adam.Config(pattern="norm", weight_decay=0.5), AdamW.Config(pattern=".*", lr=0.1)]
     mine, theirs = parts(), parts()
-    container, reference = ours(entries).build(model_parts=mine), stock(entries).build(model_parts=theirs)
+    container, reference = (
+        ours(entries).build(model_parts=mine),
+        stock(entries).build(model_parts=theirs),
+    )
     container.state_dict()  # That must take no step, though coupled decay would move the moments.
     for seed in range(4):
         if seed == 2:

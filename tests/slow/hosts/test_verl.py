@@ -12,9 +12,10 @@ from verl.workers.config.optimizer import build_optimizer
 from verl_engine import CLIP, DEVICE, Engine, write_config
 
 import halfstep
-from ranks import from_all, on_ranks
+from ranks import HAS_GPU, from_all, on_ranks
 
-PRELOAD = ["verl_engine", "transformers.models.llama.modeling_llama"]
+# On a GPU, the import of verl starts CUDA, which a forked rank cannot use.
+PRELOAD = ["transformers.models.llama.modeling_llama", "peft" if HAS_GPU else "verl_engine"]
 pytestmark = pytest.mark.slow
 
 
@@ -103,9 +104,13 @@ def test_moves_and_checkpoints_change_no_bit(model, strategy, overrides, tmp_pat
     still, moved, resumed = (
         Engine(model, strategy, "bf16", "halfstep", **overrides) for _ in range(3)
     )
-    for seed in range(2):
-        assert moved.train(seed) == still.train(seed)
-        move_away_and_back(moved)
+    assert moved.train(0) == still.train(0)
+    move_away_and_back(moved)
+    # verl's Tinker worker also offloads between backward and the step.
+    moved.backward(1)
+    move_away_and_back(moved)
+    assert moved.optimizer_step() == still.train(1)
+    moved.lr_scheduler_step()
     # verl saves with the optimizer offloaded.
     fsdp_utils.offload_fsdp_optimizer(moved.optimizer)
     moved.checkpoint_manager.save_checkpoint(str(tmp_path))
@@ -133,7 +138,9 @@ def test_it_goes_on_from_a_checkpoint_of_torchs_adamw(model, tmp_path):
 
 @on_ranks(2)
 def test_verls_float16_scaler_skips_and_unscales_as_with_torch(model):
-    engines = [Engine(model, "fsdp2", "fp32", m, compute="fp16") for m in ("halfstep", "torch.optim")]
+    engines = [
+        Engine(model, "fsdp2", "fp32", m, compute="fp16") for m in ("halfstep", "torch.optim")
+    ]
     start = flat(engines[0].params)
     for engine in engines:
         assert not math.isfinite(engine.train(0, weight=1e9))

@@ -81,6 +81,7 @@ class Run:
     def __init__(self, container, dtype="float32", compute=None, **layout):
         parallelism = ParallelismConfig(**layout)
         self.context = context_of(parallelism)
+        self.manager_class, self.manager_arguments = CheckpointManager, {}
         self.schedule, self.is_first, self.is_last = None, True, True
         self.build_model(parallelism, dtype, compute or dtype)
         schedule = LRSchedulersContainer.Config(warmup_steps=2, decay_type="cosine")
@@ -108,7 +109,9 @@ class Run:
         # The CPU has no bfloat16 matrix product with a float32 result, for a wider reduction.
         arguments = {
             "parallelism_context": self.context,
-            "training": TrainingConfig(dtype=dtype, mixed_precision_param=compute, mixed_precision_reduce=compute),
+            "training": TrainingConfig(
+                dtype=dtype, mixed_precision_param=compute, mixed_precision_reduce=compute
+            ),
             "parallelism": parallelism,
             "local_compile_regions": [],
             "activation_remat": None,
@@ -169,7 +172,9 @@ class Run:
         self.step = state["step"]
 
     def manager(self, folder, **options):
-        config = CheckpointManager.Config(interval=1, keep_latest_k=0, initial_load_model_only=False, **options)
+        config = self.manager_class.Config(
+            interval=1, keep_latest_k=0, initial_load_model_only=False, **options
+        )
         return config.build(
             model_parts=self.parts,
             optimizers=self.container,
@@ -178,6 +183,7 @@ class Run:
             extra_states={"train_state": self},
             sd_adapter=None,
             base_folder=str(folder),
+            **self.manager_arguments,
         )
 
     def save(self, folder, **options):
