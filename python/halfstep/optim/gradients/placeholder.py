@@ -79,7 +79,8 @@ class Placeholder(Tensor):
 
     def written(self) -> None:
         if (memory := self.gradient.memory) is not None:
-            memory.data.copy_(self.gradient.elements())
+            values, factor = self.gradient.elements(), self.gradient.factor
+            memory.data.copy_(values if factor == 1 else values * factor)
 
     # Overrides of the Tensor methods that would read the storage.
 
@@ -287,6 +288,11 @@ def _whole(tensor: Any) -> Gradient | None:
     return tensor.gradient if is_whole and tensor.gradient.memory is None else None
 
 
+def _whole_or_copy(tensor: Any) -> Gradient | None:
+    """As `_whole`, also for a copy: `Module.to` leaves one in `grad`, whose clip must count."""
+    return tensor.gradient if isinstance(tensor, Placeholder) and tensor.is_whole else None
+
+
 def _number(value: Any) -> float | None:
     if isinstance(value, Tensor):
         usable = value.numel() == 1 and not value.is_complex() and type(value) is Tensor
@@ -300,7 +306,8 @@ def _norms(tensors: list[Tensor], order: Any, dtype: torch.dtype | None) -> list
     ours = {
         index: gradient
         for index, tensor in enumerate(tensors)
-        if (gradient := _whole(tensor)) and order >= 1 and (order == 2 or not tensor.is_complex())
+        if (gradient := _whole_or_copy(tensor))
+        if order >= 1 and (order == 2 or not tensor.is_complex())
     }
     found: dict[int, Tensor] = {}
     if ours:
@@ -340,10 +347,12 @@ def _foreach_norm(op: Any, tensors: list[Tensor], order: Any = 2, dtype: Any = N
 
 
 def _multiply(op: Any, tensor: Tensor, other: Any, rounding_mode: str | None = None) -> Any:
-    gradient, number = _whole(tensor), _number(other)
+    gradient, number = _whole_or_copy(tensor), _number(other)
     if gradient is None or number is None or rounding_mode is not None:
         return NotImplemented
     _multiply_by(gradient, number, op.overloadpacket is aten.div_)
+    if isinstance(tensor, Placeholder):
+        tensor.written()
     return tensor
 
 

@@ -182,17 +182,25 @@ class Slot:
         if isinstance(shown, Placeholder) and shown.gradient is gradient and not shown.views:
             return gradient
         local: Tensor | None = local_tensors.weight_of(shown)
+        copy = None
         if isinstance(local, Placeholder):
             if local.gradient is gradient and not local.views:
                 return gradient
             is_gone = local.gradient.gone is not None
-            local, assigned_scale = None if is_gone else local.true_values().clone(), None
+            if local.gradient.memory is not None and not (is_gone or local.views or self.averaged):
+                copy = local.gradient  # Its factor stays apart, so that a clip is known as one.
+                local, assigned_scale = copy.elements().clone(), None
+            else:
+                local, assigned_scale = None if is_gone else local.true_values().clone(), None
         if self._gradient is not None:
             self.drop()
         if local is None:
             return None
         self._placements = getattr(shown, "placements", None)
-        return self.new_gradient(local.detach(), scale_on(shown, assigned_scale))
+        made = self.new_gradient(local.detach(), scale_on(shown, assigned_scale))
+        if copy is not None:
+            made.factor, made.clipped_by = copy.factor, copy.clipped_by
+        return made
 
     def _wrapped(self, local: Tensor) -> Tensor:
         return local_tensors.like(self.param, local, self._placements)

@@ -258,3 +258,21 @@ def test_a_model_with_used_up_sums_moves_to_a_numbered_cpu():
         model.to("cpu:0")
         assert model.bias.grad.device == model.bias.device
     assert torch.equal(opt.master(model.bias), start - 1)
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_a_clip_of_assigned_copies_counts_as_a_clip(foreach):
+    model = torch.nn.Linear(4, 4, device="cpu").bfloat16()
+    opt = halfstep.SGD(model, lr=1.0, accumulate_in_fp32=True)
+    start = model.bias.detach().float()
+    opt.backward(model(torch.full((4,), 2.0, dtype=torch.bfloat16, device="cpu")).sum())
+    for param in model.parameters():
+        param.grad = param.grad.clone()  # Module.to does so with a DTensor's gradient.
+    norm = (16 * 2.0**2 + 4) ** 0.5
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=foreach)
+    clipped = torch.full((4,), 1 / norm, device="cpu")
+    torch.testing.assert_close(model.bias.grad.float(), clipped)
+    assert torch.equal(model.bias.grad.view(torch.int16), clipped.bfloat16().view(torch.int16))
+    opt.step()
+    assert opt.report.grad_norm == pytest.approx(norm, rel=1e-6)
+    torch.testing.assert_close(opt.master(model.bias), start - clipped)
