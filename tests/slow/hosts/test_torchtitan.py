@@ -131,7 +131,7 @@ def test_bfloat16_shards_follow_a_run_with_torchs_float32_shards(tmp_path):
     run.train(6)
     reference.train(6)
     share = distance(run.state(), reference.state(), "master", start)
-    print(f"The bfloat16 shards' update is {share:.2%} from the float32 shards'.")
+    print(f"The bfloat16 shards' update is {share:.2%} from the float32 shards'.", flush=True)
     assert share < 0.02
 
 
