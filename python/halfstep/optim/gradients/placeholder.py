@@ -79,7 +79,8 @@ class Placeholder(Tensor):
 
     def written(self) -> None:
         if (memory := self.gradient.memory) is not None:
-            memory.data.copy_(self.gradient.elements())
+            values, factor = self.gradient.elements(), self.gradient.factor
+            memory.data.copy_(values if factor == 1 else values * factor)
 
     # Overrides of the Tensor methods that would read the storage.
 
@@ -92,8 +93,10 @@ class Placeholder(Tensor):
         if isinstance(other, Placeholder) and other.gradient is self.gradient and not other.views:
             return
         home = self.gradient.home
+        is_gone = isinstance(other, Placeholder) and other.gradient.gone is not None
         if (other.shape, other.device, other.dtype) == (self.shape, self.device, self.dtype):
-            self.detach().copy_(other)
+            if not (is_gone and self.gradient.gone is not None):
+                self.detach().copy_(other)
         elif self.gradient.memory is not None:
             values = other.true_values() if isinstance(other, Placeholder) else other
             made = Placeholder.copy_of(values.to(widened(other.dtype), copy=True), other.dtype)
@@ -101,7 +104,6 @@ class Placeholder(Tensor):
             vars(self).update(vars(made))
         elif home is not None and not self.views and other.dtype == home.param.dtype:
             # `Module.to` has converted the parameter.
-            is_gone = isinstance(other, Placeholder) and other.gradient.gone is not None
             home.param.grad = None if is_gone else other
         elif (other.shape, other.device) == (self.shape, self.device):
             self.detach().copy_(other)
@@ -286,6 +288,11 @@ def _whole(tensor: Any) -> Gradient | None:
     return tensor.gradient if is_whole and tensor.gradient.memory is None else None
 
 
+def _whole_or_copy(tensor: Any) -> Gradient | None:
+    """As `_whole`, also for a copy: `Module.to` leaves one in `grad`, whose clip must count."""
+    return tensor.gradient if isinstance(tensor, Placeholder) and tensor.is_whole else None
+
+
 def _number(value: Any) -> float | None:
     if isinstance(value, Tensor):
         usable = value.numel() == 1 and not value.is_complex() and type(value) is Tensor
@@ -299,7 +306,8 @@ def _norms(tensors: list[Tensor], order: Any, dtype: torch.dtype | None) -> list
     ours = {
         index: gradient
         for index, tensor in enumerate(tensors)
-        if (gradient := _whole(tensor)) and order >= 1 and (order == 2 or not tensor.is_complex())
+        if (gradient := _whole_or_copy(tensor))
+        if order >= 1 and (order == 2 or not tensor.is_complex())
     }
     found: dict[int, Tensor] = {}
     if ours:
@@ -339,10 +347,12 @@ def _foreach_norm(op: Any, tensors: list[Tensor], order: Any = 2, dtype: Any = N
 
 
 def _multiply(op: Any, tensor: Tensor, other: Any, rounding_mode: str | None = None) -> Any:
-    gradient, number = _whole(tensor), _number(other)
+    gradient, number = _whole_or_copy(tensor), _number(other)
     if gradient is None or number is None or rounding_mode is not None:
         return NotImplemented
     _multiply_by(gradient, number, op.overloadpacket is aten.div_)
+    if isinstance(tensor, Placeholder):
+        tensor.written()
     return tensor
 
 
@@ -410,7 +420,7 @@ def _to_copy(op: Any, tensor: Placeholder, **kwargs: Any) -> Any:
     if gradient.gone is None and not (needs_ranks and device != tensor.device):
         return NotImplemented
     unreadable = Gradient(_layout_of(tensor), kwargs.get("dtype") or tensor.dtype)
-    unreadable.device = device
+    unreadable.device = torch.empty(0, device=device).device  # A tensor on "cpu:0" says "cpu".
     unreadable.use_up()
     return Placeholder.of(unreadable)
 
