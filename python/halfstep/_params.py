@@ -47,3 +47,12 @@ def as_list(what: str, items: Any) -> list[Any]:
             f"not {torch.typename(items)}."
         )
     return list(items)
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer inside Accelerate's or Lightning's wrapper, which may pose as its class."""
+    while True:
+        inside = vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer"))
+        if not isinstance(inside, torch.optim.Optimizer):
+            return optimizer
+        optimizer = inside

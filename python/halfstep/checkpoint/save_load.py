@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from halfstep import _native, _params
-from halfstep._params import Group, Models
+from halfstep._params import Group, Models, innermost
 from halfstep._values import PathLike, printable
 from halfstep.checkpoint import extra_values, group_notes, module_states, wrapped_state
 from halfstep.checkpoint.contents import Contents, contents_of, typed
@@ -140,6 +140,7 @@ def save(
         frozen: False leaves out the weights that need no gradient and have no optimizer state.
         storage_options: passed on to fsspec.
     """
+    opt = _unwrapped(opt)
     place, contents, modules, ranks = _prepare(path, storage_options, opt, model, group)
     world = communicator.connect(ranks)
     # A rank that waits would meet the others' training in its next collective.
@@ -188,6 +189,7 @@ def load(
         per_rank: "all" gives each `PerRank` value as the list of all saving ranks' values.
         storage_options: passed on to fsspec, if `path` is a URL.
     """
+    opt = _unwrapped(opt)
     place, contents, modules, ranks = _prepare(path, storage_options, opt, model, group)
     world = communicator.connect(ranks)
     states = module_states.ModuleStates(world, modules)
@@ -251,6 +253,7 @@ def load(
 
 def meet(opt: Optimizer | None, group: Ranks) -> tuple[Parallel, "dist.ProcessGroup | None"]:
     """Collective. The layout and the ranks of a save or load, once their earlier saves are over."""
+    opt = _unwrapped(opt)
     own = opt._parallel if isinstance(opt, Optimizer) else None
     parallel = group if isinstance(group, Parallel) else replace(own or Parallel(), group=group)
     ranks = communicator.as_group(parallel.group) if communicator.is_running() else parallel.group
@@ -258,6 +261,10 @@ def meet(opt: Optimizer | None, group: Ranks) -> tuple[Parallel, "dist.ProcessGr
     for earlier in [save for save in _unfinished if save._ranks is ranks]:
         earlier.wait()
     return parallel, ranks
+
+
+def _unwrapped(opt: Any) -> Any:
+    return innermost(opt) if isinstance(opt, torch.optim.Optimizer) else opt
 
 
 def _prepare(

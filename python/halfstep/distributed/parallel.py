@@ -125,5 +125,8 @@ def ranks_for_sums(
             )
         return replace(chosen or Parallel(ddp.process_group), data=ddp.process_group)
     if chosen is None and choice is None and communicator.several_ranks():
-        raise ArgumentError(f"{HOW_TO_AVERAGE} If each rank trains alone, pass parallel=False.")
+        raise ArgumentError(
+            f"{HOW_TO_AVERAGE} If FSDP is yet to shard the model, as in Accelerate, pass "
+            "parallel=halfstep.Parallel(). If each rank trains alone, pass parallel=False."
+        )
     return chosen

@@ -1,7 +1,7 @@
 """Accelerate's Accelerator, for halfstep's optimizers."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import accelerate
@@ -9,13 +9,18 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 
+from halfstep import _params
 from halfstep._torch import scalers
 from halfstep._values import norm_order
+from halfstep.distributed import communicator
 from halfstep.distributed.parallel import find_ddp
 from halfstep.errors import ArgumentError
-from halfstep.integrations import _common
+from halfstep.integrations import _common, _fsdp_files
+from halfstep.optim import dcp
 from halfstep.optim.optimizer import Optimizer
 from halfstep.optim.wrap.wrapped import Wrapped
+
+_NARROW = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class PreparedOptimizer(AcceleratedOptimizer):
@@ -23,6 +28,8 @@ class PreparedOptimizer(AcceleratedOptimizer):
 
     optimizer: Optimizer
     clipping: _common.Clipping
+    loss: _common.StepLoss
+    skipped_steps = 0
     # The dict that `state_dict` returns while a checkpoint is being written.
     whole_state: dict[str, Any] | None = None
 
@@ -35,6 +42,8 @@ class PreparedOptimizer(AcceleratedOptimizer):
             self.clipping.end()
         report = self.optimizer.report
         self._is_overflow = report is not None and report.skipped
+        self.skipped_steps += self._is_overflow
+        self.loss.log(self.optimizer)
 
     def state_dict(self) -> dict[str, Any]:
         return self.whole_state or self.optimizer.state_dict()
@@ -62,6 +71,10 @@ class Accelerator(accelerate.Accelerator):
     _arriving: tuple[Any, ...] = ()
     # The ids of the parameters that DDP averages.
     _under_ddp: frozenset[int] = frozenset()
+    _loss: _common.StepLoss | None = None
+    _keeps_narrow_shards = False
+    only_halfstep = False
+    """A promise that halfstep will step all weights, even of a model that is prepared alone."""
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         """As in Accelerate, but a model whose optimizer has `zero` gets no DDP wrapper."""
@@ -74,7 +87,47 @@ class Accelerator(accelerate.Accelerator):
             self._arriving = ()
         for opt in self._prepared():
             opt.optimizer._follow_device()  # The model may have moved to its GPU.
+        for sharded in _common.halfstep_ones(arriving) if self.is_fsdp2 else ():
+            self._follow_shards(sharded)
         return prepared
+
+    # FSDP2.
+
+    def _prepare_fsdp2(self, *args: Any) -> Any:
+        """Accelerate widens 16-bit shards to serve as master weights, and halfstep has its own."""
+        models = (arg for arg in args if isinstance(arg, nn.Module))
+        trained = [param for model in models for param in model.parameters() if param.requires_grad]
+        held = {key for opt in _common.halfstep_ones(self._arriving) for key in _common.trained_by(opt)}
+        narrow = _NARROW.get(self.mixed_precision)
+        # FSDP needs one dtype, so a model that has several is still widened.
+        self._keeps_narrow_shards = all(
+            param.dtype == narrow and (self.only_halfstep or id(param) in held) for param in trained
+        )
+        del trained  # Sharding is to free them.
+        try:
+            return super()._prepare_fsdp2(*args)
+        finally:
+            self._keeps_narrow_shards = False
+
+    @property
+    def mixed_precision(self) -> str:
+        # The widening has no switch but this. FSDP's own policy is set by now.
+        return "no" if self._keeps_narrow_shards else str(super().mixed_precision)
+
+    def _follow_shards(self, opt: Optimizer) -> None:
+        """Has `opt` take the shards that are now in its groups, and let go of the whole weights."""
+        communicator.note_device(_params.listed(opt.param_groups))
+        opt._follow_groups()
+        dcp.reserve_run_key(opt.param_groups)
+        if self.mixed_precision == "fp16" and not _common.is_on(self.scaler):
+            if opt._options.scale is None:  # The weights that called for a scale may be wide now.
+                opt._engine.native.expect_float16()
+                opt._engine.note_scale()
+
+    def sums_in_fp32(self) -> bool:
+        return any(opt.optimizer._options.sums_in_fp32 for opt in self._prepared())
+
+    # DDP, ZeRO and the optimizers.
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -111,6 +164,7 @@ class Accelerator(accelerate.Accelerator):
         if isinstance(prepared.optimizer, Optimizer):
             prepared.__class__ = PreparedOptimizer
             prepared.clipping = _common.Clipping(prepared.optimizer)
+            prepared.loss = self._loss = self._loss or _common.StepLoss()
         return prepared
 
     def _check(self, arriving: Iterable[Any]) -> bool:
@@ -125,6 +179,12 @@ class Accelerator(accelerate.Accelerator):
                     f"Accelerate is set up for {kind}, which does this optimizer's work itself. "
                     "Launch it as for DDP, and shard with zero=1 or zero=2."
                 )
+            choice = opt._options.parallel
+            if kind == "FSDP" and (choice is False or getattr(choice, "data", None) is not None):
+                raise ArgumentError(
+                    "FSDP averages the gradients and splits them over the ranks. Give the optimizer "
+                    "parallel=halfstep.Parallel(), with no data group."
+                )
             if _common.zero_stage(opt) and not _common.trained_by(opt).isdisjoint(self._under_ddp):
                 raise ArgumentError(
                     "zero takes the place of DDP, which has already wrapped the model. Give the "
@@ -136,13 +196,16 @@ class Accelerator(accelerate.Accelerator):
         return [opt for opt in self._optimizers if isinstance(opt, PreparedOptimizer)]
 
     def free_memory(self, *objects: Any) -> Any:
-        self._under_ddp = frozenset()
+        self._under_ddp, self._loss = frozenset(), None
         return super().free_memory(*objects)
 
     # The step.
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """Backward of the loss, scaled and divided by the steps of accumulation."""
+        if self._loss is not None:
+            optimizers = (prepared.optimizer for prepared in self._prepared())
+            self._loss.add(loss, optimizers, self.gradient_accumulation_steps)
         if not _common.is_on(self.scaler):
             # Among several optimizers, none has a scale.
             for prepared in self._prepared():
@@ -151,7 +214,9 @@ class Accelerator(accelerate.Accelerator):
 
     @contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
-        with super().no_sync(model), _common.accumulating(self._optimizers):
+        # FSDP2 would sum the micro-batches in 16 bits, before halfstep gets any.
+        sends = self.is_fsdp2 and self.sums_in_fp32()
+        with nullcontext() if sends else super().no_sync(model), _common.accumulating(self._optimizers):
             yield
 
     def clip_grad_norm_(
@@ -216,10 +281,13 @@ class Accelerator(accelerate.Accelerator):
             return super().save_state(*args, **kwargs)
 
     def load_state(self, *args: Any, **kwargs: Any) -> Any:
-        if self._prepared():
-            # halfstep copies its part into place. A GPU may have no room for the whole.
-            kwargs.setdefault("map_location", "cpu")
-        return super().load_state(*args, **kwargs)
+        if not self._prepared():
+            return super().load_state(*args, **kwargs)
+        # halfstep copies its part into place. A GPU may have no room for the whole.
+        kwargs.setdefault("map_location", "cpu")
+        loader = _fsdp_files.load_optimizer
+        with _common.replaced(accelerate.accelerator, "load_fsdp_optimizer", loader):
+            return super().load_state(*args, **kwargs)
 
     def end_training(self) -> None:
         for prepared in self._prepared():

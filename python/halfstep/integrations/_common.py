@@ -8,17 +8,10 @@ from typing import Any
 import torch
 
 from halfstep import _params
+from halfstep._params import innermost as innermost
+from halfstep._torch import local_tensors
 from halfstep.errors import ArgumentError
 from halfstep.optim.optimizer import Optimizer
-
-
-def innermost(optimizer: Any) -> Any:
-    """The optimizer inside Accelerate's or Lightning's wrapper, which may pose as its class."""
-    while True:
-        inside = vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer"))
-        if not isinstance(inside, torch.optim.Optimizer):
-            return optimizer
-        optimizer = inside
 
 
 def halfstep_ones(optimizers: Iterable[Any]) -> list[Optimizer]:
@@ -83,6 +76,39 @@ def accumulating(optimizers: Iterable[Any]) -> Iterator[None]:
             if zero_stage(opt) == 1:
                 stack.enter_context(opt.no_sync())
         yield
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute of an object or a module for the length of the block."""
+    own = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        vars(owner).update(own)
+
+
+class StepLoss:
+    """Adds up this rank's losses since the last step, for the run log."""
+
+    def __init__(self) -> None:
+        self._sum: torch.Tensor | None = None
+        self._is_logged = False  # One loss may serve several optimizers.
+
+    def add(self, loss: torch.Tensor, optimizers: Iterable[Optimizer], divisor: int = 1) -> None:
+        if loss.numel() != 1 or not any(opt._options.log_path for opt in optimizers):
+            return
+        term = local_tensors.weight_of(loss.detach()).double().reshape(()) / divisor
+        self._sum = term if self._sum is None or self._is_logged else self._sum + term
+        self._is_logged = False
+
+    def log(self, opt: Optimizer) -> None:
+        """Call after the step of `opt`."""
+        if self._sum is not None and opt._options.log_path:
+            opt.log(loss=self._sum)
+        self._is_logged = True
 
 
 class Clipping:

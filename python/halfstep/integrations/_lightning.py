@@ -5,8 +5,9 @@ callback replaces a few methods on the trainer's own objects for the length of a
 """
 
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -24,13 +25,15 @@ from halfstep.optim.optimizer import Optimizer
 from halfstep.report import Report
 
 Method = Callable[..., Any]
+_SKIPS = "halfstep_skipped_steps"  # The key in a checkpoint.
 
 
 class LightningCallback(Callback):
     """Goes in `Trainer(callbacks=...)`, where `configure_optimizers` returns halfstep's.
 
     Args:
-        log: the name under which each step's gradient norm is logged. None logs nothing.
+        log: the name under which each step's gradient norm is logged, beside `loss_scale` and
+            `skipped_steps`. None logs nothing.
     """
 
     def __init__(self, log: str | None = "grad_norm") -> None:
@@ -39,6 +42,14 @@ class LightningCallback(Callback):
         self._clipping: dict[Optimizer, _common.Clipping] = {}
         self._reports: dict[Optimizer, Report] = {}  # The reports of this batch's steps.
         self._had_backward = False
+        self._loss = _common.StepLoss()
+        self._skips: Counter[int] = Counter()  # By the optimizer's index.
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_SKIPS] = dict(self._skips)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._skips = Counter(checkpoint.get(_SKIPS, {}))
 
     # Set-up.
 
@@ -52,15 +63,29 @@ class LightningCallback(Callback):
                 "DeepSpeed does the optimizer's work itself. Use strategy='ddp', and shard with "
                 "zero=1 or zero=2."
             )
+        self._leave()
+        # A Tuner trains within its own `on_fit_start`, which comes before this callback's.
+        self._intercept(trainer.strategy, "setup", self._set_up_strategy)
+
+    def _set_up_strategy(self, set_up: Method, trainer: Any) -> None:
+        set_up(trainer)
+        if _common.halfstep_ones(trainer.optimizers):
+            self._attach(trainer, trainer.lightning_module)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        strategy, plugin = trainer.strategy, trainer.precision_plugin
         ours = _common.halfstep_ones(trainer.optimizers)
         if not ours:
             raise ArgumentError(
                 "configure_optimizers returned no optimizer of halfstep's. Return one such as "
                 "halfstep.AdamW(self), or halfstep.wrap(optimizer)."
             )
+        if ours != list(self._clipping):  # An earlier callback has replaced them.
+            self._leave()
+            self._attach(trainer, pl_module)
+
+    def _attach(self, trainer: Any, pl_module: Any) -> None:
+        strategy, plugin = trainer.strategy, trainer.precision_plugin
+        ours = _common.halfstep_ones(trainer.optimizers)
         scaler = getattr(plugin, "scaler", None)
         if _common.replaces_scaler(trainer.optimizers) and scaler is not None:
             self._set(plugin, "scaler", None)
@@ -90,7 +115,7 @@ class LightningCallback(Callback):
         self._set(owner, name, partial(method, getattr(owner, name)))
 
     def _set(self, owner: Any, name: str, value: Any) -> None:
-        self._undo.enter_context(_replaced(owner, name, value))
+        self._undo.enter_context(_common.replaced(owner, name, value))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         for opt in self._clipping:
@@ -106,6 +131,7 @@ class LightningCallback(Callback):
     def _leave(self) -> None:
         self._undo.close()
         self._clipping, self._reports, self._had_backward = {}, {}, False
+        self._loss = _common.StepLoss()
 
     # The step.
 
@@ -113,6 +139,7 @@ class LightningCallback(Callback):
         self, backward: Method, loss: Tensor, model: Any, *args: Any, **kwargs: Any
     ) -> None:
         self._had_backward = True
+        self._loss.add(loss, self._clipping)
         # A module's own `backward` may call opt.backward. If it should and does not, the step says.
         by_module = is_overridden("backward", model, LightningModule)
         if not by_module and not _has_scaler(model):
@@ -142,6 +169,7 @@ class LightningCallback(Callback):
             if model.automatic_optimization and not self._had_backward and not _has_scaler(model):
                 # `training_step` returned None, which is no reason to miss the scale.
                 opt.scale_loss(torch.zeros(()))
+                self._loss = _common.StepLoss()
             return loss
 
         before = opt.report
@@ -153,6 +181,8 @@ class LightningCallback(Callback):
         # With a GradScaler and no loss, Lightning takes no step.
         if (report := opt.report) is not None and (before is None or report.step != before.step):
             self._reports[opt] = report
+            self._skips[model.trainer.optimizers.index(opt)] += report.skipped
+            self._loss.log(opt)
         return result
 
     def _schedule(self, update: Method, interval: str, update_plateau_schedulers: bool) -> None:
@@ -165,8 +195,11 @@ class LightningCallback(Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         for index, opt in enumerate(trainer.optimizers):
             if self._name is not None and opt in self._reports:
-                name = self._name if len(trainer.optimizers) == 1 else f"{self._name}_{index}"
-                pl_module.log(name, self._reports[opt].grad_norm)
+                report = self._reports[opt]
+                suffix = "" if len(trainer.optimizers) == 1 else f"_{index}"
+                pl_module.log(self._name + suffix, report.grad_norm)
+                pl_module.log(f"loss_scale{suffix}", report.loss_scale)
+                pl_module.log(f"skipped_steps{suffix}", float(self._skips[index]))
 
 
 def _has_scaler(module: Any) -> bool:
@@ -189,14 +222,3 @@ def _whole_state(strategy: Any, optimizer: Any) -> Any:
     for opt in filter(_common.zero_stage, _common.halfstep_ones([optimizer])):
         return opt.consolidated_state_dict(rank=0)
     return type(strategy).optimizer_state(strategy, optimizer)
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    own = {name: vars(owner)[name]} if name in vars(owner) else {}
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        vars(owner).update(own)

@@ -1,5 +1,6 @@
 """One step: a single call of the extension, its callbacks, and a GradScaler's part."""
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -60,6 +61,16 @@ def answering_scaler(optimizer: Any) -> Iterator[OuterScale | None]:
         scalers.set_found_inf(scaler, optimizer, optimizer.report.reason == "non_finite")
 
 
+def _add_advice_for_trainers(error: Exception) -> None:
+    """Whoever uses a trainer has no call of backward to change."""
+    has_trainer = not sys.modules.keys().isdisjoint(("accelerate", "lightning"))
+    if has_trainer and isinstance(error, StepError) and "opt.backward(loss)" in str(error):
+        error.args = (
+            f"{error} If a trainer calls backward, use its adapter in halfstep.integrations, or "
+            "for transformers' Trainer call halfstep.integrations.register() first.",
+        )
+
+
 @dataclass
 class Step:
     engine: Engine
@@ -94,6 +105,7 @@ class Step:
             ):
                 self.engine.rebuild(groups, self.state)
         except Exception as error:
+            _add_advice_for_trainers(error)
             if self.world is None or self._has_ended:
                 raise
             # The other ranks are waiting. On a GPU, all raise it together two steps on.

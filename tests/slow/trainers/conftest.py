@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
 pytest.register_assert_rewrite("training")
 
 import ranks  # noqa: E402
@@ -15,6 +15,7 @@ ranks.CONTEXT.set_forkserver_preload(
         "pytest",
         "halfstep.integrations._lightning",
         "halfstep.integrations._transformers",
+        "torch.distributed.fsdp",
         "transformers.models.gpt2.modeling_gpt2",
     ]
 )

@@ -79,6 +79,20 @@ def test_zero_is_refused_where_ddp_is_in_the_way_or_needed():
         accelerator.prepare(model, *both)
 
 
+def test_the_run_log_gets_each_steps_unscaled_loss(tmp_path):
+    accelerator = Accelerator(cpu=not HAS_GPU, gradient_accumulation_steps=MICRO_BATCHES)
+    model, log = make_model("float16"), tmp_path / "run.jsonl"
+    model, opt = accelerator.prepare(model, halfstep.SGD(model, 0, loss_scale=64, log_path=log))
+    for batch in [*training.my_batches()[:MICRO_BATCHES]] * 2:
+        with accelerator.accumulate(model):
+            accelerator.backward(training.loss_of(model, batch))
+            opt.step()
+            opt.zero_grad()
+    opt.flush_log()
+    loss = training.first_loss("float16")
+    assert training.logged_losses(log) == pytest.approx({1: loss, 2: loss}, rel=1e-4)
+
+
 def prepared(dtype, **keywords):
     accelerator, model = Accelerator(cpu=not HAS_GPU), make_model(dtype)
     model, opt = accelerator.prepare(model, halfstep.SGD(model, **keywords))

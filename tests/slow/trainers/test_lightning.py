@@ -1,5 +1,7 @@
 """Lightning."""
 
+import math
+
 import lightning
 import pytest
 import torch
@@ -7,6 +9,7 @@ import training
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.tuner import Tuner
 from training import LIMIT, MICRO_BATCHES, SAVED_STEP, STEPS, Case, assert_same, by_hand
 
 import halfstep
@@ -122,6 +125,52 @@ def test_a_resume_takes_no_more_gpu_memory_than_training(offload, tmp_path):
 
     peak = training.gpu_peak_of(train)
     assert training.gpu_peak_of(lambda: train(tmp_path / f"step={SAVED_STEP}.ckpt")) < 1.05 * peak
+
+
+def test_the_logs_get_the_loss_the_scale_and_the_skips(tmp_path):
+    class Watches(Module):
+        def on_train_batch_end(self, outputs, batch, index):
+            if (index + 1) % MICRO_BATCHES == 0:
+                logged = self.trainer.callback_metrics
+                self.norms.append((logged["loss_scale"].item(), logged["skipped_steps"].item()))
+
+    module = Watches(Case("float16"), log_path=tmp_path / "run.jsonl")
+    trainer = make_trainer(module, [ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)])
+    expected = [(1024, 0), (1024, 1), (512, 1), (512, 1), (1024, 1), (1024, 1)]
+    assert fit(module, trainer).norms == expected
+    resumed = fit(Watches(Case("float16")), resume=tmp_path / f"step={SAVED_STEP}.ckpt")
+    assert resumed.norms == expected[SAVED_STEP:]
+    trainer.optimizers[0].flush_log()
+    losses = training.logged_losses(tmp_path / "run.jsonl")
+    assert losses[1] == pytest.approx(training.first_loss("float16"), rel=1e-4)
+    assert [math.isfinite(loss) for loss in losses.values()] == [n != 1 for n in range(STEPS)]
+
+
+def check_tuner(case, folder):
+    class Tuned(Module):
+        def on_train_batch_end(self, outputs, batch, index):
+            if (index + 1) % MICRO_BATCHES == 0:
+                self.norms.append((report := self.optimizers().report).grad_norm)
+                assert report.skipped or report.clip_coef == pytest.approx(
+                    LIMIT / report.grad_norm, rel=1e-5
+                )
+
+    expected, module = by_hand(case), Tuned(case)
+    trainer = make_trainer(module, default_root_dir=folder)
+    Tuner(trainer).lr_find(module, num_training=1, update_attr=False, early_stop_threshold=None)
+    assert module.norms == pytest.approx(expected.norms[:1], rel=1e-7)
+    module.norms.clear()
+    assert_same(fit(module, trainer), expected)
+
+
+def test_a_tuner_scales_and_clips_and_leaves_no_trace(tmp_path):
+    check_tuner(Case("float16"), tmp_path)
+
+
+@on_ranks(2)
+def test_a_tuner_works_under_zero(tmp_path):
+    training.pose_as_torchrun()
+    check_tuner(Case("float16", zero=2), tmp_path)
 
 
 def test_manual_optimization():

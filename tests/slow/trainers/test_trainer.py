@@ -1,13 +1,17 @@
 """Hugging Face's Trainer."""
 
+import math
+
 import pytest
 import torch
 import torch.distributed as dist
 import training
 import transformers
+from safetensors.torch import load_file
 from training import LIMIT, LR, SAVED_STEP, STEPS, Case, assert_same, by_hand, make_model
 
 import halfstep
+from checkpoints import program
 from halfstep.integrations import Trainer
 from ranks import HAS_GPU, on_ranks
 
@@ -147,6 +151,177 @@ def test_another_optim_is_wrapped(tmp_path):
     trainer = make_trainer(tmp_path, make_model(), settings={"optim": "adafactor"})
     assert finish(trainer).scheduled == STEPS - 1
     assert type(trainer.optimizer.optimizers[0]) is transformers.Adafactor
+
+
+SAVING = {"save_strategy": "steps", "save_steps": SAVED_STEP}
+
+
+def test_optim_args_reach_the_optimizer_whether_fused_or_wrapped(tmp_path):
+    def built(**settings):
+        return make_trainer(tmp_path, make_model(), settings=settings).create_optimizer()
+
+    group = built(optim_args="moments=bf16, betas=(0.8, 0.9)").param_groups[0]
+    assert (group["moments"], group["betas"]) == ("bf16", (0.8, 0.9))
+    wrapped = built(optim="sgd", optim_args="momentum=0.5, Max_Grad_Norm=3")
+    assert (wrapped.param_groups[0]["momentum"], wrapped.max_grad_norm) == (0.5, 3)
+    with pytest.raises(halfstep.ArgumentTypeError, match="'momnts'"):
+        built(optim_args="momnts=8bit")
+    with pytest.raises(halfstep.ArgumentError, match="both set zero"):
+        make_trainer(tmp_path, make_model(), settings={"optim_args": "zero=1"}, halfstep={"zero": 2})
+
+
+def test_embeddings_stay_out_of_8_bits_and_any_groups_resume(tmp_path):
+    def train(name, kind=Trainer, resume=None, steps=STEPS, **keywords):
+        settings = SAVING | {"weight_decay": 0.1, "logging_nan_inf_filter": False}
+        trainer = make_trainer(tmp_path / name, make_model(), kind, settings, **keywords)
+        trainer.add_callback(StopsAt(steps))
+        trainer.train(resume and f"{tmp_path}/{resume}/checkpoint-{SAVED_STEP}")
+        return trainer
+
+    class StopsAt(transformers.TrainerCallback):
+        def __init__(self, step):
+            self.step = step
+
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = state.global_step >= self.step
+
+    class Earlier(Trainer):
+        """Writes checkpoints as version 0.1 did, with Trainer's two groups in 8 bits."""
+
+        def create_optimizer(self, model=None):
+            groups = transformers.Trainer.create_optimizer(self).param_groups
+            groups = [{key: group[key] for key in ("params", "weight_decay")} for group in groups]
+            self.optimizer = halfstep.AdamW(groups, LR, moments="8bit", model=self.model)
+
+    small = {"halfstep": {"moments": "8bit"}}
+    whole = train("new", **small)
+    body = whole.model.transformer
+    coded = {p for p, state in whole.optimizer.state.items() if "exp_avg_codes" in state}
+    assert set(whole.model.parameters()) - coded == {body.wte.weight, body.wpe.weight}
+    resumed = train("resumed", resume="new", **small)
+    training.assert_equal(resumed.model.state_dict(), whole.model.state_dict())
+    training.assert_equal(resumed.optimizer.state_dict()["state"], whole.optimizer.state_dict()["state"])
+
+    def moments_at(trainer):
+        return [trainer.optimizer.moments(param) for param in trainer.model.parameters()]
+
+    earlier = train("earlier", Earlier, steps=SAVED_STEP)
+    for source, expected, keywords in [
+        ("earlier", earlier, small),
+        ("new", train("half", steps=SAVED_STEP, **small), {}),
+    ]:
+        trainer, found = make_trainer(tmp_path, make_model(), **keywords), []
+
+        class Looks(transformers.TrainerCallback):
+            def on_train_begin(self, *_, trainer=trainer, found=found, **__):
+                found += moments_at(trainer)
+
+        trainer.add_callback(Looks())
+        trainer.train(f"{tmp_path}/{source}/checkpoint-{SAVED_STEP}")
+        training.assert_equal(found, moments_at(expected))
+        assert {group["lr"] for group in trainer.optimizer.param_groups} == {LR * (1 / STEPS)}
+        assert [group["weight_decay"] for group in trainer.optimizer.param_groups][:2] == [0.1, 0]
+
+
+def test_a_subclass_keeps_its_own_methods(tmp_path):
+    calls = []
+
+    class Theirs(transformers.Trainer):
+        def create_optimizer(self):
+            calls.append("create")
+            super().create_optimizer()
+
+        def _clip_grad_norm(self, model):
+            calls.append("clip")
+            return super()._clip_grad_norm(model)
+
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            calls.append("load")
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    class Both(Trainer, Theirs):
+        pass
+
+    make_trainer(tmp_path, make_model(), settings=SAVING).train()
+    trainer = make_trainer(tmp_path, make_model(), Both)
+    assert_same(finish(trainer, f"{tmp_path}/checkpoint-{SAVED_STEP}"), by_hand(Case()), SAVED_STEP)
+    assert calls == ["create", "load", *["clip"] * (STEPS - SAVED_STEP)]
+
+
+def check_callback(folder, limit, **keywords):
+    class Masks(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            seen.append(training.flat(param.grad for param in model.parameters()).norm().item())
+            model.lm_head.weight.grad.zero_()
+
+    results = []
+    for kind, more in [(transformers.Trainer, {}), (Trainer, {"halfstep": keywords})]:
+        seen, settings = [], {"max_steps": 1, "max_grad_norm": limit}
+        trainer = make_trainer(folder, make_model("float32"), kind, settings, **more)
+        trainer.add_callback(Masks())
+        trainer.train()
+        opt = trainer.optimizer.optimizer
+        state = (opt.consolidated_state_dict() if more else opt.state_dict())["state"]
+        moments = training.flat(state[index]["exp_avg"] for index in sorted(state))
+        results.append(([*seen, trainer.state.log_history[0]["grad_norm"]], moments))
+    (their_norms, theirs), (norms, ours) = results
+    assert norms == pytest.approx(their_norms, rel=1e-5)
+    assert (ours - theirs).norm() < 1e-5 * theirs.norm()
+
+
+@pytest.mark.parametrize(("limit", "scale"), [(LIMIT, None), (LIMIT, 1024), (0, 1024)])
+def test_a_callback_sees_and_masks_clipped_gradients_as_in_the_stock_trainer(limit, scale, tmp_path):
+    check_callback(tmp_path, limit, loss_scale=scale)
+
+
+@on_ranks(2)
+def test_a_callback_sees_clipped_gradients_under_zero(tmp_path):
+    training.pose_as_torchrun()
+    check_callback(tmp_path, LIMIT, zero=2)
+
+
+@pytest.mark.parametrize("scaler", [False, True])
+def test_the_logs_get_the_loss_the_scale_and_the_skips(scaler, tmp_path):
+    def train(resume=None, **keywords):
+        case = Case("float32" if scaler else "float16")
+        keywords |= {"loss_scale": None} if scaler else case.keywords()
+        trainer = make_trainer(tmp_path, make_model(case.dtype), settings=SAVING, halfstep=keywords)
+        trainer.accelerator.scaler = training.make_scaler() if scaler else None
+        trainer.train(resume)
+        trainer.optimizer.flush_log()
+        return [(log["loss_scale"], log["skipped_steps"]) for log in trainer.state.log_history[:-1]]
+
+    expected = [(1024, 0), (1024, 1), (512, 1), (512, 1), (1024, 1), (1024, 1)]
+    assert train(log_path=tmp_path / "run.jsonl") == expected
+    assert train(f"{tmp_path}/checkpoint-{SAVED_STEP}") == expected
+    losses = training.logged_losses(tmp_path / "run.jsonl")
+    assert losses[1] == pytest.approx(training.first_loss("float16"), rel=1e-4)
+    assert [math.isfinite(loss) for loss in losses.values()] == [n != 1 for n in range(STEPS)]
+
+
+def test_halfstep_saves_the_trainers_optimizer_and_exports_its_checkpoint(tmp_path):
+    trainer = make_trainer(tmp_path, make_model(), settings=SAVING)
+    trainer.train()
+    masters = {name: trainer.optimizer.master(p) for name, p in trainer.model.named_parameters()}
+    assert not torch.equal(masters["lm_head.weight"], trainer.model.lm_head.weight.float())
+    halfstep.save(tmp_path / "own", trainer.optimizer)
+    for folder in (tmp_path / "own", tmp_path / f"checkpoint-{STEPS}" / "halfstep"):
+        program("export", folder, tmp_path / "out.safetensors", "--dtype", "fp32")
+        training.assert_equal(load_file(tmp_path / "out.safetensors"), masters)
+
+    settings = SAVING | {"max_steps": SAVED_STEP, "optim_args": "save_masters=false"}
+    other = make_trainer(tmp_path / "other", make_model(), settings=settings)
+    other.train()
+    assert not (tmp_path / "other" / f"checkpoint-{SAVED_STEP}" / "halfstep").exists()
+    halfstep.load(tmp_path / "own", other.optimizer)
+    training.assert_equal(other.model.state_dict(), trainer.model.state_dict())
+
+
+def test_masters_that_cannot_be_written_do_not_end_the_run(tmp_path, caplog):
+    (tmp_path / f"checkpoint-{SAVED_STEP}").mkdir()
+    (tmp_path / f"checkpoint-{SAVED_STEP}" / "halfstep").write_text("in the way")
+    assert_same(finish(make_trainer(tmp_path, make_model(), settings=SAVING)), by_hand(Case()))
+    assert caplog.text.count("can be resumed, but not exported") == 1
 
 
 def test_bad_settings_are_refused(tmp_path):

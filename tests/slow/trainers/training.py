@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import json
 import math
 import os
 from dataclasses import dataclass, field
@@ -217,6 +218,22 @@ def assert_same(got, expected, since=0):
 
 def assert_equal(got, expected):
     torch.testing.assert_close(got, expected, rtol=0, atol=0, check_device=False)
+
+
+def flat(tensors):
+    whole = (t.full_tensor() if hasattr(t, "full_tensor") else t for t in tensors)
+    return torch.cat([tensor.detach().double().flatten().cpu() for tensor in whole])
+
+
+def logged_losses(path):
+    lines = map(json.loads, path.read_text().splitlines())
+    return {line["step"]: float(line["loss"]) for line in lines if "loss" in line}
+
+
+def first_loss(dtype):
+    """This rank's mean loss in the first step, by plain PyTorch in float64."""
+    exact = make_model(dtype).to(DEVICE, torch.float64)
+    return loss_of(exact, tokens()[0, :, rank()].flatten(0, 1)).item()
 
 
 def gpu_peak_of(run):

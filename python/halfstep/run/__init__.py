@@ -1,0 +1,1 @@
+"""`python -m halfstep.run COMMAND...` runs a command with halfstep's optimizers registered."""

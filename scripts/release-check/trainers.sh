@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# The trainers' slow tests, and `trl sft` on DistilGPT2, which comes from the Hugging Face Hub.
+source "$(dirname "$0")/../common.sh"
+
+install_requirements requirements-trainers.txt --shared ||
+  skip "requirements-trainers.txt could not be installed"
+export OMP_WAIT_POLICY=passive HF_HUB_DISABLE_TELEMETRY=1
+pytest --numprocesses "$JOBS" --dist worksteal -m slow tests/slow/trainers
+python examples/finetune_trl.py
+python examples/finetune_trl.py --lora
