@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import corpus
 
 CONFIG = Path(__file__).with_name("sft.yaml")
-HALFWAY, END = "checkpoint-3", "checkpoint-6"
+HALFWAY, END = "checkpoint-10", "checkpoint-20"
 BY_TORCH = ["--dtype", "float32", "--optim", "adamw_torch", "--optim_args", ""]
 TOLERANCE = 0.02
 

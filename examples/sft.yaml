@@ -7,10 +7,10 @@ optim: halfstep_adamw
 optim_args: accumulate_in_fp32=true
 
 learning_rate: 1.0e-4
-max_steps: 6
+max_steps: 20
 max_length: 64
 per_device_train_batch_size: 1
 gradient_accumulation_steps: 2
-logging_steps: 1
-save_steps: 3
+logging_steps: 5
+save_steps: 10
 report_to: none

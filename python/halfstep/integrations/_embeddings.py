@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from halfstep._params import Group
+from halfstep._torch import dcp_calls
 from halfstep.optim.optimizer import Optimizer
 
 
@@ -38,16 +39,19 @@ class ExactEmbeddings:
     def hide_in_state_dicts(self, opt: Optimizer) -> None:
         if self._masks:
             opt.register_state_dict_post_hook(self._join)
-            opt.register_load_state_dict_pre_hook(self._part)
+            opt.register_load_state_dict_pre_hook(self.part)
 
     def _join(self, opt: Any, saved: dict[str, Any]) -> None:
+        if dcp_calls.is_setting_state():
+            return  # torch is about to fill this dict, group by group, and to load it.
         groups = saved["param_groups"]
         for index in sorted(self._masks, reverse=True):
             source = groups[self.sources[index]]
             rest, exact = iter(source["params"]), iter(groups.pop(index)["params"])
             source["params"] = [next(exact if taken else rest) for taken in self._masks[index]]
 
-    def _part(self, opt: Any, saved: dict[str, Any]) -> dict[str, Any]:
+    def part(self, opt: Any, saved: dict[str, Any]) -> dict[str, Any]:
+        """`saved` with the optimizer's own groups."""
         groups = list(saved.get("param_groups", ()))
         is_joined = len(groups) + len(self._masks) == len(opt.param_groups)
         for index, mask in self._masks.items():

@@ -1,21 +1,27 @@
-"""Loads the optimizer from the files that Accelerate writes under FSDP.
+"""Loads the optimizer from the files that Accelerate writes under FSDP2.
 
-A float32 run's weights become the masters only if one call of torch.distributed.checkpoint reads
-both them and the optimizer, and Accelerate keeps the two in separate folders.
+A float32 run's weights become the masters only if one call of torch.distributed.checkpoint (DCP)
+reads both them and the optimizer. Accelerate keeps the two in separate folders or files.
 """
 
+import io
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from accelerate import utils
 from accelerate.utils.constants import FSDP_MODEL_NAME, OPTIMIZER_NAME
 from torch import Tensor, nn
-from torch.distributed.checkpoint import state_dict
+from torch.distributed.checkpoint import metadata, state_dict, state_dict_loader
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 
+from halfstep import _native
+from halfstep.distributed import communicator
 from halfstep.integrations import _common
+from halfstep.optim.wrap.wrapped import Wrapped
 
 
 def load_optimizer(
@@ -25,23 +31,44 @@ def load_optimizer(
     model: nn.Module,
     folder: str,
     index: int = 0,
+    regroup: Callable[[Any, dict[str, Any]], dict[str, Any]] | None = None,
     **keywords: Any,
 ) -> None:
-    """Takes the place of Accelerate's `load_fsdp_optimizer`."""
-    files = Path(folder, f"{OPTIMIZER_NAME}_{index}"), Path(folder, f"{FSDP_MODEL_NAME}_{index}")
+    """Collective. Takes the place of Accelerate's `load_fsdp_optimizer`.
+
+    `regroup` turns a loaded state dict into one with the optimizer's own groups.
+    """
     ours = _common.halfstep_ones([optimizer])
-    is_ours = bool(ours) and accelerator.is_fsdp2 and all(path.is_dir() for path in files)
-    if not (weights := _narrower_than_stored(model, files[1]) if is_ours else {}):
+    reader = _reader_of(Path(folder), index) if ours and accelerator.is_fsdp2 else None
+    weights = {} if reader is None else _narrower_than_stored(model, reader)
+    # Only Accelerate's way brings state that a wrapped optimizer does not have yet.
+    if reader is None or (isinstance(ours[0], Wrapped) and not weights):
         utils.load_fsdp_optimizer(plugin, accelerator, optimizer, model, folder, index, **keywords)
         return
     wanted = {"model": weights, "optimizer": state_dict.get_optimizer_state_dict(model, ours[0])}
-    dcp.load(wanted, storage_reader=_TwoFolders(*files))  # type: ignore[attr-defined]
-    state_dict.set_optimizer_state_dict(model, ours[0], wanted["optimizer"])
+    state_dict_loader.load(wanted, storage_reader=reader)
+    loaded: Any = wanted["optimizer"]
+    loaded = loaded if regroup is None else regroup(ours[0], loaded)
+    state_dict.set_optimizer_state_dict(model, ours[0], loaded)
 
 
-def _narrower_than_stored(model: nn.Module, folder: Path) -> dict[str, Tensor]:
+def _reader_of(folder: Path, index: int) -> FileSystemReader | None:
+    """Collective. None unless all ranks see the files."""
+    names, suffix = (OPTIMIZER_NAME, FSDP_MODEL_NAME), f"_{index}" if index else ""
+    for kind, paths in [
+        (_TwoFolders, [folder / f"{name}_{index}" for name in names]),
+        (_TwoFiles, [folder / f"{name}{suffix}.bin" for name in names]),
+    ]:
+        is_here = all(path.exists() for path in paths)
+        if all(_native.gather(communicator.connect(None), b"1" if is_here else b"")):
+            reader: FileSystemReader = kind(*paths)
+            return reader
+    return None
+
+
+def _narrower_than_stored(model: nn.Module, reader: FileSystemReader) -> dict[str, Tensor]:
     """The model's trained 16-bit weights that the files have in float32, by their names there."""
-    stored: Any = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata  # type: ignore[attr-defined]
+    stored = reader.read_metadata().state_dict_metadata
     options = state_dict.StateDictOptions(ignore_frozen_params=True)
     # PEFT leaves the adapter's name out of the keys that it saves.
     adapter = f".{model.active_adapter}" if hasattr(model, "peft_config") else ""
@@ -54,12 +81,12 @@ def _narrower_than_stored(model: nn.Module, folder: Path) -> dict[str, Tensor]:
     return found
 
 
-class _TwoFolders(dcp.FileSystemReader):  # type: ignore[name-defined]
+class _TwoFolders(FileSystemReader):
     """Reads the optimizer's folder, and the keys that begin with "model." from the model's."""
 
     def __init__(self, optimizer: Path, model: Path) -> None:
         super().__init__(optimizer)
-        self._model = dcp.FileSystemReader(model)  # type: ignore[attr-defined]
+        self._model = FileSystemReader(model)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         own = super().read_metadata(*args, **kwargs)
@@ -80,3 +107,42 @@ class _TwoFolders(dcp.FileSystemReader):  # type: ignore[name-defined]
         others = [item for item in plan.items if item.storage_index.fqn not in stored]
         self._model.read_data(replace(plan, items=weights), planner).wait()
         return super().read_data(replace(plan, items=others), planner)
+
+
+class _TwoFiles(FileSystemReader):
+    """Shows DCP two files of `torch.save`. They are mapped, so a rank reads only its shards."""
+
+    def __init__(self, optimizer: Path, model: Path) -> None:
+        super().__init__(optimizer.parent)
+        files = {"optimizer": optimizer, "model": model}
+        saved = {k: torch.load(v, "cpu", weights_only=True, mmap=True) for k, v in files.items()}
+        self._flat = DefaultSavePlanner()
+        self._flat.set_up_planner(saved, is_coordinator=True)
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        def described(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return metadata.BytesStorageMetadata()
+            whole = metadata.ChunkStorageMetadata(torch.Size([0] * value.dim()), value.shape)
+            properties = metadata.TensorProperties(dtype=value.dtype)
+            return metadata.TensorStorageMetadata(properties, value.shape, [whole])
+
+        stored = {key: described(value) for key, value in self._flat.state_dict.items()}
+        return metadata.Metadata(stored, planner_data=self._flat.mappings)
+
+    def set_up_storage_reader(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def read_data(self, plan: Any, planner: Any) -> Any:
+        for item in plan.items:
+            value = self._flat.state_dict[item.storage_index.fqn]
+            if isinstance(value, Tensor):
+                spans = zip(item.storage_offsets, item.lengths, strict=True)
+                piece = value[tuple(slice(start, start + length) for start, length in spans)]
+                planner.commit_tensor(item, planner.resolve_tensor(item).detach().copy_(piece))
+            else:
+                torch.save(value, pickled := io.BytesIO())
+                planner.load_bytes(item, io.BytesIO(pickled.getvalue()))
+        done: torch.futures.Future[None] = torch.futures.Future()
+        done.set_result(None)
+        return done

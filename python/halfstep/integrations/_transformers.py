@@ -5,7 +5,7 @@ import inspect
 import json
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -59,8 +59,7 @@ class _Base(transformers.Trainer):
 
     accelerator: Accelerator
     optimizer: Any
-    # For each of the optimizer's groups, the index of Trainer's group that it comes from.
-    _group_sources: Sequence[int] = ()
+    _embeddings: ExactEmbeddings | None = None
 
     def _stepped(self) -> PreparedOptimizer:
         if not isinstance(self.optimizer, PreparedOptimizer):
@@ -110,7 +109,7 @@ class _Base(transformers.Trainer):
         return super()._defer_fsdp_gradient_reduction()
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        prepared, folder = self._stepped(), Path(checkpoint or "")
+        prepared, folder, split = self._stepped(), Path(checkpoint or ""), self._embeddings
         names = ("optimizer.bin", "optimizer_0") if self.is_fsdp_enabled else ("optimizer.pt",)
         has_state = any((folder / name).exists() for name in names)
         if not (checkpoint and has_state and (folder / "scheduler.pt").is_file()):
@@ -118,11 +117,13 @@ class _Base(transformers.Trainer):
             return
         if self.is_fsdp_enabled:
             plugin = self.accelerator.state.fsdp_plugin
-            _fsdp_files.load_optimizer(plugin, self.accelerator, prepared, self.model, checkpoint)
+            given = plugin, self.accelerator, prepared, self.model, checkpoint
+            _fsdp_files.load_optimizer(*given, regroup=split.part if split else None)
         else:
             self._load_mapped(prepared.optimizer, folder / "optimizer.pt")
         saved, live = torch.load(folder / "scheduler.pt", weights_only=True), self.lr_scheduler
-        live.load_state_dict(fit_schedule(saved, live.state_dict(), self._group_sources))
+        sources = split.sources if split else range(len(prepared.param_groups))
+        live.load_state_dict(fit_schedule(saved, live.state_dict(), sources))
         if (folder / _COUNTS).is_file():
             prepared.skipped_steps = json.loads((folder / _COUNTS).read_text())["skipped_steps"]
 
@@ -221,15 +222,13 @@ class Trainer(_Base):
             self.optimizer = self._build(model)
         if not _common.halfstep_ones([self.optimizer]):
             self.optimizer = self._wrap(self.optimizer, model)
-        opt = _common.innermost(self.optimizer)
-        self._group_sources = self._group_sources or range(len(opt.param_groups))
         # Trainer clears only `p.grad`, and a run that broke off may have left sums or shards.
-        opt.zero_grad()
+        _common.innermost(self.optimizer).zero_grad()
         return self.optimizer
 
     def _build(self, model: nn.Module) -> Any:
         given, named = self.optimizer_cls_and_kwargs, _optim_args.rule_named_by(self.args)
-        self._group_sources = ()
+        self._embeddings = None
         if named is not None and given is None:
             # Subclasses know how to make torch's AdamW, which allocates nothing until it steps.
             rule, settings = named, _optim_args.settings_for(named, self.args)
@@ -261,7 +260,7 @@ class Trainer(_Base):
         opt = rule(**{"params": split.groups, **keywords})
         if "params" not in keywords:
             split.hide_in_state_dicts(opt)
-            self._group_sources = split.sources
+            self._embeddings = split
         return opt
 
     def _build_stock(self, model: nn.Module, cls_and_kwargs: Any) -> Any:

@@ -86,11 +86,11 @@ def check_against_torch(norms, state):
         assert ours.norm().item() == pytest.approx(theirs.norm().item(), rel=0.05)
 
 
-def assert_continues(loaded, saved, sharded, steps_off=0):
-    """`loaded` has the moments of torch's float32 run, and from DCP's files its weights as masters."""
+def assert_continues(loaded, saved, has_masters=True, steps_off=0):
+    """`loaded` has the moments of torch's float32 run, and its weights as masters."""
     training.assert_equal(loaded[1:], saved[1:])
     assert not torch.equal(saved[0], rounded := saved[0].bfloat16().double())
-    expected = saved[0] if sharded else rounded
+    expected = saved[0] if has_masters else rounded
     torch.testing.assert_close(loaded[0], expected, rtol=steps_off * 2**-23, atol=0)
 
 
@@ -144,9 +144,38 @@ def test_trainer_continues_a_run_of_torchs_adamw(sharded, tmp_path):
         trainer.add_callback(Looks())
         trainer.train(f"{tmp_path}/checkpoint-1")
         assert trainer.optimizer.state[trainer.model.lm_head.weight]["step"] == 2
-    assert_continues(found[0], saved, sharded)
+    assert_continues(found[0], saved)
     training.assert_equal(found[1][0], found[0][0])
     assert (found[1][1] - saved[1]).norm() < 0.05 * saved[1].norm()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sharded", [True, False])
+@pytest.mark.parametrize("variant", ["lora", "wrap", "float16"])
+@on_ranks(2)
+def test_trainer_resumes_an_adapter_a_wrapped_optimizer_and_a_scale(variant, sharded, tmp_path):
+    pose_as_gpus()
+    settings = {
+        "lora": {"optim_args": "moments=8bit"},
+        "wrap": {"optim": "rmsprop"},
+        "float16": {"dtype": "float16", "bf16": False, "optim_args": "accumulate_in_fp32=true"},
+    }[variant]
+
+    def adapted(model, *arguments, **keywords):
+        if variant == "lora":
+            import peft
+
+            config = peft.LoraConfig(target_modules=["c_attn", "wpe"], fan_in_fan_out=True)
+            model = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+        return Trainer(model, *arguments, **keywords)
+
+    def masters_after(resume=None):
+        trainer = sharding_trainer(tmp_path, sharded, adapted, **settings, **SAVING)
+        trainer.train(resume)
+        assert trainer.state.log_history[-2]["skipped_steps"] < SAVED_STEP
+        return flat(trainer.optimizer.master(p) for p in trainer.model.parameters() if p.requires_grad)
+
+    training.assert_equal(masters_after(), masters_after(f"{tmp_path}/checkpoint-{SAVED_STEP}"))
 
 
 # Accelerate.
@@ -195,7 +224,7 @@ def test_accelerate_trains_resumes_and_continues_a_run_of_torchs_adamw(sharded, 
 
     folder = tmp_path / "torch"
     _, saved = accelerated(folder, sharded, lambda m: torch.optim.AdamW(m.parameters()), False, 3)
-    assert_continues(accelerated(folder, sharded, halfstep.AdamW, True, 3)[1], saved, sharded)
+    assert_continues(accelerated(folder, sharded, halfstep.AdamW, True, 3)[1], saved)
 
 
 @on_ranks(2)
@@ -277,4 +306,4 @@ def test_lightning_trains_resumes_and_continues_a_run_of_torchs_adamw(sharded, t
 
     folder = tmp_path / "torch"
     _, saved = lit(folder, sharded, lambda m: torch.optim.AdamW(m.parameters()), False, 1, ByTorch)
-    assert_continues(lit(folder, sharded, halfstep.AdamW, True, 1)[1], saved, sharded, steps_off=1)
+    assert_continues(lit(folder, sharded, halfstep.AdamW, True, 1)[1], saved, has_masters=sharded, steps_off=1)
