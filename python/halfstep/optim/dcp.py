@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from halfstep import _native
@@ -36,6 +37,7 @@ def check_load(
 ) -> None:
     """Raises if DCP is loading, and has left out some of the state that its files have."""
     _check_broadcast()
+    _share_run(saved)
     has_state = any(state.values())
     if dcp_calls.is_setting_flattened_state() and has_state and without_state(groups, state):
         raise ArgumentError(PARTIAL_STATE)
@@ -60,6 +62,22 @@ def _check_broadcast() -> None:
             "set_state_dict skips the model on ranks whose dict is empty, and the others would "
             "wait for ever. Call set_model_state_dict and set_optimizer_state_dict instead."
         )
+
+
+def _share_run(saved: dict[str, Any]) -> None:
+    """Collective under `broadcast_from_rank0`. Gives all ranks the run's part of rank 0's dict.
+
+    torch sends only the list items that a rank's own dict has too, and leaves its other ones there.
+    """
+    groups = saved.get("param_groups")
+    if dcp_calls.broadcast_sets_model() is None or not communicator.several_ranks():
+        return
+    first = groups[0] if isinstance(groups, list) and groups else {}
+    sent = [own := first.get(RUN_KEY)]
+    dist.broadcast_object_list(sent, src=0)
+    if groups and isinstance(own, dict) and isinstance(sent[0], dict):
+        mark = {key: own[key] for key in ("zero",) if key in own}  # It says whose shard this is.
+        saved["param_groups"] = [first | {RUN_KEY: sent[0] | mark}, *groups[1:]]
 
 
 def refusal(is_shard: bool, coded: Iterable[Tensor]) -> str:
