@@ -6,7 +6,9 @@ option(HALFSTEP_PYTHON "Build the Python extension" OFF)
 option(HALFSTEP_CLI "Build the halfstep program" ${PROJECT_IS_TOP_LEVEL})
 option(HALFSTEP_TESTS "Build the C++ tests and examples" OFF)
 option(HALFSTEP_BATCHES "Compile several sources at once, which is much faster" ON)
-set(HALFSTEP_CUDA AUTO CACHE STRING "AUTO (if nvcc is found), ON, OFF, or EMULATED for tests")
+option(HALFSTEP_CLI_STATIC_OPENMP "Link GCC's OpenMP runtime into the halfstep program" OFF)
+set(HALFSTEP_CUDA AUTO CACHE STRING
+    "AUTO (for this machine's GPUs, if any), ON, ALL (for every GPU), OFF, or EMULATED for tests")
 set(HALFSTEP_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

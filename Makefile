@@ -4,7 +4,7 @@
 PYTHON ?= python3
 export PYTHON
 
-.PHONY: help run bench bench-zero bench-patch bench-checkpoint bench-checkpoint-scale test check release-check gpu-stage gpu-check format install clean
+.PHONY: help run bench bench-zero bench-patch bench-checkpoint bench-checkpoint-scale test check release-check gpu-stage gpu-check wheel format install clean
 .NOTPARALLEL:
 
 help: ## List these commands
@@ -35,7 +35,7 @@ test: install ## Run the C++ and Python tests. ONLY="python" picks from scripts/
 check: install ## Run linters, sanitizers, nvcc and installs. ONLY="mypy" picks from scripts/check/
 	@scripts/run_suite.sh check $(ONLY)
 
-release-check: install ## Run what is too slow for CI: TSan, mutations, other processors, long runs, the oldest PyTorch and more installs. ONLY="threads" picks from scripts/release-check/
+release-check: install ## Run what is too slow for CI: TSan, mutations, other processors, long runs, the oldest PyTorch, more installs and the wheel. ONLY="threads" picks from scripts/release-check/
 	@scripts/run_suite.sh release-check $(ONLY)
 
 gpu-stage: ## Fetch into build/gpu-stage what gpu-check needs on a machine with no network
@@ -44,6 +44,10 @@ gpu-stage: ## Fetch into build/gpu-stage what gpu-check needs on a machine with 
 
 gpu-check: ## Build, time and test on this machine's GPU, without .venv. ARGS="--help" lists the parts and options
 	@scripts/gpu_check.sh $(ARGS)
+
+wheel: ## Build into dist/ one manylinux wheel for Python 3.10 and later, with CUDA. Needs micromamba
+	@scripts/create_venv.sh
+	@scripts/wheel.sh
 
 format: ## Format the C++ and Python code in place
 	@scripts/create_venv.sh

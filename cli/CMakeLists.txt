@@ -19,6 +19,12 @@ halfstep_use_json(halfstep_cli)
 target_compile_options(halfstep_cli PRIVATE -O0)
 target_link_libraries(halfstep_cli PRIVATE halfstep_log_reader halfstep::halfstep)
 
+if(HALFSTEP_CLI_STATIC_OPENMP)
+  # The archive comes before the shared library that halfstep names, which is then not needed.
+  target_link_libraries(halfstep_cli PRIVATE -l:libgomp.a ${CMAKE_DL_LIBS})
+  target_link_options(halfstep_cli PRIVATE LINKER:--as-needed)
+endif()
+
 if(SKBUILD)
   install(TARGETS halfstep_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
 elseif(NOT HALFSTEP_CUDA STREQUAL "EMULATED")

@@ -1,7 +1,10 @@
 # Finds the headers of nlohmann-json: the system's, or else PyPI's, which pip installs.
 
 find_path(HALFSTEP_JSON_INCLUDE nlohmann/json.hpp NO_CMAKE_FIND_ROOT_PATH)
-if(NOT HALFSTEP_JSON_INCLUDE OR NOT EXISTS ${HALFSTEP_JSON_INCLUDE}/nlohmann/json.hpp)
+# A compiler with a sysroot of its own, such as conda's, must not read /usr/include.
+if(NOT HALFSTEP_JSON_INCLUDE OR NOT EXISTS ${HALFSTEP_JSON_INCLUDE}/nlohmann/json.hpp
+   OR (HALFSTEP_JSON_INCLUDE STREQUAL "/usr/include"
+       AND NOT "/usr/include" IN_LIST CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES))
   find_package(Python QUIET COMPONENTS Interpreter)
   execute_process(
     COMMAND ${Python_EXECUTABLE} -c

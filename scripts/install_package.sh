@@ -20,8 +20,6 @@ fi
 
 echo "Building halfstep"
 options=(--quiet --no-build-isolation -Cbuild-dir=build/python)
-# With no GPU here nothing could run the CUDA back end. `make check` compiles it.
-command -v nvidia-smi >/dev/null || options+=(-Ccmake.define.HALFSTEP_CUDA=OFF)
 if ! is_installed torch; then
   # The build does not need it, and so goes on meanwhile.
   echo "Installing PyTorch from PyPI: a large download, made once"

@@ -3,7 +3,14 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE)
+if(SKBUILD_SABI_VERSION)
+  # On the stable ABI. What depends on Python's version comes from the package nanobind-backend.
+  nanobind_add_module(_native BACKEND_MODULE nanobind_backend NB_SUPPRESS_WARNINGS NOMINSIZE)
+else()
+  nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE)
+  set_target_properties(nanobind-static PROPERTIES
+                        UNITY_BUILD ${HALFSTEP_BATCHES} UNITY_BUILD_BATCH_SIZE 0)
+endif()
 halfstep_batch(_native engine dlpack.cpp engine.cpp engine_api.cpp settings.cpp state_tracker.cpp
                tensor_binder.cpp tensor_memory.cpp)
 halfstep_batch(_native rest checkpoint.cpp loss_scale.cpp module.cpp ops.cpp parallel.cpp

@@ -25,6 +25,15 @@ using namespace nb::literals;
 inline void* as_stream(const nb::int_& stream) { return PyLong_AsVoidPtr(stream.ptr()); }
 inline std::string as_text(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
+/// Borrows an item without touching it, which counting a reference would. `index` must be in range.
+inline PyObject* list_item(nb::handle list, std::size_t index) {
+#ifdef Py_LIMITED_API
+  return PyList_GetItem(list.ptr(), static_cast<Py_ssize_t>(index));
+#else
+  return PyList_GET_ITEM(list.ptr(), index);
+#endif
+}
+
 /// A list with a tuple of these fields for each item.
 template <class Item, class... Fields>
 nb::list as_tuples(const std::vector<Item>& items, Fields... fields) {

@@ -104,7 +104,7 @@ bool Engine::same_groups(const nb::list& param_groups) {
     const nb::object params = group["params"];
     if (!nb::isinstance<nb::list>(params) || nb::len(params) != groups_[g].size) return false;
     for (std::size_t i = 0; i < groups_[g].size; ++i) {
-      if (PyList_GET_ITEM(params.ptr(), i) != (next++)->ptr()) return false;
+      if (list_item(params, i) != (next++)->ptr()) return false;
     }
     for (const auto [key, then] : groups_[g].keys) {
       const nb::handle now = PyDict_GetItem(group.ptr(), key.ptr());

@@ -303,13 +303,13 @@ void bind_log(nb::class_<Engine>& engine) {
 bool joins_to(const nb::list& parts, const nb::list& whole) {
   size_t next = 0;
   for (const nb::handle part : parts) {
-    const auto items = nb::steal(PySequence_Fast(part.ptr(), "A group's params must be a list."));
-    if (!items.is_valid()) nb::raise_python_error();
-    const auto count = static_cast<size_t>(PySequence_Fast_GET_SIZE(items.ptr()));
-    if (next + count > whole.size()) return false;
-    PyObject** first = PySequence_Fast_ITEMS(items.ptr());
-    if (!std::equal(first, first + count, PySequence_Fast_ITEMS(whole.ptr()) + next)) return false;
-    next += count;
+    const auto fast = nb::steal(PySequence_Fast(part.ptr(), "A group's params must be a list."));
+    if (!fast.is_valid()) nb::raise_python_error();
+    const auto items = PyList_CheckExact(fast.ptr()) ? nb::borrow<nb::list>(fast) : nb::list(fast);
+    if (next + items.size() > whole.size()) return false;
+    for (size_t i = 0; i < items.size(); ++i) {
+      if (list_item(items, i) != list_item(whole, next++)) return false;
+    }
   }
   return next == whole.size();
 }

@@ -28,7 +28,7 @@ Hyperparameters read_settings(const math::RuleInfo& rule, nb::handle group,
   Hyperparameters read{.lr = 0, .beta1 = 0, .beta2 = 0, .eps = 0, .weight_decay = 0};
   const auto take = [&](const math::Setting& setting, nb::handle value, int item = -1) {
     if (PyFloat_CheckExact(value.ptr()))
-      return set_value(setting, read, PyFloat_AS_DOUBLE(value.ptr()));
+      return set_value(setting, read, PyFloat_AsDouble(value.ptr()));
     const std::string name = item < 0 ? setting.name : cat("betas[", item, "]");
     set_value(setting, read, nb::cast<double>(number(where(), name, value)));
   };

@@ -12,6 +12,14 @@ constexpr std::size_t kLeastToShare = 4096;  // Fewer values take less time than
 constexpr i64 kElementsPerValue = 64;        // A step updates so many while this looks at a tensor.
 constexpr std::size_t kSmallTableBytes = 112;  // Of a dict with four string keys.
 
+/// The start of CPython's dict, which the stable ABI hides. Its table is only prefetched, so
+/// another layout would cost time and nothing else.
+struct DictHead {
+  PyObject object;
+  std::uint64_t counts[2];
+  const void* table;
+};
+
 void fetch_bytes(const void* start, std::size_t count) {
   const auto* bytes = static_cast<const char*>(start);
   for (std::size_t at = 0; at < count; at += 64) prefetch(bytes + at);
@@ -105,9 +113,9 @@ bool StateTracker::list_values() {
   values_.clear();
   for (std::size_t i = 0; i < listed_.size(); ++i) {
     if (i + 2 * kLead < listed_.size()) {
-      fetch_bytes(listed_[i + 2 * kLead].entry, sizeof(PyDictObject));
+      fetch_bytes(listed_[i + 2 * kLead].entry, sizeof(DictHead));
       if (PyObject* later = listed_[i + kLead].entry; PyDict_Check(later)) {
-        fetch_bytes(reinterpret_cast<PyDictObject*>(later)->ma_keys, kSmallTableBytes);
+        fetch_bytes(reinterpret_cast<const DictHead*>(later)->table, kSmallTableBytes);
       }
     }
     Listed& one = listed_[i];

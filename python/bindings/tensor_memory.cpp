@@ -163,7 +163,9 @@ TensorMemory::TensorMemory(nb::handle internals) {
 
 void TensorMemory::increment_versions(const nb::list& tensors) const {
   constexpr std::size_t kLead = 8;
-  const std::span<PyObject* const> objects(PySequence_Fast_ITEMS(tensors.ptr()), tensors.size());
+  std::vector<PyObject*> items(tensors.size());
+  for (std::size_t i = 0; i < items.size(); ++i) items[i] = list_item(tensors, i);
+  const std::span<PyObject* const> objects(items);
   std::vector<nb::handle> others;
   for (std::size_t i = 0; i < objects.size(); ++i) {
     fetch_object(ahead(objects, i + 3 * kLead));

@@ -3,4 +3,4 @@
 # the library once more, so scripts/release-check/other-installs.sh has them.
 source "$(dirname "$0")/../common.sh"
 
-pytest tests/slow/install -k 'sdist_holds or without_cuda'
+pytest tests/slow/install/test_install.py -k 'sdist_holds or without_cuda'

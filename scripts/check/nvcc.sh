@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The CUDA back end compiles and links with nvcc, and its machine code passes inspection.
-# That is for one architecture, or with --all for all that an install has.
+# That is for one architecture, or with --all for all that the wheel has.
 source "$(dirname "$0")/../common.sh"
 source scripts/nvcc/provide.sh
 
@@ -12,7 +12,7 @@ need_nccl
 build="${BUILD:-$PWD/build/nvcc}"
 unset CUDAARCHS
 built=(-DCMAKE_CUDA_ARCHITECTURES=90) inspected=(--architectures 90)
-[[ "${1:-}" != --all ]] || built=() inspected=() build+=-all
+[[ "${1:-}" != --all ]] || built=(-DHALFSTEP_CUDA=ALL) inspected=() build+=-all
 # Only the kernels need to be optimised.
 cmake --preset cuda -B "$build" --log-level=WARNING -DHALFSTEP_NCCL=ON -DCMAKE_CXX_FLAGS_RELEASE=-O0 \
   "${built[@]}" -DCMAKE_CUDA_COMPILER_LAUNCHER="$PWD/scripts/nvcc/keep_report.sh;$build/reports"

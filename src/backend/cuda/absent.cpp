@@ -6,10 +6,9 @@ namespace {
 
 [[noreturn]] void refuse(Device device) {
   throw ArgumentError(
-      cat("The parameters are on ", device, ", but this halfstep was built without CUDA. ",
-          "Install the CUDA toolkit (12 or later), put nvcc on PATH, and build it again from its ",
-          "source: pip install --force-reinstall --no-deps --no-cache-dir ",
-          "-Ccmake.define.HALFSTEP_CUDA=ON . (with CMake alone, -DHALFSTEP_CUDA=ON)."));
+      cat("The parameters are on ", device, ", but this halfstep was built without CUDA, ",
+          "which is the default where the build finds no GPU or no nvcc. Put nvcc 12 or later on ",
+          "PATH, and build it again from its source: ", kHowToRebuild));
 }
 
 }  // namespace

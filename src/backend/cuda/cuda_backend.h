@@ -9,6 +9,11 @@
 
 namespace halfstep::cuda {
 
+/// The end of each error that a new build would cure.
+inline constexpr const char* kHowToRebuild =
+    "pip install --force-reinstall --no-deps --no-cache-dir -Ccmake.define.HALFSTEP_CUDA=ON . "
+    "(with CMake alone, -DHALFSTEP_CUDA=ON in a new build folder).";
+
 bool built();
 /// Whether there is a driver and a GPU too.
 bool available();

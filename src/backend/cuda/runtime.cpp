@@ -3,6 +3,7 @@
 #include <string_view>
 #include <tuple>
 
+#include "backend/cuda/cuda_backend.h"
 #include "core/portable.h"
 #include "core/text.h"
 
@@ -38,11 +39,12 @@ std::string missing_code() {
   HALFSTEP_CUDA(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
   HALFSTEP_CUDA(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device));
   const int architecture = 10 * major + minor;
-  return cat("halfstep has no kernels for cuda:", device, ", of compute capability ", major, ".",
-             minor, ": it was built for the architectures " HALFSTEP_CUDA_ARCHITECTURES ". ",
-             architecture < kOldestArchitecture
-                 ? "It needs a card of compute capability 7.5 or later."
-                 : cat("Install it again with CUDAARCHS=", architecture, " in the environment."));
+  return cat(
+      "halfstep has no kernels for cuda:", device, ", of compute capability ", major, ".", minor,
+      ": it was built for the architectures " HALFSTEP_CUDA_ARCHITECTURES ". ",
+      architecture < kOldestArchitecture
+          ? "It needs a card of compute capability 7.5 or later."
+          : cat("Build it again from its source: CUDAARCHS=", architecture, " ", kHowToRebuild));
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 """Each documented way to install halfstep gives something that trains, away from the checkout."""
 
-import importlib.metadata
 import os
 import re
 import shutil
@@ -10,8 +9,8 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from installing import ROOT, path_with_driver, requirements_in, run, timed, train
 
-ROOT = Path(__file__).resolve().parents[3]
 PIP = (sys.executable, "-m", "pip")
 ONE_ARCHITECTURE = "CMAKE_CUDA_ARCHITECTURES=80-real"  # nvcc is slow.
 # It is the packaging that is under test, and optimising takes half of the time.
@@ -21,31 +20,11 @@ UNOPTIMISED = "CMAKE_CXX_FLAGS_RELEASE=-O0"
 pytestmark = pytest.mark.timeout(900)
 
 
-def run(*command, cwd, **environment):
-    subprocess.run(command, cwd=cwd, env=os.environ | environment, check=True)
-
-
-@pytest.fixture(scope="module")
-def nvcc():
-    found = shutil.which(os.environ.get("CUDACXX", "nvcc"))
-    found = found or shutil.which("/usr/local/cuda/bin/nvcc")
-    if found is None:
-        pytest.skip("nvcc is missing")
-    return Path(found)
-
-
-def install_and_train(requirement, folder, cuda):
+def install(requirement, folder, **environment):
     # --target leaves this environment as it is, and --no-deps borrows its PyTorch.
     site = folder / "site"
-    options = (f"-Ccmake.define.HALFSTEP_CUDA={cuda}", f"-Ccmake.define.{UNOPTIMISED}")
-    run(*PIP, "install", "--no-deps", "--target", site, *options, requirement, cwd=folder)
-    run(site / "bin" / "halfstep", "info", cwd=folder)
-    (distribution,) = importlib.metadata.distributions(name="halfstep", path=[str(site)])
-    assert any(dependency.startswith("torch") for dependency in distribution.requires)
-
-    script = shutil.copy(Path(__file__).with_name("train_briefly.py"), folder)
-    expected = ("--expect-under", site, "--expect-cuda", cuda)
-    run(sys.executable, script, *expected, cwd=folder, PYTHONPATH=str(site))
+    run(*PIP, "install", "--no-deps", "--target", site, requirement, cwd=folder, **environment)
+    return site
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +50,7 @@ def test_the_sdist_holds_the_sources_and_no_build_outputs(sdist):
     }
 
 
-def test_a_wheel_from_the_sdist_includes_cuda_where_nvcc_is_found_and_trains(tmp_path, sdist, nvcc):
+def test_a_wheel_from_the_sdist_includes_cuda_for_a_named_card_and_trains(tmp_path, sdist, nvcc):
     options = ("--no-deps", "--wheel-dir", tmp_path, f"-Ccmake.define.{ONE_ARCHITECTURE}")
     run(
         *PIP,
@@ -83,12 +62,18 @@ def test_a_wheel_from_the_sdist_includes_cuda_where_nvcc_is_found_and_trains(tmp
         CUDACXX=str(nvcc),
     )
     (wheel,) = tmp_path.glob("halfstep-*.whl")
-    install_and_train(wheel, tmp_path, cuda="ON")
+    train(sys.executable, install(wheel, tmp_path), cuda="ON")
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
-def test_the_last_commit_installs_from_git_and_trains(tmp_path):
-    install_and_train(f"git+{ROOT.as_uri()}", tmp_path, cuda="OFF")
+def test_the_last_commit_installs_from_git_with_no_driver_and_trains(tmp_path, nvcc, monkeypatch):
+    for name in ("CMAKE_CXX_COMPILER_LAUNCHER", "CMAKE_CUDA_COMPILER_LAUNCHER", "CUDAARCHS"):
+        monkeypatch.delenv(name, raising=False)
+    no_driver = path_with_driver(tmp_path, "", status=9)
+    with timed("Installing from git, with no ccache"):
+        site = install(f"git+{ROOT.as_uri()}", tmp_path, PATH=no_driver, CUDACXX=str(nvcc))
+    assert not any("nanobind" in requirement for requirement in requirements_in(site))
+    train(sys.executable, site, cuda="OFF")
 
 
 def cmake_build(source, build, *options):

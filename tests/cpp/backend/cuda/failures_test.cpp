@@ -90,8 +90,8 @@ TEST(Failures, AMismatchInTheSelfTestNamesItsArrayAndElement) {
 
 TEST(Failures, ACardThatTheBuildLacksIsNamedWithTheRemedy) {
   const auto launch = [] { cuda::check(cudaErrorNoKernelImageForDevice, "cudaLaunchKernelEx()"); };
-  EXPECT_TRUE(contains(error_from<Error>(launch),
-                       {"cuda:0, of compute capability 8.6", "emulated", "CUDAARCHS=86"}));
+  EXPECT_TRUE(contains(error_from<Error>(launch), {"cuda:0, of compute capability 8.6", "emulated",
+                                                   "CUDAARCHS=86 pip install"}));
 }
 
 }  // namespace
