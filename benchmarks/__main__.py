@@ -13,6 +13,7 @@ import halfstep
 from . import machine
 from .chart import chart
 from .compare import compare, peak_bytes
+from .ema import time_ema
 from .health import time_health
 from .idle_rows import time_idle_rows
 from .import_time import time_import
@@ -32,6 +33,7 @@ PARTS = (
     "idle",
     "formats",
     "muon",
+    "ema",
     "health",
     "init",
     "replicas",
@@ -70,7 +72,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def usual_parts(args: argparse.Namespace) -> list[str]:
-    in_bf16 = [] if args.dtype == "fp16" else ["iteration", "formats", "muon", "health", "init"]
+    in_bf16 = [] if args.dtype == "fp16" else ["iteration", "formats", "muon", "ema", "health", "init"]
     return [
         "step",
         *in_bf16,
@@ -132,6 +134,7 @@ def main() -> int:
         "idle": time_idle,
         "formats": lambda: compare_formats(workload, device, rounds),
         "muon": lambda: time_muon(workload, device, min(rounds, 5)),
+        "ema": lambda: time_ema(workload, device, rounds),
         "health": lambda: time_health(workload, device),
         "init": lambda: time_init(workload, device, min(rounds, 5)),
         "replicas": lambda: time_replica_check(workload, rounds, args.threads),

@@ -45,7 +45,7 @@ def split_text(length: int) -> tuple[Tensor, Tensor]:
 def train(name: str, seed: int, steps: int) -> list[float]:
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    model = GPT(Config()).bfloat16()
+    model = halfstep.cast(GPT(Config()), torch.bfloat16)
     tokens, held_out = split_text(model.config.context + 1)
     optimizer: torch.optim.Optimizer
     if name == PLAIN:

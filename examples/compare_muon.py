@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 import corpus
+import halfstep
 from compare_formats import split_text
 from gpt import GPT, Config
 from train_gpt import BATCH_ROWS, OPTIMIZERS, warmup_then_cosine
@@ -22,7 +23,7 @@ Curve = list[float]  # Held-out losses.
 def train(name: str, lr: float, seed: int, steps: int) -> Curve:
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    model = GPT(Config()).bfloat16()
+    model = halfstep.cast(GPT(Config()), torch.bfloat16)
     tokens, held_out = split_text(model.config.context + 1)
     optimizer = OPTIMIZERS[name](model, lr=lr, weight_decay=0.1, max_grad_norm=1.0)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: warmup_then_cosine(i, steps))

@@ -132,7 +132,7 @@ def main() -> int:
 
     torch.manual_seed(args.seed)
     tokens = corpus.encode(text)
-    model = GPT(config).to(args.device, DTYPES[args.dtype])
+    model = halfstep.cast(GPT(config).to(args.device), DTYPES[args.dtype])
     if args.log is LOG:
         LOG.unlink(missing_ok=True)  # The last run's.
     try:

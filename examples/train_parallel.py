@@ -93,7 +93,7 @@ def main() -> int:
     shape = (dist.get_world_size() // args.tensor, args.tensor)
 
     torch.manual_seed(0)  # All ranks start from the same weights.
-    model = GPT(Config(layers=2)).to(args.device, torch.bfloat16)
+    model = halfstep.cast(GPT(Config(layers=2)).to(args.device), torch.bfloat16)
     if args.zero:
         say(f"Training a GPT on {shape[0]} ranks with ZeRO stage {args.zero}")
     else:

@@ -7,6 +7,7 @@
 #include "bindings.h"
 #include "core/text.h"
 #include "engine.h"
+#include "math/ema.h"
 #include "math/low_precision.h"
 #include "muon.h"
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "backend/cpu/threads.h"
+#include "math/ema.h"
 
 namespace halfstep::python {
 namespace {

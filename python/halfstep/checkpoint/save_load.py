@@ -346,5 +346,6 @@ def _follow(opt: Optimizer | None, contents: Contents, settings: list[Group | No
         return
     opt._engine.show_changes(opt._held)
     opt._engine.note_scale()
+    opt._engine.write_log()
     pairs = zip(opt.param_groups, settings, strict=True)
     group_notes.install((group, saved) for group, saved in pairs if saved)

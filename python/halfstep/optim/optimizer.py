@@ -635,6 +635,7 @@ class Optimizer(torch.optim.Optimizer):
         if run is not None:
             engine.native.set_run_state(run)
             engine.note_scale()
+            engine.write_log()
         self._sync()
         for post_hook in optimizer_internals.load_post_hooks(self).values():
             post_hook(self)

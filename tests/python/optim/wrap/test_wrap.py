@@ -3,6 +3,7 @@
 import copy
 import gc
 import warnings
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -307,3 +308,19 @@ def test_torchs_other_optimizers(name):
         train(model, opt, range(2), hand)
         hand.check(opt, model.w)
         assert opt.optimizers[0].param_groups[0]["params"][0] is model.w[0]
+
+
+def test_no_float32_gradient_is_held_between_steps(device):
+    class Peeking(torch.optim.SGD):
+        def step(self):
+            grads = [p.grad for p in self.param_groups[0]["params"]]
+            seen.extend(weakref.ref(grad.untyped_storage()) for grad in grads)
+            super().step()
+
+    seen, p = [], make_param((300, 300), BF16, device)
+    opt = halfstep.wrap(Peeking([p], momentum=0.9))
+    for value in (1, INF):
+        p.grad = torch.full_like(p, value)
+        opt.step()
+        assert opt.memory()["buffers"] < p.numel()
+    assert [storage() for storage in seen] == [None]
