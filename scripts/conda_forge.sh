@@ -7,7 +7,7 @@ from_conda_forge() {
   shift
   [[ ! -f "$prefix/installed.txt" || "$(<"$prefix/installed.txt")" != "$*" ]] || return 0
   command -v micromamba >/dev/null ||
-    skip "micromamba is missing. Put it on PATH: it fetches from conda-forge $*"
+    skip "micromamba is missing. Put it on PATH, to fetch these from conda-forge: $*"
   echo "Installing from conda-forge: $*"
   rm -rf "$prefix"
   micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$@"

@@ -102,7 +102,8 @@ def test_errors_logs_and_checkpoints_work_on_old_and_new_libstdcxx(installed):
     python, site = installed
     environment = {"PYTHONPATH": str(site), "PATH": f"{site / 'bin'}:{os.environ['PATH']}"}
     if python == sys.executable:
-        environment["LD_PRELOAD"] = str(BUILD / "runtime" / "lib" / "libstdc++.so.6")
+        oldest = BUILD / "runtime" / "lib" / "libstdc++.so.6"
+        environment["LD_PRELOAD"] = str(oldest.resolve(strict=True))  # ld.so ignores a missing one.
     files = ("optim/test_errors.py", "optim/test_run_log.py", "checkpoint/test_series.py")
     tests = [ROOT / "tests" / "python" / name for name in files]
     run(python, "-m", "pytest", "-q", *tests, cwd=site.parent, **environment)
