@@ -9,7 +9,7 @@ from halfstep import EMA, Zero
 from helpers import BF16, FP16, differences, noise, same_bits, set_grads
 from layouts import LAYOUTS, make_share, runnable
 from ranks import device_type, on_ranks, rank
-from sharded import BUCKET, Weights, whole_run
+from sharded import BUCKET, SHAPES, Weights, whole_run
 from test_dcp_zero import load, save
 from unsplit import Net, clipping_adamw, local, loss_of
 
@@ -17,7 +17,9 @@ KINDS = ("AdamW", "ScheduleFreeAdamW", "wrap")
 
 
 def start(kind, stage, seed=0, ema=EMA(0.9, warmup=True)):  # noqa: B008
-    model = Weights(FP16 if kind == "wrap" else BF16, seed=seed)
+    # Under ZeRO, a wrapped optimizer never sees a tensor with no elements.
+    shapes = [shape for shape in SHAPES if shape != (0,) or kind != "wrap"]
+    model = Weights(FP16 if kind == "wrap" else BF16, shapes, seed)
     model.register_buffer("count", torch.zeros(3))
     options = {"zero": Zero(stage, bucket_bytes=BUCKET)} if stage else {"parallel": False}
     options |= {"model": model, "ema": ema, "loss_scale": None}
@@ -51,7 +53,7 @@ def test_zero_has_the_bits_of_one_process_also_across_evaluations_and_resumes(si
             assert differences(run[0].state_dict(), single[0].state_dict()) == []
         for _, opt in (single, run):
             getattr(opt, "eval", lambda: None)()
-        assert differences(everything(*run), everything(*single)) == []
+        assert differences(everything(*run), everything(*single)) == [], kind
         halfstep.save(tmp_path / kind, run[1], run[0])
         save(run, tmp_path / f"{kind}-dcp", "nested")
         resumed = [start(kind, stage, seed=1) for stage in (0, 1, 2, 1)]
@@ -102,6 +104,8 @@ def test_each_layout_gives_and_takes_the_unsplit_masters_and_averages(names):
         for ema in (False, True):
             exact = {k: v.float().cpu() for k, v in unsplit.model.state_dict().items()}
             exact = {k: (v + first[k].cpu()) / 2 for k, v in exact.items()} if ema else exact
+            if share.tied:
+                del exact["head.out.weight"]  # `place` has given it the embedding's name.
             torch.testing.assert_close(opt.master_state_dict(ema), exact, msg=name)
         assert bool(opt.master_state_dict(rank=1)) == (rank() == 1)
 
@@ -114,7 +118,7 @@ def test_each_layout_gives_and_takes_the_unsplit_masters_and_averages(names):
                     torch.testing.assert_close(loss_of(share.model, 5), loss_of(whole, 5))
                 assert same_bits(loss_of(share.model, 5), own), name
 
-        opt.load_master_state_dict(first)
+        opt.load_master_state_dict({key: first[key] for key in exact})
         values = torch.cat([*(p.flatten() for p in Net(share.tied).parameters()), torch.zeros(1)])
         for p in share.held:
             assert torch.equal(local(p).flatten(), values[unsplit.positions(p)]), name
