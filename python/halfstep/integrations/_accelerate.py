@@ -97,7 +97,9 @@ class Accelerator(accelerate.Accelerator):
         """Accelerate widens 16-bit shards to serve as master weights, and halfstep has its own."""
         models = (arg for arg in args if isinstance(arg, nn.Module))
         trained = [param for model in models for param in model.parameters() if param.requires_grad]
-        held = {key for opt in _common.halfstep_ones(self._arriving) for key in _common.trained_by(opt)}
+        held = {
+            key for opt in _common.halfstep_ones(self._arriving) for key in _common.trained_by(opt)
+        }
         narrow = _NARROW.get(self.mixed_precision)
         # FSDP needs one dtype, so a model that has several is still widened.
         self._keeps_narrow_shards = all(
@@ -119,10 +121,11 @@ class Accelerator(accelerate.Accelerator):
         communicator.note_device(_params.listed(opt.param_groups))
         opt._follow_groups()
         dcp.reserve_run_key(opt.param_groups)
-        if self.mixed_precision == "fp16" and not _common.is_on(self.scaler):
-            if opt._options.scale is None:  # The weights that called for a scale may be wide now.
-                opt._engine.native.expect_float16()
-                opt._engine.note_scale()
+        lacks_scaler = self.mixed_precision == "fp16" and not _common.is_on(self.scaler)
+        if lacks_scaler and opt._options.scale is None:
+            # The weights that called for a scale may have been widened.
+            opt._engine.native.expect_float16()
+            opt._engine.note_scale()
 
     def sums_in_fp32(self) -> bool:
         return any(opt.optimizer._options.sums_in_fp32 for opt in self._prepared())
@@ -182,7 +185,7 @@ class Accelerator(accelerate.Accelerator):
             choice = opt._options.parallel
             if kind == "FSDP" and (choice is False or getattr(choice, "data", None) is not None):
                 raise ArgumentError(
-                    "FSDP averages the gradients and splits them over the ranks. Give the optimizer "
+                    "FSDP averages the gradients and shards them. Give the optimizer "
                     "parallel=halfstep.Parallel(), with no data group."
                 )
             if _common.zero_stage(opt) and not _common.trained_by(opt).isdisjoint(self._under_ddp):
@@ -216,7 +219,10 @@ class Accelerator(accelerate.Accelerator):
     def no_sync(self, model: nn.Module) -> Iterator[None]:
         # FSDP2 would sum the micro-batches in 16 bits, before halfstep gets any.
         sends = self.is_fsdp2 and self.sums_in_fp32()
-        with nullcontext() if sends else super().no_sync(model), _common.accumulating(self._optimizers):
+        with (
+            nullcontext() if sends else super().no_sync(model),
+            _common.accumulating(self._optimizers),
+        ):
             yield
 
     def clip_grad_norm_(

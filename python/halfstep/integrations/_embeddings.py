@@ -67,7 +67,7 @@ class ExactEmbeddings:
 
 
 def fit_schedule(saved: Any, live: Any, sources: Sequence[int]) -> Any:
-    """A scheduler's `saved` state, with an item for each of the `live` one's groups in its lists."""
+    """A scheduler's `saved` state, with its lists fitted to the `live` one's groups."""
     if isinstance(saved, dict) and isinstance(live, dict):
         return {key: fit_schedule(value, live.get(key), sources) for key, value in saved.items()}
     if not (isinstance(saved, list) and isinstance(live, list)):
@@ -89,7 +89,9 @@ def _split(group: Group, mask: list[bool]) -> tuple[Group, Group]:
 
 
 def _embeddings_of(model: Any) -> set[int]:
-    tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    tables: list[nn.Module] = [
+        m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)
+    ]
     with suppress(AttributeError, NotImplementedError):
         # An adapter around the table has rows that are used as rarely.
         if isinstance(inputs := model.get_input_embeddings(), nn.Module):

@@ -167,7 +167,9 @@ def _value(text: str) -> Any:
 def _construct(name: str, items: list[str]) -> Any:
     """An object of settings, such as `Zero(2, overlap_gather=true)`."""
     # A file of settings must not be able to build any class, so only those that a keyword takes.
-    taken = {kind for annotation in Keywords.__annotations__.values() for kind in get_args(annotation)}
+    taken = {
+        kind for annotation in Keywords.__annotations__.values() for kind in get_args(annotation)
+    }
     known = {key: kind for key, kind in _public_classes().items() if kind in taken}
     if (kind := known.get(name.lower())) is None:
         names = ", ".join(kind.__name__ for kind in known.values())

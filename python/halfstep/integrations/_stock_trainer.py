@@ -46,7 +46,7 @@ def patch_trainer() -> None:
         except TypeError:
             given = {}  # The stock constructor says what is wrong.
         if _asks_for_halfstep(given) and not isinstance(self, integrations.Trainer):
-            self.__class__ = _adapted(type(self))
+            self.__class__ = _adapted(self.__class__)
         initialize(self, *args, **kwargs)
 
     @functools.wraps(choose)

@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import accelerate
 import torch
 import torch.distributed as dist
 import transformers
@@ -95,9 +94,8 @@ class _Base(transformers.Trainer):
         opt = self._stepped().optimizer
         order = opt._options.norm_type
         if not opt._options.clip_per_group:
-            parameters = model.parameters()
-            clip = accelerate.Accelerator.clip_grad_norm_
-            return _as_float(clip(self.accelerator, parameters, limit, order))
+            stock = super(Accelerator, self.accelerator)
+            return _as_float(stock.clip_grad_norm_(model.parameters(), limit, order))
         self.accelerator.unscale_gradients()
         parts = (group["params"] for group in opt.param_groups)
         norms = [_as_float(nn.utils.clip_grad_norm_(part, limit, order)) for part in parts]
@@ -178,7 +176,7 @@ class Trainer(_Base):
         given = self._given().keys() - {SAVE_MASTERS}
         if given and self.optimizer is not None and _common.halfstep_ones([self.optimizer]):
             raise ArgumentError(
-                f"The optimizer in optimizers= is already built. Give it {min(given)} yourself, and "
+                f"The optimizer in optimizers= is already built. Give {min(given)} to it, and "
                 "leave that out of halfstep= and optim_args."
             )
 
@@ -234,8 +232,8 @@ class Trainer(_Base):
             rule, settings = named, _optim_args.settings_for(named, self.args)
             if type(made := self._build_stock(model, None)) is not torch.optim.AdamW:
                 raise ArgumentError(
-                    f"optim is {_optim_args.name_in(self.args)}, but {type(self).__name__} makes its "
-                    f"own {type(made).__name__}. To wrap that one, leave optim alone and put "
+                    f"optim is {_optim_args.name_in(self.args)}, but {type(self).__name__} makes "
+                    f"its own {type(made).__name__}. To wrap that one, leave optim alone and put "
                     "halfstep.integrations.Trainer first among the class's bases."
                 )
             groups = _own_settings(made, self.args)
@@ -252,7 +250,11 @@ class Trainer(_Base):
             groups = made.param_groups
         keywords = self._completed(settings, model)
         split = ExactEmbeddings(groups, model, keywords.get("moments"))
-        if len(split.groups) > len(groups) and self.is_fsdp_enabled and not self.accelerator.is_fsdp2:
+        if (
+            len(split.groups) > len(groups)
+            and self.is_fsdp_enabled
+            and not self.accelerator.is_fsdp2
+        ):
             raise ArgumentError(
                 "Under FSDP1, embeddings cannot be kept out of 8-bit moments. Use FSDP2, or "
                 "moments=bf16."
@@ -352,7 +354,7 @@ class Trainer(_Base):
 
 
 def _own_settings(made: torch.optim.Optimizer, args: Any) -> list[Group]:
-    """The groups of torch's AdamW, without the settings that are only Adam's defaults or `args`'."""
+    """The groups of torch's AdamW, less the settings that are just its defaults or from `args`."""
     usual = torch.optim.AdamW([{"params": []}], **_optim_args.settings_for(AdamW, args)).defaults
     for kept in ("lr", "weight_decay"):
         del usual[kept]

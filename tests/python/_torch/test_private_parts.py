@@ -32,8 +32,10 @@ PYTHONS |= {"_signal"}
 OTHER_LIBRARIES = {
     "convert/_files.py": "_core _io _local _reconstruct",
     "convert/_internevo.py": "_growth_step _hysteresis_step _scale",
-    "integrations/_accelerate.py": "_is_accelerate_prepared _optimizers",
+    "integrations/_accelerate.py": "_is_accelerate_prepared _optimizers _prepare_fsdp2",
     "integrations/_lightning.py": "_optimizer_to_device",
+    "integrations/_stock_trainer.py": """_knows_halfstep _member_map_ _member_names_ _name_ _value_
+        _value2member_map_""",
     "patching/_deepspeed_fp16.py": """_get_norm_mask_idx _global_grad_norm _update_scale
         _require_avoid_recompute_norm _skip_invalid_grad_norm""",
     "patching/_deepspeed_zero.py": "_zero_padding",
@@ -43,6 +45,7 @@ OTHER_LIBRARIES = {
 # Parts of file names and state keys, and the adapters' module names.
 NO_NAMES = {"_codes", "_scales", "_mp_rank_00_optim_states", "_parts"}
 NO_NAMES |= {"_accelerate", "_lightning", "_transformers"}
+NO_NAMES |= {"_import_hooks", "_stock_trainer", "_timm", "_torchtitan"}
 # Strings that are names of torch's elsewhere, and here name halfstep's own attributes.
 OWN_STRINGS = {"distributed/names.py": "_modules"}
 

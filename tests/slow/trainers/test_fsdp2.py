@@ -25,7 +25,9 @@ from ranks import HAS_GPU, needs_fsdp2, on_ranks
 
 pytestmark = needs_fsdp2
 SMALL = {"moments": "8bit", "accumulate_in_fp32": True}
-each_kind_of_file = pytest.mark.parametrize("sharded", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["sharded", "whole"])
+each_kind_of_file = pytest.mark.parametrize(
+    "sharded", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["sharded", "whole"]
+)
 
 
 def pose_as_gpus():
@@ -58,7 +60,10 @@ def state_of(model, opt):
     """Masters and both moments of the unsplit model, from halfstep's optimizer or torch's."""
     opt, params = getattr(opt, "optimizer", opt), list(model.parameters())
     if not isinstance(opt, halfstep.Optimizer):
-        return [flat(params), *(flat(opt.state[p][k] for p in params) for k in ("exp_avg", "exp_avg_sq"))]
+        return [
+            flat(params),
+            *(flat(opt.state[p][k] for p in params) for k in ("exp_avg", "exp_avg_sq")),
+        ]
 
     def whole(param, key):
         local, layout = opt.moments(param)[key], {"shape": param.shape, "stride": param.stride()}
@@ -89,7 +94,8 @@ def check_against_torch(norms, state):
 def assert_continues(loaded, saved, has_masters=True, steps_off=0):
     """`loaded` has the moments of torch's float32 run, and its weights as masters."""
     training.assert_equal(loaded[1:], saved[1:])
-    assert not torch.equal(saved[0], rounded := saved[0].bfloat16().double())
+    rounded = saved[0].bfloat16().double()
+    assert not torch.equal(saved[0], rounded)
     expected = saved[0] if has_masters else rounded
     torch.testing.assert_close(loaded[0], expected, rtol=steps_off * 2**-23, atol=0)
 
@@ -118,7 +124,9 @@ def test_trainer_trains_resumes_and_exports(sharded, tmp_path):
     file = tmp_path / f"{training.rank()}.safetensors"
     program("export", tmp_path / f"checkpoint-{STEPS}" / "halfstep", file, "--dtype", "fp32")
     exported = load_file(file)
-    training.assert_equal(flat(exported[n] for n, _ in trainer.model.named_parameters()), expected[0])
+    training.assert_equal(
+        flat(exported[n] for n, _ in trainer.model.named_parameters()), expected[0]
+    )
 
     trainer = sharding_trainer(tmp_path, sharded, seed=1, **typed)
     trainer.train(f"{tmp_path}/checkpoint-{SAVED_STEP}")
@@ -173,7 +181,9 @@ def test_trainer_resumes_an_adapter_a_wrapped_optimizer_and_a_scale(variant, sha
         trainer = sharding_trainer(tmp_path, sharded, adapted, **settings, **SAVING)
         trainer.train(resume)
         assert trainer.state.log_history[-2]["skipped_steps"] < SAVED_STEP
-        return flat(trainer.optimizer.master(p) for p in trainer.model.parameters() if p.requires_grad)
+        return flat(
+            trainer.optimizer.master(p) for p in trainer.model.parameters() if p.requires_grad
+        )
 
     training.assert_equal(masters_after(), masters_after(f"{tmp_path}/checkpoint-{SAVED_STEP}"))
 
@@ -183,7 +193,9 @@ def test_trainer_resumes_an_adapter_a_wrapped_optimizer_and_a_scale(variant, sha
 
 def sharding_accelerator(sharded):
     forget_accelerate()
-    plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type=files(sharded))
+    plugin = accelerate.FullyShardedDataParallelPlugin(
+        fsdp_version=2, state_dict_type=files(sharded)
+    )
     settings = {"mixed_precision": "bf16", "gradient_accumulation_steps": MICRO_BATCHES}
     return Accelerator(cpu=not HAS_GPU, fsdp_plugin=plugin, **settings)
 
@@ -199,7 +211,9 @@ def accelerated(folder, sharded, make, resume=False, steps=STEPS):
     for batch in training.my_batches()[resume * SAVED_STEP * MICRO_BATCHES : steps * MICRO_BATCHES]:
         with accelerator.accumulate(model):
             is_torch = isinstance(opt.optimizer, torch.optim.AdamW)
-            accelerator.backward(training.loss_of(model, batch % training.POISON if is_torch else batch))
+            accelerator.backward(
+                training.loss_of(model, batch % training.POISON if is_torch else batch)
+            )
             if accelerator.sync_gradients:
                 norms.append(accelerator.clip_grad_norm_(model.parameters(), LIMIT).item())
             opt.step()
@@ -240,7 +254,9 @@ def test_accelerate_sums_micro_batches_in_float32_and_refuses_a_wrong_layout():
     model, opt = accelerator.prepare(model, opt)
     for value in (1, 2**-12):  # Their sum in bfloat16 is 1.
         with accelerator.accumulate(model):
-            accelerator.backward(model(torch.full([2], value, device=accelerator.device).bfloat16()).sum())
+            accelerator.backward(
+                model(torch.full([2], value, device=accelerator.device).bfloat16()).sum()
+            )
             opt.step()
     assert opt.report.grad_norm == pytest.approx(1 + 2**-12, rel=1e-9)
 
@@ -306,4 +322,6 @@ def test_lightning_trains_resumes_and_continues_a_run_of_torchs_adamw(sharded, t
 
     folder = tmp_path / "torch"
     _, saved = lit(folder, sharded, lambda m: torch.optim.AdamW(m.parameters()), False, 1, ByTorch)
-    assert_continues(lit(folder, sharded, halfstep.AdamW, True, 1)[1], saved, has_masters=sharded, steps_off=1)
+    assert_continues(
+        lit(folder, sharded, halfstep.AdamW, True, 1)[1], saved, has_masters=sharded, steps_off=1
+    )

@@ -44,7 +44,11 @@ def test_only_a_run_that_asks_for_halfstep_changes(tmp_path):
         trainer = stock(tmp_path, max_steps=1, optim_args="moments=8bit")
         trainer.train()
         kinds = type(trainer), type(trainer.accelerator), type(trainer.optimizer.optimizer)
-        return kinds, trainer.state.log_history[0], training.flat(trainer.model.parameters()).tolist()
+        return (
+            kinds,
+            trainer.state.log_history[0],
+            training.flat(trainer.model.parameters()).tolist(),
+        )
 
     with pytest.raises(ValueError, match="not a valid OptimizerNames"):
         stock(tmp_path, **ADAMW)
@@ -84,7 +88,9 @@ def test_each_rule_has_a_name_and_its_checkpoints_need_no_halfstep(tmp_path):
     for file in ("training_args.bin", "optimizer.pt", "scheduler.pt"):
         archive = zipfile.ZipFile(folder / file)
         (pickled,) = (archive.read(name) for name in archive.namelist() if name.endswith(".pkl"))
-        calls = [arg for op, arg, _ in pickletools.genops(io.BytesIO(pickled)) if op.name == "GLOBAL"]
+        calls = [
+            arg for op, arg, _ in pickletools.genops(io.BytesIO(pickled)) if op.name == "GLOBAL"
+        ]
         assert not [call for call in calls if "halfstep" in call or "OptimizerNames" in call]
     assert torch.load(folder / "training_args.bin", weights_only=False).optim == "halfstep_adamw"
 

@@ -167,7 +167,9 @@ def test_optim_args_reach_the_optimizer_whether_fused_or_wrapped(tmp_path):
     with pytest.raises(halfstep.ArgumentTypeError, match="'momnts'"):
         built(optim_args="momnts=8bit")
     with pytest.raises(halfstep.ArgumentError, match="both set zero"):
-        make_trainer(tmp_path, make_model(), settings={"optim_args": "zero=1"}, halfstep={"zero": 2})
+        make_trainer(
+            tmp_path, make_model(), settings={"optim_args": "zero=1"}, halfstep={"zero": 2}
+        )
 
 
 def test_embeddings_stay_out_of_8_bits_and_any_groups_resume(tmp_path):
@@ -200,7 +202,9 @@ def test_embeddings_stay_out_of_8_bits_and_any_groups_resume(tmp_path):
     assert set(whole.model.parameters()) - coded == {body.wte.weight, body.wpe.weight}
     resumed = train("resumed", resume="new", **small)
     training.assert_equal(resumed.model.state_dict(), whole.model.state_dict())
-    training.assert_equal(resumed.optimizer.state_dict()["state"], whole.optimizer.state_dict()["state"])
+    training.assert_equal(
+        resumed.optimizer.state_dict()["state"], whole.optimizer.state_dict()["state"]
+    )
 
     def moments_at(trainer):
         return [trainer.optimizer.moments(param) for param in trainer.model.parameters()]
@@ -270,7 +274,9 @@ def check_callback(folder, limit, **keywords):
 
 
 @pytest.mark.parametrize(("limit", "scale"), [(LIMIT, None), (LIMIT, 1024), (0, 1024)])
-def test_a_callback_sees_and_masks_clipped_gradients_as_in_the_stock_trainer(limit, scale, tmp_path):
+def test_a_callback_sees_and_masks_clipped_gradients_as_in_the_stock_trainer(
+    limit, scale, tmp_path
+):
     check_callback(tmp_path, limit, loss_scale=scale)
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -22,7 +23,9 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     letters = ["<end>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
-    by_bytes = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(letters)}, []))
+    by_bytes = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: i for i, c in enumerate(letters)}, [])
+    )
     by_bytes.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=by_bytes, eos_token="<end>")
     tokenizer.save_pretrained(folder)
@@ -47,13 +50,18 @@ def test_sft_resumes_bit_for_bit_and_follows_torch_in_full_and_with_lora(model, 
     script, steps = importlib.import_module("trl.scripts.sft"), example()
     for lora in (False, True):
         (folder := tmp_path / str(lora)).mkdir()
-        common = ["--config", str(steps.CONFIG), *steps.prepare(model, folder), f"--use_peft={lora}"]
+        common = [
+            "--config",
+            str(steps.CONFIG),
+            *steps.prepare(model, folder),
+            f"--use_peft={lora}",
+        ]
         resume = ["--resume_from_checkpoint", str(folder / "halfstep" / steps.HALFWAY)]
         for name, own in {"halfstep": [], "resumed": resume, "torch": steps.BY_TORCH}.items():
             arguments = [*common, *own, "--output_dir", str(folder / name)]
             script.main(*script.make_parser().parse_args_and_config(arguments))
-        same, share = steps.compare(folder, lora)
-        assert same and share < 0.02
+        share = steps.off_by(steps.masters(folder / "halfstep" / steps.END), folder, lora)
+        assert steps.has_same_bits(folder) and share < 0.02
 
 
 @pytest.mark.slow
@@ -71,4 +79,5 @@ def test_the_trl_program_does_so_too(lora, ranks, model, tmp_path):
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     assert "has the same bits" in done.stdout
-    print(done.stdout.splitlines()[-1])
+    print(last := done.stdout.splitlines()[-1])
+    assert float(re.match(r"The update is (.*)%", last)[1]) < 2
