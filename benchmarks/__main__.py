@@ -72,7 +72,9 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def usual_parts(args: argparse.Namespace) -> list[str]:
-    in_bf16 = [] if args.dtype == "fp16" else ["iteration", "formats", "muon", "ema", "health", "init"]
+    in_bf16 = (
+        [] if args.dtype == "fp16" else ["iteration", "formats", "muon", "ema", "health", "init"]
+    )
     return [
         "step",
         *in_bf16,

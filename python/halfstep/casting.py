@@ -1,5 +1,7 @@
 """`cast`."""
 
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import TypeVar
 
 import torch
@@ -11,19 +13,37 @@ from halfstep.errors import ArgumentError, ArgumentTypeError
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def cast(model: Model, dtype: torch.dtype) -> Model:
+# These take part in computing a weight, under both of torch's forms of spectral norm.
+_OF_WEIGHTS = ("*.parametrizations.*", "*.weight_u", "*.weight_v")
+
+
+def cast(model: Model, dtype: torch.dtype, *, buffers: str | Iterable[str] = ()) -> Model:
     """Casts the model's floating-point parameters in place, and returns it.
 
     Unlike `model.bfloat16()`, it keeps 16 bits from what they would spoil: buffers, such as rotary
     frequencies, and layers with running statistics, such as batch norm.
+
+    Args:
+        buffers: those to cast all the same, by the end of their names or a pattern, as "*mask".
     """
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"cast() takes a module, not {type(model).__name__}.")
     if dtype not in local_tensors.FLOATS:
         raise ArgumentError(f"cast() takes float16, bfloat16, float32 or float64, not {dtype!r}.")
-    kept = [*model.buffers()] if dtype.itemsize == 2 else []
+    named = dict(model.named_buffers(remove_duplicate=False))
+    given = [buffers] if isinstance(buffers, str) else [*buffers]
+    chosen = set()
+    for pattern in (*given, *_OF_WEIGHTS):
+        found = [b for name, b in named.items() if _matches(name, pattern)]
+        if not found and pattern in given:
+            raise ArgumentError(f"buffers has {pattern!r}, which names no buffer of the model.")
+        chosen |= set(map(id, found))
+    kept = [b for b in named.values() if id(b) not in chosen and dtype.itemsize == 2]
     for module in model.modules() if kept else ():
-        if isinstance(getattr(module, "running_mean", None), Tensor):
+        if (
+            isinstance(mean := getattr(module, "running_mean", None), Tensor)
+            and id(mean) not in chosen
+        ):
             own = [*module.parameters(recurse=False)]
             kept += [*own, *(param.grad for param in own if param.grad is not None)]
     ids = set(map(id, kept))
@@ -34,3 +54,7 @@ def cast(model: Model, dtype: torch.dtype) -> Model:
 
     module_tables.convert_tensors(model, convert)
     return model
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(f".{name}", f"*.{pattern.removeprefix('*.')}")

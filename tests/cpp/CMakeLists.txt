@@ -47,9 +47,11 @@ target_link_libraries(halfstep_test_rig PUBLIC halfstep_test_support)
 add_executable(halfstep_tests)
 halfstep_batch(halfstep_tests api
   step/accuracy_test.cpp
+  step/averages_test.cpp
   step/errors_test.cpp
   step/external_test.cpp
   step/formats_test.cpp
+  step/muon_test.cpp
   step/non_finite_test.cpp
   ops/ops_test.cpp
   step/parameters_test.cpp

@@ -20,7 +20,7 @@ COLLECTIVE_STEP = (
     "leave the others waiting. Give all ranks as many batches. Or, with zero or "
     "Parallel(data=group) in place of DDP and Join, have that rank go on calling step() with no "
     "backward. The step is local under plain DDP, without accumulate_in_fp32, "
-    "check_replicas_every or a Parallel."
+    "check_replicas_every or a Parallel. Muon's replicas share its work unless parallel=False."
 )
 
 

@@ -134,3 +134,10 @@ class Clipping:
         """Withdraws the request after the step: as in torch, it does not hold for the next."""
         if self._lent:
             self._opt.max_grad_norm, self._lent = None, False
+
+
+def set_mode(optimizers: Iterable[Any], training: bool) -> None:
+    """Gives the model the weights to train, or to evaluate, where a rule has both."""
+    for opt in halfstep_ones(optimizers):
+        if (switch := getattr(opt, "train" if training else "eval", None)) is not None:
+            switch()

@@ -120,6 +120,12 @@ class LightningCallback(Callback):
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         for opt in self._clipping:
             opt.wait()
+        _common.set_mode(trainer.optimizers, training=False)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        _common.set_mode(trainer.optimizers, training=False)
+
+    on_test_start = on_predict_start = on_validation_start
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
@@ -189,7 +195,8 @@ class LightningCallback(Callback):
         if interval != "step" or not any(report.skipped for report in self._reports.values()):
             update(interval, update_plateau_schedulers)
 
-    def on_train_batch_start(self, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        _common.set_mode(trainer.optimizers, training=True)
         self._reports = {}
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:

@@ -8,12 +8,12 @@ from contextlib import suppress
 from typing import Any, get_args
 
 from halfstep.errors import ArgumentError
-from halfstep.optim.optimizer import Optimizer
 from halfstep.optim.keywords import Keywords
+from halfstep.optim.optimizer import Optimizer
 from halfstep.optim.wrap.wrapped import Wrapped
 
-# The one key that is the adapter's and not the optimizer's.
-SAVE_MASTERS = "save_masters"
+# The keys that are the adapter's and not the optimizer's.
+SAVE_MASTERS, SAVE_WEIGHTS = ADAPTER_KEYS = "save_masters", "save_weights"
 
 # Trainer puts these in the groups or the schedule, where a value from here would be lost.
 _TRAINING_ARGUMENTS = {
@@ -61,7 +61,13 @@ def settings_for(rule: type[Optimizer], args: Any) -> dict[str, Any]:
         settings["betas"] = (args.adam_beta1, args.adam_beta2, *accepted["betas"].default[2:])
         if "eps" in accepted:
             settings["eps"] = args.adam_epsilon
+    elif "adamw" in accepted:
+        settings["adamw"] = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
     return settings
+
+
+def for_optimizer(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in keywords.items() if key not in ADAPTER_KEYS}
 
 
 def checked(kind: Any, values: dict[str, Any]) -> dict[str, Any]:

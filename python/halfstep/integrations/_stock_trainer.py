@@ -53,8 +53,7 @@ def patch_trainer() -> None:
     def get_optimizer_cls_and_kwargs(args: Any, *more: Any, **keywords: Any) -> Any:
         if (rule := _optim_args.rule_named_by(args)) is None:
             return choose(args, *more, **keywords)
-        own = _optim_args.parse(args.optim_args)
-        own.pop(_optim_args.SAVE_MASTERS, None)
+        own = _optim_args.for_optimizer(_optim_args.parse(args.optim_args))
         return rule, _optim_args.settings_for(rule, args) | _optim_args.checked(rule, own)
 
     stock.__init__ = __init__

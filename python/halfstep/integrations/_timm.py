@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 from torch import nn
 
 from halfstep.errors import UnavailableError
+from halfstep.optim.groups import split_groups
+from halfstep.optim.muon import Muon, route_groups
 from halfstep.optim.optimizer import Optimizer
 from halfstep.optim.wrap.wrapped import Wrapped
 
@@ -31,7 +33,9 @@ def register() -> None:
     for rule in _rules(Optimizer):
         word = rule.__name__.lower()
         if _PREFIX + word not in known:
-            registry.register(optim.OptimInfo(_PREFIX + word, rule, **_traits(rule)))
+            registry.register(
+                optim.OptimInfo(_PREFIX + word, _muon if rule is Muon else rule, **_traits(rule))
+            )
             registry.register_alias(_JOINED + word, _PREFIX + word)
     if getattr(registry.create_optimizer, "func", None) is not _create:
         registry.create_optimizer = partial(_create, registry, registry.create_optimizer)
@@ -73,8 +77,16 @@ def _create(
     if not prefix:
         return create(model_or_params, opt, *args, **kwargs)
     rule = registry.get_optimizer_info(_PREFIX + word).opt_class
-    if "foreach" not in inspect.signature(rule.__init__).parameters:
+    if "foreach" not in inspect.signature(rule).parameters:
         kwargs.pop("foreach", None)
     if isinstance(model_or_params, nn.Module):
         kwargs.setdefault("model", model_or_params)  # timm's groups have no names.
     return create(model_or_params, before + prefix + word, *args, **kwargs)
+
+
+@wraps(Muon, updated=())
+def _muon(params: Any, **keywords: Any) -> Muon:
+    """timm sorts the parameters into groups by their decay, and Muon must route those."""
+    if (model := keywords.get("model")) is not None:
+        params, keywords = route_groups(split_groups(params)[0], model, keywords)
+    return Muon(params, **keywords)

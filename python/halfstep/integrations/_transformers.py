@@ -22,8 +22,9 @@ from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
 from halfstep.integrations import MissingPackageError, _common, _fsdp_files, _optim_args
 from halfstep.integrations._accelerate import Accelerator, PreparedOptimizer
 from halfstep.integrations._embeddings import ExactEmbeddings, fit_schedule
-from halfstep.integrations._optim_args import SAVE_MASTERS
+from halfstep.integrations._optim_args import ADAPTER_KEYS, SAVE_MASTERS, SAVE_WEIGHTS
 from halfstep.optim.keywords import Keywords
+from halfstep.optim.muon import Muon, route_groups
 from halfstep.optim.optimizer import Optimizer
 from halfstep.optim.rules import AdamW
 from halfstep.optim.wrap.wrapped import Wrapped, wrap
@@ -31,7 +32,7 @@ from halfstep.optim.wrap.wrapped import Wrapped, wrap
 # What a checkpoint has beyond Trainer's own files. The masters get a folder, since some servers
 # take each safetensors file beside the model for a part of it.
 _MASTERS, _COUNTS = "halfstep", "halfstep_state.json"
-_KEYS = (*Keywords.__annotations__, SAVE_MASTERS)
+_KEYS = (*Keywords.__annotations__, *ADAPTER_KEYS)
 
 # An override of a method that is gone would do nothing, and say nothing.
 _OVERRIDDEN = (
@@ -173,7 +174,19 @@ class Trainer(_Base):
 
     def _validate_args(self) -> None:
         super()._validate_args()
-        given = self._given().keys() - {SAVE_MASTERS}
+        weights = self._given().get(SAVE_WEIGHTS)
+        if weights not in (None, "masters", "ema"):
+            raise ArgumentError(f"save_weights must be 'masters', 'ema' or None, not {weights!r}.")
+        if weights == "ema" and self.optimizer is None and self._given().get("ema") is None:
+            raise ArgumentError(
+                "save_weights=ema needs an average. Add its decay, as in ema=0.999."
+            )
+        if weights == "ema" and self.args.load_best_model_at_end:
+            raise ArgumentError(
+                "save_weights=ema saves the last step's average, and load_best_model_at_end an "
+                "earlier step's weights. Keep one."
+            )
+        given = _optim_args.for_optimizer(self._given())
         if given and self.optimizer is not None and _common.halfstep_ones([self.optimizer]):
             raise ArgumentError(
                 f"The optimizer in optimizers= is already built. Give {min(given)} to it, and "
@@ -248,7 +261,9 @@ class Trainer(_Base):
             if type(made) is not torch.optim.Optimizer:  # Another base class has its own way.
                 return made
             groups = made.param_groups
-        keywords = self._completed(settings, model)
+        keywords = self._completed(settings, model, shares_work=rule is Muon)
+        if rule is Muon and "params" not in keywords:
+            groups, keywords = route_groups(groups, model, keywords)
         split = ExactEmbeddings(groups, model, keywords.get("moments"))
         if (
             len(split.groups) > len(groups)
@@ -281,14 +296,16 @@ class Trainer(_Base):
         name = type(optimizer).__name__
         if hasattr(optimizer, "train") or "Lomo" in name or "LayerWise" in name:
             raise ArgumentError(
-                f"{name} changes the weights outside its step, so halfstep cannot wrap it."
+                f"{name} changes the weights outside its step, so halfstep cannot wrap it. For "
+                "schedule-free AdamW, use halfstep.ScheduleFreeAdamW."
             )
         return wrap(optimizer, **self._completed({}, model))
 
-    def _completed(self, settings: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    def _completed(
+        self, settings: dict[str, Any], model: nn.Module, shares_work: bool = False
+    ) -> dict[str, Any]:
         """`settings`, plus the user's keywords and what the training arguments imply."""
-        keywords = {"model": model, **settings, **self._given()}
-        keywords.pop(SAVE_MASTERS, None)
+        keywords = {"model": model, **settings, **_optim_args.for_optimizer(self._given())}
         if _common.is_on(self.accelerator.scaler):
             keywords.setdefault("loss_scale", "dynamic")
         zero = keywords.get("zero")
@@ -300,7 +317,7 @@ class Trainer(_Base):
             if keywords.get("accumulate_in_fp32"):
                 keywords.setdefault("parallel", Parallel(data=dist.group.WORLD))
             compares = keywords.get("check_replicas_every") is not None
-            keywords.setdefault("parallel", Parallel() if compares else False)
+            keywords.setdefault("parallel", Parallel() if compares or shares_work else False)
         return keywords
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -309,6 +326,7 @@ class Trainer(_Base):
         output = super().train(*args, **kwargs)
         for opt in _common.halfstep_ones([self.optimizer]):
             opt.wait()
+        _common.set_mode([self.optimizer], training=False)
         return output
 
     # The log.
@@ -325,6 +343,27 @@ class Trainer(_Base):
         super().log(logs, *args, **kwargs)
 
     # Checkpoints.
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """With `save_weights`, a model that is no checkpoint's is saved in float32, by all ranks."""
+        _common.set_mode([self.optimizer], training=False)  # The next batch switches back.
+        weights, ours = self._given().get(SAVE_WEIGHTS), _common.halfstep_ones([self.optimizer])
+        if weights is None or self.is_in_train or not ours:
+            super().save_model(output_dir, _internal_call)
+            return
+        rank = None if self.args.save_on_each_node else 0
+        state = ours[0].master_state_dict(weights == "ema", rank)
+        if self.args.should_save:
+            self._save(output_dir or self.args.output_dir, state_dict=state)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _load_best_model(self) -> None:
+        _common.set_mode([self.optimizer], training=False)  # As the weights were when saved.
+        super()._load_best_model()
+        for opt in _common.halfstep_ones([self.optimizer]):
+            if self.state.best_global_step != self.state.global_step:
+                opt.refresh_masters()  # Their low bits are a later step's.
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         # All ranks come here, and then one alone asks for the state.

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ class Averages:
         self.of_buffers: dict[str, Tensor] = {}
         """By name. A buffer that has none yet is its own average."""
         # Where each buffer is kept, since modules replace them.
-        self._slots: dict[str, tuple[Mapping[str, Any], str]] = {}
+        self._slots: dict[str, tuple[dict[str, Any], str]] = {}
         self._generation: int | None = None
         # The averages view flat tensors, so that a step takes a few calls however many there are.
         self._packs: list[tuple[list[str], Tensor]] = []
@@ -36,8 +36,12 @@ class Averages:
 
     def buffers(self, engine: Engine) -> dict[str, Tensor]:
         """The floating-point buffers that the model's state dict has."""
-        if self._is_on and self._generation != engine.generation:
-            modules = engine.names.modules()
+        # A copy of the optimizer has no modules, and keeps the slots that were copied with it.
+        if (
+            self._is_on
+            and self._generation != engine.generation
+            and (modules := engine.names.modules())
+        ):
             named = model_tensors(modules)
             self._slots = {
                 named[id(buffer)].name: (table, key)
@@ -105,36 +109,47 @@ class Averages:
     def lent(self, engine: Engine, groups: list[Group], state: State) -> Iterator[None]:
         """The model has the averages meanwhile. Its own values wait on the host."""
         modules, params = engine.names.modules(), engine.params
-        kept: list[tuple[Tensor, Tensor]] = []
-
-        @torch.no_grad()
-        def swap_in(tensor: Tensor, average: Tensor) -> None:
-            local = local_tensors.weight_of(tensor)
-            kept.append((tensor, local.to("cpu", copy=True)))
-            local.copy_(_cast_like(tensor, average))
-
         fsdp.reshard(params, modules)
-        buffers = {id(buffer): buffer for buffer in self.buffers(engine).values()}
-        try:
+        with ExitStack() as undo:
+            undo.callback(torch.clear_autocast_cache)
             for index, param in enumerate(params):
                 engine.bind_weight(index, groups, state)
                 if (average := engine.native.average(index)) is not None:
-                    swap_in(param, average)
-            for key, average in self.by_buffer(engine).items():
-                swap_in(buffers[key], average)
+                    undo.callback(_fill, param, _copy_of(param))
+                    _fill(param, _cast_like(param, average))
+            averages = self.by_buffer(engine)
+            for table, key in self._slots.values():
+                if (buffer := table.get(key)) is not None:
+                    _lend_buffer(table, key, averages.get(id(buffer)), undo)
             torch.clear_autocast_cache()
+            undo.callback(fsdp.reshard, params, modules)
+            undo.callback(setattr, engine, "is_lent", False)
             engine.is_lent = True
             yield
-        finally:
-            engine.is_lent = False
-            fsdp.reshard(params, modules)
-            with torch.no_grad():
-                for tensor, own in kept:
-                    local_tensors.weight_of(tensor).copy_(own)
-            torch.clear_autocast_cache()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(Averages(self._is_on)) | {"of_buffers": self.of_buffers}
+        return vars(Averages(self._is_on)) | {"of_buffers": self.of_buffers, "_slots": self._slots}
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    return local_tensors.weight_of(tensor).detach().to("cpu", copy=True)
+
+
+@torch.no_grad()
+def _fill(tensor: Tensor, values: Tensor) -> None:
+    local_tensors.weight_of(tensor).copy_(values)
+
+
+def _lend_buffer(table: dict[str, Any], key: str, average: Tensor | None, undo: ExitStack) -> None:
+    """Whatever a forward does to the buffer meanwhile is undone, and so is its replacement."""
+    buffer = table[key]
+    undo.callback(lambda: table.update({key: buffer.to(getattr(table[key], "device", None))}))
+    if 0 in local_tensors.weight_of(buffer).stride():  # An expanded tensor cannot be written.
+        table[key] = buffer if average is None else local_tensors.like(buffer, average.clone())
+        return
+    undo.callback(_fill, buffer, _copy_of(buffer))
+    if average is not None:
+        _fill(buffer, average)
 
 
 def _fits(average: Tensor | None, buffer: Tensor) -> bool:

@@ -92,7 +92,7 @@ class Engine:
         """Whether the ranks have compared and placed the current parameters."""
         self.generation = 0
         """How many times the engine has been given its parameters."""
-        self.keeps_averages = options["ema"] is not None
+        self.keeps_averages = options.get("ema") is not None
         self.is_lent = False
         """Whether the model has the averages in place of its weights."""
         self.frozen_subclasses = FrozenSubclasses()

@@ -9,6 +9,7 @@ from halfstep import _native
 from halfstep._torch import local_tensors
 from halfstep.distributed import param_attributes
 from halfstep.errors import ArgumentError, ArgumentTypeError
+from halfstep.optim.matrices import is_list_of_steps
 
 RULES = {name: _native.rule_named(name) for name in _native.rule_names()}
 # These group keys say what a parameter is and what state it has, so a load leaves them as they are.
@@ -45,7 +46,11 @@ def rule_of(group: Mapping[str, Any], default: str) -> _native.Rule:
 
 def with_own_defaults(group: Any, default: str) -> Any:
     """`group` with its rule's defaults, except for `lr`, `weight_decay` and `maximize`."""
-    if not (isinstance(group, dict) and "rule" in group):
+    if not isinstance(group, dict):
+        return group
+    if RULES[default].is_fused and is_list_of_steps(steps := group.get("ns_coefficients")):
+        group = {"ns_steps": len(steps)} | group  # type: ignore[arg-type]
+    if "rule" not in group:
         return group
     rule = rule_of(group, default)
     if rule.name == default:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from halfstep._torch import module_tables
 from halfstep._values import integer, optional, printable
 from halfstep.distributed import communicator
-from halfstep.distributed.names import modules_with
+from halfstep.distributed.names import modules_with, without_wrappers
 from halfstep.distributed.parallel import raise_on_all_ranks
 from halfstep.errors import ArgumentError, ArgumentTypeError
 from halfstep.optim.contents import carried, contents_of, typed
@@ -61,9 +61,14 @@ def load(opt: "Optimizer", state_dict: Mapping[str, Any], strict: bool) -> None:
                 raise ArgumentError(f"'{name}' must be a whole, plain tensor with values.")
             value = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
             is_pairs = name in pairs and value.is_complex()
+            name = without_wrappers(str(name))
             given.append((name, *carried(name, torch.view_as_real(value) if is_pairs else value)))
     try:
         unmatched = contents.native.set_masters(given, bool(strict))
+    except ArgumentError as error:
+        if modules:
+            raise
+        raise ArgumentError(f"{error} For the model's names, give the optimizer model=.") from None
     finally:
         torch.autograd.graph.increment_version(contents.tensors)
         opt._engine.show_changes(opt._held)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ from halfstep.optim.formats import RULES
 from halfstep.optim.groups import split_groups
 from halfstep.optim.keywords import Keywords, check_keywords, with_keywords
 from halfstep.optim.optimizer import Optimizer
-from halfstep.optim.routing import Head, route
+from halfstep.optim.routing import Head, Router, Survey
 
 Quintic = tuple[float, float, float]
 
@@ -71,10 +72,14 @@ class Muon(Optimizer):
         params = checked_params(params)
         modules = split_groups(params)[1]
         ddp = find_ddp(modules or _params.as_modules(keywords.get("model")))
-        if ddp is not None and keywords.get("parallel") is None and not keywords.get("zero"):
-            keywords["parallel"] = Parallel(
-                ddp.process_group
-            )  # So that the replicas share the work.
+        is_replicated = ddp is not None and not ddp.parameters_to_ignore
+        if (
+            ddp is not None
+            and is_replicated
+            and keywords.get("parallel") is None
+            and not keywords.get("zero")
+        ):
+            keywords["parallel"] = Parallel(ddp.process_group)  # The replicas share the work.
         if modules:
             params = _groups_of(modules, adamw or {}, head, blocks or {}, keywords.get("parallel"))
             keywords["model"] = keywords.get("model") or modules
@@ -83,8 +88,8 @@ class Muon(Optimizer):
                 "adamw, head and blocks are for a module. With groups, give one the rule 'adamw', "
                 "and another its 'blocks'."
             )
-        if ns_steps is None and not matrices.is_list_of_steps(ns_coefficients):
-            ns_steps = 5
+        if ns_steps is None:
+            ns_steps = len(ns_coefficients) if matrices.is_list_of_steps(ns_coefficients) else 5
         defaults = {
             "lr": lr,
             "weight_decay": weight_decay,
@@ -107,6 +112,22 @@ class Muon(Optimizer):
         return super()._describe() | lines
 
 
+def route_groups(
+    groups: Sequence[Group], model: nn.Module, keywords: Mapping[str, Any]
+) -> tuple[list[Group], dict[str, Any]]:
+    """The groups and keywords with which `Muon` routes a trainer's groups as it would `model`."""
+    rest = {"adjust_lr_fn": "match_rms_adamw", **keywords}
+    own = rest.pop("adamw", {}), rest.pop("head", "auto"), rest.pop("blocks", {})
+    routed = _groups_of([model], *own, rest.get("parallel"))
+    parted = []
+    for group, routes in product(groups, routed):
+        members = set(map(id, routes["params"]))
+        if params := [param for param in group["params"] if id(param) in members]:
+            shared = {key: value for key, value in group.items() if key != "param_names"}
+            parted.append(shared | routes | {"params": params})
+    return parted, rest
+
+
 def _groups_of(
     modules: list[nn.Module],
     adamw: Mapping[str, Any],
@@ -125,7 +146,13 @@ def _groups_of(
                 "adamw must be a dict of settings, and blocks one of sizes by name."
             )
         check_keywords(adamw.keys() - {"name", *RULES["adamw"].defaults}, RULES["adamw"].defaults)
-        routes = route(modules, head, blocks)
+        router = Router(modules)
+        survey = router.survey()
+    surveys = [Survey(*told) for told in _from_all(world, survey)]
+    is_auto = isinstance(head, str) and head == "auto"
+    with raise_on_all_ranks(world):
+        heads = router.find_heads(surveys) if is_auto else router.given_heads(head)
+        routes = router.route(heads, blocks)
     groups: list[Group] = [
         {"params": routes.matrices, "name": "muon", "stacked": True},
         {"params": routes.kernels, "name": "muon kernels", "stacked": False},
@@ -135,15 +162,20 @@ def _groups_of(
         ),
         {"params": routes.others, "name": "adamw", **adamw, "rule": "adamw"},
     ]
-    own = [routes.has_embedding, routes.has_head, *(bool(group["params"]) for group in groups)]
-    told = map(json.loads, _native.gather(world, json.dumps(own).encode()))
-    has_embedding, has_head, *is_used = map(any, zip(*told, strict=False))
-    if has_embedding and not has_head:
+    own = [bool(heads) or not is_auto, *(bool(group["params"]) for group in groups)]
+    has_head, *is_used = map(any, zip(*_from_all(world, own), strict=False))
+    if any(survey.tokens for survey in surveys) and not has_head:
         raise ArgumentError(
             "This model has an embedding, and Muon cannot find its output head, which would train "
             "badly with Muon. Name it, as in head=model.last_layer, or pass head=None."
         )
     for pattern, used in zip(blocks, is_used[2:], strict=False):
         if not used:
-            raise ArgumentError(f"blocks has {pattern!r}, which names none of Muon's matrices.")
+            raise ArgumentError(
+                f"blocks has {pattern!r}, which names none of the linear layers that Muon has."
+            )
     return [group for group, used in zip(groups, is_used, strict=True) if used]
+
+
+def _from_all(world: _native.Communicator, values: Sequence[object]) -> list[list[Any]]:
+    return [json.loads(text) for text in _native.gather(world, json.dumps(values).encode())]

@@ -496,7 +496,10 @@ class Optimizer(torch.optim.Optimizer):
         self._averages.check_is_on()
         self.wait()
         self._sync()
-        with self._averages.lent(self._engine, self.param_groups, self._held):
+        with (
+            self._ranks.keeping_buffer_sync(),
+            self._averages.lent(self._engine, self.param_groups, self._held),
+        ):
             yield
 
     def moments(self, param: Tensor) -> dict[str, Tensor]:

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -44,6 +45,16 @@ class Ranks:
     def place(self, parallel: Parallel, groups: list[_params.Group]) -> None:
         """Collective. Sets up the buffer broadcast. Call once the engine knows the layout."""
         self._broadcast.place(parallel, groups, self._engine.names.modules())
+
+    @contextmanager
+    def keeping_buffer_sync(self) -> Iterator[None]:
+        """For a block whose changes to buffers are undone. DDP's broadcast of them is due again."""
+        due = [(ddp, ddp.require_forward_param_sync) for ddp in self.ddp()]
+        try:
+            yield
+        finally:
+            for ddp, was_due in due:
+                ddp.require_forward_param_sync = was_due
 
     def ddp(self, search_again: bool = False) -> list[DistributedDataParallel]:
         """The wrappers that average the optimizer's gradients."""

@@ -34,6 +34,8 @@ constexpr std::array kCases{
     Case{DType::float64, DType::float64, 301, 0, 1},
     Case{DType::float16, DType::bfloat16, 700, 1, 1},
     Case{DType::bfloat16, DType::float32, 500, 0, 2},
+    Case{DType::bfloat16, DType::bfloat16, 130, 0, 1},
+    Case{DType::bfloat16, DType::bfloat16, 131, 0, 1},
     Case{DType::bfloat16, DType::bfloat16, math::kBlock + 77, 0, 1, {Moments::eight_bit, false}},
     Case{DType::bfloat16, DType::bfloat16, 300, 0, 1, {Moments::bf16}},
     Case{DType::bfloat16, DType::float32, 203, 0, 2, {Moments::fp32, false}},
@@ -70,7 +72,8 @@ struct Scene {
            .group = static_cast<i32>(segments.size()),
            .low_precision = c.format != Format{},
            .format = c.format.moments,
-           .key = segments.size()});
+           .key = segments.size(),
+           .average = take("average", c.count, size_of(real_dtype(c.weight)))});
       constexpr std::array kScales{"first moment's scales", "second moment's scales",
                                    "third moment's scales"};
       for (std::size_t m = 0; m < kScales.size() && c.format.moments == Moments::eight_bit; ++m) {
@@ -96,7 +99,8 @@ struct Scene {
                                  .groups = static_cast<i32>(group_settings.size()),
                                  .ranks = 1,
                                  .rank = 0,
-                                 .clip_per_group = false},
+                                 .clip_per_group = false,
+                                 .averages = true},
                     .group_settings = group_settings,
                     .segments = segments,
                     .layouts = layouts,

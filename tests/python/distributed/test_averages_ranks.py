@@ -135,3 +135,20 @@ def test_a_cast_model_comes_back_bit_for_bit_under_zero_and_fsdp2():
         whole = halfstep.cast(Net(), BF16)
         clipping_adamw(whole, parallel=False).load_master_state_dict(given)
         assert same_bits(loss_of(model, 0), loss_of(whole, 0))
+
+
+@on_ranks(2)
+def test_an_evaluation_of_the_average_leaves_ddps_broadcast_of_buffers_due():
+    runs = []
+    for evaluates in (False, True):
+        torch.manual_seed(0)
+        ddp = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)))
+        opt = halfstep.AdamW(ddp, ema=0.5)
+        for seed in range(3):
+            opt.backward(ddp.train()(noise((4, 3), 10 * seed + rank())).cumsum(0).square().sum())
+            opt.step()
+            if evaluates:
+                with opt.ema_weights(), torch.no_grad():
+                    ddp.eval()(noise((4, 3), 0))
+        runs.append(ddp.state_dict())
+    assert differences(*runs) == []

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 import halfstep
 from halfstep import ArgumentError, Parallel, Zero
@@ -175,3 +176,24 @@ def test_a_split_that_hides_its_matrix_is_refused():
         share = make_share(name)
         with pytest.raises(ArgumentError, match=message):
             muon_of(share.model, parallel=share.parallel)
+
+
+@on_ranks(3)
+def test_a_middle_stage_has_no_head_and_stages_that_show_none_must_name_it():
+    def layers(*names):
+        return nn.ModuleDict({name: nn.Linear(8, 12 if name == "end" else 8) for name in names})
+
+    stages = [nn.ModuleDict({"tokens": nn.Embedding(12, 8)}), layers("a", "b"), layers("c", "end")]
+    opt = halfstep.Muon(stages[rank()], parallel=Parallel())
+    assert len(opt.param_groups[0]["params"]) == [0, 2, 1][rank()]
+    with pytest.raises(ArgumentError, match="cannot tell which is the output head"):
+        halfstep.Muon(layers(f"layer_{rank()}"), parallel=Parallel())
+
+
+@on_ranks(2)
+def test_the_steps_may_change_in_mid_run():
+    beside = Beside("tensor")
+    for count in (5, 2):
+        for opt in (beside.opt, beside.single):
+            opt.param_groups[0]["ns_steps"] = count
+        beside.step(count)

@@ -166,6 +166,8 @@ def test_the_model_has_the_average_in_a_block_and_its_own_bits_after_it(device, 
         for name, value in model.state_dict().items():
             assert same_bits(value, averages[name].to(value.dtype)), name
         model[0].weight.data.zero_()
+        model[1].num_batches_tracked += 1
+        model[1].running_var = model[1].running_var + 1
         raise KeyError
     for run in ((model, opt), unbroken):
         fit(*run, [3])
@@ -243,6 +245,17 @@ def test_a_copy_has_the_average():
         train(each, [1])
     assert differences(snapshot(opt), snapshot(copied)) == []
     assert opt.memory()["ema"] == sum(4 * p.numel() for p in params_of(opt))
+
+
+def test_a_copy_of_the_model_and_the_optimizer_goes_on_averaging_buffers():
+    run = start("cpu")
+    run[0].register_buffer("ones", torch.ones(1).expand(3))
+    fit(*run, [0])
+    copied = copy.deepcopy(run)
+    for each in (run, copied):
+        fit(*each, [1])
+    with run[1].ema_weights(), copied[1].ema_weights():
+        assert differences(run[0].state_dict(), copied[0].state_dict()) == []
 
 
 def test_the_program_exports_the_average(tmp_path):

@@ -32,7 +32,10 @@ def test_cast_leaves_buffers_and_running_statistics_in_float32(device, half):
     model.conv(noise((2, 3, 4, 4), 0).to(device)).sum().backward()
     assert halfstep.cast(model, half) is model
     wide = {name for name, value in model.state_dict().items() if value.dtype == FP32}
-    assert wide == {"frequencies", *(f"norm.{n}" for n in model.norm.state_dict() if "num" not in n)}
+    assert wide == {
+        "frequencies",
+        *(f"norm.{n}" for n in model.norm.state_dict() if "num" not in n),
+    }
     assert model.tied.weight is model.first.weight
     assert (model.conv.weight.grad.dtype, model.phase.dtype) == (half, torch.complex64)
     assert halfstep.cast(model, FP64).norm.running_mean.dtype == FP64
@@ -45,7 +48,17 @@ def test_a_cast_models_running_mean_does_not_stall():
     assert model[0].running_mean.tolist() == pytest.approx([10, 10], abs=0.05)
 
 
-def test_cast_refuses_other_types():
+def test_cast_takes_the_buffers_that_are_named_or_make_a_weight():
+    model = halfstep.cast(Model(), BF16, buffers=["frequencies", "running_*"])
+    assert {t.dtype for t in model.state_dict().values() if t.is_floating_point()} == {BF16}
+    for normed in (nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm):
+        layer = halfstep.cast(normed(nn.Linear(2, 2)), BF16)
+        assert layer(torch.ones(2, dtype=BF16)).dtype == BF16
+
+
+def test_cast_refuses_other_types_and_unknown_buffers():
+    with pytest.raises(ArgumentError, match="names no buffer"):
+        halfstep.cast(Model(), BF16, buffers="frequency")
     with pytest.raises(ArgumentError, match="int8"):
         halfstep.cast(Model(), torch.int8)
 
@@ -83,7 +96,10 @@ def test_frozen_weights_keep_their_type_and_get_no_state():
     model.bias.requires_grad_(False)
     opt = adamw(model)
     opt.load_master_state_dict(nn.Linear(3, 4).state_dict())
-    assert {k: v.dtype for k, v in opt.master_state_dict().items()} == {"weight": FP32, "bias": BF16}
+    assert {k: v.dtype for k, v in opt.master_state_dict().items()} == {
+        "weight": FP32,
+        "bias": BF16,
+    }
     assert not opt.state.get(model.bias)
 
 

@@ -114,7 +114,11 @@ def test_a_run_that_was_saved_in_either_mode_resumes_bit_for_bit(device, half, m
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"moments": "8bit"}, "exact format"), ({"betas": (0, 0.9)}, r"betas\[0\]"), ({"r": -1}, "r ")],
+    [
+        ({"moments": "8bit"}, "exact format"),
+        ({"betas": (0, 0.9)}, r"betas\[0\]"),
+        ({"r": -1}, "r "),
+    ],
 )
 def test_what_it_cannot_do_is_refused(options, message):
     with pytest.raises(ArgumentError, match=message):

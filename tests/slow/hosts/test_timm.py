@@ -1,5 +1,6 @@
 """halfstep's rules in timm's factory, under its schedulers, scaler and clipping."""
 
+import inspect
 from types import SimpleNamespace
 
 import pytest
@@ -101,7 +102,7 @@ def assert_alike(run, reference, moments):
 def test_every_rule_is_found_under_both_names_with_all_of_timms_arguments(rule):
     name = f"halfstep_{rule.__name__.lower()}"
     assert name in timm.optim.list_optimizers("halfstep*")
-    assert timm.optim.get_optimizer_class(name, bind_defaults=False) is rule
+    assert inspect.unwrap(timm.optim.get_optimizer_class(name, bind_defaults=False)) is rule
     betas = (0.5, 0.6, 0.7)[: timm.optim.get_optimizer_info(name).num_betas]
     for spelling in (name, name.replace("_", ""), name.upper()):
         config = SimpleNamespace(opt=spelling, lr=0.1, weight_decay=0.01, momentum=0.8)
@@ -110,6 +111,13 @@ def test_every_rule_is_found_under_both_names_with_all_of_timms_arguments(rule):
         assert type(opt) is rule
         for key, value in {"eps": 1e-6, "betas": betas, "momentum": 0.8}.items():
             assert torch.equal(torch.tensor(opt.defaults.get(key, value)), torch.tensor(value))
+
+
+def test_muon_gets_the_hidden_matrices_and_keeps_timms_decay():
+    opt = timm.optim.create_optimizer_v2(model := vit(), "halfstep_muon", lr=0.1, weight_decay=0.2)
+    kinds = {p: (g.get("rule"), g["weight_decay"]) for g in opt.param_groups for p in g["params"]}
+    assert kinds[model.blocks[0].attn.qkv.weight] == (None, 0.2)
+    assert (kinds[model.head.weight], kinds[model.head.bias]) == (("adamw", 0.2), ("adamw", 0))
 
 
 def test_other_names_stay_timms_and_a_second_call_changes_nothing(caplog):

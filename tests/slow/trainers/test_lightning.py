@@ -248,3 +248,34 @@ def test_what_would_be_wrong_is_refused():
     module = Module(Case("float16"))
     with pytest.raises(halfstep.ArgumentError, match="two LightningCallbacks"):
         fit(module, make_trainer(module, [LightningCallback()]))
+
+
+def test_a_schedule_free_optimizer_is_switched_for_validation_and_at_the_end():
+    modes = []
+
+    class Switched(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(2, 1)
+
+        def training_step(self, batch):
+            self.validation_step(batch)
+            return self.layer(batch).square().mean()
+
+        def validation_step(self, batch):
+            modes.append(self.trainer.optimizers[0].param_groups[0]["train_mode"])
+
+        def configure_optimizers(self):
+            return halfstep.ScheduleFreeAdamW(self)
+
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=3,
+        check_val_every_n_epoch=2,
+        callbacks=[LightningCallback()],
+        **quiet,
+    )
+    trainer.fit(Switched(), [torch.ones(1, 2)], [torch.ones(1, 2)])
+    assert modes == [False, True, True, False, True]
+    assert not trainer.optimizers[0].param_groups[0]["train_mode"]

@@ -353,3 +353,35 @@ def test_bad_settings_are_refused(tmp_path):
     with pytest.raises(halfstep.ArgumentError, match="not halfstep's"):
         make_trainer(tmp_path, model, OwnWay).train()
     training.assert_equal(model.state_dict(), make_model().state_dict())
+
+
+@pytest.mark.parametrize("weights", ["masters", "ema"])
+def test_the_final_model_may_be_the_masters_or_their_average(tmp_path, weights):
+    keywords = {"ema": 0.5, "save_weights": weights}
+    trainer = make_trainer(tmp_path, make_model(), halfstep=keywords)
+    trainer.train()
+    trainer.save_model()
+    opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    exact = trainer.optimizer.master_state_dict(ema=weights == "ema")
+    torch.testing.assert_close(dict(opened.state_dict()), exact, rtol=0, atol=0)
+    assert not torch.equal(exact["lm_head.weight"], trainer.model.lm_head.weight.float().cpu())
+    with pytest.raises(halfstep.ArgumentError, match="needs an average"):
+        make_trainer(tmp_path, make_model(), halfstep={"save_weights": "ema"})
+
+
+@pytest.mark.parametrize("rule", [halfstep.Muon, halfstep.ScheduleFreeAdamW])
+def test_muon_is_routed_and_schedule_free_is_switched_and_both_resume(tmp_path, rule):
+    def trained(resume=None):
+        settings = {"save_strategy": "steps", "save_steps": SAVED_STEP, "weight_decay": 0.1}
+        choice = {"optimizer_cls_and_kwargs": (rule, {"lr": LR})}
+        trainer = make_trainer(tmp_path, make_model(seed=bool(resume)), settings=settings, **choice)
+        trainer.train(resume)
+        return trainer.optimizer.optimizer
+
+    opt, resumed = trained(), trained(str(tmp_path / f"checkpoint-{SAVED_STEP}"))
+    torch.testing.assert_close(resumed.master_state_dict(), opt.master_state_dict(), rtol=0, atol=0)
+    kinds = [(g.get("rule"), g["weight_decay"], len(g["params"])) for g in opt.param_groups]
+    if rule is halfstep.Muon:
+        assert kinds == [(None, 0.1, 4), ("adamw", 0.1, 3), ("adamw", 0.0, 10)]
+    else:
+        assert not any(group["train_mode"] for group in opt.param_groups)

@@ -160,6 +160,7 @@ def test_coefficients_by_list_and_a_short_list_repeats_its_last(device):
     ]:
         found = update_of(gradient, device, **options)
         assert distance(found, direction(gradient, steps=steps)) < 1e-10
+        assert same_bits(update_of(gradient, device, group=options), found)
 
 
 @pytest.mark.parametrize(("steps", "spread"), [(5, 0.16), (8, 1e-3)])

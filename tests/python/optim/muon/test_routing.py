@@ -63,6 +63,26 @@ def test_a_head_that_cannot_be_found_must_be_named():
         Muon(model, head=nn.Linear(2, 2))
 
 
+def test_a_small_head_does_not_hide_the_real_one_nor_a_subclass_an_embedding():
+    class Table(nn.Embedding):
+        pass
+
+    layers = {"tok": Table(30, 8), "h": nn.Linear(8, 8), "logits": nn.Linear(8, 30)}
+    assert to_muon(nn.ModuleDict(layers | {"value_head": nn.Linear(8, 2)})) == {"h.weight"}
+
+
+def test_the_last_layer_is_no_head_where_another_is_named():
+    layers = {"head": nn.Linear(8, 2), "multi_head": nn.Linear(8, 8), "last": nn.Linear(8, 8)}
+    assert to_muon(nn.ModuleDict(layers)) == {"multi_head.weight", "last.weight"}
+
+
+def test_a_wide_router_goes_to_adamw_with_its_adapter():
+    model = language_model()
+    parts = {"base_layer": nn.Linear(8, 64), "lora_A": nn.Linear(8, 2), "lora_B": nn.Linear(2, 64)}
+    model.blocks[0].moe.gate = nn.ModuleDict(parts)
+    assert to_muon(model) == HIDDEN
+
+
 def test_hidden_convolutions_go_to_muon():
     model = nn.Sequential(
         nn.Conv2d(3, 16, 3),
