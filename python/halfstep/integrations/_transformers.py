@@ -94,7 +94,7 @@ class _Base(transformers.Trainer):
         opt = self._stepped().optimizer
         order = opt._options.norm_type
         if not opt._options.clip_per_group:
-            stock = super(Accelerator, self.accelerator)
+            stock: Any = super(Accelerator, self.accelerator)
             return _as_float(stock.clip_grad_norm_(model.parameters(), limit, order))
         self.accelerator.unscale_gradients()
         parts = (group["params"] for group in opt.param_groups)
