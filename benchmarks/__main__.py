@@ -135,7 +135,7 @@ def main() -> int:
         "iteration": lambda: time_iteration(workload, device, min(rounds, 11), args.threads),
         "idle": time_idle,
         "formats": lambda: compare_formats(workload, device, rounds),
-        "muon": lambda: time_muon(workload, device, min(rounds, 5)),
+        "muon": lambda: time_muon(workload, device, min(rounds, 7)),
         "ema": lambda: time_ema(workload, device, rounds),
         "health": lambda: time_health(workload, device),
         "init": lambda: time_init(workload, device, min(rounds, 5)),

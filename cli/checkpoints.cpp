@@ -76,8 +76,18 @@ void add_tensors(const std::vector<TensorSummary>& tensors, Result& result) {
 
 }  // namespace
 
+/// The operand, or the folder of masters that the Trainer adapter puts in its checkpoints.
+static std::string folder_of(const Arguments& arguments) {
+  const std::string& given = arguments.operands[0];
+  const std::filesystem::path path = local_path(given);
+  std::error_code error;
+  const bool is_inside =
+      !exists(path / "manifest.json", error) && exists(path / "halfstep/manifest.json", error);
+  return is_inside ? (path / "halfstep").native() : given;
+}
+
 Result inspect(const Arguments& arguments) {
-  const CheckpointSummary summary = inspect_checkpoint(arguments.operands[0]);
+  const CheckpointSummary summary = inspect_checkpoint(folder_of(arguments));
   std::uint64_t parameters = 0;
   for (const TensorSummary& tensor : summary.tensors) {
     if (tensor.kind == TensorKind::parameter)
@@ -104,7 +114,7 @@ Result inspect(const Arguments& arguments) {
 }
 
 Result verify(const Arguments& arguments) {
-  const std::string& folder = arguments.operands[0];
+  const std::string folder = folder_of(arguments);
   Meter meter("Verifying");
   verify_checkpoint(folder, std::ref(meter));
   const CheckpointSummary summary = inspect_checkpoint(folder);
@@ -120,9 +130,9 @@ Result export_weights(const Arguments& arguments) {
   std::error_code error;
   if (!file.has_filename() || is_directory(file, error)) file /= "model.safetensors";
   Meter meter("Exporting");
-  const std::uint64_t bytes = export_model(arguments.operands[0], file, dtype, std::ref(meter),
+  const std::uint64_t bytes = export_model(folder_of(arguments), file, dtype, std::ref(meter),
                                            arguments.options.contains("ema"));
-  const auto tensors = inspect_checkpoint(arguments.operands[0]).tensors;
+  const auto tensors = inspect_checkpoint(folder_of(arguments)).tensors;
   const auto frozen = std::ranges::count_if(tensors, [](const auto& t) { return t.slots.empty(); });
   return {{{"ok", true}, {"file", file.native()}, {"bytes", bytes}, {"left_out", frozen}},
           cat("Wrote ", printable(file.native()), ", ", in_bytes(bytes), ".\n",

@@ -10,8 +10,10 @@
 namespace halfstep::muon {
 namespace {
 
-/// The rows of a symmetric result that one product makes. Fewer would slow the library down.
-constexpr i64 kPanelRows = 192;
+/// The columns of a symmetric result that one product makes. Fewer would slow the library down,
+/// unless the factors are long.
+constexpr i64 kPanelColumns = 192;
+constexpr i64 kPanelColumnsOfLong = 128;
 constexpr i64 kMostPanels = 8;
 /// Steps in Gram form square their rounding errors' growth, so they restart at this growth.
 constexpr double kMostGramGrowth = 64;
@@ -49,14 +51,35 @@ void mirror(const TensorView& square, i64 panel, int threads) {
   });
 }
 
-void add_to_diagonal(const TensorView& square, double value) {
+/// Calls `change` on each element of the diagonal of a square matrix on the host.
+template <class Change>
+void change_diagonal(const TensorView& square, const Change& change) {
   math::with_element(square.dtype, [&]<class T>(T) {
-    if constexpr (std::is_floating_point_v<T>) {
-      const i64 n = square.shape[1];
-      for (i64 i = 0; i < n; ++i)
-        static_cast<T*>(square.data)[i * (n + 1)] += static_cast<T>(value);
+    using Real = std::conditional_t<sizeof(T) == 8, double, float>;
+    const i64 n = square.shape[1];
+    for (i64 i = 0; i < n; ++i) {
+      T* element = static_cast<T*>(square.data) + i * (n + 1);
+      math::Lanes<Real>::store(element,
+                               static_cast<Real>(change(math::Lanes<Real>::load(element))));
     }
   });
+}
+
+void add_to_diagonal(const TensorView& square, double value) {
+  change_diagonal(square, [value](double element) { return element + value; });
+}
+
+/// Takes about its mean off the diagonal, and returns that. Being a bfloat16, it rounds little.
+double centre(const TensorView& square) {
+  double sum = 0;
+  change_diagonal(square, [&sum](double element) {
+    sum += element;
+    return element;
+  });
+  const double mean =
+      from_bfloat16(to_bfloat16(static_cast<float>(sum / static_cast<double>(square.shape[1]))));
+  add_to_diagonal(square, -mean);
+  return mean;
 }
 
 double scale_of(MatrixScale scale, double rows, double columns) {
@@ -72,8 +95,8 @@ DType NewtonSchulz::work_dtype(DType stored) const {
   return is_fast && library_.takes_bfloat16 ? DType::bfloat16 : DType::float32;
 }
 
-// In bfloat16 the Gram form is over twice as far from float64 as torch's steps on a
-// well-conditioned matrix.
+// In bfloat16, even two steps in Gram form are up to twice as far from float64 as torch's, on a
+// matrix whose rows differ in size.
 bool NewtonSchulz::uses_gram_form(i64 rows, i64 columns, DType work) const {
   return device_.type == DeviceType::cpu && work != DType::bfloat16 &&
          larger(rows, columns) >= 2 * smaller(rows, columns);
@@ -96,13 +119,14 @@ void NewtonSchulz::multiply(MatrixProduct product) const {
 
 void NewtonSchulz::multiply_symmetric(const MatrixProduct& product) const {
   const i64 n = product.out.shape[1];
-  const i64 panels = device_.type == DeviceType::cpu ? smaller(n / kPanelRows, kMostPanels) : 1;
+  const i64 least = product.left.shape[2] >= 2 * n ? kPanelColumnsOfLong : kPanelColumns;
+  const i64 panels = device_.type == DeviceType::cpu ? smaller(n / least, kMostPanels) : 1;
   if (panels < 2) return multiply(product);
   const i64 panel = divide_up(divide_up(n, panels), 32) * 32;
   const Range inner{0, product.left.shape[2]};
   for (i64 first = 0; first < n; first += panel) {
-    const Range rows{first, smaller(first + panel, n)};
-    const Range columns{0, rows.end};
+    const Range rows{first, n};
+    const Range columns{first, smaller(first + panel, n)};
     MatrixProduct part = product;
     part.out = cut(product.out, rows, columns);
     part.left = cut(product.left, rows, inner);
@@ -118,8 +142,16 @@ void NewtonSchulz::step(const Quintic& quintic, const TensorView& x, const Tenso
   const auto [a, b, c] = quintic;
   const TensorView& gram = squares[0];
   multiply_symmetric({gram, x, transposed(x)});
-  multiply_symmetric({squares[1], gram, gram, gram, c, b});
-  multiply({out, squares[1], x, x, 1, a});
+  if (device_.type != DeviceType::cpu) {
+    multiply_symmetric({squares[1], gram, gram, gram, c, b});
+    return multiply({out, squares[1], x, x, 1, a});
+  }
+  // The host is faster without an addend. In powers of the centred Gram matrix, the diagonal loses
+  // less to cancellation than adding `a` to it rounds away.
+  const double s = centre(gram);
+  multiply_symmetric({squares[1], gram, gram, gram, c, b + 2 * c * s});
+  add_to_diagonal(squares[1], a + s * (b + c * s));
+  multiply({out, squares[1], x});
 }
 
 // With R = XX^T and Z = a + bR + cR^2, a step takes X to ZX and so R to ZRZ. Only the product of
@@ -157,12 +189,13 @@ void NewtonSchulz::run(const Batch& batch, void* memory) const {
     void* data = at_offset<char>(memory, cursor.take(count * r * c * size_of(work)));
     return TensorView{data, work, {count, r, c}, {r * c, c, 1}, device_};
   };
-  TensorView x = take(rows, columns);
-  TensorView next = take(rows, columns);
-  if (rows > columns) {
-    x = transposed(x);
-    next = transposed(next);
-  }
+  // Products are fastest with long rows, so only the first and the last see the stored order.
+  const auto in_stored_order = [&](TensorView wide) {
+    if (rows > columns) wide.strides = {rows * columns, 1, columns};
+    return wide;
+  };
+  const std::array wide{take(n, larger(rows, columns)), take(n, larger(rows, columns))};
+  TensorView x = in_stored_order(wide[0]);
   std::vector<TensorView> squares(gram_form ? 4 : 2);
   for (TensorView& square : squares) square = take(n, n);
 
@@ -191,17 +224,20 @@ void NewtonSchulz::run(const Batch& batch, void* memory) const {
       scale_of(batch.settings.scale, static_cast<double>(rows), static_cast<double>(columns));
   for (double& coefficient : steps.back()) coefficient *= scale;
 
-  for (std::size_t t = 0; t < steps.size(); std::swap(x, next)) {
+  for (std::size_t t = 0; t < steps.size();) {
     std::size_t end = t + 1;
     const auto& given = batch.settings.steps;
     for (double growth = given[t][0]; gram_form && end < steps.size(); ++end) {
       if (std::abs(growth *= given[end][0]) > kMostGramGrowth) break;
     }
+    TensorView next = wide[x.data == wide[0].data ? 1 : 0];
+    if (end == steps.size()) next = in_stored_order(next);
     if (end == t + 1) {
       step(steps[t], x, next, squares);
     } else {
       gram_steps(std::span(steps).subspan(t, end - t), x, next, squares);
     }
+    x = next;
     t = end;
   }
   for (i64 i = 0; i < count; ++i) copy(i, false, 1);

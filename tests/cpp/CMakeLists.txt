@@ -51,7 +51,6 @@ halfstep_batch(halfstep_tests api
   step/errors_test.cpp
   step/external_test.cpp
   step/formats_test.cpp
-  step/muon_test.cpp
   step/non_finite_test.cpp
   ops/ops_test.cpp
   step/parameters_test.cpp

@@ -14,7 +14,8 @@ halfstep_parallel_settings(halfstep_conformance)
 add_executable(halfstep_parallel_tests)
 halfstep_batch(halfstep_parallel_tests all
   ranks_main.cpp support/sites.cpp layout/layouts_test.cpp monitor/stragglers_test.cpp
-  step/averaging_test.cpp step/factors_test.cpp step/ranks_test.cpp zero/nodes_test.cpp
+  step/averaging_test.cpp step/factors_test.cpp step/muon_test.cpp
+  step/ranks_test.cpp zero/nodes_test.cpp
   zero/passes_test.cpp zero/rules_test.cpp zero/zero_test.cpp)
 halfstep_parallel_settings(halfstep_parallel_tests halfstep_conformance)
 if(HALFSTEP_WITH_CUDA)

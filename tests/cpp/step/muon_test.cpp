@@ -74,7 +74,7 @@ TEST(Muon, RowsOnSeveralRanksGetTheWholeMatricesUpdate) {
   Values whole(gradients.size());
   Values split(gradients.size());
   step(whole, {0, kRows}, nullptr);
-  run_ranks(3, [&](const std::shared_ptr<ThreadRank>& rank) {
+  run_ranks(3, [&](const Rank& rank) {
     const std::array<std::int64_t, 4> cuts{0, 4, kRows, kRows};
     step(split, {cuts[rank->rank()], cuts[rank->rank() + 1]}, rank);
   });

@@ -30,12 +30,14 @@ PYTHONS = {"_asdict", "_current_frames", "_field_defaults", "_getframe", "_make"
 PYTHONS |= {"_signal"}
 # The private names of DeepSpeed, Megatron, InternEvo, numpy and the trainers, by where they occur.
 OTHER_LIBRARIES = {
+    "checkpoint/save_load.py": "_register_atexit",
     "convert/_files.py": "_core _io _local _reconstruct",
     "convert/_internevo.py": "_growth_step _hysteresis_step _scale",
     "integrations/_accelerate.py": "_is_accelerate_prepared _optimizers _prepare_fsdp2",
     "integrations/_lightning.py": "_optimizer_to_device",
     "integrations/_stock_trainer.py": """_knows_halfstep _member_map_ _member_names_ _name_ _value_
         _value2member_map_""",
+    "integrations/_timm.py": "_optim_factory",
     "patching/_deepspeed_fp16.py": """_get_norm_mask_idx _global_grad_norm _update_scale
         _require_avoid_recompute_norm _skip_invalid_grad_norm""",
     "patching/_deepspeed_zero.py": "_zero_padding",
@@ -44,6 +46,7 @@ OTHER_LIBRARIES = {
 }
 # Parts of file names and state keys, and the adapters' module names.
 NO_NAMES = {"_codes", "_scales", "_mp_rank_00_optim_states", "_parts"}
+NO_NAMES |= {"_fields"}  # Of a named tuple.
 NO_NAMES |= {"_accelerate", "_lightning", "_transformers"}
 NO_NAMES |= {"_import_hooks", "_stock_trainer", "_timm", "_torchtitan"}
 # Strings that are names of torch's elsewhere, and here name halfstep's own attributes.
@@ -169,7 +172,7 @@ OWNERS = {
     lambda: inspect.getmodule(torch.optim.Optimizer): "_foreach_supported_types",
     lambda: torch.autograd.Variable: "_execution_engine",
     saving_node: "_input_metadata _raw_saved_tensors",
-    linear: "_buffers _modules _non_persistent_buffers_set _parameters",
+    linear: "_apply _buffers _modules _non_persistent_buffers_set _parameters",
     lambda: SimpleNamespace(**WithExtraState().state_dict()): "_extra_state",
     lambda: torch.compile(linear(), backend="eager"): "_orig_mod",
     lambda: checkpoint_wrapper(linear()): "_checkpoint_wrapped_module",

@@ -31,6 +31,8 @@ OPTIONS = {
     "accumulate_in_fp32": (False, True),
     "moments": ("fp32", "bf16", "8bit"),
     "master_weights": (True, False),
+    "cautious_decay": (False, True),
+    "ema": (None, 0.5),
     "seed": (0, 2**62 + 1),
     "offload": (False, True),
     "parallel": (None, False, "world"),
@@ -65,6 +67,7 @@ def refusals(case, ranks):
     in_doubt = ranks > 1 and parallel in (None, "ddp") and not sees_ddp and not zero
     reasons = {
         "wrapped.*low-precision": wrapped and low_precision,
+        "cautious": case["cautious_decay"] and case["rule"] not in ("adamw", "lion"),
         "offload": wrapped and case["offload"],
         "amsgrad": "amsgrad" in case["rule"] and low_precision,
         "float16": FP16 in case["dtypes"] and not case["master_weights"],

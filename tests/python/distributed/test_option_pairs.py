@@ -69,7 +69,7 @@ class Run:
         )
         self.scale = {"own": 64.0, 8.0: 8.0}.get(choice, 65536.0 if self.is_dynamic else 1.0)
         self.clean_steps = self.updates = 0
-        self.norms = []
+        self.norms, self.ema = [], {}
 
     def is_in_doubt(self):
         """Whether a step would have to guess which ranks decide together."""
@@ -159,6 +159,16 @@ class Run:
         else:
             assert differences(self.seen, before) == []
         self.follow_scale(reason)
+        if self.case["ema"]:
+            self.check_average(before, moves=reason is None)
+
+    def check_average(self, before, moves):
+        for i, found in enumerate(self.opt.master_state_dict(ema=True).values()):
+            exact = self.ema.setdefault(i, wide(before[i, "master"]))
+            exact += moves * (wide(self.seen[i, "master"]) - exact) / 2
+            assert_within(
+                found.flatten(), exact, 4 * torch.finfo(found.dtype).eps * exact.abs().max()
+            )
 
     def close_to(self, norm):
         return close_to(norm, norm_tolerance(self.case["norm_type"]))
@@ -196,7 +206,11 @@ class Run:
             state = {key: wide(before[i, key]) for key in MOMENTS if (i, key) in before}
             state["step"] = self.updates - 1
             settings = usual | given | {"lr": LR / 2 if i else LR}
-            exact = self.update(wide(before[i, "master"][own]), wide(g[own]), state, settings)
+            old = wide(before[i, "master"][own])
+            free = self.update(old, wide(g[own]), dict(state), settings | {"weight_decay": 0})
+            exact = self.update(old, wide(g[own]), state, settings)
+            if self.case["cautious_decay"]:
+                exact = torch.where((old - free) * old >= 0, exact, free)
 
             # A few roundings, and the clip's own error where the norm takes powers.
             error = 16 * torch.finfo(torch.promote_types(p.dtype, FP32)).eps

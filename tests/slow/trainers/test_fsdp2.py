@@ -122,7 +122,7 @@ def test_trainer_trains_resumes_and_exports(sharded, tmp_path):
     assert "exp_avg" in trainer.optimizer.state[trainer.model.transformer.wte.weight]
     assert "exp_avg_codes" in trainer.optimizer.state[trainer.model.lm_head.weight]
     file = tmp_path / f"{training.rank()}.safetensors"
-    program("export", tmp_path / f"checkpoint-{STEPS}" / "halfstep", file, "--dtype", "fp32")
+    program("export", tmp_path / f"checkpoint-{STEPS}", file, "--dtype", "fp32")
     exported = load_file(file)
     training.assert_equal(
         flat(exported[n] for n, _ in trainer.model.named_parameters()), expected[0]
