@@ -14,7 +14,7 @@ import halfstep
 from .contenders import MAX_GRAD_NORM
 from .ranks import own_rank, run_on_ranks, say
 from .timing import ratios_to, time_interleaved
-from .workloads import Workload, copy_parameters, random_parameters
+from .workloads import Workload, copy_parameters, gradients_of, random_parameters
 
 EMBEDDINGS = 2  # A GPT's first tensors.
 
@@ -25,12 +25,19 @@ def _split(parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     return [p for p in rest if p.dim() == 2], parameters[:EMBEDDINGS] + vectors
 
 
+def _vary(matrices: list[Tensor]) -> None:
+    """No step may gain from having the last one's values, as by a kernel compiled for them."""
+    for gradient in gradients_of(matrices):
+        gradient[:16] *= 1.5
+
+
 def _halfstep(parameters: list[Tensor], **keywords: Any) -> Callable[[], None]:
     matrices, others = _split(parameters)
     groups: Any = [{"params": matrices}, {"params": others, "rule": "adamw"}]
     optimizer = halfstep.Muon(groups, max_grad_norm=MAX_GRAD_NORM, **keywords)
 
     def step() -> None:
+        _vary(matrices)
         optimizer.step()
         if (report := optimizer.report) is None or report.skipped:
             raise RuntimeError("a step was skipped, so its time means nothing")
@@ -44,6 +51,7 @@ def _torch(parameters: list[Tensor]) -> Callable[[], None]:
     optimizers = [torch.optim.Muon(matrices), torch.optim.AdamW(others, fused=True)]
 
     def step() -> None:
+        _vary(matrices)
         for optimizer in optimizers:
             optimizer.step()
 

@@ -149,9 +149,12 @@ void NewtonSchulz::step(const Quintic& quintic, const TensorView& x, const Tenso
   // The host is faster without an addend. In powers of the centred Gram matrix, the diagonal loses
   // less to cancellation than adding `a` to it rounds away.
   const double s = centre(gram);
-  multiply_symmetric({squares[1], gram, gram, gram, c, b + 2 * c * s});
-  add_to_diagonal(squares[1], a + s * (b + c * s));
-  multiply({out, squares[1], x});
+  // beta stays 1 or 0, since oneDNN compiles a kernel for each new value.
+  const double slope = b + 2 * c * s;
+  const double unit = slope != 0 ? slope : 1;
+  multiply_symmetric({squares[1], gram, gram, gram, c / unit, slope / unit});
+  add_to_diagonal(squares[1], (a + s * (b + c * s)) / unit);
+  multiply({.out = out, .left = squares[1], .right = x, .alpha = unit});
 }
 
 // With R = XX^T and Z = a + bR + cR^2, a step takes X to ZX and so R to ZRZ. Only the product of

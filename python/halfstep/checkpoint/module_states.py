@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import _native
-from halfstep._torch import module_tables
 from halfstep.checkpoint import extra_values
 from halfstep.checkpoint.extra_values import Stored
 from halfstep.distributed.names import modules_with

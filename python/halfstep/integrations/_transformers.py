@@ -41,6 +41,8 @@ _OVERRIDDEN = (
     "_clip_grad_norm",
     "_get_grad_norm",
     "_maybe_log_save_evaluate",
+    "_load_best_model",
+    "_save",
     "_save_optimizer_and_scheduler",
     "_load_optimizer_and_scheduler",
 )
@@ -345,7 +347,7 @@ class Trainer(_Base):
     # Checkpoints.
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """With `save_weights`, a model that is no checkpoint's is saved in float32, by all ranks."""
+        """With `save_weights`, all ranks save the final model in float32."""
         _common.set_mode([self.optimizer], training=False)  # The next batch switches back.
         weights, ours = self._given().get(SAVE_WEIGHTS), _common.halfstep_ones([self.optimizer])
         if weights is None or self.is_in_train or not ours:

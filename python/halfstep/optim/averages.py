@@ -1,4 +1,4 @@
-"""The parts of an EMA that need PyTorch: the averages of buffers, and lending them all to the model."""
+"""The parts of an EMA that need PyTorch: averaging buffers, and lending averages to the model."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping

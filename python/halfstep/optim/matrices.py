@@ -31,7 +31,8 @@ def matrices_of(group: Mapping[str, Any]) -> _native.Matrices:
     scales = _native.MatrixScale.__members__
     if not isinstance(scale := group.get("adjust_lr_fn") or "original", str) or scale not in scales:
         raise ArgumentError(
-            f"Adjust learning rate function {scale} is not supported. There are: {', '.join(scales)}."
+            f"Adjust learning rate function {scale} is not supported. There are: "
+            f"{', '.join(scales)}."
         )
     if (stacked := group.get("stacked")) not in (True, False, None):
         raise ArgumentError(f"stacked must be True, False or None, not {stacked!r}.")

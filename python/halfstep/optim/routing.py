@@ -153,7 +153,7 @@ class Router:
         ]
 
     def find_heads(self, surveys: Sequence[Survey]) -> list[Tensor]:
-        heads = [p for module in self._declared_heads() for p in module.parameters()]
+        heads: list[Tensor] = [p for module in self._declared_heads() for p in module.parameters()]
         heads += self._named_heads()
         if tokens := max(survey.tokens for survey in surveys):
             loose = [use for use in self._layers if not any(map(str.isdigit, use.path))]
@@ -172,7 +172,7 @@ class Router:
         for item in head if isinstance(head, list | tuple) else () if head is None else (head,):
             if not isinstance(item, nn.Module | Tensor):
                 raise ArgumentTypeError(
-                    f"head must be 'auto', None, or modules or parameters of the model, not {item!r}."
+                    f"head must be 'auto', None, or the model's modules or parameters, not {item!r}."
                 )
             params += item.parameters() if isinstance(item, nn.Module) else [item]
         if not {*map(id, params)} <= {id(use.param) for use in self._uses}:

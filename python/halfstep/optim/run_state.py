@@ -61,7 +61,7 @@ def load_run(saved: Any) -> _native.RunState:
 
 def saved_buffers(saved_groups: Any) -> dict[str, Tensor]:
     """The buffers' averages in a state dict's groups, whose run has been checked."""
-    run = next((group[RUN_KEY] for group in saved_groups if group.get(RUN_KEY)), {})
+    run: Any = next((group[RUN_KEY] for group in saved_groups if group.get(RUN_KEY)), {})
     buffers = run.get(BUFFERS_KEY, {})
     if not (isinstance(buffers, dict) and all(isinstance(b, Tensor) for b in buffers.values())):
         raise ArgumentError(

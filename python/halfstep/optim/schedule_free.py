@@ -49,7 +49,7 @@ class _WithKeptMasters(Update):
 
 @with_keywords
 class ScheduleFreeAdamW(Optimizer):
-    """Schedule-free AdamW (Defazio et al., 2024), with `schedulefree.AdamWScheduleFree`'s arguments.
+    """Schedule-free AdamW (Defazio et al., 2024), with the `schedulefree` package's arguments.
 
     Call `train()` before training, and `eval()` before evaluating or exporting. The model trains
     at y and is evaluated at x. At step t, with the gradient g::
@@ -152,7 +152,7 @@ class ScheduleFreeAdamW(Optimizer):
 
     @never_compiled
     def eval(self) -> None:
-        """Gives the model x, and keeps y in 4 more bytes a parameter. Under ZeRO it is collective."""
+        """Gives the model x, and keeps y in 4 more bytes a parameter. Collective under ZeRO."""
         self._switch(False, lambda y, z, _, beta: _between(y, z, 1 - 1 / beta))
 
     @torch.no_grad()

@@ -22,6 +22,7 @@ TEST_P(Api, TheAverageFollowsTheMastersAlsoWithoutAGradientAndNotInASkippedStep)
       if (t == 2) optimizer.clear_gradient(1);
       const bool skips = step(optimizer, {.overflowed = t == 1}).skipped;
       descend(GetParam(), optimizer);
+      optimizer.finish_step();
       EXPECT_EQ(read(optimizer.ema_rate_on_device())[0], skips ? 0 : 0.25);
       for (std::size_t i = 0; i < params.size() && !skips; ++i) {
         const Values master = read(optimizer.master(i));
@@ -36,7 +37,8 @@ TEST_P(Api, TheAverageFollowsTheMastersAlsoWithoutAGradientAndNotInASkippedStep)
 }
 
 TEST_P(Api, MastersThatAreSetComeBackWhole) {
-  Optimizer optimizer = build({param("w", bfloat16, {1, 2, 3}, {0, 0, 0})});
+  const Param p = param("w", bfloat16, {1, 2, 3}, {0, 0, 0});
+  Optimizer optimizer = build({p});
   std::array given{0.1F, -1e-20F, 3.0000002F};
   const std::vector<WholeTensor> tensors{{"w", {{given.data(), float32, {3}}, nullptr}}};
   EXPECT_EQ(set_masters({.optimizer = &optimizer}, tensors), "");
@@ -49,8 +51,8 @@ TEST_P(Api, MastersThatAreSetComeBackWhole) {
 }
 
 TEST_P(Api, AScheduleFreeStepThatIsTakenMovesItsCountersOn) {
-  Optimizer optimizer = build({param("w", float32, {1}, {2})}, {.lr = 0.5, .weight_decay = 0},
-                              {.rule = "schedule_free"});
+  const Param p = param("w", float32, {1}, {2});
+  Optimizer optimizer = build({p}, {.lr = 0.5, .weight_decay = 0}, {.rule = "schedule_free"});
   for (const bool overflowed : {false, true, false}) step(optimizer, {.overflowed = overflowed});
   // z goes from 1 to 0.5 and 0, and x is the mean of the last two.
   EXPECT_TRUE(near(read(optimizer.master(0)), {0.9 * 0.25}, 1e-6));

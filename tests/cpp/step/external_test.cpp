@@ -60,15 +60,19 @@ TEST_P(Api, AnExternalRuleGetsClippedGradientsAndItsMastersBecomeTheWeights) {
   ASSERT_EQ(optimizer.pending().size(), params.size());
   descend(GetParam(), optimizer, 0.5);
   EXPECT_TRUE(same(params[1].weight.download(), start[1]));
+  std::vector<Values> handed_over;
+  for (const std::size_t i : optimizer.pending())
+    handed_over.push_back(read(optimizer.state(i)->gradient.value()));
   optimizer.finish_step();
   EXPECT_TRUE(optimizer.pending().empty());
+  EXPECT_FALSE(optimizer.state(0)->gradient);
   for (std::size_t i = 0; i < params.size(); ++i) {
     SCOPED_TRACE(i);
     const DType dtype = params[i].weight.view().dtype;
     const double slack = dtype == float64 ? 1e-14 : 2e-7;
     const double clip = std::min(1.0, 1 / (norm_of(all[i / 8], 2) / 4 + 1e-6));
     const Values gradient = scaled(params[i].gradient.download(), clip / 4);
-    EXPECT_TRUE(near(read(optimizer.state(i)->gradient.value()), gradient, 0, slack));
+    EXPECT_TRUE(near(handed_over[i], gradient, 0, slack));
     for (std::size_t e = 0; e < gradient.size(); ++e) start[i][e] -= 0.5 * gradient[e];
     const Values master = read(optimizer.master(i));
     EXPECT_TRUE(near(master, start[i], slack));

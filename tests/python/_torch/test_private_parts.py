@@ -38,6 +38,7 @@ OTHER_LIBRARIES = {
     "integrations/_stock_trainer.py": """_knows_halfstep _member_map_ _member_names_ _name_ _value_
         _value2member_map_""",
     "integrations/_timm.py": "_optim_factory",
+    "integrations/_transformers.py": "_save",
     "patching/_deepspeed_fp16.py": """_get_norm_mask_idx _global_grad_norm _update_scale
         _require_avoid_recompute_norm _skip_invalid_grad_norm""",
     "patching/_deepspeed_zero.py": "_zero_padding",

@@ -6,9 +6,9 @@ from torch import nn
 
 import halfstep
 from halfstep import EMA, Zero
-from helpers import BF16, FP16, differences, noise, same_bits, set_grads
+from helpers import BF16, FP16, differences, noise, same_bits
 from layouts import LAYOUTS, make_share, runnable
-from ranks import device_type, on_ranks, rank
+from ranks import on_ranks, rank
 from sharded import BUCKET, SHAPES, Weights, whole_run
 from test_dcp_zero import load, save
 from unsplit import Net, clipping_adamw, local, loss_of

@@ -162,7 +162,7 @@ def test_the_model_has_the_average_in_a_block_and_its_own_bits_after_it(device, 
     for run in ((model, opt), unbroken):
         fit(*run, range(3))
     averages = opt.master_state_dict(ema=True)
-    with pytest.raises(KeyError), opt.ema_weights():  # noqa: PT012
+    with pytest.raises(KeyError), opt.ema_weights():
         for name, value in model.state_dict().items():
             assert same_bits(value, averages[name].to(value.dtype)), name
         model[0].weight.data.zero_()
@@ -229,8 +229,9 @@ def test_an_optimizer_without_an_average_says_that_it_drops_a_saved_one(caplog, 
     model, opt = start("cpu")
     fit(model, opt, [0])
     halfstep.save(tmp_path, opt, model)
+    saved = opt.state_dict()
     for load in (lambda o: halfstep.load(tmp_path, o, model), lambda o: o.load_state_dict(saved)):
-        saved, plain = opt.state_dict(), adamw(model)
+        plain = adamw(model)
         caplog.clear()
         load(plain)
         assert "drops since it has no `ema`" in caplog.text

@@ -115,6 +115,6 @@ def test_a_series_and_a_misspelt_bucket(s3):
     assert series.load(run.opt, run.model) == 2
     files = s3fs.S3FileSystem(**s3, use_listings_cache=False)
     assert files.ls("runs/series") == ["runs/series/step-2"]
-    with pytest.raises(halfstep.CheckpointError, match="s3://rnus/run.*bucket does not exist"):
+    with pytest.raises(halfstep.CheckpointError, match=r"s3://rnus/run.*bucket does not exist"):
         run.save("s3://rnus/run", storage_options=s3)
     assert files.ls("") == ["runs"]

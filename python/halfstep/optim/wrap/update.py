@@ -151,9 +151,10 @@ class WrappedUpdate(Update):
     def _master(self, index: int, param: Tensor) -> Tensor:
         if (master := self._masters[param].get("master")) is None:
             return local_tensors.weight_of(param).detach()
-        return self._shaped(index, param, master)
+        shaped: Tensor = self._shaped(index, param, master)
+        return shaped
 
-    def _shaped(self, index: int, param: Tensor, array: Tensor) -> Tensor:
+    def _shaped(self, index: int, param: Tensor, array: Any) -> Any:
         """An array of the engine's, shaped like the weight."""
         weight = local_tensors.weight_of(param)
         if (shard := self._shards.get(index)) is None:

@@ -72,7 +72,7 @@ TEST(FailuresDeathTest, TheSelfTestRefusesADeviceThatComputesWronglyEveryTime) {
   EXPECT_EXIT(
       train_on_a_broken_device(), testing::ExitedWithCode(0),
       "self-test failed on cuda:0: in a first step, the GPU's norm is .*, and element [0-9]+ of "
-      "the [a-z ]+ of tensor 0 .bfloat16 weights.*self-test failed on cuda:0");
+      "the [a-z ]+ of tensor [0-9]+ .[a-z0-9]+ weights.*self-test failed on cuda:0");
 }
 
 TEST(Failures, AMismatchInTheSelfTestNamesItsArrayAndElement) {

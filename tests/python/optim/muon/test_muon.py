@@ -91,6 +91,14 @@ def test_a_matrix_with_symmetric_products_in_panels_is_right_to_rounding():
     assert distance(update_of(gradient), direction(gradient)) < ROUNDING
 
 
+def test_the_products_have_no_beta_that_depends_on_the_gradient(monkeypatch):
+    """oneDNN would compile a kernel for each, and keep a thousand of them."""
+    betas, addmm = set(), torch.addmm
+    monkeypatch.setattr(torch, "addmm", lambda *a, **k: betas.add(k["beta"]) or addmm(*a, **k))
+    update_of(noise((20, 30), 0))
+    assert betas == {0, 1}
+
+
 @needs_torchs
 @pytest.mark.parametrize("to_torch", [True, False])
 def test_state_dicts_pass_to_and_from_torch(device, to_torch):
