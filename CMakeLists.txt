@@ -37,6 +37,14 @@ halfstep_batch(halfstep core
   src/backend/cpu/staging.cpp
   src/backend/cpu/threads.cpp
   src/backend/cpu/cpu_ops.cpp)
+halfstep_batch(halfstep offload
+  src/offload/background_update.cpp
+  src/offload/file_window.cpp
+  src/offload/host_gradients.cpp
+  src/offload/offload_backend.cpp
+  src/offload/state_file.cpp
+  src/offload/weight_stager.cpp
+  src/offload/worker.cpp)
 halfstep_batch(halfstep layout
   src/comm/collectives.cpp
   src/comm/communicator.cpp
@@ -92,6 +100,8 @@ halfstep_batch(halfstep step
   src/step/parameters.cpp
   src/step/plan.cpp
   src/step/replica_validator.cpp
+  src/step/offloading.cpp
+  src/step/sleep.cpp
   src/step/stand_ins.cpp
   src/step/state.cpp
   src/step/update.cpp

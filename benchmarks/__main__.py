@@ -22,6 +22,7 @@ from .iteration import time_iteration
 from .loop_clip import time_loop_clip
 from .low_precision import compare_formats
 from .muon import time_muon
+from .offload import time_state_in_file
 from .replicas import time_replica_check
 from .scale import time_sizes
 from .workloads import WORKLOADS
@@ -34,6 +35,7 @@ PARTS = (
     "formats",
     "muon",
     "ema",
+    "disk",
     "health",
     "init",
     "replicas",
@@ -56,6 +58,7 @@ def parse_arguments() -> argparse.Namespace:
         "--only", choices=PARTS, nargs="+", help="default: all but scale (bf16, CPU)"
     )
     parser.add_argument("--deepspeed", action="store_true", help="time DeepSpeedCPUAdam too")
+    parser.add_argument("--folder", type=Path, default="build", help="for disk. Default: build")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the first table there")
     args = parser.parse_args()
     if args.rounds is None:
@@ -78,7 +81,7 @@ def usual_parts(args: argparse.Namespace) -> list[str]:
     return [
         "step",
         *in_bf16,
-        *(["idle", "replicas", "clip", "import"] if args.device == "cpu" else []),
+        *(["idle", "disk", "replicas", "clip", "import"] if args.device == "cpu" else []),
     ]
 
 
@@ -137,6 +140,7 @@ def main() -> int:
         "formats": lambda: compare_formats(workload, device, rounds),
         "muon": lambda: time_muon(workload, device, min(rounds, 7)),
         "ema": lambda: time_ema(workload, device, rounds),
+        "disk": lambda: time_state_in_file(workload, min(rounds, 7), args.folder),
         "health": lambda: time_health(workload, device),
         "init": lambda: time_init(workload, device, min(rounds, 5)),
         "replicas": lambda: time_replica_check(workload, rounds, args.threads),

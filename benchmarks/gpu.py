@@ -1,4 +1,4 @@
-"""Time the step on a GPU beside a plain copy, PyTorch's recipes and the low-precision formats."""
+"""Time the step on a GPU beside a copy and PyTorch's recipes, and an iteration with offload."""
 
 import argparse
 import gc
@@ -18,6 +18,7 @@ from .compare import USUAL
 from .contenders import Halfstep, TorchWithMasters
 from .gpu_targets import COPY, EXACT, describe, judge
 from .low_precision import FORMATS
+from .offload import time_iterations
 from .timing import ratios_to, wait_for
 from .workloads import WORKLOADS, Workload, copy_parameters, random_parameters
 
@@ -167,6 +168,12 @@ def run(workload: Workload, device: str, rounds: int, path: Path | None) -> None
         torch.cuda.empty_cache()
     if device == "cuda":
         print(f"The targets, which are set for an H100 at 1B:\n{describe(figures['targets'])}")
+    if workload.gpt is not None:
+        del exact, parameters
+        gc.collect()
+        figures["iteration_ms"] = time_iterations(workload.gpt, device, min(rounds, 5))
+        if path is not None:
+            path.write_text(json.dumps(figures, indent=1))
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ target_link_libraries(halfstep_log_reader PRIVATE halfstep::halfstep)
 
 add_executable(halfstep_cli)
 halfstep_batch(halfstep_cli all
-  arguments.cpp checkpoints.cpp machine.cpp main.cpp sizes.cpp terminal.cpp
+  arguments.cpp checkpoints.cpp machine.cpp main.cpp bench.cpp plan.cpp terminal.cpp
   report/axis.cpp report/chart.cpp report/command.cpp report/heat_map.cpp report/page.cpp
   report/summary.cpp)
 set_target_properties(halfstep_cli PROPERTIES OUTPUT_NAME halfstep)

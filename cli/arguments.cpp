@@ -76,4 +76,26 @@ std::int64_t count_or(const Arguments& arguments, const std::string& name, std::
   return std::llround(value);  // 4.1 * 1e6 is a little under 4100000.
 }
 
+std::optional<std::uint64_t> size_option(const Arguments& arguments, const std::string& name) {
+  const auto given = arguments.options.find(name);
+  if (given == arguments.options.end()) return std::nullopt;
+  const std::string plain = lower_case(without_separators(given->second));
+  const char* last = plain.data() + plain.size();
+  double value = 0;
+  const auto [end, error] = std::from_chars(plain.data(), last, value);
+  std::string unit(end, last);
+  std::erase(unit, ' ');
+  const std::size_t power =
+      unit.empty() ? std::string::npos : std::string_view("kmgt").find(unit[0]);
+  const std::string rest = unit.empty() ? "" : unit.substr(1);
+  const bool is_binary = rest == "i" || rest == "ib";
+  const bool has_unit = power != std::string::npos && (is_binary || rest.empty() || rest == "b");
+  if (has_unit) value *= std::pow(is_binary ? 1024 : 1000, power + 1);
+  require<UsageError>(error == std::errc{} && (has_unit || (unit.empty() && value == 0)) &&
+                          value >= 0 && value < 1e18,
+                      "--", name, " must be a size with its unit, such as 24GB or 80GiB, not '",
+                      given->second, "'.");
+  return std::llround(value);
+}
+
 }  // namespace halfstep::cli

@@ -32,5 +32,7 @@ std::string word_or(const Arguments& arguments, const std::string& name,
 /// B or T, in either case.
 std::int64_t count_or(const Arguments& arguments, const std::string& name, std::int64_t fallback,
                       std::int64_t most);
+/// Bytes, such as "24GB", "24 GiB" or "1.5t". Only 0 needs no unit.
+std::optional<std::uint64_t> size_option(const Arguments& arguments, const std::string& name);
 
 }  // namespace halfstep::cli

@@ -23,7 +23,4 @@ Result info(const Arguments& arguments);
 Result plan(const Arguments& arguments);
 Result bench(const Arguments& arguments);
 
-/// The rules that plan and bench take.
-std::vector<std::string> fused_rules();
-
 }  // namespace halfstep::cli

@@ -8,6 +8,7 @@
 
 #include "commands.h"
 #include "core/text.h"
+#include "setup.h"
 #include "terminal.h"
 
 namespace halfstep::cli {
@@ -70,8 +71,12 @@ std::vector<Command> commands() {
        report_log},
       {"info", "", 0, 0, "Show the processor and the back ends.", {}, info},
       {"plan", "", 0, 0, "Work out each rank's memory, and the bytes that a step moves.",
-       with_setup({{"zero", "STAGE", "0 (the default), 1 or 2."},
-                   {"ranks", "N", "The data-parallel ones. By default 1."}}),
+       with_setup(
+           {{"zero", "STAGE", "0 (the default), 1 or 2."},
+            {"ranks", "N", "The data-parallel ones. By default 1."},
+            {"fit", "SIZE", "A GPU's memory, such as 24GB. Names the most exact set-up that fits."},
+            {"host", "SIZE", "With --fit, a rank's host memory. By default, enough."},
+            {"disk", "SIZE", "With --fit, a rank's disk space, or 0. By default, enough."}}),
        plan},
       {"bench", "", 0, 0, "Time the step on this processor.",
        with_setup({{"threads", "N", "By default, all."},

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <csignal>
 #include <cstdio>
 
@@ -20,15 +19,6 @@ void note_signal(int signal) {
 }
 
 }  // namespace
-
-std::string in_bytes(std::uint64_t bytes) {
-  if (bytes < 1000) return cat(bytes, " B");
-  constexpr std::array kUnits{" kB", " MB", " GB", " TB"};
-  double size = static_cast<double>(bytes) / 1000;
-  std::size_t unit = 0;
-  for (; size >= 1000 && unit + 1 < kUnits.size(); ++unit) size /= 1000;
-  return fixed(size, 2) + kUnits[unit];
-}
 
 std::string table(const std::vector<std::vector<std::string>>& rows) {
   constexpr std::size_t kWidest = 80;

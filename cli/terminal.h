@@ -11,8 +11,6 @@
 
 namespace halfstep::cli {
 
-/// Formats as "1.49 GB".
-std::string in_bytes(std::uint64_t bytes);
 std::string table(const std::vector<std::vector<std::string>>& rows);
 
 /// Thrown by a Meter after Ctrl-C, so that no half-written file is left.

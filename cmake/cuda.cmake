@@ -2,8 +2,8 @@
 # Sets HALFSTEP_WITH_CUDA.
 
 set(folder ${PROJECT_SOURCE_DIR}/src/backend/cuda)
-set(cuda_host_sources cuda_backend.cpp event_clock.cpp gpu_backend.cpp gpu_ops.cpp offload.cpp
-                      queue.cpp runtime.cpp self_test.cpp side_stream.cpp tables.cpp)
+set(cuda_host_sources cuda_backend.cpp event_clock.cpp gpu_backend.cpp gpu_ops.cpp
+                      pinned_buffer.cpp queue.cpp runtime.cpp self_test.cpp side_stream.cpp tables.cpp)
 set(cuda_kernel_sources average.cu copy.cu decide.cu jobs.cu low_precision.cu measure.cu stats.cu update.cu)
 list(TRANSFORM cuda_host_sources PREPEND ${folder}/)
 list(TRANSFORM cuda_kernel_sources PREPEND ${folder}/)

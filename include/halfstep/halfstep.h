@@ -7,6 +7,7 @@
 #include <halfstep/error.h>
 #include <halfstep/loss_scale.h>
 #include <halfstep/muon.h>
+#include <halfstep/offload.h>
 #include <halfstep/ops.h>
 #include <halfstep/optimizer.h>
 #include <halfstep/options.h>

@@ -159,7 +159,8 @@ class Optimizer {
   void discard_gradients();
   /// Like `discard_gradients`, for one parameter. With a `factor`, its sum is multiplied instead.
   void edit_sent_gradient(std::size_t parameter, std::optional<double> factor);
-  /// With `overlap_gather`, waits for one weight, or all, before it is used. Not collective.
+  /// With `overlap_gather` or `Offload::overlap`, waits for one weight, or for all and the state.
+  /// Not collective. The order of these calls is that in which the CPU updates the next time.
   void wait(std::optional<std::size_t> parameter = std::nullopt);
   /// The elements whose state this rank has. Empty unless the parameter is sharded.
   [[nodiscard]] std::optional<Range> shard(std::size_t parameter) const;
@@ -171,6 +172,31 @@ class Optimizer {
   [[nodiscard]] std::vector<std::int64_t> state_strides(std::size_t parameter) const;
   /// Collective over the data-parallel group. Returns a copy if sharded, else the live state.
   [[nodiscard]] std::optional<ParameterState> whole_state(std::size_t parameter);
+
+  // Offload.
+
+  /// With `Offload::gradients`, starts to move a GPU gradient to the host, and returns where it
+  /// will be. Pass that to `set_gradient`, and keep it until the step. A later micro-batch passes
+  /// it as `sum`, and is added in float32. `gradient.owner` is released once the GPU memory is free
+  /// to use.
+  [[nodiscard]] Tensor offload_gradient(std::size_t parameter, const Tensor& gradient,
+                                        const std::optional<TensorView>& sum = {}, int threads = 0);
+  /// Waits until the results of `offload_gradient` can be read. Only the optimizer writes to them.
+  void wait_for_gradients();
+  /// With `Offload::path`, takes the disk space of the state that is still to be made, or throws.
+  void reserve_state();
+  /// Throws StepError if an update has failed half-way, as after an I/O error. So do steps and
+  /// saves.
+  void check_intact() const;
+  /// Ends that refusal. Call it after replacing all state and weights, as `load` does.
+  void mark_restored();
+  /// Moves the state from the GPU to the host, or from anywhere to a scratch file in the folder
+  /// `path`, and frees the step's buffers. It is local. Saves and loads work meanwhile.
+  void sleep(const std::string& path = "");
+  /// Brings the state back, as a step would. Earlier views of the state are stale after either
+  /// call.
+  void wake();
+  [[nodiscard]] bool is_asleep() const;
 
   // Settings.
 

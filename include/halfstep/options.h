@@ -3,6 +3,7 @@
 
 #include <halfstep/loss_scale.h>
 #include <halfstep/muon.h>
+#include <halfstep/offload.h>
 #include <halfstep/tensor.h>
 
 #include <cstdint>
@@ -129,7 +130,7 @@ struct Options {
   LossScale loss_scale{};
   /// NonFiniteError after this many skips in a row that a lower scale cannot cure.
   std::optional<std::int64_t> max_skipped_steps = 100;
-  bool offload = false;    ///< Keep the state of GPU parameters in pinned host memory.
+  std::optional<Offload> offload{};
   std::uint64_t seed = 0;  ///< With each parameter's name, it seeds stochastic rounding.
   Allocator allocator{};   ///< Defaults to cudaMalloc.
   /// Receives messages about skips, scale changes and underflow.

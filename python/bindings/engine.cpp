@@ -238,6 +238,16 @@ void Engine::gradient_ready(std::size_t index, const TorchTensor& gradient, int 
   }
 }
 
+TorchTensor Engine::offload_gradient(std::size_t index, TorchTensor gradient,
+                                     const std::optional<TorchTensor>& sum, int pool) {
+  const TensorView view = tensors_.view_gradient(gradient);
+  const Tensor lent{view, owner_of(gradient, view.device)};
+  const auto earlier = sum ? std::optional(reader_.view(*sum)) : std::nullopt;
+  const Tensor on_host =
+      without_gil(&Optimizer::offload_gradient, index, lent, earlier, cpu::step_threads(pool));
+  return nb::borrow<TorchTensor>(states_.as_array(index, on_host, false));
+}
+
 std::vector<std::size_t> Engine::take_sent() {
   if (is_busy()) return {};
   auto sent = optimizer_.take_sent_gradients();

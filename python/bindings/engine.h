@@ -61,6 +61,10 @@ class Engine {
   /// Releases one gradient that backward has announced, or all of them.
   void forget_announced(std::optional<std::size_t> index);
 
+  /// Keeps `gradient` alive until it has left the GPU.
+  TorchTensor offload_gradient(std::size_t index, TorchTensor gradient,
+                               const std::optional<TorchTensor>& sum, int pool);
+
   /// Calls a function or method with the optimizer. Other threads may run meanwhile, but not use
   /// it.
   template <class Work, class... Args>

@@ -21,9 +21,9 @@ using GivenScale = std::variant<double, std::shared_ptr<DynamicLossScale>>;
 void construct(Engine* self, nb::handle host, const std::vector<GroupSpec>& groups,
                const optional<GivenScale>& loss_scale, optional<double> max_grad_norm,
                double norm_type, bool clip_per_group, optional<std::int64_t> max_skipped_steps,
-               bool offload, std::int64_t seed, const optional<SpikeGuard>& skip_spikes,
-               const nb::bytes& log_path, std::int64_t log_tensors_every,
-               const optional<Ema>& ema) {
+               const optional<Offload>& offload, std::int64_t seed,
+               const optional<SpikeGuard>& skip_spikes, const nb::bytes& log_path,
+               std::int64_t log_tensors_every, const optional<Ema>& ema) {
   Options options{.max_grad_norm = max_grad_norm,
                   .norm_type = norm_type,
                   .clip_per_group = clip_per_group,
@@ -89,6 +89,14 @@ void bind_values(nb::module_& module) {
         validate(*new (self) SpikeGuard{sigmas, min_ratio, window, armed_after, patience});
       });
 
+  nb::class_<Offload>(module, "Offload")
+      .def("__init__", [](Offload* self, bool gradients, bool overlap, const nb::bytes& path,
+                          std::int64_t window_bytes) {
+        Offload offload{gradients, overlap, as_text(path), window_bytes};
+        validate(offload);
+        new (self) Offload(std::move(offload));
+      });
+
   module.attr("AVERAGE") = math::kAverage;
   nb::class_<Ema>(module, "Ema")
       .def("__init__", [](Ema* self, double decay, bool warmup, std::int64_t every) {
@@ -145,7 +153,7 @@ void bind_groups(nb::class_<Engine>& engine) {
   engine
       .def("__init__", &construct, "host"_a, "groups"_a, "loss_scale"_a,
            "max_grad_norm"_a = nb::none(), "norm_type"_a = 2.0, "clip_per_group"_a = false,
-           "max_skipped_steps"_a = nb::none(), "offload"_a = false, "seed"_a = 0,
+           "max_skipped_steps"_a = nb::none(), "offload"_a = nb::none(), "seed"_a = 0,
            "skip_spikes"_a = nb::none(), "log_path"_a = nb::bytes(""), "log_tensors_every"_a = 0,
            "ema"_a = nb::none())
       .def("regroup", &Engine::regroup)
@@ -311,6 +319,19 @@ void bind_zero(nb::class_<Engine>& engine) {
       .def("shard_signature", forward(&Optimizer::shard_signature));
 }
 
+void bind_offload(nb::class_<Engine>& engine) {
+  engine.def("offload_gradient", &Engine::offload_gradient)
+      .def("wait_for_gradients",
+           [](Engine& self) { self.without_gil(&Optimizer::wait_for_gradients); })
+      .def("reserve_state", forward(&Optimizer::reserve_state))
+      .def("check_intact", forward(&Optimizer::check_intact))
+      .def("mark_restored", forward(&Optimizer::mark_restored))
+      .def("sleep",
+           [](Engine& self, const nb::bytes& path) { self.on_stream().sleep(as_text(path)); })
+      .def("wake", forward(&Optimizer::wake))
+      .def("is_asleep", forward(&Optimizer::is_asleep));
+}
+
 void bind_log(nb::class_<Engine>& engine) {
   engine.def("open_log", forward(&Optimizer::open_log))
       .def("take_log", &Engine::take_log)
@@ -370,8 +391,8 @@ void bind_engine(nb::module_& module) {
       {0, nullptr},
   }};
   nb::class_<Engine> engine(module, "Engine", nb::type_slots(kSlots.data()));
-  for (const auto bind :
-       {bind_groups, bind_step, bind_scale, bind_state, bind_means, bind_zero, bind_log})
+  for (const auto bind : {bind_groups, bind_step, bind_scale, bind_state, bind_means, bind_zero,
+                          bind_offload, bind_log})
     bind(engine);
 }
 

@@ -35,6 +35,9 @@ class TensorBinder {
   /// has for each parameter its gradient, None, or Ellipsis to look at the parameter; or is empty.
   std::optional<Bound> bind(Optimizer& core, const nb::list& given, bool averages);
 
+  /// Replaces `gradient` by a copy if its memory does not hold its values.
+  const TensorView& view_gradient(nb::object& gradient);
+
   // An averaged gradient may be sent later, so it is kept alive from when backward announces it.
 
   /// Throws ArgumentError, with only the cause, if the gradient cannot be read.
@@ -65,7 +68,6 @@ class TensorBinder {
   TensorSignature signature_of(nb::handle tensor);
   nb::object weight_of(std::size_t index);
   nb::object gradient_of(std::size_t index, bool is_grad_plain);
-  const TensorView& view_gradient(nb::object& gradient);
   void bind_gradient(Optimizer& core, std::size_t index, nb::object& gradient, bool averages);
   Announced as_announced(const nb::object& given, nb::object resolved);
   bool is_as_announced(std::size_t index, const nb::object& gradient);

@@ -24,7 +24,7 @@ from halfstep.errors import (
     UnavailableError,
 )
 from halfstep.loss_scale import DynamicLossScale
-from halfstep.optim.keywords import EMA, SpikeGuard
+from halfstep.optim.keywords import EMA, Offload, SpikeGuard
 from halfstep.optim.muon import Muon
 from halfstep.optim.optimizer import Optimizer
 from halfstep.optim.replicas import check_replicas
@@ -56,6 +56,7 @@ __all__ = [
     "Muon",
     "NonFinite",
     "NonFiniteError",
+    "Offload",
     "Optimizer",
     "Parallel",
     "PerRank",

@@ -85,7 +85,7 @@ class Plan:
             workload = "1b" if card["bytes"] >= BYTES_FOR_1B else "gpt2"
         figures = job.file(".json")
         options = ["--device", self.device(), "--workload", workload, "--json", str(figures)]
-        outcome = job.within(90).run([*MODULE, "benchmarks.gpu", *options])
+        outcome = job.within(130).run([*MODULE, "benchmarks.gpu", *options])
         if outcome.status is not Status.PASSED:
             return outcome
         met = [target["met"] for target in json.loads(figures.read_text())["targets"].values()]

@@ -41,7 +41,7 @@ DEMANDS = (
     Demands("low_precision_kernel<.*", loops=1, narrow=12),
     Demands("measure_kernel<., true>", loops=3, stores=False, one_fp64=True),
     Demands("measure_kernel<., false>", loops=4, stores=False),
-    Demands("move_kernel|transfer_kernel<.*", loops=1),
+    Demands("move_kernel", loops=1),
     Demands("copy_kernel", loops=11),
     Demands("mean_kernel|wide_mean_kernel", loops=3),
     Demands("average_kernel|read_master_kernel|stats_weights_kernel", loops=4),

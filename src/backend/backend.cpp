@@ -7,8 +7,8 @@
 
 namespace halfstep {
 
-std::unique_ptr<Backend> make_backend(Device device, const Options& options) {
-  if (device.type == DeviceType::cuda) return cuda::make_backend(device, options);
+std::unique_ptr<Backend> make_backend(Device device, const Allocator& allocator) {
+  if (device.type == DeviceType::cuda) return cuda::make_backend(device, allocator);
   return cpu::make_backend(cpu::chosen_kernels());
 }
 
@@ -20,6 +20,10 @@ std::unique_ptr<DeviceOps> make_device_ops(Device device, const Allocator& alloc
 std::unique_ptr<SideStream> make_side_stream(Device device, const Allocator& allocator) {
   if (device.type == DeviceType::cuda) return cuda::make_side_stream(device, allocator);
   return std::make_unique<SideStream>(make_device_ops(device, allocator));
+}
+
+std::unique_ptr<PinnedBuffer> make_pinned_buffer(Device device, std::size_t bytes) {
+  return cuda::make_pinned_buffer(device, bytes);
 }
 
 Backends backends() {

@@ -34,6 +34,8 @@ class Backend {
   /// Zeroed memory for state, on `state_device`, aligned to at least 64 bytes.
   virtual std::shared_ptr<void> allocate(std::size_t bytes, Paging paging, int threads) = 0;
   [[nodiscard]] virtual Device state_device() const { return {}; }
+  /// Where that memory is a file, the size of its pages, on which each array should start. Else 0.
+  [[nodiscard]] virtual std::size_t page_bytes() const { return 0; }
   /// The bytes in the back end's tables.
   [[nodiscard]] virtual std::size_t buffer_bytes() const = 0;
 
@@ -86,6 +88,6 @@ class Backend {
 };
 
 /// Throws ArgumentError if this build or machine cannot step on `device`.
-std::unique_ptr<Backend> make_backend(Device device, const Options& options);
+std::unique_ptr<Backend> make_backend(Device device, const Allocator& allocator);
 
 }  // namespace halfstep

@@ -78,6 +78,15 @@ inline Later at_hand(const void* from, std::size_t bytes) {
   return [copy = std::string(static_cast<const char*>(from), bytes)] { return copy; };
 }
 
+/// A point in a stream's work, like a CUDA event. Null where all work is done at once.
+using Marker = std::shared_ptr<void>;
+
+/// Host memory that a device's kernels reach too, at `on_device`.
+struct MappedMemory {
+  std::shared_ptr<void> host;
+  void* on_device;
+};
+
 class DeviceOps {
  public:
   virtual ~DeviceOps() = default;
@@ -88,9 +97,17 @@ class DeviceOps {
   virtual void join() {}
   /// Waits for all queued work.
   virtual void finish() {}
+  /// The end of all work that is now on the stream.
+  virtual Marker mark() { return nullptr; }
+  /// Whether the stream's work is being recorded rather than run.
+  virtual bool capturing() { return false; }
 
   /// The memory is not zeroed.
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
+  virtual MappedMemory allocate_mapped(std::size_t bytes) {
+    const auto memory = allocate(bytes);
+    return {memory, memory.get()};
+  }
   virtual void clear(void* memory, std::size_t bytes) = 0;
   virtual void upload(void* to, const void* from, std::size_t bytes) = 0;
   virtual void download(void* to, const void* from, std::size_t bytes) = 0;

@@ -7,9 +7,6 @@
 
 namespace halfstep {
 
-/// A point in a side stream's work, like a CUDA event. Null where all work is done at once.
-using Marker = std::shared_ptr<void>;
-
 /// The base class is the host's, where every operation has ended when it returns.
 class SideStream {
  public:

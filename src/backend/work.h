@@ -2,6 +2,7 @@
 #pragma once
 
 #include <halfstep/options.h>
+#include <halfstep/placement.h>
 #include <halfstep/tensor.h>
 
 #include <optional>
@@ -24,6 +25,7 @@ struct Operand {
   i32 strided = kContiguous;  ///< An index into the strided layouts, or kContiguous.
   DType dtype = DType::float32;
   bool present = false;  ///< A gradient of no elements may be present and have no data.
+  bool on_host = false;  ///< Whether a gradient is on the host, though its weight is on a GPU.
 
   bool operator==(const Operand&) const = default;
 };
@@ -37,6 +39,13 @@ inline Operand operand_of(const TensorView& tensor, const DimOrder& order, std::
     layouts.push_back(*strided);
   }
   return operand;
+}
+
+/// An operand that is indexed like the whole tensor, of which only `shard` exists, at `memory`.
+inline Operand shard_operand(void* memory, DType dtype, Range shard) {
+  const auto start = reinterpret_cast<std::uintptr_t>(memory) - shard.begin * size_of(dtype);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it lies outside the allocation.
+  return {.data = reinterpret_cast<void*>(start), .dtype = dtype, .present = true};
 }
 
 HALFSTEP_INLINE math::Settings with_lr_from(math::Settings values, const Operand& source) {
@@ -107,6 +116,31 @@ inline std::size_t master_bytes(const Segment& segment) {
   return static_cast<std::size_t>(segment.count) * size_of(real_dtype(segment.weight.dtype));
 }
 
+/// Calls `visit(array, size, per)` on the pointer to each array of the segment's state. An element
+/// of the array has `size` bytes, and serves `per` elements of the weight.
+template <class SegmentType, class Visit>
+void for_each_array(SegmentType& segment, const Visit& visit) {
+  const DType dtype = segment.weight.dtype;
+  const auto if_there = [&](auto& array, std::size_t size, i64 per) {
+    if (array != nullptr) visit(array, size, per);
+  };
+  if_there(segment.extra, extra_size(dtype, segment.whole_master), 1);
+  if_there(segment.average, size_of(real_dtype(dtype)), 1);
+  for (auto& moment : segment.moments)
+    if_there(moment, size_of(moment_dtype(dtype, segment.format)), 1);
+  for (auto& scales : segment.scales) if_there(scales, sizeof(u16), math::kGroup);
+}
+
+/// A range of the segment, which must begin where an 8-bit scale does.
+inline Segment narrowed(Segment segment, Range range) {
+  for_each_array(segment, [&](void*& array, std::size_t size, i64 per) {
+    array = static_cast<char*>(array) + (range.begin - segment.begin) / per * size;
+  });
+  segment.begin = range.begin;
+  segment.count = range.size();
+  return segment;
+}
+
 struct Work {
   math::StepSettings settings{};
   std::span<const math::Settings> group_settings;  ///< One for each group.
@@ -123,6 +157,7 @@ struct Work {
   math::RankHeader header{};  ///< The back end adds what only the device knows.
   int threads = 0;
   math::StatsDepth stats = math::StatsDepth::none;
+  bool only_decides = false;  ///< Whether `update` leaves the weights and the state to the caller.
 };
 
 /// An update of segments that are made for it, after a step's decision to update. Those without a

@@ -83,7 +83,10 @@ class Loader {
     raise_on_all_ranks(*group_, [&] {
       for (const Target& target : targets_) fill(target);
       if (options_.moments) fill_all_codes();
-      if (contents_.optimizer != nullptr) set_settings(*contents_.optimizer);
+      if (contents_.optimizer == nullptr) return;
+      set_settings(*contents_.optimizer);
+      if (options_.moments && histories_.size() == contents_.optimizer->size())
+        contents_.optimizer->mark_restored();
     });
     if (contents_.optimizer != nullptr) {  // Under ZeRO each rank has read only its shards.
       std::vector<std::size_t> loaded;

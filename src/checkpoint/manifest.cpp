@@ -84,7 +84,7 @@ Record record_of(const Field& field, const Manifest& manifest) {
   }
   record.complex = field.flag("complex");
   field.expect(!record.complex ||
-                   (record.type.converts && record.shape.size() > 0 && record.shape.back() == 2),
+                   (record.type.converts && !record.shape.empty() && record.shape.back() == 2),
                "pairs of floating-point numbers to be complex");
   if (field.has("notes")) record.notes = field["notes"].text();
   if (field.has("rule")) record.rule = name_of(field["rule"]);

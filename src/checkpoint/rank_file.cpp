@@ -8,6 +8,7 @@
 #include "comm/wire.h"
 #include "core/cursor.h"
 #include "core/text.h"
+#include "step/state_view.h"
 
 namespace halfstep::checkpoint {
 namespace {
@@ -113,8 +114,10 @@ const void* RankFile::produce(const Batch& batch, HostStager& stager, void* room
   return room;
 }
 
-void RankFile::snapshot(StagerPool& stagers) {
-  auto copy = cpu::allocate_host(data_bytes_, Paging::on_write, 0);
+void RankFile::snapshot(const Contents& contents, StagerPool& stagers) {
+  auto copy = contents.optimizer != nullptr
+                  ? StateView(*contents.optimizer).allocate_copy(data_bytes_)
+                  : cpu::allocate_host(data_bytes_, Paging::on_write, 0);
   stagers.run(batches_.size(), [&](std::size_t job, HostStager& stager) {
     const Batch& batch = batches_[job];
     void* place = at_offset<char>(copy.get(), batch.offset);

@@ -16,7 +16,7 @@ class RankFile {
   /// The manifest's entry, all of which is known before anything is written.
   [[nodiscard]] const StoredFile& entry() const { return entry_; }
   /// Copies all the data to be written, after which the caller's tensors may change.
-  void snapshot(StagerPool& stagers);
+  void snapshot(const Contents& contents, StagerPool& stagers);
   void write(const Volume& volume, StagerPool& stagers);
 
  private:

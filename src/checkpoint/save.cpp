@@ -40,6 +40,7 @@ class Saver {
       : group_(ranks_of(contents)) {
     std::vector<LocalPart> local_parts;
     raise_on_all_ranks(*group_, [&] {
+      if (contents.optimizer != nullptr) contents.optimizer->check_intact();
       volume_ = Volume::at(path, contents.store);
       local_parts = local_parts_of(contents);
       stagers_.emplace(stagers_for(contents, local_parts));
@@ -51,7 +52,7 @@ class Saver {
       while (files_.empty() || !left.empty()) {
         files_.push_back(std::make_unique<RankFile>(id, group_->rank(), files_.size(), left,
                                                     local_parts, contents));
-        if (snapshot) files_.back()->snapshot(*stagers_);
+        if (snapshot) files_.back()->snapshot(contents, *stagers_);
       }
       if (snapshot) stagers_.emplace(1, nullptr);  // Training uses the thread pool.
     }));

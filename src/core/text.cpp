@@ -48,6 +48,15 @@ std::string describe(const TensorView& tensor) {
   return cat(tensor.dtype, " ", tensor.shape, " on ", tensor.device);
 }
 
+std::string in_bytes(std::uint64_t bytes) {
+  if (bytes < 1000) return cat(bytes, " B");
+  constexpr std::array kUnits{" kB", " MB", " GB", " TB"};
+  double size = static_cast<double>(bytes) / 1000;
+  std::size_t unit = 0;
+  for (; size >= 1000 && unit + 1 < kUnits.size(); ++unit) size /= 1000;
+  return fixed(size, 2) + kUnits[unit];
+}
+
 std::string shortened(std::string_view text) {
   constexpr std::size_t kMost = 200;
   return text.size() <= kMost ? std::string(text) : cat(text.substr(0, kMost - 3), "...");

@@ -19,6 +19,8 @@ std::string to_string(double value);
 std::string fixed(double value, int decimals);
 /// Formats to `digits` significant digits, as "%g" does.
 std::string roughly(double value, int digits = 3);
+/// Formats as "1.49 GB".
+std::string in_bytes(std::uint64_t bytes);
 /// Formats as "[2, 3]".
 std::string to_string(const std::vector<std::int64_t>& sizes);
 /// Formats as "bfloat16 [2, 3] on cpu".

@@ -61,6 +61,7 @@ class AllReduceSync final : public GradientSync {
   using GradientSync::GradientSync;
 
   void add_memory(MemoryUse& use) const override { use.buffers += own_.bytes() + others_.bytes(); }
+  void release_buffers() override { own_ = others_ = {}; }
   void gradient_changed(std::size_t parameter) override { averaged_.erase(parameter); }
 
   std::vector<Headers> meet(const SyncScope& scope,

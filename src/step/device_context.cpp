@@ -1,5 +1,7 @@
 #include "step/device_context.h"
 
+#include <algorithm>
+
 #include "core/float_mode.h"
 #include "step/plan.h"
 
@@ -8,11 +10,30 @@ namespace halfstep {
 void DeviceContext::set_stream(void* stream) {
   stream_ = stream;
   if (backend_) backend_->set_stream(stream);
+  if (sleeper_) sleeper_->set_stream(stream);
 }
 
 Backend& DeviceContext::backend() {
-  if (!backend_) backend_ = make_backend(device_, {.offload = offload_, .allocator = allocator_});
+  if (backend_) return *backend_;
+  const auto& offload = choice_;
+  if (offload && (device_.type != DeviceType::cpu || !offload->path.empty())) {
+    auto made =
+        std::make_unique<offload::OffloadBackend>(device_, *offload, allocator_, norm_type_);
+    offload_ = made.get();
+    backend_ = std::move(made);
+  } else {
+    backend_ = make_backend(device_, allocator_);
+  }
   return *backend_;
+}
+
+offload::OffloadBackend* DeviceContext::offload() {
+  backend();
+  return offload_;
+}
+
+void DeviceContext::wait(std::optional<std::size_t> parameter) {
+  if (offload_ != nullptr) offload_->wait(parameter);
 }
 
 void DeviceContext::release_work() {
@@ -24,6 +45,13 @@ DeviceOps& DeviceContext::ops() {
   if (!ops_) ops_ = make_device_ops(device_, allocator_);
   ops_->set_stream(stream_);
   return *ops_;
+}
+
+DeviceOps& DeviceContext::ops_for(const Operand& gradient) {
+  if (!gradient.on_host) return ops();
+  offload_->host_gradients()->wait();
+  if (!host_ops_) host_ops_ = make_device_ops({}, {});
+  return *host_ops_;
 }
 
 void DeviceContext::Sample::add(const Operand& tensor, Range range, std::size_t group) {
@@ -55,23 +83,39 @@ std::vector<double> DeviceContext::norms(const Sample& sample, double norm_type,
 
 std::vector<math::Totals> DeviceContext::measure(const Sample& sample, double norm_type,
                                                  int threads) {
-  std::vector<math::Totals> totals(sample.groups);
-  if (totals.empty()) return totals;
+  if (sample.groups == 0) return {};
+  std::vector<math::Totals> totals = measure_where(false, sample, norm_type, threads);
+  if (std::ranges::none_of(sample.tensors, &Operand::on_host)) return totals;
+  const auto on_host = measure_where(true, sample, norm_type, threads);
+  for (std::size_t i = 0; i < sample.tensors.size(); ++i) {
+    const i32 group = sample.segments[i].group;
+    if (sample.tensors[i].on_host) totals[group] = on_host[group];
+  }
+  return totals;
+}
+
+std::vector<math::Totals> DeviceContext::measure_where(bool on_host, const Sample& sample,
+                                                       double norm_type, int threads) {
+  std::vector<Operand> tensors = sample.tensors;
+  for (Operand& tensor : tensors) tensor.present = tensor.present && tensor.on_host == on_host;
   const std::vector<math::Settings> unused(sample.groups);
   Work work{.group_settings = unused,
             .segments = sample.segments,
             .layouts = sample.layouts,
             .revision = ++revision_,
-            .gradients = sample.tensors,
+            .gradients = tensors,
             .threads = threads};
   work.settings.norm_type = norm_type;
   work.settings.groups = static_cast<i32>(sample.groups);
   work.settings.ranks = 1;
 
-  if (!probe_) probe_ = make_backend(device_, {.allocator = allocator_});
+  DeviceOps& there = ops_for({.on_host = on_host});
+  if (!probe_) probe_ = make_backend(device_, allocator_);
   probe_->set_stream(stream_);
-  const Slots slots = probe_->measure(work);
-  ops().download(totals.data(), math::totals_of(slots.data, work.settings, 0),
+  const auto host_probe = on_host ? make_backend({}, {}) : nullptr;
+  const Slots slots = (on_host ? host_probe : probe_)->measure(work);
+  std::vector<math::Totals> totals(sample.groups);
+  there.download(totals.data(), math::totals_of(slots.data, work.settings, 0),
                  std::span(totals).size_bytes());
   return totals;
 }

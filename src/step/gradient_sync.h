@@ -53,6 +53,8 @@ class GradientSync {
   [[nodiscard]] virtual Sharding& sharding() { return unsharded_; }
   virtual void set_stream(void* /*stream*/) {}
   virtual void add_memory(MemoryUse& /*use*/) const {}
+  /// Frees the device memory that holds nothing between steps. It is allocated again when needed.
+  virtual void release_buffers() {}
 
   // Backward-pass hooks. See the Optimizer methods of the same names.
 

@@ -23,25 +23,14 @@ std::optional<TensorView> box_view(void* data, DType dtype, const Part& part) {
   return view;
 }
 
-/// The segment's state from `first` on, which is where an 8-bit scale begins.
-Segment narrowed(Segment segment, Range range) {
-  const i64 first = range.begin - segment.begin;
-  const auto advance = [](void*& array, std::size_t bytes) {
-    if (array != nullptr) array = at_offset<char>(array, bytes);
-  };
-  advance(segment.extra, first * extra_size(segment.weight.dtype));
-  advance(segment.moments[0], first * size_of(moment_dtype(segment.weight.dtype, segment.format)));
-  advance(segment.average, first * size_of(real_dtype(segment.weight.dtype)));
-  advance(segment.scales[0], first / math::kGroup * sizeof(u16));
-  segment.begin = range.begin;
-  segment.count = range.size();
-  return segment;
-}
-
 }  // namespace
 
 void MatrixUpdate::forget() {
   dealt_.reset();
+  release_scratch();
+}
+
+void MatrixUpdate::release_scratch() {
   memory_.reset();
   scratch_ = {};
 }

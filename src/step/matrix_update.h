@@ -19,6 +19,8 @@ class MatrixUpdate {
 
   /// Call when the parameters or their layout change.
   void forget();
+  /// Frees the memory that `prepare` allocates. The device must be idle.
+  void release_scratch();
   /// Collective, before a step's decision. Deals the matrices anew if any rank has gradients for
   /// others than last time. A rank that has `failed` only says so.
   void deal(bool failed);

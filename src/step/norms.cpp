@@ -103,6 +103,9 @@ void check_writable(Entries entries) {
   for (const Entry& entry : entries) {
     require<StepError>(!entry.gradient || !may_overlap_itself(*entry.gradient), "The gradient of '",
                        entry.name, "' is expanded, so it cannot be scaled in place. Clone it.");
+    require<StepError>(!entry.gradient || entry.gradient->device == entry.weight.device,
+                       "The gradient of '", entry.name, "' is offloaded, so it cannot be scaled ",
+                       "in place. Give the optimizer a max_grad_norm.");
   }
 }
 

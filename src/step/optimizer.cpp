@@ -13,8 +13,10 @@
 #include "step/gradient_exchange.h"
 #include "step/monitor.h"
 #include "step/norms.h"
+#include "step/offloading.h"
 #include "step/options.h"
 #include "step/plan.h"
+#include "step/sleep.h"
 #include "step/state_view.h"
 #include "step/update.h"
 
@@ -24,7 +26,7 @@ struct Optimizer::Impl {
   Impl(std::vector<Group> groups, Options given)
       : options(std::move(given)),
         parameters(std::move(groups), options),
-        device(parameters.device(), options.allocator, options.offload),
+        device(parameters.device(), options.allocator, options.offload, options.norm_type),
         scaling(options.loss_scale),
         update(options, parameters, parallel, device),
         monitor(make_monitor(options, parameters, parallel, device)) {
@@ -36,6 +38,7 @@ struct Optimizer::Impl {
 
   ~Impl() {
     options.log = nullptr;  // The callback's owner may be partly destroyed.
+    device.wait();
     try {
       monitor->flush_log();
     } catch (...) {  // NOLINT(bugprone-empty-catch): a GPU that failed has no more to tell.
@@ -73,6 +76,7 @@ struct Optimizer::Impl {
     notes.threads = backend().state_device().type == DeviceType::cpu ? scope.threads : 0;
     notes.show_scale = scaling.viewer();
     if (!backend().capturing()) monitor->record(std::move(notes));
+    if (auto* offload = device.offload()) offload->raise_failure();
   }
 
   /// Validates the step, and allocates its state and plan. Not collective.
@@ -80,11 +84,17 @@ struct Optimizer::Impl {
     validate(given);
     update.check_finished();
     monitor->open_log();
+    check_intact();
+    require<StepError>(!(device.offload() || device.sleeper()) || !backend().capturing(),
+                       "A step with offload, or one that wakes the optimizer, cannot be captured ",
+                       "in a CUDA graph, since the host takes part in it.");
+    wake_up(parameters, device);
     require<StepError>(
         !parameters.needs_verdict() || !backend().capturing(), "The step of ",
         parameters.all_fused() ? "Muon or a schedule-free rule" : "a wrapped optimizer",
         " cannot be captured in a CUDA graph, since the host must see the decision.");
-    if (parameters.device().type == DeviceType::cpu) parameters.read_lr_sources();
+    if (parameters.device().type == DeviceType::cpu || host_gradients() != nullptr)
+      parameters.read_lr_sources(device.ops());
     scaling.apply(backend());
     // Among several ranks, one that scaled the loss is enough, and the decision finds out.
     const auto has_gradient = [](const Entry& entry) { return entry.gradient.has_value(); };
@@ -123,13 +133,13 @@ struct Optimizer::Impl {
       return state && !state->average;
     };
     if (!options.ema || std::ranges::none_of(indices, lacks)) return;
-    parallel.wait();
-    halfstep::start_averages(parameters, indices, backend(), threads);
+    wait();
+    halfstep::start_averages(parameters, indices, device.state_backend(), threads);
   }
 
   /// Collective. Averages the gradients, and returns the factor that they still lack.
   CommonFactor sync(const SyncScope& scope, StepNotes& notes) {
-    parallel.wait();
+    wait();
     const CommonFactor factor = average(scope, notes.failure);
     // On a GPU this waits for the means, which the step may read from another stream.
     notes.sent_faults = parallel.sync().sent_faults();
@@ -137,6 +147,8 @@ struct Optimizer::Impl {
     // Only now is it known which gradients the other ranks have.
     if (parameters.needs_plan()) attempt(notes.failure, [&] { make_plan(scope.threads); });
     if (!parameters.all_fused()) attempt(notes.failure, [&] { update.prepare(); });
+    if (auto* offload = device.offload())
+      attempt(notes.failure, [&] { offload->prepare(plan.work(), scope.threads); });
     if (parallel.alone() ? parameters.any_matrices() : parallel.has_matrices()) {
       update.matrices().deal(notes.failure.has_value());
       attempt(notes.failure, [&] { update.matrices().prepare(scope.threads); });
@@ -235,7 +247,7 @@ struct Optimizer::Impl {
   template <class Question>
   auto ask(int threads, const Question& question) {
     parallel.check_layout();
-    parallel.wait();
+    wait();
     StandIns stand_ins(parameters);
     std::optional<Failure> failure;
     GradientExchange exchange(parallel, {parameters, device, stand_ins, threads_for(threads)},
@@ -244,7 +256,7 @@ struct Optimizer::Impl {
   }
 
   void distribute(const Parallel& given, std::vector<Placement> placements) {
-    parallel.wait();
+    wait();
     if (given.group) {  // At any ZeRO stage, since the ranks may disagree on it.
       raise_on_all_ranks(*given.group, [&] {
         update.check_finished();
@@ -276,7 +288,8 @@ struct Optimizer::Impl {
     device.release_work();
     update.matrices().forget();
     if (next.device() != parameters.device()) {
-      DeviceContext moved(next.device(), options.allocator, options.offload);
+      check_intact();
+      DeviceContext moved(next.device(), options.allocator, options.offload, options.norm_type);
       moved.backend().set_control(backend().control());
       moved.backend().set_history(backend().history());
       monitor->flush_log();
@@ -291,7 +304,20 @@ struct Optimizer::Impl {
     if (parameters.any_float16()) scaling.notice_float16();
   }
 
+  /// Waits until no other rank and no other thread writes to the weights or the state.
+  void wait() {
+    parallel.wait();
+    device.wait();
+  }
+
+  void check_intact() {
+    device.for_each_offload([](offload::OffloadBackend& one) { one.check_intact(); });
+  }
+
   Backend& backend() { return device.backend(); }
+  offload::HostGradients* host_gradients() {
+    return device.offload() != nullptr ? device.offload()->host_gradients() : nullptr;
+  }
 
   Options options;
   Parameters parameters;
@@ -308,7 +334,7 @@ struct Optimizer::Impl {
 StateView::StateView(Optimizer& optimizer)
     : parameters_(optimizer.impl_->parameters),
       parallel_(optimizer.impl_->parallel),
-      backend_(optimizer.impl_->backend()),
+      device_(optimizer.impl_->device),
       averages_(optimizer.impl_->options.ema.has_value()) {}
 
 Optimizer::Optimizer(std::vector<Group> groups, Options options) {
@@ -341,6 +367,10 @@ void Optimizer::set_stream(void* stream) {
 }
 
 void Optimizer::set_gradient(std::size_t parameter, const TensorView& gradient) {
+  require<StepError>(
+      gradient.device == device() || gradient.device != Device{} || !is_averaged(parameter),
+      "The gradient of '", this->parameter(parameter).name,
+      "' is on the host, and the ranks average it on ", device(), ".");
   impl_->parameters.set_gradient(parameter, gradient);
   impl_->parallel.sync().gradient_changed(parameter);
 }
@@ -492,8 +522,10 @@ void Optimizer::edit_sent_gradient(std::size_t parameter, std::optional<double> 
 }
 
 void Optimizer::wait(std::optional<std::size_t> parameter) {
-  if (!parameter) return impl_->parallel.wait();
-  if (shard(*parameter)) impl_->parallel.sync().sharding().wait(parameter);
+  if (!parameter) impl_->parallel.wait();
+  if (parameter && shard(*parameter)) impl_->parallel.sync().sharding().wait(parameter);
+  impl_->device.wait(parameter);
+  if (auto* offload = impl_->device.offload()) offload->raise_failure();
 }
 
 std::optional<Range> Optimizer::shard(std::size_t parameter) const {
@@ -518,8 +550,53 @@ std::vector<std::int64_t> Optimizer::state_strides(std::size_t parameter) const 
 }
 
 std::optional<ParameterState> Optimizer::whole_state(std::size_t parameter) {
+  impl_->device.wait();
   return halfstep::whole_state(impl_->parameters, parameter, impl_->parallel, impl_->backend());
 }
+
+// Offload.
+
+Tensor Optimizer::offload_gradient(std::size_t parameter, const Tensor& gradient,
+                                   const std::optional<TensorView>& sum, int threads) {
+  require(impl_->host_gradients() != nullptr && impl_->options.offload.value().gradients,
+          "Only parameters on a GPU, with Offload::gradients, can offload their gradients.");
+  require(!is_averaged(parameter), "The ranks average the gradient of '",
+          this->parameter(parameter).name, "' on the GPU, so it cannot be offloaded before.");
+  return halfstep::offload_gradient(impl_->parameters, impl_->device, parameter, gradient, sum,
+                                    threads_for(threads));
+}
+
+void Optimizer::wait_for_gradients() {
+  if (auto* gradients = impl_->host_gradients()) gradients->wait();
+}
+
+void Optimizer::reserve_state() {
+  halfstep::reserve_state(impl_->parameters, impl_->device, impl_->options.ema.has_value());
+}
+
+void Optimizer::check_intact() const { impl_->check_intact(); }
+
+void Optimizer::mark_restored() {
+  impl_->device.for_each_offload([](offload::OffloadBackend& one) { one.mark_restored(); });
+}
+
+void Optimizer::sleep(const std::string& path) {
+  Impl& s = *impl_;
+  require(s.parameters.all_fused(),
+          "sleep works with the built-in rules, not with an optimizer that is wrapped.");
+  require<StepError>(!s.backend().capturing(), "sleep cannot be captured in a CUDA graph.");
+  s.wait();
+  s.check_intact();
+  s.monitor->fetch_all();
+  s.device.release_work();
+  put_to_sleep(s.parameters, s.device, path, s.options.allocator);
+  s.update.matrices().release_scratch();
+  s.parallel.last_sync().release_buffers();
+  if (auto* offload = s.device.offload()) offload->release_buffers();
+}
+
+void Optimizer::wake() { wake_up(impl_->parameters, impl_->device); }
+bool Optimizer::is_asleep() const { return impl_->device.sleeper() != nullptr; }
 
 // Settings.
 
@@ -650,10 +727,11 @@ void Optimizer::set_run_state(const RunState& state) {
 }
 
 Tensor Optimizer::master(std::size_t parameter) {
-  return master_of(impl_->parameters, parameter, impl_->parallel, impl_->backend());
+  return master_of(impl_->parameters, parameter, impl_->parallel, impl_->device.state_backend());
 }
 
 std::optional<Tensor> Optimizer::average(std::size_t parameter) {
+  impl_->device.wait();
   return average_of(impl_->parameters, parameter, impl_->parallel, impl_->backend());
 }
 
@@ -665,7 +743,7 @@ Tensor Optimizer::ema_rate_on_device() {
 
 void Optimizer::refresh_masters() {
   impl_->parallel.wait();
-  halfstep::refresh_masters(impl_->parameters, impl_->backend());
+  halfstep::refresh_masters(impl_->parameters, impl_->device.state_backend());
 }
 
 MemoryUse Optimizer::memory() const {

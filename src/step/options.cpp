@@ -33,7 +33,14 @@ void validate(const Ema& ema) {
   require(ema.every >= 1, "The EMA's `every` must be at least 1, not ", ema.every, ".");
 }
 
+void validate(const Offload& offload) {
+  require(offload.window_bytes >= Offload::kLeastWindowBytes, "window_bytes must be at least ",
+          Offload::kLeastWindowBytes, ", which is 8 MiB, not ", offload.window_bytes, ".");
+  require(offload.path.find('\0') == std::string::npos, "The offload path has a zero byte.");
+}
+
 void validate(const Options& options) {
+  if (options.offload) validate(*options.offload);
   if (options.ema) validate(*options.ema);
   if (options.skip_spikes) validate(*options.skip_spikes);
   require(options.log_tensors_every >= 0, "log_tensors_every must be at least 0, not ",

@@ -44,7 +44,10 @@ std::string settings_of(const Options& options, const Parameters& parameters,
       ema ? cat("ema with decay ", ema->decay, ", warmup ", ema->warmup, " and every ", ema->every)
           : "no ema");
   list.text(cat("seed ", options.seed));
-  list.text(cat("offload ", options.offload));
+  const auto& offload = options.offload;
+  list.text(offload ? cat("offload with gradients ", offload->gradients, " and overlap ",
+                          offload->overlap)
+                    : "no offload");
   list.text(cat("zero ", zero.stage));
   if (zero.stage > 0) {
     list.text(cat("group_size ", or_none(zero.group_size)));

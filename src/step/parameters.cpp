@@ -55,7 +55,8 @@ void validate_group(std::size_t group, const math::RuleInfo& rule,
 
 }  // namespace
 
-Parameters::Parameters(std::vector<Group> groups, const Options& options) : seed_(options.seed) {
+Parameters::Parameters(std::vector<Group> groups, const Options& options)
+    : seed_(options.seed), takes_host_gradients_(options.offload && options.offload->gradients) {
   for (auto& group : groups) {
     const std::size_t index = groups_.size();
     const math::RuleInfo& rule = math::rule_named(group.rule.empty() ? options.rule : group.rule);
@@ -136,12 +137,13 @@ void Parameters::set_gradient(std::size_t index, const TensorView& gradient) {
   Entry& e = entry(index);
   const auto flaw = flaw_of(gradient);
   require<StepError>(flaw.empty(), "The gradient of '", e.name, "' ", flaw, ".");
-  if (gradient.shape != e.weight.shape || gradient.device != e.weight.device) {
+  const bool is_offloaded = takes_host_gradients_ && gradient.device == Device{};
+  if (gradient.shape != e.weight.shape || (gradient.device != e.weight.device && !is_offloaded)) {
     throw StepError(cat("Parameter '", e.name, "' is ", describe(e.weight), " but its gradient is ",
                         describe(gradient), ". Their shapes and devices must match."));
   }
   if (e.gradient && e.gradient->dtype == gradient.dtype &&
-      e.gradient->strides == gradient.strides) {
+      e.gradient->strides == gradient.strides && e.gradient->device == gradient.device) {
     e.gradient->data = gradient.data;
   } else {
     e.gradient = gradient;
@@ -159,7 +161,7 @@ bool Parameters::move_gradient(std::size_t index, void* data) {
     __builtin_prefetch(later);
     __builtin_prefetch(reinterpret_cast<const char*>(later + 1) - 1);
   }
-  if (!gradient) return false;
+  if (!gradient || (takes_host_gradients_ && gradient->device != device_)) return false;
   if ((reinterpret_cast<std::uintptr_t>(data) & (size_of(gradient->dtype) - 1)) != 0) return false;
   gradient->data = gradient_addresses_[index] = data;
   return true;
@@ -264,11 +266,15 @@ void Parameters::set_lr_source(std::size_t group, const std::optional<TensorView
       lr ? Operand{.data = lr->data, .dtype = lr->dtype, .present = true} : Operand{};
 }
 
-void Parameters::read_lr_sources() {
+void Parameters::read_lr_sources(DeviceOps& ops) {
   for (std::size_t group = 0; group < groups_.size(); ++group) {
-    if (!lr_sources_[group].present) continue;
+    Operand source = lr_sources_[group];
+    if (!source.present) continue;
+    double copy = 0;
+    ops.download(&copy, source.data, size_of(source.dtype));
+    source.data = &copy;
     Hyperparameters changed = groups_[group].hyperparameters;
-    changed.lr = with_lr_from(settings_[group], lr_sources_[group]).lr;
+    changed.lr = with_lr_from(settings_[group], source).lr;
     set_hyperparameters(group, changed);
   }
 }

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/device_ops.h"
 #include "layout/entry.h"
 
 namespace halfstep {
@@ -46,8 +47,8 @@ class Parameters {
   /// Returns whether the new hyperparameters select a different formula.
   bool set_hyperparameters(std::size_t group, const Hyperparameters& hyperparameters);
   void set_lr_source(std::size_t group, const std::optional<TensorView>& lr);
-  /// Takes the learning rates from their sources, which must be on the host.
-  void read_lr_sources();
+  /// Takes the learning rates from their sources, for a decision on the host.
+  void read_lr_sources(DeviceOps& ops);
 
   /// Throws ArgumentError for an index out of range.
   [[nodiscard]] const Entry& at(std::size_t index) const;
@@ -81,6 +82,7 @@ class Parameters {
   Entry& entry(std::size_t index);
 
   u64 seed_;
+  bool takes_host_gradients_;
   std::vector<Entry> entries_;
   std::vector<void*> gradient_addresses_;
   std::vector<u64> name_hashes_;  // With the seed, these give the rounding keys.

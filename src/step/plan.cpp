@@ -40,7 +40,10 @@ Segment segment_of(const Entry& entry, std::vector<StridedLayout>& layouts) {
 
 Operand gradient_of(const Entry& entry, std::vector<StridedLayout>& layouts) {
   if (entry.shard) return entry.mean;
-  return entry.gradient ? operand_of(*entry.gradient, entry.order, entry.name, layouts) : Operand{};
+  if (!entry.gradient) return {};
+  Operand gradient = operand_of(*entry.gradient, entry.order, entry.name, layouts);
+  gradient.on_host = entry.gradient->device != entry.weight.device;
+  return gradient;
 }
 
 void check_steppable(const Parameters& parameters) {

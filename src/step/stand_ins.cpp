@@ -6,7 +6,6 @@
 
 #include "step/plan.h"
 #include "step/state.h"
-#include "zero/shard_plan.h"
 
 namespace halfstep {
 namespace {
@@ -36,25 +35,28 @@ void StandIns::restore(std::span<const std::size_t> parameters) {
 void StandIns::put(std::size_t parameter, Tensor gradient) {
   if (const auto shard = parameters_.at(parameter).shard) {
     means_.push_back(gradient.owner);
-    return parameters_.set_mean(parameter, shard_operand(gradient.data, gradient.dtype, *shard));
+    Operand mean = shard_operand(gradient.data, gradient.dtype, *shard);
+    mean.on_host = gradient.device != parameters_.device();
+    return parameters_.set_mean(parameter, mean);
   }
   Replaced& replaced = replaced_.emplace_back(Replaced{parameter, gradient, std::move(gradient)});
   parameters_.swap_gradient(parameter, replaced.callers);
 }
 
 Tensor wide_copy_of_gradient(const Entry& entry, double factor, const SyncScope& scope) {
-  DeviceContext& device = scope.device;
   ChunkList list{.threads = scope.threads};
   const Operand gradient = gradient_of(entry, list.layouts);
+  DeviceOps& ops = scope.device.ops_for(gradient);
+  const Device device = gradient.on_host ? Device{} : scope.device.device();
   const DType dtype = real_dtype(gradient.dtype);
   const Range range = entry.range();
-  const auto memory = device.ops().allocate(range.size() * size_of(dtype));
+  const auto memory = ops.allocate(range.size() * size_of(dtype));
   add_copy(list, {{memory.get(), kContiguous, dtype, true}, 0}, {gradient, range.begin},
            range.size());
-  device.ops().copy(list, math::Copy::scaled, factor);
-  device.ops().finish();
-  if (!entry.shard) return tensor_like(entry, dtype, device.device(), memory, 0);
-  return {{memory.get(), dtype, {range.size()}, {}, device.device()}, memory};
+  ops.copy(list, math::Copy::scaled, factor);
+  ops.finish();
+  if (!entry.shard) return tensor_like(entry, dtype, device, memory, 0);
+  return {{memory.get(), dtype, {range.size()}, {}, device}, memory};
 }
 
 CommonFactor unify_factors(std::span<const double> factors, const SyncScope& scope) {

@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "backend/cpu/cpu_backend.h"
 #include "core/cursor.h"
 #include "step/options.h"
 #include "step/plan.h"
@@ -40,21 +41,29 @@ Wants wants_of(const Entry& entry, std::size_t moments) {
   return wants;
 }
 
+Wants wants_of_average(const Entry& entry) {
+  Wants wants{};
+  wants[kAverageAt] = {real_dtype(entry.weight.dtype), entry.range().size()};
+  return wants;
+}
+
 /// On a GPU an allocation ends past this size, so that it may fit where activations were.
 constexpr std::size_t kGpuAllocationBytes = std::size_t{256} << 20;
 
-/// The state of some parameters, in one piece of memory. Their step counts come first.
+/// The state of some parameters, in one piece of memory. Their step counts come first, unless that
+/// is a file: then they are apart, so that a step can count without it.
 struct Allocation {
   std::vector<std::size_t> indices;
   std::vector<Wants> wants;
   std::shared_ptr<void> memory;
+  std::shared_ptr<void> steps;
 };
 
 /// Sets the offsets, and returns the size. Each kind of state is contiguous, so a step streams
 /// through small tensors as through one.
-std::size_t lay_out(std::span<Wants> all) {
-  Cursor cursor;
-  cursor.take(all.size() * sizeof(double));
+std::size_t lay_out(std::span<Wants> all, const Backend& backend) {
+  Cursor cursor(larger(backend.page_bytes(), Cursor::kAlignment));
+  if (backend.page_bytes() == 0) cursor.take(all.size() * sizeof(double));
   for (std::size_t kind = 0; kind <= kAverageAt; ++kind) {
     for (Wants& wants : all) {
       if (wants[kind].dtype) wants[kind].offset = cursor.take(wants[kind].bytes());
@@ -64,13 +73,12 @@ std::size_t lay_out(std::span<Wants> all) {
 }
 
 void hand_out(const Allocation& allocation, Device device, Parameters& parameters) {
-  const auto& [indices, wants, memory] = allocation;
+  const auto& [indices, wants, memory, steps] = allocation;
   for (std::size_t i = 0; i < indices.size(); ++i) {
     const Entry& entry = parameters.at(indices[i]);
     ParameterState state = entry.state.value_or(ParameterState{});
     if (state.moments.empty() && !wants[i][kAverageAt].dtype) {
-      state.step = {{static_cast<double*>(memory.get()) + i, DType::float64, {}, {}, device},
-                    memory};
+      state.step = {{static_cast<double*>(steps.get()) + i, DType::float64, {}, {}, device}, steps};
     }
     for (std::size_t kind = 0; kind <= kAverageAt; ++kind) {
       const auto& [dtype, count, offset] = wants[i][kind];
@@ -102,7 +110,10 @@ void allocate(Parameters& parameters, Indices indices, std::span<const Wants> wa
   }
   // All memory first, so that running out of it changes nothing.
   for (Allocation& each : allocations) {
-    each.memory = backend.allocate(lay_out(each.wants), paging, threads);
+    each.memory = backend.allocate(lay_out(each.wants, backend), paging, threads);
+    each.steps = backend.page_bytes() == 0
+                     ? each.memory
+                     : cpu::allocate_host(each.wants.size() * sizeof(double), Paging::on_write, 0);
   }
   for (const Allocation& each : allocations) hand_out(each, device, parameters);
 }
@@ -173,7 +184,8 @@ void keep_spare_moments(Parameters& parameters, Indices indices, bool keep, Devi
   if (changed.empty()) return;
   device.release_work();
   if (keep)
-    return allocate_state(parameters, changed, device.backend(), Paging::on_write, 0, moments);
+    return allocate_state(parameters, changed, device.state_backend(), Paging::on_write, 0,
+                          moments);
   for (std::size_t i = 0; i < changed.size(); ++i) {
     ParameterState state = parameters.at(changed[i]).state.value();
     state.moments.resize(moments[i]);
@@ -182,16 +194,31 @@ void keep_spare_moments(Parameters& parameters, Indices indices, bool keep, Devi
   }
 }
 
+std::size_t bytes_to_come(const Parameters& parameters, bool with_averages,
+                          const Backend& backend) {
+  std::vector<Wants> wants;
+  for (const Entry& entry : parameters.entries()) {
+    if (entry.frozen) continue;
+    wants.push_back(wants_of(entry, entry.formula->moments));
+    if (with_averages && !(entry.state && entry.state->average))
+      wants.push_back(wants_of_average(entry));
+  }
+  return lay_out(wants, backend);
+}
+
+void allocate_averages(Parameters& parameters, Indices indices, Backend& backend, int threads) {
+  std::vector<Wants> wants;
+  for (const std::size_t index : indices) wants.push_back(wants_of_average(parameters.at(index)));
+  allocate(parameters, indices, wants, backend, Paging::on_write, threads);
+}
+
 void start_averages(Parameters& parameters, Indices indices, Backend& backend, int threads) {
   std::vector<std::size_t> lacking;
-  std::vector<Wants> wants;
   for (const std::size_t index : std::set(indices.begin(), indices.end())) {
     const Entry& entry = parameters.at(index);
-    if (!entry.state || entry.state->average) continue;
-    lacking.push_back(index);
-    wants.emplace_back()[kAverageAt] = {real_dtype(entry.weight.dtype), entry.range().size()};
+    if (entry.state && !entry.state->average) lacking.push_back(index);
   }
-  allocate(parameters, lacking, wants, backend, Paging::on_write, threads);
+  allocate_averages(parameters, lacking, backend, threads);
   for (const std::size_t index : lacking) {
     std::vector<StridedLayout> layouts;
     const Segment segment = segment_of(parameters.at(index), layouts);
@@ -213,7 +240,7 @@ void make_state(Parameters& parameters, Indices indices, bool all_moments, Devic
   device.release_work();
   for (const std::size_t index : distinct) parameters.set_state(index, std::nullopt);
   try {
-    allocate_with_spares(parameters, distinct, device.backend(), moments);
+    allocate_with_spares(parameters, distinct, device.state_backend(), moments);
   } catch (...) {
     for (auto& [index, state] : before) parameters.set_state(index, std::move(state));
     throw;
@@ -248,7 +275,7 @@ Tensor master_of(const Parameters& parameters, std::size_t index, const Parallel
 std::optional<Tensor> average_of(const Parameters& parameters, std::size_t index,
                                  const ParallelContext& parallel, Backend& backend) {
   const Entry& entry = parameters.at(index);
-  const auto own = entry.state ? entry.state->average : std::nullopt;
+  auto own = entry.state ? entry.state->average : std::nullopt;
   std::ignore = backend.loss_scale();  // Orders the stream after the back end's work.
   if (!entry.shard) return own;
   parallel.check_layout();

@@ -18,6 +18,12 @@ void allocate_state(Parameters& parameters, Indices indices, Backend& backend, P
 void allocate_with_spares(Parameters& parameters, Indices indices, Backend& backend,
                           Indices moments);
 
+/// Gives these parameters' state averages that are zero.
+void allocate_averages(Parameters& parameters, Indices indices, Backend& backend, int threads);
+
+/// The size of the state that the parameters still lack, unless they are frozen.
+std::size_t bytes_to_come(const Parameters& parameters, bool with_averages, const Backend& backend);
+
 /// An array for the elements that this rank steps: flat under ZeRO, and else like the weight.
 Tensor state_array(const Entry& entry, DType dtype, Device device,
                    const std::shared_ptr<void>& memory, std::size_t offset);

@@ -1,6 +1,7 @@
 // The optimizer's internals that a checkpoint needs beyond the public interface.
 #pragma once
 
+#include "backend/cpu/cpu_backend.h"
 #include "step/state.h"
 
 namespace halfstep {
@@ -22,14 +23,26 @@ class StateView {
   void wait() const {
     parallel_.check_layout();
     parallel_.wait();
-    backend_.control();  // Waits for the GPU.
+    device_.wait();
+    device_.backend().control();  // Waits for the GPU's steps.
+    if (device_.offload() == nullptr || device_.device().type == DeviceType::cpu) return;
+    device_.ops().join();  // Its control block may be on the host.
+    device_.ops().finish();
+  }
+
+  /// Memory for a copy of the state: in its file, if it has one.
+  [[nodiscard]] std::shared_ptr<void> allocate_copy(std::size_t bytes) const {
+    Backend& backend = device_.state_backend();
+    return backend.page_bytes() != 0 ? backend.allocate(bytes, Paging::on_write, 0)
+                                     : cpu::allocate_host(bytes, Paging::on_write, 0);
   }
 
   /// Allocates zeroed missing state, with `moments[i]` moments for parameter `indices[i]`.
   void add_state(Indices indices, Indices moments) const {
-    if (!indices.empty()) backend_.release_work();
-    if (moments.empty()) allocate_state(parameters_, indices, backend_, Paging::on_write, 0);
-    if (!moments.empty()) allocate_with_spares(parameters_, indices, backend_, moments);
+    Backend& backend = device_.state_backend();
+    if (!indices.empty()) backend.release_work();
+    if (moments.empty()) allocate_state(parameters_, indices, backend, Paging::on_write, 0);
+    if (!moments.empty()) allocate_with_spares(parameters_, indices, backend, moments);
     wait();
   }
 
@@ -37,14 +50,14 @@ class StateView {
   /// of those `without` start again at the next step.
   void choose_averages(Indices with, Indices without) const {
     if (!averages_) return;
-    backend_.release_work();
+    device_.state_backend().release_work();
     for (const std::size_t index : without) {
       if (auto state = parameters_.at(index).state; state && state->average) {
         state->average.reset();
         parameters_.set_state(index, std::move(state));
       }
     }
-    start_averages(parameters_, with, backend_, 0);
+    start_averages(parameters_, with, device_.state_backend(), 0);
     wait();
   }
 
@@ -57,7 +70,7 @@ class StateView {
  private:
   Parameters& parameters_;
   const ParallelContext& parallel_;
-  Backend& backend_;
+  DeviceContext& device_;
   bool averages_;
 };
 

@@ -125,8 +125,16 @@ void Update::finish(int threads) {
   if (!updated.empty()) copy_masters(updated, math::Copy::to_weights, threads);
   if (!updated.empty() && options_.ema) average(updated);
   free_gradients();
-  if (sharded.empty()) return;
-  parallel_.sync().sharding().start_gather(parameters_.entries(), sharded, {}, threads);
+  const offload::OffloadBackend* offload = device_.offload();
+  if (!sharded.empty()) {
+    // A gather is collective, so all of it starts here: each bucket once the CPU has updated it.
+    const auto await = [this](Indices bucket) {
+      for (const std::size_t index : bucket) device_.wait(index);
+    };
+    parallel_.sync().sharding().start_gather(parameters_.entries(), sharded,
+                                             offload != nullptr ? await : BeforeSending{}, threads);
+  }
+  if (offload != nullptr && (!sharded.empty() || offload->borrows_gradients())) device_.wait();
 }
 
 void Update::check_finished() const {

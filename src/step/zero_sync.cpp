@@ -48,6 +48,7 @@ class ZeroSharding final : public Sharding {
       : plan_(plan), ops_(ops), order_(order), gatherer_(plan, device, side) {}
 
   [[nodiscard]] std::size_t buffer_bytes() const { return gatherer_.buffer_bytes(); }
+  void release_buffers() { gatherer_.release_buffers(); }
   [[nodiscard]] bool is_sharded() const override { return true; }
 
   void assign(Parameters& parameters) const override {
@@ -198,6 +199,13 @@ class ZeroSync final : public GradientSync {
     use.buffers += scheduler_.reducer().buffer_bytes() + sharding_.buffer_bytes();
   }
 
+  void release_buffers() override {
+    sharding_.wait(std::nullopt);
+    side_->ops().finish();
+    sharding_.release_buffers();
+    scheduler_.reducer().release_unless_filled();
+  }
+
   void gradient_changed(std::size_t parameter) override { scheduler_.changed(parameter); }
 
   void gradient_ready(Parameters& all, std::size_t parameter, const std::shared_ptr<void>& owner,
@@ -252,11 +260,12 @@ class ZeroSync final : public GradientSync {
       return scheduler_.complete(scope.parameters.entries(), static_cast<int>(data_group), headers,
                                  places, resent, scope.threads);
     });
+    if (plan_.means_on_host) side_->ops().finish();  // The host reads them next.
     for (const std::size_t place : places) {
       const std::size_t parameter = plan_.shard_groups[data_group].parameters[place];
       const bool exists = std::ranges::binary_search(present, parameter);
       scope.parameters.set_mean(parameter,
-                                exists ? scheduler_.reducer().mean(parameter) : Operand{});
+                                exists ? scheduler_.reducer().finished_mean(parameter) : Operand{});
     }
   }
 
@@ -307,6 +316,8 @@ class ZeroSync final : public GradientSync {
 
 std::unique_ptr<GradientSync> make_zero_sync(ShardPlan plan, Entries entries,
                                              const Options& options, void* stream) {
+  plan.means_on_host = options.offload && options.offload->gradients &&
+                       entries[0].weight.device.type != DeviceType::cpu;
   auto ops = make_device_ops(entries[0].weight.device, options.allocator);
   ops->set_stream(stream);
   auto side = make_side_stream(entries[0].weight.device, options.allocator);

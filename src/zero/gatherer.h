@@ -26,6 +26,8 @@ class Gatherer {
   void start(Entries entries, Indices parameters, const BeforeSending& before_sending, int threads);
   /// Waits until this weight is complete, or all are. On a GPU, the caller's stream waits.
   void wait(std::optional<std::size_t> parameter);
+  /// Call once all deliveries have finished, on a GPU too.
+  void release_buffers() { buffers_.clear(); }
   [[nodiscard]] std::size_t buffer_bytes() const;
 
  private:

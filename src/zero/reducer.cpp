@@ -40,17 +40,38 @@ void Reducer::make_room(Indices parameters) {
     offsets.emplace_back(parameter, cursor.take(bytes));
   }
   if (offsets.empty()) return;
-  const auto slab = ops_.allocate(cursor.end());
+  const bool on_host = shard_plan_.means_on_host;
+  const MappedMemory mapped = on_host ? ops_.allocate_mapped(cursor.end()) : MappedMemory{};
+  const auto slab = on_host ? mapped.host : ops_.allocate(cursor.end());
   mean_bytes_ += cursor.end();
   for (const auto& [parameter, offset] : offsets) {
     means_[parameter].memory = {slab, at_offset<char>(slab.get(), offset)};
+    means_[parameter].on_device = at_offset<char>(on_host ? mapped.on_device : slab.get(), offset);
   }
+}
+
+void Reducer::release_unless_filled() {
+  if (!stagings_.empty() || !rescales_.empty() || std::ranges::any_of(means_, &Mean::filled))
+    return;
+  for (std::size_t i = 0; i < means_.size(); ++i) {
+    if (std::exchange(means_[i], {}).memory) released_.push_back(i);
+  }
+  mean_bytes_ = 0;
+  spare_.clear();
+  scratch_ = {};
 }
 
 Operand Reducer::mean(std::size_t parameter) const {
   const Member& member = shard_plan_.members[parameter];
-  return shard_operand(means_[parameter].memory.get(), real_dtype(member.gradient_dtype),
-                       member.own);
+  return shard_operand(means_[parameter].on_device, real_dtype(member.gradient_dtype), member.own);
+}
+
+Operand Reducer::finished_mean(std::size_t parameter) const {
+  const Member& member = shard_plan_.members[parameter];
+  Operand finished =
+      shard_operand(means_[parameter].memory.get(), real_dtype(member.gradient_dtype), member.own);
+  finished.on_host = shard_plan_.means_on_host;
+  return finished;
 }
 
 bool Reducer::sums_on_host(const ShardGroup& shard_group) const {
@@ -68,6 +89,8 @@ Marker Reducer::send(const Bucket& bucket, std::span<const Operand> gradients,
                      std::vector<StridedLayout> layouts, const std::shared_ptr<void>& owner,
                      Patience* patience, int threads) {
   const ShardGroup& shard_group = shard_plan_.shard_groups[bucket.shard_group];
+  make_room(released_);
+  released_.clear();
   Sources sources{{}, {.layouts = std::move(layouts), .threads = threads}};
   for (std::size_t i = 0; i < gradients.size(); ++i) {
     const std::size_t parameter = bucket.parameters[i];

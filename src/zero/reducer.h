@@ -65,9 +65,13 @@ class Reducer {
   void average_sets(int shard_group, Indices parameters, int threads);
   /// Starts the means afresh.
   void reset(int threads);
+  /// Frees the means and buffers until the next message, unless they hold gradients.
+  void release_unless_filled();
 
   /// A parameter's mean gradient, indexed like the whole tensor, though only the shard exists.
   [[nodiscard]] Operand mean(std::size_t parameter) const;
+  /// The same for the step, which reads it on the host if it is there.
+  [[nodiscard]] Operand finished_mean(std::size_t parameter) const;
   /// The totals of this rank's shard of the mean, or null if it must be measured.
   [[nodiscard]] const math::Totals* totals(std::size_t parameter) const {
     return filled(parameter) ? measures_.totals(parameter) : nullptr;
@@ -101,6 +105,7 @@ class Reducer {
   };
   struct Mean {
     std::shared_ptr<void> memory;
+    void* on_device = nullptr;  // Differs from `memory` only if that is the host's.
     bool filled = false;
   };
 
@@ -144,6 +149,7 @@ class Reducer {
   MeanMeasures measures_;
   std::vector<Mean> means_;
   std::size_t mean_bytes_ = 0;
+  std::vector<std::size_t> released_;     // The parameters whose means are to be allocated again.
   std::shared_ptr<math::Faults> faults_;  // One for each parameter, on the device.
   std::deque<StagingBuffer> stagings_;    // The messages in flight, oldest first.
   std::deque<Buffer> spare_;

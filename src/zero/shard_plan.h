@@ -31,13 +31,6 @@ struct DataGroup {
   }
 };
 
-/// A shard's memory, indexed like the whole tensor.
-inline Operand shard_operand(void* memory, DType dtype, Range shard) {
-  const auto start = reinterpret_cast<std::uintptr_t>(memory) - shard.begin * size_of(dtype);
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): it lies outside the allocation.
-  return {.data = reinterpret_cast<void*>(start), .dtype = dtype, .present = true};
-}
-
 namespace zero {
 
 // The defaults of `bucket_bytes`. A message costs the host about 0.1 ms, in which a GPU's links
@@ -80,8 +73,9 @@ struct ShardPlan {
   /// A hash that is equal on two ranks exactly when their shards are interchangeable.
   [[nodiscard]] u64 signature(Entries entries) const;
 
-  Zero options;      ///< `order` lists every parameter.
-  i64 bucket_bytes;  ///< The option, or the device's default.
+  Zero options;                ///< `order` lists every parameter.
+  i64 bucket_bytes;            ///< The option, or the device's default.
+  bool means_on_host = false;  ///< Whether a GPU writes its shards of the means to host memory.
   std::vector<ShardGroup> shard_groups;
   std::vector<Member> members;  ///< One for each parameter.
 

@@ -31,6 +31,11 @@ def in_backward() -> bool:
     return task_id() != -1
 
 
+def is_in_node() -> bool:
+    """False in the callbacks at the end of backward."""
+    return torch._C._current_autograd_node() is not None
+
+
 def is_accumulating() -> bool:
     """Whether backward is at a parameter or at its end, where DDP and FSDP use `grad`."""
     node = torch._C._current_autograd_node()

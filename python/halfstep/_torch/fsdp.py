@@ -12,6 +12,7 @@ from halfstep._torch.owners import instances
 
 FLAT_PARAM = "_flat_param"  # The name under which FSDP1 registers a flat parameter.
 sharded_size = attrgetter("_sharded_size")
+gathered_from = attrgetter("_sharded_param_data")  # The flat view of an FSDP2 parameter's shard.
 
 
 def is_fsdp1(param: Tensor) -> bool:
@@ -57,6 +58,21 @@ def named_originals(flat: Any) -> Iterator[tuple[list[str], Any, Any]]:
 
 def _joined(module: str, leaf: str) -> str:
     return f"{module}.{leaf}" if module else leaf
+
+
+def params_by_id(modules: Iterable[nn.Module]) -> dict[int, Any]:
+    """FSDP2's record of each parameter that it shards, by the id of the sharded parameter."""
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    units: list[Any] = [inner for module in modules for inner in module.modules()]
+    states = [unit._get_fsdp_state() for unit in units if isinstance(unit, kind)]
+    # Older versions of PyTorch have one group for each module.
+    groups = (
+        group
+        for state in states
+        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        if group is not None
+    )
+    return {id(found.sharded_param): found for group in groups for found in group.fsdp_params}
 
 
 def reshard(params: Sequence[Tensor], modules: Sequence[nn.Module]) -> None:

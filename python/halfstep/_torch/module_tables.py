@@ -1,6 +1,9 @@
 """The dicts in which a module keeps its own parameters, buffers and children."""
 
+import inspect
+import traceback
 from collections.abc import Callable
+from itertools import islice
 from operator import attrgetter
 
 from torch import Tensor, nn
@@ -23,3 +26,9 @@ def set_parameters(module: nn.Module, table: dict[str, nn.Parameter | None]) -> 
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """As `module.to` does, so that FSDP and recurrent layers follow."""
     module._apply(convert)
+
+
+def is_listing_for_zero_grad() -> bool:
+    """Whether the caller, a method of a parameter dict, serves `Module.zero_grad`."""
+    frames = islice(traceback.walk_stack(inspect.currentframe()), 8)
+    return any(frame.f_code is nn.Module.zero_grad.__code__ for frame, _ in frames)

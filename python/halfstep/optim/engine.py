@@ -19,6 +19,7 @@ from halfstep._params import Group
 from halfstep._torch import local_tensors, tensor_internals
 from halfstep._values import checked_name, number
 from halfstep.distributed import communicator
+from halfstep.distributed.interrupts import Uninterrupted
 from halfstep.distributed.layout import distribute
 from halfstep.distributed.names import Names
 from halfstep.distributed.parallel import Parallel
@@ -29,6 +30,7 @@ from halfstep.optim.formats import RULES, STATE_KEYS, Format, check_change, form
 from halfstep.optim.gradients import deferred_work
 from halfstep.optim.gradients.slot import sum_dtype
 from halfstep.optim.groups import check_params
+from halfstep.optim.keywords import Offload
 from halfstep.optim.state_entries import AVERAGE
 from halfstep.optim.state_views import StateViews
 from halfstep.optim.subclasses import FrozenSubclasses
@@ -84,10 +86,16 @@ class _Spec(NamedTuple):
 
 class Engine:
     def __init__(
-        self, groups: list[Group], names: Names, rule: str, sums_in_fp32: bool, **options: Any
+        self,
+        groups: list[Group],
+        names: Names,
+        rule: str,
+        sums_in_fp32: bool,
+        offload: Offload | None = None,
+        **options: Any,
     ) -> None:
         """`options` are passed on to the native engine."""
-        self.names, self.rule = names, rule
+        self.names, self.rule, self.offload = names, rule, offload
         self.placed = False
         """Whether the ranks have compared and placed the current parameters."""
         self.generation = 0
@@ -104,7 +112,9 @@ class Engine:
         self._epoch: tuple[int | None, ...] = ()  # Empty while unknown.
         self._views = StateViews(self._release_state)
         specs = self._specs_of(groups)
-        self.native = self._native = _native.Engine(_Host, specs, **options)
+        self.native = self._native = _native.Engine(
+            _Host, specs, offload=None if offload is None else offload.native(), **options
+        )
         self._remember(groups, specs)
 
     @cached_property
@@ -117,7 +127,7 @@ class Engine:
 
     def put_off(self, group: Group, catch_up: Callable[[], None]) -> bool:
         """Whether a new group can wait. If so, the engine's next use calls `catch_up`."""
-        if self._sums_in_fp32 or self._options["offload"] or self._options["skip_spikes"]:
+        if self._sums_in_fp32 or self.offload or self._options["skip_spikes"]:
             return False
         added = self._added or _AddedGroups(self.params)
         if not added.admit(group):
@@ -294,6 +304,19 @@ class Engine:
         native = self.native
         unseen = (i for i, p in enumerate(self._params) if not native.owns(i, state.get(p)))
         self.expose({i: views for i in unseen if (views := native.state(i))}, state)
+
+    def sleep(self, groups: list[Group], state: State, folder: bytes) -> None:
+        self.sync(groups, state)
+        with Uninterrupted():
+            self.native.sleep(folder)
+            self.show_changes(state)
+
+    def wake(self, groups: list[Group], state: State) -> None:
+        if self.native.is_asleep():
+            self.sync(groups, state)
+            with Uninterrupted():
+                self.native.wake()
+                self.show_changes(state)
 
     def flush_log(self) -> None:
         self.native.flush_log()

@@ -9,7 +9,7 @@ from typing import Any, TypedDict, TypeVar
 
 from halfstep import _native
 from halfstep._params import Models
-from halfstep._values import integer, number
+from halfstep._values import integer, local_path, number
 from halfstep.distributed.parallel import Choice
 from halfstep.distributed.zero.settings import Zero
 from halfstep.errors import ArgumentError, ArgumentTypeError
@@ -65,6 +65,44 @@ class EMA:
         return _native.Ema(decay, bool(self.warmup), every)
 
 
+@dataclass(frozen=True)
+class Offload:
+    """Keeps the state of GPU parameters on the host, where the CPU updates it.
+
+    For parameters on the CPU, only `path` has an effect.
+
+    Args:
+        gradients: move each gradient to the host as soon as backward has made it. Micro-batches
+            add up there in float32.
+        overlap: `step` returns after its decision, and the CPU updates during the next forward.
+            Whatever reads a weight or the state waits for it. The optimizer needs the model.
+        path: a folder. The state lives in a scratch file there, and not in memory.
+        window_bytes: the most state from `path` that is in memory, and the most gradients that
+            wait on the GPU. At least 8 MiB.
+    """
+
+    gradients: bool = False
+    overlap: bool = False
+    path: str | os.PathLike[str] | None = None
+    window_bytes: int = 256 * 2**20
+
+    def native(self) -> _native.Offload:
+        for name in ("gradients", "overlap"):
+            if (value := getattr(self, name)) not in (True, False):
+                raise ArgumentTypeError(f"Offload's {name} must be True or False, not {value!r}.")
+        window = integer("window_bytes", self.window_bytes)
+        return _native.Offload(
+            bool(self.gradients), bool(self.overlap), scratch_folder(self.path), window
+        )
+
+
+def scratch_folder(path: str | os.PathLike[str] | None) -> bytes:
+    """The folder for a file of state, or empty for none."""
+    if not isinstance(path, str | bytes | os.PathLike | None):
+        raise ArgumentTypeError(f"path must be a folder or None, not {path!r}.")
+    return b"" if path is None else os.path.abspath(local_path(path))
+
+
 class Keywords(TypedDict, total=False):
     """Keywords of every halfstep optimizer:
     max_grad_norm: clip the gradients to this norm.
@@ -82,7 +120,8 @@ class Keywords(TypedDict, total=False):
         decoupled decay. A group may have its own.
     ema: keep a float32 moving average of the masters. Its decay, or an EMA.
     seed: of stochastic rounding, which low-precision state uses.
-    offload: keep the state of GPU parameters in pinned host memory, and update it there.
+    offload: keep the state of GPU parameters on the host, and update it there. True, or an
+        Offload.
     parallel: the ranks that step together. None finds out from the parameters, and False
         keeps the step local.
     zero: in place of DDP, 1 shards the state and 2 the gradients too. Or a Zero.
@@ -104,7 +143,7 @@ class Keywords(TypedDict, total=False):
     cautious_decay: bool
     ema: float | EMA | None
     seed: int
-    offload: bool
+    offload: bool | Offload
     parallel: Choice
     zero: int | Zero
     model: Models | None

@@ -26,6 +26,7 @@ def gather(opt: "Optimizer", ema: bool, rank: int | None) -> dict[str, Any]:
         if ema:
             opt._averages.check_is_on()
         rank = optional(integer, "rank", rank)
+        opt._engine.native.check_intact()
     stand_ins = opt._averages.by_buffer(opt._engine) if ema else {}
     contents = contents_of(opt, modules or None, opt._parallel, stand_ins)
     if opt._parallel is None and rank is not None and communicator.is_running():

@@ -1,5 +1,6 @@
 """The torch.optim.Optimizer around the C++ step, whatever the update rule."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import astuple
@@ -15,6 +16,7 @@ from halfstep._torch import compiler, dcp_calls, local_tensors, optimizer_intern
 from halfstep._torch.compiler import never_compiled
 from halfstep._values import fields, integer, number, optional
 from halfstep.distributed import communicator, torch_sharding
+from halfstep.distributed.forward_hooks import ForwardHooks
 from halfstep.distributed.interrupts import Uninterrupted
 from halfstep.distributed.names import Names
 from halfstep.distributed.parallel import (
@@ -36,7 +38,13 @@ from halfstep.optim.engine import Engine, State, read_settings
 from halfstep.optim.formats import Format, rule_of, with_own_defaults
 from halfstep.optim.gradients.gradients import Gradients
 from halfstep.optim.groups import complete_group, complete_groups, split_groups
-from halfstep.optim.keywords import Keywords, check_group_keys, check_keywords, with_keywords
+from halfstep.optim.keywords import (
+    Keywords,
+    check_group_keys,
+    check_keywords,
+    scratch_folder,
+    with_keywords,
+)
 from halfstep.optim.model_watch import ModelWatch
 from halfstep.optim.options import Options
 from halfstep.optim.ranks import Ranks
@@ -92,6 +100,8 @@ class Optimizer(torch.optim.Optimizer):
             sharding = choose_zero(zero, modules)
             if sharding is not None and self._parallel is None:
                 raise ArgumentError("zero needs the other ranks, and parallel=False forbids that.")
+            if self._options.offload and self._options.offload.overlap and not modules:
+                raise ArgumentError("overlap needs the modules that use the weights. Pass model=.")
             cautious = {"cautious_decay": True} if keywords.get("cautious_decay") else {}
             self._averages = Averages(self._options.ema is not None)
             # torch's constructor hands each group to add_param_group.
@@ -154,6 +164,7 @@ class Optimizer(torch.optim.Optimizer):
         self._gradients = Gradients(engine, options.sums_in_fp32, under_ddp, bool(options.guard))
         self._engine = engine
         self._ranks, self._model_watch = Ranks(engine, zero), ModelWatch(engine)
+        self._forward: ForwardHooks | None = None
         self._steps_since_check = 0
         if isinstance(options.scale, DynamicLossScale):
             options.scale._attach(self)
@@ -184,6 +195,8 @@ class Optimizer(torch.optim.Optimizer):
     def _place(self, groups: list[Group] | None = None) -> None:
         """Collective. Has the ranks compare the parameters, which the engine holds already."""
         groups, engine, zero = groups or self.param_groups, self._engine, self._zero
+        if self._forward is not None:
+            self._forward.wait()
         self._update.check_layout(self._parallel, zero is not None and self._world().size > 1)
         if self._parallel is None:
             self._use_ranks(choose(self._options.parallel, _params.listed(groups), groups))
@@ -192,12 +205,17 @@ class Optimizer(torch.optim.Optimizer):
         else:
             modules = engine.names.modules()
             engine.distribute(parallel, groups, zero.plan(parallel, modules) if zero else None)
-            if zero is not None:
-                zero.hook(modules)
             self._ranks.place(parallel, groups)
             self._gradients.place(
                 True, zero.overlap(parallel) if zero else None, zero.tied if zero else ()
             )
+        if (zero is not None and zero.gathers_late()) or (
+            engine.offload and engine.offload.overlap
+        ):
+            self._forward = ForwardHooks(engine.native, engine.names.modules())
+        if engine.offload is not None:
+            with raise_on_all_ranks(self._world()):
+                engine.native.reserve_state()
         engine.placed = True
         self._update.follow_layout(engine)
 
@@ -317,7 +335,7 @@ class Optimizer(torch.optim.Optimizer):
                 self._ranks.before_step(self)
                 self._finalize_gradients()
                 world = None if self._parallel is None else self._world()
-                hooks = None if self._zero is None else self._zero.forward
+                hooks = self._forward if self._zero or self._engine.cuda_index is not None else None
                 parts = self._engine, self._gradients, self._update, self._model_watch, hooks
                 Step(*parts, world, self._held).take(
                     self.param_groups, grad_multiplier, outer_scale
@@ -351,9 +369,24 @@ class Optimizer(torch.optim.Optimizer):
             self._gradients.syncing = before
 
     def wait(self) -> None:
-        """With `overlap_gather`, waits for the weights that are still on their way. It is local."""
-        if self._zero is not None:
-            self._zero.wait()
+        """Waits for the weights and state that an overlap has yet to deliver. It is local."""
+        if self._forward is not None:
+            self._forward.wait()
+
+    def sleep(self, path: str | os.PathLike[str] | None = None) -> None:
+        """Moves the state from the GPU to the host, and hands its memory back to the driver.
+
+        With `path` it goes to a scratch file in that folder, also from the host. It is local.
+        Saving and loading work meanwhile, and a step wakes the optimizer.
+        """
+        self.wait()
+        self._engine.sleep(self.param_groups, self._held, scratch_folder(path))
+        if self._engine.cuda_index is not None:
+            torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        """Brings back the state that `sleep` has moved. It is local."""
+        self._engine.wake(self.param_groups, self._held)
 
     # The members that torch's Join requires.
 
@@ -468,6 +501,7 @@ class Optimizer(torch.optim.Optimizer):
         Under ZeRO it is collective over the parameter's data group.
         """
         index = self._index_of("master", param)
+        self.wait()
         self._engine.bind_weight(index, self.param_groups, self._held)
         master = self._engine.native.master(index)
         return local_tensors.like(
@@ -508,6 +542,7 @@ class Optimizer(torch.optim.Optimizer):
         Under ZeRO they are its flat shard.
         """
         index, native = self._index_of("moments", param), self._engine.native
+        self.wait()
         rule = self._engine.rule_at(index)
         found = {
             key: value.to(torch.promote_types(value.dtype, torch.float32), copy=True)
@@ -609,6 +644,7 @@ class Optimizer(torch.optim.Optimizer):
         for pre_hook in optimizer_internals.state_dict_pre_hooks(self).values():
             pre_hook(self)
         self.wait()
+        self._engine.native.check_intact()
         saved = make()
         if buffers := self._averages.saved(self._engine, dcp_calls.is_calling()):
             saved["param_groups"][0][RUN_KEY][BUFFERS_KEY] = buffers
@@ -635,6 +671,8 @@ class Optimizer(torch.optim.Optimizer):
         # does it. New memory costs nothing until written, so the old state is gone by then.
         vars(self).update(update.load(engine, groups, state, saved))
         self._averages.load(buffers)
+        if not any(map(engine.native.state, range(len(engine.params)))):
+            engine.native.mark_restored()  # Nothing is left of an update that failed half-way.
         if run is not None:
             engine.native.set_run_state(run)
             engine.note_scale()
@@ -660,6 +698,8 @@ class Optimizer(torch.optim.Optimizer):
                 "An optimizer under ZeRO is tied to its ranks, and cannot be copied or pickled. "
                 "Use state_dict() or consolidated_state_dict()."
             )
+        self.wait()
+        self._engine.native.check_intact()
         run, engine = save_run(self._sync().run_state()), self._engine
         parts = self._options.for_copy(), self._parallel, self._update, engine.names
         return {

@@ -11,7 +11,7 @@ from halfstep.distributed import communicator
 from halfstep.distributed.parallel import Choice, Parallel
 from halfstep.errors import ArgumentError, ArgumentTypeError
 from halfstep.loss_scale import DynamicLossScale
-from halfstep.optim.keywords import DEFAULTS, EMA, Keywords, SpikeGuard
+from halfstep.optim.keywords import DEFAULTS, EMA, Keywords, Offload, SpikeGuard
 
 
 class Options:
@@ -27,7 +27,7 @@ class Options:
         self.max_skipped_steps = optional(integer, "max_skipped_steps", most_skips)
         self.sums_in_fp32 = bool(given["accumulate_in_fp32"])
         self.seed = checked_seed(given["seed"])
-        self.offload = bool(given["offload"])
+        self.offload = _choose_offload(given["offload"])
         self.parallel = choice  # As the user gave it, and not as chosen from the parameters.
         self.guard = _choose_guard(given["skip_spikes"])
         self.ema = _choose_ema(given["ema"])
@@ -52,7 +52,7 @@ class Options:
             "norm_type": self.norm_type != 2 and self.norm_type,
             "clip_per_group": self.clip_per_group,
             "accumulate_in_fp32": self.sums_in_fp32,
-            "offload": self.offload,
+            "offload": self.offload == Offload() or self.offload,
             "skip_spikes": self.guard,
             "ema": self.ema,
         }
@@ -62,12 +62,12 @@ class Options:
     def for_engine(self) -> dict[str, Any]:
         same = (
             *("max_grad_norm", "norm_type", "clip_per_group", "max_skipped_steps", "sums_in_fp32"),
-            *("seed", "offload", "log_path", "log_tensors_every"),
+            *("seed", "log_path", "log_tensors_every"),
         )
         scale = self.scale._native if isinstance(self.scale, DynamicLossScale) else self.scale
         guard = self.guard and self.guard.native()
         others = {"loss_scale": scale, "skip_spikes": guard, "ema": self.ema and self.ema.native()}
-        return {k: getattr(self, k) for k in same} | others
+        return {k: getattr(self, k) for k in same} | others | {"offload": self.offload}
 
 
 def _choose_scale(choice: float | str | DynamicLossScale | None) -> float | DynamicLossScale | None:
@@ -89,6 +89,14 @@ def _choose_guard(choice: bool | SpikeGuard | None) -> SpikeGuard | None:
     if choice not in (True, False, None):
         raise ArgumentTypeError(f"skip_spikes must be True, False or a SpikeGuard, not {choice!r}.")
     return SpikeGuard() if choice else None
+
+
+def _choose_offload(choice: bool | Offload | None) -> Offload | None:
+    if isinstance(choice, Offload):
+        return choice
+    if choice not in (True, False, None):
+        raise ArgumentTypeError(f"offload must be True, False or an Offload, not {choice!r}.")
+    return Offload() if choice else None
 
 
 def _choose_ema(choice: float | EMA | None) -> EMA | None:

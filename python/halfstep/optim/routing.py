@@ -172,7 +172,7 @@ class Router:
         for item in head if isinstance(head, list | tuple) else () if head is None else (head,):
             if not isinstance(item, nn.Module | Tensor):
                 raise ArgumentTypeError(
-                    f"head must be 'auto', None, or the model's modules or parameters, not {item!r}."
+                    f"head must be 'auto', None, or the model's modules or tensors, not {item!r}."
                 )
             params += item.parameters() if isinstance(item, nn.Module) else [item]
         if not {*map(id, params)} <= {id(use.param) for use in self._uses}:

@@ -13,7 +13,7 @@ from halfstep import _native
 from halfstep._params import Group
 from halfstep._torch import local_tensors, scalers
 from halfstep._values import number
-from halfstep.distributed.zero.forward_hooks import ForwardHooks
+from halfstep.distributed.forward_hooks import ForwardHooks
 from halfstep.errors import StepError
 from halfstep.optim.engine import Engine, State
 from halfstep.optim.gradients.gradients import Gradients
@@ -78,7 +78,7 @@ class Step:
     update: Update
     model_watch: ModelWatch
     forward_hooks: ForwardHooks | None
-    """The hooks that wait for ZeRO's weights. None without `overlap_gather`."""
+    """The hooks that wait for weights. None if all are in place when a step returns."""
     world: _native.Communicator | None
     """The ranks that take the step together. None if the step is local."""
     state: State
@@ -89,6 +89,9 @@ class Step:
         try:
             multiplier = number("grad_multiplier", grad_multiplier)
             self.engine.check_usable(self.state)
+            if self.forward_hooks is not None:
+                self.forward_hooks.wait()
+            self.engine.wake(groups, self.state)
             scale, overflowed = (
                 outer.read(self.engine.params) if outer else (None, self.gradients.has_overflowed())
             )
@@ -116,7 +119,8 @@ class Step:
                 self.gradients.take_back_unused()
         finally:
             if self.forward_hooks is not None and self._has_ended:
-                self.forward_hooks.wait_for_uncovered()
+                overlaps = self.engine.offload is not None and self.engine.offload.overlap
+                self.forward_hooks.wait_for_uncovered(self.state.values() if overlaps else ())
 
     # The extension calls these in order.
 

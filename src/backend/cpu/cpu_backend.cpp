@@ -67,6 +67,108 @@ void add_shared(math::TensorStats& sum, const math::TensorStats& part) {
   }
 }
 
+/// Updates a segment's elements from `first` on, whose gradient and weight are at hand. Adds the
+/// masters and their change to `stats`, unless that is null. Threads may share `stats`.
+void update_part(const Kernels& kernels, const Segment& segment, i64 first,
+                 const ElementSpan& gradient, void* weight, const math::Settings& settings,
+                 const math::GroupDecision& group, math::TensorStats* stats) {
+  if (stats == nullptr) {
+    return kernels.update(update_run(segment, first, gradient, weight, settings, group));
+  }
+  const DType dtype = segment.weight.dtype;
+  const std::size_t extra = extra_size(dtype, segment.whole_master);
+  math::TensorStats found{};
+  alignas(64) double before[math::kBlock];
+  alignas(64) double after[math::kBlock];
+  for (i64 done = 0; done < gradient.count; done += math::kBlock) {
+    const i64 count = smaller(math::kBlock, gradient.count - done);
+    void* weights = advanced(weight, done, size_of(dtype));
+    const auto read_masters = [&](void* to) {
+      if (size_of(dtype) > 2) return void(std::memcpy(to, weights, count * size_of(dtype)));
+      kernels.join({weights, count, dtype}, advanced(segment.extra, first + done, extra),
+                   segment.whole_master, static_cast<float*>(to));
+    };
+    const ElementSpan part{
+        advanced(const_cast<void*>(gradient.data), done, size_of(gradient.dtype)), count,
+        gradient.dtype};
+    read_masters(before);
+    kernels.update(update_run(segment, first + done, part, weights, settings, group));
+    read_masters(after);
+    kernels.weight_stats({before, count, real_dtype(dtype)}, after, found);
+  }
+  add_shared(*stats, found);
+}
+
+/// Moves the averages of `count` elements from `first` on, whose weights are at hand.
+void average_part(const Kernels& kernels, const Segment& segment, i64 first, i64 count,
+                  const void* weight, double rate) {
+  if (rate == 0) return;
+  const DType dtype = segment.weight.dtype;
+  kernels.average({weight, count, dtype},
+                  advanced(segment.extra, first, extra_size(dtype, segment.whole_master)),
+                  segment.whole_master,
+                  advanced(segment.average, first, size_of(real_dtype(dtype))), rate);
+}
+
+template <class Visit>
+void visit_runs(const Work& work, std::span<const Chunk> chunks, int workers, const Visit& visit,
+                bool with_weights) {
+  parallel_for(std::ssize(chunks), workers, [&](i64 index, int thread) {
+    const Chunk& chunk = chunks[index];
+    const Segment& segment = work.segments[chunk.segment];
+    const Operand& gradient = work.gradients[chunk.segment];
+    if (!gradient.present || (with_weights && segment.deferred)) return;
+    if (const auto next = static_cast<std::size_t>(chunk.segment) + 1;
+        chunk.first + chunk.count == segment.count && next < work.segments.size()) {
+      prefetch_start(work.gradients[next], work.segments[next]);
+      if (with_weights) prefetch_start(work.segments[next].weight, work.segments[next]);
+    }
+    const bool in_place = gradient.strided == kContiguous && segment.weight.strided == kContiguous;
+    const i64 length = in_place ? kChunk : math::kBlock;
+    const i64 end = chunk.first + chunk.count;
+    for (i64 first = chunk.first; first < end; first += length) {
+      const i64 count = std::min(length, end - first);
+      const Staged staged(gradient, work.layouts, segment.begin + first, count);
+      visit(Visited{{staged.data(), count, gradient.dtype},
+                    segment,
+                    static_cast<std::size_t>(chunk.segment),
+                    static_cast<std::size_t>(index),
+                    static_cast<std::size_t>(segment.group),
+                    first,
+                    static_cast<std::size_t>(thread)});
+    }
+  });
+}
+
+void update_visited(const Kernels& kernels, const Work& work, const Visited& piece,
+                    const math::GroupDecision& group, double ema_rate, math::TensorStats* stats) {
+  const Segment& segment = piece.segment;
+  Staged weight(segment.weight, work.layouts, segment.begin + piece.first, piece.run.count);
+  update_part(kernels, segment, piece.first, piece.run, weight.data(),
+              work.group_settings[piece.group], group, stats);
+  if (is_averaged(segment, work.gradients[piece.segment_index])) {
+    average_part(kernels, segment, piece.first, piece.run.count, weight.data(), ema_rate);
+  }
+  weight.write_back();
+}
+
+/// The averages of weights that have no gradient go on toward them.
+void average_idle(const Kernels& kernels, const Work& work, std::span<const Chunk> chunks,
+                  int workers, double ema_rate) {
+  if (ema_rate == 0) return;
+  parallel_for(std::ssize(chunks), workers, [&](i64 index, int /*thread*/) {
+    const Chunk& chunk = chunks[index];
+    const Segment& segment = work.segments[chunk.segment];
+    if (work.gradients[chunk.segment].present || segment.average == nullptr) return;
+    const i64 end = chunk.first + chunk.count;
+    for (i64 first = chunk.first; first < end; first += math::kBlock) {
+      const i64 count = std::min(math::kBlock, end - first);
+      const Staged weight(segment.weight, work.layouts, segment.begin + first, count);
+      average_part(kernels, segment, first, count, weight.data(), ema_rate);
+    }
+  });
+}
+
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const Kernels& kernels) : kernels_(kernels) {}
@@ -116,10 +218,10 @@ class CpuBackend final : public Backend {
 
   void update(const Work& work) override {
     start_record(work);
-    if (record_.decision.verdict == math::Verdict::update) {
+    if (record_.decision.verdict == math::Verdict::update && !work.only_decides) {
       count_steps(work);
       update_weights(work, chunks_);
-      average_idle(work, chunks_);
+      average_idle(kernels_, work, chunks_, workers_, control_->ema_rate);
     }
     if (record_.decision.verdict == math::Verdict::non_finite) find_faults(work);
     record_.timings.update = timer_.lap();
@@ -128,7 +230,7 @@ class CpuBackend final : public Backend {
   bool begin_update(const Work& work) override {
     if (record_.decision.verdict != math::Verdict::update) return false;
     start_record(work);
-    average_idle(work, chunks_);
+    average_idle(kernels_, work, chunks_, workers_, control_->ema_rate);
     record_.timings.update = timer_.lap();
     return true;
   }
@@ -145,18 +247,8 @@ class CpuBackend final : public Backend {
   }
 
   void run_pass(const Pass& pass) override {
-    const Work work{.group_settings = pass.settings,
-                    .segments = pass.segments,
-                    .layouts = pass.layouts,
-                    .gradients = pass.gradients};
-    const auto update_piece = [&](const Visited& piece) {
-      update_run_of(
-          work, piece, pass.groups[piece.group],
-          pass.stats.empty() ? nullptr : &record_.tensor_stats[pass.stats[piece.segment_index]]);
-    };
-    const std::vector<Chunk> chunks = cut_into_chunks(pass.segments);
-    for_each_run(work, chunks, update_piece, true);
-    average_idle(work, chunks);
+    cpu::run_pass(kernels_, pass, control_->ema_rate,
+                  pass.stats.empty() ? nullptr : record_.tensor_stats.data(), workers_);
   }
   void end_passes() override { record_.timings.update += timer_.lap(); }
 
@@ -203,38 +295,7 @@ class CpuBackend final : public Backend {
 
   template <class Visit>
   void for_each_run(const Work& work, const Visit& visit) {
-    for_each_run(work, chunks_, visit, false);
-  }
-
-  template <class Visit>
-  void for_each_run(const Work& work, std::span<const Chunk> chunks, const Visit& visit,
-                    bool with_weights) {
-    parallel_for(std::ssize(chunks), workers_, [&](i64 index, int thread) {
-      const Chunk& chunk = chunks[index];
-      const Segment& segment = work.segments[chunk.segment];
-      const Operand& gradient = work.gradients[chunk.segment];
-      if (!gradient.present || (with_weights && segment.deferred)) return;
-      if (const auto next = static_cast<std::size_t>(chunk.segment) + 1;
-          chunk.first + chunk.count == segment.count && next < work.segments.size()) {
-        prefetch_start(work.gradients[next], work.segments[next]);
-        if (with_weights) prefetch_start(work.segments[next].weight, work.segments[next]);
-      }
-      const bool in_place =
-          gradient.strided == kContiguous && segment.weight.strided == kContiguous;
-      const i64 length = in_place ? kChunk : math::kBlock;
-      const i64 end = chunk.first + chunk.count;
-      for (i64 first = chunk.first; first < end; first += length) {
-        const i64 count = std::min(length, end - first);
-        const Staged staged(gradient, work.layouts, segment.begin + first, count);
-        visit(Visited{{staged.data(), count, gradient.dtype},
-                      segment,
-                      static_cast<std::size_t>(chunk.segment),
-                      static_cast<std::size_t>(index),
-                      static_cast<std::size_t>(segment.group),
-                      first,
-                      static_cast<std::size_t>(thread)});
-      }
-    });
+    visit_runs(work, chunks_, workers_, visit, false);
   }
 
   /// Fills one Totals for each group.
@@ -304,39 +365,10 @@ class CpuBackend final : public Backend {
   void update_weights(const Work& work, std::span<const Chunk> chunks) {
     const bool with_stats = work.stats == math::StatsDepth::weights;
     const auto update_piece = [&](const Visited& piece) {
-      update_run_of(work, piece, record_.groups[piece.group],
-                    with_stats ? &record_.tensor_stats[piece.segment_index] : nullptr);
+      update_visited(kernels_, work, piece, record_.groups[piece.group], control_->ema_rate,
+                     with_stats ? &record_.tensor_stats[piece.segment_index] : nullptr);
     };
-    for_each_run(work, chunks, update_piece, true);
-  }
-
-  void update_run_of(const Work& work, const Visited& piece, const math::GroupDecision& group,
-                     math::TensorStats* stats) const {
-    const Segment& segment = piece.segment;
-    Staged weight(segment.weight, work.layouts, segment.begin + piece.first, piece.run.count);
-    update_part(kernels_, segment, piece.first, piece.run, weight.data(),
-                work.group_settings[piece.group], group, stats);
-    if (is_averaged(segment, work.gradients[piece.segment_index])) {
-      average_part(kernels_, segment, piece.first, piece.run.count, weight.data(),
-                   control_->ema_rate);
-    }
-    weight.write_back();
-  }
-
-  /// The averages of weights that have no gradient go on toward them.
-  void average_idle(const Work& work, std::span<const Chunk> chunks) const {
-    if (control_->ema_rate == 0) return;
-    parallel_for(std::ssize(chunks), workers_, [&](i64 index, int /*thread*/) {
-      const Chunk& chunk = chunks[index];
-      const Segment& segment = work.segments[chunk.segment];
-      if (work.gradients[chunk.segment].present || segment.average == nullptr) return;
-      const i64 end = chunk.first + chunk.count;
-      for (i64 first = chunk.first; first < end; first += math::kBlock) {
-        const i64 count = std::min(math::kBlock, end - first);
-        const Staged weight(segment.weight, work.layouts, segment.begin + first, count);
-        average_part(kernels_, segment, first, count, weight.data(), control_->ema_rate);
-      }
-    });
+    visit_runs(work, chunks, workers_, update_piece, true);
   }
 
   const Kernels& kernels_;
@@ -367,44 +399,19 @@ void count_steps(const Work& work) {
   }
 }
 
-void update_part(const Kernels& kernels, const Segment& segment, i64 first,
-                 const ElementSpan& gradient, void* weight, const math::Settings& settings,
-                 const math::GroupDecision& group, math::TensorStats* stats) {
-  if (stats == nullptr) {
-    return kernels.update(update_run(segment, first, gradient, weight, settings, group));
-  }
-  const DType dtype = segment.weight.dtype;
-  const std::size_t extra = extra_size(dtype, segment.whole_master);
-  math::TensorStats found{};
-  alignas(64) double before[math::kBlock];
-  alignas(64) double after[math::kBlock];
-  for (i64 done = 0; done < gradient.count; done += math::kBlock) {
-    const i64 count = smaller(math::kBlock, gradient.count - done);
-    void* weights = advanced(weight, done, size_of(dtype));
-    const auto read_masters = [&](void* to) {
-      if (size_of(dtype) > 2) return void(std::memcpy(to, weights, count * size_of(dtype)));
-      kernels.join({weights, count, dtype}, advanced(segment.extra, first + done, extra),
-                   segment.whole_master, static_cast<float*>(to));
-    };
-    const ElementSpan part{
-        advanced(const_cast<void*>(gradient.data), done, size_of(gradient.dtype)), count,
-        gradient.dtype};
-    read_masters(before);
-    kernels.update(update_run(segment, first + done, part, weights, settings, group));
-    read_masters(after);
-    kernels.weight_stats({before, count, real_dtype(dtype)}, after, found);
-  }
-  add_shared(*stats, found);
-}
-
-void average_part(const Kernels& kernels, const Segment& segment, i64 first, i64 count,
-                  const void* weight, double rate) {
-  if (rate == 0) return;
-  const DType dtype = segment.weight.dtype;
-  kernels.average({weight, count, dtype},
-                  advanced(segment.extra, first, extra_size(dtype, segment.whole_master)),
-                  segment.whole_master,
-                  advanced(segment.average, first, size_of(real_dtype(dtype))), rate);
+void run_pass(const Kernels& kernels, const Pass& pass, double ema_rate, math::TensorStats* stats,
+              int workers) {
+  const Work work{.group_settings = pass.settings,
+                  .segments = pass.segments,
+                  .layouts = pass.layouts,
+                  .gradients = pass.gradients};
+  const auto update_piece = [&](const Visited& piece) {
+    update_visited(kernels, work, piece, pass.groups[piece.group], ema_rate,
+                   stats == nullptr ? nullptr : stats + pass.stats[piece.segment_index]);
+  };
+  const std::vector<Chunk> chunks = cut_into_chunks(pass.segments);
+  visit_runs(work, chunks, workers, update_piece, true);
+  average_idle(kernels, work, chunks, workers, ema_rate);
 }
 
 void read_master(const Segment& segment, std::span<const StridedLayout> layouts, void* out) {

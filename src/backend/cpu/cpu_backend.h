@@ -15,6 +15,9 @@ namespace halfstep::cpu {
 std::unique_ptr<Backend> make_backend(const Kernels& kernels);
 std::unique_ptr<DeviceOps> make_device_ops(const Kernels& kernels);
 
+/// The largest base page that Linux has.
+inline constexpr std::size_t kLargestPage = 65536;
+
 /// Zeroed memory, in huge pages where the system grants them. Throws std::bad_alloc.
 std::shared_ptr<void> allocate_host(std::size_t bytes, Paging paging, int threads);
 /// The same in pages of its own, which a forked child does not get.
@@ -36,15 +39,9 @@ bool prefers_near_prefetch();
 
 /// Counts a step for each segment that has a gradient. Call it before the updates.
 void count_steps(const Work& work);
-/// Updates a segment's elements from `first` on, whose gradient and weight are at hand. Adds the
-/// masters and their change to `stats`, unless that is null. Threads may share `stats`.
-void update_part(const Kernels& kernels, const Segment& segment, i64 first,
-                 const ElementSpan& gradient, void* weight, const math::Settings& settings,
-                 const math::GroupDecision& group, math::TensorStats* stats);
-
-/// Moves the averages of `count` elements from `first` on, whose weights are at hand.
-void average_part(const Kernels& kernels, const Segment& segment, i64 first, i64 count,
-                  const void* weight, double rate);
+/// The host version of Backend::run_pass. `stats` has the step's segments, or is null.
+void run_pass(const Kernels& kernels, const Pass& pass, double ema_rate, math::TensorStats* stats,
+              int workers);
 
 /// The host versions of Backend::copy_master and Backend::reset_master.
 void read_master(const Segment& segment, std::span<const StridedLayout> layouts, void* out);

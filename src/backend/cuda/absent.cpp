@@ -16,11 +16,16 @@ namespace {
 bool built() { return false; }
 bool available() { return false; }
 
-std::unique_ptr<Backend> make_backend(Device device, const Options& /*options*/) { refuse(device); }
+std::unique_ptr<Backend> make_backend(Device device, const Allocator& /*allocator*/) {
+  refuse(device);
+}
 std::unique_ptr<DeviceOps> make_device_ops(Device device, const Allocator& /*allocator*/) {
   refuse(device);
 }
 std::unique_ptr<SideStream> make_side_stream(Device device, const Allocator& /*allocator*/) {
+  refuse(device);
+}
+std::unique_ptr<PinnedBuffer> make_pinned_buffer(Device device, std::size_t /*bytes*/) {
   refuse(device);
 }
 std::unique_ptr<DeviceClock> make_clock(Device device) { refuse(device); }

@@ -54,11 +54,10 @@ bool available() {
   return count > 0;
 }
 
-std::unique_ptr<Backend> make_backend(Device device, const Options& options) {
+std::unique_ptr<Backend> make_backend(Device device, const Allocator& allocator) {
   check_device(device);
-  if (options.offload) return make_offload_backend(device, options.allocator);
   const DeviceScope scope(device.index);
-  return std::make_unique<GpuBackend>(device, options.allocator);
+  return std::make_unique<GpuBackend>(device, allocator);
 }
 
 std::unique_ptr<DeviceOps> make_device_ops(Device device, const Allocator& allocator) {

@@ -5,6 +5,7 @@
 
 #include "backend/backend.h"
 #include "backend/device_ops.h"
+#include "backend/pinned_buffer.h"
 #include "backend/side_stream.h"
 
 namespace halfstep::cuda {
@@ -19,9 +20,10 @@ bool built();
 bool available();
 
 /// The first call for a device runs the self-test there, and throws Error if that fails.
-std::unique_ptr<Backend> make_backend(Device device, const Options& options);
+std::unique_ptr<Backend> make_backend(Device device, const Allocator& allocator);
 std::unique_ptr<DeviceOps> make_device_ops(Device device, const Allocator& allocator);
 std::unique_ptr<SideStream> make_side_stream(Device device, const Allocator& allocator);
+std::unique_ptr<PinnedBuffer> make_pinned_buffer(Device device, std::size_t bytes);
 std::unique_ptr<DeviceClock> make_clock(Device device);
 
 }  // namespace halfstep::cuda

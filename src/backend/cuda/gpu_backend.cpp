@@ -129,19 +129,15 @@ Slots GpuBackend::measure(const Work& work) {
   args_.settings = work.settings;
   args_.header = work.header;
   args_.all_plain = true;
-  bool defers = false;
   for (std::size_t s = 0; s < work.segments.size(); ++s) {
     const Operand& gradient = work.gradients[s];
     if (!gradient.present) continue;
-    const Segment& segment = work.segments[s];
     args_.all_plain = args_.all_plain && is_plain(gradient);
-    add_formula(args_, segment, gradient);
-    defers = defers || segment.deferred;
+    add_formula(args_, work.segments[s], gradient);
   }
-  args_.state_on_device = state_device().type == DeviceType::cuda;
+  args_.state_on_device = !work.only_decides;
   args_.stats = work.stats;
-  if (takes_weight_stats() || (defers && work.stats == math::StatsDepth::weights))
-    make_room_for_copies(work);
+  if (takes_weight_stats()) make_room_for_copies(work);
   args_.epoch = epoch_;
   args_.resident = resident();
   if (capturing_step_) {
@@ -203,8 +199,7 @@ void GpuBackend::update(const Work& work) {
 }
 
 StepArgs GpuBackend::upload(const Pass& pass, std::span<const Chunk> chunks) {
-  std::vector<Segment> segments = pass.segments;
-  for (Segment& segment : segments) segment = reachable(segment);
+  const std::vector<Segment>& segments = pass.segments;
   std::vector<char> image;
   Cursor cursor;
   const auto place = [&](const auto& table) {
@@ -279,13 +274,6 @@ const StepRecord& GpuBackend::record(int age) {
   return record_;
 }
 
-StepArgs GpuBackend::last_result() const {
-  const InFlightStep& in_flight = in_flight_steps_[in_flight_index(0)];
-  StepArgs parts{};
-  in_flight.packing.point_at_result(parts, in_flight.result());
-  return parts;
-}
-
 const StepRecord* GpuBackend::replayed_record() {
   if (graph_memory_.empty()) return nullptr;
   const auto scope = queue_.enter();
@@ -337,10 +325,8 @@ std::shared_ptr<void> GpuBackend::copy_master(const Segment& segment,
 
 void GpuBackend::start_average(const Segment& segment, std::span<const StridedLayout> layouts) {
   const auto scope = queue_.enter();
-  const Segment reached = reachable(segment);
-  launch_read_master(reached, strided_of(segment, layouts), reached.average, queue_.stream());
+  launch_read_master(segment, strided_of(segment, layouts), segment.average, queue_.stream());
   queue_.mark();
-  if (state_device().type == DeviceType::cpu) queue_.wait_idle();
 }
 
 void GpuBackend::reset_master(const Segment& segment, std::span<const StridedLayout> layouts) {

@@ -11,7 +11,7 @@
 
 namespace halfstep::cuda {
 
-class GpuBackend : public Backend {
+class GpuBackend final : public Backend {
  public:
   /// Call within a DeviceScope.
   GpuBackend(Device device, const Allocator& allocator);
@@ -50,16 +50,6 @@ class GpuBackend : public Backend {
   const StepRecord* replayed_record() override;
   void set_group_settings(std::size_t group, const math::Settings& values) override;
   void release_work() override;
-
- protected:
-  /// The segment with the addresses at which a kernel finds its state.
-  [[nodiscard]] virtual Segment reachable(const Segment& segment) const { return segment; }
-  Queue& queue() { return queue_; }
-  /// The arguments of the step in progress.
-  [[nodiscard]] const StepArgs& args() const { return args_; }
-  [[nodiscard]] const Tables& tables() const { return *tables_; }
-  /// The last step's result as the host got it. Valid after `record(0)`.
-  [[nodiscard]] StepArgs last_result() const;
 
  private:
   /// With two steps queued the GPU never idles, and errors still come soon.
@@ -127,12 +117,5 @@ class GpuBackend : public Backend {
 
 /// Takes a few small steps on this GPU and on the CPU, and throws Error unless every bit agrees.
 void self_test(Device device);
-
-/// The batch size: small enough to fill the pipeline quickly, large enough to saturate the bus.
-inline constexpr std::size_t kOffloadBatchBytes = std::size_t{8} << 20;
-
-/// The step for weights on a GPU and state on the host.
-std::unique_ptr<Backend> make_offload_backend(Device device, const Allocator& allocator,
-                                              std::size_t batch_bytes = kOffloadBatchBytes);
 
 }  // namespace halfstep::cuda

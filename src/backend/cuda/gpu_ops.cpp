@@ -3,6 +3,7 @@
 #include <array>
 #include <utility>
 
+#include "backend/cpu/cpu_backend.h"
 #include "backend/cuda/jobs.h"
 #include "backend/cuda/queue.h"
 #include "core/cursor.h"
@@ -35,6 +36,25 @@ class GpuOps final : public DeviceOps {
     queue_.wait_idle();
   }
 
+  Marker mark() override {
+    const auto scope = enter();
+    auto event = std::make_shared<Event>();
+    event->record(queue_.stream());
+    return event;
+  }
+  bool capturing() override {
+    const auto scope = queue_.enter();
+    return queue_.capturing();
+  }
+
+  MappedMemory allocate_mapped(std::size_t bytes) override {
+    const auto scope = queue_.enter();
+    // A page can be pinned only once, and Linux would copy pinned pages for each DataLoader worker.
+    const std::size_t pages = (bytes / cpu::kLargestPage + 1) * cpu::kLargestPage;
+    MappedMemory memory{pin(cpu::allocate_unshared(pages, 0), pages), nullptr};
+    HALFSTEP_CUDA(cudaHostGetDevicePointer(&memory.on_device, memory.host.get(), 0));
+    return memory;
+  }
   std::shared_ptr<void> allocate(std::size_t bytes) override {
     const auto scope = enter();
     return queue_.allocate(bytes);

@@ -83,18 +83,4 @@ void launch_write(math::Settings* to, const math::Settings& value, cudaStream_t 
 void launch_read_master(const Segment& segment, const StridedLayout& strided, void* out,
                         cudaStream_t stream);
 
-/// Where a chunk's weights and gradients lie in a staging buffer, in bytes.
-struct Transfer {
-  Chunk chunk;
-  i64 weight;
-  i64 gradient;
-};
-
-/// Gathers the transfers' weights and gradients into `staging`.
-void launch_pack(const StepArgs& args, const Transfer* transfers, i64 count, void* staging,
-                 cudaStream_t stream);
-/// Scatters the transfers' weights back from `staging`.
-void launch_unpack(const StepArgs& args, const Transfer* transfers, i64 count, void* staging,
-                   cudaStream_t stream);
-
 }  // namespace halfstep::cuda

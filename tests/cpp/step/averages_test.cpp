@@ -12,11 +12,13 @@ TEST_P(Api, TheAverageFollowsTheMastersAlsoWithoutAGradientAndNotInASkippedStep)
   if (GetParam().tweak) GetParam().tweak(usual);
   for (const char* rule : {"adamw", usual.offload ? "lion" : "external"}) {
     std::vector<Param> params;
+    params.reserve(kFloatingTypes.size());
     for (const DType dtype : kFloatingTypes)
       params.push_back(param("", dtype, random.uniform(301), random.uniform(301)));
     Optimizer optimizer = build({params.begin(), params.end()}, {.lr = 0.1},
                                 {.rule = rule, .loss_scale = 1.0, .ema = Ema{0.75}});
     std::vector<Values> exact;
+    exact.reserve(params.size());
     for (const Param& p : params) exact.push_back(p.weight.download());
     for (int t = 0; t < 4; ++t) {
       if (t == 2) optimizer.clear_gradient(1);

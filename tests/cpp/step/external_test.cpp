@@ -123,7 +123,7 @@ TEST_P(Api, AnExternalRuleIsGivenNothingAfterASkipAndMustFinishEachStep) {
   descend(GetParam(), optimizer, 0.5);
   optimizer.finish_step();
   EXPECT_TRUE(same(p.weight.download(), {0.5, 1.5}));
-  EXPECT_THROW(external(GetParam(), {{.parameters = {p}}}, {.offload = true}), ArgumentError);
+  EXPECT_THROW(external(GetParam(), {{.parameters = {p}}}, {.offload = Offload{}}), ArgumentError);
 }
 
 TEST_P(Api, AnOuterScaleUnscalesWhileTheOptimizersOwnRests) {

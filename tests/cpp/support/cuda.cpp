@@ -43,7 +43,10 @@ Target cuda_target(bool offload, int device) {
   return {.name = offload ? "cuda_offload" : "cuda",
           .device = {DeviceType::cuda, device},
           .memory = kDeviceMemory,
-          .tweak = [offload](Options& options) { options.offload = offload; },
+          .tweak =
+              [offload](Options& options) {
+                if (offload && !options.offload) options.offload.emplace();
+              },
           .lag = offload ? 0 : 2};
 }
 

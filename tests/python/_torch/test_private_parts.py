@@ -203,7 +203,9 @@ OWNERS = {
     lambda: next(fsdp1().parameters()): "_fsdp_flattened",
     # One rank does not shard, and so has no gathered copy.
     lambda: mentions(_flat_param.FlatParamHandle.init_flat_param_attributes): "_full_param_padded",
-    fsdp2: "_is_fsdp_managed_module",
+    fsdp2: "_is_fsdp_managed_module _get_fsdp_state",
+    lambda: fsdp2()._get_fsdp_state(): "_fsdp_param_group _fsdp_param_groups",
+    lambda: next(iter(fsdp.params_by_id([fsdp2()]).values())): "_sharded_param_data",
     lambda: fsdp2().weight: "_local_tensor _spec",
 }
 CHECKED = {name for names in OWNERS.values() for name in names.split()}

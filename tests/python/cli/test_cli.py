@@ -159,3 +159,52 @@ def test_a_count_and_a_choice_may_be_spelt_in_the_usual_ways(text):
 @pytest.mark.parametrize("text", ["1,5B", ",100", "7,0000", "7_", "7bb"])
 def test_a_count_that_may_mean_something_else_is_refused(text):
     assert text in program("plan", "--parameters", text, code=2).stderr
+
+
+def test_plan_shows_where_the_bytes_are_with_each_offload():
+    window = 256 * 2**20
+    found = as_json("plan", "--parameters", "7B")["choices"]
+    assert [(c["gpu"], c["host"], c["disk"]) for c in found] == [
+        (98e9, 0, 0),
+        (28e9, 70e9, 0),
+        (14e9 + window, 84e9, 0),
+        (28e9, window, 70e9),
+        (14e9 + window, 14e9 + window, 70e9),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "offload", "moments"),
+    [
+        ("--fit 100GB", "False", "fp32"),
+        ("--fit 80GB", "True", "fp32"),
+        ("--fit 24GB", "Offload(gradients=True)", "fp32"),
+        ("--fit 24GB --host 64GB", "Offload(gradients=True, path=...)", "fp32"),
+        ("--fit 24GB --host 64GB --disk 0", "Offload(gradients=True)", "bf16"),
+        ("--fit 80GB --host 0 --disk 0", "False", "bf16"),
+        ("--fit 80GB --moments 8bit", "False", "8bit"),
+        ("--fit 30GB --zero 2 --ranks 8", "False", "fp32"),
+    ],
+)
+def test_plan_names_the_most_exact_set_up_that_fits(line, offload, moments):
+    words = ["plan", "--parameters", "7B", *line.split()]
+    fit = as_json(*words)["fit"]
+    assert (fit["offload"], fit["moments"], fit["master_weights"]) == (offload, moments, True)
+    assert f"fits is offload={offload}" in program(*words).stdout
+
+
+def test_plan_says_what_is_too_small():
+    words = ["plan", "--parameters", "7B", "--fit"]
+    assert as_json(*words, "12GB")["fit"] is None
+    assert "at least 14.27 GB" in program(*words, "12GB").stdout
+    assert "the host or the disk" in program(*words, "24GB", "--host", "1GB").stdout
+
+
+@pytest.mark.parametrize("text", ["98GB", "98 gb", "98G", "98,000MB", "0.098TB", "91.27GiB"])
+def test_a_size_may_be_spelt_in_the_usual_ways(text):
+    assert as_json("plan", "--parameters", "7B", "--fit", text)["fit"]["offload"] == "False"
+
+
+@pytest.mark.parametrize("text", ["24", "24B", "1,5GB", "GB", "-1GB", "nanGB", "24GBs"])
+def test_a_size_that_may_mean_something_else_is_refused(text):
+    assert text in program("plan", f"--fit={text}", code=2).stderr

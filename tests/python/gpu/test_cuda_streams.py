@@ -126,15 +126,15 @@ def test_state_comes_from_torchs_allocator_and_goes_back(gpu):
     assert torch.cuda.memory_allocated() == before
 
 
-def test_offloaded_state_is_pinned_and_takes_only_staging_on_the_gpu(gpu):
+def test_offloaded_state_is_on_the_host_and_takes_only_tables_on_the_gpu(gpu):
     (p,) = make_params(BF16, gpu, [(8 * SIZE,)])
     p.grad = torch.ones_like(p)
     gc.collect()
     before = torch.cuda.memory_allocated()
     opt = adamw([p], offload=True)
     opt.step()
-    assert torch.cuda.memory_allocated() - before < 32 * 2**20
-    assert all(tensor.is_pinned() for tensor in opt.state[p].values())
+    assert torch.cuda.memory_allocated() - before < 2**16
+    assert all(tensor.is_cpu for tensor in opt.state[p].values())
 
 
 def test_a_step_on_another_gpu_leaves_the_current_one_alone(gpu):

@@ -1,4 +1,4 @@
-"""ZeRO's part of an optimizer: its set-up, its hooks and the shard tag of its state dict."""
+"""ZeRO's part of an optimizer: its set-up, and the shard tag of its state dict."""
 
 import json
 from collections import Counter
@@ -13,7 +13,6 @@ from halfstep._torch import local_tensors
 from halfstep.distributed import communicator, param_attributes
 from halfstep.distributed.parallel import Parallel, raise_on_all_ranks
 from halfstep.distributed.placement import placed
-from halfstep.distributed.zero.forward_hooks import ForwardHooks
 from halfstep.distributed.zero.overlap import Overlap
 from halfstep.distributed.zero.settings import Zero
 
@@ -23,14 +22,12 @@ class Shards:
         self.stage = zero.stage
         self.tied: set[int] = set()
         """The indices of tied parameters, whose gradients must wait for the step."""
-        self.forward: ForwardHooks | None = None
         self._zero = zero
         self._engine = engine
         self._rank, self._size = 0, 1
 
     def plan(self, parallel: Parallel, modules: Sequence[nn.Module]) -> _native.Zero:
         """Collective. The settings with which the engine is to partition the state."""
-        self.wait()
         world = communicator.connect(parallel.group)
         self._rank, self._size = world.rank, world.size
         self.tied = ties = _find_ties(world, parallel, self._engine)
@@ -38,18 +35,13 @@ class Shards:
         order = sorted(_forward_order(self._engine, modules), key=lambda index: index not in ties)
         return self._zero.native(order)
 
-    def hook(self, modules: Sequence[nn.Module]) -> None:
-        """Installs the forward hooks. Call it once the engine has partitioned the state."""
+    def gathers_late(self) -> bool:
+        """Whether weights arrive after the step. Call it once the state is partitioned."""
         sharded = (self._engine.shard(index) is not None for index in range(self._engine.size()))
-        if self._zero.overlap_gather and any(sharded):
-            self.forward = ForwardHooks(self._engine, modules)
+        return self._zero.overlap_gather and any(sharded)
 
     def overlap(self, parallel: Parallel) -> Overlap:
         return Overlap(needs_one_order(self._engine, parallel), frees=self.stage == 2)
-
-    def wait(self) -> None:
-        if self.forward is not None:
-            self.forward.wait()
 
     def mark(self) -> dict[str, Any] | None:
         """The tag that says whose shard a state dict is. None if the state is not sharded."""

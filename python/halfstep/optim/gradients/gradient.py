@@ -11,6 +11,7 @@ from torch import Tensor
 from halfstep._torch.tensor_internals import version_of
 from halfstep.errors import StepError
 from halfstep.ops import launching
+from halfstep.optim.gradients.host_copy import HostCopy
 
 if TYPE_CHECKING:
     from halfstep.optim.gradients.slot import Slot
@@ -86,6 +87,8 @@ class Gradient:
         self.device = like.device
         self.value = value
         """This rank's part of the gradient, less what ZeRO has sent."""
+        self.on_host: HostCopy | None = None
+        """Takes the place of `value` while offload has the gradient."""
         self.scale = scale
         self.factor = 1.0
         self.clipped_by = 1.0
@@ -118,7 +121,7 @@ class Gradient:
         self._home = None if home is None else weakref.ref(home)
 
     def use_up(self) -> None:
-        self.value, self.present, self.gone = None, False, _USED_UP
+        self.value, self.on_host, self.present, self.gone = None, None, False, _USED_UP
 
     def note_change(self) -> None:
         """Resets the cached facts, after a term was added to `value`."""
@@ -133,6 +136,21 @@ class Gradient:
         return self.factor * ratio(None, self.scale)
 
     # Reading.
+
+    def own(self) -> Tensor | None:
+        """This rank's part, where it is."""
+        return self.value if self.on_host is None else self.on_host.read()
+
+    def _on_device(self) -> Tensor | None:
+        return self.value if self.on_host is None else self.on_host.read().to(self.device)
+
+    def fetch(self) -> None:
+        """Brings what is on the host back into `value`."""
+        if self.on_host is not None:
+            fetched = self.on_host.read().to(self.device)
+            if self.value is not None:
+                fetched = fetched.to(widened(fetched.dtype)).add_(self.value)
+            self.value, self.on_host = fetched, None
 
     def _spread_over(self) -> "Slot | None":
         """The gradient's home, if the elements must come from the other ranks, else None."""
@@ -161,12 +179,13 @@ class Gradient:
     def elements(self) -> Tensor:
         """All elements, which are still to be multiplied by `to_true()`."""
         home = self._spread_over()
-        return self._laid_out(self._note_overflow(self.value if home is None else home.mean(False)))
+        values = self._on_device() if home is None else home.mean(False)
+        return self._laid_out(self._note_overflow(values))
 
     def norm_from_ranks(self, order: float) -> float | None:
         """The norm of the ranks' mean, with no factor or scale. None if `value` alone gives it."""
         if (home := self._spread_over()) is None:
-            return 0.0 if self.value is None else None
+            return 0.0 if self.value is None and self.on_host is None else None
         if order not in self.norms:
             home.owner.measure_means(order)
         return self.norms.get(order, 0.0)
@@ -187,6 +206,7 @@ class Gradient:
         if home is not None:
             home.edit_sent(None)
         self.value, self.scale, self.factor, self._copy = value, None, 1.0, None
+        self.on_host = None
         self.present = self.present or value is not None or self.gone is not None
         self.norms, self.is_zero, self.is_mean, self.gone = {}, False, False, None
         if home is not None:
@@ -203,7 +223,7 @@ class Gradient:
     def writable(self) -> Tensor:
         """The true values in float32 or wider, as the memory that the step will read."""
         home = self._spread_over()
-        values = self._note_overflow(self.value if home is None else home.mean(True))
+        values = self._note_overflow(self._on_device() if home is None else home.mean(True))
         if values is None and not self.present:
             return self._laid_out(None)  # No rank has a gradient, and an edit must not make one.
         wide = self._laid_out(values).to(widened(self.layout.dtype))
@@ -237,6 +257,9 @@ class Gradient:
                 home.drain()
                 home.edit_sent(factor)
         self.scale, self.factor = scale, 1.0 if fold else self.factor
+        if self.on_host is not None and factor != 1:
+            on_host = self.on_host.read()
+            self.on_host = HostCopy(on_host.to(widened(on_host.dtype)) * factor)
         if (value := self.value) is None:
             return
         if dtype not in (None, value.dtype):
@@ -258,7 +281,7 @@ def norms_of(gradients: Sequence[Gradient], order: float) -> list[float]:
     for gradient in gradients:  # An exchange may take in gradients that were local until then.
         gradient.norm_from_ranks(order)
     raw = [gradient.norm_from_ranks(order) for gradient in gradients]
-    local = [g.value for g, norm in zip(gradients, raw, strict=True) if norm is None]
+    local = [g.own() for g, norm in zip(gradients, raw, strict=True) if norm is None]
     values = [value.resolve_conj() for value in local if value is not None]
     measured = iter(launching.each_norm(values, order))
     scales = {scale: ratio(None, scale) for scale in {g.scale for g in gradients}}

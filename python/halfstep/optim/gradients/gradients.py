@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep._torch import autograd, fsdp, local_tensors
+from halfstep._torch import autograd, fsdp, local_tensors, owners
 from halfstep.distributed import communicator
 from halfstep.distributed.interrupts import Uninterrupted
 from halfstep.distributed.zero.overlap import Overlap
@@ -23,6 +23,7 @@ from halfstep.optim.gradients.gradient import (
     scale_on,
     was_edited_while_scaled,
 )
+from halfstep.optim.gradients.host_copy import HostCopy
 from halfstep.optim.gradients.outsiders import FOREIGN_SCALE, Outsiders
 from halfstep.optim.gradients.placeholder import Placeholder
 from halfstep.optim.gradients.scaling import Scaling
@@ -33,8 +34,8 @@ _UNSCALED_LOSS = (
     "unscaling would lose it. Pass every loss to opt.backward(loss), or clear the gradient."
 )
 _BESIDE_DDP = (
-    "DDP wrote a gradient that ZeRO had already sent, so it would count twice. zero takes the "
-    "place of DDP: leave that wrapper out."
+    "DDP wrote a gradient that had already been sent or offloaded, so it would count twice. zero "
+    "takes the place of DDP: leave that wrapper out. With offload, wrap before the first backward."
 )
 _FAILED_PASS = "A backward pass has failed, and left incomplete gradients. Call opt.zero_grad()."
 _EDITED_WHILE_SCALED = (
@@ -66,6 +67,8 @@ class Gradients:
         self._round_is_open = self._under_fsdp2 = False
         self._had_pass = self._had_capture = False
         self._fault: str | None = None
+        self._wants_offload = engine.offload is not None and engine.offload.gradients
+        self._found_ddp: bool | None = None
         self._outsiders = Outsiders(self.scaling.is_in_scaled_pass)
 
     # Set-up.
@@ -87,9 +90,9 @@ class Gradients:
         deferred = [deferred_work.dtype_of(param) for param in params]
         averaged = [self._engine.native.is_averaged(index) for index in range(len(params))]
         needed = scaled or self.sums_in_fp32 or self._watched or any(averaged)
-        needed = needed or bool(self._slots) or any(deferred)
+        needed = needed or bool(self._slots) or any(deferred) or self._may_offload()
         known = {id(slot.param): slot for slot in self._slots if slot_of(slot.param) is slot}
-        self._slots = []
+        self._slots, self._found_ddp = [], None
         if self.sums_in_fp32:
             _check_summable(params)
         for index, param in enumerate(params):
@@ -98,7 +101,7 @@ class Gradients:
                 slot = self._claim(param, needed)
             if slot is not None:
                 slot.index, slot.averaged = index, averaged[index]
-                slot.deferred_dtype = deferred[index]
+                slot.deferred_dtype, slot.offloads = deferred[index], False
                 self._slots.append(slot)
         for slot in known.values():
             release(slot.param)
@@ -115,12 +118,29 @@ class Gradients:
             return None
         return Slot(param, self)
 
+    def _may_offload(self) -> bool:
+        return self._wants_offload and self._engine.cuda_index is not None
+
+    def _choose_offloaded(self) -> None:
+        """A gradient that DDP, the ranks' mean or deferred work still needs waits for the step."""
+        if self._found_ddp is None:
+            plain = [slot.param for slot in self._own() if not slot.averaged]
+            plain = [param for param in plain if not local_tensors.is_dtensor(param)]
+            self._found_ddp = bool(
+                plain
+                and communicator.is_running()
+                and owners.ddp_around(plain, self._engine.names.modules())
+            )
+        for slot in self._own():
+            is_needed = self._found_ddp or slot.averaged or slot.deferred_dtype is not None
+            slot.offloads = slot.param.is_cuda and not is_needed
+
     def _own(self) -> Iterator[Slot]:
         return (slot for slot in self._slots if not slot.is_callers())
 
     def _has_placeholders(self) -> bool:
         """Whether gradients get placeholders: all do if any must, so a clip scales all alike."""
-        is_kept = (slot.averaged or slot.sum_dtype() for slot in self._own())
+        is_kept = (slot.averaged or slot.offloads or slot.sum_dtype() for slot in self._own())
         return self._watched or self.is_scaled() or any(is_kept)
 
     def assigned_scale(self, at_step: bool) -> Scale | None:
@@ -226,6 +246,8 @@ class Gradients:
         )
         if self._overlap is not None:
             self._overlap.begin()
+        if self._may_offload():
+            self._choose_offloaded()
         for slot in self._own():
             if slot.param.grad is not None and slot.param.grad.layout != torch.strided:
                 continue  # The step refuses a sparse gradient.
@@ -255,6 +277,12 @@ class Gradients:
             self.open_pass()
             slot.param.grad, self._under_fsdp2 = written, True
         gradient = self.touch(slot)
+        if slot.offloads:
+            # The parameter's later hooks may still edit the gradient. FSDP has a stream of its own.
+            if autograd.is_in_node():
+                stream = torch.cuda.current_stream(slot.param.device)
+                autograd.AfterNode(partial(self._take_on, stream, self._pass, slot))
+            return
         is_summed = slot.sum_dtype() is not None
         # DDP reads `grad` after this hook, so where it may be, the sum waits for the pass's end.
         if not is_summed or not self._may_have_ddp(slot):
@@ -267,10 +295,18 @@ class Gradients:
                 # The parameter's later hooks may still edit the gradient.
                 autograd.AfterNode(partial(self._announce, self._pass))
 
+    @torch.no_grad()
+    def _take_on(self, stream: torch.cuda.Stream, this: "_Pass | None", slot: Slot) -> None:
+        if this is self._pass and self._is_in_pass() and slot.held is not None:
+            with torch.cuda.stream(stream):
+                slot.take(slot.held)
+
+    def offload(self, slot: Slot, term: Tensor, earlier: HostCopy | None) -> HostCopy:
+        return HostCopy.of(self._engine, slot.index, term, earlier)
+
     def _may_have_ddp(self, slot: Slot) -> bool:
-        return (
-            self.may_have_ddp and self._overlap is None and not local_tensors.is_dtensor(slot.param)
-        )
+        is_beyond_ddp = slot.offloads or local_tensors.is_dtensor(slot.param)
+        return self.may_have_ddp and self._overlap is None and not is_beyond_ddp
 
     def _announce(self, this: "_Pass") -> None:
         engine, threads = self._engine.native, torch.get_num_threads()
@@ -462,7 +498,7 @@ class Gradients:
 
     def nbytes(self) -> int:
         found = (local_tensors.gradient_of(param) for param in self._engine.params)
-        held = (g.gradient.value if isinstance(g, Placeholder) else g for g in found)
+        held = (g.gradient.own() if isinstance(g, Placeholder) else g for g in found)
         return sum(g.nbytes for g in held if g is not None and g.layout == torch.strided)
 
     def has_overflowed(self) -> bool:

@@ -256,6 +256,8 @@ def _on_true_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for tensor in written:
         if isinstance(tensor, Placeholder):
             tensor.written()
+            if op.namespace == "aten":  # A collective may still be writing.
+                _offload_again(tensor.gradient)
         elif (values := real[id(tensor)]) is not tensor:
             (tensor if tensor.shape == values.shape else tensor.resize_(values.shape)).copy_(values)
     promotes = any(t.dtype == wide and t.dim() > 0 for t in tensors)
@@ -273,6 +275,12 @@ def _on_true_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return Placeholder.copy_of(tensor, narrow)
 
     return tree_map_only(Tensor, wrap, result)
+
+
+def _offload_again(gradient: Gradient) -> None:
+    """After an edit, so that a loop over all gradients does not fill the GPU."""
+    if (home := gradient.home) is not None:
+        home.offload(gradient)
 
 
 def _layout_of(placeholder: Placeholder) -> Tensor:
@@ -394,6 +402,7 @@ def _copy(op: Any, tensor: Tensor, source: Tensor, non_blocking: bool = False) -
     tensor._viewed(own).copy_(values)
     gradient.replace(own)
     gradient.scale = scale_on(source)
+    _offload_again(gradient)
     return tensor
 
 

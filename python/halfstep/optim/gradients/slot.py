@@ -4,12 +4,14 @@ import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from halfstep._torch import autograd, fsdp, hook_handles, local_tensors
+from halfstep.errors import ArgumentError, StepError
 from halfstep.optim.gradients.gradient import CLEARED, Gradient, Scale, ratio, scale_on, widened
 from halfstep.optim.gradients.placeholder import Placeholder
 
@@ -61,6 +63,7 @@ def release(param: Tensor, to_plain: bool = True) -> None:
         del vars(param)["main_grad"]
     shown = param.grad if param.is_leaf else None
     if isinstance(placeholder := local_tensors.weight_of(shown), Placeholder):
+        placeholder.gradient.fetch()
         if placeholder.gradient.value is None:
             param.grad = None
         elif to_plain or placeholder.gradient.gone:
@@ -78,13 +81,15 @@ class Slot:
         self.averaged = False
         self.queues: dict[Any, None] = {}
         """The queues that hold deferred work for the parameter."""
+        self.offloads = False
+        """Whether the gradient goes to the host as soon as autograd has made it."""
         self.deferred_dtype: torch.dtype | None = None
         self.held: Gradient | None = None
         """The parameter's gradient, kept alive during a backward pass."""
         self.sent = False
         """Whether ZeRO stage 2 has sent a part of the gradient, which this rank no longer has."""
         self.freed = False
-        """Whether the gradient was sent since autograd last wrote to `grad` in this pass."""
+        """Whether the gradient has left since autograd last wrote to `grad` in this pass."""
         self.overflowed = False
         """Whether the scaled values were read while they were not finite."""
         self.graphs: list[tuple[Tensor, Scale | None]] = []
@@ -260,6 +265,10 @@ class Slot:
     ) -> Tensor | None:
         if gradient.gone is not None:
             return None
+        if gradient.on_host is not None:
+            gradient.convert(scale, None, fold=False)
+            self.finalize(gradient)
+            return gradient.on_host.unread
         value = gradient.value
         # A fast path, since each exchange with the other ranks calls this for every parameter.
         if value is not None and not self.queues and gradient.scale is scale:
@@ -286,6 +295,8 @@ class Slot:
         if gradient is not None and gradient.gone is not None:
             self.drop()
             gradient = None
+        if gradient is not None and (gradient.differentiable or not self.offloads):
+            gradient.fetch()
         if gradient is not None and gradient.differentiable:
             gradient = self._successor(gradient)
         self.held, self.freed = gradient, False
@@ -324,15 +335,35 @@ class Slot:
         gradient.present = True
         if local.shape != gradient.layout.shape:  # A DTensor gradient with other placements.
             gradient.layout = torch.empty_like(local, device="meta")
-        if (dtype := self.sum_dtype()) is None:
+        leaves = self.offloads and not self.is_partial()
+        if (dtype := self.sum_dtype()) is None or (leaves and gradient.value is None):
             gradient.value = local
-            return
-        if gradient.value is None:
+        elif gradient.value is None:
             gradient.value = local.to(dtype)
             self.show_sum()
         else:
             gradient.value.add_(local)
-        self.param.grad = None
+        if leaves:
+            self.offload(gradient)
+            self.freed = gradient.value is None
+        if dtype is not None or gradient.value is None:
+            self.param.grad = None
+        elif leaves:
+            gradient.convert(gradient.scale, self.value_dtype(), fold=False)
+            self.param.grad = self._wrapped(gradient.value)
+
+    def offload(self, gradient: Gradient) -> None:
+        """Adds `value` to what the host has of the gradient, if this slot offloads."""
+        if gradient.value is None:
+            return
+        if self.offloads and not self.is_partial():
+            # The parameter may have changed. The step then follows it, or tells why it cannot.
+            with suppress(ArgumentError, StepError):
+                gradient.on_host = self.owner.offload(self, gradient.value, gradient.on_host)
+                gradient.value = None
+        if gradient.value is not None:
+            gradient.fetch()
+        self.show_sum()
 
     def total(self) -> Tensor:
         """During a pass, the sum that deferred work adds to."""
@@ -371,6 +402,7 @@ class Slot:
             gradient.value.add_(term)
         gradient.present = True
         gradient.note_change()
+        self.offload(gradient)
 
     def is_filled_by_hand(self) -> bool:
         return self.owner.assigned_scale(False) is not None
@@ -380,8 +412,10 @@ class Slot:
             self.queues.popitem()[0].drain()
 
     def mean(self, to_edit: bool) -> Tensor | None:
-        mean = self.owner.mean(self, to_edit)
-        return torch.view_as_complex(mean) if mean is not None and self.param.is_complex() else mean
+        if (mean := self.owner.mean(self, to_edit)) is None:
+            return None
+        mean = mean.to(self.param.device)  # With offload, ZeRO has it on the host.
+        return torch.view_as_complex(mean) if self.param.is_complex() else mean
 
     def edit_sent(self, factor: float | None) -> None:
         if self.averaged:

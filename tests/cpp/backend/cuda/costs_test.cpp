@@ -1,5 +1,5 @@
 // What a step asks of CUDA, by the emulator's counts.
-#include "backend/cuda/gpu_backend.h"
+#include "offload/pinned_pool.h"
 #include "trial.h"
 
 namespace halfstep::test {
@@ -102,9 +102,9 @@ TEST(Costs, AnOptimizerGivesBackAllThatItTook) {
 
 TEST(Costs, EachBatchOfALargeOffloadComesDownWhileTheOneBeforeIsUpdated) {
   const Target gpu = cuda_target(true);
-  const Sizes shape{4 * static_cast<std::int64_t>(cuda::kOffloadBatchBytes / 16)};
+  const Sizes shape{4 * static_cast<std::int64_t>(offload::PinnedPool::kMostBufferBytes / 16)};
   const Param p{"p", Buffer(gpu, float64, shape), Buffer(gpu, float64, shape)};
-  Optimizer optimizer({{.parameters = {p}}}, {.offload = true});
+  Optimizer optimizer({{.parameters = {p}}}, {.offload = Offload{}});
   optimizer.step();
 
   std::string trace;
@@ -120,9 +120,9 @@ TEST(Costs, EachBatchOfALargeOffloadComesDownWhileTheOneBeforeIsUpdated) {
   });
   optimizer.step();
   emulator::observe({});
-  // The input and the decision, the list of transfers, and then the four batches.
-  ASSERT_EQ(trace, std::string("udw") + "u" + "d" + "dwu" + "dwu" + "dwu" + "wu");
-  EXPECT_NE(streams[5], streams[7]) << "Downloads and uploads cannot overlap on one stream.";
+  // The input and the decision, and then four batches, each a weight's piece and a gradient's.
+  ASSERT_EQ(trace, std::string("udw") + "dd" + "ddwu" + "ddwu" + "wddwu" + "wwu" + "ww");
+  EXPECT_NE(streams[5], streams[8]) << "Downloads and uploads cannot overlap on one stream.";
 }
 
 }  // namespace

@@ -8,7 +8,7 @@ namespace halfstep::test {
 
 INSTANTIATE_TEST_SUITE_P(In, Gpu, testing::ValuesIn(settings({false})),
                          testing::PrintToStringParamName());
-INSTANTIATE_TEST_SUITE_P(In, Offload, testing::ValuesIn(settings({true})),
+INSTANTIATE_TEST_SUITE_P(In, Offloaded, testing::ValuesIn(settings({true})),
                          testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(In, Either, testing::ValuesIn(settings({false, true})),
                          testing::PrintToStringParamName());

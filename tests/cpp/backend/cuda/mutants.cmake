@@ -8,7 +8,7 @@ target_link_libraries(halfstep_cuda_mutants PRIVATE halfstep_cuda_test_objects)
 
 set(driver ${CMAKE_CURRENT_SOURCE_DIR}/mutations.py)
 file(GLOB originals CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/backend/cuda/*.cpp
-     ${PROJECT_SOURCE_DIR}/src/zero/*.cpp)
+     ${PROJECT_SOURCE_DIR}/src/offload/*.cpp ${PROJECT_SOURCE_DIR}/src/zero/*.cpp)
 list(FILTER originals EXCLUDE REGEX "/(absent|runtime)\\.cpp$")
 foreach(original IN LISTS originals)
   cmake_path(GET original FILENAME name)

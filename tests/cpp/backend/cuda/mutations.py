@@ -1,4 +1,4 @@
-"""Checks that the tests notice the loss of any one barrier or wait in the CUDA back end or ZeRO.
+"""Checks that tests notice the loss of any barrier or wait in the CUDA back end, offload or ZeRO.
 
 mutations.py run PROGRAM [JOBS]   drops each in turn, and fails if the tests still pass
 mutations.py copy SOURCE TARGET   copies host code, making its waits droppable
@@ -12,11 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SOURCES = Path(__file__).resolve().parents[4] / "src"
-FOLDERS = (SOURCES / "backend" / "cuda", SOURCES / "zero")
+FOLDERS = (SOURCES / "backend" / "cuda", SOURCES / "offload", SOURCES / "zero")
 BARRIER = re.compile(r"\b__sync(threads|warp)\(")
 WAIT = re.compile(
     r"(\.|->)(wait_(on|on_host|idle)|follow_caller|make_caller_wait)\("
     r"|\bcuda(\w+Synchronize|StreamWaitEvent)\("
+    r"|\bsettle\(\);|\blanded_\.wait\(|\bended_\.get\("
 )
 # These only wrap a wait. Each of their callers is a site.
 WRAPPER = re.compile(r"\bvoid (Event::wait_on|Event::wait_on_host|Queue::wait_idle|wait_idle)\(")
@@ -69,6 +70,7 @@ def run(program: str, jobs: int) -> None:
         f"{path.name}:{number}": code
         for folder in FOLDERS
         for path in sorted(folder.iterdir())
+        if path.suffix != ".h"
         for number, code in sites(path).items()
     }
     if not codes:

@@ -3,6 +3,7 @@
 
 #include "backend/backend.h"
 #include "math/rule_table.h"
+#include "step/device_context.h"
 #include "trial.h"
 
 namespace halfstep::test {
@@ -172,7 +173,8 @@ TEST_P(Kernels, ASegmentOfALargeTensorMayBeginPastTwoToThe32) {
     used.upload(Random(1).uniform(2 * kCount));
     Options options;
     if (target.tweak) target.tweak(options);
-    const auto backend = make_backend(target.device, options);
+    DeviceContext device(target.device, {}, options.offload);
+    Backend* backend = &device.backend();
     std::vector<std::shared_ptr<void>> state;
     const auto zeros = [&] {
       return state.emplace_back(backend->allocate(4 * kCount, Paging::now, 1)).get();

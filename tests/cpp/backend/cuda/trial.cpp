@@ -97,6 +97,7 @@ void Trial::copy_gradients(int to, int from, cudaStream_t stream) {
 Values Trial::read(const Tensor& tensor) const { return Buffer(target, tensor).download(); }
 
 Values Trial::outcome() {
+  optimizer->wait();
   const Report report = optimizer->report().value();
   Values all{static_cast<double>(report.step),
              report.skipped ? 1.0 : 0.0,

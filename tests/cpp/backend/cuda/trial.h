@@ -76,6 +76,6 @@ class Either : public testing::TestWithParam<Setting> {
 };
 
 class Gpu : public Either {};
-class Offload : public Either {};
+class Offloaded : public Either {};
 
 }  // namespace halfstep::test

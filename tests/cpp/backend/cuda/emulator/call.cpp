@@ -65,6 +65,14 @@ void yield_lock() {
   entered = true;
 }
 
+bool hold_until(const std::function<bool()>& condition) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(20);
+  while (!condition() && std::chrono::steady_clock::now() < end) {
+    entered ? yield_lock() : std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+  return condition();
+}
+
 bool busy() { return entered; }
 
 int current_device() { return selected_device; }

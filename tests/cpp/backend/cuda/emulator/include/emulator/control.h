@@ -46,6 +46,9 @@ struct Request {
 /// Tells `observer` of every request until it is given an empty one.
 void observe(std::function<void(const Request&)> observer);
 
+/// Lets other threads go on until `condition` holds, also from an observer. False after 20 seconds.
+bool hold_until(const std::function<bool()>& condition);
+
 /// Makes the n-th call from now fail with cudaErrorUnknown and do nothing. 0 makes none fail.
 void fail_call(std::int64_t n);
 /// The name of the call that was made to fail, or an empty string while it is yet to come.

@@ -1,27 +1,29 @@
-"""Makes whatever reads a weight through its module wait until the weight has arrived.
+"""Makes whatever reads a weight wait until it has arrived, from other ranks or from the host.
 
 A block waits for its weights before its forward. For every other use (a parent that reads a
 child's weight, `parameters()`, `state_dict()`, a copy) the modules' tables of parameters wait.
 Compiled code reads past those tables, so there a layer waits for all that it holds, and a module
 outside the layers for the whole model. Through a reference from before the step, the parameter
-itself waits. One that cannot, such as one with a view, has arrived when the step returns.
+itself waits. One that cannot, such as one with a view, has arrived when the step returns. The
+same goes for the state that the host is updating.
 """
 
 import atexit
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from halfstep import _native
-from halfstep._torch import arriving, hook_handles, module_tables
+from halfstep._torch import arriving, fsdp, hook_handles, local_tensors, module_tables
 from halfstep._torch.compiler import never_compiled
 from halfstep.distributed.interrupts import Uninterrupted
-from halfstep.errors import CommunicationError
+from halfstep.errors import CommunicationError, Error
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 _STACKS = (*_LISTS, nn.Sequential)
@@ -34,8 +36,11 @@ class ForwardHooks:
         self._awaited: dict[int, int] = {}
         # Weights arrive in place, so their memory must last even if `p.data` is replaced.
         self._memory: list[Tensor] = []
-        self._guarded: dict[int, Tensor] = {}
+        self._guarded: dict[int, list[Tensor]] = {}
+        self._guarded_state: list[Tensor] = []
         self._exposed: list[Tensor] = []
+        self._is_due = False
+        self._fsdp_params = fsdp.params_by_id(modules)
         self._handles = []
         covered = set()
         for module, params, layer in (block for root in modules for block in _blocks(root, True)):
@@ -52,41 +57,58 @@ class ForwardHooks:
         weakref.finalize(self, hook_handles.remove_all, self._handles).atexit = False
         _alive.add(self)
 
+    def _aliases(self, param: Tensor) -> list[Tensor]:
+        """The parameter, and the view of its memory from which FSDP2 gathers."""
+        found = self._fsdp_params.get(id(param))
+        return [param] if found is None else [param, fsdp.gathered_from(found)]
+
     def expect(self, weights: Iterable[Tensor]) -> None:
-        """Notes that `weights` are about to be gathered. Call it before the step."""
+        """Notes that `weights` are about to be written. Call it before the step."""
         self.wait()
         params = self._params
-        self._exposed = [p for p in params if not arriving.can_guard(p)]
-        self._memory = [weight.detach() for weight in weights]
+        self._exposed = [p for p in params if not arriving.can_guard(*self._aliases(p))]
+        self._memory = [local_tensors.weight_of(weight).detach() for weight in weights]
         self._awaited = {id(p): index for index, p in enumerate(params)}
+        self._is_due = True
 
-    def wait_for_uncovered(self) -> None:
-        """After the step, waits for the weights that no hook covers, and guards the others."""
+    def wait_for_uncovered(self, entries: Iterable[Mapping[str, Any]]) -> None:
+        """After the step, waits for what no hook covers, and guards the rest.
+
+        `entries` are the state that the step may still be writing.
+        """
+        state = [v for entry in entries for v in dict(entry).values() if isinstance(v, Tensor)]
+        if not all(map(arriving.can_guard, state)):
+            self.wait()
         self.wait([*self._uncovered, *self._exposed])
+        if not self._is_due:
+            return
         myself = weakref.ref(self)
 
-        def wait(param: Tensor) -> None:
+        def wait(index: int | None) -> None:
             if (hooks := myself()) is not None:
-                hooks.wait([param])
+                hooks.wait(None if index is None else [hooks._params[index]])
 
-        params = self._params
-        self._guarded = {key: params[index] for key, index in self._awaited.items()}
-        for param in self._guarded.values():
-            arriving.guard(param, wait)
+        self._guarded = {key: self._aliases(self._params[i]) for key, i in self._awaited.items()}
+        for key, aliases in self._guarded.items():
+            arriving.guard(aliases, partial(wait, self._awaited[key]))
+        self._guarded_state = state
+        arriving.guard(state, partial(wait, None))
 
     def wait(self, params: Iterable[object] | None = None) -> None:
-        if not self._awaited:
+        """Waits for these parameters, or else for all and for the state."""
+        if not self._is_due:
             return
         if params is None:
             self._receive(None)
-            self._awaited = {}
+            self._awaited, self._is_due = {}, False
             while self._guarded:
                 arriving.release(self._guarded.popitem()[1])
+            arriving.release(self._guarded_state)
+            self._guarded_state = []
         for param in params or ():
             if (index := self._awaited.pop(id(param), None)) is not None:
                 self._receive(index)
-                if id(param) in self._guarded:
-                    arriving.release(self._guarded.pop(id(param)))
+                arriving.release(self._guarded.pop(id(param), ()))
         if not self._awaited:
             self._memory = []
 
@@ -95,7 +117,7 @@ class ForwardHooks:
             self._engine.wait(index)
 
     def __del__(self) -> None:
-        with suppress(CommunicationError):
+        with suppress(Error):
             self.wait()
 
 
@@ -170,7 +192,8 @@ class _WaitingTable(dict[str, Any]):
         return param
 
     def items(self) -> Any:
-        if not torch.compiler.is_compiling():
+        # Trainers call the model's `zero_grad` right after the step, and it reads no weight.
+        if not (torch.compiler.is_compiling() or module_tables.is_listing_for_zero_grad()):
             self._wait(dict.values(self))
         return dict.items(self)
 
