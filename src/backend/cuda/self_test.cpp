@@ -121,6 +121,7 @@ struct Scene {
       for (const math::RuleInfo& rule : math::rules()) {
         for (const math::FormulaInfo& formula : rule.formulas) {
           if (segments[i].low_precision && !formula.can_be_low_precision) continue;
+          if (!segments[i].low_precision && rule.update.matrices) continue;  // See launch_update.
           suitable.emplace_back(&rule, formula.number);
         }
       }

@@ -159,7 +159,8 @@ void launch_if_used(const StepArgs& args, int formula, cudaStream_t stream) {
 void launch_update(const StepArgs& args, cudaStream_t stream) {
   static_assert(math::Formulas::kCount <= 32);
   math::Formulas::for_each([&]<class Rule>(Rule, int formula) {
-    launch_if_used<true, Rule>(args, formula, stream);
+    // Muon's first pass writes bfloat16 with no master, or float64. Neither is plain.
+    if constexpr (!Rule::kUpdate.matrices) launch_if_used<true, Rule>(args, formula, stream);
     launch_if_used<false, Rule>(args, formula, stream);
   });
 }

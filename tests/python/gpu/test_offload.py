@@ -277,9 +277,9 @@ def test_sleep_gives_back_the_states_memory_and_a_step_wakes(gpu, rule, to_file,
     opt = build(model, rule)
     train(model, opt, [0])
     state = sum(opt.memory().get(key, 0) for key in ("masters", "moments", "ema"))
-    assert allocated() - before > state > 2**16
+    assert allocated() - before > state > 2**17
     opt.sleep(tmp_path if to_file else None)
-    assert allocated() - before < 2**13
+    assert allocated() - before < 2**16  # The step's tables stay.
     assert all(t.is_cpu for entry in opt.state.values() for t in dict(entry).values())
     train(model, opt, [1])
     assert allocated() - before > state
@@ -301,10 +301,10 @@ def test_it_saves_and_loads_while_asleep(gpu, tmp_path):
             fresh.load_state_dict(opt.state_dict())
         else:
             halfstep.load(tmp_path, fresh, resumed)
-        assert fresh.state[first(resumed)]["ema"].is_cpu
+        assert fresh.state[first(resumed)]["ema_weight"].is_cpu
         assert same_bits(fresh.master(first(resumed)), opt.master(first(model)))
         fresh.wake()
-        assert fresh.state[first(resumed)]["ema"].is_cuda
+        assert fresh.state[first(resumed)]["ema_weight"].is_cuda
         train(resumed, fresh, [1])
         assert_same(fresh, plain[1])
 

@@ -97,7 +97,7 @@ def test_resumes_exactly(way, tmp_path):
         model.load_state_dict(saved[0])
         opt.load_state_dict(saved[1])
     else:
-        saving = halfstep.save(tmp_path / "saved", opt, model, background=way == "background")
+        saving = halfstep.save(tmp_path / "saved", opt, model, wait=way == "save")
         train(model, opt, [7])
         if way == "background":
             saving.wait()

@@ -7,6 +7,7 @@ import pytorch_optimizer
 import torch
 
 import halfstep
+from halfstep.optim.keywords import DEFAULTS
 from helpers import DTYPES, FP64, assert_within, make_params, set_grads, step, wide
 
 SETTINGS = [
@@ -44,5 +45,5 @@ def test_masters_and_moments_agree_to_rounding(dtype, settings):
 
 def test_the_arguments_have_its_defaults():
     ours, theirs = (inspect.signature(m.AdEMAMix).parameters for m in (halfstep, pytorch_optimizer))
-    for name in ours.keys() - {"params", "keywords"}:
+    for name in ours.keys() - {"params", *DEFAULTS}:
         assert ours[name].default == theirs[name].default

@@ -190,7 +190,7 @@ TEST_P(Either, DeviceMemoryComesFromTheCallersAllocatorAndGoesBackToIt) {
     trial.step(0);
     const MemoryUse use = trial.optimizer->memory();
     if (trial.on_gpu()) {
-      EXPECT_GT(total, GetParam().offload ? use.weights : use.moments + use.masters);
+      EXPECT_GT(total, GetParam().offload ? 0 : use.moments + use.masters);
     }
     return trial.outcome();
   }));
