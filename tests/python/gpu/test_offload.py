@@ -42,9 +42,10 @@ def allocated():
 )
 def test_every_combination_has_the_plain_steps_bits(gpu, gradients, overlap, path, tmp_path):
     offload = Offload(gradients, overlap, tmp_path if path else None)
-    ours, plain = pair(
-        gpu, offload, dtype=FP16, loss_scale=halfstep.DynamicLossScale(init_scale=4.0)
-    )
+    scales = [halfstep.DynamicLossScale(init_scale=4.0) for _ in range(2)]
+    models = Layers(gpu, FP16), Layers(gpu, FP16)
+    ours = models[0], build(models[0], offload=offload, loss_scale=scales[0])
+    plain = models[1], build(models[1], loss_scale=scales[1])
     outcomes = train(*ours, range(4), overflow_at=[1])
     assert outcomes == train(*plain, range(4), overflow_at=[1])
     assert [skipped for skipped, _ in outcomes] == [False, True, False, False]
