@@ -24,6 +24,9 @@ if(HALFSTEP_CUDA STREQUAL "EMULATED")
   set(HALFSTEP_WITH_CUDA ON)
   add_subdirectory(${PROJECT_SOURCE_DIR}/tests/cpp/backend/cuda/emulator)
   set_source_files_properties(${cuda_kernel_sources} PROPERTIES LANGUAGE CXX)
+  if(HALFSTEP_SANITIZE STREQUAL "thread")  # It cannot follow the emulator's fibers.
+    set_source_files_properties(${cuda_kernel_sources} PROPERTIES COMPILE_OPTIONS -fno-sanitize=thread)
+  endif()
   # The other sources keep the flags of every build, so that ccache has them already.
   add_library(halfstep_emulated OBJECT ${folder}/runtime.cpp)
   list(REMOVE_ITEM cuda_host_sources ${folder}/runtime.cpp)  # The mutants replace all others.

@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
 # The threaded code under ThreadSanitizer: OpenMP's ranges, background saves, ranks that are
-# threads, and the reader of run logs.
+# threads, offload on the emulated GPU, and the reader of run logs.
 source "$(dirname "$0")/../common.sh"
 
 need_program g++ g++
 need_googletest
-build_preset threads --target halfstep_{tests,parallel_tests,checkpoint_tests,planted_race,cli}
+build_preset threads --target halfstep_{tests,parallel_tests,checkpoint_tests,cuda_tests,planted_race,cli}
 
 export TSAN_OPTIONS=halt_on_error=1 OMP_WAIT_POLICY=passive OMP_NUM_THREADS=3
 # GCC's runtime fails to start where the kernel scatters addresses as widely as recent ones do.
@@ -13,7 +13,9 @@ fixed=(setarch --addr-no-randomize)
 "${fixed[@]}" true 2>/dev/null || fixed=()
 
 # The sanitizer takes minutes over the tests of huge tensors, which use threads as the others do.
-GTEST_FILTER='-LargeIndices.*:*ALargeTensor*' "${fixed[@]}" ctest --preset threads -R '^halfstep_.*tests$|planted_race'
+GTEST_FILTER='-LargeIndices.*:*ALargeTensor*:*/cuda*' "${fixed[@]}" \
+  ctest --preset threads -R '^halfstep_.*tests$|planted_race' -E cuda
+GTEST_FILTER='*Offload*:*Sleep*-*ALargeModel*' "${fixed[@]}" ctest --preset threads -R halfstep_cuda_tests
 
 # The reader gives each megabyte to a thread.
 log=build/threads/long.jsonl

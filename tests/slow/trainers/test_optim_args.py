@@ -30,6 +30,7 @@ def test_any_spelling_gives_the_same_values(typed):
         ("zero", "2", 2),
         ("zero", "Zero(2, overlap_gather=true)", halfstep.Zero(2, overlap_gather=True)),
         ("skip_spikes", "halfstep.SpikeGuard(sigmas=4.5)", halfstep.SpikeGuard(4.5)),
+        ("offload", "Offload(overlap=true, path=/a/1)", halfstep.Offload(False, True, "/a/1")),
         ("norm_type", "inf", math.inf),
         ("log_path", "My Runs/{rank}.jsonl", "My Runs/{rank}.jsonl"),
         ("log_path", "'a, b=1'", "a, b=1"),

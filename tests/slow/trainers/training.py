@@ -5,6 +5,7 @@ import gc
 import json
 import math
 import os
+import tempfile
 from dataclasses import dataclass, field
 
 import pytest
@@ -33,9 +34,10 @@ class Case:
     """The trainer has a GradScaler."""
     own_scale: bool = False
     """The optimizer has a scale although the weights are not float16."""
+    offload: bool = False
 
     def __str__(self):
-        flags = [name for name in ("sums", "scaler", "own_scale") if getattr(self, name)]
+        flags = [name for name in ("sums", "scaler", "own_scale", "offload") if getattr(self, name)]
         return "-".join([self.dtype, self.rule, f"zero{self.zero}", *flags])
 
     def keywords(self):
@@ -44,6 +46,8 @@ class Case:
         if self.dtype == "float16" or self.own_scale:
             # It falls and grows within the run, so a resume has to bring it along.
             keywords["loss_scale"] = halfstep.DynamicLossScale(init_scale=1024, growth_interval=2)
+        if self.offload:
+            keywords["offload"] = halfstep.Offload(True, True, tempfile.gettempdir())
         return keywords
 
     def plain_optimizer(self, model):
@@ -62,6 +66,7 @@ ALONE = [
     Case("bfloat16"),
     Case("float16"),
     Case("float16", "SGD", sums=True),
+    Case("float16", sums=True, offload=True),
     Case("bfloat16", "wrap"),
     Case("float16", "wrap"),
     Case("float32", scaler=True),
@@ -72,6 +77,7 @@ TOGETHER = [
     Case("bfloat16", "wrap"),
     Case("bfloat16", "SGD", sums=True),
     Case("bfloat16", zero=1),
+    Case("bfloat16", zero=2, offload=True),
     Case("float16", zero=2),
     Case("float16", "wrap", zero=1),
     Case("float32", zero=1, scaler=True),

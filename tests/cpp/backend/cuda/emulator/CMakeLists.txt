@@ -23,7 +23,7 @@ endif()
 # The scheduler runs at every barrier of every thread, and holds nothing for a sanitizer to find.
 if(HALFSTEP_SANITIZE)
   set_source_files_properties(fiber.cpp grid.cpp PROPERTIES
-    COMPILE_OPTIONS "-O2;-fno-sanitize=undefined")
+    COMPILE_OPTIONS "-O2;-fno-sanitize=undefined,thread")
 endif()
 
 # NCCL on the emulator's streams, between threads or processes.
