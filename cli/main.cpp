@@ -75,6 +75,8 @@ std::vector<Command> commands() {
            {{"zero", "STAGE", "0 (the default), 1 or 2."},
             {"ranks", "N", "The data-parallel ones. By default 1."},
             {"fit", "SIZE", "A GPU's memory, such as 24GB. Names the most exact set-up that fits."},
+            {"activations", "SIZE",
+             "With --fit, the room to leave. By default a quarter of the GPU."},
             {"host", "SIZE", "With --fit, a rank's host memory. By default, enough."},
             {"disk", "SIZE", "With --fit, a rank's disk space, or 0. By default, enough."}}),
        plan},

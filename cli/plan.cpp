@@ -13,6 +13,7 @@ namespace {
 struct Shares {
   Shares(const Setup& setup, i64 ranks, int stage)
       : is_sharded(stage > 0 && ranks > 1),
+        is_replicated(stage == 0 && ranks > 1),
         shard(is_sharded ? 1 / static_cast<double>(ranks) : 1),
         own_gradients(is_sharded && stage == 2 ? 0 : setup.weight()),
         // ZeRO sums its shard of the gradients in the masters' type.
@@ -20,6 +21,7 @@ struct Shares {
         state((setup.master() + setup.moments()) * shard) {}
 
   bool is_sharded;
+  bool is_replicated;  ///< As under DDP, which needs all gradients on the GPU until the step.
   double shard;
   double own_gradients;
   double means;
@@ -45,7 +47,8 @@ std::vector<Choice> choices_for(const Setup& setup, const Shares& shares) {
   const u64 leaving = bytes_of(setup, shares.is_sharded ? shares.means : shares.own_gradients);
   const u64 state = bytes_of(setup, shares.state);
   const u64 window = Offload{}.window_bytes;
-  const u64 least = weights + gradients - leaving + std::min(window, leaving);
+  const u64 spared = shares.is_replicated ? 0 : leaving - std::min(window, leaving);
+  const u64 least = weights + gradients - spared;
   return {{"False", weights + gradients + state, 0, 0},
           {"True", weights + gradients, state, 0},
           {"Offload(gradients=True)", least, state + leaving, 0},
@@ -82,14 +85,17 @@ void add_fit(const Arguments& arguments, Setup setup, i64 ranks, int stage, Resu
   const auto gpu = size_option(arguments, "fit");
   const auto host = size_option(arguments, "host");
   const auto disk = size_option(arguments, "disk");
-  require<UsageError>(gpu || !(host || disk), "--host and --disk need --fit.");
+  const auto given = size_option(arguments, "activations");
+  require<UsageError>(gpu || !(host || disk || given),
+                      "--activations, --host and --disk need --fit.");
   if (!gpu) return;
+  const u64 activations = given.value_or(*gpu / 4);
   u64 least = ~u64{0};
   for (const Format& format : formats_for(setup, arguments)) {
     setup.format = format;
     for (const Choice& choice : choices_for(setup, {setup, ranks, stage})) {
       least = std::min(least, choice.gpu);
-      if (choice.gpu > *gpu || choice.host > host.value_or(choice.host) ||
+      if (choice.gpu + activations > *gpu || choice.host > host.value_or(choice.host) ||
           choice.disk > disk.value_or(choice.disk))
         continue;
       result.json["fit"] = as_json(choice);
@@ -105,9 +111,12 @@ void add_fit(const Arguments& arguments, Setup setup, i64 ranks, int stage, Resu
     }
   }
   result.json["fit"] = nullptr;
-  result.text += least > *gpu ? cat("\nNothing fits: each GPU needs at least ", in_bytes(least),
-                                    ". Shard the weights, as FSDP2 does.\n")
-                              : "\nNothing fits: the host or the disk has too little room.\n";
+  result.text += least + activations > *gpu
+                     ? cat("\nNothing fits: each GPU needs at least ", in_bytes(least), " beside ",
+                           in_bytes(activations),
+                           " of activations.\nShard the weights, as FSDP2 does, or give fewer "
+                           "--activations.\n")
+                     : "\nNothing fits: the host or the disk has too little room.\n";
 }
 
 }  // namespace

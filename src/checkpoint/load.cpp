@@ -85,7 +85,7 @@ class Loader {
       if (options_.moments) fill_all_codes();
       if (contents_.optimizer == nullptr) return;
       set_settings(*contents_.optimizer);
-      if (options_.moments && histories_.size() == contents_.optimizer->size())
+      if (options_.moments && covers_all_state(*contents_.optimizer))
         contents_.optimizer->mark_restored();
     });
     if (contents_.optimizer != nullptr) {  // Under ZeRO each rank has read only its shards.
@@ -100,6 +100,13 @@ class Loader {
  private:
   [[nodiscard]] const Manifest& manifest() const { return catalog_->manifest(); }
   [[nodiscard]] const std::string& path() const { return volume_->folder(); }
+
+  [[nodiscard]] bool covers_all_state(const Optimizer& optimizer) const {
+    for (std::size_t i = 0; i < optimizer.size(); ++i) {
+      if (optimizer.state(i) != nullptr && !histories_.contains(i)) return false;
+    }
+    return true;
+  }
 
   void check_agreement() {
     const std::array own{options_.moments, options_.strict, options_.all_ranks_extra};

@@ -54,35 +54,56 @@ void StateFile::check_process() const {
                      "' belongs to the process that this one was forked from.");
 }
 
-void StateFile::reserve(std::size_t bytes) {
-  check_process();
-  const u64 size = used_ + in_whole_pages(bytes);
-  if (size <= size_) return;
-  int code = EINTR;
-  while (code == EINTR)
-    code = posix_fallocate(cached_, static_cast<off_t>(size_), static_cast<off_t>(size - size_));
-  if (code != 0) {
-    std::ignore = ftruncate(cached_, static_cast<off_t>(size_));  // It may have taken a part.
-    throw Error(cat("The optimizer's state needs ", in_bytes(size - size_),
-                    size_ > 0 ? " more" : "", " in '", folder_, "': ", cause(code), "."));
-  }
-  size_ = size;
+bool StateFile::punch_hole(u64 offset, std::size_t length) const {
+  return fallocate(cached_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+                   static_cast<off_t>(length)) == 0;
 }
 
+u64 StateFile::make_room(std::size_t length) {
+  check_process();
+  u64 offset = 0;
+  {
+    const std::scoped_lock lock(mutex_);
+    std::map<u64, std::size_t> taken;
+    for (const auto& [start, mapping] : mappings_) taken[mapping.offset] = mapping.bytes;
+    for (auto next = taken.begin(); next != taken.end() && next->first - offset < length; ++next)
+      offset = next->first + next->second;
+  }
+  const u64 stale_end = smaller<u64>(offset + length, used_);
+  if (offset < stale_end && !punch_hole(offset, stale_end - offset)) {  // As on NFS 3.
+    constexpr std::size_t kZeros = std::size_t{8} << 20;
+    const auto zeros = cpu::allocate_unshared(kZeros, 1);
+    for (u64 at = offset; at < stale_end; at += kZeros)
+      write(at, {static_cast<char*>(zeros.get()), smaller<u64>(kZeros, stale_end - at)});
+  }
+  int code = EINTR;
+  while (code == EINTR)
+    code = posix_fallocate(cached_, static_cast<off_t>(offset), static_cast<off_t>(length));
+  if (code != 0) {
+    std::ignore = ftruncate(cached_, static_cast<off_t>(size_));  // It may have taken a part.
+    throw Error(cat("The optimizer's state needs ", in_bytes(length), offset > 0 ? " more" : "",
+                    " in '", folder_, "': ", cause(code), "."));
+  }
+  size_ = larger<u64>(size_, offset + length);
+  return offset;
+}
+
+void StateFile::reserve(std::size_t bytes) { make_room(in_whole_pages(bytes)); }
+
 std::shared_ptr<void> StateFile::allocate(std::size_t bytes) {
-  reserve(bytes);
   const std::size_t length = in_whole_pages(bytes);
-  void* start =
-      mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_SHARED, cached_, static_cast<off_t>(used_));
+  const u64 offset = make_room(length);
+  void* start = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_SHARED, cached_,
+                     static_cast<off_t>(offset));
   const int code = errno;
   require<Error>(start != MAP_FAILED, "The optimizer's state in '", folder_,
                  "' cannot be mapped into memory: ", cause(code), ".");
   madvise(start, length, MADV_DONTFORK);
   {
     const std::scoped_lock lock(mutex_);
-    mappings_[static_cast<const char*>(start)] = {used_, length};
+    mappings_[static_cast<const char*>(start)] = {offset, length};
   }
-  used_ += length;
+  used_ = larger<u64>(used_, offset + length);
   return {start, [file = shared_from_this()](void* memory) { file->free(memory); }};
 }
 
@@ -91,8 +112,7 @@ void StateFile::free(void* start) {
   const std::scoped_lock lock(mutex_);
   const Mapping mapping = mappings_.extract(static_cast<const char*>(start)).mapped();
   munmap(start, mapping.bytes);
-  fallocate(cached_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(mapping.offset),
-            static_cast<off_t>(mapping.bytes));
+  std::ignore = punch_hole(mapping.offset, mapping.bytes);  // Else the range waits for reuse.
 }
 
 std::optional<u64> StateFile::offset_of(const void* address) const {

@@ -54,6 +54,9 @@ class StateFile : public std::enable_shared_from_this<StateFile> {
     std::size_t bytes;
   };
 
+  /// Finds the first free range of this length, and makes it zero and backed by the disk.
+  u64 make_room(std::size_t length);
+  [[nodiscard]] bool punch_hole(u64 offset, std::size_t length) const;
   void free(void* start);
   void transfer(u64 offset, std::span<char> memory, bool writes) const;
 
@@ -61,7 +64,7 @@ class StateFile : public std::enable_shared_from_this<StateFile> {
   int cached_ = -1;  // The file, opened for the mappings.
   int direct_ = -1;  // The file, opened for direct I/O where the file system has that.
   pid_t owner_;
-  u64 used_ = 0;  // Offsets are never used twice, so new memory is zero.
+  u64 used_ = 0;  // The file is zero from here on.
   u64 size_ = 0;
   mutable std::mutex mutex_;
   std::map<const char*, Mapping> mappings_;

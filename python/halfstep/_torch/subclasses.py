@@ -56,3 +56,9 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[A
         if argument.alias_info is not None and argument.alias_info.is_write
     )
     return tree_leaves(list(given))
+
+
+def wait_for(work: Any) -> None:
+    """Orders the stream after the collective of a c10d operator, which may have done so itself."""
+    if work is not None and (unboxed := torch.distributed.Work.unbox(work)) is not None:
+        unboxed.wait()

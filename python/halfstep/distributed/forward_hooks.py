@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import _native
-from halfstep._torch import arriving, fsdp, hook_handles, local_tensors, module_tables
+from halfstep._torch import arriving, fsdp, hook_handles, local_tensors, module_tables, owners
 from halfstep._torch.compiler import never_compiled
 from halfstep.distributed.interrupts import Uninterrupted
 from halfstep.errors import CommunicationError, Error
@@ -30,8 +30,10 @@ _STACKS = (*_LISTS, nn.Sequential)
 
 
 class ForwardHooks:
-    def __init__(self, engine: _native.Engine, modules: Sequence[nn.Module]) -> None:
-        self._engine = engine
+    def __init__(self, engine: _native.Engine, modules: Sequence[nn.Module], gathers: bool) -> None:
+        """`gathers` says that weights come from other ranks, not only from the host to a GPU."""
+        self._engine, self._gathers = engine, gathers
+        self._has_graphs: bool | None = None
         self._params = engine.params()
         self._awaited: dict[int, int] = {}
         # Weights arrive in place, so their memory must last even if `p.data` is replaced.
@@ -65,8 +67,15 @@ class ForwardHooks:
     def expect(self, weights: Iterable[Tensor]) -> None:
         """Notes that `weights` are about to be written. Call it before the step."""
         self.wait()
+        on_gpu = self._engine.cuda_index() is not None
+        if not (on_gpu or self._gathers):
+            return
+        if on_gpu and self._has_graphs is None:
+            self._has_graphs = bool(owners.instances(torch.cuda.CUDAGraph))
         params = self._params
-        self._exposed = [p for p in params if not arriving.can_guard(*self._aliases(p))]
+        self._exposed = [
+            p for p in params if self._has_graphs or not arriving.can_guard(*self._aliases(p))
+        ]
         self._memory = [local_tensors.weight_of(weight).detach() for weight in weights]
         self._awaited = {id(p): index for index, p in enumerate(params)}
         self._is_due = True
@@ -111,6 +120,11 @@ class ForwardHooks:
                 arriving.release(self._guarded.pop(id(param), ()))
         if not self._awaited:
             self._memory = []
+
+    def note_capture(self) -> None:
+        """Replays of a CUDA graph run no hook, so once there is one, steps wait for all weights."""
+        if self._has_graphs is False and torch.cuda.is_current_stream_capturing():
+            self._has_graphs = True
 
     def _receive(self, index: int | None) -> None:
         with Uninterrupted():
@@ -166,6 +180,7 @@ class _Waiter:
     @never_compiled
     def _wait(self, compiled: bool) -> None:
         if self._hooks is not None and (hooks := self._hooks()) is not None:
+            hooks.note_capture()
             hooks.wait(self._in_reach if compiled else self._own)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -10,7 +10,6 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 
 from halfstep import _params
-from halfstep._torch import scalers
 from halfstep._values import norm_order
 from halfstep.distributed import communicator
 from halfstep.distributed.parallel import find_ddp
@@ -228,7 +227,7 @@ class Accelerator(accelerate.Accelerator):
     def clip_grad_norm_(
         self, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2
     ) -> Any:
-        """Has the next step clip, and leaves `p.grad` as it is. Returns the unscaled norm.
+        """Clips `p.grad` by a factor that the step applies. Returns the unscaled norm.
 
         The norm costs a read of the gradients, which the optimizer's own `max_grad_norm` saves.
         """
@@ -242,10 +241,8 @@ class Accelerator(accelerate.Accelerator):
                 f"clip_grad_norm_ got norm_type={order}, and the optimizer has "
                 f"norm_type={opt._options.norm_type}. Give both the same."
             )
-        prepared.clipping.request(max_norm, "clip_grad_norm_'s max_norm")
-        norms = torch.tensor([0.0, *opt.grad_norms().values()], dtype=torch.float64)
-        total = torch.linalg.vector_norm(norms, order) / self._scale_on(opt)
-        return total.to(self.device, torch.float32)
+        total = prepared.clipping.apply(max_norm, "clip_grad_norm_'s max_norm", self.scaler)
+        return torch.tensor(total, dtype=torch.float32, device=self.device)
 
     def _owner_of(self, params: list[Tensor]) -> PreparedOptimizer | None:
         given = set(map(id, params))
@@ -260,12 +257,6 @@ class Accelerator(accelerate.Accelerator):
                 "For one norm over several, join them with halfstep.wrap."
             )
         return ours[0]
-
-    def _scale_on(self, opt: Optimizer) -> float:
-        """The scale that a GradScaler has left on the gradients."""
-        if not _common.is_on(self.scaler):
-            return 1.0
-        return 1.0 if scalers.has_unscaled(self.scaler, opt) else float(self.scaler.get_scale())
 
     # Checkpoints.
 

@@ -9,7 +9,7 @@ import torch
 
 from halfstep import _params
 from halfstep._params import innermost as innermost
-from halfstep._torch import local_tensors
+from halfstep._torch import local_tensors, scalers
 from halfstep.errors import ArgumentError
 from halfstep.optim.optimizer import Optimizer
 
@@ -112,23 +112,45 @@ class StepLoss:
 
 
 class Clipping:
-    """Hands a trainer's request to clip on to the next step, which clips in its own pass."""
+    """A trainer's clip, which takes no pass of its own over the gradients to write them."""
 
     def __init__(self, opt: Optimizer) -> None:
         self._opt = opt
         self._lent = False
 
-    def request(self, limit: float, setting: str) -> None:
+    def _is_new(self, limit: float, setting: str) -> bool:
         own = None if self._lent else self._opt.max_grad_norm
-        if limit in (own, math.inf):
-            return
-        if own is not None:
+        if own is not None and limit not in (own, math.inf):
             raise ArgumentError(
                 f"{setting} is {limit}, and the optimizer's max_grad_norm is {own}. Gradients are "
                 "clipped once, so set only one of them."
             )
-        self._opt.max_grad_norm = limit
-        self._lent = True
+        return limit not in (own, math.inf)
+
+    def request(self, limit: float, setting: str) -> None:
+        """Has the next step clip. Only for where no code of the user's comes before that step."""
+        if self._is_new(limit, setting):
+            self._opt.max_grad_norm = limit
+            self._lent = True
+
+    def apply(self, limit: float, setting: str, scaler: Any) -> float:
+        """Clips `p.grad` now, by a factor that the step applies. Returns the true norm."""
+        self._is_new(limit, setting)
+        opt = self._opt
+        is_scaled = is_on(scaler) and not scalers.has_unscaled(scaler, opt)
+        scale = float(scaler.get_scale()) if is_scaled else 1.0
+        order, native = opt._options.norm_type, opt._engine.native
+
+        def joined(norms: Iterable[float]) -> float:
+            return float(torch.tensor([0.0, *norms], dtype=torch.float64).norm(order)) / scale
+
+        total = joined((found := opt.grad_norms()).values())
+        for group in () if math.isinf(limit) else opt.param_groups:
+            indices = [i for p in group["params"] if (i := native.index_of(p)) is not None]
+            own = (found.get(native.name(index), 0.0) for index in indices)
+            norm = joined(own) if opt._options.clip_per_group else total
+            opt._gradients.clip(group["params"], min(limit / (norm + 1e-6), 1.0))
+        return total
 
     def end(self) -> None:
         """Withdraws the request after the step: as in torch, it does not hold for the next."""

@@ -94,7 +94,7 @@ class LightningCallback(Callback):
         self._clipping = {opt: _common.Clipping(opt) for opt in ours}
         self._intercept(strategy, "load_optimizer_state_dict", partial(_load_in_place, strategy))
         self._intercept(plugin, "backward", self._backward)
-        self._intercept(plugin, "clip_gradients", self._clip)
+        self._intercept(plugin, "clip_gradients", partial(self._clip, pl_module))
         self._intercept(plugin, "optimizer_step", self._step)
         self._intercept(trainer.fit_loop.epoch_loop, "update_lr_schedulers", self._schedule)
 
@@ -155,16 +155,22 @@ class LightningCallback(Callback):
 
     def _clip(
         self,
+        module: Any,
         clip: Method,
         optimizer: Any,
         clip_val: float = 0.0,
         gradient_clip_algorithm: Any = "norm",
     ) -> None:
         opt = _common.innermost(optimizer)
-        if opt in self._clipping and clip_val > 0 and gradient_clip_algorithm == "norm":
-            self._clipping[opt].request(clip_val, "gradient_clip_val")
-        else:
+        if not (opt in self._clipping and clip_val > 0 and gradient_clip_algorithm == "norm"):
             clip(optimizer, clip_val, gradient_clip_algorithm)
+        elif module.automatic_optimization and not is_overridden(
+            "configure_gradient_clipping", module, LightningModule
+        ):
+            self._clipping[opt].request(clip_val, "gradient_clip_val")
+        else:  # The module's own code may go on to read or edit the gradients.
+            scaler = getattr(module.trainer.precision_plugin, "scaler", None)
+            self._clipping[opt].apply(clip_val, "gradient_clip_val", scaler)
 
     def _step(self, step: Method, opt: Any, model: Any, closure: Method, **kwargs: Any) -> Any:
         if opt not in self._clipping:

@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any, get_args
 
 from halfstep.errors import ArgumentError
@@ -70,6 +71,14 @@ def for_optimizer(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in keywords.items() if key not in ADAPTER_KEYS}
 
 
+def merged(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings`, and over them the optimizer's part of `given`. Muon's `adamw` is merged too."""
+    found = {**settings, **for_optimizer(given)}
+    if "adamw" in settings and isinstance(given.get("adamw"), Mapping):
+        found["adamw"] = {**settings["adamw"], **given["adamw"]}
+    return found
+
+
 def checked(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
     """Refuses what the constructor of `kind` would take and then misread."""
     accepted = inspect.signature(kind).parameters
@@ -78,6 +87,8 @@ def checked(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
             raise ArgumentError(
                 f"optim_args has {key}. Set the training argument {_TRAINING_ARGUMENTS[key]}."
             )
+        if key not in ADAPTER_KEYS and (near := get_close_matches(key, ADAPTER_KEYS, 1, 0.85)):
+            raise ArgumentError(f"optim_args has {key}. Did you mean {near[0]}?")
         annotation = Keywords.__annotations__.get(key)
         is_flag = key == SAVE_MASTERS or bool in (annotation, *get_args(annotation))
         is_flag = is_flag or (key in accepted and isinstance(accepted[key].default, bool))

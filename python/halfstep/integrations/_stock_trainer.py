@@ -53,8 +53,8 @@ def patch_trainer() -> None:
     def get_optimizer_cls_and_kwargs(args: Any, *more: Any, **keywords: Any) -> Any:
         if (rule := _optim_args.rule_named_by(args)) is None:
             return choose(args, *more, **keywords)
-        own = _optim_args.for_optimizer(_optim_args.parse(args.optim_args))
-        return rule, _optim_args.settings_for(rule, args) | _optim_args.checked(rule, own)
+        own = _optim_args.checked(rule, _optim_args.parse(args.optim_args))
+        return rule, _optim_args.merged(_optim_args.settings_for(rule, args), own)
 
     stock.__init__ = __init__
     stock.get_optimizer_cls_and_kwargs = staticmethod(get_optimizer_cls_and_kwargs)

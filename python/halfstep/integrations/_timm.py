@@ -56,7 +56,7 @@ def _traits(rule: type[Optimizer]) -> dict[str, Any]:
         "description": f"halfstep.{rule.__name__}, fused, with float32 master weights",
         "has_eps": "eps" in takes,
         "has_momentum": "momentum" in takes,
-        "has_betas": "betas" in takes,
+        "has_betas": "betas" in takes or rule is Muon,
         "num_betas": len(takes["betas"].default) if "betas" in takes else 2,
         # timm's "sgd" is Nesterov's, and the prefix must not change the update.
         "defaults": {"nesterov": True} if "nesterov" in takes else None,
@@ -87,6 +87,10 @@ def _create(
 @wraps(Muon, updated=())
 def _muon(params: Any, **keywords: Any) -> Muon:
     """timm sorts the parameters into groups by their decay, and Muon must route those."""
+    # As in timm's own Muon, `betas` and `eps` are those of its AdamW.
+    adamw = {key: keywords[key] for key in ("betas", "eps") if key in keywords}
+    keywords.pop("betas", None)
     if (model := keywords.get("model")) is not None:
+        keywords["adamw"] = adamw | keywords.get("adamw", {})
         params, keywords = route_groups(split_groups(params)[0], model, keywords)
     return Muon(params, **keywords)

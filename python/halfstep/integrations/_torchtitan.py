@@ -18,8 +18,9 @@ from halfstep.distributed import communicator
 from halfstep.distributed.parallel import Parallel, raise_on_all_ranks
 from halfstep.errors import ArgumentError, ArgumentTypeError, StepError, UnavailableError
 from halfstep.optim import dcp_parts
-from halfstep.optim.formats import STATE_KEYS, Format, rule_of
+from halfstep.optim.formats import RULES, STATE_KEYS, Format, rule_of
 from halfstep.optim.groups import OWN_KEYS
+from halfstep.optim.keywords import DEFAULTS
 from halfstep.optim.optimizer import Optimizer
 from halfstep.optim.rules import Adam, AdamW
 from halfstep.optim.run_state import RUN_KEY
@@ -47,6 +48,7 @@ _REFUSED_KEYWORDS = {
     "model": "torchtitan gives the model",
     "zero": "torchtitan's FSDP shards the state. Set parallelism.data_parallel_shard_degree",
     "loss_scale": "torchtitan does not scale its loss, and bfloat16 needs no scale",
+    "max_grad_norm": "torchtitan clips before the step. Set optim.max_norm",
 }
 
 
@@ -149,6 +151,10 @@ def _keywords(given: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise ArgumentTypeError(f"halfstep must be a dict of keywords, not {given!r}.")
     keywords = dict(given)
+    if setting := min(
+        keywords.keys() & RULES["adamw"].defaults.keys() - DEFAULTS.keys(), default=""
+    ):
+        raise ArgumentError(f"halfstep= has '{setting}'. Set it in the entries of `optimizers`.")
     for key, reason in _REFUSED_KEYWORDS.items():
         if keywords.pop(key, None) not in (None, 0, "auto"):
             raise ArgumentError(f"TitanOptimizers does not take '{key}': {reason}.")

@@ -76,16 +76,17 @@ class _Base(transformers.Trainer):
     def _clip_grad_norm(self, model: nn.Module) -> Any:
         prepared, limit = self._stepped(), self.args.max_grad_norm
         own = prepared.max_grad_norm
+        # Trainer's default gives way to the optimizer's own setting.
+        if own is not None and limit == transformers.TrainingArguments.max_grad_norm:
+            limit = own
         if own in (None, limit) and self._shows_gradients():
             return self._clip_now(model, limit)
-        # Trainer's default gives way to the optimizer's own setting.
-        if own is None or limit != transformers.TrainingArguments.max_grad_norm:
-            prepared.clipping.request(limit, "TrainingArguments' max_grad_norm")
+        prepared.clipping.request(limit, "TrainingArguments' max_grad_norm")
         return None
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         if grad_norm is None and self._shows_gradients():
-            return self._clip_now(model, math.inf)
+            return self._clip_now(model, self._stepped().max_grad_norm or math.inf)
         return grad_norm
 
     def _shows_gradients(self) -> bool:
@@ -183,10 +184,10 @@ class Trainer(_Base):
             raise ArgumentError(
                 "save_weights=ema needs an average. Add its decay, as in ema=0.999."
             )
-        if weights == "ema" and self.args.load_best_model_at_end:
+        if weights is not None and self.args.load_best_model_at_end:
             raise ArgumentError(
-                "save_weights=ema saves the last step's average, and load_best_model_at_end an "
-                "earlier step's weights. Keep one."
+                "save_weights saves the last step's weights, and load_best_model_at_end an earlier "
+                "step's. Keep one. `halfstep export` gets float32 weights from any checkpoint."
             )
         given = _optim_args.for_optimizer(self._given())
         if given and self.optimizer is not None and _common.halfstep_ones([self.optimizer]):
@@ -307,7 +308,7 @@ class Trainer(_Base):
         self, settings: dict[str, Any], model: nn.Module, shares_work: bool = False
     ) -> dict[str, Any]:
         """`settings`, plus the user's keywords and what the training arguments imply."""
-        keywords = {"model": model, **settings, **_optim_args.for_optimizer(self._given())}
+        keywords = {"model": model} | _optim_args.merged(settings, self._given())
         if _common.is_on(self.accelerator.scaler):
             keywords.setdefault("loss_scale", "dynamic")
         zero = keywords.get("zero")
@@ -350,7 +351,8 @@ class Trainer(_Base):
         """With `save_weights`, all ranks save the final model in float32."""
         _common.set_mode([self.optimizer], training=False)  # The next batch switches back.
         weights, ours = self._given().get(SAVE_WEIGHTS), _common.halfstep_ones([self.optimizer])
-        if weights is None or self.is_in_train or not ours:
+        is_checkpoint = _internal_call and output_dir is not None
+        if weights is None or is_checkpoint or not ours:
             super().save_model(output_dir, _internal_call)
             return
         rank = None if self.args.save_on_each_node else 0

@@ -232,6 +232,13 @@ def check_group_keys(group: Mapping[Any, Any], settings: Collection[str]) -> Non
                 f"A parameter group cannot have its own {key!r}. Give it to the optimizer"
                 f"{each if key == 'max_grad_norm' else ''}."
             )
+        if meant := next(
+            (k for k in DEFAULTS if k not in known and _is_slip(key, k) and "_" in k), ""
+        ):
+            raise ArgumentError(
+                f"A parameter group has the key {key!r}. If you meant {meant!r}, give that to the "
+                "optimizer. If it is your own, give it another name."
+            )
         meant = "lr" if key == "learning_rate" else next((k for k in known if _is_slip(key, k)), "")
         if meant:
             raise ArgumentError(

@@ -120,11 +120,17 @@ def route_groups(
     own = rest.pop("adamw", {}), rest.pop("head", "auto"), rest.pop("blocks", {})
     routed = _groups_of([model], *own, rest.get("parallel"))
     parted = []
+    has_decay = any(group.get("weight_decay") for group in groups)
     for group, routes in product(groups, routed):
         members = set(map(id, routes["params"]))
         if params := [param for param in group["params"] if id(param) in members]:
             shared = {key: value for key, value in group.items() if key != "param_names"}
-            parted.append(shared | routes | {"params": params})
+            # timm marks the groups that are to be left to AdamW.
+            rule = {**own[0], "rule": "adamw"} if group.get("use_fallback") else routes
+            # The trainer's choice of what does not decay holds, whatever `adamw` says.
+            is_exempt = has_decay and group.get("weight_decay") == 0
+            exempt = {"weight_decay": 0.0} if is_exempt else {}
+            parted.append(shared | rule | exempt | {"params": params})
     return parted, rest
 
 

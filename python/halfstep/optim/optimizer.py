@@ -209,10 +209,9 @@ class Optimizer(torch.optim.Optimizer):
             self._gradients.place(
                 True, zero.overlap(parallel) if zero else None, zero.tied if zero else ()
             )
-        if (zero is not None and zero.gathers_late()) or (
-            engine.offload and engine.offload.overlap
-        ):
-            self._forward = ForwardHooks(engine.native, engine.names.modules())
+        gathers = zero is not None and zero.gathers_late()
+        if gathers or (engine.offload is not None and engine.offload.overlap):
+            self._forward = ForwardHooks(engine.native, engine.names.modules(), gathers)
         if engine.offload is not None:
             with raise_on_all_ranks(self._world()):
                 engine.native.reserve_state()
@@ -326,16 +325,16 @@ class Optimizer(torch.optim.Optimizer):
         if not self.state and dcp_calls.is_priming():
             self._update.prime(self._engine, self.param_groups, self._held)
             return
-        # Python may run between a step's messages, and between Muon's products.
+        # Python may run between a step's messages or Muon's products, and to guard weights.
         is_one_call = (
             self._parallel is None and self._engine.native and not self._engine.has_matrices
         )
-        with nullcontext() if is_one_call else Uninterrupted():
+        with nullcontext() if is_one_call and self._forward is None else Uninterrupted():
             with answering_scaler(self) as outer_scale:
                 self._ranks.before_step(self)
                 self._finalize_gradients()
                 world = None if self._parallel is None else self._world()
-                hooks = self._forward if self._zero or self._engine.cuda_index is not None else None
+                hooks = self._forward
                 parts = self._engine, self._gradients, self._update, self._model_watch, hooks
                 Step(*parts, world, self._held).take(
                     self.param_groups, grad_multiplier, outer_scale

@@ -176,14 +176,15 @@ def test_plan_shows_where_the_bytes_are_with_each_offload():
 @pytest.mark.parametrize(
     ("line", "offload", "moments"),
     [
-        ("--fit 100GB", "False", "fp32"),
+        ("--fit 100GB --activations 2GB", "False", "fp32"),
+        ("--fit 100GB", "True", "fp32"),
         ("--fit 80GB", "True", "fp32"),
         ("--fit 24GB", "Offload(gradients=True)", "fp32"),
         ("--fit 24GB --host 64GB", "Offload(gradients=True, path=...)", "fp32"),
         ("--fit 24GB --host 64GB --disk 0", "Offload(gradients=True)", "bf16"),
-        ("--fit 80GB --host 0 --disk 0", "False", "bf16"),
+        ("--fit 96GB --host 0 --disk 0", "False", "bf16"),
         ("--fit 80GB --moments 8bit", "False", "8bit"),
-        ("--fit 30GB --zero 2 --ranks 8", "False", "fp32"),
+        ("--fit 40GB --zero 2 --ranks 8", "False", "fp32"),
     ],
 )
 def test_plan_names_the_most_exact_set_up_that_fits(line, offload, moments):
@@ -196,13 +197,15 @@ def test_plan_names_the_most_exact_set_up_that_fits(line, offload, moments):
 def test_plan_says_what_is_too_small():
     words = ["plan", "--parameters", "7B", "--fit"]
     assert as_json(*words, "12GB")["fit"] is None
+    assert as_json(*words, "24GB", "--ranks", 8)["fit"] is None  # DDP keeps its gradients.
     assert "at least 14.27 GB" in program(*words, "12GB").stdout
     assert "the host or the disk" in program(*words, "24GB", "--host", "1GB").stdout
 
 
 @pytest.mark.parametrize("text", ["98GB", "98 gb", "98G", "98,000MB", "0.098TB", "91.27GiB"])
 def test_a_size_may_be_spelt_in_the_usual_ways(text):
-    assert as_json("plan", "--parameters", "7B", "--fit", text)["fit"]["offload"] == "False"
+    words = ["plan", "--parameters", "7B", "--fit", text, "--activations"]
+    assert [as_json(*words, room)["fit"]["offload"] for room in ("0", "1GB")] == ["False", "True"]
 
 
 @pytest.mark.parametrize("text", ["24", "24B", "1,5GB", "GB", "-1GB", "nanGB", "24GBs"])

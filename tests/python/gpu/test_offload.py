@@ -243,6 +243,67 @@ def test_what_has_a_view_has_arrived_when_the_step_returns(gpu, read):
     assert read_right_after_a_step(gpu, READS[read], keeps_views=True)
 
 
+def test_a_model_that_moves_to_the_gpu_later_waits_too(gpu):
+    model = Sums("cpu", shapes=[(MIB,)])
+    model.layers[0].weight.data.fill_(1)
+    opt = halfstep.SGD(model, lr=0.25, offload=BOTH)
+    model.to(gpu)(0).backward()
+    opt.step()
+    assert is_arriving(next(iter(opt.state)))
+    assert model.layers[0].weight[-1] == 0.75
+
+
+@pytest.mark.parametrize("first_steps", [0, 1])
+def test_a_graph_of_the_forward_sees_the_new_weights(gpu, first_steps):
+    gc.collect()
+    model = Sums(gpu, FP32, shapes=[(MIB,), (4,)])
+    model.layers[1].weight.data.fill_(1)
+    opt = halfstep.SGD(model, lr=0.25, offload=BOTH)
+    train(model, opt, range(first_steps))
+    opt.wait()
+    graph = torch.cuda.CUDAGraph()
+    model.forward = lambda _: model.layers[1].weight.sum()
+    with torch.no_grad(), torch.cuda.graph(graph):
+        total = model(0)
+    del model.forward
+    train(model, opt, [0])
+    assert not is_arriving(opt.param_groups[0]["params"][1])
+    graph.replay()
+    assert total == 3 - first_steps
+
+
+def test_a_pass_that_failed_late_does_not_pass_for_a_zero_grad(gpu):
+    (model, opt), _ = pair(gpu, GRADIENTS)
+    model(0).backward()
+    loss = model(1)
+    opt._gradients._end_pass, end = lambda *_, **__: None, opt._gradients._end_pass
+    loss.backward()  # Its end is not reported, as when autograd's thread is late with a failure.
+    opt._gradients._end_pass = end
+    opt.backward(model(2))
+    with pytest.raises(halfstep.StepError, match="zero_grad"):
+        opt.step()
+
+
+@pytest.mark.parametrize("edit", ["clamp", "all_reduce"])
+@on_ranks(1, GPU)
+def test_an_edit_of_all_gradients_has_one_on_the_gpu_at_a_time(edit):
+    size = MIB
+    model = Sums("cuda", shapes=[(size,)] * 9)
+    opt = build(model, offload=Offload(gradients=True, window_bytes=WINDOW), parallel=False)
+    model(0).backward()
+    assert first(model).grad.norm() == size**0.5
+    before = allocated()
+    torch.cuda.reset_peak_memory_stats()
+    if edit == "clamp":
+        clip_grad_value_(model.parameters(), 0.5, foreach=True)
+    for p in model.parameters() if edit == "all_reduce" else ():
+        torch.distributed.all_reduce(p.grad)
+    opt.step()
+    assert opt.report.grad_norm == (1536 if edit == "clamp" else 3072)
+    assert torch.cuda.max_memory_allocated() - before <= WINDOW + 8 * size
+    assert allocated() - before < 2 * size
+
+
 def watch_waits(monkeypatch):
     waits, receive = [], ForwardHooks._receive
     monkeypatch.setattr(ForwardHooks, "_receive", lambda s, i: (waits.append(i), receive(s, i)))

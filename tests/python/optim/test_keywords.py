@@ -95,6 +95,7 @@ def test_a_misspelt_keyword_is_refused_with_the_nearest(typed, hint):
         ("master_weight", "'master_weights'"),
         ("beta1", "'betas'"),
         ("LR", "'lr'"),
+        ("max_grad_nrom", "'max_grad_norm'"),
         ("learning_rate", "'lr'"),
     ],
 )

@@ -118,6 +118,11 @@ def test_space_is_reserved_at_the_start_and_given_back(tmp_path):
     for _ in range(3):
         opt.load_state_dict(copy.deepcopy(opt.state_dict()))
     assert 512 * file.stat().st_blocks < 15 * 10**6
+    sizes = set()
+    for _ in range(3):
+        halfstep.save(tmp_path.with_name(f"{tmp_path.name}-saved"), opt, wait=False).wait()
+        sizes.add(file.stat().st_size)
+    assert len(sizes) == 1 and min(sizes) < 3 * reserved
     del opt
     gc.collect()
     assert not scratch_files(tmp_path)
@@ -152,8 +157,10 @@ def test_a_bad_value_is_refused_with_its_cause(offload, error, message):
 @pytest.mark.parametrize("way", ["load", "load_state_dict"])
 def test_after_an_io_error_it_refuses_to_go_on_until_a_checkpoint_is_loaded(way, tmp_path):
     (model, opt), plain = pair(tmp_path / "state")
+    for net in (model, plain[0]):
+        net.layers[1].requires_grad_(False)
     train(model, opt, [0])
-    halfstep.save(tmp_path / "saved", opt, model)
+    halfstep.save(tmp_path / "saved", opt, model, frozen=False)
     views = opt.state_dict()
     saved = copy.deepcopy((model.state_dict(), views))
     with files_limited_to(9 * MIB), pytest.raises(halfstep.Error, match=r"half-way.*be written"):

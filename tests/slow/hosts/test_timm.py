@@ -120,6 +120,16 @@ def test_muon_gets_the_hidden_matrices_and_keeps_timms_decay():
     assert (kinds[model.head.weight], kinds[model.head.bias]) == (("adamw", 0.2), ("adamw", 0))
 
 
+def test_muon_takes_timms_settings_for_its_adamw():
+    settings = {"betas": (0.8, 0.9), "eps": 1e-5, "fallback_list": ["blocks.0.*"]}
+    model = vit()
+    opt = timm.optim.create_optimizer_v2(model, "halfstep_muon", weight_decay=0.2, **settings)
+    groups = {p: group for group in opt.param_groups for p in group["params"]}
+    first, second = (groups[block.attn.qkv.weight] for block in model.blocks[:2])
+    assert (first["rule"], first["betas"], first["eps"]) == ("adamw", (0.8, 0.9), 1e-5)
+    assert second.get("rule", "muon") == "muon"
+
+
 def test_other_names_stay_timms_and_a_second_call_changes_nothing(caplog):
     names = timm.optim.list_optimizers()
     register()

@@ -339,6 +339,8 @@ MUON = DistMuon.Config(pattern=".*", compute_sharding_by_fqn={}, bucket_configs=
         (ours(zero=1), "data_parallel_shard_degree"),
         (ours(loss_scale="dynamic"), "does not scale its loss"),
         (ours(momnets="8bit"), "momnets"),
+        (ours(lr=1e-5), "in the entries of `optimizers`"),
+        (ours(max_grad_norm=5.0), "optim.max_norm"),
         (ours([MUON]), "not DistMuon.Config"),
         (ours([AdamW.Config(pattern="(")]), "no regular expression"),
         (ours([AdamW.Config(pattern="norm")]), "matches 'table.weight'"),

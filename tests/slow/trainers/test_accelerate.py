@@ -108,8 +108,29 @@ def test_a_clip_holds_for_one_step(order):
     assert norm.item() == pytest.approx(exact.item(), rel=1e-7)
     opt.step()
     assert opt.report.clip_coef == pytest.approx(0.01 / (exact.item() + 1e-6))
+    opt.zero_grad()
+    accelerator.backward(training.loss_of(model, training.my_batches()[0]))
     opt.step()
     assert opt.report.clip_coef == 1
+
+
+@pytest.mark.parametrize(("then", "length"), [("divide", 0.025), ("clip", 0.1), ("drop", 10)])
+def test_what_follows_a_clip_has_torchs_effect(then, length):
+    accelerator, model = Accelerator(cpu=not HAS_GPU), torch.nn.Linear(4, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    model, opt = accelerator.prepare(model, halfstep.SGD(model, lr=1.0))
+    batch = torch.full((1, 4), 5.0, device=accelerator.device)
+    accelerator.backward(model(batch).sum())
+    accelerator.clip_grad_norm_(model.parameters(), 0.1)
+    if then == "divide":
+        model.weight.grad.data.div_(4)
+    elif then == "clip":
+        accelerator.clip_grad_norm_(model.parameters(), 5.0)
+    else:
+        opt.zero_grad()
+        accelerator.backward(model(batch).sum())
+    opt.step()
+    assert model.weight.norm().item() == pytest.approx(length, rel=1e-5)
 
 
 def test_the_norm_is_true_after_a_grad_scaler_has_unscaled():

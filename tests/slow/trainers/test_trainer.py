@@ -261,6 +261,8 @@ def check_callback(folder, limit, **keywords):
     results = []
     for kind, more in [(transformers.Trainer, {}), (Trainer, {"halfstep": keywords})]:
         seen, settings = [], {"max_steps": 1, "max_grad_norm": limit}
+        if more and "max_grad_norm" in keywords:
+            settings["max_grad_norm"] = 1.0  # Trainer's default.
         trainer = make_trainer(folder, make_model("float32"), kind, settings, **more)
         trainer.add_callback(Masks())
         trainer.train()
@@ -278,6 +280,10 @@ def test_a_callback_sees_and_masks_clipped_gradients_as_in_the_stock_trainer(
     limit, scale, tmp_path
 ):
     check_callback(tmp_path, limit, loss_scale=scale)
+
+
+def test_a_callback_sees_the_clip_of_the_optimizers_own_limit(tmp_path):
+    check_callback(tmp_path, LIMIT, max_grad_norm=LIMIT)
 
 
 @on_ranks(2)
@@ -367,6 +373,29 @@ def test_the_final_model_may_be_the_masters_or_their_average(tmp_path, weights):
     assert not torch.equal(exact["lm_head.weight"], trainer.model.lm_head.weight.float().cpu())
     with pytest.raises(halfstep.ArgumentError, match="needs an average"):
         make_trainer(tmp_path, make_model(), halfstep={"save_weights": "ema"})
+
+
+def test_the_average_is_saved_after_an_interrupt_too(tmp_path):
+    class Interrupts(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            raise KeyboardInterrupt
+
+    keywords = {"ema": 0.5, "save_weights": "ema"}
+    trainer = make_trainer(tmp_path, make_model(), halfstep=keywords, callbacks=[Interrupts()])
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.save_model()
+    saved = load_file(tmp_path / "model.safetensors")["lm_head.weight"]
+    assert torch.equal(saved, trainer.optimizer.master_state_dict(ema=True)["lm_head.weight"])
+
+
+def test_muons_adamw_settings_add_to_the_training_arguments(tmp_path):
+    settings = {"optim_args": "adamw={weight_decay=0.01}", "weight_decay": 0.1, "adam_beta2": 0.95}
+    trainer = make_trainer(tmp_path, make_model(), settings=settings)
+    trainer.args.optim = "halfstep_muon"
+    groups = trainer.create_optimizer().param_groups
+    found = [(g["weight_decay"], g.get("betas")) for g in groups]
+    assert found == [(0.1, None), (0.01, (0.9, 0.95)), (0, (0.9, 0.95))]
 
 
 @pytest.mark.parametrize("rule", [halfstep.Muon, halfstep.ScheduleFreeAdamW])

@@ -222,9 +222,12 @@ class Gradients:
         if (this := self._pass) is None or (autograd.in_backward() and not this.is_abandoned):
             return
         # The caller has seen the raw gradients, so only clearing them has a meaning.
-        # A sum or a sent gradient was not among them, so its clearing cannot be seen.
-        is_cleared = all(slot.param.grad is None for slot in self._own()) and not (
-            this.adds and any(slot.sent or slot.sum_dtype() for slot in self._own())
+        # A sum, or a gradient that has left, was not among them, so its clearing cannot be seen.
+        has_left = any(slot.held and slot.held.on_host for slot in self._own())
+        is_cleared = (
+            all(slot.param.grad is None for slot in self._own())
+            and not (has_left)
+            and not (this.adds and any(slot.sent or slot.sum_dtype() for slot in self._own()))
         )
         self._end_pass(this, failed=True)
         for slot in self._own():
@@ -436,6 +439,19 @@ class Gradients:
         gradient.norms = {}  # Cached norms could make some ranks communicate, and others not.
         slot.finalize(gradient)
         return gradient
+
+    def clip(self, params: Iterable[Tensor], factor: float) -> None:
+        """Multiplies these gradients by a clip's factor. A placeholder takes it with no write."""
+        if not self._watched:
+            self._watched, self._seen = True, None
+        self.refresh()
+        for param in params:
+            if (slot := slot_of(param)) is not None and (gradient := self.expose(slot)) is not None:
+                gradient.measured = True
+                if gradient.gone is None:
+                    gradient.multiply(factor, may_be_clip=True)
+            elif (plain := local_tensors.gradient_of(param)) is not None:
+                plain.detach().mul_(factor)
 
     def measure_means(self, order: float) -> None:
         with self._asking() as threads:

@@ -171,7 +171,20 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return result
     if torch.Tag.inplace_view in op.tags or op is aten.view.dtype:
         return _on_memory(op, args, kwargs)
+    if _edits_offloaded_ones(op, args):
+        for i in range(len(args[0])):  # Together they may not fit on the GPU.
+            op(*(arg[i : i + 1] if isinstance(arg, list) else arg for arg in args), **kwargs)
+        return None
     return _on_true_values(op, args, kwargs)
+
+
+def _edits_offloaded_ones(op: Any, args: Any) -> bool:
+    """Whether `op` works in place on a list of several tensors, each by itself."""
+    name = op.overloadpacket.__name__
+    if not (name.startswith("foreach_", 1) and name.endswith("_") and len(args[0]) > 1):
+        return False
+    is_offloaded = (isinstance(t, Placeholder) and t.gradient.on_host for t in args[0])
+    return any(is_offloaded) and not any(isinstance(a, Tensor) and a.dim() for a in args)
 
 
 def _view(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -453,14 +466,21 @@ def _all_reduce(op: Any, tensors: list[Tensor], *args: Any, **kwargs: Any) -> An
     """All-reduces the local part: a sum, as of tied weights, commutes with the average."""
     gradient = _whole(tensors[0]) if len(tensors) == 1 else None
     home = None if gradient is None else gradient.home
-    if gradient is None or home is None or (dtype := home.dtype_to_send()) is None:
+    if gradient is None or home is None:
+        return NotImplemented
+    gradient.fetch()
+    if (dtype := home.dtype_to_send()) is None:
         return NotImplemented
     home.drain()
     gradient.convert(None, dtype, fold=True)
     gradient.note_change()
     assert gradient.value is not None
     torch.autograd.graph.increment_version([gradient.value])
-    return tensors, op([gradient.value], *args, **kwargs)[1]
+    work = op([gradient.value], *args, **kwargs)[1]
+    if home.offloads:
+        subclasses.wait_for(work)
+        home.offload(gradient)
+    return tensors, work
 
 
 _SHORTCUTS: dict[Any, Callable[..., Any]] = {
