@@ -328,8 +328,7 @@ void bind_offload(nb::class_<Engine>& engine) {
       .def("mark_restored", forward(&Optimizer::mark_restored))
       .def("sleep",
            [](Engine& self, const nb::bytes& path) { self.on_stream().sleep(as_text(path)); })
-      .def("wake", forward(&Optimizer::wake))
-      .def("is_asleep", forward(&Optimizer::is_asleep));
+      .def("wake", forward(&Optimizer::wake));
 }
 
 void bind_log(nb::class_<Engine>& engine) {

@@ -213,8 +213,9 @@ void NewtonSchulz::run(const Batch& batch, void* memory) const {
   for (i64 i = 0; i < count; ++i) {
     const double norm = std::max(batch.norms[i], batch.eps);
     double factor = norm > 0 ? 1 / norm : 0;
-    if (count == 1 && norm > 0) {
-      // A power of two rounds nothing, and the first step's coefficients do the rest.
+    if (device_.type == DeviceType::cpu && norm > 0) {
+      // A power of two rounds nothing, and the first step's coefficients do the rest. A GPU's batch
+      // shares those, and a matrix must not depend on whether it is alone.
       int exponent = 0;
       const double rest = 1 / std::frexp(norm, &exponent);
       factor = std::ldexp(1.0, -exponent);

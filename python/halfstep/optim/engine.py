@@ -107,7 +107,7 @@ class Engine:
         self.shard_saves: ShardSaves | None = None
         self._sums_in_fp32, self._options = sums_in_fp32, options
         self._added: _AddedGroups | None = None
-        self._distributed = self._released = False
+        self._distributed = self._released = self._is_asleep = False
         self._placed_on: torch.device | None = None
         self._epoch: tuple[int | None, ...] = ()  # Empty while unknown.
         self._views = StateViews(self._release_state)
@@ -309,13 +309,15 @@ class Engine:
         self.sync(groups, state)
         with Uninterrupted():
             self.native.sleep(folder)
+            self._is_asleep = True
             self.show_changes(state)
 
     def wake(self, groups: list[Group], state: State) -> None:
-        if self.native.is_asleep():
+        if self._is_asleep:
             self.sync(groups, state)
             with Uninterrupted():
                 self.native.wake()
+                self._is_asleep = False
                 self.show_changes(state)
 
     def flush_log(self) -> None:

@@ -78,7 +78,7 @@ def test_after_running_out_of_memory_for_a_bucket_no_other_is_sent_in_its_place(
     params = make_params(BF16, "cuda", [(3 * MIB,)] * 2)
     opt = adamw(params, zero=halfstep.Zero(2, bucket_bytes=6 * MIB))
     set_grads(params, 0)
-    opt._engine.native.make_state([0, 1], False)
+    opt._engine.native.make_state([0, 1])
     leave_room(0)
     hoard = []
     with contextlib.suppress(torch.OutOfMemoryError):
@@ -146,7 +146,7 @@ def test_a_forked_worker_gets_no_copy_of_offloaded_state(gpu):
 def test_a_large_models_state_comes_in_allocations_that_can_fill_holes(gpu):
     params = [torch.nn.Parameter(torch.empty(16 * MIB, device=gpu)) for _ in range(5)]
     opt = adamw(params)
-    opt._engine.native.make_state(list(range(5)), False)
+    opt._engine.native.make_state(list(range(5)))
     blocks = [block for each in torch.cuda.memory_snapshot() for block in each["blocks"]]
     sizes = [block["size"] // MIB for block in blocks if block["state"] == "active_allocated"]
     assert sorted(size // 128 for size in sizes if size >= 128) == [1, 2, 2]

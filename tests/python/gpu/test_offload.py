@@ -331,7 +331,7 @@ def test_a_usual_loop_waits_only_in_forward_and_for_one_layer_at_a_time(gpu, mon
 @pytest.mark.parametrize("to_file", [False, True])
 @pytest.mark.parametrize("rule", ["amsgrad and ema", "8bit", "muon", "schedule-free"])
 def test_sleep_gives_back_the_states_memory_and_a_step_wakes(gpu, rule, to_file, tmp_path):
-    shapes = ((70, 61), (40_000,))
+    shapes = ((70, 61), (70_000,))
     model, twin = Layers(gpu, shapes=shapes), Layers(gpu, shapes=shapes)
     plain = build(twin, rule)
     train(twin, plain, range(2))

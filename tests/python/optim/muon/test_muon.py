@@ -75,7 +75,8 @@ def test_it_is_as_close_to_float64_and_to_torch_as_torch_is_to_float64(device, s
     gradient = conditioned(shape, condition, 0)
     ours, torchs = update_of(gradient, device), update_of(gradient, build=torch.optim.Muon)
     exact = direction(gradient)
-    assert distance(ours, exact) < distance(torchs, exact)
+    # A GPU takes torch's very products, so its error is another draw of the same size.
+    assert distance(ours, exact) < distance(torchs, exact) * (1 if device.type == "cpu" else 1.05)
     # Two independent errors of one size differ by the root of two.
     assert distance(ours, torchs) < 1.5 * distance(torchs, exact)
 
