@@ -85,7 +85,7 @@ class Accelerator(accelerate.Accelerator):
         finally:
             self._arriving = ()
         for opt in self._prepared():
-            opt.optimizer._follow_device()  # The model may have moved to its GPU.
+            opt.optimizer._follow_device(not self.is_fsdp2)  # The model may be on its GPU now.
         for sharded in _common.halfstep_ones(arriving) if self.is_fsdp2 else ():
             self._follow_shards(sharded)
         return prepared

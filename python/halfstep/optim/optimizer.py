@@ -225,9 +225,9 @@ class Optimizer(torch.optim.Optimizer):
                 self._sync()
             self._place()
 
-    def _follow_device(self) -> None:
-        """Collective under ZeRO. `_follow_shards`, also if any rank has moved its model."""
-        if self._zero is None:
+    def _follow_device(self, on_all_ranks: bool = False) -> None:
+        """Follows groups and a moved model: under ZeRO, or if the call is made `on_all_ranks`."""
+        if self._zero is None and not (on_all_ranks and self._parallel is not None):
             return
         if any(_native.gather(self._world(), b"moved" if self._engine.has_moved() else b"")):
             communicator.note_device(self._engine.params)

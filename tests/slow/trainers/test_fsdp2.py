@@ -277,7 +277,7 @@ class Sharded(Module):
 
 class ByTorch(Sharded):
     def training_step(self, batch, index):
-        return super().training_step(batch % training.POISON, index)
+        return super().training_step(batch * (batch != training.POISON), index)
 
     def on_train_batch_end(self, *_):
         pass

@@ -276,6 +276,7 @@ def test_a_schedule_free_optimizer_is_switched_for_validation_and_at_the_end():
         callbacks=[LightningCallback()],
         **quiet,
     )
-    trainer.fit(Switched(), [torch.ones(1, 2)], [torch.ones(1, 2)])
+    batches = torch.utils.data.DataLoader(torch.ones(1, 2))
+    trainer.fit(Switched(), batches, batches)
     assert modes == [False, True, True, False, True]
     assert not trainer.optimizers[0].param_groups[0]["train_mode"]

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 import halfstep
-from ranks import on_ranks
+from ranks import CPU, on_ranks
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
@@ -41,7 +41,7 @@ def example():
     return importlib.import_module("finetune_trl")
 
 
-@on_ranks(1)
+@on_ranks(1, CPU)  # On a GPU, TRL fetches kernels from the Hub.
 def test_sft_resumes_bit_for_bit_and_follows_torch_in_full_and_with_lora(model, tmp_path):
     """The script that `trl sft` starts, without the cost of two more interpreters for each run."""
     torch.set_default_device(None)
