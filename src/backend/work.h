@@ -182,8 +182,10 @@ struct Chunk {
   i32 segment;
 };
 
-inline std::vector<Chunk> cut_into_chunks(std::span<const Segment> segments) {
-  std::vector<Chunk> chunks;
+/// The result takes over the memory of `chunks`.
+inline std::vector<Chunk> cut_into_chunks(std::span<const Segment> segments,
+                                          std::vector<Chunk> chunks = {}) {
+  chunks.clear();
   for (std::size_t s = 0; s < segments.size(); ++s) {
     for (i64 first = 0; first < segments[s].count; first += kChunk) {
       const auto count = static_cast<i32>(smaller(kChunk, segments[s].count - first));

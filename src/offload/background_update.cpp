@@ -49,7 +49,8 @@ void BackgroundUpdate::wait(std::optional<std::size_t> segment) {
   if (!is_running()) return;
   if (is_known) {
     std::unique_lock lock(mutex_);
-    landed_.wait(lock, [&] { return has_ended_ || missing_[*segment] == 0; });
+    const auto is_there = [&] { return has_ended_ || missing_[*segment] == 0; };
+    landed_.wait(lock, is_there);
     if (!has_ended_) return;
   }
   ended_.get();

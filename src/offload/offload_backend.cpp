@@ -14,11 +14,15 @@ namespace {
 constexpr const char* kHowToGoOn =
     " Some weights and state are a step ahead of the others. Load a checkpoint to go on.";
 
-/// A pass that needs only a segment's weights, masters and averages.
-Pass pass_of(Segment segment, std::span<const StridedLayout> layouts) {
+Segment without_moments(Segment segment) {
   std::ranges::fill(segment.moments, nullptr);
   std::ranges::fill(segment.scales, nullptr);
-  return {{segment}, {Operand{}}, {layouts.begin(), layouts.end()}};
+  return segment;
+}
+
+/// A pass that needs only a segment's weights, masters and averages.
+Pass pass_of(const Segment& segment, std::span<const StridedLayout> layouts) {
+  return {{without_moments(segment)}, {Operand{}}, {layouts.begin(), layouts.end()}};
 }
 
 }  // namespace
@@ -151,7 +155,7 @@ void OffloadBackend::plan_update(const Work& work) {
     const Segment& segment = work.segments[s];
     const Operand& gradient = work.gradients[s];
     if (gradient.present ? segment.deferred : !averages || segment.average == nullptr) continue;
-    pass_.segments.push_back(gradient.present ? segment : pass_of(segment, {}).segments[0]);
+    pass_.segments.push_back(gradient.present ? segment : without_moments(segment));
     pass_.gradients.push_back(gradient);
     pass_.stats.push_back(s);
   }
@@ -208,7 +212,7 @@ void OffloadBackend::apply(const Pass& pass, bool with_stats, const VisitBatch& 
     for (const Segment& segment : batch.segments) elements += segment.count;
     cpu::run_pass(kernels_, batch, record_.decision.control.ema_rate,
                   with_stats ? record_.tensor_stats.data() : nullptr,
-                  cpu::worker_count(threads_, elements));
+                  cpu::worker_count(threads_, elements), chunks_);
   };
   stream(pass, true, update_batch, landed);
 }

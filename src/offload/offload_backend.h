@@ -104,6 +104,7 @@ class OffloadBackend final : public Backend {
   StepRecord record_;
   Pass pass_;
   std::vector<math::Settings> settings_;
+  std::vector<Chunk> chunks_;
   int threads_ = 0;
   std::string failure_;
   bool is_raised_ = false;

@@ -248,7 +248,7 @@ class CpuBackend final : public Backend {
 
   void run_pass(const Pass& pass) override {
     cpu::run_pass(kernels_, pass, control_->ema_rate,
-                  pass.stats.empty() ? nullptr : record_.tensor_stats.data(), workers_);
+                  pass.stats.empty() ? nullptr : record_.tensor_stats.data(), workers_, chosen_);
   }
   void end_passes() override { record_.timings.update += timer_.lap(); }
 
@@ -376,7 +376,7 @@ class CpuBackend final : public Backend {
   int workers_ = 1;
   i64 elements_ = 0;
   std::vector<Chunk> chunks_;
-  std::vector<Chunk> chosen_;  // The chunks of `update_segments`.
+  std::vector<Chunk> chosen_;  // The chunks of `update_segments` or of a pass.
   std::vector<u64> largest_;   // Each chunk's maximum, so a skip rereads only faulty chunks.
   std::vector<ThreadTotals> partial_;
   std::shared_ptr<math::Control> control_ = std::make_shared<math::Control>();
@@ -400,7 +400,7 @@ void count_steps(const Work& work) {
 }
 
 void run_pass(const Kernels& kernels, const Pass& pass, double ema_rate, math::TensorStats* stats,
-              int workers) {
+              int workers, std::vector<Chunk>& chunks) {
   const Work work{.group_settings = pass.settings,
                   .segments = pass.segments,
                   .layouts = pass.layouts,
@@ -409,7 +409,7 @@ void run_pass(const Kernels& kernels, const Pass& pass, double ema_rate, math::T
     update_visited(kernels, work, piece, pass.groups[piece.group], ema_rate,
                    stats == nullptr ? nullptr : stats + pass.stats[piece.segment_index]);
   };
-  const std::vector<Chunk> chunks = cut_into_chunks(pass.segments);
+  chunks = cut_into_chunks(pass.segments, std::move(chunks));
   visit_runs(work, chunks, workers, update_piece, true);
   average_idle(kernels, work, chunks, workers, ema_rate);
 }

@@ -40,8 +40,9 @@ bool prefers_near_prefetch();
 /// Counts a step for each segment that has a gradient. Call it before the updates.
 void count_steps(const Work& work);
 /// The host version of Backend::run_pass. `stats` has the step's segments, or is null.
+/// `chunks` is scratch memory.
 void run_pass(const Kernels& kernels, const Pass& pass, double ema_rate, math::TensorStats* stats,
-              int workers);
+              int workers, std::vector<Chunk>& chunks);
 
 /// The host versions of Backend::copy_master and Backend::reset_master.
 void read_master(const Segment& segment, std::span<const StridedLayout> layouts, void* out);

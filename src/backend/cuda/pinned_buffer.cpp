@@ -2,6 +2,8 @@
 // strided ones a kernel reaches into the buffer. Neither needs memory on the GPU.
 #include "backend/pinned_buffer.h"
 
+#include <utility>
+
 #include "backend/cuda/cuda_backend.h"
 #include "backend/cuda/queue.h"
 #include "core/cursor.h"
@@ -51,12 +53,12 @@ class GpuPinnedBuffer final : public PinnedBuffer {
   }
 
  private:
-  static ChunkList list_of(const Transfer& transfer, std::span<const StridedLayout> layouts) {
-    ChunkList list{.layouts = {layouts[transfer.tensor.strided]}};
+  const ChunkList& list_of(const Transfer& transfer, std::span<const StridedLayout> layouts) {
     Operand tensor = transfer.tensor;
-    tensor.strided = 0;
-    add_chunks(list.chunks, {tensor, transfer.range.begin, transfer.range.size(), 0});
-    return list;
+    list_.layouts.assign(1, layouts[std::exchange(tensor.strided, 0)]);
+    list_.chunks.clear();
+    add_chunks(list_.chunks, {tensor, transfer.range.begin, transfer.range.size(), 0});
+    return list_;
   }
 
   void copy(const Transfer& transfer, cudaMemcpyKind kind) {
@@ -73,6 +75,7 @@ class GpuPinnedBuffer final : public PinnedBuffer {
   Stream stream_;
   std::unique_ptr<DeviceOps> ops_;
   MappedMemory memory_;
+  ChunkList list_;
 };
 
 }  // namespace
