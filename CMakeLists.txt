@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(halfstep VERSION 0.1.0 LANGUAGES CXX
+project(halfstep VERSION 0.2.0 LANGUAGES CXX
         DESCRIPTION "The mixed-precision optimizer step in two passes over memory")
 
 option(HALFSTEP_PYTHON "Build the Python extension" OFF)

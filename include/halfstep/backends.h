@@ -18,7 +18,7 @@ struct Backends {
 /// Throws ArgumentError if the variable HALFSTEP_ISA names a set that is not available.
 Backends backends();
 
-/// The library's version, such as "0.1.0".
+/// The library's version, such as "0.2.0".
 std::string version();
 
 }  // namespace halfstep
