@@ -18,13 +18,24 @@ _OF_WEIGHTS = ("*.parametrizations.*", "*.weight_u", "*.weight_v")
 
 
 def cast(model: Model, dtype: torch.dtype, *, buffers: str | Iterable[str] = ()) -> Model:
-    """Casts the model's floating-point parameters in place, and returns it.
+    """Casts a model's floating-point parameters in place.
 
-    Unlike `model.bfloat16()`, it keeps 16 bits from what they would spoil: buffers, such as rotary
-    frequencies, and layers with running statistics, such as batch norm.
+    Unlike `model.bfloat16()`, a cast to 16 bits leaves alone what 16 bits would spoil: buffers,
+    such as rotary frequencies, and layers with running statistics, such as batch norm. Buffers
+    that take part in computing a weight, as in spectral norm, are cast with it. A cast to float32
+    or float64 includes all floating-point buffers.
 
     Args:
-        buffers: those to cast all the same, by the end of their names or a pattern, as "*mask".
+        model: the module to cast.
+        dtype: `torch.bfloat16`, `torch.float16`, `torch.float32` or `torch.float64`.
+        buffers: buffers to cast as well. Each is given by the end of its name, as "attn_mask", or
+            by a pattern, as "*mask".
+
+    Returns:
+        The same model.
+
+    Raises:
+        ArgumentError: `dtype` is not one of those four, or an entry of `buffers` matches no buffer.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"cast() takes a module, not {type(model).__name__}.")

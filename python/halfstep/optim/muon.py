@@ -27,26 +27,55 @@ Quintic = tuple[float, float, float]
 
 @with_keywords
 class Muon(Optimizer):
-    """torch.optim.Muon with float32 masters, for a whole model and in any parallel layout.
+    """Muon with float32 master weights, for a whole model and in any parallel layout.
 
-    With the gradient g, and NS the Newton-Schulz steps on a matrix divided by its norm::
+    With the clipped gradient g, and NS the Newton-Schulz iteration on a matrix divided by its
+    norm::
 
         m = momentum * m + (1 - momentum) * g
         u = momentum * m + (1 - momentum) * g  # With nesterov. Otherwise, u = m.
         w = w * (1 - lr * weight_decay) - lr * scale * NS(u)
 
-    Given a module, it sends hidden matrices, convolution kernels and stacked experts to Muon, and
-    embeddings, output heads, routers and vectors to AdamW. `repr` shows which went where.
+    The state holds m as `momentum_buffer`. For a matrix of r rows and c columns, `adjust_lr_fn`
+    chooses the scale::
+
+        "original"            sqrt(max(1, r / c))
+        "match_rms_adamw"     0.2 * sqrt(max(r, c))
+        "spectral_unclamped"  sqrt(r / c)
+
+    As in torch, the first and the last assume that rows are outputs. In GPT-2's `Conv1D` they are
+    not.
+
+    A parameter group may have two more keys. "blocks" lists the sizes of blocks to orthogonalise
+    separately. They must add up to the rows of the unsplit matrix, or else to its columns.
+    "stacked" says how to read a tensor of more than two dimensions: True takes the last two as a
+    matrix, and False flattens all but the first. A tensor of three dimensions needs it, and for
+    more the default is False.
 
     Args:
-        ns_coefficients: one step's three, a list of each step's, or "polar_express".
-        ns_steps: by default 5, or as many as the list has. A short list repeats its last step.
-        adjust_lr_fn: the scale: "original", "match_rms_adamw" or "spectral_unclamped". By default
-            the second for a module, so that one `lr` serves both rules, and else the first.
-        adamw: with a module, the settings of the AdamW group, such as {"betas": (0.9, 0.95)}.
-        head: with a module, its output layers, or None if it has none. "auto" looks for them.
-        blocks: with a module, the sizes of blocks to orthogonalise apart, by the end of their
-            parameters' names or a pattern, such as {"qkv.weight": (512, 128, 128)}.
+        params: a module, or parameters or groups. A module's hidden matrices, convolution kernels
+            and stacked experts go to Muon, and the rest to AdamW; `repr` shows which went where.
+            Parameters and groups go to Muon, unless a group names another "rule".
+        lr: the learning rate.
+        weight_decay: the decoupled weight decay.
+        momentum: the decay of m.
+        nesterov: whether to use Nesterov momentum.
+        ns_coefficients: the three coefficients of every Newton-Schulz step, a list with three for
+            each step, or "polar_express".
+        eps: the least norm that a matrix is divided by.
+        ns_steps: the number of Newton-Schulz steps. The default is 5, or the length of a list of
+            coefficients. A shorter list repeats its last step.
+        adjust_lr_fn: the scale. The default is "match_rms_adamw" for a module, so that one `lr`
+            serves both rules, and otherwise "original".
+        maximize: whether to maximise the objective.
+        adamw: with a module, the settings of the AdamW group, such as `{"betas": (0.9, 0.95)}`.
+        head: with a module, its output layers or their parameters, which go to AdamW. "auto" looks
+            for them, and None says that there are none.
+        blocks: with a module, block sizes by the end of a parameter's name or by a pattern, such
+            as `{"qkv.weight": (512, 128, 128)}`.
+
+    Raises:
+        ArgumentError: the module has an embedding, and `head="auto"` finds no output head.
     """
 
     _RULE = "muon"

@@ -49,18 +49,31 @@ class _WithKeptMasters(Update):
 
 @with_keywords
 class ScheduleFreeAdamW(Optimizer):
-    """Schedule-free AdamW (Defazio et al., 2024), with the `schedulefree` package's arguments.
+    """Schedule-free AdamW (Defazio et al., 2024), which needs no learning-rate schedule.
 
-    Call `train()` before training, and `eval()` before evaluating or exporting. The model trains
-    at y and is evaluated at x. At step t, with the gradient g::
+    It takes the arguments of `schedulefree.AdamWScheduleFree`. The model trains at y and is
+    evaluated at the average x. The optimizer starts in eval mode: call `train()` before training,
+    and `eval()` before evaluating or exporting. At step t, with the gradient g::
 
         v = beta2 * v + (1 - beta2) * g^2
         z = z - lr * (g / (sqrt(v / (1 - beta2^t)) + eps) + weight_decay * y)
         x = (1 - c) * x + c * z
         y = beta1 * x + (1 - beta1) * z
 
-    c is this step's share of all steps' t^r * (the largest lr so far)^weight_lr_power, and lr grows
-    linearly over `warmup_steps`.
+    Step t has the weight `t^r * (the largest lr so far)^weight_lr_power`, and c is that weight
+    divided by the sum of all steps' weights so far. The state holds `z`, and v as `exp_avg_sq`.
+
+    Args:
+        params: a module, a list of modules, or parameters, named parameters or groups.
+        lr: the learning rate.
+        betas: beta1, which must be above 0, and beta2.
+        eps: the term added to the denominator.
+        weight_decay: the weight decay, which is taken at y.
+        warmup_steps: the number of steps over which the learning rate grows linearly to `lr`.
+        r: the power of the step number in a step's weight.
+        weight_lr_power: the power of the learning rate in a step's weight.
+        foreach: accepted for compatibility, and ignored.
+        maximize: whether to maximise the objective.
     """
 
     _RULE = "schedule_free"
@@ -108,7 +121,7 @@ class ScheduleFreeAdamW(Optimizer):
         return bool(group.get("rule", self._RULE) == self._RULE)
 
     def add_param_group(self, param_group: Group) -> None:
-        """As in torch. The group starts in the optimizer's present mode."""
+        """Adds a group, as in torch. The group starts in the optimizer's current mode."""
         super().add_param_group(param_group)
         if hasattr(self, "_engine"):
             param_group["train_mode"] = self.param_groups[0]["train_mode"]
@@ -139,9 +152,10 @@ class ScheduleFreeAdamW(Optimizer):
 
     @never_compiled
     def train(self) -> None:
-        """Gives the model y, with the bits that it had. Under ZeRO it is collective.
+        """Switches to train mode: the model gets back the training weights y, bit for bit.
 
-        A weight that was edited since `eval()` is taken for x.
+        A weight that you edited since `eval()` becomes the new average x. Under ZeRO, all ranks
+        must call it.
         """
 
         def to_y(x: Tensor, z: Tensor, kept: Tensor | None, beta: float) -> Tensor:
@@ -152,7 +166,11 @@ class ScheduleFreeAdamW(Optimizer):
 
     @never_compiled
     def eval(self) -> None:
-        """Gives the model x, and keeps y in 4 more bytes a parameter. Collective under ZeRO."""
+        """Switches to eval mode: the model gets the average x, and `step()` raises `StepError`.
+
+        Until `train()`, the optimizer keeps y in 4 more bytes per parameter. Under ZeRO, all ranks
+        must call it.
+        """
         self._switch(False, lambda y, z, _, beta: _between(y, z, 1 - 1 / beta))
 
     @torch.no_grad()
