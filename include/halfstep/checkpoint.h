@@ -1,4 +1,5 @@
-// Checkpoints that survive a crash and load in any layout. docs/format.md gives the format.
+// Checkpoints that survive a crash and load in any layout.
+// docs/reference/format.md gives the format.
 // In a path, a leading ~ is the home folder. A URL needs a Store.
 #pragma once
 

@@ -8,7 +8,8 @@
 
 namespace halfstep {
 
-/// The library whose rules the scale follows, bit for bit. docs/numerics.md lists the differences.
+/// The library whose rules the scale follows, bit for bit.
+/// docs/reference/numerics.md lists the differences.
 enum class ScalePolicy : std::uint8_t { torch, deepspeed_fp16, deepspeed, megatron, internlm };
 
 std::string to_string(ScalePolicy policy);

@@ -1,4 +1,4 @@
-// What a checkpoint holds, and in which files. docs/format.md describes its JSON.
+// What a checkpoint holds, and in which files. docs/reference/format.md describes its JSON.
 #pragma once
 
 #include <halfstep/checkpoint.h>

@@ -34,7 +34,7 @@ std::string faults_text(std::span<const NonFinite> tensors, bool with_rank);
 std::string skip_text(const Report& report, bool with_rank);
 std::string mismatches_text(i64 step, std::span<const Mismatch> mismatches);
 
-// The lines of the run log. docs/health.md describes them.
+// The lines of the run log. docs/reference/health.md describes them.
 
 /// The tensor stats of all ranks' parts, summed by name.
 struct TensorTable {

@@ -140,7 +140,7 @@ def test_of_a_later_releases_rule_the_masters_load_and_the_rest_is_refused(saved
 
 
 def read_by_the_manual(folder):
-    """Follows docs/format.md, with nothing of halfstep's. Returns each tensor's slots."""
+    """Follows docs/reference/format.md, with nothing of halfstep's. Returns each tensor's slots."""
     manifest, found = manifest_of(folder), {}
     listed = {t["name"]: t for t in manifest["tensors"] if t["kind"] != "extra"}
     for file in files_of(folder):
