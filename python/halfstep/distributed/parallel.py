@@ -30,13 +30,18 @@ HOW_TO_AVERAGE = (
 
 @dataclass(frozen=True)
 class Parallel:
-    """The process groups of a parallel run.
+    """The process groups of a parallel run, for an optimizer's `parallel=`.
+
+    A pipeline needs `Parallel()`. DDP, FSDP and DTensors need none. Each argument takes a process
+    group or a one-dimensional `DeviceMesh`.
 
     Args:
-        group: all ranks that take the step together. None is the world.
+        group: all ranks that take the step together, by default the world. Reports number the
+            ranks within it.
         tensor: the tensor-parallel group that Megatron-style parameter attributes refer to.
-        data: the ranks over which halfstep averages gradients, in place of DDP. A parameter group
-            may name its own as "data_group".
+        data: the ranks over which halfstep averages gradients in place of DDP, and over which
+            `zero` shards. With `zero` it defaults to `group`, whose ranks must then all hold the
+            same parts of the model. A parameter group may name its own as "data_group".
     """
 
     group: "dist.ProcessGroup | None" = None

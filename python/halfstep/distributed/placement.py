@@ -57,16 +57,27 @@ def place(
     flat_range: tuple[int, int] | None = None,
     stack: tuple[int, int] | None = None,
 ) -> Param:
-    """Describes a parameter that was split or tied by hand. Call it before building the optimizer.
+    """Tells halfstep which part of the unsplit model a parameter is.
+
+    Use it for parameters that you split or tie by hand, and to give pipeline stages distinct
+    names. Call it before you build the optimizer. For one rank's rows of a matrix::
+
+        halfstep.place(weight, global_shape=(rows * ranks, columns), offset=(rows * rank, 0))
 
     Args:
+        param: this rank's parameter or buffer.
         name: its name in the unsplit model. Ranks that give the same name hold the same tensor.
-        global_shape: the unsplit tensor's shape.
-        offset: where this part starts, with one entry a dimension.
-        stride: (dim, n) if the part is n equal pieces along dim, one from each n-th of the whole.
-            Piece j starts at offset[dim] + j * global_shape[dim] // n.
-        flat_range: (start, end) if the part is that range of the whole, read row-major.
-        stack: (index, count) if it lies at this position along an added leading axis.
+            A name alone also works on a DTensor, or with Megatron-style parameter attributes.
+        global_shape: the unsplit tensor's shape. `offset`, `stride` and `flat_range` need it.
+        offset: where this part starts, with one entry per dimension. The default is all zeros.
+        stride: `(dim, n)` if the part is n equal pieces along `dim`, as in a fused QKV matrix.
+            Piece j starts at `offset[dim] + j * global_shape[dim] // n`.
+        flat_range: `(start, end)` if the part is that range of the row-major unsplit tensor. It
+            replaces `offset` and `stride`.
+        stack: `(index, count)` if the part is entry `index` of `count` along a new leading axis.
+
+    Returns:
+        `param` itself.
     """
     if not isinstance(param, Tensor):
         raise ArgumentTypeError(f"place() takes a tensor, not {type(param).__name__}.")

@@ -17,11 +17,18 @@ from halfstep.report import Mismatch
 def check_replicas(
     source: Optimizer | _params.Params, parallel: Parallel | None = None
 ) -> list[Mismatch]:
-    """Compares fingerprints of the weights, and of an optimizer's state, among all replicas.
+    """Checks that all replicas have the same weights and optimizer state, also under plain DDP.
 
-    `source` may also be what an optimizer takes: groups say which ranks hold the same experts.
-    It is collective over `parallel`: by default the optimizer's, or else the world. Every rank
-    gets the same list, which is empty when all agree.
+    Every rank must call it. The ranks compare fingerprints, in which one flipped bit always shows.
+    A quantised weight is compared by its inner tensors.
+
+    Args:
+        source: a halfstep optimizer. To compare only weights, pass modules, parameters or
+            parameter groups, whose "data_group" says which ranks hold the same experts.
+        parallel: the ranks to compare. The default is the optimizer's, or else the world.
+
+    Returns:
+        A `Mismatch` for each tensor that differs, or an empty list. All ranks get the same list.
     """
     if parallel is not None and not isinstance(parallel, Parallel):
         raise ArgumentTypeError(f"parallel must be a Parallel or None, not {parallel!r}.")

@@ -15,20 +15,27 @@ from halfstep.errors import ArgumentError, ArgumentTypeError
 
 @dataclass(frozen=True)
 class Zero:
-    """Shards the optimizer over the data-parallel ranks, in place of DDP.
+    """ZeRO's settings, for an optimizer's `zero=`. `zero=2` is short for `zero=Zero(2)`.
+
+    ZeRO replaces DDP, and shards the optimizer over the data-parallel ranks.
 
     Args:
-        stage: 1 shards the state, and 2 the gradients too.
-        group_size: shard within sets of this many consecutive ranks, and replicate across them.
-        overlap_gather: let the updated weights arrive during the next forward.
-        reduce_scatter: use the engine's own reduce-scatter and all-gather. It then sums in the
-            gradients' dtype and in an order of its own.
-        bucket_bytes: the most gradients that travel together: by default 8 MiB, and on a GPU
-            128 MiB.
-        broadcast_buffers: as in DDP, buffers follow those of the data group's first rank. With
-            stage 0 it applies to `Parallel(data=group)`.
-        node: the name of this rank's node, by default the host name. Ranks with one name sum their
-            gradients before these cross to other nodes.
+        stage: 1 shards the optimizer state, 2 shards the gradients too, and 0 turns ZeRO off. To
+            shard the weights as well, use FSDP2.
+        group_size: shard within sets of this many consecutive ranks, such as a node's, and
+            replicate across the sets. It must divide the size of the data-parallel group. For a
+            parameter group's own "data_group", the greatest common divisor of the two is used.
+        overlap_gather: let the updated weights arrive during the next forward. The optimizer then
+            needs the modules, as its first argument or as `model=`.
+        reduce_scatter: use the process group's own reduce-scatter and all-gather. They sum in the
+            gradients' dtype, so they send less across nodes, but results agree only to rounding.
+            It cannot be combined with a `group_size` that splits the group.
+        bucket_bytes: the size of a gradient bucket, from 1024 to 2**30. The default is 8 MiB on
+            the CPU and 128 MiB on a GPU.
+        broadcast_buffers: after each step, broadcast the model's buffers from the first rank of
+            the data-parallel group. With stage 0 it applies to `Parallel(data=group)`.
+        node: a string or number that is equal on the ranks of one node, by default the host name.
+            Those ranks sum their gradients before sending them to other nodes.
     """
 
     stage: int
