@@ -88,10 +88,17 @@ __all__ = [
 
 
 def backends() -> dict[str, Any]:
-    """What this build can run here.
+    """Returns a dict that says what this build can run on this machine.
 
-    `cpu` is the instruction set in use and `cpu_available` lists those that the variable
-    HALFSTEP_ISA may name. `cuda` says whether GPU tensors can be stepped here, and `cuda_built`,
-    `mpi` and `nccl` whether each is built in.
+    The environment variable `HALFSTEP_ISA` forces an instruction set (`avx512`, `avx2`, `neon` or
+    `baseline`) on the optimizers that are built after it is set.
+
+    Returns:
+        cpu: the instruction set in use.
+        cpu_available: the instruction sets that this processor runs.
+        cuda: whether halfstep can step GPU tensors here.
+        cuda_built: whether the CUDA kernels are built in.
+        mpi: whether the MPI transport is built in. Only the C++ API uses it.
+        nccl: whether the NCCL transport is built in. Only the C++ API uses it.
     """
     return _native.backends()

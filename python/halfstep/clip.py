@@ -79,11 +79,26 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """Clips the gradients in place by the norm of the unsplit model, and returns that in float64.
+    """Clips gradients in place by the whole model's norm, however it is split over ranks.
 
-    It is collective where an optimizer with the same `parallel` would be. Modules give the
-    parameters names, which a pipeline needs, and groups may have a "data_group".
-    `foreach` is accepted for torch's sake.
+    This is `torch.nn.utils.clip_grad_norm_` for every parallel layout, and it works with any
+    optimizer. With a halfstep optimizer, `max_grad_norm` does the same inside the step.
+
+    All ranks must call it wherever they would have to call `step` on an optimizer with the same
+    `parallel`. On a GPU it waits for the result.
+
+    Args:
+        parameters: a tensor, or anything that an optimizer takes as `params`. A pipeline needs
+            the parameters' names, so pass its modules. Replicated experts need parameter groups
+            with a "data_group".
+        max_norm: the norm to clip to.
+        norm_type: the order of the norm: any p >= 1, or inf.
+        parallel: as for an optimizer.
+        error_if_nonfinite: raise `NonFiniteError`, and clip nothing, if the norm is not finite.
+        foreach: has no effect. It is accepted because torch's function takes it.
+
+    Returns:
+        The norm before clipping, as a float64 tensor.
     """
     groups, modules = bare_groups([parameters] if isinstance(parameters, Tensor) else parameters)
     params = list(_params.listed(groups))

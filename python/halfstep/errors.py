@@ -6,23 +6,23 @@ from halfstep import _native
 
 
 class Error(Exception):
-    """The base of all of halfstep's errors."""
+    """The base class of all of halfstep's errors."""
 
 
 class ArgumentError(Error, ValueError):
-    """A bad setting, parameter or saved state. Nothing has changed."""
+    """A setting, a parameter or saved state is invalid. The call changed nothing."""
 
 
 class ArgumentTypeError(Error, TypeError):
-    """An argument of the wrong type. Nothing has changed."""
+    """An argument has the wrong type. The call changed nothing."""
 
 
 class StepError(Error, RuntimeError):
-    """A step that cannot be taken correctly. No weight, moment or step count has changed."""
+    """The step cannot be taken correctly. No weight, moment or step count has changed."""
 
 
 class NonFiniteError(Error, RuntimeError):
-    """Gradients stay non-finite and a lower loss scale cannot help. The step was skipped."""
+    """Gradients stay NaN or infinite, and a lower loss scale cannot help. The step was skipped."""
 
 
 class CommunicationError(Error, RuntimeError):

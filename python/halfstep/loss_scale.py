@@ -13,12 +13,30 @@ _FORMAT_VERSION = 1
 
 
 class DynamicLossScale:
-    """A loss scale that is cut on overflow and grows after a run of clean steps.
+    """A loss scale that is cut on overflow and grows after a run of steps without one.
 
-    `policy` is "torch", "deepspeed_fp16", "deepspeed", "megatron" or "internlm", and the scale
-    follows that library's bit for bit. A setting left at None takes that library's default.
+    Pass it to an optimizer as `loss_scale=`. The optimizer then updates it, and it shows that
+    optimizer's scale. It also works alone::
 
-    Use it alone, or give it to an optimizer as `loss_scale`. The optimizer then updates it.
+        scale = halfstep.DynamicLossScale("megatron", init_scale=1024, hysteresis=1)
+        scale.update(overflow=True)
+        assert scale.scale == 512
+
+    Every setting works under every policy. A setting left at None takes the policy's default.
+
+    Args:
+        policy: the library whose scale to follow bit for bit: "torch", "deepspeed_fp16",
+            "deepspeed", "megatron" or "internlm" (InternEvo).
+        init_scale: the first scale.
+        growth_factor: the factor by which the scale grows.
+        backoff_factor: the factor by which the scale is cut.
+        growth_interval: the number of steps in a row without overflow before the scale grows.
+        hysteresis: the scale is cut at this many overflows, and at each one after that. The count
+            starts again when the scale is due to grow.
+        consecutive_hysteresis: also start that count again at every step without overflow.
+        min_scale: the lowest scale.
+        max_scale: the highest scale.
+        raise_error_at_min_scale: raise `NonFiniteError` if a cut is due at `min_scale`.
     """
 
     _holder: "weakref.ref[object] | None" = None
@@ -52,25 +70,36 @@ class DynamicLossScale:
 
     @property
     def scale(self) -> float:
+        """The current scale."""
         return self._native.scale
 
     @property
     def inv_scale(self) -> float:
+        """The reciprocal of the current scale."""
         return self._native.inv_scale
 
     @property
     def policy(self) -> str:
+        """The name of the policy."""
         return str(self._native.as_dict()["policy"])
 
     def update(self, overflow: bool) -> None:
-        """Updates the scale, once a step. Raises NonFiniteError if the policy gives up."""
+        """Updates the scale. Call it once per step, unless an optimizer holds this scale.
+
+        Args:
+            overflow: whether this step's gradients had a NaN or an infinity.
+
+        Raises:
+            NonFiniteError: with `raise_error_at_min_scale`, if a cut is due at `min_scale`.
+        """
         self._native.update(bool(overflow))
 
     def state_dict(self) -> dict[str, Any]:
-        """The settings, the scale and its counters, as plain values."""
+        """Returns the settings, the scale and its counters as plain Python values."""
         return save_scale(self._native)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Replaces the settings, the scale and its counters with those of `state_dict`."""
         self._native.load(load_scale(state_dict))
 
     def _attach(self, optimizer: object) -> None:

@@ -7,67 +7,99 @@ from typing import Any
 
 @dataclass(frozen=True)
 class NonFinite:
-    """A gradient that made a step skip, with counts of its elements."""
+    """A gradient that made the optimizer skip a step. See `Report.non_finite`.
+
+    Attributes:
+        name: the parameter's name.
+        rank: the rank that found it.
+        nans: the number of NaN elements.
+        infs: the number of infinite elements.
+        too_large: the number of finite elements whose square would overflow float32.
+    """
 
     name: str
     rank: int
     nans: int
     infs: int
     too_large: int
-    """The count of finite elements whose square would overflow float32."""
 
 
 @dataclass(frozen=True)
 class Growth:
-    """A tensor's share in a spike, as unscaled 2-norms of its gradient in the unsplit model."""
+    """A tensor whose gradient grew in a spike. See `Report.grown`.
+
+    Attributes:
+        name: the parameter's name.
+        norm: the unscaled 2-norm of its whole gradient in this step.
+        usual: the same norm in one of the last 32 steps that were taken. It is None just after a
+            resume or `add_param_group`.
+    """
 
     name: str
     norm: float
     usual: float | None
-    """The norm in one of the last 32 steps that were taken. None just after a resume."""
 
 
 @dataclass(frozen=True)
 class Mismatch:
+    """A tensor that differs between ranks that should hold equal copies. See `check_replicas`.
+
+    Attributes:
+        name: the parameter's name.
+        tensor: "weight", or a key of the optimizer's `state[p]`.
+        ranks: the ranks that differ from the majority, or all replicas if there is no majority.
+    """
+
     name: str
     tensor: str
-    """"weight", or a key of the optimizer's state."""
     ranks: list[int]
-    """The ranks outside the majority; all replicas if there is none."""
 
 
 @dataclass(frozen=True)
 class Report:
-    """One step. Groups are keyed by their "name" if it is unique, and else by their index."""
+    """What one call of `step` did. Read it from `Optimizer.report`.
+
+    The `logging` logger "halfstep" also gets each change of the loss scale at INFO, and each
+    skipped step: at INFO if a dynamic loss scale explains it, and otherwise at WARNING.
+
+    Attributes:
+        step: the number of calls of `step` so far, skipped steps included.
+        skipped: whether the update was skipped.
+        reason: why it was skipped: None, "non_finite" or "spike".
+        grad_norm: the unscaled gradient norm before clipping. It is not finite if a gradient is
+            not.
+        group_norms: the same norm for each parameter group. A group's key is its "name" if that is
+            unique, and otherwise its index.
+        clip_coef: the factor that clipping applied, or the smallest of the groups' factors.
+        group_clip_coefs: that factor for each parameter group.
+        loss_scale: the loss scale that this step's gradients carried.
+        next_loss_scale: the loss scale for the next step.
+        non_finite: a `NonFinite` for each gradient that made the optimizer skip the step.
+        timings: the seconds spent in "prepare", "measure", "combine", "decide" and "update".
+        threads: the number of CPU threads that the update was given, or 0 if a GPU ran it.
+        spike_limit: with `skip_spikes`, the norm above which this step counts as a spike.
+        grown: after a spike, a `Growth` for the five tensors that grew most, in that order.
+        mismatches: each `Mismatch` that `check_replicas_every` found after this step.
+    """
 
     step: int
-    """The step's number from 1, skipped steps included."""
     skipped: bool
     reason: str | None
-    """Why the step was skipped: None, "non_finite" or "spike"."""
     grad_norm: float
-    """The unscaled gradient norm before clipping. Not finite if a gradient is not."""
     group_norms: dict[str | int, float]
     clip_coef: float
-    """The smallest of the groups' clip coefficients."""
     group_clip_coefs: dict[str | int, float]
     loss_scale: float
-    """The loss scale that this step's gradients carried."""
     next_loss_scale: float
     non_finite: list[NonFinite]
     timings: dict[str, float]
-    """Seconds in each phase."""
     threads: int
-    """The CPU threads that the update was given. 0 if a GPU did it."""
     spike_limit: float | None = None
-    """The norm past which this step was to be skipped."""
     grown: list[Growth] = field(default_factory=list)
-    """On a spike, the five tensors that grew most, in that order."""
     mismatches: list[Mismatch] = field(default_factory=list)
-    """The mismatches that `check_replicas_every` found after this step."""
 
     def as_dict(self) -> dict[str, float]:
-        """The report as a flat dict of numbers, for TensorBoard or W&B."""
+        """Returns the report as a flat dict of numbers, for TensorBoard or W&B."""
         flat = {
             "step": self.step,
             "skipped": int(self.skipped),

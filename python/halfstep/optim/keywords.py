@@ -20,14 +20,20 @@ Documented = TypeVar("Documented")
 
 @dataclass(frozen=True)
 class SpikeGuard:
-    """Skips a step whose gradient norm is far above those of the last steps that were taken.
+    """Settings for `skip_spikes`, which skips a step whose gradient norm is far above recent ones.
+
+    A norm is a spike if it passes both `sigmas` and `min_ratio`. All ranks skip together, and the
+    loss scale stays as it is.
 
     Args:
-        sigmas: a spike is more than this many standard deviations over their mean,
-        min_ratio: and more than this many times the mean.
-        window: how many norms count. At most 1024.
-        armed_after: no step is skipped until this many are known.
-        patience: after this many skips in a row, the new level is accepted.
+        sigmas: a spike is more than this many standard deviations above the recent norms' mean.
+        min_ratio: a spike is also more than this many times that mean. Gradient norms have heavy
+            tails, so `sigmas` alone would skip sound steps.
+        window: the number of recent norms that count, at most 1024. They are saved with the
+            optimizer. Norms of skipped steps, and norms of zero, do not count.
+        armed_after: no step is skipped until this many norms are known.
+        patience: after this many skips in a row, the new level is accepted. If the norm falls
+            back, the limit follows it within one window.
     """
 
     sigmas: float = 6.0
@@ -37,6 +43,7 @@ class SpikeGuard:
     patience: int = 3
 
     def native(self) -> _native.SpikeGuard:
+        """Converts the settings for the C++ extension. It is for halfstep's own use."""
         return _native.SpikeGuard(
             number("sigmas", self.sigmas),
             number("min_ratio", self.min_ratio),
@@ -48,12 +55,16 @@ class SpikeGuard:
 
 @dataclass(frozen=True)
 class EMA:
-    """An exponential moving average of the masters: e += (1 - decay) * (master - e).
+    """Settings for `ema`, an exponential moving average of the master weights.
+
+    The average starts from the master weights, and each update is::
+
+        average += (1 - decay) * (master - average)
 
     Args:
-        decay: at least 0, and under 1.
-        warmup: update number t has a decay of at most (1 + t) / (10 + t).
-        every: the average is updated in every so many steps that are not skipped.
+        decay: at least 0 and below 1.
+        warmup: limit the decay of update number t to (1 + t) / (10 + t).
+        every: update the average once in this many steps. Skipped steps do not count.
     """
 
     decay: float
@@ -61,24 +72,28 @@ class EMA:
     every: int = 1
 
     def native(self) -> _native.Ema:
+        """Converts the settings for the C++ extension. It is for halfstep's own use."""
         decay, every = number("The EMA's decay", self.decay), integer("every", self.every)
         return _native.Ema(decay, bool(self.warmup), every)
 
 
 @dataclass(frozen=True)
 class Offload:
-    """Keeps the state of GPU parameters on the host, where the CPU updates it.
+    """Settings for `offload`, which keeps the optimizer state of GPU parameters in host memory.
 
-    For parameters on the CPU, only `path` has an effect.
+    The GPU computes the norm and decides whether to skip, and the CPU runs the update.
+    `offload=True` is `Offload()`. For parameters on the CPU, only `path` and its `window_bytes`
+    have an effect.
 
     Args:
-        gradients: move each gradient to the host as soon as backward has made it. Micro-batches
-            add up there in float32.
-        overlap: `step` returns after its decision, and the CPU updates during the next forward.
-            Whatever reads a weight or the state waits for it. The optimizer needs the model.
-        path: a folder. The state lives in a scratch file there, and not in memory.
-        window_bytes: the most state from `path` that is in memory, and the most gradients that
-            wait on the GPU. At least 8 MiB.
+        gradients: move each gradient to the host as soon as backward has computed it. Micro-batches
+            are summed there in float32.
+        overlap: return from `step` before the update, which the CPU then runs during the next
+            forward pass. Each layer waits only for its own weights. The optimizer needs the model,
+            as `params` or `model=`.
+        path: a folder. The state lives in a scratch file there instead of in memory.
+        window_bytes: the most state from `path` that is in memory at once, and the most gradient
+            bytes that wait on the GPU beside the newest gradient. It must be at least 8 MiB.
     """
 
     gradients: bool = False
@@ -87,6 +102,7 @@ class Offload:
     window_bytes: int = 256 * 2**20
 
     def native(self) -> _native.Offload:
+        """Converts the settings for the C++ extension. It is for halfstep's own use."""
         for name in ("gradients", "overlap"):
             if (value := getattr(self, name)) not in (True, False):
                 raise ArgumentTypeError(f"Offload's {name} must be True or False, not {value!r}.")
@@ -105,31 +121,41 @@ def scratch_folder(path: str | os.PathLike[str] | None) -> bytes:
 
 class Keywords(TypedDict, total=False):
     """Keywords of every halfstep optimizer:
-    max_grad_norm: clip the gradients to this norm.
-    norm_type: any p >= 1, or inf.
-    clip_per_group: clip each group by its own norm.
-    loss_scale: "auto" is dynamic if any parameter is float16 or the loss comes from float16
-        autocast, and else none. Or "dynamic", None, a number, or a DynamicLossScale.
-    max_skipped_steps: raise NonFiniteError after this many skips in a row that a lower loss
-        scale cannot cure. None never raises.
-    accumulate_in_fp32: sum the 16-bit gradients of micro-batches in float32, as each
-        parameter's `main_grad`. A step uses the sums up.
-    moments: "fp32", or "bf16" or "8bit". A group may have its own.
-    master_weights: False updates bfloat16 weights directly. A group may have its own.
-    cautious_decay: decay a weight only where the update too moves it toward zero. For rules with
-        decoupled decay. A group may have its own.
-    ema: keep a float32 moving average of the masters. Its decay, or an EMA.
-    seed: of stochastic rounding, which low-precision state uses.
-    offload: keep the state of GPU parameters on the host, and update it there. True, or an
-        Offload.
-    parallel: the ranks that step together. None finds out from the parameters, and False
-        keeps the step local.
-    zero: in place of DDP, 1 shards the state and 2 the gradients too. Or a Zero.
-    model: gives the parameters' names when `params` does not.
-    skip_spikes: skip a step whose norm is far above recent ones. True, or a SpikeGuard.
-    log_path: append each step to this file as JSON Lines, from one rank.
-    log_tensors_every: how often the log gets figures for each tensor. 0 is never.
-    check_replicas_every: run `check_replicas` after so many steps, and report what it finds.
+    max_grad_norm: clip the gradients to this global norm. The norm is reported either way.
+    norm_type: the order of that norm: any p >= 1, or inf.
+    clip_per_group: clip each parameter group by its own norm.
+    loss_scale: "auto", "dynamic", None, a fixed number or a `DynamicLossScale`. "auto" is dynamic
+        if any parameter is float16, or once `backward` gets a loss from float16 autocast, and is
+        off otherwise.
+    max_skipped_steps: raise `NonFiniteError` after this many non-finite steps in a row that a lower
+        loss scale cannot cure. None never raises.
+    accumulate_in_fp32: sum the 16-bit gradients of micro-batches in float32, in `p.main_grad`. The
+        sums take 4 bytes per parameter until the step.
+    moments: how the moments are stored: "fp32", "bf16" or "8bit". A group may set its own.
+    master_weights: False keeps no master weights, and updates bfloat16 weights directly with
+        stochastic rounding. A group may set its own.
+    cautious_decay: decay a weight only where the update also moves it toward zero. It is for rules
+        with decoupled weight decay: AdamW, Lion, AdEMAMix and Muon. A group may set its own.
+    ema: keep a float32 moving average of the master weights. Pass its decay, or an `EMA`.
+    seed: the seed of the stochastic rounding that low-precision state uses. It is any 64-bit
+        integer, the same on all ranks. Loading saved state replaces it.
+    offload: keep the state of GPU parameters on the host, and update it there. Pass True, or an
+        `Offload`.
+    parallel: a `Parallel` that names the ranks that step together. None infers them from the
+        parameters, and False keeps the step local to this rank.
+    zero: the ZeRO stage, or a `Zero`. ZeRO replaces DDP. Stage 1 shards the optimizer state, and
+        stage 2 also shards the gradients.
+    model: the module or modules, if `params` is not the model itself. It gives the parameters
+        their names, and gives ZeRO, `ema` and `offload` the modules and buffers.
+    skip_spikes: skip a step whose gradient norm is far above recent ones. Pass True, or a
+        `SpikeGuard`.
+    log_path: append each step to this file as JSON Lines. Give each optimizer its own file. Under a
+        `Parallel`, the lowest rank that has a path writes it. Otherwise rank 0 does, or every rank
+        if the path contains "{rank}".
+    log_tensors_every: the number of steps between per-tensor statistics in that log. The first step
+        has them too, and 0 turns them off.
+    check_replicas_every: run `check_replicas` once in this many steps, the same on all ranks. A
+        mismatch is logged as a warning, and appears in `report.mismatches` and the run log.
     """
 
     max_grad_norm: float | None

@@ -59,11 +59,31 @@ Loss = TypeVar("Loss")
 
 @with_keywords
 class Optimizer(torch.optim.Optimizer):
-    """The base class of halfstep's optimizers.
+    """The base class of halfstep's optimizers. Build a subclass such as `AdamW`, or use `wrap`.
+
+    It is a `torch.optim.Optimizer`, so schedulers, closures, hooks and `maximize` work as in torch.
+    A setting such as `lr` may be a one-element tensor, and may change between steps. A moment that
+    a change turns on starts then, and one that it turns off is kept. `repr(opt)` shows the main
+    keywords in use.
+
+    A parameter group may set "rule" to "adamw", "sgd", "lion", "ademamix" or "muon". It then takes
+    `lr`, `weight_decay` and `maximize` from the optimizer, and its other defaults from that rule.
+    All groups share one norm, one loss scale and one decision to skip. On several ranks, a group's
+    rule cannot change. A group's key is refused if it is a keyword that only the optimizer takes,
+    or looks like a misspelled setting.
+
+    A "collective" method must be called on all ranks that step together. A "local" one may be
+    called on any rank alone.
 
     Args:
-        params: a module, a list of modules, or parameters, named parameters or groups. A group
-            may name another update rule as "rule".
+        params: a module, a list of modules, or parameters, named parameters or parameter groups.
+            They may mix float16, bfloat16, float32 and float64.
+        defaults: the rule's default settings, which the subclass passes.
+
+    Attributes:
+        state: each parameter's step count, moments and master weight. You may edit or replace the
+            step count and the moments. To change a master weight, edit the weight.
+        join_device: the device that torch's `Join` asks for.
     """
 
     _RULE: str
@@ -248,7 +268,10 @@ class Optimizer(torch.optim.Optimizer):
         local_tensors.sum_partial_gradients(self._engine.indirect_params)
 
     def add_param_group(self, param_group: Group) -> None:
-        """As in torch. The first argument's forms of listing parameters work here too."""
+        """Adds a parameter group, as in torch. It is collective.
+
+        At ZeRO stage 2, call it before backward or after the step.
+        """
         if not hasattr(self, "_engine"):
             return
         with self._adding_group():
@@ -290,7 +313,11 @@ class Optimizer(torch.optim.Optimizer):
 
     @never_compiled
     def scale_loss(self, loss: Tensor) -> Tensor:
-        """`loss` times the loss scale, in float32 or wider."""
+        """Returns `loss` times the loss scale, in float32 or wider.
+
+        Use it when other code calls backward, or with `torch.autograd.grad`. With a loss scale,
+        `step` raises unless every loss went through this method, `backward` or a `GradScaler`.
+        """
         if not isinstance(loss, Tensor):
             raise ArgumentTypeError(f"The loss must be a tensor, not {type(loss).__name__}.")
         if self._options.scale is None and self._parallel is None and not self._held:
@@ -299,7 +326,12 @@ class Optimizer(torch.optim.Optimizer):
         return self._gradients.scale_loss(loss)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        """Backward of the scaled loss. Takes `retain_graph`, `create_graph` and the like."""
+        """Runs `scale_loss(loss).backward(**kwargs)`. Call it in place of `loss.backward()`.
+
+        Args:
+            loss: the unscaled loss.
+            kwargs: arguments of `Tensor.backward`, such as `retain_graph` and `create_graph`.
+        """
         self._gradients.backward(self.scale_loss(loss), kwargs)
 
     @overload
@@ -309,9 +341,22 @@ class Optimizer(torch.optim.Optimizer):
     def step(
         self, closure: Callable[[], Loss] | None = None, *, grad_multiplier: float = 1.0
     ) -> Loss | None:
-        """Unscales, checks, clips and updates, or skips. `report` tells which.
+        """Unscales, checks and clips the gradients, and then updates the weights or skips the step.
 
-        `grad_multiplier` acts on the gradients before the norm is taken.
+        `report` says which happened. A parameter without a gradient is left alone, and a step with
+        no gradient at all leaves the loss scale alone too. It is collective.
+
+        Args:
+            closure: a function that runs forward and backward and returns the loss, as in torch.
+            grad_multiplier: a factor for all gradients, such as 1 / tokens. It applies before the
+                norm, costs no extra pass over memory, and must be the same on all ranks.
+
+        Returns:
+            The closure's loss, or None without a closure.
+
+        Raises:
+            StepError: if the step cannot be taken correctly, as when a loss missed the loss scale.
+            NonFiniteError: if gradients stay non-finite for `max_skipped_steps` steps.
         """
         loss = None
         if closure is not None:
@@ -350,7 +395,10 @@ class Optimizer(torch.optim.Optimizer):
             self._engine.write_log()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As in torch. A `main_grad` of the caller's is zeroed in place."""
+        """Clears the gradients, as in torch, together with float32 sums and ZeRO's shards.
+
+        A `main_grad` that you fill yourself is zeroed in place.
+        """
         self._clear_other_gradients(set_to_none)
         super().zero_grad(set_to_none)
 
@@ -360,7 +408,11 @@ class Optimizer(torch.optim.Optimizer):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """As in DDP: a backward inside only accumulates, and a later one, or the step, sends."""
+        """A context manager in which backward only accumulates, like DDP's `no_sync`.
+
+        ZeRO sends the gradients in the next backward pass outside the block, or in the step.
+        Without ZeRO it does nothing. Under DDP, use the DDP module's own `no_sync`.
+        """
         before, self._gradients.syncing = self._gradients.syncing, False
         try:
             yield
@@ -368,15 +420,24 @@ class Optimizer(torch.optim.Optimizer):
             self._gradients.syncing = before
 
     def wait(self) -> None:
-        """Waits for the weights and state that an overlap has yet to deliver. It is local."""
+        """Waits until all weights and state from the last step are in place. It is local.
+
+        It matters only with `Zero(overlap_gather=True)` or `Offload(overlap=True)`, and only before
+        code that bypasses `__torch_function__`, such as a C++ extension, reads a weight.
+        """
         if self._forward is not None:
             self._forward.wait()
 
     def sleep(self, path: str | os.PathLike[str] | None = None) -> None:
-        """Moves the state from the GPU to the host, and hands its memory back to the driver.
+        """Moves the optimizer state off the GPU, so that another engine can use the memory.
 
-        With `path` it goes to a scratch file in that folder, also from the host. It is local.
-        Saving and loading work meanwhile, and a step wakes the optimizer.
+        It also frees ZeRO's and Muon's buffers, and empties torch's CUDA cache. Saving and loading
+        work while the optimizer sleeps, and `wake` or the next step brings the state back. Tensors
+        that you took from `state` earlier keep their old memory. It is local.
+
+        Args:
+            path: a folder. The state then goes to a scratch file there instead of host memory.
+                This also works for a model on the CPU.
         """
         self.wait()
         self._engine.sleep(self.param_groups, self._held, scratch_folder(path))
@@ -384,17 +445,21 @@ class Optimizer(torch.optim.Optimizer):
             torch.cuda.empty_cache()
 
     def wake(self) -> None:
-        """Brings back the state that `sleep` has moved. It is local."""
+        """Brings back the state that `sleep` moved. It is local."""
         self._engine.wake(self.param_groups, self._held)
 
     # The members that torch's Join requires.
 
     def join_hook(self, **kwargs: Any) -> Any:
-        """The hook for `Join([ddp, optimizer])`, at whose end all ranks have the same state."""
+        """Returns the hook that torch's `Join([ddp, optimizer])` asks for.
+
+        When the `Join` block ends, all ranks have the same optimizer state.
+        """
         return self._ranks.join_hook(self)
 
     @property
     def join_process_group(self) -> Any:
+        """The process group that torch's `Join` asks for."""
         return self._ranks.join_group() if torch.distributed.is_initialized() else None
 
     join_device = torch.device("cpu")  # Join uses only its first member's device, DDP's.
@@ -404,7 +469,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def max_grad_norm(self) -> float | None:
-        """The norm that steps clip to. All ranks must set the same."""
+        """The norm to clip to, or None. You may set it between steps, to one value on all ranks."""
         return self._options.max_grad_norm
 
     @max_grad_norm.setter
@@ -415,22 +480,25 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def loss_scale(self) -> float:
-        """The scale that the next step's gradients carry; 1.0 with none."""
+        """The current loss scale, or 1.0 if there is none. On a GPU, reading it waits."""
         self._engine.note_scale()
         return self._engine.native.loss_scale()
 
     def override_loss_scale(self, scale: float | None) -> None:
-        """Pins the scale until given None. After `backward`, it waits for that step to end."""
+        """Fixes the loss scale at `scale`, until you call this again with None.
+
+        A call between `backward` and `step` takes effect after that step.
+        """
         self._engine.native.override_loss_scale(optional(number, "The loss scale", scale))
         self._engine.note_scale()
         self._gradients.refresh()
 
     def get_lr(self) -> float:
-        """The first group's learning rate."""
+        """Returns the first parameter group's learning rate."""
         return number("lr", self.param_groups[0]["lr"])
 
     def set_lr(self, lr: float) -> None:
-        """Sets every group's learning rate. One that is a tensor is changed in place."""
+        """Sets every group's learning rate. A learning rate that is a tensor changes in place."""
         value = number("lr", lr)
         self._check_group({**self.defaults, "lr": value})
         for group in self.param_groups:
@@ -445,7 +513,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def report(self) -> Report | None:
-        """The report of the last step. None before the first. Waits for a GPU."""
+        """The `Report` of the last step, or None before the first. On a GPU, reading it waits."""
         try:
             values = self._engine.native.report()
         finally:
@@ -453,7 +521,12 @@ class Optimizer(torch.optim.Optimizer):
         return None if values is None else make_report(values)
 
     def grad_norms(self) -> dict[str, float]:
-        """The unscaled norm of each parameter's present gradient in the unsplit model."""
+        """Returns the unscaled norm of each current gradient, by parameter name. It is collective.
+
+        The norm is that of the whole parameter, for each one that this rank has a part of. Experts
+        with one name count together. A tied copy that a parameter attribute describes is left out
+        if its original has another name. Under a `GradScaler`, the norms carry the scaler's scale.
+        """
         self._finalize_gradients()
         with raise_on_all_ranks(self._world()):
             _alive = self._engine.bind(self.param_groups, self._held, self._gradients.hand_over)
@@ -466,16 +539,23 @@ class Optimizer(torch.optim.Optimizer):
 
     @never_compiled
     def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
-        """Adds numbers or one-element tensors to the run log, under the last step.
+        """Adds your own values to the last step in the run log, as in `opt.log(loss=loss)`.
 
-        It is local, and does not wait for a tensor on the parameters' GPU.
+        It is local, and does not wait for a tensor that is on the parameters' GPU.
+
+        Args:
+            values: numbers or one-element tensors, by name.
+            named: more such values, as keywords.
         """
         if values is not None and not isinstance(values, Mapping):
             raise ArgumentTypeError(f"log() takes a dict or keywords, not {values!r}.")
         run_log.log_values(self._engine, {**(values or {}), **named})
 
     def flush_log(self) -> None:
-        """Waits and writes the steps that the log lags on a GPU (two), as exiting does."""
+        """Writes the rest of the run log, which is two steps behind on a GPU.
+
+        It waits for the GPU. halfstep also calls it when the process exits.
+        """
         self._engine.flush_log()
 
     def _log_stragglers(self, found: _native.StragglerReport) -> None:
@@ -495,9 +575,9 @@ class Optimizer(torch.optim.Optimizer):
     # Masters, moments and memory.
 
     def master(self, param: Tensor) -> Tensor:
-        """A copy of the master weight: float32, or float64 for a float64 parameter.
+        """Returns a copy of the master weight of `param`, in float32 or wider.
 
-        Under ZeRO it is collective over the parameter's data group.
+        Under ZeRO it gathers the whole tensor, and is collective over the parameter's data group.
         """
         index = self._index_of("master", param)
         self.wait()
@@ -508,22 +588,42 @@ class Optimizer(torch.optim.Optimizer):
         )
 
     def master_state_dict(self, ema: bool = False, rank: int | None = None) -> dict[str, Any]:
-        """Collective. The unsplit model's state dict on the host, with masters in place of weights.
+        """Returns the whole model's state dict, with master weights in place of 16-bit weights.
 
-        With `ema` it has the averages. Given a `rank`, the others get an empty dict. Without the
-        optimizer's `model`, it has only the optimizer's parameters.
+        It works in every parallel layout and is collective. The result is on the host, and only one
+        tensor at a time is gathered on the device. Frozen weights keep their dtype. If the
+        optimizer was not given the model, the dict has only the optimizer's parameters.
+
+        Args:
+            ema: return the moving averages instead of the master weights.
+            rank: give the result to this rank only. The others get an empty dict.
         """
         return masters.gather(self, bool(ema), rank)
 
     def load_master_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
-        """Collective. Loads the unsplit model's state dict, and keeps its bits in the masters."""
+        """Sets weights, master weights and buffers from the whole model's state dict.
+
+        The master weights keep the bits that 16-bit weights lose. The rest of the optimizer state,
+        including a moving average, stays as it is. It works in every parallel layout and is
+        collective.
+
+        Args:
+            state_dict: an unsharded state dict of the model, such as `master_state_dict` returns.
+            strict: require the same names as the model's. With False, only the matching tensors
+                are loaded, and a warning names the others.
+
+        Raises:
+            ArgumentError: if the dict does not fit the model. Nothing has changed.
+        """
         masters.load(self, state_dict, strict)
 
     @contextmanager
     def ema_weights(self) -> Iterator[None]:
-        """The model has the average inside the block, and its own bits back after it.
+        """A context manager that puts the moving average into the model, for evaluation.
 
-        Under ZeRO it is collective.
+        The model's own values wait in host memory, and come back bit for bit when the block ends.
+        Inside the block, the optimizer refuses to step, save or load. It needs `ema=`, and under
+        ZeRO it is collective.
         """
         self._follow_device()
         self._averages.check_is_on()
@@ -536,9 +636,9 @@ class Optimizer(torch.optim.Optimizer):
             yield
 
     def moments(self, param: Tensor) -> dict[str, Tensor]:
-        """Copies of this rank's moments as float32 or wider, whatever their format, by name.
+        """Returns copies of the moments of `param` by name, in float32 or wider.
 
-        Under ZeRO they are its flat shard.
+        It decodes low-precision moments. Under ZeRO the tensors are this rank's flat shard.
         """
         index, native = self._index_of("moments", param), self._engine.native
         self.wait()
@@ -554,7 +654,11 @@ class Optimizer(torch.optim.Optimizer):
         return found
 
     def refresh_masters(self) -> None:
-        """Sets every master to its weight, dropping the bits that the weight lacks."""
+        """Sets every master weight to its 16-bit weight, and so drops the extra precision.
+
+        The next step keeps your edits to weights anyway, to within half a unit in the last place.
+        Call this to make them exact.
+        """
         self._sync()
         for index, param in enumerate(self._engine.params):
             if self._held.get(param):
@@ -562,7 +666,11 @@ class Optimizer(torch.optim.Optimizer):
         self._engine.native.refresh_masters()
 
     def memory(self) -> dict[str, int]:
-        """Bytes of `weights`, `gradients`, `masters`, `moments`, `buffers` and any `ema`."""
+        """Returns the bytes in use on this rank, by kind.
+
+        The keys are "weights", "gradients", "masters", "moments", "buffers" (halfstep's working
+        memory) and, with a moving average, "ema".
+        """
         use = self._sync().memory()
         return {
             "weights": sum(local_tensors.weight_of(p).nbytes for p in self._engine.params),
@@ -573,9 +681,11 @@ class Optimizer(torch.optim.Optimizer):
         } | ({"ema": use.averages} if self._options.ema else {})
 
     def owners(self, param: Tensor) -> dict[int, range]:
-        """The ranks of `param`'s data group that have a part of its state, and which elements.
+        """Returns the range of elements of `param` whose state each rank holds under ZeRO.
 
-        Ranks count in the parallel group, and elements in the weight's order in memory.
+        The keys are the ranks of the parameter's data group that hold a shard, numbered within the
+        `Parallel` group. Elements count in the weight's memory order, and a complex number counts
+        as two.
         """
         native, index = self._engine.native, self._index_of("owners", param)
         if native.shard(index) is None:
@@ -595,10 +705,11 @@ class Optimizer(torch.optim.Optimizer):
         return None if self._zero is None else self._zero.mark()
 
     def state_dict(self) -> dict[str, Any]:
-        """As in torch, with masters and the loss scale. Its tensors view the live state.
+        """Returns the state in torch's layout, with master weights, the loss scale and counters.
 
-        It is local. Under ZeRO it is this rank's shard, which loads on this rank alone.
-        torch.distributed.checkpoint gets a dict that it can reshard, and must ask on all ranks.
+        Its tensors are views of the live state. The call is local. Under ZeRO the dict is this
+        rank's shard, and loads only on the same rank of the same partition.
+        `torch.distributed.checkpoint` gets a form that it can reshard, and must ask on all ranks.
         """
         self._sync()
         if dcp_calls.is_calling():
@@ -615,10 +726,14 @@ class Optimizer(torch.optim.Optimizer):
         return self._engine, self._update, self.param_groups, self._held
 
     def consolidated_state_dict(self, rank: int | None = None) -> dict[str, Any]:
-        """Collective. The state dict that this optimizer would have without ZeRO.
+        """Returns the state dict that this optimizer would have without ZeRO. It is collective.
 
-        What was sharded is copied to the host. Given a `rank` of the parallel group, only that one
-        keeps the state, and the others' dicts have none.
+        The shards are gathered on the host. The result loads on any number of ranks, with or
+        without ZeRO.
+
+        Args:
+            rank: give the state to this rank of the `Parallel` group only. The other ranks get a
+                dict without per-parameter state.
         """
         self._follow_device()
         world = self._world()
@@ -652,7 +767,15 @@ class Optimizer(torch.optim.Optimizer):
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads all or nothing, from halfstep or from torch. Nothing is cast to 16 bits."""
+        """Copies in a state dict from halfstep, or from torch's optimizer of the same name.
+
+        Unlike torch's method, it does not cast the state to a 16-bit parameter's dtype. Under ZeRO
+        it takes this rank's shard or a consolidated dict, and is collective if you have assigned to
+        `param_groups` since the last step.
+
+        Raises:
+            ArgumentError: if the dict does not fit. Nothing has changed.
+        """
         fields("The state dict", state_dict)
         saved = dict(state_dict)
         for pre_hook in optimizer_internals.load_pre_hooks(self).values():

@@ -24,16 +24,21 @@ def _defaults(arguments: dict[str, Any]) -> dict[str, Any]:
 
 @with_keywords
 class Adam(Optimizer):
-    """torch.optim.Adam with float32 masters, loss scaling, an overflow check and clipping.
+    """`torch.optim.Adam` with float32 master weights, loss scaling, overflow checks and clipping.
 
-    At step t, with the gradient g::
+    It takes torch's arguments and defaults. For the master weight w and its unscaled, clipped
+    gradient g, step t is::
 
         g = g + weight_decay * w
         m = beta1 * m + (1 - beta1) * g
         v = beta2 * v + (1 - beta2) * g^2
         w = w - lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
 
-    With `amsgrad`, the last line takes the largest v so far.
+    With `amsgrad`, the last line uses the largest v so far. With `decoupled_weight_decay`, the
+    decay is `AdamW`'s. In `state[p]`, m is "exp_avg", v is "exp_avg_sq", and the largest v is
+    "max_exp_avg_sq".
+
+    `foreach`, `fused` and `capturable` have no effect, and `differentiable=True` is refused.
     """
 
     _RULE = "adamw"
@@ -62,16 +67,21 @@ class Adam(Optimizer):
 
 @with_keywords
 class AdamW(Optimizer):
-    """torch.optim.AdamW with float32 masters, loss scaling, an overflow check and clipping.
+    """`torch.optim.AdamW` with float32 master weights, loss scaling, overflow checks and clipping.
 
-    At step t, with the gradient g::
+    It takes torch's arguments and defaults. The rule is from Loshchilov and Hutter, "Decoupled
+    Weight Decay Regularization". For the master weight w and its unscaled, clipped gradient g, step
+    t is::
 
         w = w * (1 - lr * weight_decay)
         m = beta1 * m + (1 - beta1) * g
         v = beta2 * v + (1 - beta2) * g^2
         w = w - lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
 
-    With `amsgrad`, the last line takes the largest v so far.
+    With `amsgrad`, the last line uses the largest v so far. In `state[p]`, m is "exp_avg", v is
+    "exp_avg_sq", and the largest v is "max_exp_avg_sq".
+
+    `foreach`, `fused` and `capturable` have no effect, and `differentiable=True` is refused.
     """
 
     _RULE = "adamw"
@@ -107,14 +117,21 @@ class AdamW(Optimizer):
 
 @with_keywords
 class SGD(Optimizer):
-    """torch.optim.SGD with float32 masters, loss scaling, an overflow check and clipping.
+    """`torch.optim.SGD` with float32 master weights, loss scaling, overflow checks and clipping.
 
-    With the gradient g::
+    It takes torch's arguments and defaults. For the master weight w and its unscaled, clipped
+    gradient g, a step is::
 
         g = g + weight_decay * w
-        b = momentum * b + (1 - dampening) * g  # With a momentum. At first, b = g.
-        g = g + momentum * b                    # With nesterov. Otherwise, g = b.
+        if momentum:
+            b = momentum * b + (1 - dampening) * g
+            g = g + momentum * b if nesterov else b
         w = w - lr * g
+
+    As in torch, the first step with a momentum sets b = g, and the parameter's step count starts
+    again there. In `state[p]`, b is "momentum_buffer".
+
+    `foreach` and `fused` have no effect, and `differentiable=True` is refused.
     """
 
     _RULE = "sgd"
@@ -139,12 +156,15 @@ class SGD(Optimizer):
 
 @with_keywords
 class Lion(Optimizer):
-    """Lion (Chen et al., 2023) with float32 masters, loss scaling, an overflow check and clipping.
+    """Lion with float32 master weights, loss scaling, overflow checks and clipping.
 
-    With the gradient g::
+    The rule is from Chen et al., "Symbolic Discovery of Optimization Algorithms". For the master
+    weight w and its unscaled, clipped gradient g, a step is::
 
         w = w * (1 - lr * weight_decay) - lr * sign(beta1 * m + (1 - beta1) * g)
         m = beta2 * m + (1 - beta2) * g
+
+    The sign of 0 is 0. In `state[p]`, m is "exp_avg".
     """
 
     _RULE = "lion"
@@ -164,9 +184,12 @@ class Lion(Optimizer):
 
 @with_keywords
 class AdEMAMix(Optimizer):
-    """AdEMAMix (Pagliardini et al., 2024), with the arguments that pytorch-optimizer gives it.
+    """AdEMAMix with float32 master weights, loss scaling, overflow checks and clipping.
 
-    At step t, with the gradient g::
+    The rule is from Pagliardini et al., "The AdEMAMix Optimizer: Better, Faster, Older". It adds a
+    slow moment s to AdamW. The arguments are those of pytorch-optimizer's class with
+    `weight_decouple=True`. For the master weight w and its unscaled, clipped gradient g, step t
+    is::
 
         m = beta1 * m + (1 - beta1) * g
         v = beta2 * v + (1 - beta2) * g^2
@@ -175,7 +198,8 @@ class AdEMAMix(Optimizer):
         w = w - lr * (m / (1 - beta1^t) + alpha * s) / (sqrt(v / (1 - beta2^t)) + eps)
 
     Over the first `t_alpha_beta3` steps, alpha grows linearly from 0, and the half-life of s grows
-    linearly from that of beta1 to that of beta3.
+    linearly from that of beta1 to that of beta3. In `state[p]`, m is "exp_avg", v is "exp_avg_sq",
+    and s is "exp_avg_slow".
     """
 
     _RULE = "ademamix"

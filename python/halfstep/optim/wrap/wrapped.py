@@ -22,16 +22,30 @@ from halfstep.optim.wrap.update import WrappedUpdate, has_modes
 
 @with_keywords
 def wrap(optimizer: Inner | Sequence[Inner], **keywords: Unpack[Keywords]) -> "Wrapped":
-    """Gives a torch optimizer float32 masters, the loss scale, the overflow check and clipping.
+    """Gives a torch optimizer float32 master weights, loss scaling, overflow checks and clipping.
 
-    Build it as usual, on the model's own parameters, and from then on step only the result.
-    Several optimizers share one norm and one decision.
+    Build the optimizer as usual on the model's own parameters, and from then on use only the
+    result. `offload`, `cautious_decay`, `moments` and `master_weights` must keep their defaults.
+
+    Args:
+        optimizer: a torch optimizer, or a list of them. A list shares one gradient norm and one
+            decision to skip.
+
+    Returns:
+        A `Wrapped`, which is a `halfstep.Optimizer`.
     """
     return Wrapped(optimizer, **keywords)
 
 
 class Wrapped(Optimizer):
-    """The result of `wrap`. Its `param_groups` and `state` are those of its `optimizers`."""
+    """The optimizer that `wrap` returns.
+
+    If an inner optimizer has `train()` and `eval()`, the wrapper has them too and passes them on.
+
+    Attributes:
+        optimizers: the list of inner optimizers. Their own `step()` raises while the wrapper
+            exists.
+    """
 
     _RULE = "external"
     _update: WrappedUpdate
@@ -59,6 +73,7 @@ class Wrapped(Optimizer):
 
     @property
     def param_groups(self) -> list[Group]:
+        """The groups of all inner optimizers, in order. You may assign to it."""
         return self._update.groups()
 
     @param_groups.setter
@@ -68,6 +83,11 @@ class Wrapped(Optimizer):
 
     @property  # type: ignore[override]
     def state(self) -> State:
+        """The state of all inner optimizers, keyed by the model's parameters.
+
+        You may assign to it. 16-bit state that you assign, or that dates from before `wrap`, is
+        widened to float32.
+        """
         return self._update.state()
 
     @state.setter
@@ -80,7 +100,7 @@ class Wrapped(Optimizer):
             JointState.assign(self.optimizers, state)
 
     def add_param_group(self, param_group: Group) -> None:
-        """Adds the group to the last of the wrapped optimizers."""
+        """Adds the group to the last inner optimizer."""
         if not hasattr(self, "_engine"):
             return
         inner = self.optimizers[-1]
@@ -96,11 +116,11 @@ class Wrapped(Optimizer):
                 raise
 
     def moments(self, param: Tensor) -> dict[str, Tensor]:
-        """Raises, since the inner optimizers keep their moments in `state`."""
+        """Raises `ArgumentError`. Read the inner optimizer's moments from `state[param]`."""
         raise ArgumentError("A wrapped optimizer keeps its own moments. Read its state[p].")
 
     def memory(self) -> dict[str, int]:
-        """`moments` are the inner optimizers' tensors."""
+        """As `Optimizer.memory`. "moments" counts all tensors in the inner optimizers' state."""
         entries = (entry for entry in self.state.values() if isinstance(entry, dict))
         tensors = (value for entry in entries for value in entry.values() if torch.is_tensor(value))
         return super().memory() | {
