@@ -27,9 +27,13 @@ _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict":
 
 @dataclass(frozen=True)
 class PerRank:
-    """Marks a value in `extra` that each rank keeps for itself, such as a random state.
+    """Marks a value in a checkpoint's `extra` that differs between ranks, such as a random state.
 
-    `load` gives each rank its own, or None if another number of ranks saved it.
+    `load` gives each rank its own value back, unwrapped. If another number of ranks saved the
+    checkpoint, the value is None. `load(..., per_rank="all")` gives all ranks' values instead.
+
+    Attributes:
+        value: anything that `extra` may hold.
     """
 
     value: Any

@@ -42,7 +42,12 @@ _log = logging.getLogger("halfstep")
 
 
 class BackgroundSave:
-    """A save that is under way. It takes effect as soon as all ranks have written."""
+    """A save that a thread is still writing. `save(..., wait=False)` returns one.
+
+    The checkpoint takes effect as soon as all ranks have written. If you never call `wait`, the
+    next `save` or `load` calls it. A failure that shows only when the process exits is logged,
+    and makes the exit status 1.
+    """
 
     def __init__(self, native: _native.BackgroundSave, place: Place, ranks: object) -> None:
         self._native = native
@@ -54,14 +59,19 @@ class BackgroundSave:
             _finish_before_thread_pools()
 
     def done(self) -> bool:
-        """Whether this rank's part is over, or has failed. On rank 0, whether the whole save is.
+        """Whether this rank has finished writing, or failed. Rank 0 answers for the whole save.
 
-        It neither waits nor communicates, so ranks may differ. `wait` tells of a failure.
+        It neither waits nor communicates, and only `wait` reports a failure. Ranks may get
+        different answers, so do not let the answer decide which of them call `wait`.
         """
         return self._native.done()
 
     def wait(self) -> None:
-        """Collective. Returns once the checkpoint is on disk, or raises on all ranks."""
+        """Returns once the checkpoint is stored. All ranks must call it.
+
+        Raises:
+            CheckpointError: on all ranks, if the save failed on any.
+        """
         with suppress(ValueError):
             _unfinished.remove(self)
         with self._place.interruptible():
@@ -132,17 +142,32 @@ def save(
     frozen: bool = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> BackgroundSave | None:
-    """Saves to the folder or fsspec URL `path`, whole or not at all, also over an earlier one.
+    """Saves a checkpoint, completely or not at all. All ranks must call it.
 
     Args:
-        opt: its masters, moments, step counts, settings and loss scale are saved.
-        model: gives the parameters' names, and adds its buffers, other weights and extra state.
-        extra: nested plain values and tensors. Rank 0's are kept, unless wrapped in `PerRank`.
-        wait: False returns once the state is copied, with a handle that has `wait()`.
-        group: the ranks that make this call together. None is the world.
-        moments: False leaves them out.
-        frozen: False leaves out the weights that need no gradient and have no optimizer state.
-        storage_options: passed on to fsspec.
+        path: a folder that all ranks share, or an fsspec URL. A leading `~` is the home folder.
+            An earlier checkpoint there is replaced, and other files are left alone.
+        opt: a halfstep optimizer, or None. Its master weights, moments, step counts, group
+            settings, loss scale and `seed` are saved.
+        model: a module or a list of modules. It gives the parameters' names, and adds its
+            buffers, the weights that `opt` lacks, and what `get_extra_state` returns.
+        extra: your own values: None, numbers, strings, bytes, dtypes, tensors and NumPy arrays,
+            in lists, tuples, sets and dicts. Rank 0's are saved, except for those in a `PerRank`.
+        wait: with False, the call copies the state to host memory and returns while a thread
+            writes it.
+        group: the process group that makes this call, by default the world. Pass a `Parallel` to
+            name the tensor group of a model that has tensor-parallel attributes and no `opt`.
+        moments: False leaves the moments out.
+        frozen: False leaves out weights that need no gradient and have no state in `opt`, such
+            as the base model under LoRA. `load` then checks their names and shapes and leaves
+            their values alone, so load the base model yourself.
+        storage_options: passed on to fsspec, if `path` is a URL.
+
+    Returns:
+        A `BackgroundSave` with `wait=False`, and otherwise None.
+
+    Raises:
+        CheckpointError: if the checkpoint cannot be written.
     """
     opt = _unwrapped(opt)
     place, contents, modules, ranks = _prepare(path, storage_options, opt, model, group)
@@ -182,18 +207,33 @@ def load(
     per_rank: Literal["own", "all"] = "own",
     storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Loads a checkpoint from any layout, and returns its `extra`, with tensors on the host.
+    """Verifies a checkpoint and loads it, in any parallel layout. All ranks must call it.
 
-    Tensors are matched by name, and weights are set from their masters. If it raises, nothing has
-    changed, unless the error is from a module's own `set_extra_state`, which is called last.
+    Tensors are matched by name, and weights are set from their master weights, in whichever
+    dtype the model now has. If the call raises, the model and the optimizer are unchanged. The
+    exception is an error in a module's own `set_extra_state`, which is called last.
 
     Args:
-        model: gives the parameters' names, and gets its buffers, other weights and extra state.
-        group: the ranks that make this call together. None is the world.
-        moments: False loads only masters and the loss scale, and leaves the rest of `opt` alone.
-        strict: False loads what matches, and logs what does not.
-        per_rank: "all" gives each `PerRank` value as the list of all saving ranks' values.
+        path: the checkpoint's folder or fsspec URL.
+        opt: a halfstep optimizer, or None to load only the model. Its groups take their saved
+            settings, such as `lr`. Keywords such as `max_grad_norm` and `moments` stay as they
+            were given to the constructor.
+        model: a module or a list of modules. It gives the parameters' names, and receives its
+            buffers, its extra state and the weights that `opt` lacks.
+        group: the process group that makes this call, by default the world.
+        moments: False loads only the master weights and the loss scale into `opt`. Use it to
+            change to another update rule, which is otherwise refused. `Adam` can load `AdamW`'s
+            state without it.
+        strict: False loads what matches, and logs the rest. Otherwise one error lists every
+            tensor that is missing, unexpected or of another shape.
+        per_rank: "all" gives each `PerRank` value as a list of all the saving ranks' values.
         storage_options: passed on to fsspec, if `path` is a URL.
+
+    Returns:
+        The `extra` that was saved, with its tensors on the CPU.
+
+    Raises:
+        CheckpointError: if the checkpoint is missing, is damaged or does not fit.
     """
     opt = _unwrapped(opt)
     place, contents, modules, ranks = _prepare(path, storage_options, opt, model, group)

@@ -21,7 +21,17 @@ _log = logging.getLogger("halfstep")
 
 
 class Checkpoints:
-    """A run's checkpoints, in the folders `step-N` of `root`. The latest `keep` of them stay."""
+    """The latest few checkpoints of a run, each in a folder `step-N` of `root`.
+
+    An old checkpoint is removed only once a new one is complete. After a background save, that
+    happens in `wait()`, in the next `save` or `load`, or at exit. Only halfstep's own files are
+    removed: other files, symbolic links and checkpoints with a missing or truncated file stay.
+
+    Args:
+        root: a folder that all ranks share, or an fsspec URL.
+        keep: how many checkpoints to keep, at least 1.
+        storage_options: passed on to fsspec, if `root` is a URL.
+    """
 
     def __init__(
         self, root: PathLike, keep: int = 3, storage_options: Mapping[str, Any] | None = None
@@ -32,7 +42,10 @@ class Checkpoints:
         )
 
     def latest(self) -> Path | str | None:
-        """Local. The checkpoint of the highest step, as a path or a URL, or None."""
+        """The path or URL of the checkpoint with the highest step, or None if there is none.
+
+        A save that was interrupted does not count. One rank may call this alone.
+        """
         with self._place.interruptible():
             if not (found := self._series.latest()):
                 return None
@@ -49,7 +62,14 @@ class Checkpoints:
         group: Ranks = None,
         **options: Any,
     ) -> BackgroundSave | None:
-        """Collective. As `halfstep.save`. Old checkpoints are removed once this one is whole."""
+        """Saves the checkpoint of `step`, then removes old ones. All ranks must call it.
+
+        The other arguments and the result are those of `halfstep.save`.
+
+        Raises:
+            ArgumentError: if a later step has a checkpoint, since a resume would ignore this
+                one. To go back to an earlier step, move the later checkpoints away.
+        """
         world = communicator.connect(meet(opt, group)[1])
         with raise_on_all_ranks(world):
             step = integer("step", step)
@@ -72,7 +92,15 @@ class Checkpoints:
         group: Ranks = None,
         **options: Any,
     ) -> Any:
-        """Collective. As `halfstep.load` of the latest checkpoint. None if there is none."""
+        """Loads the latest checkpoint, as `halfstep.load` does. All ranks must call it.
+
+        Returns:
+            The `extra` that was saved, or None if there is no checkpoint.
+
+        Raises:
+            CheckpointError: if the latest checkpoint is damaged. Move it away to resume from the
+                one before.
+        """
         world = communicator.connect(meet(opt, group)[1])
         if not (folder := self._from_rank_0(world, self._series.latest)):
             return None

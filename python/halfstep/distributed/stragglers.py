@@ -39,33 +39,58 @@ class Spread:
 
 @dataclass(frozen=True)
 class Section:
+    """The times of one named section, over the ranks that have it.
+
+    Attributes:
+        waits: whether the section is marked as waiting for other ranks.
+        seconds: its seconds per step, nested sections included.
+        throughput: its `work` per second, or None if it was given no `work`.
+    """
+
     waits: bool
     seconds: Spread
-    """The section's seconds per step, nested sections included."""
     throughput: Spread | None
-    """The section's `work` per second."""
 
 
 @dataclass(frozen=True)
 class SlowRank:
+    """A rank that holds the others up.
+
+    Attributes:
+        rank: its rank in the group.
+        section: the section where it loses most time, or "(outside sections)".
+        ratio: its time in that section divided by the other ranks' time, without waiting.
+        reports: how many reports in a row have found it slow.
+    """
+
     rank: int
     section: str
-    """The section where the rank loses most, or "(outside sections)"."""
     ratio: float
-    """The rank's time in that section over the other ranks', without waiting."""
     reports: int
-    """How many reports in a row have found the rank slow."""
 
 
 @dataclass(frozen=True)
 class StragglerReport:
-    """Each rank's median times over the last `steps` steps. Prints as a table."""
+    """Each rank's median times, in seconds per step. `print` shows it as a table.
+
+    Attributes:
+        step: how often `Stragglers.step` has been called.
+        steps: how many steps the report covers.
+        sections: each section by name, with `waits`, `seconds` and `throughput` (its `work` per
+            second, or None). The last two have `min`, `median` and `max` over the ranks, with
+            `min_rank`, `median_rank` and `max_rank`.
+        compute: each rank's time computing.
+        waiting: each rank's time waiting, including communication that compute does not hide.
+        slow: the slow ranks. Each has `rank`, the `section` where it loses most, the `ratio` of
+            its time there to the others', and how many `reports` in a row have found it slow.
+            Time in no section, such as data loading, is called "(outside sections)".
+        text: the table.
+    """
 
     step: int
     steps: int
     sections: dict[str, Section]
     compute: list[float]
-    """The compute seconds per step of each rank of the group."""
     waiting: list[float]
     slow: list[SlowRank]
     text: str
@@ -75,19 +100,20 @@ class StragglerReport:
 
 
 class Stragglers:
-    """Times named sections of a step on each rank, and flags a rank that stays slow.
+    """Times named sections of each step, and warns on rank 0 about a rank that stays slow.
 
-    All ranks of the group build it together, with the same settings.
+    All ranks of the group must build it, with the same settings, and call `step` once per step.
 
     Args:
-        optimizer: any torch optimizer. Its parameters give the device, and show where backward
-            stops computing and waits for DDP. Reports go into its run log, if it has one.
-        group: the ranks to compare. By default the optimizer's, or else the world.
-        every: steps between reports. With 0, only `report` makes one.
-        ratio: a slow rank takes at least this many times as long as the others in a section,
-        margin: and loses at least this many seconds a step there,
-        patience: in this many reports in a row.
-        device: whose time counts. By default the parameters', or else the GPU if one is in use.
+        optimizer: any torch optimizer. With it, DDP's waiting is told apart from the rest of the
+            backward pass. Reports also go into its run log, if it has one.
+        group: the process group to compare. By default it is the optimizer's, or else the world.
+        every: the steps between reports. With 0, only `report` makes one.
+        ratio: a slow rank takes at least this many times as long as the others in some section.
+        margin: a slow rank loses at least this many seconds per step there, and 5 % of the step.
+        patience: a rank must be slow in this many reports in a row.
+        device: the device whose time counts. By default it is that of the optimizer's parameters,
+            or else the GPU if one is in use.
     """
 
     def __init__(
@@ -127,10 +153,12 @@ class Stragglers:
     def section(
         self, name: str, work: float | None = None, *, waits: bool = False
     ) -> AbstractContextManager[None]:
-        """Times a `with` block. Sections may nest and repeat, and differ between ranks.
+        """Times a `with` block. Sections may nest, repeat and differ between ranks.
 
-        With `work`, such as a count of tokens, ranks are compared by time for each unit.
-        `waits` says that the block waits for other ranks, so that nobody is blamed for it.
+        Args:
+            work: the amount of work, such as a count of tokens. Ranks are then compared by their
+                time per unit.
+            waits: marks a block that waits for other ranks, so that no rank is blamed for it.
         """
         if not self._native.enabled:
             return _UNTIMED
@@ -148,16 +176,22 @@ class Stragglers:
             self._native.end(token, self._waits.stream())
 
     def step(self) -> StragglerReport | None:
-        """Ends a step. Every `every` steps it is `report`, and so collective, even while off."""
+        """Ends a step. Every `every` steps it returns what `report` does, and otherwise None.
+
+        All ranks must keep calling it, even while `enabled` is False.
+        """
         return self._publish(self._native.step(self._waits.stream()))
 
     def report(self) -> StragglerReport | None:
-        """Collective. Reports now, waiting for a GPU. None while off or if a rank timed nothing."""
+        """Reports on the steps since the last report, at most 128. All ranks must call it.
+
+        It waits for a GPU. It returns None while timing is off, or if a rank has timed nothing.
+        """
         return self._publish(self._native.report(self._waits.stream()))
 
     @property
     def enabled(self) -> bool:
-        """Whether timing is on. A change acts here at once, and elsewhere at the next report."""
+        """Whether timing is on. One rank may set it, and the others follow at the next report."""
         return self._native.enabled
 
     @enabled.setter

@@ -28,14 +28,19 @@ def normal_(
     seed: int = 0,
     tensor_group: "dist.ProcessGroup | None" = None,
 ) -> Param:
-    """Fills this rank's part of `param` with normal values of mean 0, and returns it.
+    """Fills this rank's part of `param` with normal values of mean 0, and returns `param`.
 
-    Each depends only on `sigma`, the seed, the name and its place in the unsplit tensor.
+    A value depends only on `sigma`, `seed`, the name, and its position in the unsplit tensor. The
+    layout, the device, the thread count and torch's generator play no part. Values are drawn in
+    float32, by the Box-Muller transform of SplitMix64. Fill a model before DDP or FSDP1 wraps it.
 
     Args:
-        name: in the unsplit model. One from `halfstep.place` comes first.
-        tensor_group: the group that Megatron-style tensor-parallel attributes refer to. For a
-            parameter with those, and for no other, the call is collective over it.
+        sigma: the standard deviation.
+        name: the parameter's name in the unsplit model. It is required unless `halfstep.place`
+            gave one, which takes precedence. Experts must be named with `place`.
+        tensor_group: the process group that Megatron-style tensor-parallel attributes refer to.
+            For a parameter that has them, all ranks of that group must make the call. For any
+            other, the call does not communicate.
     """
     (weight,) = listed([local_tensors.weight_of(param)])
     if not weight.is_floating_point():
@@ -56,7 +61,10 @@ def scaled_normal_(
     seed: int = 0,
     tensor_group: "dist.ProcessGroup | None" = None,
 ) -> Param:
-    """`normal_` with sigma / sqrt(multiplier * layers), for what adds to the residual stream."""
+    """`normal_` with a standard deviation of `sigma / sqrt(multiplier * layers)`.
+
+    Use it for the weights whose output is added to the residual stream.
+    """
     depth = number("multiplier", multiplier) * integer("layers", layers)
     if not (layers > 0 and 0 < depth < math.inf):
         raise ArgumentError(

@@ -17,14 +17,28 @@ from halfstep.optim.gradients.slot import slot_of
 
 
 class DeferredLinear(nn.Linear):
-    """`nn.Linear`, but backward gives the input's gradient at once and queues the weight's.
+    """An `nn.Linear` whose backward pass queues the work for the weight's gradient.
+
+    The queue sums the gradients in `weight.main_grad`, and `weight.grad` shows that sum. Reading
+    `weight.grad` drains the queue first, and so does `opt.step`. A step uses the sums up, and any
+    `zero_grad` drops them with their queued work. If you made a `main_grad` yourself, the queue
+    adds to it and `opt.zero_grad` zeroes it.
+
+    The weight needs a halfstep optimizer: any other raises, unless you `wrap` it. ZeRO and
+    `Parallel(data=group)` average the sum in the step. DDP needs `accumulate_in_fp32=True`. FSDP,
+    DTensor weights and `create_graph` are refused.
+
+    torch's zero-bubble schedules defer weight gradients by themselves, through `autograd.grad`,
+    which bypasses the queue. With them, use `accumulate_in_fp32=True` for float32 sums.
 
     Args:
-        queue: takes the work, and adds its result to `weight.main_grad`.
-        main_grad_dtype: None is the weight's own. A `main_grad` of the caller's keeps its type.
-        sequence_group: for sequence parallelism. Each rank has an equal part of the sequence and
-            its own output features, and gets the output for the whole sequence.
-        sequence_dim: the input's dimension that is split.
+        queue: the `GradientQueue` that takes the work.
+        main_grad_dtype: the dtype of the sum. None means the weight's. A `main_grad` that you
+            made keeps its dtype.
+        sequence_group: the process group for sequence parallelism. Each rank has an equal part of
+            the sequence and its own output features. The input is all-gathered, and its gradient
+            is reduce-scattered.
+        sequence_dim: the input's dimension that `sequence_group` splits.
     """
 
     def __init__(
@@ -54,7 +68,10 @@ class DeferredLinear(nn.Linear):
 
     @classmethod
     def sharing(cls, layer: nn.Linear | nn.Embedding, **keywords: Any) -> "DeferredLinear":
-        """A layer on the parameters of `layer`: for an embedding, the tied output layer."""
+        """Makes a layer that shares the parameters of `layer`. `keywords` go to the constructor.
+
+        For an `nn.Embedding`, the result is the output layer that is tied to it.
+        """
         if not isinstance(layer, nn.Linear | nn.Embedding):
             raise ArgumentTypeError(f"Expected a Linear or Embedding, not {type(layer).__name__}.")
         outputs, inputs = layer.weight.shape
@@ -69,6 +86,7 @@ class DeferredLinear(nn.Linear):
 
     @never_compiled
     def forward(self, input: Tensor) -> Tensor:
+        """Computes the output as `nn.Linear` does, for the whole sequence if that is split."""
         self._refuse_wrappers()
         weight, kind = self.weight, input.device.type
         if torch.is_autocast_enabled(kind) and weight.dtype != torch.float64:

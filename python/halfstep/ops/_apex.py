@@ -19,7 +19,12 @@ Lists = Sequence[Sequence[Tensor]]
 
 
 class _Applier:
-    """Calls `op(chunk_size, noop_flag, tensor_lists, *args)`. halfstep ignores `chunk_size`."""
+    """Replaces apex's `multi_tensor_applier`: calls `op(chunk_size, noop_flag, lists, *args)`.
+
+    `noop_flag` is a tensor of one integer. halfstep's ops set it to 1 on an overflow, and never
+    clear it. Unlike apex's, they also run on the CPU, take mixed dtypes in one list, ignore
+    `chunk_size`, and wait for a GPU.
+    """
 
     available = True
     chunk_size = 2048 * 32
@@ -48,7 +53,14 @@ def _checked(name: str, noop_flag: Tensor, tensor_lists: Lists, count: int) -> l
 def multi_tensor_l2norm(
     chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, per_tensor: bool | None = False
 ) -> tuple[Tensor, Tensor]:
-    """The total norm, of shape [1], and each tensor's or an empty tensor. Both are float32."""
+    """Replaces apex's op of this name: the 2-norm of the one list in `tensor_lists`.
+
+    It sets `noop_flag` to 1 if an input is not finite, or the norm is beyond float32's range.
+
+    Returns:
+        Two float32 tensors: the total norm, of shape [1], and each tensor's norm. The second is
+        empty without `per_tensor`.
+    """
     (tensors,) = _checked("multi_tensor_l2norm", noop_flag, tensor_lists, 1)
     norms = total_norm(tensors, per_tensor=bool(per_tensor))
     if not tensors:
@@ -62,7 +74,10 @@ def multi_tensor_l2norm(
 def multi_tensor_scale(
     chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, scale: float | Tensor
 ) -> None:
-    """Sets each tensor of the second list to that of the first, times `scale`."""
+    """Replaces apex's op of this name: sets the second list's tensors to the first's times `scale`.
+
+    It sets `noop_flag` to 1 if an input is not finite.
+    """
     sources, targets = _checked("multi_tensor_scale", noop_flag, tensor_lists, 2)
     found = has_non_finite(sources)
     # apex compares only the numbers of elements.

@@ -20,7 +20,10 @@ from halfstep.ops.launching import Tensors, listed
 
 
 class Averaging:
-    """An average that is under way. Its tensors may be read, and change in `wait`."""
+    """An average over ranks that is under way. `average` returns one.
+
+    You may read the tensors meanwhile. They change only in `wait`.
+    """
 
     def __init__(
         self,
@@ -35,7 +38,7 @@ class Averaging:
         self._pending = (works, targets, means)
 
     def wait(self) -> None:
-        """Waits, then writes the means to all tensors or none. A second call does nothing."""
+        """Waits, then writes the means into all tensors, or none. A second call does nothing."""
         works, targets, means = self._pending
         self._compare()
         for work in works:
@@ -52,14 +55,20 @@ def average(
     to: int | None = None,
     check: bool = False,
 ) -> Averaging:
-    """Collective. Starts to replace each tensor by its mean over `group`, by default the world.
+    """Starts to replace each tensor by its mean over the ranks. All ranks must call it.
 
-    The sum is in float32 or wider. All ranks must give the same shapes, types and `to`.
+    The tensors are sent and summed in float32 or wider. Results agree between runs only to
+    rounding. If ranks differ in shapes, dtypes or `to`, `wait` raises on all of them. If the sizes
+    differ, though, gloo may end the process first.
 
     Args:
-        to: a rank of the group. Only that one's tensors change.
-        check: wait for all ranks first, and raise on all if they differ or one has bad input.
-            Without it, `wait` raises for ranks that differ.
+        group: the process group to average over, by default the world.
+        to: a rank of `group`. Only that rank's tensors change.
+        check: compare the ranks' arguments before anything is sent, and raise on all ranks if
+            they differ or one has bad input. The call then waits for the other ranks.
+
+    Returns:
+        An `Averaging`, whose `wait()` puts the means in place.
     """
     world = communicator.connect(group)
     with raise_on_all_ranks(world) if check else nullcontext():

@@ -10,7 +10,7 @@ from halfstep.ops.launching import Tensors, listed
 
 
 def group_by_dtype(tensors: Tensors) -> dict[torch.dtype, list[Tensor]]:
-    """The tensors by dtype, each list in the order given."""
+    """A dict from each dtype to its tensors, in the order given."""
     groups: dict[torch.dtype, list[Tensor]] = {}
     for tensor in listed(tensors):
         groups.setdefault(tensor.dtype, []).append(tensor)
@@ -18,9 +18,12 @@ def group_by_dtype(tensors: Tensors) -> dict[torch.dtype, list[Tensor]]:
 
 
 def flatten(tensors: Tensors, dtype: torch.dtype | None = None, *, repoint: bool = False) -> Tensor:
-    """A new buffer with the tensors' elements end to end, each read row-major.
+    """Copies the tensors end to end into a new flat buffer, each in row-major order.
 
-    Tensors of several types need a `dtype`. With `repoint`, they become views of the buffer.
+    Args:
+        tensors: tensors on one device. Integer tensors work too.
+        dtype: the buffer's dtype. It is required if the tensors have several.
+        repoint: make each tensor a view of the buffer, as in `unflatten`.
     """
     items = listed(tensors)
     kinds = {tensor.dtype for tensor in items}
@@ -50,9 +53,12 @@ def flatten(tensors: Tensors, dtype: torch.dtype | None = None, *, repoint: bool
 
 
 def unflatten(flat: Tensor, like: Tensors, *, repoint: bool = False) -> list[Tensor]:
-    """Views of `flat` with the shapes of `like`. It may have padding at its end.
+    """Returns views of the buffer `flat` that have the shapes of the tensors in `like`.
 
-    With `repoint`, each tensor of `like` gives up its own memory and becomes its view.
+    Args:
+        flat: a one-dimensional tensor. It may have padding at its end.
+        repoint: make each tensor of `like` give up its own memory and become its view. It must
+            have the buffer's dtype and device. Existing views of it keep the old memory.
     """
     items = listed(like)
     sizes = [tensor.numel() for tensor in items]

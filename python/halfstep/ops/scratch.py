@@ -11,7 +11,7 @@ from halfstep.errors import ArgumentError
 
 
 class ScratchPool:
-    """One buffer for each name, dtype and device, grown to the largest size requested."""
+    """Reusable buffers: one for each name, dtype and device, which grows as needed."""
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[str, torch.dtype, torch.device], Tensor] = {}
@@ -23,7 +23,10 @@ class ScratchPool:
         dtype: torch.dtype,
         device: torch.device | str = "cpu",
     ) -> Tensor:
-        """A contiguous view with arbitrary values. The next one of that name may overwrite it."""
+        """Returns an uninitialised, contiguous view of a buffer.
+
+        Views with the same name, dtype and device may share their memory.
+        """
         given = shape if isinstance(shape, Sequence) else [shape]
         sizes = [integer("A size", size) for size in given]
         if any(size < 0 for size in sizes):
@@ -40,8 +43,9 @@ class ScratchPool:
 
     @property
     def nbytes(self) -> int:
+        """The total size of the buffers, in bytes."""
         return sum(buffer.nbytes for buffer in self._buffers.values())
 
     def clear(self) -> None:
-        """Lets the buffers go. Views that were handed out stay valid."""
+        """Releases the buffers. Views that were handed out stay valid."""
         self._buffers.clear()

@@ -1,4 +1,7 @@
-"""Small helpers for parallel training. None needs global ranks: groups are passed in."""
+"""Small tools for memory, wrapped models, DTensors, logging on one rank, and versions.
+
+They need no optimizer, and keep no global parallel state: you pass in the process groups.
+"""
 
 from halfstep._values import divide
 from halfstep.ops.scratch import ScratchPool

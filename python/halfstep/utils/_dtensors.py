@@ -13,21 +13,23 @@ _DATA_AXIS = re.compile(r"(dp|ddp|fsdp|data|shard|replicate)(_|$)", re.IGNORECAS
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's part, on the same memory and in the graph."""
+    """A DTensor's shard on this rank, sharing its memory and graph, or a plain tensor itself."""
     part: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
     return part
 
 
 def full(tensor: Any) -> Tensor:
-    """The unsplit tensor. For a DTensor it is collective."""
+    """The unsplit value of a DTensor (all its ranks must ask), or a plain tensor itself."""
     whole: Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
     return whole
 
 
 def data_group(tensor: Any, axis: str | int | None = None) -> "dist.ProcessGroup | None":
-    """The group of the mesh's data-parallel axis. None if there is none, as for a plain tensor.
+    """The process group of a DTensor's data-parallel mesh axis, or None if it has none.
 
-    Without `axis`, that is the one with a name like "dp" or "fsdp", or an unnamed mesh's only one.
+    Args:
+        axis: the axis, by name or index. By default it is the one with a name like "dp" or
+            "fsdp", or the only axis of an unnamed mesh. If several could be meant, name one.
     """
     if not is_dtensor(tensor):
         return None

@@ -18,7 +18,10 @@ _switch = SimpleNamespace(on=False)
 
 
 def enable_experimental(on: bool = True) -> AbstractContextManager[object]:
-    """Turns experimental features on or off, process-wide. In a `with`, only for the block."""
+    """Turns everything that is marked `experimental` on or off, for the whole process.
+
+    In a `with` statement, the change lasts only for the block.
+    """
     undo = ExitStack()
     undo.callback(setattr, _switch, "on", _switch.on)
     _switch.on = bool(on)
@@ -26,10 +29,12 @@ def enable_experimental(on: bool = True) -> AbstractContextManager[object]:
 
 
 def experimental(since: str, *, package: str | None = None) -> Callable[[Marked], Marked]:
-    """Marks a function or class, which then raises UnavailableError until enabled.
+    """Decorates a function or class, which raises `UnavailableError` until `enable_experimental`.
 
-    Once `package` (by default the one that defines it) is three minor versions past `since`, its
-    first use gives a FutureWarning: it is time to make it stable or to remove it.
+    Args:
+        since: the version that introduced it. Three minor versions later, its first use gives a
+            `FutureWarning`, as a reminder to make it stable or remove it.
+        package: the package whose version counts, by default the one that defines it.
     """
     first = parse(since)
 
@@ -67,7 +72,10 @@ def experimental(since: str, *, package: str | None = None) -> Callable[[Marked]
 
 
 def renamed(**old_to_new: str) -> Callable[[Marked], Marked]:
-    """Keeps the old names of a function's or class's keywords working, with a FutureWarning."""
+    """Decorates a function or class, so that its old keywords work with a `FutureWarning`.
+
+    With `@renamed(size="width")`, a call with `size=2` passes `width=2`.
+    """
 
     def decorate(target: Marked) -> Marked:
         name, parameters = target.__qualname__, inspect.signature(target).parameters

@@ -20,9 +20,11 @@ def log_on_rank(
     group: "dist.ProcessGroup | None" = None,
     **keywords: Any,
 ) -> None:
-    """`logger.log` on one rank of `group`, by default the world. -1 is the last.
+    """Calls `logger.log` on one rank only. Without a process group, it always logs.
 
-    A process with no process group is alone, and logs whichever rank is asked for.
+    Args:
+        rank: the rank of `group` that logs. -1 is the last.
+        group: a process group, by default the world.
     """
     rank = integer("rank", rank)
     if communicator.is_running():
@@ -42,10 +44,11 @@ def log_per_stage(
     groups: "Iterable[dist.ProcessGroup | None]",
     **keywords: Any,
 ) -> None:
-    """`logger.log` once in each pipeline stage: on the rank that is first in all of `groups`.
+    """Calls `logger.log` once in each pipeline stage, on the rank that is first in all `groups`.
 
-    They are the groups that divide a stage, such as the tensor- and the data-parallel one. None
-    stands for a kind of parallelism that is not in use.
+    Args:
+        groups: the process groups that divide a stage, such as the tensor-parallel and the
+            data-parallel one. None stands for a kind of parallelism that is not in use.
     """
     if all(group is None or communicator.as_group(group).rank() == 0 for group in groups):
         logger.log(level, message, *args, stacklevel=keywords.pop("stacklevel", 1) + 1, **keywords)

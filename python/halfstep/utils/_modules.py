@@ -29,14 +29,20 @@ def unwrap(model: nn.Module) -> nn.Module: ...
 @overload
 def unwrap(model: Sequence[nn.Module]) -> list[nn.Module]: ...
 def unwrap(model: Any) -> nn.Module | list[nn.Module]:
-    """The model inside DDP, FSDP, `torch.compile` and `.module`s, or a list of them for a list."""
+    """The model inside DDP, FSDP, `torch.compile`, and any module whose only child is `.module`.
+
+    A list of models gives a list.
+    """
     if isinstance(model, list | tuple):
         return [unwrap(chunk) for chunk in model]
     return list(_layers(model))[-1]
 
 
 def find_attribute(model: nn.Module, name: str, default: Any = _NO_DEFAULT) -> Any:
-    """The attribute `name` of the outermost wrapper that has it, or else of the model."""
+    """The attribute `name` of the outermost wrapper that has it, or else of the model inside.
+
+    If none has it, the call returns `default`, or raises `ArgumentError` if you gave none.
+    """
     layers = list(_layers(model))
     for layer in layers:
         if hasattr(layer, name):

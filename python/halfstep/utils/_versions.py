@@ -28,9 +28,12 @@ def installed(package: str) -> Version | None:
 
 
 def has_version(package: str, minimum: str, *, prereleases: bool = False) -> bool:
-    """Whether `package` is installed, and at least `minimum`. A local part (+cu130) never counts.
+    """Whether `package` is installed at version `minimum` or later.
 
-    2.6.0a0, 2.6.0rc1 and 2.6.0.dev1 come before 2.6, and count as it only with `prereleases`.
+    A local suffix such as `+cu130` is ignored.
+
+    Args:
+        prereleases: let 2.6.0a0, 2.6.0rc1 and 2.6.0.dev1 count as 2.6. Otherwise they are older.
     """
     least, found = Version(parse(minimum).public), installed(package)
     if found is not None and prereleases and found.is_prerelease and not least.is_prerelease:
@@ -41,7 +44,11 @@ def has_version(package: str, minimum: str, *, prereleases: bool = False) -> boo
 def require_version(
     package: str, minimum: str, what: str = "This", *, prereleases: bool = False
 ) -> None:
-    """Raises UnavailableError unless `has_version`. `what` names the feature that needs it."""
+    """Raises `UnavailableError` unless `has_version` is true.
+
+    Args:
+        what: the feature that needs the package, for the error message.
+    """
     if not has_version(package, minimum, prereleases=prereleases):
         found = installed(package) or "none"
         raise UnavailableError(

@@ -37,9 +37,13 @@ class _Viewless(torch.autograd.Function):
 def make_viewless(
     tensor: Tensor, *, keep_graph: bool = True, requires_grad: bool | None = None
 ) -> Tensor:
-    """The same values, in a tensor that keeps no base alive. Only a part of a buffer is copied.
+    """Returns the same values in a tensor that keeps no base tensor alive.
 
-    Without `keep_graph` it is a leaf, which requires a gradient if `tensor` did, or as told.
+    It copies only if `tensor` covers just a part of its storage.
+
+    Args:
+        keep_graph: with False, the result is a leaf of the autograd graph.
+        requires_grad: whether that leaf requires a gradient. By default it does if `tensor` does.
     """
     if not keep_graph:
         return _apart(tensor).requires_grad_(
@@ -55,7 +59,10 @@ def make_viewless(
 
 
 def assert_viewless(tensors: T, what: str = "The tensor") -> T:
-    """Raises if `tensors`, or anything in a list, tuple or dict, is a view. Returns `tensors`."""
+    """Returns `tensors`, or raises `ArgumentError` if it is a view or holds one.
+
+    It looks inside lists, tuples and dicts. `what` names the argument in the error message.
+    """
     if isinstance(tensors, Tensor) and (base := tensor_internals.base_of(tensors)) is not None:
         raise ArgumentError(
             f"{what} of shape {list(tensors.shape)} is a view, and keeps its base of shape "
@@ -68,7 +75,12 @@ def assert_viewless(tensors: T, what: str = "The tensor") -> T:
 
 
 def replace_data(tensor: Tensor, data: Tensor) -> None:
-    """`tensor.data = data`, unless a base would keep the old memory, or the type would change."""
+    """Sets `tensor.data = data`, with checks.
+
+    Raises:
+        ArgumentError: if `tensor` is a view, whose base would keep the old memory alive. Also if
+            either is a DTensor, or if the two differ in dtype or device.
+    """
     assert_viewless(tensor, "The tensor whose data is to be replaced")
     if (data.dtype, data.device) != (tensor.dtype, tensor.device):
         raise ArgumentError(
@@ -83,12 +95,16 @@ def replace_data(tensor: Tensor, data: Tensor) -> None:
 
 
 class Handoff(Generic[T]):
-    """Passes a value to a callee, which can then free it: the caller holds only the empty box."""
+    """Passes a value to a function without keeping a reference, so that the function can free it.
+
+    The caller passes `Handoff(value)`, and the function calls `take()`.
+    """
 
     def __init__(self, value: T) -> None:
         self._held = [value]
 
     def take(self) -> T:
+        """Returns the value and forgets it. A second call raises `ArgumentError`."""
         if not self._held:
             raise ArgumentError("This Handoff's value has been taken already.")
         return self._held.pop()
