@@ -4,7 +4,7 @@
 PYTHON ?= python3
 export PYTHON
 
-.PHONY: help run bench bench-zero bench-patch bench-checkpoint bench-checkpoint-scale test check release-check gpu-stage gpu-check wheel format install clean
+.PHONY: help run bench bench-zero bench-patch bench-checkpoint bench-checkpoint-scale test check release-check gpu-stage gpu-check wheel docs format install clean
 .NOTPARALLEL:
 
 help: ## List these commands
@@ -32,10 +32,10 @@ bench-checkpoint-scale: ## Work out what a checkpoint costs each of 16,384 ranks
 test: install ## Run the C++ and Python tests. ONLY="python" picks from scripts/test/
 	@scripts/run_suite.sh test $(ONLY)
 
-check: install ## Run linters, sanitizers, nvcc and installs. ONLY="mypy" picks from scripts/check/
+check: install ## Run linters, sanitizers, nvcc, installs and the manual's build. ONLY="mypy" picks from scripts/check/
 	@scripts/run_suite.sh check $(ONLY)
 
-release-check: install ## Run what is too slow for CI: TSan, mutations, other processors, long runs, the oldest PyTorch, more installs and the wheel. ONLY="threads" picks from scripts/release-check/
+release-check: install ## Run what is too slow for CI: TSan, mutations, other processors, long runs, the oldest PyTorch, more installs, the wheel and the released manual's examples. ONLY="threads" picks from scripts/release-check/
 	@scripts/run_suite.sh release-check $(ONLY)
 
 gpu-stage: ## Fetch into build/gpu-stage what gpu-check needs on a machine with no network
@@ -48,6 +48,10 @@ gpu-check: ## Build, time and test on this machine's GPU, without .venv. ARGS="-
 wheel: ## Build into dist/ one manylinux wheel for Python 3.10 and later, with CUDA. Needs micromamba
 	@scripts/create_venv.sh
 	@scripts/wheel.sh
+
+docs: ## Regenerate docs/reference/python.md and build the manual, with search, into build/site
+	@scripts/create_venv.sh
+	@scripts/docs.sh
 
 format: ## Format the C++ and Python code in place
 	@scripts/create_venv.sh

@@ -89,6 +89,12 @@ need_linters() {
   install_requirements requirements-lint.txt || skip "requirements-lint.txt could not be installed"
 }
 
+# They run as modules, so shared packages will do.
+need_docs_tools() {
+  install_requirements requirements-docs.txt --shared ||
+    skip "requirements-docs.txt could not be installed"
+}
+
 # These libraries depend on PyTorch, and a shared one will do.
 need_peers() {
   DS_ACCELERATOR=cpu install_requirements requirements-peers.txt --shared ||

@@ -189,6 +189,6 @@ def test_a_renamed_argument_still_works():
 
 
 def test_each_helper_has_an_entry_in_the_manual():
-    page = (Path(__file__).parents[3] / "docs" / "helpers.md").read_text()
-    entries = re.findall(r"`(\w+)\(", page)
+    page = (Path(__file__).parents[3] / "docs" / "reference" / "python.md").read_text()
+    entries = re.findall(r"^### `halfstep\.(?:utils|nn)\.(\w+)`$", page, re.MULTILINE)
     assert set(utils.__all__ + halfstep.nn.__all__) <= set(entries)
