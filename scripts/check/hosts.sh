@@ -8,4 +8,4 @@ python -m pip install --quiet torchvision huggingface_hub pyyaml safetensors \
   "torch==$(python -c 'import importlib.metadata as m; print(m.version("torch"))')" ||
   skip "timm's dependencies could not be installed"
 pytest tests/slow/hosts/test_{timm,torchtitan}.py tests/python/test_docs.py \
-  -k "timm or torchtitan or frameworks" "$@"
+  -k "timm or torchtitan or frameworks.md" "$@"

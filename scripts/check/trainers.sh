@@ -6,4 +6,4 @@ source "$(dirname "$0")/../common.sh"
 install_requirements requirements-trainers.txt --shared ||
   skip "requirements-trainers.txt could not be installed"
 pytest --numprocesses "$JOBS" --dist worksteal tests/slow/trainers "$@"
-pytest tests/python/test_docs.py -k trainers
+pytest tests/python/test_docs.py -k trainers.md

@@ -1,87 +1,74 @@
-"""The manual's examples run, its commands exist, and its links lead somewhere."""
+"""The manual's examples run, its commands exist, and its links lead somewhere.
 
-import os
+MkDocs checks that every page is in the site's navigation: see scripts/check/docs.sh.
+"""
+
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
-import torch
-import torch.distributed as dist
+import yaml
 
 from checkpoints import program
+from manual import FENCED, ROOT, blocks, compile_cpp_examples, run_python_examples
 
-ROOT = Path(__file__).parents[2]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
-FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
-# `make check ONLY=trainers` installs these.
-NEEDS = {"trainers.md": ("transformers", "accelerate", "lightning")}
-NEEDS["frameworks.md"] = ("timm", "torchtitan")  # And `ONLY=hosts` these.
-# What torchrun gives a single rank. Port 0 is any free one.
-ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
+# Its code blocks are signatures and equations, not examples.
+GENERATED = ROOT / "docs" / "reference" / "python.md"
 
 
-def blocks(page, language):
-    return [code for kind, code in FENCED.findall(page.read_text()) if kind == language]
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def pages_with(language=None):
-    pages = [page for page in PAGES if language is None or blocks(page, language)]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    written = (page for page in PAGES if page != GENERATED)
+    pages = [page for page in written if blocks(page.read_text(), language)] if language else PAGES
+    return pytest.mark.parametrize("page", pages, ids=name_of)
 
 
 def commands(page):
     """The lines of shell blocks, and all code within sentences."""
-    lines = [line for code in blocks(page, "sh") for line in code.splitlines()]
+    lines = [line for code in blocks(page.read_text(), "sh") for line in code.splitlines()]
     spans = re.findall(r"`([^`]+)`", FENCED.sub("", page.read_text()))
     return [line.partition("#")[0] for line in lines] + spans
 
 
-@pytest.fixture
-def sandbox(tmp_path, monkeypatch):
-    """Examples may write files, draw random numbers and start a process group."""
-    monkeypatch.chdir(tmp_path)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        yield
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
 @pages_with("python")
-def test_python_examples_run(page, sandbox, monkeypatch):
-    """A page's examples run in order, and a later one may use an earlier one's names."""
-    for package in NEEDS.get(page.name, ()):
-        pytest.importorskip(package)
-    names = {"__name__": "example"}
-    for code in blocks(page, "python"):
-        if "init_process_group" in code:
-            for name, value in ONE_RANK.items():
-                monkeypatch.setenv(name, value)
-        exec(compile(code, page.name, "exec", dont_inherit=True), names)
-        for value in names.values():
-            if isinstance(value, torch.optim.Optimizer):
-                assert value.report.step > 0
+def test_python_examples_run(page, tmp_path):
+    run_python_examples(name_of(page), page.read_text(), tmp_path)
 
 
 @pages_with("cpp")
 def test_cpp_examples_compile(page):
-    compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", f"-I{ROOT}/include"]
-    source = "".join(blocks(page, "cpp"))
-    subprocess.run([*compiler, "-x", "c++", "-"], input=source, text=True, check=True)
+    compile_cpp_examples(page.read_text())
+
+
+@pages_with("yaml")
+def test_yaml_examples_parse(page):
+    for code in blocks(page.read_text(), "yaml"):
+        assert isinstance(yaml.safe_load(code), dict | list)
 
 
 @pages_with("console")
 def test_the_program_prints_what_is_shown(page):
-    for session in blocks(page, "console"):
+    for session in blocks(page.read_text(), "console"):
         command, _, output = session.partition("\n")
         assert program(*command.removeprefix("$ halfstep ").split()).stdout == output
 
 
 @pages_with()
 def test_no_example_escapes_these_tests(page):
-    languages = {kind for kind, _ in FENCED.findall(page.read_text())}
-    assert languages <= {"python", "cpp", "console", "sh", "cmake"}
+    text = page.read_text()
+    tested = {"python", "cpp", "console", "sh", "cmake", "yaml"}
+    allowed = {"python", "text"} if page == GENERATED else tested
+    assert {kind for kind, _ in FENCED.findall(text)} <= allowed
+    assert "```" not in FENCED.sub("", text), "A fence is indented or not closed."
+
+
+def test_the_guides_can_be_read_in_one_sitting():
+    guides = list((ROOT / "docs" / "guides").glob("*.md"))
+    assert guides
+    assert sum(len(page.read_text().split()) for page in guides) < 8000
 
 
 @pages_with()
