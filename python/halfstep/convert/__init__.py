@@ -1,8 +1,9 @@
-"""Moves a run in from DeepSpeed, Megatron-LM, InternEvo or plain PyTorch.
+"""Loads optimizer checkpoints of DeepSpeed, Megatron-LM and InternEvo into halfstep.
 
-Each reader loads masters, weights, moments, step counts, hyper-parameters and the loss scale into
-a halfstep optimizer, or raises CheckpointError and changes nothing. It is collective over the
-optimizer's ranks. No code from a file is run, and those libraries need not be installed.
+Each function loads the master weights, moments, step counts, hyperparameters and loss scale into a
+`halfstep.AdamW` or `halfstep.Adam`, and sets the model's weights from the master weights. All ranks
+must call it. If the checkpoint does not fit, all ranks raise `CheckpointError` and nothing changes.
+The library that wrote the checkpoint need not be installed, and no code from a file is run.
 """
 
 from halfstep.convert._deepspeed_fp16 import deepspeed_fp16

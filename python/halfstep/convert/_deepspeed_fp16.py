@@ -14,11 +14,15 @@ from halfstep.optim.optimizer import Optimizer
 
 
 def deepspeed_fp16(source: Source, opt: Optimizer) -> None:
-    """Loads the state of DeepSpeed's FP16_Optimizer, from an fp16 or a bf16 run.
+    """Loads the state of DeepSpeed's `FP16_Optimizer`, from a float16 or bfloat16 run.
+
+    Both its current and its older layout load. Buffers and frozen weights are not converted, so
+    load the model's state dict first.
 
     Args:
-        source: its state dict or the engine's `mp_rank_00_model_states.pt`, as a path or loaded.
-        opt: has the run's groups, with the parameters in the same order.
+        source: The optimizer's state dict or the engine's `mp_rank_00_model_states.pt`, as a path
+            or as a loaded dict.
+        opt: The optimizer to load into. It needs the run's groups and parameters in the same order.
     """
     load_run(opt, lambda: _match(read(source), opt))
 

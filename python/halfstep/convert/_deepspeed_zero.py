@@ -44,13 +44,13 @@ _OTHER_KINDS = {
 def deepspeed_zero(
     folder: PathLike, opt: Optimizer, model: Models | None = None, tag: str | None = None
 ) -> None:
-    """Loads a checkpoint of DeepSpeed's ZeRO stage 1 or 2, from any number of ranks.
+    """Loads a DeepSpeed ZeRO stage 1 or 2 checkpoint, written by any number of ranks.
 
     Args:
-        folder: what `save_checkpoint` was given, or a tag's own folder.
-        opt: its parameters are matched by name.
-        model: gives the parameters' names, and gets its buffers and frozen weights.
-        tag: None takes the one in the file `latest`.
+        folder: The folder that `save_checkpoint` was given, or the folder of one tag.
+        opt: The optimizer to load into. Its parameters are matched by name.
+        model: If given, it supplies the names, and its buffers and frozen weights are loaded too.
+        tag: The checkpoint's tag. By default it is read from the file `latest`.
     """
     load_run(opt, lambda: _match(*_read_folder(as_path(folder), tag), opt, model))
 

@@ -13,11 +13,14 @@ from halfstep.optim.optimizer import Optimizer
 
 
 def internevo(source: Source, opt: Optimizer) -> None:
-    """Loads one rank's state of InternEvo's FSDPadaptOptimizer.
+    """Loads one rank's state of InternEvo's `FSDPadaptOptimizer`.
+
+    Buffers and frozen weights are not converted, so load the model's state dict first.
 
     Args:
-        source: its state dict, as a path or loaded.
-        opt: has the run's groups, with that rank's parameters in the same order.
+        source: The optimizer's state dict, as a path or as a loaded dict.
+        opt: The optimizer to load into. It needs the run's groups, with that rank's parameters in
+            the same order.
     """
     load_run(opt, lambda: _match(read(source), opt))
 

@@ -20,13 +20,16 @@ _SCALE_SETTINGS = {
 
 
 def megatron(source: Source, opt: Optimizer) -> None:
-    """Loads the state of Megatron's float16 optimizer, from an fp16 or a bf16 run.
+    """Loads the state of Megatron's `Float16OptimizerWithFloat16Params`, in float16 or bfloat16.
 
-    It has no weights for float32 parameters. Load those, and buffers, into the model first.
+    Both its current and its older keys load. Float32 weights, buffers and frozen weights are not
+    converted, so load the model's state dict first.
 
     Args:
-        source: its state dict or the trainer's `model_optim_rng.pt`, as a path or loaded.
-        opt: has the run's groups, with the parameters in the same order and dtypes.
+        source: The optimizer's state dict or the trainer's `model_optim_rng.pt`, as a path or as a
+            loaded dict.
+        opt: The optimizer to load into. It needs the run's groups and parameters, in the same order
+            and with the same dtypes.
     """
     load_run(opt, lambda: _match(read(source), opt))
 

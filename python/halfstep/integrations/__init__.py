@@ -1,7 +1,8 @@
-"""Adapters for trainers. Each imports its trainer's package at first use.
+"""Adapters for Hugging Face's Trainer, Accelerate, Lightning, torchtitan and timm.
 
-They are `Trainer` for Hugging Face's, `Accelerator`, `LightningCallback` and `TitanOptimizers`.
-`register` adds halfstep's optimizers to those that transformers and timm know by name.
+`register` adds halfstep's optimizers to those that transformers and timm know by name. `Trainer`,
+`Accelerator`, `LightningCallback` and `TitanOptimizers` each import their library on first use, and
+raise `UnavailableError` if it is missing. halfstep does not install these libraries.
 """
 
 import importlib
@@ -25,14 +26,19 @@ _ADAPTERS = {
 
 
 class MissingPackageError(UnavailableError):
-    """An adapter's trainer is not installed, or is a release that it cannot work with."""
+    """The library that an adapter needs is not installed, or its version is not supported."""
 
 
 def register() -> None:
-    """Makes `optim="halfstep_adamw"`, and each other rule, work in transformers' own Trainer.
+    """Makes halfstep's optimizers available by name in transformers and timm.
 
-    Call it before the training arguments are made or parsed. It also adds the rules to timm's
-    registry. It imports neither package, and changes no run that does not ask for halfstep.
+    The names are `halfstep_adamw`, `halfstep_adam`, `halfstep_sgd`, `halfstep_lion`,
+    `halfstep_ademamix`, `halfstep_muon` and `halfstep_schedulefreeadamw`. They work as `optim` in
+    `transformers.Trainer` and its subclasses, and in timm's `create_optimizer_v2`.
+
+    Call this before you create or parse the training arguments. It imports neither library. It
+    affects only a run that names a halfstep optimizer, or is given one or its class.
+    `python -m halfstep.run COMMAND...` does the same for a program that you cannot edit.
     """
     _import_hooks.install()
 

@@ -23,7 +23,7 @@ _NARROW = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class PreparedOptimizer(AcceleratedOptimizer):
-    """The wrapper that `prepare` returns for a halfstep optimizer. It forwards `report` etc."""
+    """What `Accelerator.prepare` returns for a halfstep optimizer. It forwards its members."""
 
     optimizer: Optimizer
     clipping: _common.Clipping
@@ -63,7 +63,11 @@ class PreparedOptimizer(AcceleratedOptimizer):
 
 
 class Accelerator(accelerate.Accelerator):
-    """Takes the place of `accelerate.Accelerator`. Other optimizers work as they do there."""
+    """An `accelerate.Accelerator` that supports halfstep's optimizers, with the same arguments.
+
+    A prepared halfstep optimizer keeps `report` and its other members, and `halfstep.save` accepts
+    it. Other optimizers work as they do in Accelerate.
+    """
 
     scaler: Any
     # The optimizers of a `prepare` in progress, which may come after their model.
@@ -76,7 +80,10 @@ class Accelerator(accelerate.Accelerator):
     """A promise that halfstep will step all weights, even of a model that is prepared alone."""
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
-        """As in Accelerate, but a model whose optimizer has `zero` gets no DDP wrapper."""
+        """Prepares as in Accelerate. A model whose optimizer has `zero` gets no DDP wrapper.
+
+        With ZeRO or FSDP2, pass the model and the optimizer to the same call.
+        """
         arriving = tuple(arg for arg in args if isinstance(arg, torch.optim.Optimizer))
         self._check(arriving)
         self._arriving = arriving
@@ -112,6 +119,7 @@ class Accelerator(accelerate.Accelerator):
 
     @property
     def mixed_precision(self) -> str:
+        """The mixed-precision mode, as in Accelerate."""
         # The widening has no switch but this. FSDP's own policy is set by now.
         return "no" if self._keeps_narrow_shards else str(super().mixed_precision)
 
@@ -127,6 +135,7 @@ class Accelerator(accelerate.Accelerator):
             opt._engine.note_scale()
 
     def sums_in_fp32(self) -> bool:
+        """Returns whether a prepared optimizer has `accumulate_in_fp32=True`."""
         return any(opt.optimizer._options.sums_in_fp32 for opt in self._prepared())
 
     # DDP, ZeRO and the optimizers.
@@ -134,6 +143,7 @@ class Accelerator(accelerate.Accelerator):
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
+        """Prepares a model as in Accelerate, but leaves out DDP if its optimizer has `zero`."""
         under_zero = _common.replaces_ddp([*self._optimizers, *self._arriving], model)
         if not (under_zero or evaluation_mode) and self._lacks_ddp(model):
             # Accelerate never wraps a model twice, even if the first time was for an evaluation.
@@ -152,6 +162,7 @@ class Accelerator(accelerate.Accelerator):
         return bool(is_for_ddp and is_prepared and find_ddp([model]) is None)
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
+        """Prepares an optimizer. If it has a loss scale, Accelerate's `GradScaler` is disabled."""
         if self._check([optimizer]) and _common.is_on(self.scaler):
             self.scaler = torch.amp.GradScaler(enabled=False)
         if isinstance(optimizer, PreparedOptimizer):
@@ -198,13 +209,14 @@ class Accelerator(accelerate.Accelerator):
         return [opt for opt in self._optimizers if isinstance(opt, PreparedOptimizer)]
 
     def free_memory(self, *objects: Any) -> Any:
+        """Releases the prepared objects, as in Accelerate."""
         self._under_ddp, self._loss = frozenset(), None
         return super().free_memory(*objects)
 
     # The step.
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        """Backward of the loss, scaled and divided by the steps of accumulation."""
+        """Runs backward on the loss, times the loss scale and divided by the accumulation steps."""
         if self._loss is not None:
             optimizers = (prepared.optimizer for prepared in self._prepared())
             self._loss.add(loss, optimizers, self.gradient_accumulation_steps)
@@ -216,6 +228,10 @@ class Accelerator(accelerate.Accelerator):
 
     @contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
+        """Defers gradient communication inside the block, under DDP, FSDP and ZeRO stage 1.
+
+        ZeRO stage 2, and FSDP2 with `accumulate_in_fp32`, still reduce after every micro-batch.
+        """
         # FSDP2 would sum the micro-batches in 16 bits, before halfstep gets any.
         sends = self.is_fsdp2 and self.sums_in_fp32()
         with (
@@ -227,9 +243,14 @@ class Accelerator(accelerate.Accelerator):
     def clip_grad_norm_(
         self, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2
     ) -> Any:
-        """Clips `p.grad` by a factor that the step applies. Returns the unscaled norm.
+        """Clips the gradients to `max_norm`, and returns their unscaled norm before clipping.
 
-        The norm costs a read of the gradients, which the optimizer's own `max_grad_norm` saves.
+        `p.grad` shows the clipped values afterwards. The call costs an extra read of the gradients,
+        which setting the optimizer's `max_grad_norm` instead avoids.
+
+        Raises:
+            ArgumentError: `parameters` are not all the parameters of one optimizer, or `norm_type`
+                or `max_norm` conflicts with that optimizer's own setting.
         """
         params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         prepared = self._owner_of(params)
@@ -262,7 +283,10 @@ class Accelerator(accelerate.Accelerator):
 
     @contextmanager
     def consolidating(self, on_each_node: bool) -> Iterator[None]:
-        """Collective. Inside, `state_dict` is the whole state on the ranks that write it."""
+        """Makes `state_dict()` of a ZeRO optimizer return the unsharded state inside the block.
+
+        All ranks must enter it. Rank 0 gets the state, or every rank if `on_each_node` is true.
+        """
         sharded = [opt for opt in self._prepared() if _common.zero_stage(opt.optimizer)]
         try:
             for opt in sharded:
@@ -273,11 +297,12 @@ class Accelerator(accelerate.Accelerator):
                 opt.whole_state = None
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        """Under ZeRO all ranks must call it. What it writes loads on any number of ranks."""
+        """Saves as in Accelerate. Under ZeRO all ranks must call it, and any number can load it."""
         with self.consolidating(self.project_configuration.save_on_each_node):
             return super().save_state(*args, **kwargs)
 
     def load_state(self, *args: Any, **kwargs: Any) -> Any:
+        """Loads as in Accelerate, but reads the optimizer's state into host memory by default."""
         if not self._prepared():
             return super().load_state(*args, **kwargs)
         # halfstep copies its part into place. A GPU may have no room for the whole.
@@ -287,6 +312,7 @@ class Accelerator(accelerate.Accelerator):
             return super().load_state(*args, **kwargs)
 
     def end_training(self) -> None:
+        """Waits for the optimizers' background work, then ends training as in Accelerate."""
         for prepared in self._prepared():
             prepared.optimizer.wait()
         super().end_training()

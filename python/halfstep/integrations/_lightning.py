@@ -29,11 +29,16 @@ _SKIPS = "halfstep_skipped_steps"  # The key in a checkpoint.
 
 
 class LightningCallback(Callback):
-    """Goes in `Trainer(callbacks=...)`, where `configure_optimizers` returns halfstep's.
+    """Makes a Lightning trainer scale, clip, schedule and save halfstep's optimizers correctly.
+
+    Pass it in `lightning.Trainer(callbacks=[...])`, and return a halfstep optimizer from
+    `configure_optimizers`. It supports the package `lightning`, not `pytorch_lightning` or Fabric.
+    Lightning calls its methods; your code does not need to.
 
     Args:
-        log: the name under which each step's gradient norm is logged, beside `loss_scale` and
-            `skipped_steps`. None logs nothing.
+        log: The name under which each step's gradient norm is logged, beside `loss_scale` and
+            `skipped_steps`. With several optimizers the names end in `_0`, `_1` and so on. `None`
+            logs nothing.
     """
 
     def __init__(self, log: str | None = "grad_norm") -> None:
@@ -46,14 +51,17 @@ class LightningCallback(Callback):
         self._skips: Counter[int] = Counter()  # By the optimizer's index.
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """Adds the count of skipped steps to the checkpoint."""
         checkpoint[_SKIPS] = dict(self._skips)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """Restores the count of skipped steps."""
         self._skips = Counter(checkpoint.get(_SKIPS, {}))
 
     # Set-up.
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Attaches the callback to the trainer's strategy for a fit."""
         if stage != "fit":
             return
         if sum(isinstance(callback, LightningCallback) for callback in trainer.callbacks) > 1:
@@ -73,6 +81,7 @@ class LightningCallback(Callback):
             self._attach(trainer, trainer.lightning_module)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        """Checks that the module has a halfstep optimizer."""
         ours = _common.halfstep_ones(trainer.optimizers)
         if not ours:
             raise ArgumentError(
@@ -118,20 +127,24 @@ class LightningCallback(Callback):
         self._undo.enter_context(_common.replaced(owner, name, value))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        """Waits for background work, and puts a schedule-free optimizer in evaluation mode."""
         for opt in self._clipping:
             opt.wait()
         _common.set_mode(trainer.optimizers, training=False)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        """Puts a schedule-free optimizer in evaluation mode."""
         _common.set_mode(trainer.optimizers, training=False)
 
     on_test_start = on_predict_start = on_validation_start
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Detaches the callback from the trainer after a fit."""
         if stage == "fit":
             self._leave()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        """Detaches the callback from the trainer after an error."""
         self._leave()
 
     def _leave(self) -> None:
@@ -202,10 +215,12 @@ class LightningCallback(Callback):
             update(interval, update_plateau_schedulers)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        """Puts a schedule-free optimizer in training mode."""
         _common.set_mode(trainer.optimizers, training=True)
         self._reports = {}
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        """Logs the gradient norm, the loss scale and the count of skipped steps."""
         for index, opt in enumerate(trainer.optimizers):
             if self._name is not None and opt in self._reports:
                 report = self._reports[opt]

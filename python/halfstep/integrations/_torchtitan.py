@@ -53,18 +53,24 @@ _REFUSED_KEYWORDS = {
 
 
 class TitanOptimizers(titan.OptimizersContainer):
-    """torchtitan's container, with one halfstep optimizer for all patterns and model parts.
+    """Replaces torchtitan's `OptimizersContainer`. It needs torchtitan 0.4 or later.
 
-    So all pipeline stages have one norm and one report, and skip a step together.
+    Set `config.optim.optimizer` to a `TitanOptimizers.Config`, and torchtitan builds the container.
+    One halfstep optimizer spans all model parts and ranks, so the stages of a pipeline share one
+    gradient norm and one report, and skip a step together.
+
+    Attributes:
+        optimizer: The halfstep optimizer. It has a parameter group for each entry of the config.
     """
 
     @dataclass(kw_only=True, slots=True)
     class Group:
-        """An entry of `Config.optimizers` that has any of halfstep's group settings.
+        """An entry of `Config.optimizers` that can choose any of halfstep's update rules.
 
         Args:
-            pattern: a regular expression for the parameters' names.
-            settings: "rule", "moments", "master_weights", and the rule's own, such as "lr".
+            pattern: A regular expression that is searched for in each parameter's name.
+            settings: The group's `"rule"` (by default `"adamw"`), that rule's settings such as
+                `"lr"`, and `"moments"` and `"master_weights"`.
         """
 
         pattern: str
@@ -72,7 +78,15 @@ class TitanOptimizers(titan.OptimizersContainer):
 
     @dataclass(kw_only=True, slots=True)
     class Config(titan.OptimizersContainer.Config):
-        """`optimizers` lists torchtitan's `AdamW.Config` and `Adam.Config`, and `Group`s."""
+        """Replaces `OptimizersContainer.Config` in a torchtitan recipe.
+
+        Args:
+            optimizers: A list of torchtitan's `AdamW.Config` and `Adam.Config`, and of
+                `TitanOptimizers.Group`. A parameter goes to the first entry whose pattern matches.
+                An entry's `moment_dtype="bfloat16"` means `moments="bf16"`.
+            halfstep: Keyword arguments of `halfstep.Optimizer`, except `model`, `zero`,
+                `loss_scale` and `max_grad_norm`.
+        """
 
         halfstep: dict[str, Any] = field(default_factory=dict)
         """The keywords of `halfstep.Optimizer`."""
@@ -105,13 +119,13 @@ class TitanOptimizers(titan.OptimizersContainer):
 
     @property
     def report(self) -> Report | None:
-        """The report of the last step. None before the first."""
+        """The `Report` of the last step, or `None` before the first."""
         return self.optimizer.report
 
     def state_dict(self) -> dict[str, Any]:
-        """The state under torchtitan's flat keys, for torch.distributed.checkpoint.
+        """Returns the state under torchtitan's flat keys, for `torch.distributed.checkpoint`.
 
-        Parameters that have no state get that of no steps, with no pretended step.
+        A parameter that has not been stepped yet gets its initial state. No dummy step is taken.
         """
         opt = self.optimizer
         dcp_parts.prepare(*opt._dict_parts(), opt._parallel, None)
@@ -126,7 +140,7 @@ class TitanOptimizers(titan.OptimizersContainer):
         return flat
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads all or nothing, from this container's flat dict or from torchtitan's."""
+        """Loads a state dict of this container or of torchtitan's. On an error nothing changes."""
         stored: dict[str, dict[str, Any]] = defaultdict(dict)
         for path, value in state_dict.items():
             owner, _, key = path.rpartition(".")

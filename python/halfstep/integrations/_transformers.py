@@ -142,14 +142,18 @@ class _Base(transformers.Trainer):
 
 
 class Trainer(_Base):
-    """Takes the place of `transformers.Trainer`, or comes before one of its subclasses as a base.
+    """A `transformers.Trainer` that always steps through halfstep. It needs no `register()`.
 
-    The AdamW that the arguments describe becomes `halfstep.AdamW`, and any other torch optimizer
-    is wrapped.
+    It takes all the arguments of `transformers.Trainer`. torch's AdamW, the default `optim`, becomes
+    `halfstep.AdamW`, and any other torch optimizer is wrapped with `halfstep.wrap`. To combine it
+    with a subclass of `transformers.Trainer`, list this class first::
+
+        class MyTrainer(halfstep.integrations.Trainer, transformers.Seq2SeqTrainer): ...
 
     Args:
-        halfstep: keywords of `halfstep.Optimizer` for that optimizer, such as `{"zero": 2}`, and
-            `save_masters`. The arguments' `optim_args` may give them too.
+        halfstep: Keyword arguments of `halfstep.Optimizer`, such as `{"zero": 2}`, and
+            `save_weights` and `save_masters`. The training argument `optim_args` takes the same
+            keys. The two must not give one key different values.
     """
 
     optimizer_cls_and_kwargs: Any
@@ -170,6 +174,7 @@ class Trainer(_Base):
         super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
+        """Creates the accelerator, as a `halfstep.integrations.Accelerator`."""
         super().create_accelerator_and_postprocess()
         # Trainer has no way to name another class.
         self.accelerator.__class__ = Accelerator
@@ -231,6 +236,7 @@ class Trainer(_Base):
             yield
 
     def create_optimizer(self, model: nn.Module | None = None) -> Any:
+        """Builds the halfstep optimizer, or wraps a given torch optimizer, and returns it."""
         model = self.model if model is None else model
         if self.optimizer is None:
             self.optimizer = self._build(model)
@@ -324,6 +330,7 @@ class Trainer(_Base):
         return keywords
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Trains as in transformers. A schedule-free optimizer is left in evaluation mode."""
         if isinstance(self.optimizer, PreparedOptimizer):
             self.optimizer.skipped_steps = 0  # Trainer counts its steps afresh too.
         output = super().train(*args, **kwargs)
@@ -340,6 +347,7 @@ class Trainer(_Base):
         super()._maybe_log_save_evaluate(loss, norm, *args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """Logs as in transformers, and adds `loss_scale` and `skipped_steps` beside the loss."""
         prepared = self.optimizer
         if "loss" in logs and isinstance(prepared, PreparedOptimizer) and prepared.report:
             logs.update(loss_scale=prepared.report.loss_scale, skipped_steps=prepared.skipped_steps)
@@ -348,7 +356,12 @@ class Trainer(_Base):
     # Checkpoints.
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """With `save_weights`, all ranks save the final model in float32."""
+        """Saves the model as in transformers.
+
+        With `save_weights="masters"` or `"ema"`, it writes the float32 master weights or their
+        moving average instead of the 16-bit weights, and all ranks must call it. The checkpoints
+        written during training are not affected.
+        """
         _common.set_mode([self.optimizer], training=False)  # The next batch switches back.
         weights, ours = self._given().get(SAVE_WEIGHTS), _common.halfstep_ones([self.optimizer])
         is_checkpoint = _internal_call and output_dir is not None

@@ -1,4 +1,4 @@
-"""halfstep's kernels inside a live DeepSpeed or Megatron optimizer. Neither is imported here."""
+"""Runs halfstep's kernels inside a DeepSpeed or Megatron optimizer. Neither is imported here."""
 
 import warnings
 
@@ -19,11 +19,18 @@ _PATCHES: dict[str, type[Patch]] = {
 
 
 def patch(optimizer: object) -> bool:
-    """Moves this optimizer's overflow check, norm, unscaling and clipping to halfstep's kernels.
+    """Speeds up a DeepSpeed or Megatron optimizer in place. Call it between steps.
 
-    It takes DeepSpeed's `FP16_Optimizer` and ZeRO-1/2 optimizer, and Megatron's float16 optimizer,
-    alone or chained. Returns whether it is patched now. If not, nothing has changed, and a warning
-    says why.
+    The overflow check, the gradient norm, unscaling and clipping move to halfstep's kernels. The
+    inner optimizer, its state and its checkpoints remain the library's.
+
+    Args:
+        optimizer: DeepSpeed's `engine.optimizer`, if it is an `FP16_Optimizer` or uses ZeRO stage 1
+            or 2. Or the result of `get_megatron_optimizer`, if it is a
+            `Float16OptimizerWithFloat16Params` or a `ChainedOptimizer` of them.
+
+    Returns:
+        Whether the optimizer is now patched. If not, it is unchanged and a warning says why.
     """
     if Patch.of(optimizer):
         return True
@@ -36,7 +43,12 @@ def patch(optimizer: object) -> bool:
 
 
 def unpatch(optimizer: object) -> bool:
-    """Undoes `patch`, between steps. Returns whether it removed a patch."""
+    """Undoes `patch`. Call it between steps.
+
+    Returns:
+        Whether a patch was removed. If other code has since replaced a patched method, the patch
+        stays and a warning says so.
+    """
     installed = Patch.of(optimizer)
     if not installed:
         return False

@@ -1,7 +1,8 @@
 """usage: python -m halfstep.run COMMAND [ARGUMENT...]
 
-Runs a command as if each of its Python processes began with halfstep.integrations.register(), so
-that `optim: halfstep_adamw` works there. COMMAND is a program or a Python script:
+Runs a command with halfstep's optimizers registered in transformers and timm, so that names such as
+halfstep_adamw work there. It acts as if the command, and every Python process that it starts, had
+called halfstep.integrations.register(). COMMAND is a program or a Python script:
 
   python -m halfstep.run trl sft --config sft.yaml
   python -m halfstep.run torchrun --nproc-per-node 8 train.py --optim halfstep_adamw
