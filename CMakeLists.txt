@@ -82,7 +82,7 @@ halfstep_batch(halfstep zero
   src/zero/reducer.cpp
   src/zero/shard_plan.cpp)
 halfstep_batch(halfstep muon
-  src/muon/deal.cpp
+  src/muon/assignment.cpp
   src/muon/matrix_shape.cpp
   src/muon/newton_schulz.cpp
   src/muon/schedule.cpp

@@ -98,7 +98,7 @@ u64 fingerprint_moves(const std::vector<Move>& moves, const ElementType& type,
 /// Calls `visit` on consecutive ranges of a part, short enough that their runs take little memory,
 /// also once they are cut at those of `pieces`.
 template <class Visit>
-void for_each_stretch(const Part& part, std::span<const Piece> pieces, const Visit& visit) {
+void for_each_segment(const Part& part, std::span<const Piece> pieces, const Visit& visit) {
   constexpr i64 kMostRuns = i64{1} << 18;
   i64 shortest = std::min(shortest_run(part), i64{64});
   for (const Piece& piece : pieces) {
@@ -121,8 +121,8 @@ ByteRange scales_range(const Piece& piece, std::size_t slot) {
 
 bool overlap(const Part& a, const Part& b) {
   bool found = false;
-  for_each_stretch(a, {}, [&](i64 /*first*/, const Part& stretch) {
-    if (!found) intersect(runs_of(stretch), b, [&](i64, i64, i64, i64) { found = true; });
+  for_each_segment(a, {}, [&](i64 /*first*/, const Part& segment) {
+    if (!found) intersect(runs_of(segment), b, [&](i64, i64, i64, i64) { found = true; });
   });
   return found;
 }
@@ -138,8 +138,8 @@ void Archive::will_read(const StoredTensor& tensor, std::size_t slot, const Part
   // A request of its own takes longer than reading across a gap of this size.
   constexpr u64 kMostGap = u64{1} << 20;
   const u64 size = tensor.record.slots[slot].type.size();
-  for_each_stretch(part, tensor.pieces, [&](i64 /*first*/, const Part& stretch) {
-    const std::vector<Move> wanted = runs_of(stretch);
+  for_each_segment(part, tensor.pieces, [&](i64 /*first*/, const Part& segment) {
+    const std::vector<Move> wanted = runs_of(segment);
     for (const Piece& piece : tensor.pieces) {
       ByteRange hull;
       intersect(wanted, piece.part, [&](i64 /*local*/, i64 /*global*/, i64 count, i64 place) {
@@ -214,8 +214,8 @@ std::vector<Move> Archive::moves_into(const StoredTensor& tensor, std::size_t sl
 void Archive::read(const StoredTensor& tensor, std::size_t slot, const Part& part,
                    StagerPool& stagers,
                    const std::function<void(const Batch&, HostStager&)>& visit) {
-  for_each_stretch(part, tensor.pieces, [&](i64 first, const Part& stretch) {
-    auto moves = moves_into(tensor, slot, stretch);
+  for_each_segment(part, tensor.pieces, [&](i64 first, const Part& segment) {
+    auto moves = moves_into(tensor, slot, segment);
     for (Move& move : moves) move.local += first;
     visit_moves(moves, tensor.record.slots[slot].type.size(), stagers, visit);
   });
@@ -224,8 +224,8 @@ void Archive::read(const StoredTensor& tensor, std::size_t slot, const Part& par
 u64 Archive::fingerprint(const StoredTensor& tensor, std::size_t slot, const Part& part,
                          StagerPool& stagers) {
   u64 sum = 0;
-  for_each_stretch(part, tensor.pieces, [&](i64 /*first*/, const Part& stretch) {
-    sum += fingerprint_moves(moves_into(tensor, slot, stretch), tensor.record.slots[slot].type,
+  for_each_segment(part, tensor.pieces, [&](i64 /*first*/, const Part& segment) {
+    sum += fingerprint_moves(moves_into(tensor, slot, segment), tensor.record.slots[slot].type,
                              stagers);
   });
   return sum;

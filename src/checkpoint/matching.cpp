@@ -189,7 +189,7 @@ std::string describe_mismatches(const Manifest& manifest, const std::vector<std:
 std::vector<Writer> wants_of(const std::vector<LocalPart>& local_parts, int ranks) {
   std::vector<Writer> wants(ranks);
   for (i64 i = 0; const LocalPart& local : local_parts) {
-    Writer& out = wants[hash_of(local.name) % wants.size()];
+    Writer& out = wants[coordinator_of(local.name, wants.size())];
     out.text(local.name);
     out.number(local.instance);
     out.number(i++);

@@ -354,7 +354,7 @@ SavePlan plan_save(Communicator& group, const Contents& contents, const SaveOpti
       }
       Writer described;
       write_record(described, record);
-      Writer& out = offers[hash_of(record.name) % offers.size()];
+      Writer& out = offers[coordinator_of(record.name, offers.size())];
       out.text(described.bytes());
       out.number(local_part.instance);
       out.number(i);

@@ -64,4 +64,9 @@ inline u64 hash_of(std::string_view bytes) {
   return hash ^ (hash >> 32);
 }
 
+/// The rank that collects what all ranks know of a name, so that no rank collects all names.
+inline std::size_t coordinator_of(std::string_view name, std::size_t ranks) {
+  return hash_of(name) % ranks;
+}
+
 }  // namespace halfstep

@@ -18,7 +18,7 @@ Layout::Layout(Communicator& group, std::span<const Holding> holdings)
   std::vector<std::string> messages(group.size());
   for (std::size_t i = 0; i < holdings.size(); ++i) {
     const std::size_t rank =
-        in_charge.emplace_back(hash_of(holdings[i].placement.name) % messages.size());
+        in_charge.emplace_back(coordinator_of(holdings[i].placement.name, messages.size()));
     Writer writer;
     write_entry(writer, holdings[i].placement, parts[i], holdings[i].traits);
     messages[rank] += writer.bytes();

@@ -65,13 +65,6 @@ HALFSTEP_INLINE F wide_mean_at(const T* parts, i64 stride, int ranks, int diviso
 template <class T>
 using Kept = std::conditional_t<sizeof(T) == 8, double, float>;
 
-template <class T>
-HALFSTEP_INLINE void keep_mean(const T* parts, i64 stride, int ranks, int divisor, Kept<T>* out,
-                               bool add) {
-  const auto mean = static_cast<Kept<T>>(wide_mean_at<Wider<T>>(parts, stride, ranks, divisor));
-  *out = add ? *out + mean : mean;
-}
-
 /// A fingerprint's term is the 64-bit product of these two: the bits, and an odd key made from the
 /// index. It cannot wrap, so any change of the bits changes it; and it runs at memory bandwidth.
 template <class U>

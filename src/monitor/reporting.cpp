@@ -124,7 +124,7 @@ std::vector<Growth> most_grown(const std::vector<Growth>& parts) {
 std::vector<Growth> most_grown(const std::vector<Growth>& parts, Communicator& group) {
   // Each name's parts meet on one rank, so no rank handles all.
   std::vector<std::string> out(group.size());
-  for (const Growth& part : parts) out[hash_of(part.name) % out.size()] += bytes_of(part);
+  for (const Growth& part : parts) out[coordinator_of(part.name, out.size())] += bytes_of(part);
   std::string own;
   for (const Growth& whole : most_grown(parts_in(exchange_texts(group, out))))
     own += bytes_of(whole);

@@ -19,7 +19,7 @@ struct Interval {
 /// What one rank sends to another in one exchange: pieces, by their matrices and numbers.
 struct Item {
   std::pair<i64, i64> key;
-  Spot tensor;
+  ScratchAddress tensor;
   Part part;
   DType dtype;
 };
@@ -33,25 +33,30 @@ struct Traffic {
 
 class Builder {
  public:
-  Builder(const Deal& deal, std::span<const Holding> holdings, int rank)
-      : holdings_(holdings), rank_(rank), gathers_(deal.waves.size()), returns_(deal.waves.size()) {
-    lay_out_phases(deal.waves);
-    const std::vector<Spot> spots = add_jobs(deal.shares);
-    std::map<i64, Spot>
+  Builder(const Assignments& assignments, std::span<const Holding> holdings, int rank)
+      : holdings_(holdings),
+        rank_(rank),
+        gathers_(assignments.waves.size()),
+        returns_(assignments.waves.size()) {
+    lay_out_phases(assignments.waves);
+    const std::vector<ScratchAddress> addresses = add_jobs(assignments.local_pieces);
+    std::map<i64, ScratchAddress>
         whole;  // Matrices that are orthogonalised where the first pass leaves them.
-    for (std::size_t i = 0; i < spots.size(); ++i) {
-      const Share& share = deal.shares[i];
-      const Holding& held = holdings[share.holding];
-      if (share.owner == rank && share.sends && share.local.size() == held.shape.elements()) {
-        whole[share.matrix] = spots[i];
+    for (std::size_t i = 0; i < addresses.size(); ++i) {
+      const LocalPiece& local = assignments.local_pieces[i];
+      const Holding& held = holdings[local.holding];
+      if (local.owner == rank && local.sends && local.elements.size() == held.shape.elements()) {
+        whole[local.matrix] = addresses[i];
         continue;
       }
-      const Item item{
-          {share.matrix, share.piece}, spots[i], whole_part({share.local.size()}), held.dtype};
-      if (share.sends) gathers_[share.wave].out[share.owner].push_back(item);
-      returns_[share.wave][share.turn].in[share.owner].push_back(item);
+      const Item item{{local.matrix, local.piece},
+                      addresses[i],
+                      whole_part({local.elements.size()}),
+                      held.dtype};
+      if (local.sends) gathers_[local.wave].out[local.owner].push_back(item);
+      returns_[local.wave][local.turn].in[local.owner].push_back(item);
     }
-    for (const Task& task : deal.tasks) {
+    for (const Task& task : assignments.tasks) {
       const auto found = whole.find(task.matrix);
       add_task(task, found == whole.end() ? std::nullopt : std::optional(found->second));
     }
@@ -99,45 +104,46 @@ class Builder {
     }
   }
 
-  Spot add_buffer(std::size_t bytes, Interval life) {
+  ScratchAddress add_buffer(std::size_t bytes, Interval life) {
     buffers_.push_back({bytes, life});
     return {buffers_.size() - 1};
   }
 
-  /// Returns where each share is. A job begins where an 8-bit scale does, so it may have several.
-  std::vector<Spot> add_jobs(const std::vector<Share>& shares) {
-    std::vector<std::size_t> order(shares.size());
+  /// Returns where each local piece is. A job begins where an 8-bit scale does, so it may have
+  /// several.
+  std::vector<ScratchAddress> add_jobs(const std::vector<LocalPiece>& locals) {
+    std::vector<std::size_t> order(locals.size());
     std::iota(order.begin(), order.end(), 0);
     std::ranges::sort(order, {}, [&](std::size_t i) {
-      return std::pair(shares[i].holding, shares[i].local.begin);
+      return std::pair(locals[i].holding, locals[i].elements.begin);
     });
-    std::vector<Spot> spots(shares.size());
+    std::vector<ScratchAddress> addresses(locals.size());
     for (std::size_t first = 0, end = 0; first < order.size(); first = end) {
-      Job job{shares[order[first]].holding, shares[order[first]].local, {buffers_.size()}};
+      Job job{locals[order[first]].holding, locals[order[first]].elements, {buffers_.size()}};
       const std::size_t size = size_of(holdings_[job.holding].dtype);
       Interval life{schedule_.phases.size(), 0};
       do {
-        const Share& share = shares[order[end]];
-        const std::size_t arrives = returns_[share.wave][share.turn].interval.last;
-        life = {std::min(life.first, share.sends ? gathers_[share.wave].interval.first : arrives),
+        const LocalPiece& local = locals[order[end]];
+        const std::size_t arrives = returns_[local.wave][local.turn].interval.last;
+        life = {std::min(life.first, local.sends ? gathers_[local.wave].interval.first : arrives),
                 std::max(life.last, arrives)};
-        job.elements.end = share.local.end;
-        spots[order[end]] = {job.at.buffer, (share.local.begin - job.elements.begin) * size};
-      } while (++end < order.size() && shares[order[end]].local.begin % math::kGroup != 0);
+        job.elements.end = local.elements.end;
+        addresses[order[end]] = {job.at.buffer, (local.elements.begin - job.elements.begin) * size};
+      } while (++end < order.size() && locals[order[end]].elements.begin % math::kGroup != 0);
       add_buffer(job.elements.size() * size, life);
       schedule_.phases[life.first].first_passes.push_back(job);
       schedule_.phases[life.last].second_passes.push_back(job);
     }
-    return spots;
+    return addresses;
   }
 
-  void add_task(const Task& task, std::optional<Spot> in_place) {
+  void add_task(const Task& task, std::optional<ScratchAddress> in_place) {
     const Holding& held = holdings_[task.holding];
     Traffic& gather = gathers_[task.wave];
     Traffic& back = returns_[task.wave][task.turn];
-    const Spot at = in_place ? *in_place
-                             : add_buffer(held.shape.elements() * size_of(held.dtype),
-                                          {gather.interval.last, back.interval.first});
+    const ScratchAddress at = in_place ? *in_place
+                                       : add_buffer(held.shape.elements() * size_of(held.dtype),
+                                                    {gather.interval.last, back.interval.first});
     i64 covered = 0;
     for (i64 number = 0; const auto& [part, source, holders] : task.pieces) {
       const Item item{{task.matrix, number++}, at, part, held.dtype};
@@ -153,8 +159,9 @@ class Builder {
 
   /// Lays the items out in a new buffer, or in `given`.
   Message add_message(int rank, const std::vector<Item>& items, Interval life,
-                      std::vector<Packing>& packings, std::optional<Spot> given = std::nullopt) {
-    const Spot at = given.value_or(Spot{buffers_.size()});
+                      std::vector<Packing>& packings,
+                      std::optional<ScratchAddress> given = std::nullopt) {
+    const ScratchAddress at = given.value_or(ScratchAddress{buffers_.size()});
     Cursor cursor;
     for (const auto& [key, tensor, part, dtype] : items) {
       packings.push_back(
@@ -168,7 +175,7 @@ class Builder {
     Phase& start = schedule_.phases[traffic.interval.first];
     Phase& end = schedule_.phases[traffic.interval.last];
     std::map<std::vector<std::pair<i64, i64>>, Message> packed;  // Replicas get one and the same.
-    std::optional<Spot> own;
+    std::optional<ScratchAddress> own;
     for (const auto& [rank, items] : traffic.out) {
       std::vector<std::pair<i64, i64>> keys(items.size());
       std::ranges::transform(items, keys.begin(), &Item::key);
@@ -228,8 +235,8 @@ class Builder {
 
 }  // namespace
 
-Schedule schedule(const Deal& deal, std::span<const Holding> holdings, int own_rank) {
-  return Builder(deal, holdings, own_rank).take();
+Schedule schedule(const Assignments& assignments, std::span<const Holding> holdings, int own_rank) {
+  return Builder(assignments, holdings, own_rank).take();
 }
 
 }  // namespace halfstep::muon

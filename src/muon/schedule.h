@@ -1,14 +1,14 @@
-// One rank's part in a deal, as a list of phases and the scratch memory that they use. While a wave
-// is orthogonalised, the next one's pieces are on their way in, and the last one's on their way
-// back.
+// One rank's part in the assignments, as a list of phases and the scratch memory that they use.
+// While a wave is orthogonalised, the next one's pieces are on their way in, and the last one's on
+// their way back.
 #pragma once
 
-#include "muon/deal.h"
+#include "muon/assignment.h"
 
 namespace halfstep::muon {
 
 /// An address in the scratch memory.
-struct Spot {
+struct ScratchAddress {
   std::size_t buffer = 0;
   std::size_t offset = 0;
 };
@@ -18,26 +18,26 @@ struct Spot {
 struct Job {
   std::size_t holding;
   Range elements;
-  Spot at{};
+  ScratchAddress at{};
 };
 
 /// A part of a row-major tensor, and its place in a message.
 struct Packing {
-  Spot tensor;
+  ScratchAddress tensor;
   Part part;
   DType dtype;
-  Spot message;
+  ScratchAddress message;
 };
 
 struct Message {
   int rank;
-  Spot at;
+  ScratchAddress at;
   std::size_t bytes;
 };
 
 struct WholeMatrix {
   std::size_t holding;
-  Spot at;
+  ScratchAddress at;
   bool has_gaps;  ///< Whether some piece has no gradient, and counts as zeros.
 };
 
@@ -60,11 +60,11 @@ struct Schedule {
   std::vector<std::size_t> buffer_offsets;
   std::size_t bytes = 0;
 
-  [[nodiscard]] std::size_t offset_of(Spot spot) const {
-    return buffer_offsets[spot.buffer] + spot.offset;
+  [[nodiscard]] std::size_t offset_of(ScratchAddress address) const {
+    return buffer_offsets[address.buffer] + address.offset;
   }
 };
 
-Schedule schedule(const Deal& deal, std::span<const Holding> holdings, int own_rank);
+Schedule schedule(const Assignments& assignments, std::span<const Holding> holdings, int own_rank);
 
 }  // namespace halfstep::muon

@@ -173,7 +173,7 @@ void OffloadBackend::update(const Work& given) {
   attempt([&] {
     cpu::count_steps(work);
     plan_update(work);
-    if (gradients_) settle();  // Otherwise the host has waited for the GPU's decision.
+    if (gradients_) wait_for_weights();  // Otherwise the host has waited for the GPU's decision.
     if (!overlaps) return apply(pass_, with_stats, [](const Pass&) {});
     background_.start(pass_, [this] {
       attempt([this] { apply(pass_, false, [this](const Pass& b) { background_.land(b); }); });
@@ -186,13 +186,13 @@ void OffloadBackend::run_pass(const Pass& pass) {
   Stopwatch timer;
   background_.wait(std::nullopt);
   attempt([&] {
-    settle();
+    wait_for_weights();
     apply(pass, !pass.stats.empty(), [](const Pass&) {});
   });
   record_.timings.update += timer.lap();
 }
 
-void OffloadBackend::settle() {
+void OffloadBackend::wait_for_weights() {
   background_.wait(std::nullopt);
   ops_->join();
   ops_->finish();
@@ -231,7 +231,7 @@ std::shared_ptr<void> OffloadBackend::copy_master(const Segment& segment,
                    master_bytes(piece));
     }
   };
-  settle();
+  wait_for_weights();
   stream(pass, false, read, {});
   return copy;
 }
@@ -241,7 +241,7 @@ void OffloadBackend::edit_state(const Segment& segment, std::span<const StridedL
   const auto edit_batch = [&](const Pass& batch) {
     for (const Segment& piece : batch.segments) edit(piece, batch.layouts);
   };
-  settle();
+  wait_for_weights();
   attempt([&] { stream(pass_of(segment, layouts), true, edit_batch, {}); });
   raise_failure();
 }

@@ -75,7 +75,7 @@ class OffloadBackend final : public Backend {
   /// Copies into `pass_` what the update needs, since the caller's tables may change meanwhile.
   void plan_update(const Work& work);
   /// Waits until nothing else uses the weights.
-  void settle();
+  void wait_for_weights();
   /// Gives `visit` batches that are wholly in host memory. For `landed`, see WeightStager::run.
   void stream(const Pass& pass, bool writes_state, const VisitBatch& visit,
               const VisitBatch& landed);

@@ -26,7 +26,7 @@ std::optional<TensorView> box_view(void* data, DType dtype, const Part& part) {
 }  // namespace
 
 void MatrixUpdate::forget() {
-  dealt_.reset();
+  assigned_.reset();
   release_scratch();
 }
 
@@ -45,15 +45,15 @@ std::vector<std::size_t> MatrixUpdate::stepped() const {
   return found;
 }
 
-void MatrixUpdate::deal(bool failed) {
+void MatrixUpdate::assign_owners(bool failed) {
   enum State : std::uint8_t { same, changed, has_failed };
   const auto indices = stepped();
-  const State own = failed ? has_failed : indices == dealt_ ? same : changed;
+  const State own = failed ? has_failed : indices == assigned_ ? same : changed;
   if ((parallel_.alone() ? own : std::ranges::max(gather_values(parallel_.group(), own))) !=
       changed)
     return;
 
-  dealt_.reset();
+  assigned_.reset();
   memory_.reset();
   holdings_.clear();
   const auto& placements = parallel_.placements();
@@ -69,13 +69,14 @@ void MatrixUpdate::deal(bool failed) {
                          entry.weight.dtype == DType::float64 ? DType::float64 : DType::bfloat16});
   }
   Communicator& group = parallel_.group();
-  const muon::Deal dealt = muon::deal(group, holdings_, device_.device().type != DeviceType::cpu);
-  schedule_ = muon::schedule(dealt, holdings_, group.rank());
-  dealt_ = indices;
+  const muon::Assignments assigned =
+      muon::assign_owners(group, holdings_, device_.device().type != DeviceType::cpu);
+  schedule_ = muon::schedule(assigned, holdings_, group.rank());
+  assigned_ = indices;
 }
 
 void MatrixUpdate::prepare(int threads) {
-  if (memory_ || !dealt_) return;
+  if (memory_ || !assigned_) return;
   const muon::NewtonSchulz iteration(library_, device_.device(), device_.ops(), threads);
   std::size_t most = 0;
   for (const muon::Phase& phase : schedule_.phases) {
@@ -87,8 +88,8 @@ void MatrixUpdate::prepare(int threads) {
   memory_ = scratch_.at_least(schedule_.bytes + most + 1, device_.ops());
 }
 
-char* MatrixUpdate::at(muon::Spot spot) const {
-  return memory_ ? at_offset<char>(memory_.get(), schedule_.offset_of(spot)) : nullptr;
+char* MatrixUpdate::at(muon::ScratchAddress address) const {
+  return memory_ ? at_offset<char>(memory_.get(), schedule_.offset_of(address)) : nullptr;
 }
 
 // The host takes one matrix at a time, so that its bits do not depend on which others a rank has.
@@ -213,9 +214,9 @@ void MatrixUpdate::run(const Work& work, const StepRecord& record) {
       in_flight.erase(*phase.awaits);
     }
     run_pass(phase.first_passes, true);
-    for (const auto& [holding, spot, has_gaps] : phase.matrices) {
+    for (const auto& [holding, address, has_gaps] : phase.matrices) {
       const muon::Holding& held = holdings_[holding];
-      if (has_gaps) ops.clear(at(spot), held.shape.elements() * size_of(held.dtype));
+      if (has_gaps) ops.clear(at(address), held.shape.elements() * size_of(held.dtype));
     }
     move(phase.unpacks, false, work.threads);
     orthogonalise(phase, work.threads, [&] {
@@ -224,8 +225,9 @@ void MatrixUpdate::run(const Work& work, const StepRecord& record) {
     move(phase.packs, true, work.threads);
     if (phase.exchanges) {
       zero::Transfers transfers(parallel_.group());
-      for (const auto& [rank, spot, bytes] : phase.to) transfers.to[rank] = {at(spot), bytes};
-      for (const auto& [rank, spot, bytes] : phase.from) transfers.from[rank] = {at(spot), bytes};
+      for (const auto& [rank, address, bytes] : phase.to) transfers.to[rank] = {at(address), bytes};
+      for (const auto& [rank, address, bytes] : phase.from)
+        transfers.from[rank] = {at(address), bytes};
       in_flight.try_emplace(number, parallel_.group(), device_.device(), ops, memory_)
           .first->second.exchange(std::move(transfers));
     }

@@ -23,8 +23,8 @@ class MatrixUpdate {
   void release_scratch();
   /// Collective, before a step's decision. Deals the matrices anew if any rank has gradients for
   /// others than last time. A rank that has `failed` only says so.
-  void deal(bool failed);
-  /// Local, after `deal`. Allocates all that `run` needs, so that it cannot fail halfway.
+  void assign_owners(bool failed);
+  /// Local, after `assign_owners`. Allocates all that `run` needs, so that it cannot fail halfway.
   void prepare(int threads);
   /// Collective, once the back end has decided to update.
   void run(const Work& work, const StepRecord& record);
@@ -39,7 +39,7 @@ class MatrixUpdate {
   };
 
   [[nodiscard]] std::vector<std::size_t> stepped() const;
-  [[nodiscard]] char* at(muon::Spot spot) const;
+  [[nodiscard]] char* at(muon::ScratchAddress address) const;
   /// The phase's blocks, in batches.
   [[nodiscard]] std::vector<std::vector<Block>> batches_of(const muon::Phase& phase) const;
   [[nodiscard]] Pass pass_of(std::span<const muon::Job> jobs, bool first, const Work& work) const;
@@ -50,7 +50,7 @@ class MatrixUpdate {
   const Parameters& parameters_;
   const ParallelContext& parallel_;
   DeviceContext& device_;
-  std::optional<std::vector<std::size_t>> dealt_;  // The parameters that the schedule is for.
+  std::optional<std::vector<std::size_t>> assigned_;  // The parameters that the schedule is for.
   std::vector<muon::Holding> holdings_;
   muon::Schedule schedule_;
   Buffer scratch_;

@@ -150,7 +150,7 @@ struct Optimizer::Impl {
     if (auto* offload = device.offload())
       attempt(notes.failure, [&] { offload->prepare(plan.work(), scope.threads); });
     if (parallel.alone() ? parameters.any_matrices() : parallel.has_matrices()) {
-      update.matrices().deal(notes.failure.has_value());
+      update.matrices().assign_owners(notes.failure.has_value());
       attempt(notes.failure, [&] { update.matrices().prepare(scope.threads); });
     }
     return factor;

@@ -75,7 +75,7 @@ void BucketScheduler::ready(Entries entries, std::size_t parameter, std::shared_
   track.ready = entries[parameter].gradient.value().dtype == member.gradient_dtype;
   if (!std::exchange(track.announced, true)) arrivals_.push_back(parameter);
   if (!std::exchange(in_round_, true)) {
-    for (HeaderExchange& exchange : exchanges_) exchange.post_usual(patience_);
+    for (HeaderExchange& exchange : exchanges_) exchange.post_usual(timeout_);
   }
   advance(entries, false, threads);
   reducer_.poll();
@@ -97,7 +97,7 @@ void BucketScheduler::advance(Entries entries, bool to_end, int threads) {
 std::vector<std::size_t> BucketScheduler::end_round(Entries entries, Indices missing, int threads) {
   if (!in_round_) return {};
   advance(entries, true, threads);
-  reducer_.relay_all(patience_, threads);
+  reducer_.relay_all(timeout_, threads);
   held_.release();
   in_round_ = false;
   next_bucket_ = 0;
@@ -114,7 +114,7 @@ std::vector<std::size_t> BucketScheduler::end_round(Entries entries, Indices mis
   }
   for (std::size_t c = 0; c < places.size(); ++c) {
     if (places[c].empty()) {
-      exchanges_[c].post_usual(patience_);
+      exchanges_[c].post_usual(timeout_);
       continue;
     }
     std::string own(shard_plan_.shard_groups[c].parameters.size(), kPresent);
@@ -122,10 +122,10 @@ std::vector<std::size_t> BucketScheduler::end_round(Entries entries, Indices mis
     exchanges_[c].post(Headers::encode(kInRound, own));
   }
   // Stage 2 is to free its gradients before the next forward.
-  if (shard_plan_.options.stage == 2) reducer_.return_borrowed(patience_, threads);
+  if (shard_plan_.options.stage == 2) reducer_.return_borrowed(timeout_, threads);
   std::vector<std::size_t> absent;
   for (std::size_t c = 0; c < places.size(); ++c) {
-    if (places[c].empty() || !exchanges_[c].arrived(patience_)) continue;
+    if (places[c].empty() || !exchanges_[c].arrived(timeout_)) continue;
     const Headers headers = exchanges_[c].collect();
     for (const std::size_t place : places[c]) {
       if (headers.count(place, kPresent) == 0)
@@ -162,7 +162,7 @@ void BucketScheduler::send(Entries entries, const Bucket& bucket, bool in_round,
   }
   Marker packed =
       reducer_.send(bucket, gradients, std::move(layouts), owners.empty() ? nullptr : owners[0],
-                    in_round_ ? &patience_ : nullptr, threads);
+                    in_round_ ? &timeout_ : nullptr, threads);
   held_.hold(std::move(packed), std::move(owners));
   if (!keeps) held_.release(kHeldBuckets);
 }
@@ -208,7 +208,7 @@ std::vector<Headers> BucketScheduler::meet(Entries entries,
     for (const Bucket& bucket : buckets_) {
       if (open[bucket.shard_group]) send(entries, bucket, true, threads);
     }
-    reducer_.relay_all(patience_, threads);
+    reducer_.relay_all(timeout_, threads);
     post();  // The round's second header.
   }
   return headers;
@@ -323,7 +323,7 @@ void BucketScheduler::reset(int threads) {
   std::ranges::fill(tracks_, Track{});
   next_parameter_ = 0;
   arrivals_.clear();
-  patience_.end_step();
+  timeout_.end_step();
 }
 
 SentGradient BucketScheduler::sent(std::size_t parameter) const {

@@ -90,7 +90,7 @@ class BucketScheduler {
   const ShardPlan& shard_plan_;
   SideStream& side_;
   HeldGradients held_;
-  Patience patience_;
+  AdaptiveTimeout timeout_;
   Reducer reducer_;
   std::vector<Track> tracks_;
   std::deque<HeaderExchange> exchanges_;  // One per shard group.

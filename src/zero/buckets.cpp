@@ -77,7 +77,7 @@ std::vector<Message> cut_into_messages(const ShardPlan& shard_plan, const Bucket
         Message& message = messages[filled[position] / stride];
         i64& place = message.counts[position];
         const i64 length = std::min(range.end - first, stride - place);
-        message.stretches.push_back({parameter, position, first, length, place});
+        message.segments.push_back({parameter, position, first, length, place});
         place += length;
         filled[position] += length;
         first += length;

@@ -37,7 +37,7 @@ inline i64 aligned_slot(i64 count) {
 
 /// One slot for each position of a set. The slots lie `stride` elements apart.
 struct Message {
-  std::vector<BucketSegment> stretches;
+  std::vector<BucketSegment> segments;
   std::vector<i64> counts;
   i64 stride = 0;
 };

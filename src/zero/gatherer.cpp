@@ -180,7 +180,7 @@ Gatherer::Delivery& Gatherer::pack(const Bucket& bucket, const Message& message,
   std::vector<TensorChunk> own;
   Operand weight;
   std::size_t last = entries.size();
-  for (const auto& [parameter, position, first, count, place] : message.stretches) {
+  for (const auto& [parameter, position, first, count, place] : message.segments) {
     const Entry& entry = entries[parameter];
     if (std::exchange(last, parameter) != parameter) {
       weight = operand_of(entry.weight, entry.order, entry.name, arrivals.layouts);

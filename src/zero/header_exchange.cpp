@@ -25,9 +25,9 @@ void HeaderExchange::start(const std::shared_ptr<void>& slots) {
   in_flight_.emplace_back(ranks_, device_, ops_, slots).all_gather(slots.get(), slot_bytes_);
 }
 
-void HeaderExchange::post_usual(Patience& patience) {
+void HeaderExchange::post_usual(AdaptiveTimeout& timeout) {
   constexpr std::size_t kMostInFlight = 32;
-  while (in_flight_.size() >= kMostInFlight && patience.wait_for(in_flight_.front())) {
+  while (in_flight_.size() >= kMostInFlight && timeout.wait_for(in_flight_.front())) {
     in_flight_.front().finish();
     in_flight_.pop_front();
   }
@@ -40,8 +40,8 @@ void HeaderExchange::post(const std::string& header) {
   start(posted_);
 }
 
-bool HeaderExchange::arrived(Patience& patience) const {
-  return in_flight_.empty() || patience.wait_for(in_flight_.back());
+bool HeaderExchange::arrived(AdaptiveTimeout& timeout) const {
+  return in_flight_.empty() || timeout.wait_for(in_flight_.back());
 }
 
 void HeaderExchange::finish() {

@@ -4,8 +4,8 @@
 #include <deque>
 #include <memory>
 
+#include "zero/adaptive_timeout.h"
 #include "zero/header.h"
-#include "zero/patience.h"
 #include "zero/shard_plan.h"
 
 namespace halfstep::zero {
@@ -16,10 +16,10 @@ class HeaderExchange {
   HeaderExchange(Communicator& ranks, const std::string& usual, Device device, DeviceOps& ops);
 
   /// Posts the usual header, with no copy to the GPU. The result is never read.
-  void post_usual(Patience& patience);
+  void post_usual(AdaptiveTimeout& timeout);
   void post(const std::string& header);
   /// Whether `collect` would return at once.
-  [[nodiscard]] bool arrived(Patience& patience) const;
+  [[nodiscard]] bool arrived(AdaptiveTimeout& timeout) const;
   /// The result of the last `post`.
   Headers collect();
   void finish();

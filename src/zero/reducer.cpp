@@ -87,7 +87,7 @@ i64 Reducer::alone_bytes(const ShardGroup& shard_group) const {
 
 Marker Reducer::send(const Bucket& bucket, std::span<const Operand> gradients,
                      std::vector<StridedLayout> layouts, const std::shared_ptr<void>& owner,
-                     Patience* patience, int threads) {
+                     AdaptiveTimeout* timeout, int threads) {
   const ShardGroup& shard_group = shard_plan_.shard_groups[bucket.shard_group];
   make_room(released_);
   released_.clear();
@@ -103,7 +103,7 @@ Marker Reducer::send(const Bucket& bucket, std::span<const Operand> gradients,
                        gradients[0].present && gradients[0].strided == kContiguous;
   Marker packed;
   for (const Message& message : cut_into_messages(shard_plan_, bucket, shard_plan_.bucket_bytes)) {
-    StagingBuffer& staging = next_staging(patience, threads);
+    StagingBuffer& staging = next_staging(timeout, threads);
     list_means(bucket, message, staging);
     if (borrows) {
       staging.borrowed = owner;
@@ -121,7 +121,7 @@ Marker Reducer::send(const Bucket& bucket, std::span<const Operand> gradients,
 void Reducer::list_means(const Bucket& bucket, const Message& message,
                          StagingBuffer& staging) const {
   const int own = shard_plan_.shard_groups[bucket.shard_group].position();
-  for (const auto& [parameter, position, first, count, place] : message.stretches) {
+  for (const auto& [parameter, position, first, count, place] : message.segments) {
     if (position != own) continue;
     const bool adds = shard_plan_.options.stage == 2 && means_[parameter].filled;
     add_chunks(staging.means, {mean(parameter), first, count, place, adds ? 1 : 0});
@@ -144,7 +144,7 @@ const std::shared_ptr<void>& Reducer::expect(const Bucket& bucket, const Message
 Marker Reducer::pack(const Message& message, Sources& sources, void* memory,
                      const std::function<i64(int)>& start_of, bool counts_faults) {
   sources.list.chunks.clear();
-  for (const auto& [parameter, position, first, count, place] : message.stretches) {
+  for (const auto& [parameter, position, first, count, place] : message.segments) {
     add_chunks(sources.list.chunks, {sources.by_parameter.at(parameter), first, count,
                                      start_of(position) + place, static_cast<i32>(parameter)});
   }
@@ -204,10 +204,10 @@ void Reducer::relay_arrived(int threads) {
   }
 }
 
-void Reducer::relay_all(Patience& patience, int threads) {
+void Reducer::relay_all(AdaptiveTimeout& timeout, int threads) {
   for (StagingBuffer& staging : stagings_) {
     if (!staging.on_first_hop) continue;
-    if (staging.collective->has_tags() && !patience.wait_for(*staging.collective)) return;
+    if (staging.collective->has_tags() && !timeout.wait_for(*staging.collective)) return;
     start_second_hop(staging, threads);
   }
 }
@@ -250,10 +250,10 @@ void Reducer::send_borrowed(const Bucket& bucket, const Message& message, Stagin
                             void* gradient) {
   const ShardGroup& shard_group = shard_plan_.shard_groups[bucket.shard_group];
   const auto& memory = expect(bucket, message, staging);
-  // With one parameter in the bucket, each slot has one stretch at most.
+  // With one parameter in the bucket, each slot has one segment at most.
   std::vector<void*> pieces(shard_group.set_size);
-  for (const BucketSegment& stretch : message.stretches) {
-    pieces[stretch.position] = at_offset<char>(gradient, stretch.first * size_of(bucket.dtype));
+  for (const BucketSegment& segment : message.segments) {
+    pieces[segment.position] = at_offset<char>(gradient, segment.first * size_of(bucket.dtype));
   }
   staging.parts.own_part = shard_group.position();
   staging.parts.own = pieces[shard_group.position()];
@@ -277,16 +277,16 @@ void Reducer::exchange(const ShardGroup& shard_group, const Message& message,
   start(staging, *shard_group.ranks, std::move(memory)).exchange(std::move(to), std::move(from));
 }
 
-void Reducer::return_borrowed(Patience& patience, int threads) {
+void Reducer::return_borrowed(AdaptiveTimeout& timeout, int threads) {
   const auto borrows = [](const StagingBuffer& staging) { return staging.borrowed != nullptr; };
   while (std::ranges::any_of(stagings_, borrows)) {
-    if (!unload_oldest(&patience, threads)) return;
+    if (!unload_oldest(&timeout, threads)) return;
   }
 }
 
-Reducer::StagingBuffer& Reducer::next_staging(Patience* patience, int threads) {
+Reducer::StagingBuffer& Reducer::next_staging(AdaptiveTimeout* timeout, int threads) {
   while (stagings_.size() >= kMostInFlight) {
-    if (!unload_oldest(patience, threads)) break;
+    if (!unload_oldest(timeout, threads)) break;
   }
   StagingBuffer& staging = stagings_.emplace_back();
   staging.before = std::exchange(rescales_, {});
@@ -297,10 +297,10 @@ Reducer::StagingBuffer& Reducer::next_staging(Patience* patience, int threads) {
   return staging;
 }
 
-bool Reducer::unload_oldest(Patience* patience, int threads) {
+bool Reducer::unload_oldest(AdaptiveTimeout* timeout, int threads) {
   StagingBuffer& staging = stagings_.front();
   const auto arrives = [&] {
-    return patience == nullptr || !staging.collective || patience->wait_for(*staging.collective);
+    return timeout == nullptr || !staging.collective || timeout->wait_for(*staging.collective);
   };
   if (staging.on_first_hop) {
     if (!arrives()) return false;
@@ -389,7 +389,7 @@ void Reducer::average_sets(const ShardGroup& shard_group, DType dtype, const Mes
   const auto slot = [&](i64 index) { return at_offset<char>(memory.get(), index * slice * size); };
 
   ChunkList list{.threads = threads};
-  for (const auto& [parameter, position, first, length, place] : message.stretches) {
+  for (const auto& [parameter, position, first, length, place] : message.segments) {
     if (position == shard_group.position())
       add_chunks(list.chunks, {mean(parameter), first, length, place});
   }

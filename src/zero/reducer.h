@@ -20,10 +20,10 @@
 #include <optional>
 
 #include "backend/side_stream.h"
+#include "zero/adaptive_timeout.h"
 #include "zero/buckets.h"
 #include "zero/mean_measures.h"
 #include "zero/node_sum.h"
-#include "zero/patience.h"
 
 namespace halfstep::zero {
 
@@ -37,18 +37,18 @@ class Reducer {
   [[nodiscard]] i64 alone_bytes(const ShardGroup& shard_group) const;
   /// Collective over the bucket's shard group. Sends the gradients, one per parameter of the
   /// bucket; an absent one counts as zeros. Stage 2 adds their mean to the one so far, and stage 1
-  /// replaces it. When `patience` runs out, messages pile up. The gradients have been copied at
+  /// replaces it. When `timeout` runs out, messages pile up. The gradients have been copied at
   /// the marker, unless it keeps `owner`, which holds the memory of the bucket's only gradient.
   Marker send(const Bucket& bucket, std::span<const Operand> gradients,
               std::vector<StridedLayout> layouts, const std::shared_ptr<void>& owner,
-              Patience* patience, int threads);
-  /// Completes the messages that borrow a gradient, while `patience` lasts.
-  void return_borrowed(Patience& patience, int threads);
+              AdaptiveTimeout* timeout, int threads);
+  /// Completes the messages that borrow a gradient, while `timeout` lasts.
+  void return_borrowed(AdaptiveTimeout& timeout, int threads);
   /// Starts the second hops that have tags and need no wait.
   void relay_arrived(int threads);
   /// Call before any other call on the communicators. Starts all second hops, though those that
-  /// have tags only while `patience` lasts.
-  void relay_all(Patience& patience, int threads);
+  /// have tags only while `timeout` lasts.
+  void relay_all(AdaptiveTimeout& timeout, int threads);
   /// Multiplies this rank's shard of a mean, as it is after all that has been sent.
   void rescale(std::size_t parameter, double factor) { rescales_.emplace_back(parameter, factor); }
   /// The next gradient that is sent starts this mean afresh.
@@ -134,9 +134,9 @@ class Reducer {
                 std::span<void* const> pieces, StagingBuffer& staging,
                 std::shared_ptr<void> memory);
   void sum(StagingBuffer& staging, int threads);
-  StagingBuffer& next_staging(Patience* patience, int threads);
-  /// False if `patience` ran out first.
-  bool unload_oldest(Patience* patience, int threads);
+  StagingBuffer& next_staging(AdaptiveTimeout* timeout, int threads);
+  /// False if `timeout` ran out first.
+  bool unload_oldest(AdaptiveTimeout* timeout, int threads);
   void apply(const Rescales& rescales, int threads);
   void average_sets(const ShardGroup& shard_group, DType dtype, const Message& message,
                     int threads);

@@ -57,8 +57,4 @@ int simulator_owner_of(const void* address) {
   return owner_of(address);
 }
 
-void simulator_set_order(Order order) { set_order(order); }
-
-std::int64_t simulator_host_waits() { return counters().host_waits; }
-
 }  // extern "C"

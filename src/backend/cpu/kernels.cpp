@@ -118,7 +118,7 @@ void mean(const ElementSpan& first_part, i64 stride, int ranks, void* out) {
   });
 }
 
-// The arithmetic of math::keep_mean, in its order.
+// The arithmetic of math::wide_mean_at, in its order.
 void wide_mean(const PartSpans& spans, int divisor, void* out, bool add) {
   math::with_element(spans.first.dtype, [parts = spans, divisor, out, add]<class T>(T) {
     const auto part = [&](int rank) {

@@ -227,7 +227,7 @@ TEST(Resume, TheCallersFloatModeChangesNothing) {
   }
 }
 
-// Its runs of one element take several batches and stretches.
+// Its runs of one element take several batches and segments.
 TEST(Resume, ColumnsOfALongTensorJoinAgain) {
   constexpr i64 kRows = 140'000;
   const Scratch folder;

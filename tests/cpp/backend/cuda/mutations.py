@@ -17,7 +17,7 @@ BARRIER = re.compile(r"\b__sync(threads|warp)\(")
 WAIT = re.compile(
     r"(\.|->)(wait_(on|on_host|idle)|follow_caller|make_caller_wait)\("
     r"|\bcuda(\w+Synchronize|StreamWaitEvent)\("
-    r"|\bsettle\(\);|\blanded_\.wait\(|\bended_\.get\("
+    r"|\bwait_for_weights\(\);|\blanded_\.wait\(|\bended_\.get\("
 )
 # These only wrap a wait. Each of their callers is a site.
 WRAPPER = re.compile(r"\bvoid (Event::wait_on|Event::wait_on_host|Queue::wait_idle|wait_idle)\(")

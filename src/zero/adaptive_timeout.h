@@ -10,7 +10,7 @@
 
 namespace halfstep::zero {
 
-class Patience {
+class AdaptiveTimeout {
  public:
   /// Whether the collective has completed. After a timeout, only polls until one completes.
   bool wait_for(const AsyncCollective& collective) {

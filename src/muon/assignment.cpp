@@ -1,6 +1,6 @@
 // The rank in charge of a name hears who holds which piece of its matrices, and tells rank 0 only
 // each matrix's cost and ranks. Rank 0 picks the owners, and the answers go back the same way.
-#include "muon/deal.h"
+#include "muon/assignment.h"
 
 #include <algorithm>
 #include <map>
@@ -97,7 +97,7 @@ class MatrixDirectory {
  private:
   struct Holder {
     int rank;
-    i64 share;
+    i64 local;  // Its index among that rank's local pieces.
   };
   struct Matrix {
     i64 cost = 0;
@@ -108,12 +108,12 @@ class MatrixDirectory {
   static void reply(const Matrix& matrix, const Assignment& assignment, std::vector<Writer>& out) {
     // The replicas in the owner's place send, since they are likely in its replica of the model.
     std::size_t place = 0;
-    i64 owners_share = 0;
+    i64 owners_local = 0;
     for (const auto& [part, holders] : matrix.pieces) {
       const auto owner = std::ranges::find(holders, assignment.owner, &Holder::rank);
       if (owner == holders.end()) continue;
       place = owner - holders.begin();
-      owners_share = owner->share;
+      owners_local = owner->local;
     }
     Writer pieces;
     for (i64 piece = 0; const auto& [part, holders] : matrix.pieces) {
@@ -126,7 +126,7 @@ class MatrixDirectory {
       for (const Holder& holder : holders) {
         Writer& to = out[holder.rank];
         to.flag(false);
-        to.number(holder.share);
+        to.number(holder.local);
         write_assignment(to, assignment);
         to.number(piece);
         to.flag(&holder == &source);
@@ -135,7 +135,7 @@ class MatrixDirectory {
     }
     Writer& to = out[assignment.owner];
     to.flag(true);
-    to.number(owners_share);
+    to.number(owners_local);
     write_assignment(to, assignment);
     to.text(pieces.bytes());
   }
@@ -250,12 +250,12 @@ std::vector<MatrixPiece> read_pieces(std::string_view text) {
 
 }  // namespace
 
-Deal deal(Communicator& group, std::span<const Holding> holdings, bool batches) {
-  Deal dealt;
+Assignments assign_owners(Communicator& group, std::span<const Holding> holdings, bool batches) {
+  Assignments assigned;
   std::vector<Writer> offers(group.size());
   for (std::size_t h = 0; h < holdings.size(); ++h) {
     const Holding& held = holdings[h];
-    Writer& out = offers[hash_of(held.name) % offers.size()];
+    Writer& out = offers[coordinator_of(held.name, offers.size())];
     for (const Slice& slice : slices_of(held.part, held.shape.stack_dims)) {
       out.text(held.name);
       out.number(held.instance);
@@ -263,8 +263,8 @@ Deal deal(Communicator& group, std::span<const Holding> holdings, bool batches) 
       out.number(static_cast<i64>(held.shape.cost(held.steps)));
       out.number(held.shape.elements());
       out.text(encode(slice.part));
-      out.number(std::ssize(dealt.shares));
-      dealt.shares.push_back({{}, h, slice.local});
+      out.number(std::ssize(assigned.local_pieces));
+      assigned.local_pieces.push_back({{}, h, slice.local});
     }
   }
   const MatrixDirectory directory(exchange_texts(group, offers));
@@ -273,23 +273,24 @@ Deal deal(Communicator& group, std::span<const Holding> holdings, bool batches) 
   const auto assignments = exchange_texts(group, scheduler.assignments());
   const std::string waves = broadcast_text(group, scheduler.waves());
   for (Reader in(waves); !in.done();)
-    dealt.waves.push_back({in.flag(), in.flag(), static_cast<int>(in.number())});
+    assigned.waves.push_back({in.flag(), in.flag(), static_cast<int>(in.number())});
 
   for (const std::string& reply : exchange_texts(group, directory.replies(assignments[0]))) {
     for (Reader in(reply); !in.done();) {
       const bool is_task = in.flag();
-      Share& share = dealt.shares.at(in.number());
+      LocalPiece& local = assigned.local_pieces.at(in.number());
       const Assignment assignment = read_assignment(in);
       if (is_task) {
-        dealt.tasks.push_back({assignment, share.holding, read_pieces(in.text())});
+        assigned.tasks.push_back({assignment, local.holding, read_pieces(in.text())});
       } else {
-        share = {assignment, share.holding, share.local, in.number(), in.flag()};
+        local = {assignment, local.holding, local.elements, in.number(), in.flag()};
       }
     }
   }
-  std::ranges::sort(dealt.shares, {}, [](const Share& s) { return std::pair(s.matrix, s.piece); });
-  std::ranges::sort(dealt.tasks, {}, &Task::matrix);
-  return dealt;
+  std::ranges::sort(assigned.local_pieces, {},
+                    [](const LocalPiece& s) { return std::pair(s.matrix, s.piece); });
+  std::ranges::sort(assigned.tasks, {}, &Task::matrix);
+  return assigned;
 }
 
 }  // namespace halfstep::muon

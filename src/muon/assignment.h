@@ -1,4 +1,4 @@
-// Deals the matrices among the ranks. Each gets one owner among those that hold a piece of it,
+// Assigns the matrices to the ranks. Each gets one owner among those that hold a piece of it,
 // evenly by cost. The owners work in waves, of about the largest matrix's size each.
 #pragma once
 
@@ -30,9 +30,9 @@ struct Assignment {
 };
 
 /// This rank's piece of a matrix.
-struct Share : Assignment {
+struct LocalPiece : Assignment {
   std::size_t holding = 0;
-  Range local{};  ///< Its elements in the local tensor.
+  Range elements{};  ///< Its elements in the local tensor.
   i64 piece = 0;
   bool sends = false;  ///< Of a piece's replicas, one sends it to the owner.
 };
@@ -56,14 +56,14 @@ struct Wave {
   int turns = 1;
 };
 
-/// Shares and tasks are in the order of their matrices, and then of their pieces.
-struct Deal {
-  std::vector<Share> shares;
+/// Local pieces and tasks are in the order of their matrices, and then of their pieces.
+struct Assignments {
+  std::vector<LocalPiece> local_pieces;
   std::vector<Task> tasks;
   std::vector<Wave> waves;
 };
 
 /// Collective. With `batches`, waves have room for several small matrices.
-Deal deal(Communicator& group, std::span<const Holding> holdings, bool batches);
+Assignments assign_owners(Communicator& group, std::span<const Holding> holdings, bool batches);
 
 }  // namespace halfstep::muon
