@@ -6,6 +6,7 @@ import os
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -54,7 +55,7 @@ def time_state_in_file(workload: Workload, rounds: int, folder: Path) -> None:
             file.write(memory[: size - offset])
         file.flush()
         direct = os.open(file.name, os.O_RDWR | os.O_DIRECT)
-        calls = {
+        calls: dict[str, Callable[[], object]] = {
             IN_FILE: ours.step,
             "read and write, direct": partial(read_and_write, direct, size, memoryview(memory)),
             "read and write, buffered": partial(

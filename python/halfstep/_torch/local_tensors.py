@@ -59,7 +59,7 @@ def grad_dtype(param: Tensor) -> torch.dtype:
     return (param.is_leaf and getattr(param, "grad_dtype", None)) or param.dtype
 
 
-def callers_sum(holder: object) -> Tensor | None:
+def foreign_main_grad(holder: object) -> Tensor | None:
     """The `main_grad` of `holder`, unless a halfstep optimizer owns it."""
     main: Tensor | None = getattr(holder, "main_grad", None)
     return None if hasattr(main, IS_SUM) else main
@@ -69,7 +69,7 @@ def zero_other_gradients(param: Tensor, set_to_none: bool) -> None:
     """Clears the gradients outside `param.grad`. The caller's `main_grad` is zeroed in place."""
     shard = getattr(param, SHARD, None)
     for holder in (param,) if shard is None else (param, shard):
-        if (main := callers_sum(holder)) is not None:
+        if (main := foreign_main_grad(holder)) is not None:
             main.detach().zero_()
     if shard is not None and shard.grad is not None:
         shard.grad = None if set_to_none else shard.grad.detach().zero_()
@@ -83,7 +83,7 @@ def release_gradient(param: Tensor) -> None:
 def sum_partial_gradients(params: Iterable[Any]) -> None:
     """Collective. Lays out each DTensor gradient like its parameter, summing a Partial one."""
     for param in params:
-        gradients: dict[str, Any] = {"grad": param.grad, "main_grad": callers_sum(param)}
+        gradients: dict[str, Any] = {"grad": param.grad, "main_grad": foreign_main_grad(param)}
         for attribute, gradient in gradients.items():
             if (
                 is_dtensor(gradient)

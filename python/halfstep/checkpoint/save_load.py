@@ -314,7 +314,7 @@ def load(
 def meet(opt: Optimizer | None, group: Ranks) -> tuple[Parallel, "dist.ProcessGroup | None"]:
     """Collective. The layout and the ranks of a save or load, once their earlier saves are over."""
     opt = _unwrapped(opt)
-    own = opt._parallel if isinstance(opt, Optimizer) else None
+    own = opt._distribution.parallel if isinstance(opt, Optimizer) else None
     parallel = group if isinstance(group, Parallel) else replace(own or Parallel(), group=group)
     ranks = communicator.as_group(parallel.group) if communicator.is_running() else parallel.group
     # An earlier save must not land after this call, and its failure must not go unheard.

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from halfstep._torch import autograd, hook_handles, local_tensors
 from halfstep._torch.compiler import never_compiled
 from halfstep._values import checked_name, integer, number, optional
 from halfstep.distributed import communicator
-from halfstep.distributed.parallel import raise_on_all_ranks
+from halfstep.distributed.parallel import Parallel, raise_on_all_ranks
 from halfstep.errors import ArgumentError, ArgumentTypeError
 
 _log = logging.getLogger("halfstep")
@@ -128,7 +129,7 @@ class Stragglers:
         device: torch.device | str | None = None,
     ) -> None:
         # halfstep's own optimizers know their ranks, and have a run log.
-        if group is None and (parallel := getattr(optimizer, "_parallel", None)) is not None:
+        if group is None and (parallel := _ranks_of(optimizer)) is not None:
             group = parallel.group
         world = communicator.connect(group)
         with raise_on_all_ranks(world):
@@ -290,3 +291,8 @@ class _Waits:
         # and before any that this one queues.
         token = self._native.begin_wait(self.stream())
         autograd.queue_callback(lambda: self._native.end(token, self.stream()))
+
+
+def _ranks_of(optimizer: Any) -> Parallel | None:
+    """The ranks that a halfstep optimizer steps with. torch's have none."""
+    return optimizer._distribution.parallel if hasattr(optimizer, "_distribution") else None

@@ -19,7 +19,7 @@ def halfstep_ones(optimizers: Iterable[Any]) -> list[Optimizer]:
 
 
 def zero_stage(opt: Optimizer) -> int:
-    return 0 if opt._zero is None else opt._zero.stage
+    return opt._distribution.zero_stage
 
 
 def trained_by(optimizer: Any) -> set[int]:

@@ -1,17 +1,17 @@
 """Adds halfstep's rules to timm's registry of optimizers."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
 from torch import nn
 
 from halfstep.errors import UnavailableError
+from halfstep.integrations._optim_args import rules
 from halfstep.optim.groups import split_groups
 from halfstep.optim.muon import Muon, route_groups
 from halfstep.optim.optimizer import Optimizer
-from halfstep.optim.wrap.wrapped import Wrapped
 
 _PREFIX = "halfstep_"
 # timm reads only the last word of a name, so it needs each rule under a name of one word too.
@@ -30,7 +30,7 @@ def register() -> None:
             name="timm",
         )
     known = set(registry.list_optimizers())
-    for rule in _rules(Optimizer):
+    for rule in rules().values():
         word = rule.__name__.lower()
         if _PREFIX + word not in known:
             registry.register(
@@ -39,15 +39,6 @@ def register() -> None:
             registry.register_alias(_JOINED + word, _PREFIX + word)
     if getattr(registry.create_optimizer, "func", None) is not _create:
         registry.create_optimizer = partial(_create, registry, registry.create_optimizer)
-
-
-def _rules(base: type[Optimizer]) -> Iterator[type[Optimizer]]:
-    """The package's own public rule classes."""
-    for rule in base.__subclasses__():
-        if rule is not Wrapped and rule.__module__.startswith("halfstep.optim."):
-            if not rule.__name__.startswith("_"):
-                yield rule
-            yield from _rules(rule)
 
 
 def _traits(rule: type[Optimizer]) -> dict[str, Any]:

@@ -128,7 +128,7 @@ class TitanOptimizers(titan.OptimizersContainer):
         A parameter that has not been stepped yet gets its initial state. No dummy step is taken.
         """
         opt = self.optimizer
-        dcp_parts.prepare(*opt._dict_parts(), opt._parallel, None)
+        dcp_parts.prepare(*opt._dict_parts(), opt._distribution.parallel, None)
         saved = opt._with_hooks(lambda: dcp_parts.own_dict(*opt._dict_parts()))
         flat = {_RUN: saved["param_groups"][0][RUN_KEY]}
         for group in saved["param_groups"]:

@@ -144,7 +144,7 @@ class _Base(transformers.Trainer):
 class Trainer(_Base):
     """A `transformers.Trainer` that always steps through halfstep. It needs no `register()`.
 
-    It takes all the arguments of `transformers.Trainer`. torch's AdamW, the default `optim`, becomes
+    It takes all of `transformers.Trainer`'s arguments. torch's AdamW, the default `optim`, becomes
     `halfstep.AdamW`, and any other torch optimizer is wrapped with `halfstep.wrap`. To combine it
     with a subclass of `transformers.Trainer`, list this class first::
 

@@ -134,9 +134,8 @@ class Engine:
             return False
         # An engine for this group alone makes all the checks.
         try:
-            trial = Engine(
-                [group], Names([]), self.rule, False, **self._options | {"log_path": b""}
-            )
+            options: dict[str, Any] = self._options | {"log_path": b""}
+            trial = Engine([group], Names([]), self.rule, False, **options)
         except Error:
             return False  # The caller's own attempt raises it, with the right names.
         if trial.scale_epoch() is not None:
@@ -168,6 +167,10 @@ class Engine:
         if not self._epoch:
             self._epoch = (native.scale_epoch(),)
         return self._epoch[0]
+
+    def loss_scale(self) -> float:
+        self.note_scale()
+        return self.native.loss_scale()
 
     def note_scale(self, *epoch: int | None) -> None:
         """Call after whatever may change the loss scale, with the new epoch if that is known."""

@@ -28,8 +28,8 @@ def gather(opt: "Optimizer", ema: bool, rank: int | None) -> dict[str, Any]:
         rank = optional(integer, "rank", rank)
         opt._engine.native.check_intact()
     stand_ins = opt._averages.by_buffer(opt._engine) if ema else {}
-    contents = contents_of(opt, modules or None, opt._parallel, stand_ins)
-    if opt._parallel is None and rank is not None and communicator.is_running():
+    contents = contents_of(opt, modules or None, opt._distribution.parallel, stand_ins)
+    if opt._distribution.parallel is None and rank is not None and communicator.is_running():
         if rank != torch.distributed.get_rank():
             return {}
         rank = None
@@ -46,7 +46,7 @@ def gather(opt: "Optimizer", ema: bool, rank: int | None) -> dict[str, Any]:
 def load(opt: "Optimizer", state_dict: Mapping[str, Any], strict: bool) -> None:
     opt._follow_device()
     modules = opt._engine.names.modules()
-    contents = contents_of(opt, modules or None, opt._parallel)
+    contents = contents_of(opt, modules or None, opt._distribution.parallel)
     pieces = (named for own in contents.pieces for named, _, _ in own)
     pairs = {name for n in pieces if n.tensor.is_complex() for name in (n.name, *n.aliases)}
     given = []

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import astuple
+from functools import partial
 from typing import Any, TypeVar, overload
 
 import torch
@@ -16,7 +17,6 @@ from halfstep._torch import compiler, dcp_calls, local_tensors, optimizer_intern
 from halfstep._torch.compiler import never_compiled
 from halfstep._values import fields, integer, number, optional
 from halfstep.distributed import communicator, torch_sharding
-from halfstep.distributed.forward_hooks import ForwardHooks
 from halfstep.distributed.interrupts import Uninterrupted
 from halfstep.distributed.names import Names
 from halfstep.distributed.parallel import (
@@ -34,6 +34,7 @@ from halfstep.errors import ArgumentError, ArgumentTypeError, CommunicationError
 from halfstep.loss_scale import DynamicLossScale
 from halfstep.optim import dcp, dcp_parts, masters, matrices, run_log, state_entries
 from halfstep.optim.averages import Averages
+from halfstep.optim.distribution import Distribution
 from halfstep.optim.engine import Engine, State, read_settings
 from halfstep.optim.formats import Format, rule_of, with_own_defaults
 from halfstep.optim.gradients.gradients import Gradients
@@ -103,11 +104,10 @@ class Optimizer(torch.optim.Optimizer):
             choice = Parallel()
         communicator.note_device(_params.listed(groups))
         self._update = self._make_update()
-        self._zero: Shards | None = None
-        self._use_ranks(choose(choice, _params.listed(groups), groups))
+        self._distribution = Distribution(choose(choice, _params.listed(groups), groups))
         if keywords.get("accumulate_in_fp32"):
             ddp = find_ddp(_params.as_modules(model) or modules)
-            self._use_ranks(ranks_for_sums(choice, self._parallel, ddp))
+            self._distribution.use_ranks(ranks_for_sums(choice, self._distribution.parallel, ddp))
         with raise_on_all_ranks(self._world()):
             check_keywords(keywords, defaults)
             self._check_group(defaults)
@@ -115,10 +115,10 @@ class Optimizer(torch.optim.Optimizer):
                 keywords.get("moments", "fp32"), keywords.get("master_weights", True)
             )
             stored_as.native()
-            self._options = Options(keywords, choice, self._parallel)
+            self._options = Options(keywords, choice, self._distribution.parallel)
             modules = _params.as_modules(model) or modules
             sharding = choose_zero(zero, modules)
-            if sharding is not None and self._parallel is None:
+            if sharding is not None and self._distribution.parallel is None:
                 raise ArgumentError("zero needs the other ranks, and parallel=False forbids that.")
             if self._options.offload and self._options.offload.overlap and not modules:
                 raise ArgumentError("overlap needs the modules that use the weights. Pass model=.")
@@ -127,14 +127,18 @@ class Optimizer(torch.optim.Optimizer):
             # torch's constructor hands each group to add_param_group.
             super().__init__([{"params": []}], defaults | stored_as.as_keys() | cautious)
             self._complete(groups)
-            if self._parallel is None and len(groups) == 1 and not self.param_groups[0]["params"]:
+            if (
+                self._distribution.parallel is None
+                and len(groups) == 1
+                and not self.param_groups[0]["params"]
+            ):
                 raise ArgumentError("The optimizer got an empty parameter list.")
             self._start_engine(Names(modules), zero)
         # Compared first, since set-up makes other collectives with ZeRO than without.
         stage, every = sharding.stage if sharding else 0, self._options.check_replicas_every
         check_same(self._world(), [f"zero {stage}", f"check_replicas_every {every}"])
         if sharding is not None:
-            self._zero = Shards(sharding, self._engine.native)
+            self._distribution.zero = Shards(sharding, self._engine.native)
         self._place()
         run_log.open_log(self._engine)
         # As in torch, the caller's dicts are the groups, so later edits through them count.
@@ -183,8 +187,10 @@ class Optimizer(torch.optim.Optimizer):
         under_ddp = options.sums_in_fp32 and find_ddp(names.modules()) is not None
         self._gradients = Gradients(engine, options.sums_in_fp32, under_ddp, bool(options.guard))
         self._engine = engine
-        self._ranks, self._model_watch = Ranks(engine, zero), ModelWatch(engine)
-        self._forward: ForwardHooks | None = None
+        self._model_watch = ModelWatch(engine)
+        self._ranks = Ranks(
+            engine, options, self._distribution, self._gradients, self._model_watch, zero
+        )
         self._steps_since_check = 0
         if isinstance(options.scale, DynamicLossScale):
             options.scale._attach(self)
@@ -200,27 +206,21 @@ class Optimizer(torch.optim.Optimizer):
     def _sync(self) -> _native.Engine:
         return self._engine.sync(self.param_groups, self._held)
 
-    def _use_ranks(self, parallel: Parallel | None) -> None:
-        self._parallel = parallel
-        self._connected: _native.Communicator | None = None
-
     def _world(self) -> _native.Communicator:
-        if self._connected is None:
-            group = self._parallel
-            self._connected = (
-                _native.Alone() if group is None else communicator.connect(group.group)
-            )
-        return self._connected
+        return self._distribution.world()
 
     def _place(self, groups: list[Group] | None = None) -> None:
         """Collective. Has the ranks compare the parameters, which the engine holds already."""
-        groups, engine, zero = groups or self.param_groups, self._engine, self._zero
-        if self._forward is not None:
-            self._forward.wait()
-        self._update.check_layout(self._parallel, zero is not None and self._world().size > 1)
-        if self._parallel is None:
-            self._use_ranks(choose(self._options.parallel, _params.listed(groups), groups))
-        if (parallel := self._parallel) is None:
+        groups, engine, zero = groups or self.param_groups, self._engine, self._distribution.zero
+        self._distribution.wait_for_weights()
+        self._update.check_layout(
+            self._distribution.parallel, zero is not None and self._world().size > 1
+        )
+        if self._distribution.parallel is None:
+            self._distribution.use_ranks(
+                choose(self._options.parallel, _params.listed(groups), groups)
+            )
+        if (parallel := self._distribution.parallel) is None:
             self._gradients.place(False, None, ())
         else:
             modules = engine.names.modules()
@@ -229,12 +229,7 @@ class Optimizer(torch.optim.Optimizer):
             self._gradients.place(
                 True, zero.overlap(parallel) if zero else None, zero.tied if zero else ()
             )
-        gathers = zero is not None and zero.gathers_late()
-        if gathers or (engine.offload is not None and engine.offload.overlap):
-            self._forward = ForwardHooks(engine.native, engine.names.modules(), gathers)
-        if engine.offload is not None:
-            with raise_on_all_ranks(self._world()):
-                engine.native.reserve_state()
+        self._distribution.prepare_overlap(engine)
         engine.placed = True
         self._update.follow_layout(engine)
 
@@ -247,7 +242,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def _follow_device(self, on_all_ranks: bool = False) -> None:
         """Follows groups and a moved model: under ZeRO, or if the call is made `on_all_ranks`."""
-        if self._zero is None and not (on_all_ranks and self._parallel is not None):
+        if self._distribution.zero is None and not (
+            on_all_ranks and self._distribution.parallel is not None
+        ):
             return
         if any(_native.gather(self._world(), b"moved" if self._engine.has_moved() else b"")):
             communicator.note_device(self._engine.params)
@@ -259,7 +256,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _follow_shards(self) -> None:
         """`_follow_groups` under ZeRO only, so that the call is otherwise local."""
-        if self._zero is not None:
+        if self._distribution.zero is not None:
             self._follow_groups()
 
     def _finalize_gradients(self) -> None:
@@ -278,7 +275,9 @@ class Optimizer(torch.optim.Optimizer):
             with raise_on_all_ranks(self._world()):
                 group = complete_group(with_own_defaults(param_group, self._RULE), self.defaults)
                 self._check_new_group(group)
-                waits = self._parallel is None and self._engine.put_off(group, self._take_groups)
+                waits = self._distribution.parallel is None and self._engine.put_off(
+                    group, self._take_groups
+                )
                 if not waits:
                     self._engine.regroup([*self.param_groups, group], self._held)
             if not waits:
@@ -289,7 +288,7 @@ class Optimizer(torch.optim.Optimizer):
     @contextmanager
     def _adding_group(self) -> Iterator[None]:
         """If the block fails, the engine and the ranks go back to `param_groups`."""
-        if self._zero is not None:
+        if self._distribution.zero is not None:
             with raise_on_all_ranks(self._world()):
                 if self._engine.native.holds_gradients():
                     raise ArgumentError(
@@ -320,7 +319,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         if not isinstance(loss, Tensor):
             raise ArgumentTypeError(f"The loss must be a tensor, not {type(loss).__name__}.")
-        if self._options.scale is None and self._parallel is None and not self._held:
+        if self._options.scale is None and self._distribution.parallel is None and not self._held:
             # "auto" must see a model.half() that came after the constructor.
             self._engine.rebuild(self.param_groups, self._held)
         return self._gradients.scale_loss(loss)
@@ -370,26 +369,23 @@ class Optimizer(torch.optim.Optimizer):
         if not self.state and dcp_calls.is_priming():
             self._update.prime(self._engine, self.param_groups, self._held)
             return
+        is_local, hooks = self._distribution.parallel is None, self._distribution.forward_hooks
         # Python may run between a step's messages or Muon's products, and to guard weights.
-        is_one_call = (
-            self._parallel is None and self._engine.native and not self._engine.has_matrices
-        )
-        with nullcontext() if is_one_call and self._forward is None else Uninterrupted():
+        is_one_call = is_local and self._engine.native and not self._engine.has_matrices
+        with nullcontext() if is_one_call and hooks is None else Uninterrupted():
             with answering_scaler(self) as outer_scale:
-                self._ranks.before_step(self)
+                self._ranks.before_step(self.param_groups, self._held)
                 self._finalize_gradients()
-                world = None if self._parallel is None else self._world()
-                hooks = self._forward
-                parts = self._engine, self._gradients, self._update, self._model_watch, hooks
-                Step(*parts, world, self._held).take(
+                parts = self._engine, self._gradients, self._update, self._model_watch
+                Step(*parts, self._distribution, self._held).take(
                     self.param_groups, grad_multiplier, outer_scale
                 )
             self._averages.follow_step(self._engine)
-            self._ranks.after_step(self)
+            self._ranks.after_step()
         self._steps_since_check += 1
         if self._steps_since_check == self._options.check_replicas_every:
             self._steps_since_check = 0
-            ddp = None if self._parallel else next(iter(self._ranks.ddp()), None)
+            ddp = None if self._distribution.parallel else next(iter(self._ranks.ddp()), None)
             found = self._check_replicas(None if ddp is None else Parallel(ddp.process_group))
             self._engine.native.log_replicas([astuple(mismatch) for mismatch in found])
             self._engine.write_log()
@@ -425,8 +421,7 @@ class Optimizer(torch.optim.Optimizer):
         It matters only with `Zero(overlap_gather=True)` or `Offload(overlap=True)`, and only before
         code that bypasses `__torch_function__`, such as a C++ extension, reads a weight.
         """
-        if self._forward is not None:
-            self._forward.wait()
+        self._distribution.wait_for_weights()
 
     def sleep(self, path: str | os.PathLike[str] | None = None) -> None:
         """Moves the optimizer state off the GPU, so that another engine can use the memory.
@@ -463,7 +458,9 @@ class Optimizer(torch.optim.Optimizer):
         return self._ranks.join_group() if torch.distributed.is_initialized() else None
 
     join_device = torch.device("cpu")  # Join uses only its first member's device, DDP's.
-    _join_config = property(lambda _: None, lambda opt, config: opt._ranks.enter_join(opt, config))
+    _join_config = property(
+        lambda _: None, lambda opt, config: opt._ranks.enter_join(opt.param_groups, config)
+    )
 
     # Settings.
 
@@ -481,8 +478,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def loss_scale(self) -> float:
         """The current loss scale, or 1.0 if there is none. On a GPU, reading it waits."""
-        self._engine.note_scale()
-        return self._engine.native.loss_scale()
+        return self._engine.loss_scale()
 
     def override_loss_scale(self, scale: float | None) -> None:
         """Fixes the loss scale at `scale`, until you call this again with None.
@@ -528,14 +524,18 @@ class Optimizer(torch.optim.Optimizer):
         if its original has another name. Under a `GradScaler`, the norms carry the scaler's scale.
         """
         self._finalize_gradients()
+        # In a pipeline, only some ranks see the loss.
+        is_scaled = any(_native.gather(self._world(), b"1" * self._gradients.carry_loss_scale()))
+        hand_over = partial(self._gradients.hand_over, by_scaler=not is_scaled)
         with raise_on_all_ranks(self._world()):
-            _alive = self._engine.bind(self.param_groups, self._held, self._gradients.hand_over)
+            _alive = self._engine.bind(self.param_groups, self._held, hand_over)
         native = self._engine.native
         try:
             norms = enumerate(native.grad_norms(torch.get_num_threads()))
         finally:
             self._gradients.take_back_unused()
-        return {native.name(index): norm for index, norm in norms if norm is not None}
+        undo = 1.0 if is_scaled else self.loss_scale  # The engine divides by it in any case.
+        return {native.name(index): norm * undo for index, norm in norms if norm is not None}
 
     @never_compiled
     def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
@@ -563,11 +563,11 @@ class Optimizer(torch.optim.Optimizer):
         self._engine.write_log()
 
     def _check_replicas(self, parallel: Parallel | None) -> list[Mismatch]:
-        parallel = parallel or self._parallel or Parallel()
+        parallel = parallel or self._distribution.parallel or Parallel()
         with raise_on_all_ranks(communicator.connect(parallel.group)):
             self.wait()
             native = self._sync()
-        other_state = self._update.other_state if self._zero is None else None
+        other_state = self._update.other_state if self._distribution.zero is None else None
         return compare_replicas(
             parallel, self.param_groups, self._engine.names, native, other_state
         )
@@ -689,7 +689,8 @@ class Optimizer(torch.optim.Optimizer):
         """
         native, index = self._engine.native, self._index_of("owners", param)
         if native.shard(index) is None:
-            return {self._world().rank: range(local_tensors.weight_of(param).numel())}
+            count = local_tensors.weight_of(param).numel() * (2 if param.is_complex() else 1)
+            return {self._world().rank: range(count)}
         return {rank: range(begin, end) for rank, begin, end in sorted(native.owners(index))}
 
     def _index_of(self, caller: str, param: Tensor) -> int:
@@ -701,9 +702,6 @@ class Optimizer(torch.optim.Optimizer):
 
     # State dicts.
 
-    def _mark(self) -> dict[str, Any] | None:
-        return None if self._zero is None else self._zero.mark()
-
     def state_dict(self) -> dict[str, Any]:
         """Returns the state in torch's layout, with master weights, the loss scale and counters.
 
@@ -713,13 +711,15 @@ class Optimizer(torch.optim.Optimizer):
         """
         self._sync()
         if dcp_calls.is_calling():
-            world = self._world() if self._mark() else None
-            dcp_parts.prepare(*self._dict_parts(), self._parallel, world)
+            world = self._world() if self._distribution.shard_tag() else None
+            dcp_parts.prepare(*self._dict_parts(), self._distribution.parallel, world)
             if world is not None and dcp_calls.wants_whole_state():
                 return self.consolidated_state_dict()
         if dcp_parts.is_asking(self._engine):
             return self._with_hooks(lambda: dcp_parts.own_dict(*self._dict_parts()))
-        return self._with_hooks(lambda: own_dict(*self._dict_parts(), self._mark()))
+        return self._with_hooks(
+            lambda: own_dict(*self._dict_parts(), self._distribution.shard_tag())
+        )
 
     def _dict_parts(self) -> tuple[Engine, Update, list[Group], State]:
         self._sync()
@@ -745,7 +745,7 @@ class Optimizer(torch.optim.Optimizer):
                 self._sync()
                 entries, further = self._update.entries(self._engine, self._held)
             whole: Iterable[dict[str, Any]] = entries
-            if self._zero:
+            if self._distribution.zero:
                 whole = self._update.consolidate(self._engine, world, entries, rank)
             kept = (entry if rank in (None, world.rank) else {} for entry in whole)
             if dcp_calls.is_calling():
@@ -785,7 +785,9 @@ class Optimizer(torch.optim.Optimizer):
         dcp.check_load(saved, self.param_groups, self._held, update.without_state)
         self._follow_shards()
         saved = update.start_load(saved)
-        groups, state, run = unpack(saved, engine, self.param_groups, self.defaults, self._mark())
+        groups, state, run = unpack(
+            saved, engine, self.param_groups, self.defaults, self._distribution.shard_tag()
+        )
         state, buffers = dcp_parts.as_flat(engine, state), saved_buffers(saved["param_groups"])
         for group in groups:
             self._check_kind(group)
@@ -811,11 +813,11 @@ class Optimizer(torch.optim.Optimizer):
         return "\n".join([head, *lines, groups])
 
     def _describe(self) -> dict[str, object]:
-        stage = 0 if self._zero is None else self._zero.stage
+        stage = self._distribution.zero_stage
         return self._options.describe() | self._update.describe(self.param_groups) | {"zero": stage}
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._mark():
+        if self._distribution.shard_tag():
             raise ArgumentTypeError(
                 "An optimizer under ZeRO is tied to its ranks, and cannot be copied or pickled. "
                 "Use state_dict() or consolidated_state_dict()."
@@ -823,7 +825,7 @@ class Optimizer(torch.optim.Optimizer):
         self.wait()
         self._engine.native.check_intact()
         run, engine = save_run(self._sync().run_state()), self._engine
-        parts = self._options.for_copy(), self._parallel, self._update, engine.names
+        parts = self._options.for_copy(), self._distribution.parallel, self._update, engine.names
         return {
             **super().__getstate__(),
             "_averages": self._averages,
@@ -836,8 +838,7 @@ class Optimizer(torch.optim.Optimizer):
             self._options, parallel, self._update, names, frozen, run = parts
         super().__setstate__(state)
         if parts is not None:
-            self._zero = None
-            self._use_ranks(parallel)
+            self._distribution = Distribution(parallel)
             self._start_engine(names)
             self._engine.frozen_subclasses = frozen
             self._engine.native.set_run_state(load_run(run))

@@ -181,7 +181,7 @@ class ScheduleFreeAdamW(Optimizer):
             return
         self._follow_device()
         engine = self._engine
-        with raise_on_all_ranks(self._world() if self._zero else _native.Alone()):
+        with raise_on_all_ranks(self._world() if self._distribution.zero else _native.Alone()):
             self.wait()
             native = self._sync()
             fsdp.reshard(engine.params, engine.names.modules())

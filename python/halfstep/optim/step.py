@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep import _native
 from halfstep._params import Group
 from halfstep._torch import local_tensors, scalers
 from halfstep._values import number
-from halfstep.distributed.forward_hooks import ForwardHooks
 from halfstep.errors import StepError
+from halfstep.optim.distribution import Distribution
 from halfstep.optim.engine import Engine, State
 from halfstep.optim.gradients.gradients import Gradients
 from halfstep.optim.model_watch import ModelWatch
@@ -37,7 +36,7 @@ class OuterScale:
         """The scale that the gradients carry, and whether the step must be skipped in any case."""
         if self.grad_scale is not None:
             return float(self.grad_scale), False  # The step finds non-finite gradients itself.
-        if any(local_tensors.callers_sum(param) is not None for param in params):
+        if any(local_tensors.foreign_main_grad(param) is not None for param in params):
             raise StepError(
                 "GradScaler.unscale_ does not reach a main_grad that you fill yourself. Leave it "
                 "out, and give the optimizer a max_grad_norm."
@@ -77,10 +76,7 @@ class Step:
     gradients: Gradients
     update: Update
     model_watch: ModelWatch
-    forward_hooks: ForwardHooks | None
-    """The hooks that wait for weights. None if all are in place when a step returns."""
-    world: _native.Communicator | None
-    """The ranks that take the step together. None if the step is local."""
+    distribution: Distribution
     state: State
     _weights: list[Tensor] = field(default_factory=list)
     _has_ended: bool = False
@@ -89,8 +85,7 @@ class Step:
         try:
             multiplier = number("grad_multiplier", grad_multiplier)
             self.engine.check_usable(self.state)
-            if self.forward_hooks is not None:
-                self.forward_hooks.wait()
+            self.distribution.wait_for_weights()
             self.engine.wake(groups, self.state)
             scale, overflowed = (
                 outer.read(self.engine.params) if outer else (None, self.gradients.has_overflowed())
@@ -109,7 +104,7 @@ class Step:
                 self.engine.rebuild(groups, self.state)
         except Exception as error:
             _add_advice_for_trainers(error)
-            if self.world is None or self._has_ended:
+            if self.distribution.parallel is None or self._has_ended:
                 raise
             # The other ranks are waiting. On a GPU, all raise it together two steps on.
             try:
@@ -118,24 +113,24 @@ class Step:
                 self.engine.note_scale()
                 self.gradients.take_back_unused()
         finally:
-            if self.forward_hooks is not None and self._has_ended:
+            if (hooks := self.distribution.forward_hooks) is not None and self._has_ended:
                 overlaps = self.engine.offload is not None and self.engine.offload.overlap
-                self.forward_hooks.wait_for_uncovered(self.state.values() if overlaps else ())
+                hooks.wait_for_uncovered(self.state.values() if overlaps else ())
 
     # The extension calls these in order.
 
     def bound(self, weights: list[Tensor]) -> None:
         """Called once the engine has found the gradients, and the weights that it may write."""
         self._weights = weights
-        self.model_watch.check(len(weights), always=self.world is not None)
+        self.model_watch.check(len(weights), always=self.distribution.parallel is not None)
         if self.engine.shard_saves is not None:
             self.engine.shard_saves.check(self.engine.native)
 
     def prepared(self, fresh: Mapping[int, dict[str, Tensor]]) -> None:
         """Called once the checks pass. All bookkeeping is here, so Ctrl-C finds a whole step."""
         self.engine.expose(fresh, self.state)
-        if self.forward_hooks is not None:
-            self.forward_hooks.expect(self._weights)
+        if (hooks := self.distribution.forward_hooks) is not None:
+            hooks.expect(self._weights)
 
     def ended(
         self,
@@ -152,10 +147,11 @@ class Step:
         self.engine.note_scale(scale_epoch)
         self.engine.expose(fresh, self.state)
         self.gradients.take_back(not refused, sent, factors)
+        world = None if self.distribution.parallel is None else self.distribution.world()
         try:
-            self.update.run(self.engine, self.world, None if refused else pending)
+            self.update.run(self.engine, world, None if refused else pending)
         finally:
-            if pending and self.forward_hooks is not None:
+            if pending and (hooks := self.distribution.forward_hooks) is not None:
                 # A wrapped optimizer's hook may have waited for the weights.
-                self.forward_hooks.expect(self._weights)
+                hooks.expect(self._weights)
             self.engine.write_log(log)

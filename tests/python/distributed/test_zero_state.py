@@ -80,6 +80,13 @@ def test_shards_are_even_beside_a_dominant_embedding_and_owners_tells_them():
         opt.owners(torch.ones(1))
 
 
+@on_ranks(2, CPU)
+def test_owners_counts_a_complex_number_twice_with_and_without_zero():
+    for zero in (0, 1):
+        param = torch.nn.Parameter(torch.ones(5, dtype=torch.complex64))
+        assert sum(map(len, halfstep.AdamW([param], zero=zero).owners(param).values())) == 10
+
+
 @on_ranks(2)
 def test_a_shard_is_saved_without_communication_and_resumes_bit_for_bit():
     wire = Wire()

@@ -182,3 +182,54 @@ def test_norm_bits_do_not_depend_on_the_order_or_grouping_of_parameters(device, 
         set_grads([p], i, scale=3.0**i)
     layouts = [params, params[::-1], [{"params": params[i::3]} for i in range(3)]]
     assert len({step(adamw(layout, norm_type=norm_type)).grad_norm for layout in layouts}) == 1
+
+
+def _through_halfstep(opt, loss):
+    opt.backward(loss)
+    return 1.0
+
+
+def _through_a_grad_scaler(opt, loss):
+    torch.amp.GradScaler(loss.device.type, init_scale=8.0).scale(loss).backward()
+    return 8.0
+
+
+def _assigned(opt, loss):
+    (param,) = opt.param_groups[0]["params"]
+    param.grad = torch.full_like(param, 1 / 64)
+    return 1.0
+
+
+def _from_autograd(opt, loss):
+    (param,) = opt.param_groups[0]["params"]
+    (param.grad,) = torch.autograd.grad(loss, param)
+    return 1.0
+
+
+@pytest.mark.parametrize(
+    "backward", [_through_halfstep, _through_a_grad_scaler, _assigned, _from_autograd]
+)
+def test_grad_norms_divide_only_by_a_scale_that_the_gradients_carry(backward, device):
+    param = make_param((16,), torch.float16, device)
+    opt = adamw([param], loss_scale="auto")
+    carried = backward(opt, param.float().sum() / 64)
+    assert list(opt.grad_norms().values()) == [close_to(carried * 4 / 64)]
+
+
+def test_grad_norms_after_a_step_are_still_unscaled(device):
+    param = make_param((16,), torch.float16, device)
+    opt = adamw([param], loss_scale="auto")
+    opt.backward(param.float().sum() / 64)
+    opt.step()
+    for _ in range(2):
+        assert list(opt.grad_norms().values()) == [close_to(4 / 64)]
+
+
+def test_grad_norms_leave_a_grad_scalers_step_as_it_is(device):
+    param = make_param((16,), torch.float16, device)
+    opt = adamw([param], loss_scale="auto")
+    scaler = torch.amp.GradScaler(param.device.type, init_scale=8.0)
+    (param.grad,) = torch.autograd.grad(scaler.scale(param.float().sum() / 64), param)
+    assert list(opt.grad_norms().values()) == [close_to(8 * 4 / 64)]
+    scaler.step(opt)
+    assert opt.report.grad_norm == close_to(4 / 64)

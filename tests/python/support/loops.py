@@ -148,7 +148,9 @@ def clip_by_halfstep(run):
     if isinstance(run, Plain):
         return clip(run)
     return [
-        halfstep.clip_grad_norm_(run.model, 0.25, parallel=None if run.opt._parallel else False)
+        halfstep.clip_grad_norm_(
+            run.model, 0.25, parallel=None if run.opt._distribution.parallel else False
+        )
     ]
 
 

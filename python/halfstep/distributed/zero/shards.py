@@ -43,7 +43,7 @@ class Shards:
     def overlap(self, parallel: Parallel) -> Overlap:
         return Overlap(needs_one_order(self._engine, parallel), frees=self.stage == 2)
 
-    def mark(self) -> dict[str, Any] | None:
+    def tag(self) -> dict[str, Any] | None:
         """The tag that says whose shard a state dict is. None if the state is not sharded."""
         signature = self._engine.shard_signature()
         if signature is None:

@@ -155,7 +155,7 @@ def _main_grad(layer: Any, weight: Any) -> Tensor:
 @torch.no_grad()
 def _take_in_grad(weight: Any) -> None:
     """Moves a tied weight's `grad` from its other uses into `main_grad`, which a step reads."""
-    if weight.grad is not None and local_tensors.callers_sum(weight) is not None:
+    if weight.grad is not None and local_tensors.foreign_main_grad(weight) is not None:
         weight.main_grad += weight.grad
         weight.grad = None
 
@@ -177,7 +177,7 @@ def dtype_of(weight: Tensor) -> torch.dtype | None:
 
 
 def callers_sum(holder: Any) -> Tensor | None:
-    return None if _has_our_sum(holder) else local_tensors.callers_sum(holder)
+    return None if _has_our_sum(holder) else local_tensors.foreign_main_grad(holder)
 
 
 def finalize_gradients(params: Iterable[Tensor]) -> None:

@@ -153,6 +153,13 @@ class Gradients:
     def is_scaled(self) -> bool:
         return self._engine.scale_epoch() is not None
 
+    def carry_loss_scale(self) -> bool:
+        """False if no loss went through the scale, as under a GradScaler or for assigned ones."""
+        return self.scaling.has_scaled_a_loss() or any(
+            scale_on(slot.param.grad) or ((held := slot.gradient()) and held.scale)
+            for slot in self._slots
+        )
+
     def scale_loss(self, loss: Tensor) -> Tensor:
         if self.scaling.needs_scale(loss):
             self._engine.native.expect_float16()
@@ -471,7 +478,8 @@ class Gradients:
         """Each gradient's memory for the engine, with the current scale and no factor."""
         self._end_pass()
         self._close_round()
-        scale, assigned = self.scaling.current(), self.assigned_scale(at_step)
+        scale = self.scaling.current()
+        assigned = None if by_scaler else self.assigned_scale(at_step)
         values: list[Any] = [...] * len(self._engine.params)
         for slot in self._own():
             if not (at_step or slot.averaged):
@@ -484,7 +492,7 @@ class Gradients:
         return values
 
     def hand_over(self, by_scaler: bool = False) -> GivenGradients:
-        """The gradients that the engine is to bind for a step."""
+        """The gradients for the engine to bind. `by_scaler` adds no loss scale to them."""
         self.refresh()
         if not self._slots:
             return GivenGradients([])
