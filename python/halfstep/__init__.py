@@ -93,12 +93,12 @@ def backends() -> dict[str, Any]:
     The environment variable `HALFSTEP_ISA` forces an instruction set (`avx512`, `avx2`, `neon` or
     `baseline`) on the optimizers that are built after it is set.
 
-    Returns:
-        cpu: the instruction set in use.
-        cpu_available: the instruction sets that this processor runs.
-        cuda: whether halfstep can step GPU tensors here.
-        cuda_built: whether the CUDA kernels are built in.
-        mpi: whether the MPI transport is built in. Only the C++ API uses it.
-        nccl: whether the NCCL transport is built in. Only the C++ API uses it.
+    The dict has these keys:
+
+    - "cpu": the instruction set in use.
+    - "cpu_available": the instruction sets that this processor runs.
+    - "cuda": whether halfstep can step GPU tensors here.
+    - "cuda_built": whether the CUDA kernels are built in.
+    - "mpi", "nccl": whether that transport is built in. Only the C++ API uses them.
     """
     return _native.backends()

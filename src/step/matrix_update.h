@@ -21,7 +21,7 @@ class MatrixUpdate {
   void forget();
   /// Frees the memory that `prepare` allocates. The device must be idle.
   void release_scratch();
-  /// Collective, before a step's decision. Deals the matrices anew if any rank has gradients for
+  /// Collective, before a step's decision. Picks the owners anew if any rank has gradients for
   /// others than last time. A rank that has `failed` only says so.
   void assign_owners(bool failed);
   /// Local, after `assign_owners`. Allocates all that `run` needs, so that it cannot fail halfway.

@@ -216,10 +216,16 @@ def test_grad_norms_divide_only_by_a_scale_that_the_gradients_carry(backward, de
     assert list(opt.grad_norms().values()) == [close_to(carried * 4 / 64)]
 
 
-def test_grad_norms_after_a_step_are_still_unscaled(device):
+@pytest.mark.parametrize("has_main_grad", [False, True])
+def test_grad_norms_after_a_step_are_still_unscaled(has_main_grad, device):
     param = make_param((16,), torch.float16, device)
     opt = adamw([param], loss_scale="auto")
+    if has_main_grad:
+        param.main_grad = torch.zeros_like(param, dtype=FP32)
     opt.backward(param.float().sum() / 64)
+    if has_main_grad:
+        param.main_grad += param.grad
+        param.grad = None
     opt.step()
     for _ in range(2):
         assert list(opt.grad_norms().values()) == [close_to(4 / 64)]

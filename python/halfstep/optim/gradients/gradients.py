@@ -66,6 +66,7 @@ class Gradients:
         self._pass: _Pass | None = None
         self._round_is_open = self._under_fsdp2 = False
         self._had_pass = self._had_capture = False
+        self._stepped_scaled = False  # Whether what the last step left behind carries a scale.
         self._fault: str | None = None
         self._wants_offload = engine.offload is not None and engine.offload.gradients
         self._found_ddp: bool | None = None
@@ -155,10 +156,11 @@ class Gradients:
 
     def carry_loss_scale(self) -> bool:
         """False if no loss went through the scale, as under a GradScaler or for assigned ones."""
-        return self.scaling.has_scaled_a_loss() or any(
+        tagged = (
             scale_on(slot.param.grad) or ((held := slot.gradient()) and held.scale)
             for slot in self._slots
         )
+        return self.scaling.has_scaled_a_loss() or self._stepped_scaled or any(tagged)
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         if self.scaling.needs_scale(loss):
@@ -249,7 +251,7 @@ class Gradients:
         is_scaled, scale = self._pass_is_scaled(), self.scaling.current()
         assigned = self.assigned_scale(False)
         self._pass = this = _Pass(scale if is_scaled else None, is_scaled)
-        self._had_pass = True
+        self._had_pass, self._stepped_scaled = True, False
         myself = weakref.ref(self)
         autograd.PassEnd(
             lambda failed: (own := myself()) and own._end_pass(this, failed), this.abandon
@@ -496,6 +498,7 @@ class Gradients:
         self.refresh()
         if not self._slots:
             return GivenGradients([])
+        self._stepped_scaled = self._stepped_scaled or self.scaling.has_scaled_a_loss()
         for slot in () if by_scaler or not self.is_scaled() else self._slots:
             shown = slot.param.grad
             # A non-finite gradient makes the step skip, whatever its scale.
@@ -561,7 +564,7 @@ class Gradients:
         self.refresh()
         self._end_pass()
         self._close_round()
-        self._fault = None
+        self._fault, self._stepped_scaled = None, False
         deferred_work.discard(params)
         for param in params:
             local_tensors.zero_other_gradients(param, set_to_none)
