@@ -91,17 +91,20 @@ class ForwardHooks:
         self.wait([*self._uncovered, *self._exposed])
         if not self._is_due:
             return
-        myself = weakref.ref(self)
+        method = weakref.WeakMethod(self._wait_for_index)
 
         def wait(index: int | None) -> None:
-            if (hooks := myself()) is not None:
-                hooks.wait(None if index is None else [hooks._params[index]])
+            if (bound := method()) is not None:
+                bound(index)
 
         self._guarded = {key: self._aliases(self._params[i]) for key, i in self._awaited.items()}
         for key, aliases in self._guarded.items():
             arriving.guard(aliases, partial(wait, self._awaited[key]))
         self._guarded_state = state
         arriving.guard(state, partial(wait, None))
+
+    def _wait_for_index(self, index: int | None) -> None:
+        self.wait(None if index is None else [self._params[index]])
 
     def wait(self, params: Iterable[object] | None = None) -> None:
         """Waits for these parameters, or else for all and for the state."""
