@@ -32,10 +32,10 @@ bench-checkpoint-scale: ## Work out what a checkpoint costs each of 16,384 ranks
 test: install ## Run the C++ and Python tests. ONLY="python" picks from scripts/test/
 	@scripts/run_suite.sh test $(ONLY)
 
-check: install ## Run linters, sanitizers, nvcc, installs and the manual's build. ONLY="mypy" picks from scripts/check/
+check: install ## Run linters, fuzzers, nvcc, installs and the manual's build. ONLY="mypy" picks from scripts/check/
 	@scripts/run_suite.sh check $(ONLY)
 
-release-check: install ## Run what is too slow for CI: TSan, mutations, other processors, long runs, the oldest PyTorch, more installs, the wheel and the released manual's examples. ONLY="threads" picks from scripts/release-check/
+release-check: install ## Run what is too slow for CI: sanitizers, mutations, other processors, long runs, the oldest PyTorch, more installs, the wheel and the released manual's examples. ONLY="threads" picks from scripts/release-check/
 	@scripts/run_suite.sh release-check $(ONLY)
 
 gpu-stage: ## Fetch into build/gpu-stage what gpu-check needs on a machine with no network

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <condition_variable>
 #include <thread>
 
@@ -27,7 +28,8 @@ std::pair<u64, u64> pages_of(u64 start, i64 count, std::size_t size, i64 per) {
 std::size_t paged_bytes(const Segment& segment, const Operand& /*gradient*/) {
   std::size_t bytes = 0;
   for_each_array(segment, [&](const void* array, std::size_t size, i64 per) {
-    const auto [begin, end] = pages_of(bit_cast<std::uintptr_t>(array), segment.count, size, per);
+    const auto [begin, end] =
+        pages_of(std::bit_cast<std::uintptr_t>(array), segment.count, size, per);
     bytes += end - begin;
   });
   return bytes;

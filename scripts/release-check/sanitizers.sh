@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# As scripts/check/sanitizers.sh, and on the emulated GPU too, which takes several times as long.
+# The C++ tests, on the CPU and the emulated GPU, under AddressSanitizer and UndefinedBehaviorSanitizer.
 source "$(dirname "$0")/../common.sh"
 
 need_googletest
