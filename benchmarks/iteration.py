@@ -14,7 +14,7 @@ import halfstep
 from . import machine
 from .contenders import ADAMW, MAX_GRAD_NORM
 from .gpt import make_gpt
-from .timing import ratios_to, time_interleaved
+from .timing import ratios_to, seconds_in_bf16, time_interleaved
 from .workloads import TINY_GPT, GptSize, Workload
 
 BATCHES = {"cpu": (1, 256), "cuda": (4, 1024)}  # Sequences, and the most tokens in each.
@@ -77,20 +77,14 @@ def _peak_bytes(name: str, size: GptSize, device: str, threads: int) -> int:
     return peak - before
 
 
-def _expected_seconds(parameters: int, tokens: int, device: str) -> float:
-    """From one matrix product. An iteration takes three for each parameter and token."""
-    matrix = torch.ones(512, 512, dtype=torch.bfloat16, device=device)
-    seconds = time_interleaved({"product": lambda: matrix @ matrix}, 3, device)["product"]
-    return min(seconds) / 512**3 * 3 * parameters * tokens
-
-
 def time_iteration(workload: Workload, device: str, rounds: int, threads: int) -> None:
     if (size := workload.gpt) is None:
         print(f"\nNot timing a whole iteration: {workload.title} is no model.")
         return
     tokens = random_batch(size, device)
     sequences, length = tokens[:, 1:].shape
-    expected = _expected_seconds(workload.size, sequences * length, device)
+    # An iteration takes three multiplications for each parameter and token.
+    expected = seconds_in_bf16(3 * workload.size * sequences * length, device)
     if device == "cpu" and expected > LONGEST_SECONDS:
         print(f"\nNot timing a whole iteration: in bf16 one would take {expected:.0f} s here.")
         return
