@@ -74,6 +74,8 @@ std::vector<Command> commands() {
        with_setup(
            {{"zero", "STAGE", "0 (the default), 1 or 2."},
             {"ranks", "N", "The data-parallel ones. By default 1."},
+            {"accumulate", "yes|no", "Whether micro-batches add up in float32. By default no."},
+            {"ema", "yes|no", "Whether there is a moving average. By default no."},
             {"fit", "SIZE", "A GPU's memory, such as 24GB. Names the most exact set-up that fits."},
             {"activations", "SIZE",
              "With --fit, the room to leave. By default a quarter of the GPU."},

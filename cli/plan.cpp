@@ -9,22 +9,43 @@
 namespace halfstep::cli {
 namespace {
 
+/// The options that plan has beyond the model and the rule.
+struct Training {
+  explicit Training(const Arguments& arguments)
+      : ranks(count_or(arguments, "ranks", 1, 1 << 20)),
+        stage(std::stoi(word_or(arguments, "zero", "0", {"0", "1", "2"}))),
+        accumulates(word_or(arguments, "accumulate", "no", {"yes", "no"}) == "yes"),
+        averages(word_or(arguments, "ema", "no", {"yes", "no"}) == "yes") {}
+
+  i64 ranks;
+  int stage;
+  bool accumulates;
+  bool averages;
+};
+
 /// A rank's bytes for each parameter of the model.
-struct Shares {
-  Shares(const Setup& setup, i64 ranks, int stage)
-      : is_sharded(stage > 0 && ranks > 1),
-        is_replicated(stage == 0 && ranks > 1),
-        shard(is_sharded ? 1 / static_cast<double>(ranks) : 1),
-        own_gradients(is_sharded && stage == 2 ? 0 : setup.weight()),
-        // ZeRO sums its shard of the gradients in the masters' type.
-        means(is_sharded ? static_cast<double>(size_of(real_dtype(setup.dtype))) * shard : 0),
-        state((setup.master() + setup.moments()) * shard) {}
+struct Footprint {
+  Footprint(const Setup& setup, const Training& training)
+      : is_sharded(training.stage > 0 && training.ranks > 1),
+        is_replicated(training.stage == 0 && training.ranks > 1),
+        shard(is_sharded ? 1 / static_cast<double>(training.ranks) : 1),
+        own_gradients(is_sharded && training.stage == 2 ? 0 : setup.weight()) {
+    // Sums of gradients and the average have the masters' type.
+    const auto real = static_cast<double>(size_of(real_dtype(setup.dtype)));
+    // The sums replace the gradients, except that DDP keeps its own. ZeRO-2 sums its shard anyway.
+    if (training.accumulates && own_gradients > 0 && real > own_gradients)
+      own_gradients = real + (is_replicated ? own_gradients : 0);
+    means = is_sharded ? real * shard : 0;
+    average = training.averages ? real * shard : 0;
+    state = (setup.master() + setup.moments()) * shard + average;
+  }
 
   bool is_sharded;
   bool is_replicated;  ///< As under DDP, which needs all gradients on the GPU until the step.
   double shard;
   double own_gradients;
   double means;
+  double average;
   double state;
 };
 
@@ -41,13 +62,14 @@ u64 bytes_of(const Setup& setup, double each) {
 }
 
 /// The choices from the fastest to the one that needs the least memory.
-std::vector<Choice> choices_for(const Setup& setup, const Shares& shares) {
+std::vector<Choice> choices_for(const Setup& setup, const Footprint& footprint) {
   const u64 weights = bytes_of(setup, setup.weight());
-  const u64 gradients = bytes_of(setup, shares.own_gradients + shares.means);
-  const u64 leaving = bytes_of(setup, shares.is_sharded ? shares.means : shares.own_gradients);
-  const u64 state = bytes_of(setup, shares.state);
+  const u64 gradients = bytes_of(setup, footprint.own_gradients + footprint.means);
+  const u64 leaving =
+      bytes_of(setup, footprint.is_sharded ? footprint.means : footprint.own_gradients);
+  const u64 state = bytes_of(setup, footprint.state);
   const u64 window = Offload{}.window_bytes;
-  const u64 spared = shares.is_replicated ? 0 : leaving - std::min(window, leaving);
+  const u64 spared = footprint.is_replicated ? 0 : leaving - std::min(window, leaving);
   const u64 least = weights + gradients - spared;
   return {{"False", weights + gradients + state, 0, 0},
           {"True", weights + gradients, state, 0},
@@ -81,7 +103,7 @@ std::vector<Format> formats_for(const Setup& setup, const Arguments& arguments) 
   return formats;
 }
 
-void add_fit(const Arguments& arguments, Setup setup, i64 ranks, int stage, Result& result) {
+void add_fit(const Arguments& arguments, Setup setup, const Training& training, Result& result) {
   const auto gpu = size_option(arguments, "fit");
   const auto host = size_option(arguments, "host");
   const auto disk = size_option(arguments, "disk");
@@ -93,7 +115,7 @@ void add_fit(const Arguments& arguments, Setup setup, i64 ranks, int stage, Resu
   u64 least = ~u64{0};
   for (const Format& format : formats_for(setup, arguments)) {
     setup.format = format;
-    for (const Choice& choice : choices_for(setup, {setup, ranks, stage})) {
+    for (const Choice& choice : choices_for(setup, {setup, training})) {
       least = std::min(least, choice.gpu);
       if (choice.gpu + activations > *gpu || choice.host > host.value_or(choice.host) ||
           choice.disk > disk.value_or(choice.disk))
@@ -107,6 +129,8 @@ void add_fit(const Arguments& arguments, Setup setup, i64 ranks, int stage, Resu
               format.master_weights ? "" : ", master_weights=False", ".\nIt leaves ",
               in_bytes(*gpu - choice.gpu), " of the GPU for activations, and takes ",
               in_bytes(choice.host), " on the host and ", in_bytes(choice.disk), " on disk.\n");
+      if (choice.disk > 0)
+        result.text += "Each step reads and writes all of that file. --disk 0 rules a disk out.\n";
       return;
     }
   }
@@ -123,11 +147,14 @@ void add_fit(const Arguments& arguments, Setup setup, i64 ranks, int stage, Resu
 
 Result plan(const Arguments& arguments) {
   const Setup setup(arguments);
-  const i64 ranks = count_or(arguments, "ranks", 1, 1 << 20);
-  const int stage = std::stoi(word_or(arguments, "zero", "0", {"0", "1", "2"}));
-  const Shares shares(setup, ranks, stage);
-  const double gradients = shares.own_gradients + shares.means;
-  const double read = shares.is_sharded ? shares.means / shares.shard : setup.weight();
+  const Training training(arguments);
+  const i64 ranks = training.ranks;
+  const int stage = training.stage;
+  const Footprint footprint(setup, training);
+  const double gradients = footprint.own_gradients + footprint.means;
+  const double read = footprint.is_sharded   ? footprint.means / footprint.shard
+                      : training.accumulates ? static_cast<double>(size_of(real_dtype(setup.dtype)))
+                                             : setup.weight();
 
   Result result{{{"parameters", setup.parameters}, {"ranks", ranks}, {"zero", stage}},
                 cat(setup.parameters, " parameters in ", setup.describe(), "; ranks: ", ranks,
@@ -139,22 +166,24 @@ Result plan(const Arguments& arguments) {
   };
   add("weights", "weights", setup.weight());
   add("gradients", "gradients", gradients);
-  add("masters", "masters", setup.master() * shares.shard);
-  add("moments", "moments", setup.moments() * shares.shard);
-  add("total", "total", setup.weight() + gradients + shares.state);
-  add("moved", "moved in memory by a step", setup.traffic(read) * shares.shard);
+  add("masters", "masters", setup.master() * footprint.shard);
+  add("moments", "moments", setup.moments() * footprint.shard);
+  if (training.averages) add("ema", "ema", footprint.average);
+  add("total", "total", setup.weight() + gradients + footprint.state);
+  add("moved", "moved in memory by a step",
+      setup.traffic(read) * footprint.shard + 2 * footprint.average);
   add("sent", "sent to other ranks in a step",
       2 * setup.weight() * (1 - 1 / static_cast<double>(ranks)));
   result.text += table(rows);
 
   rows = {{"offload", "GPU", "host", "disk"}};
-  for (const Choice& choice : choices_for(setup, shares)) {
+  for (const Choice& choice : choices_for(setup, footprint)) {
     result.json["choices"].push_back(as_json(choice));
     rows.push_back(
         {choice.offload, in_bytes(choice.gpu), in_bytes(choice.host), in_bytes(choice.disk)});
   }
   result.text += "\n" + table(rows);
-  add_fit(arguments, setup, ranks, stage, result);
+  add_fit(arguments, setup, training, result);
   return result;
 }
 

@@ -112,7 +112,9 @@ void Run::add_step(std::int64_t step, const Value& line) {
 void Run::add_non_finite(std::int64_t step, const Value& line) {
   Events& events = (*this)[Kind::non_finite];
   std::string text;
+  std::int64_t listed = 0;
   for (const Value item : line["non_finite"].items()) {
+    ++listed;
     const std::string_view name = item["name"].text();
     const std::int64_t rank = item["rank"].count();
     std::string found;
@@ -124,8 +126,11 @@ void Run::add_non_finite(std::int64_t step, const Value& line) {
     append(text, "; ", cat(clipped(name), " on rank ", rank, found.empty() ? "" : ": ", found));
     events.blame(step, name, rank);
   }
-  if (const auto more = line.find("more"); more && more->count() > 0)
+  if (const auto more = line.find("more"); more && more->count() > 0) {
     append(text, "; ", cat("and ", more->count(), " more"));
+    const std::int64_t total = listed + std::min(more->count(), std::int64_t{1} << 62);
+    events.most_in_cut_list = std::max(events.most_in_cut_list, total);
+  }
   events.add(step, text.empty() ? "The norm is not finite." : text);
 }
 

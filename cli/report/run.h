@@ -45,6 +45,8 @@ struct Events {
   std::int64_t count = 0;
   std::deque<Event> kept;  ///< The earliest and the latest events.
   std::map<std::pair<std::string, std::int64_t>, Culprit> culprits;
+  /// The most tensors at fault in one step of those that the log lists only in part, or 0.
+  std::int64_t most_in_cut_list = 0;
   Timeline<Envelope, 120> marks;
 };
 

@@ -97,6 +97,10 @@ std::vector<std::string> details_of(Kind kind, const Run& run, std::size_t most)
     details.resize(most);
     details.push_back(cat("and ", with_commas(total - std::ssize(details)), " more"));
   }
+  if (events.most_in_cut_list > 0) {
+    details.push_back(cat("Up to ", with_commas(events.most_in_cut_list),
+                          " tensors were at fault in one step. The log names only the last few."));
+  }
   return details;
 }
 

@@ -325,11 +325,12 @@ std::string read_manifest(const Volume& volume) {
   if (auto text = manifest_in(volume)) return std::move(*text);
   std::error_code error;
   const Path folder = volume.folder();
-  throw CheckpointError(cat("There is no checkpoint at '", volume.folder(), "': it ",
-                            !volume.is_mounted() || is_directory(folder, error)
-                                ? "has no manifest.json."
-                            : exists(folder, error) ? "is a file, and a checkpoint is a folder."
-                                                    : "does not exist."));
+  throw CheckpointError(
+      cat("There is no checkpoint at '", volume.folder(), "': it ",
+          !volume.is_mounted() || is_directory(folder, error)
+              ? "has no manifest.json. If it holds a series of checkpoints, name one of them."
+          : exists(folder, error) ? "is a file, and a checkpoint is a folder."
+                                  : "does not exist."));
 }
 
 }  // namespace halfstep::checkpoint

@@ -23,10 +23,13 @@ class Format(NamedTuple):
     master_weights: bool = True
 
     def native(self) -> _native.Format:
-        if not (isinstance(self.moments, str) and isinstance(self.master_weights, bool)):
+        if not isinstance(self.moments, str):
             raise ArgumentTypeError(
-                "moments must be 'fp32', 'bf16' or '8bit', and master_weights True or False, not "
-                f"{self.moments!r} and {self.master_weights!r}."
+                f"moments must be 'fp32', 'bf16' or '8bit', not {self.moments!r}."
+            )
+        if not isinstance(self.master_weights, bool):
+            raise ArgumentTypeError(
+                f"master_weights must be True or False, not {self.master_weights!r}."
             )
         return _native.Format(*self)
 

@@ -182,6 +182,8 @@ def test_plan_shows_where_the_bytes_are_with_each_offload():
         ("--fit 24GB", "Offload(gradients=True)", "fp32"),
         ("--fit 24GB --host 64GB", "Offload(gradients=True, path=...)", "fp32"),
         ("--fit 24GB --host 64GB --disk 0", "Offload(gradients=True)", "bf16"),
+        ("--fit 24GB --host 90GB --accumulate yes", "Offload(gradients=True, path=...)", "fp32"),
+        ("--fit 24GB --host 90GB --disk 0 --ema yes", "Offload(gradients=True)", "bf16"),
         ("--fit 96GB --host 0 --disk 0", "False", "bf16"),
         ("--fit 80GB --moments 8bit", "False", "8bit"),
         ("--fit 40GB --zero 2 --ranks 8", "False", "fp32"),
@@ -192,6 +194,20 @@ def test_plan_names_the_most_exact_set_up_that_fits(line, offload, moments):
     fit = as_json(*words)["fit"]
     assert (fit["offload"], fit["moments"], fit["master_weights"]) == (offload, moments, True)
     assert f"fits is offload={offload}" in program(*words).stdout
+
+
+def test_plan_counts_float32_sums_and_an_average_as_the_optimizer_holds_them():
+    param = torch.nn.Parameter(torch.ones(4096, dtype=torch.bfloat16))
+    opt = halfstep.AdamW([param], accumulate_in_fp32=True, ema=0.9)
+    for is_last in (False, True):
+        opt.backward(param.float().sum())
+        if not is_last:
+            opt.step()
+    planned = as_json("plan", "--parameters", 4096, "--accumulate", "yes", "--ema", "yes")
+    held = opt.memory()
+    del held["buffers"]
+    assert {key: planned[key] for key in held} == held
+    assert planned["total"] == sum(held.values())
 
 
 def test_plan_says_what_is_too_small():

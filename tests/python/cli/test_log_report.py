@@ -447,3 +447,12 @@ def test_a_missing_log_or_a_folder_is_named(log):
     for path in (log, log.parent):
         assert str(path) in program("report", path, code=1).stderr
     assert not list(log.parent.iterdir())
+
+
+def test_the_summary_says_when_the_log_names_only_some_of_the_tensors(tmp_path):
+    model = nn.ParameterList(torch.ones(2) for _ in range(28))
+    opt = halfstep.AdamW(model, log_path=tmp_path / "run.jsonl")
+    opt.backward(sum(p.sum() for p in model) * math.nan)
+    opt.step()
+    opt.flush_log()
+    assert "Up to 28 tensors were at fault" in program("report", tmp_path / "run.jsonl").stdout
