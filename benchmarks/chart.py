@@ -5,7 +5,7 @@ from html import escape
 
 from .timing import ratios_to
 
-WIDTH, LABELS, LONGEST, ROW, TOP = 760, 240, 390, 28, 62
+WIDTH, LABELS, LONGEST, ROW, TOP = 760, 264, 390, 28, 62
 
 
 def chart(title: str, subtitle: str, seconds: dict[str, list[float]]) -> str:
@@ -21,7 +21,7 @@ def chart(title: str, subtitle: str, seconds: dict[str, list[float]]) -> str:
     ]
     for index, name in enumerate(sorted(ratios, key=ratios.__getitem__)):
         y, length = TOP + ROW * index, LONGEST * ratios[name] / max(ratios.values())
-        whole = "bare" not in name and "limit" not in name
+        whole = "bare" not in name and "stream" not in name
         colour = "#0d9488" if name == "halfstep" else "#8c959f"
         figure = f"{ratios[name]:.2f}x"
         if name == "halfstep":
