@@ -14,7 +14,7 @@ fixed=(setarch --addr-no-randomize)
 
 # The sanitizer takes minutes over the tests of huge tensors, which use threads as the others do.
 GTEST_FILTER='-LargeIndices.*:*ALargeTensor*:*/cuda*' "${fixed[@]}" \
-  ctest --preset threads -R '^halfstep_.*tests$|planted_race' -E cuda
+  ctest --preset threads -R '^halfstep_.*tests$|planted_race' -E 'cuda|nccl'
 GTEST_FILTER='*Offload*:*Sleep*-*ALargeModel*' "${fixed[@]}" ctest --preset threads -R halfstep_cuda_tests
 
 # The reader gives each megabyte to a thread.

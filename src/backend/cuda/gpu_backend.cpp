@@ -211,8 +211,8 @@ StepArgs GpuBackend::upload(const Pass& pass, std::span<const Chunk> chunks) {
   };
   const std::array at{place(segments),       place(chunks),        place(pass.layouts),
                       place(pass.gradients), place(pass.settings), place(pass.groups)};
+  const auto old_tables = pass_tables_;  // The last pass may read them until the upload has ended.
   if (image.size() > pass_table_bytes_) {
-    queue_.wait_idle();  // The last pass may still read the old tables.
     pass_tables_ = queue_.allocate(2 * image.size());
     pass_table_bytes_ = 2 * image.size();
   }

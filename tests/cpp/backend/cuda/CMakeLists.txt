@@ -8,6 +8,7 @@ set(sources
   jobs_test.cpp
   low_precision_test.cpp
   main.cpp
+  muon_test.cpp
   offload_test.cpp
   same_bits_test.cpp
   streams_test.cpp

@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,6 +23,9 @@ WAIT = re.compile(
 # These only wrap a wait. Each of their callers is a site.
 WRAPPER = re.compile(r"\bvoid (Event::wait_on|Event::wait_on_host|Queue::wait_idle|wait_idle)\(")
 GUARD = "if (!emulator::dropped(std::source_location::current()))"
+# Running these first only saves time.
+LIKELY_TESTS = {"offload": "*Offload*:*Sleep*"}
+SILENT_SECONDS = 120  # A test that takes longer has hung.
 
 
 def sites(path: Path) -> dict[int, str]:
@@ -49,39 +53,52 @@ def copy(source: Path, target: Path) -> None:
     )
 
 
-def first_failure(program: str, site: str | None) -> str | None:
-    """The test that fails or crashes once `site` is dropped."""
-    result = subprocess.run(
-        [program, "--gtest_fail_fast", "--gtest_filter=-Emulator*"],
+def first_failure(program: str, site: str | None, tests: str = "*") -> str | None:
+    """The test that fails, crashes or hangs once `site` is dropped."""
+    with subprocess.Popen(
+        [program, "--gtest_fail_fast", f"--gtest_filter={tests}-Emulator*"],
         env=os.environ | ({"HALFSTEP_EMULATOR_DROP": f"/{site}"} if site else {}),
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
         text=True,
         errors="replace",
-        timeout=300,
-        check=False,
-    )
-    started = re.findall(r"\[ RUN +\] (\S+)", result.stdout)
-    failed = re.findall(r"\[ +FAILED +\] ([\w./]+)", result.stdout)
-    return None if result.returncode == 0 else str([*failed, *started[-1:], "start-up"][0])
+    ) as process:
+        output = ""
+        while True:
+            hung = threading.Timer(SILENT_SECONDS, process.kill)
+            hung.start()
+            line = process.stdout.readline()
+            hung.cancel()
+            if not line:
+                break
+            output += line
+    started = re.findall(r"\[ RUN +\] (\S+)", output)
+    failed = re.findall(r"\[ +FAILED +\] ([\w./]+)", output)
+    return None if process.returncode == 0 else str([*failed, *started[-1:], "start-up"][0])
 
 
 def run(program: str, jobs: int) -> None:
-    codes = {
-        f"{path.name}:{number}": code
+    found = [
+        (f"{path.name}:{number}", code, LIKELY_TESTS.get(folder.name))
         for folder in FOLDERS
         for path in sorted(folder.iterdir())
         if path.suffix != ".h"
         for number, code in sites(path).items()
-    }
-    if not codes:
+    ]
+    if not found:
         sys.exit(f"Found no barrier or wait under {SOURCES}.")
+
+    def is_noticed(site: str, code: str, likely: str | None) -> bool:
+        failure = (likely and first_failure(program, site, likely)) or first_failure(program, site)
+        print(f"{site:28} {failure or 'NO TEST FAILS without ' + code}", flush=True)
+        return failure is not None
+
     with ThreadPoolExecutor(jobs) as pool:
-        intact, *failures = pool.map(lambda site: first_failure(program, site), [None, *codes])
-    if intact:
-        sys.exit(f"{intact} fails with nothing dropped.")
-    for (site, code), failure in zip(codes.items(), failures, strict=True):
-        print(f"{site:20} {failure or 'NO TEST FAILS without ' + code}")
-    if None in failures:
+        intact = pool.submit(first_failure, program, None)
+        noticed = [pool.submit(is_noticed, *each) for each in found]
+    if intact.result():
+        sys.exit(f"{intact.result()} fails with nothing dropped.")
+    if not all(each.result() for each in noticed):
         sys.exit("Either that barrier or wait is needless, or a test is missing.")
 
 

@@ -153,12 +153,13 @@ TEST_P(Offloaded, AWeightIsNotReadOrWrittenBeforeTheStreamIsDoneWithIt) {
       trial.optimizer->set_stream(stream.get());
       const auto held = backward(trial, 1, true, stream.get());
       trial.step();
+      std::ignore = trial.optimizer->begin_backward_on_device();
       // The stream edits the weight after the gradient has left.
       const auto weights = std::exchange(trial.gradients[0], trial.weights);
       trial.copy_gradients(0, 1, stream.get());
       const Tensor master = steps ? Tensor{} : trial.optimizer->master(0);
       if (!steps) return trial.read(master);
-      trial.step();
+      trial.optimizer->step();
       trial.copy_gradients(0, 1, stream.get());
       trial.optimizer->refresh_masters();
       return trial.outcome();

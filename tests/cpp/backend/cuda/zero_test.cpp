@@ -89,6 +89,27 @@ TEST_P(Gpu, ZeroOrdersItsWorkWithTheEnginesReduceScatter) {
   expect_same_as_alone(gpu, 2, {.stage = 1, .reduce_scatter = true, .bucket_bytes = 16384});
 }
 
+TEST_P(Gpu, ZeroGathersAnExternalUpdateOnlyOnceItIsInTheWeights) {
+  const auto train = [](const Target& target, const std::shared_ptr<Communicator>& ranks) {
+    const Stream stream = make_stream();
+    Trial trial(target, model(), 1, {.rule = "external", .loss_scale = 1.0});
+    trial.optimizer->set_stream(stream.get());
+    if (ranks) trial.optimizer->distribute({.group = ranks, .zero = {.stage = 1}});
+    trial.step(0);
+    descend(target, *trial.optimizer);
+    trial.optimizer->finish_step();
+    must(cudaStreamSynchronize(stream.get()));
+    if (ranks) ranks->all_gather({});  // What follows waits for the whole GPU.
+    Values all;
+    for (const Buffer& storage : trial.storage) all = joined(all, storage.download());
+    return all;
+  };
+  const Values expected = train(cpu_target(), nullptr);
+  run_ranks(2, [&](const Rank& thread) {
+    EXPECT_TRUE(same(train(gpu, std::make_shared<StreamRank>(thread, true)), expected));
+  });
+}
+
 TEST_P(Gpu, ZeroOrdersItsWorkAcrossSets) {
   expect_same_as_alone(gpu, 2, {.stage = 2, .group_size = 1});
 }

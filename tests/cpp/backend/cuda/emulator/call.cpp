@@ -13,7 +13,8 @@ namespace {
 constexpr int kMultiprocessors = 2;
 
 std::mutex lock;
-std::atomic<bool> entered{false};
+std::atomic<bool> entered{false};  // By any thread.
+thread_local bool holds_lock = false;
 std::int64_t failing_call = 0;
 const char* failed_function = "";
 thread_local int selected_device = 0;
@@ -50,11 +51,13 @@ bool dropped(const Site& site) {
 
 Entry::Entry() {
   lock.lock();
+  holds_lock = true;
   entered = true;
 }
 
 Entry::~Entry() {
   entered = false;
+  holds_lock = false;
   lock.unlock();
 }
 
@@ -68,7 +71,7 @@ void yield_lock() {
 bool hold_until(const std::function<bool()>& condition) {
   const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(20);
   while (!condition() && std::chrono::steady_clock::now() < end) {
-    entered ? yield_lock() : std::this_thread::sleep_for(std::chrono::microseconds(100));
+    holds_lock ? yield_lock() : std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
   return condition();
 }
