@@ -147,7 +147,7 @@ TEST_P(Offloaded, MicroBatchesAddUpOnTheHostInFloat32) {
 }
 
 TEST_P(Offloaded, AWeightIsNotReadOrWrittenBeforeTheStreamIsDoneWithIt) {
-  for (const bool steps : {true, false}) {
+  for (const std::string_view call : {"master", "step", "refresh_masters"}) {
     EXPECT_TRUE(as_on_cpu(gpu, [&](const Target& target) {
       Trial trial(target, {{float16, float16, 300}}, 2, options_for(target, {.gradients = true}));
       trial.optimizer->set_stream(stream.get());
@@ -157,11 +157,8 @@ TEST_P(Offloaded, AWeightIsNotReadOrWrittenBeforeTheStreamIsDoneWithIt) {
       // The stream edits the weight after the gradient has left.
       const auto weights = std::exchange(trial.gradients[0], trial.weights);
       trial.copy_gradients(0, 1, stream.get());
-      const Tensor master = steps ? Tensor{} : trial.optimizer->master(0);
-      if (!steps) return trial.read(master);
-      trial.optimizer->step();
-      trial.copy_gradients(0, 1, stream.get());
-      trial.optimizer->refresh_masters();
+      if (call == "master") return trial.read(trial.optimizer->master(0));
+      call == "step" ? trial.optimizer->step() : trial.optimizer->refresh_masters();
       return trial.outcome();
     }));
   }
