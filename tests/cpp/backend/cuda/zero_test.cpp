@@ -91,14 +91,14 @@ TEST_P(Gpu, ZeroOrdersItsWorkWithTheEnginesReduceScatter) {
 
 TEST_P(Gpu, ZeroGathersAnExternalUpdateOnlyOnceItIsInTheWeights) {
   const auto train = [](const Target& target, const std::shared_ptr<Communicator>& ranks) {
-    const Stream stream = make_stream();
+    const Stream own = make_stream();
     Trial trial(target, model(), 1, {.rule = "external", .loss_scale = 1.0});
-    trial.optimizer->set_stream(stream.get());
+    trial.optimizer->set_stream(own.get());
     if (ranks) trial.optimizer->distribute({.group = ranks, .zero = {.stage = 1}});
     trial.step(0);
     descend(target, *trial.optimizer);
     trial.optimizer->finish_step();
-    must(cudaStreamSynchronize(stream.get()));
+    must(cudaStreamSynchronize(own.get()));
     if (ranks) ranks->all_gather({});  // What follows waits for the whole GPU.
     Values all;
     for (const Buffer& storage : trial.storage) all = joined(all, storage.download());
