@@ -35,6 +35,7 @@ struct Footprint {
     // The sums replace the gradients, except that DDP keeps its own. ZeRO-2 sums its shard anyway.
     if (training.accumulates && own_gradients > 0 && real > own_gradients)
       own_gradients = real + (is_replicated ? own_gradients : 0);
+    gradient_read = is_sharded || training.accumulates ? real : setup.weight();
     means = is_sharded ? real * shard : 0;
     average = training.averages ? real * shard : 0;
     state = (setup.master() + setup.moments()) * shard + average;
@@ -44,6 +45,7 @@ struct Footprint {
   bool is_replicated;  ///< As under DDP, which needs all gradients on the GPU until the step.
   double shard;
   double own_gradients;
+  double gradient_read;  ///< The size of an element of the gradient that the step reads.
   double means;
   double average;
   double state;
@@ -152,9 +154,6 @@ Result plan(const Arguments& arguments) {
   const int stage = training.stage;
   const Footprint footprint(setup, training);
   const double gradients = footprint.own_gradients + footprint.means;
-  const double read = footprint.is_sharded   ? footprint.means / footprint.shard
-                      : training.accumulates ? static_cast<double>(size_of(real_dtype(setup.dtype)))
-                                             : setup.weight();
 
   Result result{{{"parameters", setup.parameters}, {"ranks", ranks}, {"zero", stage}},
                 cat(setup.parameters, " parameters in ", setup.describe(), "; ranks: ", ranks,
@@ -171,7 +170,7 @@ Result plan(const Arguments& arguments) {
   if (training.averages) add("ema", "ema", footprint.average);
   add("total", "total", setup.weight() + gradients + footprint.state);
   add("moved", "moved in memory by a step",
-      setup.traffic(read) * footprint.shard + 2 * footprint.average);
+      setup.traffic(footprint.gradient_read) * footprint.shard + 2 * footprint.average);
   add("sent", "sent to other ranks in a step",
       2 * setup.weight() * (1 - 1 / static_cast<double>(ranks)));
   result.text += table(rows);
