@@ -13,12 +13,12 @@ import halfstep
 
 from . import machine
 from .contenders import ADAMW, MAX_GRAD_NORM
+from .float32_products import NOTE, emulates_bf16, float32_products
 from .gpt import make_gpt
-from .timing import ratios_to, seconds_in_bf16, time_interleaved
+from .timing import ratios_to, time_interleaved
 from .workloads import TINY_GPT, GptSize, Workload
 
 BATCHES = {"cpu": (1, 256), "cuda": (4, 1024)}  # Sequences, and the most tokens in each.
-LONGEST_SECONDS = 10  # Of an iteration. Some processors are 50 times slower in bf16.
 AUTOCAST = "fp32, autocast, fused AdamW"
 
 
@@ -65,15 +65,17 @@ def random_batch(size: GptSize, device: str) -> Tensor:
     return torch.randint(size.vocabulary, (sequences, min(length, size.context) + 1), device=device)
 
 
-def _peak_bytes(name: str, size: GptSize, device: str, threads: int) -> int:
+def _peak_bytes(name: str, size: GptSize, device: str, threads: int, in_float32: bool) -> int:
     torch.set_num_threads(threads)
-    # Pages the libraries in, which is no cost of the model's.
-    CONTENDERS[name](TINY_GPT, device)(random_batch(TINY_GPT, device))
-    before = torch.cuda.memory_allocated() if device == "cuda" else machine.process_bytes("VmRSS")
-    iterate = CONTENDERS[name](size, device)
-    for _ in range(3):  # The first backward runs before there is any state.
-        iterate(random_batch(size, device))
-    peak = torch.cuda.max_memory_allocated() if device == "cuda" else machine.process_bytes("VmHWM")
+    with float32_products(in_float32):
+        # Pages the libraries in, which is no cost of the model's.
+        CONTENDERS[name](TINY_GPT, device)(random_batch(TINY_GPT, device))
+        is_gpu = device == "cuda"
+        before = torch.cuda.memory_allocated() if is_gpu else machine.process_bytes("VmRSS")
+        iterate = CONTENDERS[name](size, device)
+        for _ in range(3):  # The first backward runs before there is any state.
+            iterate(random_batch(size, device))
+    peak = torch.cuda.max_memory_allocated() if is_gpu else machine.process_bytes("VmHWM")
     return peak - before
 
 
@@ -83,22 +85,20 @@ def time_iteration(workload: Workload, device: str, rounds: int, threads: int) -
         return
     tokens = random_batch(size, device)
     sequences, length = tokens[:, 1:].shape
-    # An iteration takes three multiplications for each parameter and token.
-    expected = seconds_in_bf16(3 * workload.size * sequences * length, device)
-    if device == "cpu" and expected > LONGEST_SECONDS:
-        print(f"\nNot timing a whole iteration: in bf16 one would take {expected:.0f} s here.")
-        return
     print(
         f"\n{workload.title}, forward, backward, clipping and step on {sequences} x {length} "
         f"tokens, {rounds} rounds",
         flush=True,
     )
+    if in_float32 := emulates_bf16(device):
+        print(NOTE)
     peaks = {}
     for name in CONTENDERS:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            peaks[name] = pool.apply(_peak_bytes, (name, size, device, threads))
+            peaks[name] = pool.apply(_peak_bytes, (name, size, device, threads, in_float32))
     calls = {name: partial(build(size, device), tokens) for name, build in CONTENDERS.items()}
-    seconds = time_interleaved(calls, rounds, device)
+    with float32_products(in_float32):
+        seconds = time_interleaved(calls, rounds, device)
     layout = "  {:<34}{:>10}{:>13}{:>10}{:>13}"
     print(layout.format("", "median ms", "/ first row", "peak MB", "/ first row"))
     for name, ratio in ratios_to(AUTOCAST, seconds).items():

@@ -12,12 +12,12 @@ from torch import Tensor
 import halfstep
 
 from .contenders import MAX_GRAD_NORM
+from .float32_products import NOTE, emulates_bf16, float32_products
 from .ranks import own_rank, run_on_ranks, say
-from .timing import ratios_to, seconds_in_bf16, time_interleaved
+from .timing import ratios_to, time_interleaved
 from .workloads import Workload, copy_parameters, gradients_of, random_parameters
 
 EMBEDDINGS = 2  # A GPT's first tensors.
-LONGEST_SECONDS = 30  # For one step of torch's Muon.
 
 
 def _split(parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -46,15 +46,16 @@ def _halfstep(parameters: list[Tensor], **keywords: Any) -> Callable[[], None]:
     return step
 
 
-def _torch(parameters: list[Tensor]) -> Callable[[], None]:
+def _torch(parameters: list[Tensor], in_float32: bool) -> Callable[[], None]:
     """With no masters and no clipping, which would each add to its time."""
     matrices, others = _split(parameters)
     optimizers = [torch.optim.Muon(matrices), torch.optim.AdamW(others, fused=True)]
 
     def step() -> None:
         _vary(matrices)
-        for optimizer in optimizers:
-            optimizer.step()
+        with float32_products(in_float32):
+            for optimizer in optimizers:
+                optimizer.step()
 
     return step
 
@@ -86,12 +87,10 @@ def time_muon(workload: Workload, device: str, rounds: int) -> None:
     print("\nMuon for the hidden matrices and AdamW for the rest, one step in bf16", flush=True)
     parameters = random_parameters(workload.shapes, torch.bfloat16, device)
     calls = {"halfstep.Muon, with masters and a clip": _halfstep(parameters)}
-    sides = (sorted(matrix.shape) for matrix in _split(parameters)[0])
-    expected = seconds_in_bf16(sum(5 * m * m * (2 * n + m) for m, n in sides), device)
-    if device == "cpu" and expected > LONGEST_SECONDS:
-        print(f"  torch's Muon is left out: in bf16 a step would take {expected:.0f} s here.")
-    elif hasattr(torch.optim, "Muon"):
-        calls["torch's Muon and fused AdamW"] = _torch(copy_parameters(parameters))
+    if hasattr(torch.optim, "Muon"):
+        if in_float32 := emulates_bf16(device):
+            print(NOTE)
+        calls["torch's Muon and fused AdamW"] = _torch(copy_parameters(parameters), in_float32)
     _show(time_interleaved(calls, rounds, device, warmup=1))
     if device == "cpu":
         del calls, parameters

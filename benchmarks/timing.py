@@ -46,10 +46,3 @@ def fastest(calls: list[Callable[[], Result]], device: str) -> Callable[[], Resu
     """Of several ways to do one thing, the quickest on this machine."""
     seconds = time_interleaved(dict(enumerate(calls)), rounds=3, device=device, warmup=1)
     return calls[min(seconds, key=lambda index: statistics.median(seconds[index]))]
-
-
-def seconds_in_bf16(multiplications: int, device: str) -> float:
-    """An estimate for torch's matrix products, which some processors emulate very slowly."""
-    matrix = torch.ones(512, 512, dtype=torch.bfloat16, device=device)
-    seconds = time_interleaved({"product": lambda: matrix @ matrix}, 3, device)["product"]
-    return min(seconds) / 512**3 * multiplications

@@ -177,6 +177,23 @@ def test_the_benchmark_runs(options, rows):
         assert re.search(r"adds [\d.]+ s to", result.stdout)
 
 
+def test_products_in_float32_round_once_and_only_inside_their_block(load, monkeypatch):
+    products, calls = load("benchmarks.float32_products"), []
+    product = products._product
+    monkeypatch.setattr(products, "_product", lambda *a, **k: calls.append(1) or product(*a, **k))
+    torch.manual_seed(0)
+    # Sums of whole numbers are exact in float32, and these are too large for bf16.
+    a, b, c = torch.randint(100, (3, 64, 64)).double()
+    x, y, z = a.bfloat16().requires_grad_(), b.bfloat16(), c.bfloat16()
+    with products.float32_products():
+        found = torch.addmm(z, x, y, beta=3, alpha=2)
+        found.backward(z)
+        assert torch.equal(a @ b, (a.long() @ b.long()).double())
+    assert torch.equal(found, (3 * c + 2 * a @ b).bfloat16())
+    assert torch.equal(x.grad, (2 * c @ b.T).bfloat16())
+    assert len(calls) == 4
+
+
 def test_the_chart_has_a_bar_in_proportion_for_each_contender(load):
     # The host is slow in one round and a half, so the ratio of the medians would be 8.
     seconds = {"halfstep": [1.0, 2.0, 1.0], "x & y": [4.0, 8.0, 8.0]}
