@@ -25,9 +25,10 @@ from halfstep.distributed import communicator
 from halfstep.distributed.parallel import Parallel, raise_on_all_ranks
 from halfstep.distributed.placement import Part
 from halfstep.errors import ArgumentError, ArgumentTypeError, CheckpointError, Error
-from halfstep.optim.contents import Contents, contents_of, typed
+from halfstep.optim.contents import contents_of, typed
 from halfstep.optim.formats import STATE_KEYS, rule_of
 from halfstep.optim.optimizer import Optimizer
+from halfstep.optim.state_view import StateView
 from halfstep.optim.wrap.wrapped import Wrapped
 
 Ranks: TypeAlias = "dist.ProcessGroup | Parallel | None"
@@ -170,7 +171,9 @@ def save(
         CheckpointError: if the checkpoint cannot be written.
     """
     opt = _unwrapped(opt)
-    place, contents, modules, ranks = _prepare(path, storage_options, opt, model, group)
+    place, modules, parallel, ranks = _prepare(path, storage_options, opt, model, group)
+    view = None if opt is None else opt._view()
+    contents = contents_of(view, modules, parallel)
     world = communicator.connect(ranks)
     # A rank that waits would meet the others' training in its next collective.
     if len(set(_native.gather(world, b"1" if wait else b""))) > 1:
@@ -187,7 +190,7 @@ def save(
         notes = [] if opt is None else [*map(group_notes.encode, _described(opt))]
         if isinstance(opt, Wrapped) and moments:
             wrapped_state.add_for_save(opt, contents)
-        for name, average in opt._averages.of_buffers.items() if opt else ():
+        for name, average in view.averages.of_buffers.items() if view else ():
             contents.add(name + _AVERAGE, average, "state", notes=_WHOLE)
     with place.interruptible():
         started = contents.native.save(
@@ -236,7 +239,9 @@ def load(
         CheckpointError: if the checkpoint is missing, is damaged or does not fit.
     """
     opt = _unwrapped(opt)
-    place, contents, modules, ranks = _prepare(path, storage_options, opt, model, group)
+    place, modules, parallel, ranks = _prepare(path, storage_options, opt, model, group)
+    view = None if opt is None else opt._view()
+    contents = contents_of(view, modules, parallel)
     world = communicator.connect(ranks)
     states = module_states.ModuleStates(world, modules)
     accepted: dict[str, Any] = {}
@@ -249,7 +254,7 @@ def load(
 
     def add_state(version: int, listed: list[tuple[str, int | None, str, str]]) -> None:
         averages = {name for name, *_ in listed if name.endswith(_AVERAGE)}
-        for name in opt._averages.buffers(opt._engine) if opt else ():
+        for name in view.averages.buffers(view.engine) if view else ():
             if name + _AVERAGE in averages:
                 contents.native.ask_for_state(Part().native(name + _AVERAGE))
         if arrivals is not None:
@@ -279,16 +284,16 @@ def load(
         accepted.update(unmatched=f"{unmatched} {unfit}".strip(), ranks=saved_ranks)
 
     def follow() -> None:
-        _follow(opt, contents, accepted["groups"])
-        if opt is not None:
-            opt._averages.load(accepted["averages"])
+        torch.autograd.graph.increment_version(contents.tensors)
+        if view is not None:
+            _follow(view, accepted["groups"], accepted["averages"])
         if arrivals is not None:
             arrivals.install(accepted["unmatched"])
 
     try:
         options = bool(moments), bool(strict), per_rank == "all"
         with place.interruptible():
-            has_more = arrivals or (opt and moments and opt._engine.keeps_averages)
+            has_more = arrivals or (view and moments and view.engine.keeps_averages)
             asker = add_state if has_more else None
             contents.native.load(place.folder, place.store, *options, asker, accept)
     except KeyboardInterrupt:
@@ -333,7 +338,7 @@ def _prepare(
     opt: Optimizer | None,
     model: Models | None,
     group: Ranks,
-) -> tuple[Place, Contents, list[nn.Module] | None, "dist.ProcessGroup | None"]:
+) -> tuple[Place, list[nn.Module] | None, Parallel, "dist.ProcessGroup | None"]:
     parallel, ranks = meet(opt, group)
     with raise_on_all_ranks(communicator.connect(ranks)):
         place = place_of(path, storage_options)
@@ -342,9 +347,7 @@ def _prepare(
                 f"opt must be a halfstep optimizer or None, not a {torch.typename(opt)}."
             )
         modules = None if model is None else _params.as_modules(model)
-    if opt is not None:
-        opt._follow_device()
-    return place, contents_of(opt, modules, parallel), modules, ranks
+    return place, modules, parallel, ranks
 
 
 def _described(opt: Optimizer) -> list[Group]:
@@ -379,13 +382,11 @@ def _settings_of(opt: Optimizer, groups: list[tuple[Group, str] | None]) -> list
     return found
 
 
-def _follow(opt: Optimizer | None, contents: Contents, settings: list[Group | None]) -> None:
-    """Updates the optimizer's `state` and groups to match what the core has loaded."""
-    torch.autograd.graph.increment_version(contents.tensors)
-    if opt is None:
-        return
-    opt._engine.show_changes(opt._held)
-    opt._engine.note_scale()
-    opt._engine.write_log()
-    pairs = zip(opt.param_groups, settings, strict=True)
+def _follow(view: StateView, settings: list[Group | None], averages: dict[str, Tensor]) -> None:
+    """Updates the optimizer's `state`, groups and buffer averages to match the core's load."""
+    view.show_changes()
+    view.engine.note_scale()
+    view.engine.write_log()
+    pairs = zip(view.groups, settings, strict=True)
     group_notes.install((group, saved) for group, saved in pairs if saved)
+    view.averages.load(averages)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,7 @@ from halfstep.distributed.names import Named, model_tensors, without_wrappers
 from halfstep.distributed.parallel import Parallel, raise_on_all_ranks
 from halfstep.distributed.placement import Part, placed
 from halfstep.errors import ArgumentTypeError
-
-if TYPE_CHECKING:
-    from halfstep.optim.optimizer import Optimizer
+from halfstep.optim.state_view import StateView
 
 # The dtypes that the core stores but cannot compute with, and their safetensors names.
 STORED_AS = {
@@ -93,7 +91,7 @@ class Contents:
 
 
 def contents_of(
-    optimizer: "Optimizer | None",
+    view: StateView | None,
     model: list[nn.Module] | None,
     parallel: Parallel | None,
     stand_ins: Mapping[int, Tensor] | None = None,
@@ -104,12 +102,12 @@ def contents_of(
     """
     world = communicator.connect(parallel.group) if parallel else _native.Alone()
     with raise_on_all_ranks(world):
-        modules = model or ([] if optimizer is None else optimizer._engine.names.modules())
-        params = [] if optimizer is None else list(_params.listed(optimizer.param_groups))
+        modules = model or ([] if view is None else view.engine.names.modules())
+        params = [] if view is None else list(_params.listed(view.groups))
         fsdp.reshard(params, modules)
-        engine = None if optimizer is None else _ready(optimizer)
+        engine = None if view is None else view.bind()
         in_model = model_tensors(modules)
-        trained = [] if optimizer is None else _trained(optimizer, in_model)
+        trained = [] if view is None else _trained(view, in_model)
         held = {id(named.tensor) for named, _ in trained}
         rest = [(named, None) for key, named in in_model.items() if model and key not in held]
         listed = [*trained, *rest]
@@ -190,22 +188,11 @@ def _add_inner_tensors(contents: Contents, named: Named, placement: _native.Plac
         )
 
 
-def _ready(optimizer: "Optimizer") -> _native.Engine:
-    optimizer.wait()
-    engine = optimizer._sync()
-    for index in range(len(engine.params())):
-        optimizer._engine.bind_weight(index, optimizer.param_groups, optimizer._held)
-    engine.read_settings(optimizer.param_groups)
-    return engine
-
-
 def _trained(
-    optimizer: "Optimizer", in_model: dict[int, Named]
+    view: StateView, in_model: dict[int, Named]
 ) -> list[tuple[Named, "torch.distributed.ProcessGroup | None"]]:
-    engine = optimizer._engine.native
-    held = [
-        (p, group.get("data_group")) for group in optimizer.param_groups for p in group["params"]
-    ]
+    engine = view.engine.native
+    held = [(p, group.get("data_group")) for group in view.groups for p in group["params"]]
     names = [without_wrappers(engine.name(index)) for index in range(len(held))]
     # DDP's named_parameters() adds this prefix.
     if all(name.startswith("module.") for name in names):

@@ -402,7 +402,9 @@ class Engine:
     def _gradient_dtype(self, param: Tensor) -> int:
         """The expected dtype of the parameter's gradients, as an index into `FLOATS`."""
         holders = (getattr(param, local_tensors.SHARD, None), param)
-        mains = [main for one in holders if (main := deferred_work.callers_sum(one)) is not None]
+        mains = [
+            main for one in holders if (main := deferred_work.users_main_grad(one)) is not None
+        ]
         summed = (
             None if mains else sum_dtype(param, self._sums_in_fp32, deferred_work.dtype_of(param))
         )

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,22 +14,20 @@ from halfstep.distributed.names import modules_with, without_wrappers
 from halfstep.distributed.parallel import raise_on_all_ranks
 from halfstep.errors import ArgumentError, ArgumentTypeError
 from halfstep.optim.contents import carried, contents_of, typed
-
-if TYPE_CHECKING:
-    from halfstep.optim.optimizer import Optimizer
+from halfstep.optim.state_view import StateView
 
 
-def gather(opt: "Optimizer", ema: bool, rank: int | None) -> dict[str, Any]:
-    opt._follow_device()
-    modules = opt._engine.names.modules()
-    with raise_on_all_ranks(opt._world()):
+def gather(view: StateView, ema: bool, rank: int | None) -> dict[str, Any]:
+    world, parallel = view.distribution.world(), view.distribution.parallel
+    modules = view.engine.names.modules()
+    with raise_on_all_ranks(world):
         if ema:
-            opt._averages.check_is_on()
+            view.averages.check_is_on()
         rank = optional(integer, "rank", rank)
-        opt._engine.native.check_intact()
-    stand_ins = opt._averages.by_buffer(opt._engine) if ema else {}
-    contents = contents_of(opt, modules or None, opt._distribution.parallel, stand_ins)
-    if opt._distribution.parallel is None and rank is not None and communicator.is_running():
+        view.engine.native.check_intact()
+    stand_ins = view.averages.by_buffer(view.engine) if ema else {}
+    contents = contents_of(view, modules or None, parallel, stand_ins)
+    if parallel is None and rank is not None and communicator.is_running():
         if rank != torch.distributed.get_rank():
             return {}
         rank = None
@@ -37,20 +35,20 @@ def gather(opt: "Optimizer", ema: bool, rank: int | None) -> dict[str, Any]:
     for name, aliases, tensor, stored_as, is_complex in contents.native.gather_masters(ema, rank):
         whole = torch.view_as_complex(tensor) if is_complex else typed(tensor, stored_as)
         found |= dict.fromkeys((name, *aliases), whole)
-    if rank in (None, opt._world().rank):
+    if rank in (None, world.rank):
         with_state = modules_with("get_extra_state", modules)
         found |= {name: module.get_extra_state() for name, module in with_state.items()}
     return found
 
 
-def load(opt: "Optimizer", state_dict: Mapping[str, Any], strict: bool) -> None:
-    opt._follow_device()
-    modules = opt._engine.names.modules()
-    contents = contents_of(opt, modules or None, opt._distribution.parallel)
+def load(view: StateView, state_dict: Mapping[str, Any], strict: bool) -> None:
+    world, parallel = view.distribution.world(), view.distribution.parallel
+    modules = view.engine.names.modules()
+    contents = contents_of(view, modules or None, parallel)
     pieces = (named for own in contents.pieces for named, _, _ in own)
     pairs = {name for n in pieces if n.tensor.is_complex() for name in (n.name, *n.aliases)}
     given = []
-    with raise_on_all_ranks(opt._world()):
+    with raise_on_all_ranks(world):
         if not isinstance(state_dict, Mapping):
             raise ArgumentTypeError(
                 f"A state dict must be a dict, not {type(state_dict).__name__}."
@@ -72,7 +70,7 @@ def load(opt: "Optimizer", state_dict: Mapping[str, Any], strict: bool) -> None:
         raise ArgumentError(f"{error} For the model's names, give the optimizer model=.") from None
     finally:
         torch.autograd.graph.increment_version(contents.tensors)
-        opt._engine.show_changes(opt._held)
+        view.show_changes()
     for name, module in modules_with("set_extra_state", modules).items():
         if name in state_dict:
             module.set_extra_state(state_dict[name])

@@ -20,7 +20,7 @@ from halfstep.optim.formats import RULES
 from halfstep.optim.groups import split_groups
 from halfstep.optim.keywords import Keywords, check_keywords, with_keywords
 from halfstep.optim.optimizer import Optimizer
-from halfstep.optim.routing import Head, Router, Survey
+from halfstep.optim.routing import Head, HeadClues, Router
 
 Quintic = tuple[float, float, float]
 
@@ -182,11 +182,11 @@ def _groups_of(
             )
         check_keywords(adamw.keys() - {"name", *RULES["adamw"].defaults}, RULES["adamw"].defaults)
         router = Router(modules)
-        survey = router.survey()
-    surveys = [Survey(*told) for told in _from_all(world, survey)]
+        clues = router.head_clues()
+    all_clues = [HeadClues(*told) for told in _from_all(world, clues)]
     is_auto = isinstance(head, str) and head == "auto"
     with raise_on_all_ranks(world):
-        heads = router.find_heads(surveys) if is_auto else router.given_heads(head)
+        heads = router.find_heads(all_clues) if is_auto else router.given_heads(head)
         routes = router.route(heads, blocks)
     groups: list[Group] = [
         {"params": routes.matrices, "name": "muon", "stacked": True},
@@ -199,7 +199,7 @@ def _groups_of(
     ]
     own = [bool(heads) or not is_auto, *(bool(group["params"]) for group in groups)]
     has_head, *is_used = map(any, zip(*_from_all(world, own), strict=False))
-    if any(survey.tokens for survey in surveys) and not has_head:
+    if any(clues.tokens for clues in all_clues) and not has_head:
         raise ArgumentError(
             "This model has an embedding, and Muon cannot find its output head, which would train "
             "badly with Muon. Name it, as in head=model.last_layer, or pass head=None."

@@ -51,6 +51,7 @@ from halfstep.optim.options import Options
 from halfstep.optim.ranks import Ranks
 from halfstep.optim.run_state import BUFFERS_KEY, RUN_KEY, load_run, save_run, saved_buffers
 from halfstep.optim.state_dict import own_dict, pack, unpack
+from halfstep.optim.state_view import StateView
 from halfstep.optim.step import Step, answering_scaler
 from halfstep.optim.update import Update
 from halfstep.report import Mismatch, Report, make_report
@@ -258,6 +259,13 @@ class Optimizer(torch.optim.Optimizer):
         """`_follow_groups` under ZeRO only, so that the call is otherwise local."""
         if self._distribution.zero is not None:
             self._follow_groups()
+
+    def _view(self) -> StateView:
+        """Collective under ZeRO, where it first follows a model that has moved."""
+        self._follow_device()
+        return StateView(
+            self._engine, self.param_groups, self._held, self._distribution, self._averages
+        )
 
     def _finalize_gradients(self) -> None:
         """Collective. Follows parameters that were swapped, and sums Partial gradients."""
@@ -598,7 +606,7 @@ class Optimizer(torch.optim.Optimizer):
             ema: return the moving averages instead of the master weights.
             rank: give the result to this rank only. The others get an empty dict.
         """
-        return masters.gather(self, bool(ema), rank)
+        return masters.gather(self._view(), bool(ema), rank)
 
     def load_master_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Sets weights, master weights and buffers from the whole model's state dict.
@@ -615,7 +623,7 @@ class Optimizer(torch.optim.Optimizer):
         Raises:
             ArgumentError: if the dict does not fit the model. Nothing has changed.
         """
-        masters.load(self, state_dict, strict)
+        masters.load(self._view(), state_dict, strict)
 
     @contextmanager
     def ema_weights(self) -> Iterator[None]:

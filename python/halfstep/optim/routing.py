@@ -107,7 +107,7 @@ class Routes:
     others: list[Tensor] = field(default_factory=list)
 
 
-class Survey(NamedTuple):
+class HeadClues(NamedTuple):
     """What a rank knows of where the head is. The ranks may each have a part of the model."""
 
     tokens: int
@@ -130,10 +130,10 @@ class Router:
         layers = (u for u in self._uses if u.is_linear or isinstance(u.module, _CONVOLUTIONS))
         self._layers = [use for use in layers if use.param.dim() > 1]
 
-    def survey(self) -> Survey:
+    def head_clues(self) -> HeadClues:
         tokens = max((use.shape[0] for use in self._uses if use.is_embedding), default=0)
         last = ".".join(self._layers[-1].path) if self._layers else ""
-        return Survey(tokens, bool(self._declared_heads() or self._named_heads()), last)
+        return HeadClues(tokens, bool(self._declared_heads() or self._named_heads()), last)
 
     def _declared_heads(self) -> list[nn.Module]:
         """As transformers and timm name them. A model with its head cut off gives an identity."""
@@ -152,15 +152,15 @@ class Router:
             or id(use.param) in tables
         ]
 
-    def find_heads(self, surveys: Sequence[Survey]) -> list[Tensor]:
+    def find_heads(self, all_clues: Sequence[HeadClues]) -> list[Tensor]:
         heads: list[Tensor] = [p for module in self._declared_heads() for p in module.parameters()]
         heads += self._named_heads()
-        if tokens := max(survey.tokens for survey in surveys):
+        if tokens := max(clues.tokens for clues in all_clues):
             loose = [use for use in self._layers if not any(map(str.isdigit, use.path))]
             return heads + [u.param for u in (*loose, *self._layers[-1:]) if u.shape[0] == tokens]
-        if any(survey.declares_head for survey in surveys):
+        if any(clues.declares_head for clues in all_clues):
             return heads
-        if len({survey.last_layer for survey in surveys} - {""}) > 1:
+        if len({clues.last_layer for clues in all_clues} - {""}) > 1:
             raise ArgumentError(
                 "The ranks have different layers, and Muon cannot tell which is the output head. "
                 "Name it with head=, and pass head=None on the other ranks."

@@ -176,7 +176,8 @@ def dtype_of(weight: Tensor) -> torch.dtype | None:
     return next((_dtype_for(layer, weight) for layer in _layers_of([weight])), None)
 
 
-def callers_sum(holder: Any) -> Tensor | None:
+def users_main_grad(holder: Any) -> Tensor | None:
+    """The `main_grad` of a parameter, unless halfstep put it there."""
     return None if _has_our_sum(holder) else local_tensors.foreign_main_grad(holder)
 
 
