@@ -132,6 +132,9 @@ class Optimizer {
   /// ask for it, so that each can give an edited copy in place of its own gradient.
   [[nodiscard]] std::optional<Tensor> mean_gradient(std::size_t parameter, bool to_edit = false,
                                                     int threads = 0);
+  /// Call this before giving a gradient that may come from `mean_gradient`. It drops what was sent
+  /// of the old one. `step` throws StepError unless all ranks do so after the same reads.
+  void note_gradient_replaced(std::size_t parameter);
   /// Returns once the other ranks of the data-parallel groups have entered a step or a query.
   void wait_for_others();
 
@@ -156,6 +159,7 @@ class Optimizer {
   /// Whether the means hold gradients sent at stage 2. A step uses them up.
   [[nodiscard]] bool holds_gradients() const;
   /// Drops the sent gradients. `step` throws StepError unless all ranks do so after the same pass.
+  /// Without ZeRO, call it on clearing gradients that a query has averaged, for the same check.
   void discard_gradients();
   /// Like `discard_gradients`, for one parameter. With a `factor`, its sum is multiplied instead.
   void edit_sent_gradient(std::size_t parameter, std::optional<double> factor);

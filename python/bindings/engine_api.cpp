@@ -299,6 +299,7 @@ void bind_zero(nb::class_<Engine>& engine) {
       .def("take_sent", &Engine::take_sent)
       .def("forget_announced", &Engine::forget_announced, "index"_a = nb::none())
       .def("edit_sent_gradient", forward(&Optimizer::edit_sent_gradient))
+      .def("note_gradient_replaced", forward(&Optimizer::note_gradient_replaced))
       .def("discard_gradients", forward(&Optimizer::discard_gradients))
       .def("holds_gradients", forward(&Optimizer::holds_gradients))
       .def("wait", [](Engine& self, optional<size_t> i) { self.without_gil(&Optimizer::wait, i); })

@@ -70,8 +70,8 @@ Ranges slice(const Ranges& ranges, i64 begin, i64 end) {
 
 /// Cuts a flat range within dimensions `d` and later into products: a head, whole rows, a tail.
 void cut_flat(const Product& product, std::size_t d, Range flat, std::vector<Product>& out) {
-  if (flat.size() == 0) return;
   const i64 row = elements_from(product, d + 1);
+  if (flat.size() == 0 || row == 0) return;
   const auto rows = [&](i64 begin, i64 end) {
     Product fewer = product;
     fewer[d] = slice(product[d], begin, end);

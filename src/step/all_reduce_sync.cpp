@@ -5,6 +5,7 @@
 // 16-bit gradients travel as 16 bits, cannot overflow, and come out the same on every rank.
 #include <algorithm>
 #include <array>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -64,6 +65,16 @@ class AllReduceSync final : public GradientSync {
   void release_buffers() override { own_ = others_ = {}; }
   void gradient_changed(std::size_t parameter) override { averaged_.erase(parameter); }
 
+  void edit_sent(Parameters& /*all*/, std::size_t parameter,
+                 std::optional<double> factor) override {
+    if (!factor) mixed_.erase(parameter);
+  }
+  [[nodiscard]] SentGradient sent(std::size_t parameter) const override {
+    const auto found = mixed_.find(parameter);
+    return {.history = found == mixed_.end() ? 0 : found->second};
+  }
+  void end_step(int /*threads*/) override { mixed_.clear(); }
+
   std::vector<Headers> meet(const SyncScope& scope,
                             std::span<const std::optional<Status>> own) override {
     const Parameters& parameters = scope.parameters;
@@ -104,6 +115,7 @@ class AllReduceSync final : public GradientSync {
       move.from.dtype = dtype;
       if (agreement.in_place) {
         averaged_.insert(index);
+        ++mixed_[index];
       } else {
         const auto memory = device.ops().allocate(move.count * size_of(dtype));
         stand_ins.put(index, tensor_like(entry, dtype, device.device(), memory, 0));
@@ -169,6 +181,9 @@ class AllReduceSync final : public GradientSync {
   }
 
   std::set<std::size_t> averaged_;  // Gradients that already hold their mean.
+  // How often each gradient was averaged in place since it was cleared. It is equal on all ranks,
+  // unless one has cleared a gradient that the others still hold a part of.
+  std::map<std::size_t, u64> mixed_;
   Buffer own_;
   Buffer others_;
 };

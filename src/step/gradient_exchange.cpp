@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 #include <utility>
 
+#include "comm/collectives.h"
 #include "comm/wire.h"
 #include "step/norms.h"
 #include "step/plan.h"
@@ -21,9 +23,16 @@ std::vector<std::size_t> all_places(const DataGroup& data_group) {
 
 bool is_step(const Status& status) { return status.request.kind == Kind::step; }
 
+bool asks_for_elements(const Status& status) {
+  return status.request.kind == Kind::read || status.request.kind == Kind::edit;
+}
+
 bool is_question(const Status& status) {
-  const Kind kind = status.request.kind;
-  return kind == Kind::norms || kind == Kind::read || kind == Kind::edit;
+  return status.request.kind == Kind::norms || asks_for_elements(status);
+}
+
+bool have_same_edits(const std::vector<Status>& ranks) {
+  return std::ranges::count(ranks, ranks[0].edits, &Status::edits) == std::ssize(ranks);
 }
 
 /// Why these ranks' queries cannot be answered. Empty if they can.
@@ -53,28 +62,40 @@ std::string objection_to(const std::vector<Status>& ranks) {
   return "";
 }
 
-/// One rank's gradient of one parameter.
-struct Contribution {
-  double factor;
-  u64 history;
-  bool present;
-  bool sent;  // The gradient exists only in the mean.
-  bool lost;
-  bool asked;
-};
+/// Why the mean of these gradients would be wrong. Empty if it is right.
+std::string objection_to(const std::vector<Contribution>& ranks, const std::string& name) {
+  if (std::ranges::none_of(ranks, &Contribution::present)) return "";
+  const auto refusal = [&](std::string_view cause, std::string_view advice) {
+    return cat("The gradient of '", name, "' ", cause, " Call zero_grad() on all ranks and go on. ",
+               advice);
+  };
+  for (const Contribution& rank : ranks) {
+    if (rank.dependence.read_early) {
+      return refusal("was read on one rank when another had run a further backward pass.",
+                     "Read it after the same passes on all ranks, or after the last pass.");
+    }
+    if (rank.dependence.edits != ranks[0].dependence.edits) {
+      return refusal(
+          "was computed from the ranks' mean, but not alike on all of them: one has edited, "
+          "assigned, cleared or weighted it alone.",
+          "Run the same gradient code on all ranks. To weight a rank, multiply its loss.");
+    }
+    if (rank.sent.lost || rank.sent.history != ranks[0].sent.history) {
+      return refusal(
+          "was cleared or scaled on some ranks only, or after different backward passes. ZeRO "
+          "stage 2, or a read of the mean, had already mixed it with the other ranks'.",
+          "To drop a batch on one rank, clear it before any read, and at stage 2 run its backward "
+          "under opt.no_sync().");
+    }
+  }
+  return "";
+}
 
 /// The factor of the mean gradient. Empty if each rank must first multiply its own gradient.
 std::optional<double> factor_of_mean(std::vector<Contribution> ranks, const std::string& name) {
   if (std::ranges::none_of(ranks, &Contribution::present)) return 1;
-  for (const Contribution& rank : ranks) {
-    require<StepError>(
-        !rank.lost && rank.history == ranks[0].history, "The gradient of '", name,
-        "' was cleared or scaled on some ranks only, or after different backward passes. ZeRO "
-        "stage 2 had already mixed it with the other ranks', so all are lost. Call zero_grad() on "
-        "all ranks and go on. To drop a batch on one rank, run its backward under opt.no_sync(), "
-        "or "
-        "use zero=1.");
-  }
+  const std::string objection = objection_to(ranks, name);
+  require<StepError>(objection.empty(), objection);
   const bool asked = std::ranges::any_of(ranks, &Contribution::asked);
   std::erase_if(ranks, [](const Contribution& rank) { return !rank.present; });
   const auto differs = [&](const Contribution& rank) {
@@ -82,9 +103,10 @@ std::optional<double> factor_of_mean(std::vector<Contribution> ranks, const std:
   };
   const auto other = std::ranges::find_if(ranks, differs);
   if (other == ranks.end()) return ranks[0].factor;
-  require<StepError>(!asked && std::ranges::none_of(ranks, &Contribution::sent),
-                     "The gradient of '", name, "' was multiplied by ", ranks[0].factor,
-                     " on one rank and by ", other->factor, " on another, after it was averaged. ",
+  const auto is_sent = [](const Contribution& rank) { return rank.sent.exists; };
+  require<StepError>(!asked && std::ranges::none_of(ranks, is_sent), "The gradient of '", name,
+                     "' was multiplied by ", ranks[0].factor, " on one rank and by ", other->factor,
+                     " on another, after it was averaged. ",
                      "Clip and divide alike on all ranks. To weight a rank, multiply its loss.");
   return std::nullopt;
 }
@@ -117,34 +139,66 @@ u64 GradientExchange::hash_of_edits(const DataGroup& data_group) const {
   for (const std::size_t parameter : data_group.parameters) {
     edits.number(bit_cast<i64>(factors_[parameter]));
     const SentGradient sent = sync_.sent(parameter);
+    const MeanReads::Dependence dependence = edits_.reads.of(parameter);
     edits.number(static_cast<i64>(sent.history));
+    edits.number(static_cast<i64>(dependence.edits));
     // No other rank can have this hash, so the ranks will compare their contributions.
-    if (sent.lost) edits.number(data_group.ranks->rank());
+    if (sent.lost || dependence.read_early) edits.number(data_group.ranks->rank());
   }
   return hash_of(edits.bytes());
 }
 
+Contribution GradientExchange::contribution(std::size_t parameter) const {
+  const SentGradient sent = sync_.sent(parameter);
+  const bool present = scope_.parameters.at(parameter).gradient || sent.exists || sent.lost;
+  return {factors_[parameter], sent, edits_.reads.of(parameter), present, edits_.asked};
+}
+
 std::vector<Headers> GradientExchange::exchange(const Requests& requests) {
   std::vector<std::optional<Status>> own(data_groups_.size());
+  const u64 new_passes = edits_.reads.take_passes();
   for (std::size_t p = 0; p < own.size(); ++p) {
     if (const auto& request = requests[p]) {
-      own[p] = {*request, failure_ ? 1U : 0U, edits_.passes,
+      own[p] = {*request, failure_ ? 1U : 0U, edits_.passes, new_passes,
                 failure_ ? 0 : hash_of_edits(data_groups_[p])};
     }
   }
   return sync_.meet(scope_, own);
 }
 
+std::string GradientExchange::objection_to_reads(std::size_t data_group,
+                                                 const std::vector<Status>& ranks) {
+  // An edit replaces the gradient, and with it the signs by which the step would refuse it.
+  if (have_same_edits(ranks)) return "";
+  std::set<std::size_t> parameters;
+  for (const Status& rank : ranks) {
+    if (asks_for_elements(rank))
+      parameters.insert(data_groups_[data_group].parameters.at(rank.request.place));
+  }
+  for (const std::size_t parameter : parameters) {
+    const auto all = gather_values(*data_groups_[data_group].ranks, contribution(parameter));
+    std::string objection = objection_to(all, scope_.parameters.at(parameter).name);
+    if (!objection.empty()) return objection;
+  }
+  return "";
+}
+
 std::vector<Request> GradientExchange::due(std::size_t data_group, const Headers& headers,
                                            const Request& own) {
   const auto ranks = headers.statuses();
-  if (const std::string objection = objection_to(ranks); !objection.empty()) {
+  std::string objection = objection_to(ranks);
+  if (objection.empty()) objection = objection_to_reads(data_group, ranks);
+  if (!objection.empty()) {
     // Ranks outside the data-parallel group wait for this rank in the step, so do not throw yet.
     if (own.kind == Kind::step && data_groups_[data_group].ranks->size() < parallel_.group().size())
       return {};
     if (failure_) failure_->raise();
     throw StepError(objection);
   }
+  const Status& here = ranks[data_groups_[data_group].ranks->rank()];
+  const auto is_ahead = [&](const Status& rank) { return rank.new_passes > here.new_passes; };
+  if (is_question(here) && std::ranges::any_of(ranks, is_ahead))
+    edits_.reads.note_behind(data_groups_[data_group].parameters);
   std::vector<Request> requests;
   for (const Status& rank : ranks) {
     const Request& request = rank.request;
@@ -177,6 +231,8 @@ void GradientExchange::answer(std::size_t data_group, const Headers& headers,
   }
   sync_.average(scope_, data_group, headers, places, {});
   for (const Request& request : requests) {
+    if (request.kind != Kind::norms && scope_.parameters.at(members.at(request.place)).stepped())
+      edits_.reads.note_read(members[request.place], factors_[members[request.place]]);
     if (request != own && !sync_.sharding().is_sharded()) continue;  // The querier has the means.
     if (request.kind == Kind::norms) {
       auto norms = measure(members, request.norm_type);
@@ -244,16 +300,8 @@ std::vector<std::size_t> GradientExchange::reconcile(std::size_t data_group) {
   const auto& members = data_groups_[data_group].parameters;
   Communicator& ranks = *data_groups_[data_group].ranks;
   std::vector<Contribution> all(members.size() * ranks.size());
-  for (std::size_t i = 0; i < members.size(); ++i) {
-    Contribution& own = all[members.size() * ranks.rank() + i];
-    own.factor = factors_[members[i]];
-    own.asked = edits_.asked;
-    const SentGradient sent = sync_.sent(members[i]);
-    own.history = sent.history;
-    own.sent = sent.exists;
-    own.lost = sent.lost;
-    own.present = scope_.parameters.at(members[i]).gradient || own.sent || own.lost;
-  }
+  for (std::size_t i = 0; i < members.size(); ++i)
+    all[members.size() * ranks.rank() + i] = contribution(members[i]);
   ranks.all_gather({all.data(), members.size() * sizeof(Contribution)});
 
   std::vector<std::size_t> resent;
@@ -283,9 +331,7 @@ void GradientExchange::finish(std::size_t data_group, const Headers& headers) {
   // The step's own collective will report a failure.
   if (std::ranges::any_of(ranks, &Status::failed)) return;
   try {
-    const bool alike =
-        std::ranges::count(ranks, ranks[0].edits, &Status::edits) == std::ssize(ranks);
-    const auto resent = alike ? std::vector<std::size_t>() : reconcile(data_group);
+    const auto resent = have_same_edits(ranks) ? std::vector<std::size_t>() : reconcile(data_group);
     sync_.average(scope_, data_group, headers, all_places(data_groups_[data_group]), resent);
     sync_.close(data_group, &headers, scope_.threads);
   } catch (const StepError& error) {

@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "step/mean_reads.h"
 #include "step/parallel_context.h"
 
 namespace halfstep {
@@ -17,6 +18,16 @@ struct GradientEdits {
   double clipped_by = 1;        ///< The part of the factors that came from clipping.
   u32 passes = 0;
   bool asked = false;  ///< The means were read, so a factor may depend on them.
+  MeanReads reads;
+};
+
+/// One rank's gradient of one parameter, as the ranks compare it.
+struct Contribution {
+  double factor = 1;
+  SentGradient sent;
+  MeanReads::Dependence dependence;
+  bool present = false;
+  bool asked = false;
 };
 
 class GradientExchange {
@@ -44,11 +55,14 @@ class GradientExchange {
   std::vector<Headers> exchange(const Requests& requests);
   /// The requests that can be answered now. Throws StepError for one that never can.
   std::vector<Request> due(std::size_t data_group, const Headers& headers, const Request& own);
+  /// Collective. Why the elements that some rank asks for are no true mean. Empty if they are.
+  std::string objection_to_reads(std::size_t data_group, const std::vector<Status>& ranks);
   void answer(std::size_t data_group, const Headers& headers, const std::vector<Request>& requests,
               const Request& own);
   void finish(std::size_t data_group, const Headers& headers);
   /// Collective. Returns the parameters whose gradients every rank has multiplied by its factor.
   std::vector<std::size_t> reconcile(std::size_t data_group);
+  [[nodiscard]] Contribution contribution(std::size_t parameter) const;
   [[nodiscard]] u64 hash_of_edits(const DataGroup& data_group) const;
   std::vector<double> measure(Indices indices, double norm_type);
 

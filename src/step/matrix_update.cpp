@@ -12,7 +12,7 @@ namespace {
 
 /// A part of the row-major tensor at `data` as one view, if it is a box.
 std::optional<TensorView> box_view(void* data, DType dtype, const Part& part) {
-  if (part.flat) return std::nullopt;
+  if (data == nullptr || part.flat) return std::nullopt;
   TensorView view{data, dtype, {}, dense_strides(part.shape, row_major(part.shape.size()))};
   for (std::size_t d = 0; d < part.shape.size(); ++d) {
     if (part.indices[d].size() > 1) return std::nullopt;

@@ -225,6 +225,7 @@ struct Optimizer::Impl {
     scaling.end_step();
     edits.passes = 0;
     edits.asked = false;
+    edits.reads = {};
     parallel.sync().end_step(threads);
   }
 
@@ -241,6 +242,11 @@ struct Optimizer::Impl {
     agree(parallel.group(), failure);  // On all ranks: some have no data-parallel group.
     replicas.validate(parallel, scope, factor.value, false);
     return use(scope, factor.not_a_number ? std::nan("") : factor.value);
+  }
+
+  void edit_sent(std::size_t parameter, std::optional<double> factor) {
+    if (parameters.at(parameter).shard || !parallel.sync().sharding().is_sharded())
+      parallel.sync().edit_sent(parameters, parameter, factor);
   }
 
   /// Runs a query about the mean gradients over the data-parallel groups.
@@ -485,6 +491,11 @@ std::optional<Tensor> Optimizer::mean_gradient(std::size_t parameter, bool to_ed
                     [&](GradientExchange& exchange) { return exchange.mean(parameter, to_edit); });
 }
 
+void Optimizer::note_gradient_replaced(std::size_t parameter) {
+  impl_->edit_sent(parameter, std::nullopt);
+  impl_->edits.reads.note_replaced(parameter);
+}
+
 void Optimizer::wait_for_others() {
   impl_->ask(0, [](GradientExchange& exchange) { exchange.wait_for_others(); });
 }
@@ -504,6 +515,7 @@ void Optimizer::lend_gradient(std::size_t parameter, const Tensor& gradient, int
 std::vector<std::size_t> Optimizer::end_backward(int threads,
                                                  std::span<const std::size_t> missing) {
   ++impl_->edits.passes;
+  impl_->edits.reads.note_pass();
   return impl_->parallel.sync().end_backward(impl_->parameters, missing, threads_for(threads));
 }
 
@@ -518,7 +530,8 @@ void Optimizer::discard_gradients() {
 }
 
 void Optimizer::edit_sent_gradient(std::size_t parameter, std::optional<double> factor) {
-  if (shard(parameter)) impl_->parallel.sync().edit_sent(impl_->parameters, parameter, factor);
+  impl_->edit_sent(parameter, factor);
+  if (!factor) impl_->edits.reads.note_cleared(parameter);
 }
 
 void Optimizer::wait(std::optional<std::size_t> parameter) {

@@ -32,15 +32,17 @@ struct Request {
 struct Status {
   Request request{};
   u32 failed = 0;
-  u32 passes = 0;  ///< Backward passes since the last step.
-  u64 edits = 0;   ///< A hash of the factors and drops that the rank's gradients have had.
+  u32 passes = 0;      ///< Backward passes since the last step.
+  u64 new_passes = 0;  ///< Those since the last exchange.
+  u64 edits = 0;       ///< A hash of the factors and drops that the rank's gradients have had.
 };
 
-/// The part of this rank's gradient that exists only in the mean, as at ZeRO stage 2.
+/// The part of this rank's gradient that is mixed with other ranks': at ZeRO stage 2, or once a
+/// query has averaged it in place.
 struct SentGradient {
-  u64 history = 0;  ///< A hash of the gradient's edits, and of when they came.
-  bool exists = false;
-  bool lost = false;  ///< The mean was abandoned, and this gradient has not been dropped since.
+  u64 history = 0;      ///< A hash of the gradient's edits, and of when they came.
+  bool exists = false;  ///< That part exists only in the shards of the mean.
+  bool lost = false;    ///< The mean was abandoned, and this gradient has not been dropped since.
 };
 
 /// Each rank's Status, and then a byte for each parameter of the data-parallel group.

@@ -187,6 +187,7 @@ struct ThreadUpdate {
       float of_element[math::kMostMoments] = {};
 #pragma unroll
       for (int m = 0; m < Rule::kMoments; ++m) of_element[m] = values[m][k];
+      // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): low-precision state is never float64.
       updates[k] = math::advance<false>(c, gradients[k], masters[k], of_element);
 #pragma unroll
       for (int m = 0; m < Rule::kMoments; ++m) values[m][k] = of_element[m];

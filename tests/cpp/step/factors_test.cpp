@@ -67,6 +67,23 @@ TEST_P(Threads, OneRankAsksForAMeanWhileTheOthersStep) {
   }
 }
 
+TEST_P(Threads, AGradientThatOneRankReplacedByTheMeanIsRefused) {
+  for (const int stage : {0, 1, 2}) {
+    run(2, [&](const Rank& rank) {
+      const Param p = param("p", {1, 2});
+      Optimizer optimizer = build({{.hyperparameters = kDescent, .parameters = {p}}}, plain_sgd());
+      optimizer.distribute({.group = rank, .data = rank, .zero = {.stage = stage}});
+      const Tensor mean = optimizer.mean_gradient(0).value();
+      if (rank->rank() == 1) {
+        optimizer.note_gradient_replaced(0);
+        optimizer.set_gradient(0, mean);
+      }
+      EXPECT_NE(error_of_step<StepError>(optimizer).find("not alike"), std::string::npos);
+      EXPECT_TRUE(same(p.weight.download(), {1, 1}));
+    });
+  }
+}
+
 TEST_P(Threads, Stage2RefusesAGradientThatOneRankDroppedAfterSendingIt) {
   run(2, [](const Rank& rank) {
     const Param p = param("p", {1, 2});

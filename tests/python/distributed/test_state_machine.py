@@ -280,7 +280,9 @@ class Machine:
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(2), pytest.param(range(2, 40), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds",
+    [range(2), *(pytest.param(range(2 + i, 40, 4), marks=pytest.mark.slow) for i in range(4))],
+    ids=str,
 )
 @on_ranks(3)
 def test_any_mix_of_actions_follows_the_float64_model(seeds, tmp_path):

@@ -18,7 +18,21 @@ from halfstep._torch import process_groups
 from halfstep.distributed import communicator
 from halfstep.distributed.zero import shards
 from helpers import noise
-from loops import Branches, Ours, Plain, assert_close, clip, divide, gradients, mask, read_norms
+from loops import (
+    Branches,
+    Ours,
+    Plain,
+    assert_close,
+    assign,
+    clamp,
+    clip,
+    divide,
+    gradients,
+    mask,
+    read_elements,
+    read_norms,
+    zero_model,
+)
 from ranks import CPU, device_type, die, from_all, my_group, on_ranks, rank
 
 AVERAGED = ("zero1", "zero2", "data")
@@ -72,6 +86,72 @@ def test_what_one_rank_cannot_do_alone_is_refused_on_all():
             for run in (ours, plain):
                 run.backward(2)
             step_both(ours, plain)
+
+
+def on_rank(index, habit):
+    return lambda run: habit(run) if rank() == index else None
+
+
+def weigh(run):
+    torch._foreach_mul_(gradients(run), 1 + 2 * rank())
+
+
+def copy_half(run):
+    for gradient in gradients(run):
+        gradient.copy_(gradient / 2)
+
+
+def another_pass(run):
+    run.backward(1)
+
+
+NOT_ALIKE, EARLY, MIXED = "not alike on all", "further backward", "cleared or scaled on some ranks"
+UNEQUAL_USES = [
+    (AVERAGED, NOT_ALIKE, [on_rank(0, assign)]),
+    (AVERAGED, NOT_ALIKE, [on_rank(0, copy_half)]),
+    (AVERAGED, NOT_ALIKE, [on_rank(0, read_elements), assign]),
+    (AVERAGED, NOT_ALIKE, [weigh, clamp]),
+    (AVERAGED, NOT_ALIKE, [weigh, assign]),
+    (AVERAGED, NOT_ALIKE, [clamp, on_rank(0, mask)]),
+    (AVERAGED, NOT_ALIKE, [clamp, on_rank(1, zero_model)]),
+    (AVERAGED, EARLY, [on_rank(0, clip), another_pass, on_rank(1, read_norms)]),
+    (["zero2"], MIXED, [on_rank(1, zero_model), another_pass, clamp]),
+    (["zero2"], MIXED, [on_rank(1, zero_model), another_pass, assign]),
+    (["zero2", "data"], MIXED, [clip, on_rank(1, zero_model)]),
+]
+
+
+@on_ranks(2)
+def test_a_mean_that_the_ranks_use_unequally_is_refused_on_all():
+    for modes, words, habits in UNEQUAL_USES:
+        for mode in modes:
+            ours, plain = Ours(mode), Plain(2)
+            ours.backward(0)
+            with pytest.raises(StepError, match=words):
+                for habit in habits:
+                    habit(ours)
+                ours.opt.step()
+            ours.model.zero_grad()
+            for run in (ours, plain):
+                for habit in (another_pass, assign, another_pass, clip, clamp):
+                    habit(run)
+            step_both(ours, plain)
+
+
+@on_ranks(2)
+def test_a_rank_with_fewer_passes_may_edit_the_mean_and_skip_a_step():
+    for mode in AVERAGED:
+        ours, plain = Ours(mode), Plain(2)
+        for takes_step in (False, True):
+            for run in (ours, plain):
+                run.model.zero_grad()
+                run.backward(0)
+            on_rank(0, another_pass)(ours)
+            plain.backward(1, without=1)
+            for habit in (clip, assign):
+                assert_close(habit(ours) or [], habit(plain) or [])
+            if takes_step:
+                step_both(ours, plain)
 
 
 @on_ranks(2, CPU)

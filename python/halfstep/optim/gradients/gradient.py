@@ -200,11 +200,11 @@ class Gradient:
             self.clipped_by *= factor
         self.measured = False
 
-    def replace(self, value: Tensor | None) -> None:
+    def replace(self, value: Tensor | None, clears: bool = False) -> None:
         """Replaces this rank's part by `value`, which has no factor or scale."""
         home = self.home
         if home is not None:
-            home.edit_sent(None)
+            home.drop_sent(is_replaced=not clears)
         self.value, self.scale, self.factor, self._copy = value, None, 1.0, None
         self.on_host = None
         self.present = self.present or value is not None or self.gone is not None
@@ -216,7 +216,7 @@ class Gradient:
         if (home := self.home) is not None:
             home.drain()
             home.overflowed = False
-        self.replace(None if self.value is None else self.value.zero_())
+        self.replace(None if self.value is None else self.value.zero_(), clears=True)
         self.is_zero, self.clipped_by = True, 1.0
         self.unscaled_loss = self.foreign_scale = False
 
@@ -255,7 +255,7 @@ class Gradient:
             self.norms = {}
             if home is not None:
                 home.drain()
-                home.edit_sent(factor)
+                home.scale_sent(factor)
         self.scale, self.factor = scale, 1.0 if fold else self.factor
         if self.on_host is not None and factor != 1:
             on_host = self.on_host.read()

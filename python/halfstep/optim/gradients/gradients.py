@@ -401,19 +401,26 @@ class Gradients:
 
     # Operations that need the other ranks.
 
-    def edit_sent(self, slot: Slot, factor: float | None) -> None:
+    def scale_sent(self, slot: Slot, factor: float) -> None:
+        self._close_round()
+        self._engine.native.edit_sent_gradient(slot.index, factor)
+
+    def drop_sent(self, slot: Slot, is_replaced: bool) -> None:
         self._close_round()
         engine = self._engine.native
-        if factor is None:
-            engine.forget_announced(slot.index)
-        engine.edit_sent_gradient(slot.index, factor)
+        engine.forget_announced(slot.index)
+        if is_replaced:
+            engine.note_gradient_replaced(slot.index)
+        else:
+            engine.edit_sent_gradient(slot.index, None)
 
     @contextmanager
     def _asking(self) -> Iterator[int]:
         if self._pass is not None:
             raise StepError("A gradient that halfstep averages cannot be read during backward.")
         with Uninterrupted():
-            bound = self._engine.native.bind(GivenGradients(self._values(False, by_scaler=False)))
+            values = self._values(False, by_scaler=False)
+            bound = self._engine.native.bind(GivenGradients(values, self._factors()))
             if bound is None:
                 raise StepError("A parameter's dtype, shape or device has changed since backward.")
             try:
@@ -493,6 +500,14 @@ class Gradients:
                 values[slot.index] = gradient and slot.value_for_engine(gradient, wanted, at_step)
         return values
 
+    def _factors(self) -> list[float]:
+        """What each gradient is still to be multiplied by. Empty if that is 1 for all."""
+        factors = [1.0] * len(self._engine.params)
+        for slot in self._slots:
+            if (gradient := slot.gradient()) is not None and gradient.gone is None:
+                factors[slot.index] = gradient.factor
+        return factors if any(factor != 1 for factor in factors) else []
+
     def hand_over(self, by_scaler: bool = False) -> GivenGradients:
         """The gradients for the engine to bind. `by_scaler` adds no loss scale to them."""
         self.refresh()
@@ -506,7 +521,7 @@ class Gradients:
                 raise StepError(_EDITED_WHILE_SCALED.format(self._engine.native.name(slot.index)))
         deferred_work.finalize_gradients(slot.param for slot in self._slots)
         values = self._values(at_step=True, by_scaler=by_scaler)
-        factors, clips = [1.0] * len(values), set()
+        clips = set()
         for slot in self._slots:
             if (gradient := slot.gradient()) is None or gradient.gone is not None:
                 continue
@@ -514,14 +529,12 @@ class Gradients:
                 raise StepError(_UNSCALED_LOSS.format(self._engine.native.name(slot.index)))
             if gradient.foreign_scale:
                 raise StepError(FOREIGN_SCALE)
-            factors[slot.index] = gradient.factor
             clips.add(gradient.clipped_by)
         if self._fault is not None:
             raise StepError(self._fault)
         # The norm from before the user's clip is known only if that had one factor for all.
         clipped_by = clips.pop() if len(clips) == 1 else 1.0
-        any_factor = any(factor != 1 for factor in factors)
-        return GivenGradients(values, factors if any_factor else [], clipped_by or 1.0)
+        return GivenGradients(values, self._factors(), clipped_by or 1.0)
 
     def nbytes(self) -> int:
         found = (local_tensors.gradient_of(param) for param in self._engine.params)
@@ -570,6 +583,7 @@ class Gradients:
             local_tensors.zero_other_gradients(param, set_to_none)
         if self._overlap is not None:
             self._engine.native.forget_announced()
+        if self._is_collective:
             self._engine.native.discard_gradients()
 
 

@@ -175,8 +175,8 @@ class Slot:
         self._gradient = None
         self._hide_sum()
 
-    def drop(self) -> None:
-        self.edit_sent(None)
+    def drop(self, is_replaced: bool = False) -> None:
+        self.drop_sent(is_replaced)
         self._forget(CLEARED)
 
     def follow(self, assigned_scale: Scale | None) -> Gradient | None:
@@ -198,7 +198,7 @@ class Slot:
             else:
                 local, assigned_scale = None if is_gone else local.true_values().clone(), None
         if self._gradient is not None:
-            self.drop()
+            self.drop(is_replaced=local is not None)
         if local is None:
             return None
         self._placements = getattr(shown, "placements", None)
@@ -390,7 +390,7 @@ class Slot:
         gradient = self.gradient()
         assert gradient is not None, "Only the present gradient has a home."
         if gradient.gone is not None:
-            gradient.replace(None)
+            gradient.replace(None, clears=True)
         present = None if gradient.unscaled_loss else self.owner.scaling.current()
         gradient.convert(present, self.value_dtype(), fold=True)
         if (factor := ratio(present, scale)) != 1:
@@ -417,10 +417,15 @@ class Slot:
         mean = mean.to(self.param.device)  # With offload, ZeRO has it on the host.
         return torch.view_as_complex(mean) if self.param.is_complex() else mean
 
-    def edit_sent(self, factor: float | None) -> None:
+    def scale_sent(self, factor: float) -> None:
         if self.averaged:
-            self.owner.edit_sent(self, factor)
-        self.sent = self.sent and factor is not None
+            self.owner.scale_sent(self, factor)
+
+    def drop_sent(self, is_replaced: bool) -> None:
+        """`is_replaced` means by new values, which may have come from the ranks' mean."""
+        if self.averaged:
+            self.owner.drop_sent(self, is_replaced)
+        self.sent = False
 
 
 def _calling(ref: "weakref.ref[Slot]", call: Callable[[Slot, Any], None]) -> Callable[[Any], None]:

@@ -143,7 +143,7 @@ TEST_P(Offloaded, MicroBatchesAddUpOnTheHostInFloat32) {
     EXPECT_EQ(sum->dtype, &round == trial.gradients.data() ? bfloat16 : float32);
   }
   trial.optimizer->wait_for_gradients();
-  EXPECT_TRUE(same(trial.read(*sum), expected));
+  EXPECT_TRUE(same(trial.read(sum.value()), expected));
 }
 
 TEST_P(Offloaded, AWeightIsNotReadOrWrittenBeforeTheStreamIsDoneWithIt) {
