@@ -135,6 +135,28 @@ void bind_values(nb::module_& module) {
       .def_ro("buffers", &MemoryUse::buffers);
 }
 
+/// Counts the running calls of all engines, in which Python may run a finaliser. Guarded by the
+/// GIL.
+struct CountedCall {
+  CountedCall() { ++running; }
+  ~CountedCall() { --running; }
+  CountedCall(const CountedCall&) = delete;
+  CountedCall& operator=(const CountedCall&) = delete;
+
+  static inline int running = 0;
+};
+
+/// Binds methods of Engine, each as a CountedCall.
+struct Methods {
+  template <class... Args>
+  Methods& def(Args&&... args) {
+    type.def(std::forward<Args>(args)..., nb::call_guard<CountedCall>());
+    return *this;
+  }
+
+  nb::class_<Engine> type;
+};
+
 // Wraps an Optimizer method as an Engine method. Only non-const methods need the stream.
 
 template <class Result, class... Args>
@@ -149,7 +171,7 @@ auto forward(Result (Optimizer::*method)(Args...) const) {
 
 using cpu::step_threads;  // Takes the size of torch's thread pool.
 
-void bind_groups(nb::class_<Engine>& engine) {
+void bind_groups(Methods& engine) {
   engine
       .def("__init__", &construct, "host"_a, "groups"_a, "loss_scale"_a,
            "max_grad_norm"_a = nb::none(), "norm_type"_a = 2.0, "clip_per_group"_a = false,
@@ -178,7 +200,7 @@ void bind_groups(nb::class_<Engine>& engine) {
       });
 }
 
-void bind_step(nb::class_<Engine>& engine) {
+void bind_step(Methods& engine) {
   engine.def("step", &Engine::step)
       .def("abort_step",
            [](Engine& self, const std::string& message, bool bad_argument) {
@@ -207,7 +229,7 @@ void bind_step(nb::class_<Engine>& engine) {
       });
 }
 
-void bind_scale(nb::class_<Engine>& engine) {
+void bind_scale(Methods& engine) {
   engine
       .def("begin_backward",
            [](Engine& self) { std::ignore = self.on_stream().begin_backward_on_device(); })
@@ -221,7 +243,7 @@ void bind_scale(nb::class_<Engine>& engine) {
       .def("override_loss_scale", forward(&Optimizer::override_loss_scale));
 }
 
-void bind_state(nb::class_<Engine>& engine) {
+void bind_state(Methods& engine) {
   engine
       .def(
           "owns",
@@ -274,7 +296,7 @@ void bind_state(nb::class_<Engine>& engine) {
       .def("memory", forward(&Optimizer::memory));
 }
 
-void bind_means(nb::class_<Engine>& engine) {
+void bind_means(Methods& engine) {
   engine.def("gradient_factors", forward(&Optimizer::gradient_factors))
       .def("is_averaged", forward(&Optimizer::is_averaged))
       .def("mean_norms",
@@ -290,7 +312,7 @@ void bind_means(nb::class_<Engine>& engine) {
       .def("wait_for_others", [](Engine& self) { self.without_gil(&Optimizer::wait_for_others); });
 }
 
-void bind_zero(nb::class_<Engine>& engine) {
+void bind_zero(Methods& engine) {
   engine.def("gradient_ready", &Engine::gradient_ready)
       .def("end_backward",
            [](Engine& self, int pool, const std::vector<size_t>& missing) {
@@ -320,7 +342,7 @@ void bind_zero(nb::class_<Engine>& engine) {
       .def("shard_signature", forward(&Optimizer::shard_signature));
 }
 
-void bind_offload(nb::class_<Engine>& engine) {
+void bind_offload(Methods& engine) {
   engine.def("offload_gradient", &Engine::offload_gradient)
       .def("wait_for_gradients",
            [](Engine& self) { self.without_gil(&Optimizer::wait_for_gradients); })
@@ -332,7 +354,7 @@ void bind_offload(nb::class_<Engine>& engine) {
       .def("wake", forward(&Optimizer::wake));
 }
 
-void bind_log(nb::class_<Engine>& engine) {
+void bind_log(Methods& engine) {
   engine.def("open_log", forward(&Optimizer::open_log))
       .def("take_log", &Engine::take_log)
       .def("log_stragglers", forward(&Optimizer::log_stragglers))
@@ -390,7 +412,8 @@ void bind_engine(nb::module_& module) {
       {Py_tp_clear, reinterpret_cast<void*>(&Engine::clear)},
       {0, nullptr},
   }};
-  nb::class_<Engine> engine(module, "Engine", nb::type_slots(kSlots.data()));
+  Methods engine{nb::class_<Engine>(module, "Engine", nb::type_slots(kSlots.data()))};
+  module.def("is_in_engine_call", [] { return CountedCall::running > 0; });
   for (const auto bind : {bind_groups, bind_step, bind_scale, bind_state, bind_means, bind_zero,
                           bind_offload, bind_log})
     bind(engine);

@@ -106,11 +106,13 @@ class Engine:
         self.frozen_subclasses = FrozenSubclasses()
         self.shard_saves: ShardSaves | None = None
         self._sums_in_fp32, self._options = sums_in_fp32, options
+        self.is_querying = False
+        """Whether gradients are bound for a query, which a regrouping would unbind."""
         self._added: _AddedGroups | None = None
         self._distributed = self._released = self._is_asleep = False
         self._placed_on: torch.device | None = None
         self._epoch: tuple[int | None, ...] = ()  # Empty while unknown.
-        self._views = StateViews(self._release_state)
+        self._views = StateViews(self._release_if_idle)
         specs = self._specs_of(groups)
         self.native = self._native = _native.Engine(
             _Host, specs, offload=None if offload is None else offload.native(), **options
@@ -347,6 +349,11 @@ class Engine:
         held.update(entry)
         for key in held.keys() - entry.keys():
             del held[key]
+
+    def _release_if_idle(self) -> None:
+        """The garbage collector may call this at any time, even inside one of the core's waits."""
+        if not (self.is_querying or _native.is_in_engine_call()):
+            self._release_state()
 
     def _release_state(self) -> None:
         """Frees the engine's state, which `state` no longer shows. The next `sync` copies it in."""

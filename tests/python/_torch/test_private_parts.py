@@ -155,7 +155,8 @@ def scheduled_and_stepped():
     return optimizer
 
 
-# Each private name, under a function that gives the object that must have it.
+# Each private name, under a function that gives the object that must have it. halfstep uses
+# whichever one it finds of names that "|" joins.
 OWNERS = {
     lambda: torch: "_C _disable_dynamo",
     lambda: torch._C: """_DisableTorchDispatch _current_autograd_node _current_graph_task_id
@@ -204,11 +205,11 @@ OWNERS = {
     # One rank does not shard, and so has no gathered copy.
     lambda: mentions(_flat_param.FlatParamHandle.init_flat_param_attributes): "_full_param_padded",
     fsdp2: "_is_fsdp_managed_module _get_fsdp_state",
-    lambda: fsdp2()._get_fsdp_state(): "_fsdp_param_group _fsdp_param_groups",
+    lambda: fsdp2()._get_fsdp_state(): "_fsdp_param_groups|_fsdp_param_group",
     lambda: next(iter(fsdp.params_by_id([fsdp2()]).values())): "_sharded_param_data",
     lambda: fsdp2().weight: "_local_tensor _spec",
 }
-CHECKED = {name for names in OWNERS.values() for name in names.split()}
+CHECKED = {name for names in OWNERS.values() for name in re.findall(r"\w+", names)}
 
 
 @pytest.fixture(scope="module")
@@ -224,7 +225,8 @@ def world():
 )
 def test_torch_still_has(world, owner, names):
     found = owner()
-    assert [name for name in names.split() if not hasattr(found, name)] == []
+    choices = [name.split("|") for name in names.split()]
+    assert [some for some in choices if not any(hasattr(found, name) for name in some)] == []
 
 
 def test_each_private_name_in_the_folder_has_a_check():

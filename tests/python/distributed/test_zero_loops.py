@@ -1,6 +1,7 @@
 """ZeRO and `Parallel(data=)` are safe in the loops in which DDP is."""
 
 import gc
+import itertools
 import os
 import signal
 import time
@@ -372,6 +373,37 @@ def test_ctrl_c_between_any_two_messages_leaves_a_whole_step_to_save(tmp_path):
         for run in (ours, resumed):
             assert_close(run.model.parameters(), plain.weights())
     assert outcomes == {False, True}
+
+
+@on_ranks(2, CPU)
+def test_the_old_views_of_moved_state_may_die_during_any_call():
+    countdown, old_views = [0], []
+
+    def tick(*_):
+        countdown[0] -= 1
+        if countdown[0] == 0:
+            old_views.clear()  # As the garbage collector may.
+
+    def ticking(call):
+        return lambda *arguments: tick() or call(*arguments)
+
+    communicator._Engine.calling = ticking(communicator._Engine.calling)
+    torch.get_num_threads = ticking(torch.get_num_threads)  # The process ends with its test.
+    for mode in AVERAGED:
+        ours, plain = Ours(mode), Plain(2)
+        for calls in itertools.count():
+            for entry in ours.opt.state.values():
+                old_views.extend(entry.values())
+                entry.update({key: view.clone() for key, view in entry.items()})
+            countdown[0] = calls
+            for run in (ours, plain):
+                run.backward(calls)
+            assert_close(clip(ours), clip(plain))
+            is_past_the_last = countdown[0] > 0
+            step_both(ours, plain)
+            if any(from_all(is_past_the_last)):
+                break
+        assert calls > 3
 
 
 @on_ranks(2, CPU)

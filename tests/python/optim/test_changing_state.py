@@ -147,6 +147,24 @@ def test_state_that_is_moved_away_is_freed_at_once_and_used_when_back(kind, how)
     assert_same(whole(*runs[0]), whole(*runs[1]))
 
 
+def test_state_stays_where_it_is_when_garbage_that_saw_its_storage_is_collected():
+    model = Matrices()
+    opt = halfstep.AdamW(model)
+    train(model, opt, [0])
+    moment = opt.state[model.w[0]]["exp_avg"]
+    garbage = [view.untyped_storage() for entry in opt.state.values() for view in entry.values()]
+    garbage.append(garbage)
+    del garbage
+    gc.collect()
+    assert opt._engine.native.memory().moments > 0
+    train(model, opt, [1])
+    assert opt.state[model.w[0]]["exp_avg"] is moment
+    del moment
+    for entry in opt.state.values():
+        entry.update({key: view.clone() for key, view in entry.items()})
+    assert opt._engine.native.memory().moments == 0
+
+
 def test_watching_the_state_keeps_no_optimizer_alive():
     model = Matrices()
     opt = halfstep.AdamW(model)

@@ -419,11 +419,13 @@ class Gradients:
         if self._pass is not None:
             raise StepError("A gradient that halfstep averages cannot be read during backward.")
         with Uninterrupted():
-            values = self._values(False, by_scaler=False)
-            bound = self._engine.native.bind(GivenGradients(values, self._factors()))
-            if bound is None:
-                raise StepError("A parameter's dtype, shape or device has changed since backward.")
+            given = GivenGradients(self._values(False, by_scaler=False), self._factors())
+            self._engine.is_querying = True
             try:
+                if (_alive := self._engine.native.bind(given)) is None:
+                    raise StepError(
+                        "A parameter's dtype, shape or device has changed since backward."
+                    )
                 yield torch.get_num_threads()
             except CommunicationError as error:
                 raise CommunicationError(
@@ -432,6 +434,7 @@ class Gradients:
                     f"collective, or in another optimizer's step. Read it on all ranks. {error}"
                 ) from error
             finally:
+                self._engine.is_querying = False
                 self._free_sent()
 
     def expose(self, slot: Slot) -> Gradient | None:
