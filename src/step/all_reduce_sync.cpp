@@ -94,6 +94,10 @@ class AllReduceSync final : public GradientSync {
     return headers;
   }
 
+  [[nodiscard]] bool is_present(const Headers& headers, std::size_t place) const override {
+    return headers.count(place, kPresent) > 0;
+  }
+
   void average(const SyncScope& scope, std::size_t data_group, const Headers& headers,
                Indices places, Indices resent) override {
     const auto& [parameters, device, stand_ins, threads] = scope;

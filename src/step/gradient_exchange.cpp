@@ -35,6 +35,16 @@ bool have_same_edits(const std::vector<Status>& ranks) {
   return std::ranges::count(ranks, ranks[0].edits, &Status::edits) == std::ssize(ranks);
 }
 
+/// Ranks that have all discarded their gradients alike have begun to count anew.
+bool has_fewer_passes(const Status& own, const std::vector<Status>& ranks) {
+  const bool is_anew = std::ranges::all_of(ranks, [&](const Status& rank) {
+    return rank.new_passes.discards == own.new_passes.discards;
+  });
+  const auto count = is_anew ? &NewPasses::since_discard : &NewPasses::all;
+  return std::ranges::any_of(
+      ranks, [&](const Status& rank) { return rank.new_passes.*count > own.new_passes.*count; });
+}
+
 /// Why these ranks' queries cannot be answered. Empty if they can.
 std::string objection_to(const std::vector<Status>& ranks) {
   if (std::ranges::none_of(ranks, is_question)) return "";
@@ -54,8 +64,10 @@ std::string objection_to(const std::vector<Status>& ranks) {
            "Make the same edits on all ranks, in one order. To change one rank's own gradient, use "
            "a hook on the parameter.";
   }
+  const bool any_pass = std::ranges::any_of(ranks, &Status::passes);
   for (const Status& rank : ranks) {
-    if (!is_question(rank) || rank.passes >= most_passes) continue;
+    const bool is_late = any_pass && rank.new_passes.is_leftover != 0;
+    if (!is_question(rank) || (rank.passes >= most_passes && !is_late)) continue;
     return "One rank reads a gradient that halfstep averages, but another has run a further "
            "backward pass since. Read it on all ranks, or after the last pass.";
   }
@@ -76,7 +88,7 @@ std::string objection_to(const std::vector<Contribution>& ranks, const std::stri
     }
     if (rank.dependence.edits != ranks[0].dependence.edits) {
       return refusal(
-          "was computed from the ranks' mean, but not alike on all of them: one has edited, "
+          "was computed from the ranks' mean, but not alike on all of them: one has read, edited, "
           "assigned, cleared or weighted it alone.",
           "Run the same gradient code on all ranks. To weight a rank, multiply its loss.");
     }
@@ -154,11 +166,19 @@ Contribution GradientExchange::contribution(std::size_t parameter) const {
   return {factors_[parameter], sent, edits_.reads.of(parameter), present, edits_.asked};
 }
 
+std::vector<std::size_t> GradientExchange::own_gradients(std::size_t data_group) const {
+  auto parameters = data_groups_[data_group].parameters;
+  std::erase_if(parameters, [&](std::size_t i) { return !contribution(i).present; });
+  return parameters;
+}
+
 std::vector<Headers> GradientExchange::exchange(const Requests& requests) {
   std::vector<std::optional<Status>> own(data_groups_.size());
-  const u64 new_passes = edits_.reads.take_passes();
+  NewPasses new_passes = edits_.reads.take_passes();
   for (std::size_t p = 0; p < own.size(); ++p) {
     if (const auto& request = requests[p]) {
+      const bool is_leftover = !failure_ && edits_.reads.is_leftover() && !own_gradients(p).empty();
+      new_passes.is_leftover = is_leftover ? 1 : 0;
       own[p] = {*request, failure_ ? 1U : 0U, edits_.passes, new_passes,
                 failure_ ? 0 : hash_of_edits(data_groups_[p])};
     }
@@ -186,20 +206,31 @@ std::string GradientExchange::objection_to_reads(std::size_t data_group,
 std::vector<Request> GradientExchange::due(std::size_t data_group, const Headers& headers,
                                            const Request& own) {
   const auto ranks = headers.statuses();
-  std::string objection = objection_to(ranks);
-  if (objection.empty()) objection = objection_to_reads(data_group, ranks);
+  // Only some ranks may show a gradient that none has. Their requests for it come first and alone,
+  // so that all ranks then ask for the same gradients again.
+  std::vector<Request> requests;
+  for (const Status& rank : ranks) {
+    if (asks_for_elements(rank) && !sync_.is_present(headers, rank.request.place))
+      requests.push_back(rank.request);
+  }
+  if (std::ranges::any_of(ranks, &Status::failed)) requests.clear();
+
+  std::string objection = requests.empty() ? objection_to(ranks) : "";
+  if (objection.empty() && requests.empty()) objection = objection_to_reads(data_group, ranks);
   if (!objection.empty()) {
+    edits_.reads.forget_reads();
     // Ranks outside the data-parallel group wait for this rank in the step, so do not throw yet.
     if (own.kind == Kind::step && data_groups_[data_group].ranks->size() < parallel_.group().size())
       return {};
     if (failure_) failure_->raise();
     throw StepError(objection);
   }
-  const Status& here = ranks[data_groups_[data_group].ranks->rank()];
-  const auto is_ahead = [&](const Status& rank) { return rank.new_passes > here.new_passes; };
-  if (is_question(here) && std::ranges::any_of(ranks, is_ahead))
-    edits_.reads.note_behind(data_groups_[data_group].parameters);
-  std::vector<Request> requests;
+  if (const Status& here = ranks[data_groups_[data_group].ranks->rank()];
+      is_question(here) && has_fewer_passes(here, ranks)) {
+    for (const std::size_t parameter : own_gradients(data_group))
+      edits_.reads.note_behind(parameter);
+  }
+  if (!requests.empty()) return requests;
   for (const Status& rank : ranks) {
     const Request& request = rank.request;
     const bool from_all = std::ranges::count(ranks, request, &Status::request) == std::ssize(ranks);
@@ -336,6 +367,7 @@ void GradientExchange::finish(std::size_t data_group, const Headers& headers) {
     sync_.close(data_group, &headers, scope_.threads);
   } catch (const StepError& error) {
     sync_.close(data_group, nullptr, scope_.threads);
+    edits_.reads.forget_reads();
     failure_.emplace(error);
   }
 }

@@ -63,6 +63,8 @@ class GradientExchange {
   /// Collective. Returns the parameters whose gradients every rank has multiplied by its factor.
   std::vector<std::size_t> reconcile(std::size_t data_group);
   [[nodiscard]] Contribution contribution(std::size_t parameter) const;
+  /// The parameters of the data-parallel group that this rank has a gradient for.
+  [[nodiscard]] std::vector<std::size_t> own_gradients(std::size_t data_group) const;
   [[nodiscard]] u64 hash_of_edits(const DataGroup& data_group) const;
   std::vector<double> measure(Indices indices, double norm_type);
 

@@ -80,6 +80,10 @@ class GradientSync {
                                     std::span<const std::optional<Status>> /*own*/) {
     return {};
   }
+  /// Whether any rank has a gradient at `place` in the group's parameter list.
+  [[nodiscard]] virtual bool is_present(const Headers& /*headers*/, std::size_t /*place*/) const {
+    return false;
+  }
   /// Collective and idempotent. Averages the gradients at `places` in the group's parameter list.
   /// The gradients of `resent` have changed on all ranks since the headers.
   virtual void average(const SyncScope& /*scope*/, std::size_t /*data_group*/,

@@ -5,11 +5,11 @@
 #pragma once
 
 #include <map>
-#include <span>
 #include <utility>
 
 #include "comm/wire.h"
 #include "core/text.h"
+#include "zero/header.h"
 
 namespace halfstep {
 
@@ -21,28 +21,48 @@ class MeanReads {
   };
 
   void note_pass() {
-    ++passes_;
+    ++passes_.all;
+    ++passes_.since_discard;
+    is_leftover_ = false;
     for (auto& [parameter, track] : tracks_) track.dependence.read_early |= track.was_behind;
   }
-  /// The backward passes since the last call, which comes with each exchange.
-  u64 take_passes() { return std::exchange(passes_, 0); }
-
-  /// This rank asks about these means after fewer passes than another. That is right if it has
-  /// fewer micro-batches, which shows only when it runs no more.
-  void note_behind(std::span<const std::size_t> parameters) {
-    for (const std::size_t parameter : parameters) tracks_[parameter].was_behind = true;
+  void note_discard() {
+    ++passes_.discards;
+    passes_.since_discard = 0;
   }
+  /// Call this for each exchange.
+  NewPasses take_passes() { return std::exchange(passes_, {}); }
+  /// Whether nothing has happened to the gradients since a step.
+  [[nodiscard]] bool is_leftover() const { return is_leftover_; }
+
+  /// This rank asks about the means after fewer passes than another. That is right if it has fewer
+  /// micro-batches, which shows only when it adds no more to this gradient.
+  void note_behind(std::size_t parameter) { tracks_[parameter].was_behind = true; }
   /// On all ranks, when any reads the mean's elements. It sees them times its own `factor`.
   void note_read(std::size_t parameter, double factor) {
     tracks_[parameter].last_read = hash_of(cat(++reads_[parameter], " ", bit_cast<u64>(factor)));
   }
   void note_replaced(std::size_t parameter) {
+    is_leftover_ = false;
     const auto found = tracks_.find(parameter);
     if (found == tracks_.end() || found->second.last_read == 0) return;
     u64& edits = found->second.dependence.edits;
     edits = hash_of(cat(edits, " ", found->second.last_read));
   }
-  void note_cleared(std::size_t parameter) { tracks_.erase(parameter); }
+  /// The read still counts, since the caller may have kept a copy to assign.
+  void note_cleared(std::size_t parameter) {
+    is_leftover_ = false;
+    if (const auto found = tracks_.find(parameter); found != tracks_.end())
+      found->second = {.last_read = found->second.last_read};
+  }
+  /// After a refusal, what was read is given up, and must not count against new gradients.
+  void forget_reads() {
+    for (auto& [parameter, track] : tracks_) track.last_read = 0;
+  }
+  void end_step() {
+    *this = {};
+    is_leftover_ = true;
+  }
 
   [[nodiscard]] Dependence of(std::size_t parameter) const {
     const auto found = tracks_.find(parameter);
@@ -51,14 +71,15 @@ class MeanReads {
 
  private:
   struct Track {
-    Dependence dependence;
+    Dependence dependence{};
     u64 last_read = 0;
     bool was_behind = false;
   };
 
   std::map<std::size_t, Track> tracks_;
   std::map<std::size_t, u64> reads_;  // Equal on all ranks, whatever one of them clears.
-  u64 passes_ = 0;
+  NewPasses passes_;
+  bool is_leftover_ = false;
 };
 
 }  // namespace halfstep

@@ -225,7 +225,7 @@ struct Optimizer::Impl {
     scaling.end_step();
     edits.passes = 0;
     edits.asked = false;
-    edits.reads = {};
+    edits.reads.end_step();
     parallel.sync().end_step(threads);
   }
 
@@ -527,6 +527,7 @@ bool Optimizer::holds_gradients() const { return impl_->parallel.last_sync().hol
 
 void Optimizer::discard_gradients() {
   for (std::size_t i = 0; i < size(); ++i) edit_sent_gradient(i, std::nullopt);
+  impl_->edits.reads.note_discard();
 }
 
 void Optimizer::edit_sent_gradient(std::size_t parameter, std::optional<double> factor) {

@@ -254,6 +254,10 @@ class ZeroSync final : public GradientSync {
     });
   }
 
+  [[nodiscard]] bool is_present(const Headers& headers, std::size_t place) const override {
+    return zero::BucketScheduler::is_present(headers, place);
+  }
+
   void average(const SyncScope& scope, std::size_t data_group, const Headers& headers,
                Indices places, Indices resent) override {
     const auto present = order_.keep([&] {

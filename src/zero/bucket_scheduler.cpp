@@ -128,7 +128,7 @@ std::vector<std::size_t> BucketScheduler::end_round(Entries entries, Indices mis
     if (places[c].empty() || !exchanges_[c].arrived(timeout_)) continue;
     const Headers headers = exchanges_[c].collect();
     for (const std::size_t place : places[c]) {
-      if (headers.count(place, kPresent) == 0)
+      if (!is_present(headers, place))
         absent.push_back(shard_plan_.shard_groups[c].parameters[place]);
     }
   }
@@ -214,13 +214,17 @@ std::vector<Headers> BucketScheduler::meet(Entries entries,
   return headers;
 }
 
+bool BucketScheduler::is_present(const Headers& headers, std::size_t place) {
+  return headers.count(place, kPresent) > 0;
+}
+
 std::vector<std::size_t> BucketScheduler::complete(Entries entries, int shard_group,
                                                    const Headers& headers, Indices places,
                                                    Indices resent, int threads) {
   std::vector<std::size_t> present;
   std::vector<std::size_t> late;
   for (const std::size_t place : places) {
-    if (headers.count(place, kPresent) == 0) continue;
+    if (!is_present(headers, place)) continue;
     const std::size_t parameter =
         present.emplace_back(shard_plan_.shard_groups[shard_group].parameters[place]);
     if (headers.count(place, kUnsent) > 0 || std::ranges::binary_search(resent, parameter)) {

@@ -39,6 +39,8 @@ class BucketScheduler {
   /// Exchanges and returns headers. Collective over each shard group that has a status.
   std::vector<Headers> meet(Entries entries, std::span<const std::optional<Status>> own,
                             int threads);
+  /// Whether any rank has a gradient at `place` in its shard group's list.
+  static bool is_present(const Headers& headers, std::size_t place);
   /// Collective over the shard group. Completes the means at `places` in its list, and returns the
   /// parameters that have one. `resent` gradients have changed on all ranks since the headers.
   std::vector<std::size_t> complete(Entries entries, int shard_group, const Headers& headers,

@@ -29,12 +29,20 @@ struct Request {
   bool operator==(const Request&) const = default;
 };
 
+/// A rank's backward passes since its last exchange.
+struct NewPasses {
+  u32 all = 0;
+  u32 discards = 0;  ///< How often all gradients were discarded meanwhile.
+  u32 since_discard = 0;
+  u32 is_leftover = 0;  ///< The rank's gradients are still those that the last step used.
+};
+
 struct Status {
   Request request{};
   u32 failed = 0;
-  u32 passes = 0;      ///< Backward passes since the last step.
-  u64 new_passes = 0;  ///< Those since the last exchange.
-  u64 edits = 0;       ///< A hash of the factors and drops that the rank's gradients have had.
+  u32 passes = 0;  ///< Backward passes since the last step.
+  NewPasses new_passes{};
+  u64 edits = 0;  ///< A hash of the factors and drops that the rank's gradients have had.
 };
 
 /// The part of this rank's gradient that is mixed with other ranks': at ZeRO stage 2, or once a

@@ -102,6 +102,17 @@ def copy_half(run):
         gradient.copy_(gradient / 2)
 
 
+def restore(run):
+    kept = [(p, p.grad.clone()) for p in run.model.parameters() if p.grad is not None]
+    run.opt.zero_grad()
+    for p, gradient in kept:
+        p.grad = gradient
+
+
+def step(run):
+    run.opt.step()
+
+
 def another_pass(run):
     run.backward(1)
 
@@ -111,6 +122,9 @@ UNEQUAL_USES = [
     (AVERAGED, NOT_ALIKE, [on_rank(0, assign)]),
     (AVERAGED, NOT_ALIKE, [on_rank(0, copy_half)]),
     (AVERAGED, NOT_ALIKE, [on_rank(0, read_elements), assign]),
+    (AVERAGED, NOT_ALIKE, [on_rank(0, read_elements), restore]),
+    (AVERAGED, NOT_ALIKE, [on_rank(0, restore)]),
+    (AVERAGED, NOT_ALIKE, [weigh, restore]),
     (AVERAGED, NOT_ALIKE, [weigh, clamp]),
     (AVERAGED, NOT_ALIKE, [weigh, assign]),
     (AVERAGED, NOT_ALIKE, [clamp, on_rank(0, mask)]),
@@ -140,19 +154,54 @@ def test_a_mean_that_the_ranks_use_unequally_is_refused_on_all():
 
 
 @on_ranks(2)
+def test_a_lone_read_after_the_step_does_not_pair_with_the_next_iterations():
+    for mode in ("zero1", "data"):
+        ours = Ours(mode)
+        ours.backward(0)
+        with pytest.raises(StepError, match=EARLY):
+            for habit in (step, on_rank(0, clip), zero_model, another_pass, clip):
+                habit(ours)
+
+
+@on_ranks(2)
 def test_a_rank_with_fewer_passes_may_edit_the_mean_and_skip_a_step():
     for mode in AVERAGED:
         ours, plain = Ours(mode), Plain(2)
-        for takes_step in (False, True):
+        for unused in ((0,), ()):
             for run in (ours, plain):
                 run.model.zero_grad()
-                run.backward(0)
-            on_rank(0, another_pass)(ours)
-            plain.backward(1, without=1)
+                run.backward(0, (unused, unused))
+            if rank() == 0:
+                ours.backward(1, (unused, unused))
+            plain.backward(1, (unused, unused), without=1)
             for habit in (clip, assign):
                 assert_close(habit(ours) or [], habit(plain) or [])
-            if takes_step:
-                step_both(ours, plain)
+        step_both(ours, plain)
+
+
+@on_ranks(2)
+def test_passes_that_all_ranks_have_discarded_do_not_count():
+    for mode in ("zero1", "data"):
+        ours, plain = Ours(mode), Plain(2)
+        on_rank(0, lambda run: run.backward(0, sync=False))(ours)
+        ours.opt.zero_grad()
+        for habit in (another_pass, clip, another_pass, restore):
+            assert_close(habit(ours) or [], habit(plain) or [])
+        step_both(ours, plain)
+
+
+@on_ranks(2)
+def test_no_edit_makes_a_gradient_for_a_parameter_that_no_rank_has_used():
+    for mode, habit in itertools.product(AVERAGED, (assign, copy_half, restore, clamp)):
+        ours, plain = Ours(mode), Plain(2)
+        for shows_none in ((), (1,)):  # As a rank does that has waited for no other.
+            ours.backward(0, ((0,), (0,)), sync=False)
+            plain.backward(0, ((0,), (0,)))
+            if rank() in shows_none:
+                ours.model.layers[0].zero_grad()
+            for run in (ours, plain):
+                habit(run)
+            step_both(ours, plain)
 
 
 @on_ranks(2, CPU)

@@ -569,7 +569,7 @@ class Gradients:
                 slot.show_sum()
         if used:
             for slot in self._slots:
-                slot.sent = slot.overflowed = False
+                slot.sent = slot.overflowed = slot.is_unused = False
             self._had_pass = self._had_capture = False
 
     def _is_only_elsewhere(self, slot: Slot, gradient: Gradient) -> bool:

@@ -411,6 +411,8 @@ def _copy(op: Any, tensor: Tensor, source: Tensor, non_blocking: bool = False) -
     if (gradient := _whole(tensor)) is None or not isinstance(tensor, Placeholder):
         return NotImplemented
     values = source.true_values() if isinstance(source, Placeholder) else source
+    if (home := gradient.home) and not gradient.present and home.stays_unused_with(values):
+        return tensor
     own = torch.empty_like(gradient.layout, dtype=widened(tensor.dtype), device=tensor.device)
     tensor._viewed(own).copy_(values)
     gradient.replace(own)

@@ -92,6 +92,8 @@ class Slot:
         """Whether the gradient has left since autograd last wrote to `grad` in this pass."""
         self.overflowed = False
         """Whether the scaled values were read while they were not finite."""
+        self.is_unused = False
+        """Whether a read since the last backward pass has found that no rank has a gradient."""
         self.graphs: list[tuple[Tensor, Scale | None]] = []
         """With `create_graph`, the differentiable terms of the gradient."""
         self._owner = weakref.ref(owner)
@@ -197,6 +199,8 @@ class Slot:
                 local, assigned_scale = copy.elements().clone(), None
             else:
                 local, assigned_scale = None if is_gone else local.true_values().clone(), None
+        if local is not None and self.stays_unused_with(local):
+            local = self.param.grad = None
         if self._gradient is not None:
             self.drop(is_replaced=local is not None)
         if local is None:
@@ -206,6 +210,10 @@ class Slot:
         if copy is not None:
             made.factor, made.clipped_by = copy.factor, copy.clipped_by
         return made
+
+    def stays_unused_with(self, assigned: Tensor) -> bool:
+        """Whether `assigned` is the zeros that stood for no gradient, and so must not make one."""
+        return self.is_unused and not assigned.any()
 
     def _wrapped(self, local: Tensor) -> Tensor:
         return local_tensors.like(self.param, local, self._placements)
@@ -299,7 +307,7 @@ class Slot:
             gradient.fetch()
         if gradient is not None and gradient.differentiable:
             gradient = self._successor(gradient)
-        self.held, self.freed = gradient, False
+        self.held, self.freed, self.is_unused = gradient, False, False
         self.overflowed = self.overflowed and gradient is not None
         if gradient is None:
             self.param.grad = None
@@ -412,7 +420,9 @@ class Slot:
             self.queues.popitem()[0].drain()
 
     def mean(self, to_edit: bool) -> Tensor | None:
-        if (mean := self.owner.mean(self, to_edit)) is None:
+        mean = self.owner.mean(self, to_edit)
+        self.is_unused = mean is None
+        if mean is None:
             return None
         mean = mean.to(self.param.device)  # With offload, ZeRO has it on the host.
         return torch.view_as_complex(mean) if self.param.is_complex() else mean
