@@ -31,10 +31,10 @@ struct Request {
 
 /// A rank's backward passes since its last exchange.
 struct NewPasses {
-  u32 all = 0;
-  u32 discards = 0;  ///< How often all gradients were discarded meanwhile.
-  u32 since_discard = 0;
-  u32 is_leftover = 0;  ///< The rank's gradients are still those that the last step used.
+  u16 all = 0;
+  u16 discards = 0;  ///< How often all gradients were discarded meanwhile.
+  u16 since_discard = 0;
+  u16 is_leftover = 0;  ///< The rank's gradients are still those that the last step used.
 };
 
 struct Status {
