@@ -152,7 +152,10 @@ def test_a_large_models_state_comes_in_allocations_that_can_fill_holes(gpu):
     assert sorted(size // 128 for size in sizes if size >= 128) == [1, 2, 2]
 
 
-def test_ctrl_c_during_backward_is_not_lost(gpu):
+def test_ctrl_c_during_backward_is_not_lost(gpu, request):
+    # A shell's background job ignores SIGINT.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     model = make_model(FP16, gpu)
     opt = adamw(model, loss_scale=8)
     model[0].weight.register_hook(lambda _: signal.raise_signal(signal.SIGINT))

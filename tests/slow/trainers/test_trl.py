@@ -55,6 +55,7 @@ def test_sft_resumes_bit_for_bit_and_follows_torch_in_full_and_with_lora(model, 
             str(steps.CONFIG),
             *steps.prepare(model, folder),
             f"--use_peft={lora}",
+            "--use_cpu=true",
         ]
         resume = ["--resume_from_checkpoint", str(folder / "halfstep" / steps.HALFWAY)]
         for name, own in {"halfstep": [], "resumed": resume, "torch": steps.BY_TORCH}.items():
